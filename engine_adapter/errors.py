@@ -1,0 +1,43 @@
+"""What can go wrong with an engine.
+
+EngineError
+├── EngineRefused       the request is at fault, and would fail on any replica
+├── EngineUnavailable   no engine could be reached
+├── EngineFailed        the engine broke off, or sent what cannot be read
+├── EngineStalled       the engine went silent
+└── StartupError        it cannot be started as configured
+
+A message may be shown to a client, so it never holds an engine's address. `StartupError` is the
+exception: it is one line for the operator.
+"""
+
+from typing import Literal, TypeAlias
+
+Fault: TypeAlias = Literal["context", "grammar", "request"]
+
+
+class EngineError(Exception):
+    pass
+
+
+class EngineRefused(EngineError):
+    def __init__(self, message: str, fault: Fault = "request", param: str | None = None) -> None:
+        super().__init__(message)
+        self.fault = fault
+        self.param = param  # the field of `Sampling` at fault, where the engine names one
+
+
+class EngineUnavailable(EngineError):
+    pass
+
+
+class EngineFailed(EngineError):
+    pass
+
+
+class EngineStalled(EngineError):
+    pass
+
+
+class StartupError(EngineError):
+    pass

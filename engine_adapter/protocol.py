@@ -1,0 +1,77 @@
+"""An engine, as the gateway sees it: prompt ids, sampling and a grammar in; bursts out."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Every value is sent, because each engine has different defaults."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is off
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    logprobs: int | None = None  # alternatives to report beside each token; None is no logprobs
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Leg:
+    """One engine request within a turn."""
+
+    prompt: Sequence[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    stop_tokens: Sequence[int] = ()
+    grammar: str | None = None  # an xgrammar structural tag, enforced from the first token
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    token: int
+    logprob: float
+    top: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(slots=True)
+class Burst:
+    """The tokens of one engine message. The last burst of a leg, alone, has a `finish`."""
+
+    tokens: list[int]
+    finish: Literal["stop", "length"] | None = None
+    logprobs: list[Logprob] | None = None
+    cached_tokens: int | None = None  # prompt tokens that came from the prefix cache
+
+
+@dataclass(frozen=True, slots=True)
+class Description:
+    """What an engine says that it serves, and what it supports."""
+
+    model: str | None = None
+    context_length: int | None = None
+    grammar: bool = True  # if not, it ignores `Leg.grammar`
+    unsupported: frozenset[str] = frozenset()  # fields of `Sampling` that it cannot honour
+
+
+class Engine(Protocol):
+    async def describe(self) -> Description:
+        """Ask the engine about itself. Raises `EngineError` if it does not answer."""
+
+    async def healthy(self) -> bool:
+        """Whether the engine answers now."""
+
+    def generate(self, leg: Leg) -> AsyncGenerator[list[Burst], None]:
+        """Run one leg, yielding all the bursts that are waiting each time, never none.
+
+        It ends after a burst with a finish, or raises `EngineError`. Closing it stops generation.
+        """
+
+    async def aclose(self) -> None:
+        """Release connections and processes."""

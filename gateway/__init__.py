@@ -1,0 +1,1 @@
+"""What clients see. Its public surface is the `burstgate` command and the HTTP routes."""

@@ -1,0 +1,48 @@
+"""What a client asks for, in the one shape that prompts and grammars are written from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+Tool: TypeAlias = Mapping[str, Any]
+"""A Chat Completions tool object: `{"type": "function", "function": {"name": ..., ...}}`."""
+
+Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True, slots=True)
+class PastCall:
+    id: str
+    name: str
+    arguments: str  # as the client sent them: possibly empty, possibly not JSON
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    calls: Sequence[PastCall] = ()
+    call_id: str = ""  # on a tool result, the call that it answers
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    thinking: bool | None = None  # None leaves it to the checkpoint
+    effort: str | None = None  # minimal, low, medium, high, xhigh or max
+    answer_schema: Mapping[str, Any] | None = None
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """What a turn has to be. The grammar enforces it, and the verdict checks it."""
+
+    tools: Sequence[Tool] = ()
+    choice: Literal["auto", "required", "none"] = "auto"
+    name: str | None = None  # with "required": the one tool that may be called
+    parallel: bool = True
+    strict: bool = False  # treat every tool as strict
+    answer_schema: Mapping[str, Any] | None = None  # content has to be JSON of this schema

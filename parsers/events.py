@@ -1,0 +1,85 @@
+"""What a parser reports about a turn.
+
+Every event carries a token span, `start` to `end` (exclusive), counted from the turn's first
+token. However the tokens were grouped into bursts, the events are the same once adjacent deltas
+(`Reasoning`, `Content`, or `CallArguments` of one call) are merged.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+
+@dataclass(slots=True)
+class Reasoning:
+    """More reasoning text."""
+
+    text: str
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class Content:
+    """More text for the user."""
+
+    text: str
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class CallStart:
+    """A call begins. Calls are numbered from 0. `name` is empty if none could be read."""
+
+    index: int
+    name: str
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class CallArguments:
+    """More of a call's arguments. The pieces of a sound call join into one JSON object."""
+
+    index: int
+    text: str
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class CallEnd:
+    """A call is over. Every `CallStart` gets one, with the `problem` if it is not sound."""
+
+    index: int
+    problem: Literal["truncated", "malformed"] | None
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class Repair:
+    """The model slipped in a way that has one reading, and the parser took that reading."""
+
+    kind: str
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class Finish:
+    """The last event of a turn.
+
+    `reason` is "stop" whenever a stop token was read. `in_calls` says that the token limit fell
+    after a call opener, inside a call or between calls.
+    """
+
+    reason: FinishReason
+    in_calls: bool
+    start: int
+    end: int
+
+
+Event: TypeAlias = Reasoning | Content | CallStart | CallArguments | CallEnd | Repair | Finish

@@ -1,0 +1,21 @@
+"""Where a turn stands, as far as a grammar for its remainder needs to know."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Position(StrEnum):
+    START = "start"  # nothing is written yet, and the model may open its reasoning
+    REASONING = "reasoning"
+    ANSWER = "answer"  # the reasoning is closed or off, and no content or call is written yet
+    CONTENT = "content"  # some content that is not blank is written
+    AFTER_CALL = "after_call"  # a whole call is written
+
+
+@dataclass(frozen=True, slots=True)
+class ResumePoint:
+    """A place from which another leg can continue a turn, with no gap and no repeat."""
+
+    keep: int  # how many of the turn's tokens stay
+    position: Position
+    calls: int  # how many whole calls those tokens hold
