@@ -1,0 +1,16 @@
+"""What the operator can choose about the hosted engine."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class EngineOptions:
+    model: str  # a Hub id or a folder
+    host: str = "127.0.0.1"
+    port: int = 8000
+    device: str = "auto"
+    dtype: str = "auto"
+    speculate: str = "ngram"  # ngram, off or draft=MODEL
+    draft_tokens: int | None = None  # the most drafts in one step; the engine may use fewer
+    kv_tokens: int | None = None  # None sizes the cache from free memory
+    api_key: str | None = None
