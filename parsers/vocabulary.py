@@ -1,0 +1,106 @@
+"""The bytes of every token, and the way back from text to tokens."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import orjson
+from tokenizers import Tokenizer
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+
+
+class Vocabulary:
+    """A model's tokens. Build one with `from_file` and share it between turns and threads.
+
+    `markers` maps the text of every added token to its id, and `longest` is the number of bytes
+    in the longest token.
+    """
+
+    def __init__(
+        self, pieces: Mapping[int, bytes], markers: Mapping[str, int], tokenizer: Tokenizer | None
+    ) -> None:
+        self.markers: Mapping[str, int] = dict(markers)
+        self._pieces = {**pieces, **{token: text.encode() for text, token in markers.items()}}
+        self.longest = max(map(len, self._pieces.values()), default=0)
+        self._size = max(self._pieces, default=-1) + 1
+        # The tokenizer knows no added tokens: `encode` finds them, so `encode_text` never can.
+        self._tokenizer = tokenizer
+        spellings = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
+        self._marker = re.compile(f"({spellings or '(?!)'})")
+
+    @classmethod
+    def from_file(cls, path: str | PathLike[str]) -> Self:
+        """Read a Hugging Face `tokenizer.json`. Raises `ValueError` if that cannot be done."""
+        try:
+            spec = orjson.loads(Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf"))
+        except OSError as error:
+            raise ValueError(f"cannot read the vocabulary {path}: {error.strerror}") from error
+        except orjson.JSONDecodeError as error:
+            raise ValueError(f"the vocabulary {path} is not JSON: {error}") from error
+        try:
+            markers = {token["content"]: token["id"] for token in spec.get("added_tokens") or ()}
+            bare = spec | {"added_tokens": [], "truncation": None, "padding": None}
+            tokenizer = Tokenizer.from_str(orjson.dumps(bare).decode())
+        except Exception as error:  # tokenizers raises nothing more specific
+            raise ValueError(f"the vocabulary {path} is not a tokenizer.json: {error}") from error
+        spell = _speller(spec.get("decoder"))
+        pieces = {token: spell(name) for name, token in tokenizer.get_vocab().items()}
+        return cls(pieces, markers, tokenizer)
+
+    @classmethod
+    def from_pieces(cls, pieces: Mapping[int, bytes], markers: Mapping[str, int]) -> Self:
+        """A sparse vocabulary, such as a tape holds. It decodes and parses, but cannot encode."""
+        return cls(pieces, markers, None)
+
+    def __len__(self) -> int:
+        """One more than the highest id."""
+        return self._size
+
+    def piece(self, token: int) -> bytes:
+        """The token's bytes, which may be part of a character. An unknown id has none."""
+        return self._pieces.get(token, b"")
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """The text of some tokens, markers included, with U+FFFD for bytes that are not UTF-8."""
+        return b"".join(map(self.piece, tokens)).decode(errors="replace")
+
+    def encode(self, text: str) -> list[int]:
+        """Tokenise trusted text: a marker spelled in it becomes that marker's token."""
+        parts = self._marker.split(text)
+        first, *others = self._encode_all(parts[::2])
+        for marker, tokens in zip(parts[1::2], others, strict=True):
+            first.append(self.markers[marker])
+            first += tokens
+        return first
+
+    def encode_text(self, text: str) -> list[int]:
+        """Tokenise any text with ordinary tokens only, whatever it spells."""
+        return self._encode_all([text])[0]
+
+    def _encode_all(self, texts: list[str]) -> list[list[int]]:
+        if self._tokenizer is None:
+            raise ValueError("this vocabulary was built from pieces, so it cannot encode text")
+        # JSON can carry half a surrogate pair, which has no UTF-8.
+        texts = [text if text.isascii() else _SURROGATE.sub("\ufffd", text) for text in texts]
+        # Unlike `encode`, the batch call releases the GIL.
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+
+def _speller(decoder: Any) -> Callable[[str], bytes]:
+    """How a token's name in `tokenizer.json` spells its bytes."""
+    if b'"ByteLevel"' not in orjson.dumps(decoder):
+        return _sentencepiece_bytes
+    # Byte-level BPE shows printable bytes as themselves, and the rest in order from U+0100.
+    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    table = {0x100 + rank: byte for rank, byte in enumerate(hidden)}
+    return lambda name: name.translate(table).encode("latin-1", errors="replace")
+
+
+def _sentencepiece_bytes(name: str) -> bytes:
+    byte = _BYTE_TOKEN.fullmatch(name)
+    return bytes.fromhex(byte[1]) if byte else name.replace("\u2581", " ").encode()
