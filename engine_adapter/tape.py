@@ -1,0 +1,227 @@
+"""A tape: one turn as a `.jsonl` file that can be read with no tokenizer and no model.
+
+The lines are a header, the tokens' bytes, each leg with its bursts, and an ending. docs/tapes.md
+is the specification. Tapes outlive releases: a change to these models needs a new `VERSION`, and
+a migration from the old one.
+"""
+
+import codecs
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import orjson
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+VERSION = 1
+
+Token = Annotated[int, Field(ge=0, lt=1 << 32, strict=True)]
+Byte = Annotated[int, Field(ge=0, le=255)]
+
+
+class TapeError(Exception):
+    """A tape cannot be read. The message names the file, and the line where there is one."""
+
+
+class _Line(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Header(_Line):
+    tape: int = VERSION
+    origin: Literal["recorded", "constructed"]
+    format: str
+    in_reasoning: bool = False  # whether the prompt left the reasoning open
+    model: str | None = None
+    engine: str | None = None
+    note: str | None = None
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["auto", "required", "none"] = "auto"
+    tool_name: str | None = None
+    parallel_tool_calls: bool = True
+    strict_tools: bool = False
+    answer_schema: dict[str, Any] | None = None
+    on_truncation: Literal["error", "length"] = "error"
+    invalid_calls: Literal["error", "forward"] = "error"
+    max_tokens: int | None = None
+    ignore_eos: bool = False
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    stop_tokens: list[Token] = []
+    prompt: list[Token] | None = None
+
+
+class _Vocabulary(_Line):
+    markers: dict[str, Token]
+    pieces: dict[Annotated[int, Field(ge=0, lt=1 << 32)], str | list[Byte]]
+
+
+class _LegStart(_Line):
+    leg: str
+    keep: int = Field(default=0, ge=0)
+    inject: list[Token] = []
+
+
+class _Burst(_Line):
+    ms: float = Field(ge=0)
+    tokens: list[Token]
+
+
+class _Ending(_Line):
+    finish: Literal["stop", "length"] | None
+    verdict: str | None = None
+
+
+@dataclass(slots=True)
+class TapeLeg:
+    cause: str = "start"  # or what began it: "failover", "recovery", "budget"
+    keep: int = 0  # how many of the turn's earlier tokens it starts from
+    injected: list[int] = field(default_factory=list)
+    bursts: list[tuple[float, list[int]]] = field(default_factory=list)  # ms since the start, ids
+
+
+@dataclass(slots=True)
+class Tape:
+    header: Header
+    markers: dict[str, int]
+    pieces: dict[int, bytes]
+    legs: list[TapeLeg]
+    finish: Literal["stop", "length"] | None  # None if the engine or the client was lost first
+    verdict: str | None = None  # the one given at the time
+
+    def bursts(self) -> list[tuple[float, list[int]]]:
+        """The bursts of the turn as it finally stood: rewound tokens out, injected tokens in."""
+        bursts: list[tuple[float, list[int]]] = []
+        for leg in self.legs:
+            kept, left = [], leg.keep
+            for ms, tokens in bursts:
+                if tokens[:left]:
+                    kept.append((ms, tokens[:left]))
+                left = max(0, left - len(tokens))
+            if leg.injected:
+                kept.append((bursts[-1][0] if bursts else 0.0, leg.injected))
+            bursts = kept + leg.bursts
+        return bursts
+
+    def tokens(self) -> list[int]:
+        return [token for _, tokens in self.bursts() for token in tokens]
+
+
+def write_tape(tape: Tape, path: Path) -> None:
+    """Write the file whole or not at all. Raises `OSError`."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(orjson.dumps(line) + b"\n" for line in _lines(tape))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _lines(tape: Tape) -> Iterator[dict[str, Any]]:
+    yield {"tape": VERSION, **tape.header.model_dump(exclude_defaults=True)}
+    pieces = {str(token): _readable(piece) for token, piece in sorted(tape.pieces.items())}
+    yield {"markers": tape.markers, "pieces": pieces}
+    for leg in tape.legs:
+        yield {"leg": leg.cause, "keep": leg.keep, "inject": leg.injected}
+        for ms, tokens in leg.bursts:
+            yield {"ms": round(ms, 1), "tokens": tokens}
+    yield {"finish": tape.finish, "verdict": tape.verdict}
+
+
+def _readable(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:  # part of a character
+        return list(piece)
+
+
+def read_tape(path: Path) -> Tape:
+    lines = _Lines(path)
+    if not lines.has("tape"):
+        raise lines.error('this is not a tape, whose first line starts with {"tape": 1')
+    if (version := lines.current["tape"]) != VERSION:
+        raise lines.error(f"tape version {version!r} is unknown to this burstgate; upgrade it")
+    header = lines.take(Header)
+    vocabulary = lines.take(_Vocabulary)
+    pieces = {
+        token: piece.encode() if isinstance(piece, str) else bytes(piece)
+        for token, piece in vocabulary.pieces.items()
+    }
+    known = {*pieces, *vocabulary.markers.values()}
+    legs: list[TapeLeg] = []
+    count = 0
+    while not (legs and lines.has("finish")):
+        line = lines.number
+        if not legs or lines.has("leg"):
+            start = lines.take(_LegStart)
+            if start.keep > count:
+                raise lines.error(f"the leg keeps {start.keep} tokens of {count}", line)
+            legs.append(TapeLeg(start.leg, start.keep, start.inject))
+            count, tokens = start.keep, start.inject
+        else:
+            burst = lines.take(_Burst)
+            legs[-1].bursts.append((burst.ms, burst.tokens))
+            tokens = burst.tokens
+        if missing := set(tokens) - known:
+            raise lines.error(f"token {min(missing)} has no bytes on this tape", line)
+        count += len(tokens)
+    ending = lines.take(_Ending)
+    if not lines.done:
+        raise lines.error("a line follows the ending; a tape holds one turn")
+    return Tape(header, vocabulary.markers, pieces, legs, ending.finish, ending.verdict)
+
+
+_L = TypeVar("_L", bound=_Line)
+
+
+class _Lines:
+    """A cursor over a file's JSON lines, whose errors say where they are."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            data = path.read_bytes()
+            if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                data = data.decode("utf-16").encode()  # what PowerShell's > writes
+        except OSError as error:
+            raise TapeError(f"{path}: {error.strerror}") from None
+        except UnicodeError:
+            raise TapeError(f"{path}, line 1: this is not text") from None
+        numbered = enumerate(data.removeprefix(codecs.BOM_UTF8).splitlines(), 1)
+        self._rest = ((number, line) for number, line in numbered if line.strip())
+        self.number, self.done = 1, False
+        self.current: dict[str, Any] = {}
+        self._advance()
+
+    def has(self, key: str) -> bool:
+        return key in self.current
+
+    def take(self, model: type[_L]) -> _L:
+        if self.done:
+            raise self.error("the tape stops here, without its ending")
+        try:
+            line = model.model_validate(self.current)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise self.error(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        self._advance()
+        return line
+
+    def error(self, message: str, line: int | None = None) -> TapeError:
+        return TapeError(f"{self._path}, line {line or self.number}: {message}")
+
+    def _advance(self) -> None:
+        self.number, text = next(self._rest, (self.number, b""))
+        self.done = not text
+        try:
+            self.current = orjson.loads(text or b"{}")
+        except orjson.JSONDecodeError as error:
+            raise self.error(f"this is not JSON ({error.msg})") from None
+        if not isinstance(self.current, dict):
+            raise self.error("this is not a JSON object")

@@ -1,0 +1,121 @@
+"""Every error that a client can get.
+
+GatewayError
+├── RequestError   the request is at fault (4xx), and sending it again cannot help
+└── TurnError      the model, an engine or the load is at fault, and a retry may well succeed
+"""
+
+import logging
+import traceback
+from typing import Any
+
+from engine_adapter.errors import EngineError, EngineRefused, EngineStalled, EngineUnavailable
+
+log = logging.getLogger("burstgate")
+
+RETRYABLE_STATUS = {
+    "reasoning_without_output": 502,
+    "reasoning_truncated": 502,
+    "empty_output": 502,
+    "truncated_tool_call": 502,
+    "malformed_tool_call": 502,
+    "unknown_tool": 502,
+    "invalid_output": 502,
+    "engine_failed": 502,
+    "engine_unavailable": 503,
+    "engine_timeout": 504,
+    "overloaded": 429,
+    "shutting_down": 503,
+    "internal_error": 500,
+}
+REQUEST_STATUS = {
+    "invalid_request": 400,
+    "context_length_exceeded": 400,
+    "invalid_api_key": 401,
+    "foreign_origin": 403,
+    "not_found": 404,
+    "method_not_allowed": 405,
+    "request_timeout": 408,
+    "body_too_large": 413,
+}
+
+
+class GatewayError(Exception):
+    retryable: bool
+    type: str
+
+    def __init__(self, code: str, message: str, status: int, param: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.status = status
+        self.param = param
+
+    def to_wire(self) -> dict[str, Any]:
+        return {
+            "message": self.message,
+            "type": self.type,
+            "code": self.code,
+            "param": self.param,
+            "retryable": self.retryable,
+        }
+
+    def headers(self) -> dict[str, str]:
+        if not self.retryable:
+            return {"x-should-retry": "false"}
+        # A bad sample can be drawn again at once. Load and lost engines need a moment.
+        delay = "100" if self.status == 502 else "1000"
+        return {"x-should-retry": "true", "retry-after-ms": delay}
+
+
+class RequestError(GatewayError):
+    retryable = False
+    type = "invalid_request_error"
+
+    def __init__(self, message: str, param: str | None, code: str = "invalid_request") -> None:
+        super().__init__(code, message, REQUEST_STATUS[code], param)
+
+
+class TurnError(GatewayError):
+    retryable = True
+    type = "server_error"
+
+    def __init__(self, code: str, cause: str) -> None:
+        # Some agents ignore `retryable` and look for these very words.
+        super().__init__(code, f"{cause} Please retry your request.", RETRYABLE_STATUS[code])
+
+
+def prompt_too_long(detail: str) -> RequestError:
+    """Agents compact their history when they see this code, or this opening."""
+    return RequestError(f"prompt is too long: {detail}", "messages", "context_length_exceeded")
+
+
+def shutting_down() -> TurnError:
+    return TurnError("shutting_down", "The gateway is shutting down.")
+
+
+def for_client(error: BaseException, grammar_param: str = "tools") -> GatewayError:
+    """What a client is told about any exception."""
+    match error:
+        case GatewayError():
+            return error
+        case EngineRefused(fault="context"):
+            return prompt_too_long(f"the engine refused it. {error}")
+        case EngineRefused(fault="grammar"):
+            return RequestError(f"The engine cannot enforce this schema: {error}", grammar_param)
+        case EngineRefused():
+            return RequestError(f"The engine refused the request: {error}", error.param)
+        case EngineUnavailable():
+            return TurnError("engine_unavailable", _sentence("No engine is available", error))
+        case EngineStalled():
+            return TurnError("engine_timeout", _sentence("The engine stalled", error))
+        case EngineError():
+            return TurnError("engine_failed", _sentence("The engine failed", error))
+    # The exception's own message is left out, because it may quote a prompt.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    log.error("unexpected %s\n%s", type(error).__name__, frames)
+    return TurnError("internal_error", "The gateway failed, and has logged where.")
+
+
+def _sentence(summary: str, error: EngineError) -> str:
+    return f"{summary} ({str(error).rstrip('.')})."

@@ -1,0 +1,16 @@
+"""The bounds that have no flag. Each stands well above real use; docs/operations.md lists them."""
+
+NESTING = 100  # levels of JSON in a body
+TOOLS = 1024
+TOOL_NAME = 256  # characters
+SCHEMA_BYTES = 256 << 10  # of one schema
+ALL_SCHEMAS_BYTES = 2 << 20  # of all a request's tools
+SCHEMA_CHECK_SECONDS = 2  # to check one value against a schema
+PATTERN_SIZE = 100_000  # nodes in a schema's pattern, with its repeats written out
+CHOICES = 16  # `n`
+STOP_STRINGS = 64
+STOP_STRING = 1024  # characters
+TOP_LOGPROBS = 20
+RECOVERIES = 8
+FAILOVERS = 2
+WAITING_PARTS = 1024  # deltas that wait for a slow client before its engine is made to wait too

@@ -1,0 +1,92 @@
+"""What of a turn's events the client sees, and when.
+
+Reasoning and content go out live. Calls wait for a good verdict, because some clients run a call
+even when an error follows it; eager mode gives that up to stream the arguments.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from gateway.stops import StopStrings
+from gateway.transcript import Call, Transcript
+from parsers.events import CallArguments, CallStart, Content, Event, Finish, Reasoning
+
+
+@dataclass(slots=True)
+class CallOpened:
+    """A new call. A held one comes with all its arguments, and an eager one with none."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+Part: TypeAlias = Reasoning | Content | CallOpened | CallArguments
+
+
+class Release:
+    """Folds events into a transcript, and picks the parts that can be sent at once."""
+
+    def __init__(self, stop: Sequence[str] = (), eager: bool = False) -> None:
+        self.transcript = Transcript()
+        self._stops = StopStrings(stop) if stop else None
+        self._eager = eager
+
+    def take(self, events: list[Event]) -> list[Part]:
+        """The parts to send. A stop string finishes the transcript, and nothing follows it."""
+        transcript = self.transcript
+        parts: list[Part] = []
+        for event in events if self._stops is None else self._until_stop(events, self._stops):
+            transcript.add(event)
+            match event:
+                case Reasoning() | Content():
+                    parts.append(event)
+                case CallArguments() if self._eager:
+                    parts.append(event)
+                case CallStart() if self._eager:
+                    parts.append(CallOpened(event.index, transcript.calls[-1].id, event.name, ""))
+        return parts
+
+    def held(self, calls: Sequence[Call]) -> list[Part]:
+        """The parts that were waiting for the verdict which passed these calls."""
+        if self._eager:
+            return []
+        return [
+            CallOpened(index, call.id, call.name, call.arguments or "{}")
+            for index, call in enumerate(calls)
+        ]
+
+    def _until_stop(self, events: list[Event], stops: StopStrings) -> list[Event]:
+        kept: list[Event] = []
+        for event in events:
+            if isinstance(event, Finish) and (text := stops.flush()):
+                kept.append(Content(text, event.start, event.start))
+            if not isinstance(event, Content):
+                kept.append(event)
+                continue
+            if text := stops.feed(event.text):
+                kept.append(Content(text, event.start, event.end))
+            if stops.matched is not None:
+                self.transcript.stop_string = stops.matched
+                return [*kept, Finish("stop", False, event.end, event.end)]
+        return kept
+
+
+def merged(parts: list[Part]) -> list[Part]:
+    """The same parts, with each run of deltas of one kind as a single delta."""
+    runs: list[list[Part]] = []
+    for part in parts:
+        if runs and not isinstance(part, CallOpened) and type(part) is type(runs[-1][0]):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return [_joined(run) for run in runs]
+
+
+def _joined(run: list[Part]) -> Part:
+    deltas = [part for part in run if not isinstance(part, CallOpened)]
+    if len(deltas) < 2:
+        return run[0]
+    return replace(deltas[0], text="".join(delta.text for delta in deltas), end=deltas[-1].end)

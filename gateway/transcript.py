@@ -1,0 +1,76 @@
+"""A turn so far: the fold of its events."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from parsers.events import (
+    CallArguments,
+    CallEnd,
+    CallStart,
+    Content,
+    Event,
+    Finish,
+    Reasoning,
+    Repair,
+)
+from parsers.position import ResumePoint
+
+
+@dataclass(slots=True)
+class Call:
+    name: str
+    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}")
+    pieces: list[str] = field(default_factory=list)
+    problem: str | None = "truncated"  # until its end says otherwise
+
+    @property
+    def arguments(self) -> str:
+        return "".join(self.pieces)
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
+        self.calls: list[Call] = []
+        self.repairs: list[Repair] = []
+        self.finish: Finish | None = None
+        self.stop_string: str | None = None  # the one that ended the turn
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(self._reasoning)
+
+    @property
+    def content(self) -> str:
+        return "".join(self._content)
+
+    def add(self, event: Event) -> None:
+        match event:
+            case Reasoning():
+                self._reasoning.append(event.text)
+            case Content():
+                self._content.append(event.text)
+            case CallArguments():
+                self.calls[event.index].pieces.append(event.text)
+            case CallStart():
+                self.calls.append(Call(event.name))
+            case CallEnd():
+                self.calls[event.index].problem = event.problem
+            case Repair():
+                self.repairs.append(event)
+            case Finish():
+                self.finish = event
+
+    def rewind(self, point: ResumePoint) -> None:
+        """Forget the calls after this point. Text stays, because the client already has it."""
+        del self.calls[point.calls :]
+        self.repairs = [repair for repair in self.repairs if repair.end <= point.keep]
+        self.finish = None
+
+    def copy(self) -> "Transcript":
+        twin = Transcript()
+        twin._reasoning, twin._content = [*self._reasoning], [*self._content]
+        twin.calls = [Call(call.name, call.id, [*call.pieces], call.problem) for call in self.calls]
+        twin.repairs, twin.finish, twin.stop_string = [*self.repairs], self.finish, self.stop_string
+        return twin
