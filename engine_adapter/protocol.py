@@ -75,3 +75,13 @@ class Engine(Protocol):
 
     async def aclose(self) -> None:
         """Release connections and processes."""
+
+
+class Codec(Protocol):
+    """The little that an adapter needs of the gateway's vocabulary."""
+
+    def piece(self, token: int, /) -> bytes:
+        """The bytes of one token."""
+
+    def encode_text(self, text: str, /) -> Sequence[int]:
+        """The tokens of plain text, with no marker among them."""

@@ -1,0 +1,37 @@
+"""A guess at what a replica's prefix cache holds: the prompts that were last sent to it."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+BLOCK_TOKENS = 64
+MAX_BLOCKS = 1 << 16  # four million tokens, which is more than a replica caches
+
+
+def prefixes(prompt: Sequence[int]) -> list[int]:
+    """A hash of the prompt up to the end of each whole block."""
+    hashes, running = [], 0
+    for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
+        running = hash((running, *prompt[end - BLOCK_TOKENS : end]))
+        hashes.append(running)
+    return hashes
+
+
+class RecentPrompts:
+    def __init__(self) -> None:
+        self._blocks: OrderedDict[int, None] = OrderedDict()
+
+    def shared_tokens(self, hashes: Sequence[int]) -> int:
+        """How much of the prompt with these `prefixes` has been seen."""
+        unseen = (at for at, block in enumerate(hashes) if block not in self._blocks)
+        return next(unseen, len(hashes)) * BLOCK_TOKENS
+
+    def add(self, hashes: Sequence[int]) -> None:
+        # Backwards, so that a prompt is forgotten from its end: a tail is useless without its head.
+        for block in reversed(hashes):
+            self._blocks[block] = None
+            self._blocks.move_to_end(block)
+        while len(self._blocks) > MAX_BLOCKS:
+            self._blocks.popitem(last=False)
+
+    def clear(self) -> None:
+        self._blocks.clear()

@@ -1,0 +1,142 @@
+"""vLLM, and the hosted engine, which speaks its protocol.
+
+`/inference/v1/generate` is preferred: it skips detokenising, and it alone can keep a reasoning
+parser from suspending the grammar. `/v1/completions` serves where that route is off.
+"""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from .adapter import Adapter, length_or_none, stop_tokens
+from .errors import EngineFailed, EngineUnavailable
+from .link import Link
+from .protocol import Burst, Codec, Description, Leg, Logprob
+from .stream import Stream
+
+log = logging.getLogger("burstgate")
+
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+_ROUTE_IS_OFF = (403, 404, 405, 501)
+
+
+class Vllm(Adapter):
+    def __init__(self, link: Link, vocabulary: Codec) -> None:
+        super().__init__(link, vocabulary)
+        self._served_name: str | None = None
+        self._token_route = True
+
+    async def describe(self) -> Description:
+        try:
+            if await self.link.ask("/health") is None:
+                raise EngineUnavailable("The engine has no /health route. Is it vLLM?")
+        except EngineUnavailable:
+            self._token_route = True  # it may come back with other flags
+            raise
+        models = await self.link.ask("/v1/models")
+        if not models:
+            return Description()
+        card = models["data"][0]
+        self._served_name = card["id"]
+        return Description(
+            str(card.get("root") or card["id"]), length_or_none(card.get("max_model_len"))
+        )
+
+    async def tokenize(self, text: str) -> Sequence[int] | None:
+        answer = await self.link.ask("/tokenize", {"prompt": text, "add_special_tokens": False})
+        return list(answer["tokens"]) if answer else None
+
+    async def open(self, leg: Leg) -> Stream:
+        prompt, sampling, reader = list(leg.prompt), _sampling(leg), partial(self._read, leg)
+        if self._token_route:
+            body = {
+                "token_ids": prompt,
+                "sampling_params": sampling | {"detokenize": False},
+                # The grammar covers the reasoning too. Without this, a server that has a reasoning
+                # parser would hold the grammar back until the reasoning ends.
+                "reasoning_ended": True,
+            }
+            response = await self.link.send("/inference/v1/generate", body | _STREAMED)
+            if response.status_code not in _ROUTE_IS_OFF:
+                return await self.accept(response, leg, reader)
+            await response.aclose()
+        body = {
+            "model": self._served_name,
+            "prompt": prompt,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
+        response = await self.link.send("/v1/completions", body | sampling | _STREAMED)
+        stream = await self.accept(response, leg, reader)
+        if self._token_route:
+            self._token_route = False
+            log.warning(
+                "The engine at %s has no token route, so /v1/completions is used. There, a "
+                "--reasoning-parser defeats grammars. Start vLLM with --enable-scale-out.",
+                self.link.url,
+            )
+        return stream
+
+    def _read(self, leg: Leg, event: Any) -> Burst | None:
+        choices = event.get("choices")
+        if not choices:
+            if "error" in event:
+                raise self.fault(event["error"], leg)
+            details = event["usage"].get("prompt_tokens_details")
+            return Burst([], cached_tokens=details.get("cached_tokens")) if details else None
+        choice = choices[0]
+        tokens, finish = choice["token_ids"] or [], choice.get("finish_reason")
+        if finish not in (None, "stop", "length"):
+            if finish != "repetition":
+                raise EngineFailed("The engine aborted the request.")
+            finish = "length"  # cut short by the engine, and not by the model
+        if leg.sampling.logprobs is None or not tokens:
+            return Burst(tokens, finish)
+        return Burst(tokens, finish, _logprobs(tokens, choice["logprobs"], leg.sampling.logprobs))
+
+
+def _sampling(leg: Leg) -> dict[str, Any]:
+    sampling = leg.sampling
+    fields: dict[str, Any] = {
+        "max_tokens": leg.max_tokens,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": sampling.top_k,
+        "min_p": sampling.min_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
+        "ignore_eos": sampling.ignore_eos,
+        "stop_token_ids": stop_tokens(leg),
+    }
+    if sampling.logit_bias:
+        fields["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias.items()}
+    if sampling.seed is not None:
+        fields["seed"] = sampling.seed
+    if sampling.logprobs is not None:
+        fields["logprobs"] = sampling.logprobs
+    if leg.grammar:
+        fields["structured_outputs"] = {"structural_tag": leg.grammar}
+    return fields
+
+
+def _logprobs(tokens: list[int], report: Any, alternatives: int) -> list[Logprob]:
+    if "content" in report:
+        own = [entry["logprob"] for entry in report["content"]]
+        tops = [
+            [(other["token_id"], other["logprob"]) for other in entry.get("top_logprobs") or ()]
+            for entry in report["content"]
+        ]
+    else:
+        own = report["token_logprobs"]
+        tops = [
+            [(name.removeprefix("token_id:"), value) for name, value in (top or {}).items()]
+            for top in report["top_logprobs"]
+        ]
+    # vLLM lists the sampled token among the alternatives, first, however unlikely it was.
+    ranked = (sorted(top, key=lambda pair: -pair[1])[:alternatives] for top in tops)
+    return [
+        Logprob(token, float(value), [(int(other), float(score)) for other, score in top])
+        for token, value, top in zip(tokens, own, ranked, strict=True)
+    ]
