@@ -24,15 +24,19 @@ import httpx
 from .adapter import Adapter
 from .errors import StartupError
 from .link import Link
+from .llamacpp import LlamaCpp
 from .pool import Address, Pool
 from .process import Child
 from .protocol import Codec
 from .replica import Replica
+from .sglang import Sglang
 from .vllm import Vllm
 
 ADAPTERS: dict[str, Callable[[Link, Codec], Adapter]] = {
     "hosted": Vllm,
     "vllm": Vllm,
+    "sglang": Sglang,
+    "llamacpp": LlamaCpp,
 }
 CHILDREN = ("hosted", "vllm")
 

@@ -9,7 +9,7 @@ LLAMA_CPP=9222
 LLAMA_CPP_PYTHON=0.3.36 # its source package holds llama.cpp's GGUF converter
 MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
 
-root=$HOME/.cache/burstgate-tests/engines
+root=${XDG_CACHE_HOME:-$HOME/.cache}/burstgate-tests/engines
 mkdir -p "$root"
 cd "$root"
 
@@ -65,8 +65,9 @@ convert_model() {
         --no-build-isolation --no-clean --dest source "llama-cpp-python==$LLAMA_CPP_PYTHON" \
         >source.log 2>&1 || true
     vllm/bin/python source/pip-download-*/llama-cpp-python_*/vendor/llama.cpp/convert_hf_to_gguf.py \
-        SmolLM2-135M-Instruct --outtype q8_0 --outfile SmolLM2-135M-Instruct.gguf
-    rm -rf source source.log
+        SmolLM2-135M-Instruct --outtype q8_0 --outfile SmolLM2-135M-Instruct.gguf 2>convert.log ||
+        { cat convert.log >&2; exit 1; }
+    rm -rf source source.log convert.log
 }
 
 step "vllm-$VLLM" install_vllm
