@@ -37,10 +37,12 @@ class Header(_Line):
     in_reasoning: bool = False  # whether the prompt left the reasoning open
     model: str | None = None
     engine: str | None = None
+    request_id: str | None = None
     note: str | None = None
     tools: list[dict[str, Any]] = []
     tool_choice: Literal["auto", "required", "none"] = "auto"
     tool_name: str | None = None
+    allowed_tools: list[str] | None = None
     parallel_tool_calls: bool = True
     strict_tools: bool = False
     answer_schema: dict[str, Any] | None = None

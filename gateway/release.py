@@ -4,6 +4,8 @@ Reasoning and content go out live. Calls wait for a good verdict, because some c
 even when an error follows it; eager mode gives that up to stream the arguments.
 """
 
+import copy
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -23,7 +25,25 @@ class CallOpened:
     arguments: str
 
 
-Part: TypeAlias = Reasoning | Content | CallOpened | CallArguments
+@dataclass(frozen=True, slots=True)
+class Score:
+    """A token's log probability, and those of the likeliest tokens in its place."""
+
+    piece: bytes
+    logprob: float
+    top: Sequence[tuple[bytes, float]]
+
+
+@dataclass(slots=True)
+class ScoredContent:
+    """What `Content` becomes when the request asks for logprobs."""
+
+    text: str
+    scores: list[Score]
+
+
+Delta: TypeAlias = Reasoning | Content | CallArguments
+Part: TypeAlias = Delta | CallOpened | ScoredContent
 
 
 class Release:
@@ -58,6 +78,11 @@ class Release:
             for index, call in enumerate(calls)
         ]
 
+    def copy(self) -> "Release":
+        twin = copy.copy(self)
+        twin.transcript, twin._stops = self.transcript.copy(), copy.copy(self._stops)
+        return twin
+
     def _until_stop(self, events: list[Event], stops: StopStrings) -> list[Event]:
         kept: list[Event] = []
         for event in events:
@@ -76,17 +101,12 @@ class Release:
 
 def merged(parts: list[Part]) -> list[Part]:
     """The same parts, with each run of deltas of one kind as a single delta."""
-    runs: list[list[Part]] = []
-    for part in parts:
-        if runs and not isinstance(part, CallOpened) and type(part) is type(runs[-1][0]):
-            runs[-1].append(part)
-        else:
-            runs.append([part])
-    return [_joined(run) for run in runs]
-
-
-def _joined(run: list[Part]) -> Part:
-    deltas = [part for part in run if not isinstance(part, CallOpened)]
-    if len(deltas) < 2:
-        return run[0]
-    return replace(deltas[0], text="".join(delta.text for delta in deltas), end=deltas[-1].end)
+    result: list[Part] = []
+    for _, group in itertools.groupby(parts, type):
+        run = list(group)
+        deltas = [part for part in run if isinstance(part, Delta)]
+        if len(deltas) > 1:
+            text = "".join(delta.text for delta in deltas)
+            run = [replace(deltas[0], text=text, end=deltas[-1].end)]
+        result += run
+    return result

@@ -1,0 +1,77 @@
+"""The `burstgate` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from engine_adapter.errors import StartupError
+from gateway.flags import with_flags
+from gateway.process import prepare_process
+from gateway.settings import EngineSettings, Settings
+
+app = typer.Typer(
+    help="An OpenAI-compatible gateway for self-hosted reasoning models. "
+    "Every flag of serve, engine and doctor is also a BURSTGATE_* variable.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+TapeFile = Annotated[Path, typer.Argument(help="A .jsonl tape, as --record writes them.")]
+
+
+@app.command("serve")
+@with_flags
+def serve_command(context: typer.Context, settings: Settings) -> None:
+    """Run the gateway, and by default its engine. Arguments after -- go to that engine."""
+    from gateway.serve import serve
+
+    serve(settings, context.obj)
+
+
+@app.command("engine")
+@with_flags
+def engine_command(context: typer.Context, settings: EngineSettings) -> None:
+    """Run the hosted engine alone, for a gateway with --engine hosted=URL."""
+    from engine_adapter.hosted.options import EngineOptions
+    from gateway.startup import default_model, require_engine_extra
+
+    require_engine_extra()
+    from engine_adapter.hosted.server import serve
+
+    serve(EngineOptions(**settings.model_dump() | {"model": settings.model or default_model()}))
+
+
+@app.command("parse")
+def parse_command(
+    tape: TapeFile,
+    burst: Annotated[
+        int | None, typer.Option(min=1, help="Regroup the tokens into bursts of this size.")
+    ] = None,
+) -> None:
+    """Print a tape's turn as JSON."""
+    from gateway.playback import open_tape, play
+
+    print(json.dumps(play(open_tape(tape), burst).to_json(), ensure_ascii=False, indent=2))
+
+
+def main() -> None:
+    arguments, passed_on = sys.argv[1:], []
+    if "--" in arguments and arguments[0] in ("serve", "doctor"):
+        at = arguments.index("--")
+        arguments, passed_on = arguments[:at], arguments[at + 1 :]
+    prepare_process()
+    try:
+        app(arguments, prog_name="burstgate", obj=passed_on)
+    except Exception as error:
+        from engine_adapter.tape import TapeError
+        from gateway.checkpoint import CheckpointError
+
+        if not isinstance(error, (StartupError, CheckpointError, TapeError)):
+            raise
+        sys.exit(f"burstgate: {error}")

@@ -1,0 +1,22 @@
+"""OpenAI's Chat Completions."""
+
+from typing import Any
+
+from gateway.dialects.chat.request import ChatRequest
+from gateway.dialects.chat.writer import ChatWriter
+from gateway.dialects.protocol import Writer
+from gateway.dialects.wire import validated
+from gateway.errors import GatewayError
+from gateway.order import Order
+from gateway.settings import Settings
+
+
+def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[Order, Writer]:
+    request = validated(ChatRequest, body)
+    order = request.order()
+    with_usage = bool(request.stream_options and request.stream_options.include_usage)
+    return order, ChatWriter(model, order.choices, settings.reasoning_field, with_usage)
+
+
+def error_body(error: GatewayError) -> dict[str, Any]:
+    return {"error": error.to_wire()}

@@ -1,0 +1,172 @@
+"""A Chat Completions request, and the order that it stands for."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import orjson
+from pydantic import BeforeValidator, Field
+
+from gateway import limits
+from gateway.dialects.wire import Effort, SharedFields, Stops, Text, TokenCount, Wire, validated
+from gateway.errors import RequestError
+from gateway.order import Order, Policy
+from parsers.conversation import Demand, Message, PastCall, Role, Tool
+
+
+def _as_text(arguments: object) -> object:
+    """Some clients send earlier arguments back as an object."""
+    if arguments is None:
+        return ""
+    return arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
+
+
+class _CalledFunction(Wire):
+    name: str
+    arguments: Annotated[str, BeforeValidator(_as_text)] = ""
+
+
+class _Call(Wire):
+    id: str | None = None
+    function: _CalledFunction
+
+
+class _Message(Wire):
+    role: Role
+    content: Text = ""
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+
+    def message(self) -> Message:
+        calls = [
+            PastCall(call.id or "", call.function.name, call.function.arguments)
+            for call in self.tool_calls or ()
+        ]
+        content = self.content or self.refusal or ""
+        reasoning = self.reasoning or self.reasoning_content or ""
+        return Message(self.role, content, reasoning, calls, self.tool_call_id or "")
+
+
+class _Function(Wire):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Tool(Wire):
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+class _AllowedTools(Wire):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[_Tool]
+
+
+class _JsonSchema(Wire):
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+
+
+class _ResponseFormat(Wire):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+
+    def answer_schema(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None or self.json_schema.schema_ is None:
+            param = "response_format.json_schema.schema"
+            raise RequestError(f"{param}: Field required.", param)
+        return self.json_schema.schema_
+
+
+class _StreamOptions(Wire):
+    include_usage: bool | None = None
+
+
+_Bias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
+
+
+class ChatRequest(SharedFields):
+    messages: list[_Message] = Field(min_length=1)
+    tools: list[dict[str, Any]] | None = Field(default=None, max_length=limits.TOOLS)
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    response_format: _ResponseFormat | None = None
+    reasoning_effort: Effort | None = None
+    max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
+    n: int | None = Field(default=None, ge=1, le=limits.CHOICES)
+    stop: Stops = Field(default_factory=list)
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
+    logit_bias: _Bias | None = None
+    stream_options: _StreamOptions | None = None
+    modalities: list[Literal["text"]] | None = None
+    audio: Any = None
+    functions: Any = None
+
+    def order(self) -> Order:
+        if self.audio:
+            raise RequestError("audio: only text is supported.", "audio")
+        if self.functions:
+            raise RequestError(
+                "functions: this old field is not supported; use tools.", "functions"
+            )
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs: it needs logprobs to be true.", "top_logprobs")
+        sampling = self.sampling()
+        if self.logprobs:
+            sampling["logprobs"] = self.top_logprobs or 0
+        if self.logit_bias:
+            sampling["logit_bias"] = self.logit_bias
+        tools = [_tool(tool, index) for index, tool in enumerate(self.tools or ())]
+        demand = self._demand(tools)
+        conversation = self.conversation(
+            [message.message() for message in self.messages],
+            tools,
+            effort=self.reasoning_effort,
+            answer_schema=demand.answer_schema,
+        )
+        return Order(
+            conversation,
+            demand,
+            stream=bool(self.stream),
+            sampling=sampling,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            thinking_budget=self.thinking_token_budget,
+            stop=[string for string in self.stop if string],
+            choices=self.n or 1,
+            policy=self.burstgate or Policy(),
+        )
+
+    def _demand(self, tools: list[Tool]) -> Demand:
+        demand = Demand(
+            tools,
+            parallel=self.parallel_tool_calls is not False,
+            answer_schema=self.response_format and self.response_format.answer_schema(),
+        )
+        match self.tool_choice:
+            case None:
+                return demand
+            case "auto" | "required" | "none" as choice:
+                return replace(demand, choice=choice)
+            case {"type": "allowed_tools", "allowed_tools": listed}:
+                allowed = validated(_AllowedTools, listed, "tool_choice", "allowed_tools")
+                names = {tool.function.name for tool in allowed.tools}
+                chosen = [tool for tool in tools if tool["function"]["name"] in names]
+                return replace(demand, tools=chosen, choice=allowed.mode, strict=True)
+            case {"function": {"name": str(name)}}:
+                return replace(demand, choice="required", name=name)
+        message = 'tool_choice: must be "auto", "required", "none", a function or allowed tools.'
+        raise RequestError(message, "tool_choice")
+
+
+def _tool(tool: dict[str, Any], index: int) -> Tool:
+    """The tool with its keys as the client ordered them, because templates print it as it is."""
+    function = validated(_Tool, tool, "tools", index).function.model_dump(exclude_none=True)
+    ordered = {key: function[key] for key in tool["function"] if key in function}
+    return {"type": "function", "function": ordered}

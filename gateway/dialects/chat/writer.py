@@ -1,0 +1,129 @@
+"""Chat Completions chunks and responses.
+
+SDKs' stream helpers are picky. The role, and a call's id, type and name, each come once and
+first. Null delta fields are left out. An error is never preceded by a finish reason.
+"""
+
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from gateway.dialects.wire import dumps, frame
+from gateway.errors import GatewayError
+from gateway.outcome import Outcome, Usage
+from gateway.release import CallOpened, Part, Score, ScoredContent
+from parsers.events import CallArguments, Content, Reasoning
+
+_DONE = b"data: [DONE]\n\n"
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class ChatWriter:
+    def __init__(self, model: str, choices: int, reasoning_field: str, with_usage: bool) -> None:
+        self._head = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "object": "chat.completion.chunk",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._choices = choices
+        self._reasoning_field = reasoning_field
+        self._with_usage = with_usage
+        # Nearly every chunk is one text delta, so all of it but the text is written once.
+        head = dumps(self._head)[:-1].replace(b"%", b"%%")
+        delta = b'data: %b,"choices":[{"index":%%d,"delta":{"%b":%%b},"finish_reason":null}]}\n\n'
+        self._reasoning = delta % (head, reasoning_field.encode())
+        self._content = delta % (head, b"content")
+
+    def open(self, usage: Usage) -> bytes:
+        return b"".join(self._chunk(n, {"role": "assistant"}) for n in range(self._choices))
+
+    def write(self, choice: int, part: Part) -> bytes:
+        match part:
+            case Reasoning():
+                return self._reasoning % (choice, dumps(part.text))
+            case Content():
+                return self._content % (choice, dumps(part.text))
+            case ScoredContent():
+                return self._chunk(choice, {"content": part.text}, logprobs=_logprobs(part.scores))
+            case CallOpened():
+                call = {"index": part.index, **_call(part.id, part.name, part.arguments)}
+                return self._chunk(choice, {"tool_calls": [call]})
+            case CallArguments():
+                call = {"index": part.index, "function": {"arguments": part.text}}
+                return self._chunk(choice, {"tool_calls": [call]})
+
+    def heartbeat(self) -> bytes:
+        return self._chunk(0, {})
+
+    def close(self, outcomes: Sequence[Outcome], usage: Usage) -> bytes:
+        frames = [
+            self._chunk(choice, {}, finish_reason=outcome.verdict.code)
+            for choice, outcome in enumerate(outcomes)
+        ]
+        if self._with_usage:
+            frames.append(frame({**self._head, "choices": [], "usage": _usage(usage)}))
+        return b"".join([*frames, _DONE])
+
+    def fail(self, error: GatewayError) -> bytes:
+        return frame({"error": error.to_wire()}) + _DONE
+
+    def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
+        choices = [
+            {
+                "index": choice,
+                "message": self._message(outcome),
+                "logprobs": None if outcome.scores is None else _logprobs(outcome.scores),
+                "finish_reason": outcome.verdict.code,
+            }
+            for choice, outcome in enumerate(outcomes)
+        ]
+        return {
+            **self._head,
+            "object": "chat.completion",
+            "choices": choices,
+            "usage": _usage(usage),
+        }
+
+    def _message(self, outcome: Outcome) -> dict[str, Any]:
+        transcript, calls = outcome.transcript, outcome.verdict.calls
+        content = transcript.content or (None if calls else "")
+        message: dict[str, Any] = {"role": "assistant", "content": content}
+        if reasoning := transcript.reasoning:
+            message[self._reasoning_field] = reasoning
+        if calls:
+            message["tool_calls"] = [_call(c.id, c.name, c.arguments or "{}") for c in calls]
+        return message
+
+    def _chunk(self, choice: int, delta: dict[str, Any], **more: object) -> bytes:
+        entry = {"index": choice, "delta": delta, "finish_reason": None, **more}
+        return frame({**self._head, "choices": [entry]})
+
+
+def _call(id_: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _logprobs(scores: Sequence[Score]) -> dict[str, Any]:
+    def entry(piece: bytes, logprob: float) -> dict[str, Any]:
+        token = piece.decode(errors="replace")
+        return {"token": token, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(piece)}
+
+    content = [
+        entry(score.piece, score.logprob) | {"top_logprobs": [entry(*top) for top in score.top]}
+        for score in scores
+    ]
+    return {"content": content, "refusal": None}
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    counts = {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }
+    if usage.cached_tokens is not None:
+        counts["prompt_tokens_details"] = {"cached_tokens": usage.cached_tokens}
+    return counts

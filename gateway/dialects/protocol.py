@@ -1,0 +1,41 @@
+"""A dialect reads a request into an `Order`, and writes the turn back in its own frames."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from gateway.errors import GatewayError
+from gateway.order import Order
+from gateway.outcome import Outcome, Usage
+from gateway.release import Part
+from gateway.settings import Settings
+
+
+class Writer(Protocol):
+    """Writes one response.
+
+    A stream is `open`, any number of `write` and `heartbeat`, then `close` or `fail`; each returns
+    whole SSE frames. A response that does not stream is one call of `whole`.
+    """
+
+    def open(self, usage: Usage) -> bytes: ...
+
+    def write(self, choice: int, part: Part) -> bytes: ...
+
+    def heartbeat(self) -> bytes:
+        """A real event that says nothing. Clients' idle timers do not count comments."""
+
+    def close(self, outcomes: Sequence[Outcome], usage: Usage) -> bytes: ...
+
+    def fail(self, error: GatewayError) -> bytes: ...
+
+    def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]: ...
+
+
+class Dialect(Protocol):
+    """A module of `gateway.dialects`."""
+
+    def read(self, body: dict[str, Any], model: str, settings: Settings) -> tuple[Order, Writer]:
+        """Raises `RequestError`. `model` is the name to answer under."""
+
+    def error_body(self, error: GatewayError) -> dict[str, Any]:
+        """The body of an HTTP error."""

@@ -1,0 +1,74 @@
+"""What every request passes first: it gets an id, and its origin and key are checked."""
+
+import hmac
+import ipaddress
+import re
+import secrets
+from collections.abc import Awaitable, Callable
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gateway.errors import GatewayError, RequestError
+
+_SAFE_ID = re.compile(r"[A-Za-z0-9_.:=-]{1,128}")
+
+
+class Guard:
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, refuse: Callable[[str, GatewayError], Response]
+    ) -> None:
+        self._app = app
+        self._key = api_key and api_key.encode()
+        self._refuse = refuse
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        request_id = headers.get("x-request-id", "")
+        if not _SAFE_ID.fullmatch(request_id):
+            request_id = f"req_{secrets.token_hex(12)}"
+        scope["request_id"] = request_id
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            return send(message)
+
+        error = self._objection(scope["path"], headers)
+        app = self._app if error is None else self._refuse(scope["path"], error)
+        await app(scope, receive, send_with_id)
+
+    def _objection(self, path: str, headers: Headers) -> RequestError | None:
+        if "origin" in headers and not self._is_own(headers["origin"], headers.get("host", "")):
+            message = (
+                "Requests from another origin's web page are refused. To use the playground "
+                "under a host name other than localhost, set --api-key."
+            )
+            return RequestError(message, None, "foreign_origin")
+        if self._key and path.startswith("/v1") and not _carries(headers, self._key):
+            message = "The API key is missing or wrong. Send it as a Bearer token or x-api-key."
+            return RequestError(message, None, "invalid_api_key")
+        return None
+
+    def _is_own(self, origin: str, host: str) -> bool:
+        if origin.partition("://")[2].lower() != host.lower() or not host:
+            return False
+        # Anybody can point a name of theirs at this address (DNS rebinding), so without a key
+        # only a name that nobody else controls will do.
+        name = re.sub(r":\d+$", "", host.lower()).strip("[]")
+        return bool(self._key) or name == "localhost" or _is_address(name)
+
+
+def _carries(headers: Headers, key: bytes) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offers = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return any(hmac.compare_digest(offer.encode("latin-1"), key) for offer in offers)
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True

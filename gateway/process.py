@@ -1,0 +1,17 @@
+"""What every burstgate process sets up for itself."""
+
+import contextlib
+import logging
+import resource
+
+
+def prepare_process() -> None:
+    log = logging.getLogger("burstgate")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    # A stream takes two sockets, and the usual soft limit of 1,024 files would stop at 500.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = max(soft, 10240) if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,115 @@
+"""Every setting, once. The flags, the `BURSTGATE_*` variables and docs/settings.md come from here."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from gateway import limits
+
+DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
+FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _split(specs: object) -> object:
+    return re.findall(r"[^\s,]+", specs) if isinstance(specs, str) else specs
+
+
+class _Environment(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="BURSTGATE_", env_ignore_empty=True, allow_inf_nan=False
+    )
+
+    model: str | None = Field(None, description="A Hub id or a folder.")
+
+
+class _Listening(_Environment):
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
+    api_key: str | None = Field(
+        None, min_length=1, repr=False, description="The key that clients must send."
+    )
+
+
+class HostedSettings(_Environment):
+    """What `serve` and `doctor` pass on to a hosted engine that they start."""
+
+    device: str = Field("auto", description="Hosted engine: auto, cpu, cuda or cuda:N.")
+    dtype: str = Field("auto", description="Hosted engine: auto, float32, bfloat16 or float16.")
+    speculate: str = Field("ngram", description="Hosted engine: ngram, off or draft=MODEL.")
+    draft_tokens: int | None = Field(
+        None, ge=0, description="Hosted engine: the most draft tokens in a step."
+    )
+    kv_tokens: int | None = Field(
+        None, ge=1, description="Hosted engine: the cache's size, if not from free memory."
+    )
+
+
+class EngineSettings(HostedSettings, _Listening):
+    """`burstgate engine`."""
+
+
+class BackendSettings(HostedSettings):
+    """`burstgate doctor`, and the part of `serve` that says what to serve."""
+
+    engine: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
+        ["hosted"],
+        min_length=1,
+        description="hosted, vllm, replay=PATH, or KIND=URL with a KIND of hosted, vllm, sglang "
+        "or llamacpp. Repeat it for replicas.",
+    )
+    engine_api_key: str | None = Field(None, repr=False, description="The key that engines expect.")
+    format: str | None = Field(None, description="The model's format, if not the one detected.")
+    chat_template: Path | None = Field(
+        None, description="A Jinja file to use in place of the checkpoint's template."
+    )
+    stall_timeout: float = Field(
+        120, gt=0, description="Seconds of silence after which an engine counts as stalled."
+    )
+
+
+class Settings(BackendSettings, _Listening):
+    """`burstgate serve`."""
+
+    served_model_name: str | None = Field(None, description="The model name that clients see.")
+    strict_tools: bool = Field(
+        False, description="Put every turn under a grammar, and treat every tool as strict."
+    )
+    recover: int = Field(
+        0,
+        ge=0,
+        le=limits.RECOVERIES,
+        description="Tries to continue a turn that ends empty or in a bad call.",
+    )
+    thinking_budget: int | None = Field(
+        None, ge=0, description="Close the reasoning after this many tokens."
+    )
+    tool_deltas: Literal["held", "eager"] = Field(
+        "held", description="Send calls whole after a good verdict, or stream their arguments."
+    )
+    on_truncation: Literal["error", "length"] = Field(
+        "error", description="What a token limit inside reasoning or a call gives."
+    )
+    invalid_calls: Literal["error", "forward"] = Field(
+        "error", description="What becomes of unknown and malformed calls."
+    )
+    reasoning_field: Literal["reasoning", "reasoning_content"] = Field(
+        "reasoning", description="The Chat Completions field that carries reasoning."
+    )
+    record: Path | None = Field(None, description="A folder that gets a tape of every turn.")
+    record_prompts: bool = Field(False, description="Put each prompt's token ids on its tape.")
+    heartbeat: float = Field(15, gt=0, description="Seconds between a stream's keep-alive events.")
+    client_timeout: float = Field(
+        300,
+        gt=0,
+        le=86400,
+        description="Seconds that a client may take to send its body, or may leave a stream unread.",
+    )
+    drain_timeout: float = Field(
+        30, ge=0, description="Seconds that running turns get to finish at shutdown."
+    )
+    max_concurrency: int = Field(1024, ge=1, description="Requests at once, over all workers.")
+    max_body_bytes: int = Field(32 << 20, ge=1, description="The largest request body.")
+    workers: int = Field(1, ge=1, le=256, description="Gateway processes.")
