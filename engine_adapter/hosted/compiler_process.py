@@ -1,0 +1,95 @@
+"""The process that compiles grammars. `compiler.py` starts it, and is its only client.
+
+xgrammar cannot be interrupted, and some schemas take it for ever. So this process loads the
+vocabulary once and forks for each grammar, and an alarm kills a fork that takes too long.
+A job arrives as a socket, passed over standard input. When that input closes, which happens
+however the engine dies, this process kills its forks and itself.
+"""
+
+import os
+import re
+import resource
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import orjson
+import psutil
+import xgrammar
+from tokenizers import Tokenizer
+
+STARTED, COMPILED, REFUSED = b"S", b"C", b"R"
+
+_MEMORY_LIMIT = 4 << 30
+_SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
+
+
+def describe(tokenizer: Tokenizer, size: int) -> xgrammar.TokenizerInfo:
+    """The vocabulary as xgrammar should see it, with one more id to be its stop token."""
+    names = [tokenizer.id_to_token(token) or "" for token in range(size)]
+    byte_level = "ByteLevel" in repr(tokenizer.decoder)
+    kind = xgrammar.VocabType.BYTE_LEVEL if byte_level else xgrammar.VocabType.BYTE_FALLBACK
+    pieces = xgrammar.TokenizerInfo(names, kind, stop_token_ids=[0]).decoded_vocab
+    for token, added in tokenizer.get_added_tokens_decoder().items():
+        if token < size:
+            # xgrammar would let a control token into a JSON string, as the text of its name. No
+            # text holds the byte 0xFF, so with it the token matches only where its id is named.
+            pieces[token] = b"\xff" * added.special + added.content.encode()
+    return xgrammar.TokenizerInfo([*pieces, b"\xff"], stop_token_ids=[size])
+
+
+def _named_tokens(tag: object) -> list[int]:
+    named, unread = [], [tag]
+    while unread:
+        match node := unread.pop():
+            case {"type": "token", "token": int(token)}:
+                named.append(token)
+            case dict():
+                unread += node.values()
+            case list():
+                unread += node
+    return named
+
+
+def _compile(compiler: xgrammar.GrammarCompiler, job: socket.socket, seconds: float) -> None:
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    os.nice(5)  # the batch comes first
+    with suppress(ValueError, OSError):  # macOS has no such limit
+        limit = psutil.Process().memory_info().vms + _MEMORY_LIMIT
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    job.sendall(STARTED)
+    tag = job.makefile("rb").read()
+    try:
+        named = _named_tokens(orjson.loads(tag))
+        compiled = compiler.compile_structural_tag(tag.decode()).serialize_json().encode()
+        reply = COMPILED + orjson.dumps(named) + b"\n" + compiled
+    except Exception as error:
+        reply = REFUSED + _SOURCE_LOCATION.sub("", str(error)).strip()[:500].encode()
+    signal.setitimer(signal.ITIMER_REAL, 0)  # a result is worth delivering whole
+    job.sendall(reply)
+
+
+def main(tokenizer_file: Path, size: int, seconds: float) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that forks need no reaping
+    jobs = socket.socket(fileno=sys.stdin.fileno())
+    compiler = xgrammar.GrammarCompiler(
+        describe(Tokenizer.from_file(str(tokenizer_file)), size),
+        max_threads=max(1, min(8, (os.cpu_count() or 1) // 2)),
+        cache_enabled=False,
+    )
+    with suppress(ConnectionError):
+        while descriptors := socket.recv_fds(jobs, 1, 1)[1]:
+            with socket.socket(fileno=descriptors[0]) as job:
+                if os.fork() == 0:
+                    try:
+                        jobs.close()
+                        _compile(compiler, job, seconds)
+                    finally:
+                        os._exit(0)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]))

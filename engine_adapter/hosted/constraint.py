@@ -1,0 +1,114 @@
+"""A grammar, as it applies to one sequence.
+
+Two rules keep speculation from breaking it:
+
+- Between steps the matcher holds committed tokens and nothing else. Drafts go in only inside
+  `trial`, which takes them out again however it ends.
+- The matcher never terminates. To xgrammar the stop token is an id beyond the vocabulary, and
+  this class decides where the real ones are allowed.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import xgrammar
+from numpy.typing import NDArray
+
+Mask = NDArray[np.uint8]  # a bit for each token, least significant first; set means allowed
+
+
+class GrammarError(Exception):
+    """The request's grammar cannot be used. The message is for the client."""
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    compiled: xgrammar.CompiledGrammar
+    named: frozenset[int]  # the tokens that it asks for by id
+    vocabulary_size: int
+
+
+class Constraint:
+    def __init__(self, grammar: Grammar, stops: frozenset[int]) -> None:
+        self.stops = stops
+        self._named = grammar.named
+        self._size = grammar.vocabulary_size
+        self._matcher = xgrammar.GrammarMatcher(grammar.compiled)
+        self._tried = 0
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Within this, `attempt` moves on as if its tokens were committed."""
+        try:
+            yield
+        finally:
+            if self._tried:
+                self._matcher.rollback(self._tried)
+            self._tried = 0
+
+    def attempt(self, token: int) -> bool:
+        """Move past a draft, if the grammar allows it and goes on after it."""
+        accepted = token not in self.stops and self._matcher.accept_token(token)
+        self._tried += accepted
+        return accepted
+
+    def vet(self, drafts: list[int]) -> tuple[list[int], list[Mask]]:
+        """The drafts before the first refused one, and the masks before and after each of them."""
+        masks = [self.mask()]
+        if not masks[0].any():
+            raise GrammarError("the structural tag allows no token here, and no stop")
+        with self.trial():
+            for token in drafts:
+                if not (allows(masks[-1], token) and self.attempt(token)):
+                    break
+                if not (mask := self.mask()).any():
+                    break
+                masks.append(mask)
+        return drafts[: len(masks) - 1], masks
+
+    def commit(self, token: int) -> None:
+        """Move past a sampled token that is not a stop."""
+        if not self._matcher.accept_token(token):
+            raise GrammarError(f"the structural tag refused token {token}, which it had allowed")
+
+    def forced_text(self) -> str:
+        """The text that must come next, which may be none."""
+        return self._matcher.find_jump_forward_string()
+
+    def mask(self) -> Mask:
+        words = np.empty((1, self._size // 32 + 1), np.int32)
+        self._matcher.fill_next_token_bitmask(words)
+        mask: Mask = words[0].view(np.uint8)
+        whole, extra = divmod(self._size, 8)
+        mask[whole] &= (1 << extra) - 1
+        mask[whole + 1 :] = 0
+        complete = self._matcher.is_completed()
+        for stop in self.stops:
+            if complete or (stop in self._named and allows(mask, stop) and self._completes(stop)):
+                mask[stop >> 3] |= 1 << (stop & 7)
+            else:
+                mask[stop >> 3] &= 0xFF ^ (1 << (stop & 7))
+        return mask
+
+    def _completes(self, stop: int) -> bool:
+        """Whether the grammar itself ends with this stop token, as a Harmony call may."""
+        if not self._matcher.accept_token(stop):
+            return False
+        complete = self._matcher.is_completed()
+        self._matcher.rollback(1)
+        return complete
+
+
+def allows(mask: Mask, token: int) -> bool:
+    return bool(mask[token >> 3] >> (token & 7) & 1)
+
+
+def only_token(mask: Mask) -> int | None:
+    """The token that a mask allows, if it allows exactly one."""
+    if np.count_nonzero(mask) != 1:
+        return None
+    index = int(mask.argmax())
+    bits = int(mask[index])
+    return index * 8 + bits.bit_length() - 1 if bits.bit_count() == 1 else None

@@ -1,0 +1,252 @@
+"""The step: plan, draft, vet, one forward pass, sample, commit. docs/engine.md explains it."""
+
+import logging
+import queue
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from engine_adapter.hosted.batch import MAX_DRAFTS, Piece
+from engine_adapter.hosted.cache import Cache, Lease
+from engine_adapter.hosted.constraint import GrammarError
+from engine_adapter.hosted.model import Model
+from engine_adapter.hosted.sampler import Draw, sample
+from engine_adapter.hosted.scheduler import Scheduler, Work
+from engine_adapter.hosted.sequence import Sequence
+from engine_adapter.protocol import Burst
+
+log = logging.getLogger("burstgate.engine")
+
+
+class Drafter(Protocol):
+    """A source of guesses. The engine trusts nothing that it says."""
+
+    def propose(self, limits: dict[Sequence, int], load: int) -> dict[Sequence, list[int]]:
+        """Up to so many drafts for each sequence, in a step that already has `load` tokens."""
+
+    def observe(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Learn which tokens came of the last proposal."""
+
+    def forget(self, sequence: Sequence) -> None:
+        """Drop all that is kept for a sequence, which has ended or been preempted."""
+
+
+@dataclass(slots=True)
+class Totals:
+    steps: int = 0
+    step_seconds: float = 0.0
+    forward_seconds: float = 0.0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    preemptions: int = 0
+    failures: int = 0
+
+
+class Engine:
+    """`submit` and `cancel` may be called from any thread. One thread calls `step`."""
+
+    def __init__(
+        self, model: Model, cache: Cache, drafter: Drafter | None = None, step_tokens: int = 256
+    ) -> None:
+        self.model = model
+        self.cache = cache
+        self.drafter = drafter
+        self.scheduler = Scheduler(cache, step_tokens)
+        self.totals = Totals()
+        self.max_length = min(model.context_length, cache.blocks * cache.block_size)
+        self._inbox: queue.SimpleQueue[tuple[Sequence, bool]] = queue.SimpleQueue()
+
+    def submit(self, sequence: Sequence) -> None:
+        if not 0 < len(sequence.tokens) < sequence.limit <= self.max_length:
+            raise ValueError("a sequence needs a prompt, and room for a token after it")
+        self._inbox.put((sequence, True))
+
+    def cancel(self, sequence: Sequence) -> None:
+        """Stop a sequence before the next step. It may have ended already."""
+        self._inbox.put((sequence, False))
+
+    def step(self, patience: float = 0.0) -> bool:
+        """Run one step, or return False if nothing turns up to do in `patience` seconds."""
+        self._read_inbox(patience)
+        began = time.perf_counter()
+        plan = self.scheduler.plan()
+        for sequence in plan.preempted:
+            self.totals.preemptions += 1
+            self._forget(sequence)
+        if not plan.works:
+            return False
+
+        self._draft(plan.works)
+        works = [work for work in plan.works if self._vet(work)]
+        try:
+            draws = self._run(works)
+        except Exception as error:
+            self._recover(works, error.with_traceback(None))  # a traceback would pin GPU memory
+        else:
+            for work in works:
+                with self._failing_alone(work.sequence):
+                    self._commit(work, next(draws) if work.samples else None)
+        self.totals.steps += 1
+        self.totals.step_seconds += time.perf_counter() - began
+        return True
+
+    def fail_all(self, error: Exception) -> None:
+        self._read_inbox(0)
+        for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
+            self.scheduler.remove(sequence)
+            sequence.listener(error)
+
+    def _read_inbox(self, patience: float) -> None:
+        while True:
+            idle = not (self.scheduler.running or self.scheduler.waiting)
+            try:
+                sequence, wanted = self._inbox.get(idle and patience > 0, patience)
+            except queue.Empty:
+                return
+            if wanted:
+                self.scheduler.waiting.append(sequence)
+            else:
+                self._retire(sequence)
+
+    def _draft(self, works: list[Work]) -> None:
+        limits = {
+            work.sequence: min(MAX_DRAFTS, work.sequence.limit - len(work.sequence.tokens) - 1)
+            for work in works
+            if work.samples and not work.sequence.suspect
+        }
+        if not (self.drafter and limits):
+            return
+        try:
+            proposals = self.drafter.propose(limits, sum(work.count for work in works))
+        except Exception:
+            log.exception("drafting failed, so this step has no drafts")
+            return
+        for work in works:
+            work.drafts = proposals.get(work.sequence, [])[: limits.get(work.sequence, 0)]
+
+    def _vet(self, work: Work) -> bool:
+        """Cut the drafts where they could not be committed. False if the sequence has failed."""
+        sequence, length = work.sequence, len(work.sequence.tokens)
+        with self._failing_alone(sequence):
+            work.drafts = _before_stop(work.drafts, sequence.stops, self.model.vocabulary_size)
+            if work.drafts:  # they may take spare blocks, but never preempt
+                del work.drafts[
+                    self.cache.grow(sequence.lease, length + len(work.drafts)) - length :
+                ]
+            if work.samples and sequence.constraint:
+                work.drafts, work.masks = sequence.constraint.vet(work.drafts)
+            return True
+        return False
+
+    def _run(self, works: list[Work]) -> Iterator[Draw]:
+        if not works:
+            return iter(())
+        began = time.perf_counter()
+        logits = self.model.forward([_piece(work) for work in works])
+        self.totals.forward_seconds += time.perf_counter() - began
+        sampling = [work for work in works if work.samples]
+        return iter(sample(logits, sampling) if sampling else ())
+
+    def _commit(self, work: Work, draw: Draw | None) -> None:
+        sequence, lease = work.sequence, work.sequence.lease
+        if draw is None:
+            self.cache.advance(lease, sequence.tokens, lease.computed + work.count)
+            self.cache.snapshot(lease)
+            return
+        if not draw.tokens:
+            raise FloatingPointError("the model's logits are not finite")
+
+        burst = Burst(draw.tokens, logprobs=draw.logprobs)
+        if len(sequence.tokens) == sequence.prompt_length:
+            burst.cached_tokens = sequence.cached_tokens
+            self.totals.prompt_tokens += sequence.prompt_length
+            self.totals.cached_tokens += sequence.cached_tokens or 0
+        for token in draw.tokens:
+            if sequence.constraint and token in sequence.constraint.stops:
+                sequence.constraint = None  # under `ignore_eos` the sequence goes on, unbound
+            elif sequence.constraint:
+                sequence.constraint.commit(token)
+        sequence.tokens += draw.tokens
+        sequence.suspect = False
+        self.cache.advance(lease, sequence.tokens, len(sequence.tokens) - 1)
+
+        self.totals.generated_tokens += len(draw.tokens)
+        self.totals.drafted_tokens += len(work.drafts)
+        self.totals.accepted_tokens += len(draw.tokens) - 1
+        if self.drafter:
+            self.drafter.observe(sequence, draw.tokens)
+        burst.finish = _finish(sequence)
+        if burst.finish:
+            self._retire(sequence)
+        sequence.listener(burst)
+
+    @contextmanager
+    def _failing_alone(self, sequence: Sequence) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(sequence, error)
+
+    def _recover(self, works: list[Work], error: Exception) -> None:
+        """A forward pass has failed, and left its sequences' memory in an unknown state."""
+        if len(works) == 1:
+            self._fail(works[0].sequence, error)
+        else:
+            log.warning("a step failed, so its requests will each run alone: %r", error)
+            for work in reversed(works):
+                work.sequence.suspect = True
+                self.scheduler.preempt(work.sequence)
+                self._forget(work.sequence)
+        # If the device itself is broken this raises too, and ends the engine.
+        lease = Lease()
+        if self.cache.admit(lease, [0]):
+            assert lease.seat is not None
+            self.model.forward([Piece([0], 0, 1, lease.blocks, lease.seat, 1)]).cpu()
+            self.cache.release(lease)
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        if not isinstance(error, GrammarError):
+            log.error("a request failed: %r", error, exc_info=error)
+        self.totals.failures += 1
+        self._retire(sequence)
+        sequence.listener(error)
+
+    def _retire(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        self._forget(sequence)
+
+    def _forget(self, sequence: Sequence) -> None:
+        sequence.adjustments = None
+        if self.drafter:
+            self.drafter.forget(sequence)
+
+
+def _before_stop(drafts: list[int], stops: frozenset[int], vocabulary_size: int) -> list[int]:
+    """Drafts end before a stop token, so a stop can only ever be the last token of a burst.
+
+    Nothing is lost: the token after the last draft is sampled anyway.
+    """
+    for index, token in enumerate(drafts):
+        if token in stops or not 0 <= token < vocabulary_size:
+            return drafts[:index]
+    return drafts
+
+
+def _piece(work: Work) -> Piece:
+    lease = work.sequence.lease
+    assert lease.seat is not None
+    settled = lease.computed + work.count
+    tokens = work.sequence.tokens[lease.computed : settled] + work.drafts
+    wanted = len(work.drafts) + 1 if work.samples else 0
+    return Piece(tokens, lease.computed, settled, lease.blocks, lease.seat, wanted)
+
+
+def _finish(sequence: Sequence) -> Literal["stop", "length"] | None:
+    if sequence.tokens[-1] in sequence.stops:
+        return "stop"
+    return "length" if len(sequence.tokens) >= sequence.limit else None
