@@ -10,6 +10,14 @@ class Position(StrEnum):
     ANSWER = "answer"  # the reasoning is closed or off, and no content or call is written yet
     CONTENT = "content"  # some content that is not blank is written
     AFTER_CALL = "after_call"  # a whole call is written
+    NEXT_CALL = "next_call"  # a whole call is written, and the one after it is to be written again
+
+    # Where `</think>` is plain text: in the reasoning, after a token like `.</` that may begin it.
+    CLOSING = "closing"
+
+    # Harmony only.
+    BLANK_FINAL = "blank_final"  # in a final message that holds no content yet
+    PREAMBLE = "preamble"  # in a commentary message to the user
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,25 @@
+"""How the think formats write calls: one module for each family, and two for what they share."""
+
+from typing import Protocol
+
+from parsers.lexer import Lexer, Step
+from parsers.turn import Turn
+
+
+class CallSyntax(Protocol):
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """Markers with which a call may begin."""
+
+    @property
+    def bare_openers(self) -> tuple[str, ...]:
+        """Plain text with which a call begins when the model has left its opener out."""
+
+    def read_call(self, turn: Turn, opener: str, start: int) -> Step[bool]:
+        """Read one call, whose `opener` has been read from the offset `start`.
+
+        Returns whether the call's own closer ended it. Raises `NoCall` if there is no call.
+        """
+
+    def read_closer(self, lexer: Lexer) -> Step[bool]:
+        """Read one of the closers that may trail a call, if one stands at the cursor."""

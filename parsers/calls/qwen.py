@@ -1,0 +1,152 @@
+"""Qwen's calls: JSON or XML between `<tool_call>` and `</tool_call>`.
+
+Models that were taught one of the two sometimes write the other, so both are always read.
+"""
+
+import re
+from dataclasses import dataclass
+
+from parsers.calls.json import object_mode, read_arguments, read_string, skip_braces
+from parsers.calls.parameters import Kind, Markup, Parameters, Tag, value_mode
+from parsers.lexer import SPACE, Lexer, Mode, Step
+from parsers.markers import TOOL_CALL, TOOL_CALL_END
+from parsers.turn import Call, NoCall, Turn
+
+_FUNCTION = "<function="
+_TAGS = {
+    _FUNCTION: Kind.CALL,
+    "<parameter=": Kind.PARAMETER,
+    "</parameter>": Kind.PARAMETER_END,
+    "</function>": Kind.CALL_END,
+    TOOL_CALL: Kind.SECTION,
+    TOOL_CALL_END: Kind.SECTION_END,
+}
+_NAME = re.compile(r"[^<>\n\ud800-\udfff]*")
+_COMMA = re.compile(r"[\s,]*")
+_OBJECT = object_mode(TOOL_CALL, TOOL_CALL_END)
+_REST = Mode((TOOL_CALL, TOOL_CALL_END), gap=True)
+
+
+def _read_tag(lexer: Lexer) -> Step[Tag]:
+    kind = _TAGS.get((yield from lexer.accept(*_TAGS)) or "", Kind.TEXT)
+    if kind not in (Kind.CALL, Kind.PARAMETER):
+        return Tag(kind)
+    name = yield from lexer.take(_NAME, 256)
+    # A newline serves as well as the `>`, which models drop.
+    if (yield from lexer.accept(">")) or (yield from lexer.peek("\n")):
+        return Tag(kind, name.strip(" \"'"))
+    return Tag(Kind.TEXT)
+
+
+_XML = Markup(
+    _read_tag, value_mode("</parameter>", "<parameter=", "</function>", TOOL_CALL_END), padded=True
+)
+
+
+@dataclass(frozen=True)
+class QwenCalls:
+    xml: bool
+    openers = (TOOL_CALL,)
+
+    @property
+    def bare_openers(self) -> tuple[str, ...]:
+        return (_FUNCTION,) if self.xml else ('\n{"name"',)
+
+    def read_call(self, turn: Turn, opener: str, start: int) -> Step[bool]:
+        lexer, bare = turn.lexer, opener != TOOL_CALL
+        if bare:
+            lexer.rewind(start)
+        yield from lexer.take(SPACE)
+        while (yield from lexer.accept(TOOL_CALL)):
+            turn.repair("repeated_marker")
+            yield from lexer.take(SPACE)
+        is_json = bool((yield from lexer.accept("{")))
+        if not is_json and not (yield from lexer.peek(_FUNCTION)):
+            raise NoCall
+        if is_json == self.xml:
+            turn.repair("other_syntax")
+
+        call = Call(turn, start)
+        whole, readable = yield from _read_json(call, bare) if is_json else _read_xml(call, bare)
+        if not whole:
+            return (yield from _abandon(call))
+
+        end = lexer.offset
+        yield from lexer.take(SPACE)
+        closed = bool((yield from lexer.accept(TOOL_CALL_END)))
+        if not closed:
+            # With neither marker, JSON is just JSON, and XML that prose follows is an example.
+            last = not lexer.unread or (yield from lexer.peek(TOOL_CALL, _FUNCTION))
+            if bare and (is_json or not last):
+                raise NoCall
+            lexer.rewind(end)
+            turn.repair("missing_closer")
+        if bare:
+            turn.repair("missing_opener")
+        call.finish(readable)
+        return closed
+
+    def read_closer(self, lexer: Lexer) -> Step[bool]:
+        return bool((yield from lexer.accept(TOOL_CALL_END, "</function>")))
+
+
+def _identify(call: Call, name: str, bare: bool) -> None:
+    if bare:
+        if name not in call.turn.tools:
+            raise NoCall
+        call.turn.in_calls = True
+    call.identify(name)
+
+
+def _abandon(call: Call) -> Step[bool]:
+    marker = yield from call.abandon(_REST)
+    if marker == TOOL_CALL:
+        call.lexer.rewind(call.lexer.edge)
+    return marker == TOOL_CALL_END
+
+
+def _read_xml(call: Call, bare: bool) -> Step[tuple[bool, bool]]:
+    """Read a function element. Returns whether it is whole, and whether its values are readable."""
+    tag = yield from _read_tag(call.lexer)
+    if tag.kind is not Kind.CALL:
+        return False, False
+    _identify(call, tag.name, bare)
+    parameters = Parameters(call, _XML)
+    return (yield from parameters.read()), parameters.readable
+
+
+def _read_json(call: Call, bare: bool) -> Step[tuple[bool, bool]]:
+    """Read the rest of `{"name": ..., "arguments": ...}`, whose members may come in any order."""
+    lexer, has_arguments = call.lexer, False
+    while True:
+        yield from lexer.take(_COMMA)
+        if not (yield from lexer.accept('"')):
+            break
+        key = yield from read_string(lexer)
+        yield from lexer.take(SPACE)
+        if not (yield from lexer.accept(":")):
+            return False, False
+        yield from lexer.take(SPACE)
+        if key in ("arguments", "parameters") and not has_arguments:
+            has_arguments = True
+            if not (yield from read_arguments(call, _OBJECT)):
+                return False, False
+        elif key in ("name", "id", "type") and (yield from lexer.accept('"')):
+            value = yield from read_string(lexer)
+            if value is None or (key == "name" and call.name is not None):
+                return False, False
+            if key == "name":
+                _identify(call, value, bare)
+        else:
+            return False, False
+
+    braces = yield from skip_braces(lexer)
+    if braces:
+        # A brace that came too early leaves arguments outside the object.
+        whole = not (yield from lexer.peek(",", '"', "]"))
+    else:
+        at_end = not lexer.unread or (yield from lexer.peek(TOOL_CALL, TOOL_CALL_END))
+        whole = has_arguments and bool(at_end) and call.has_arguments
+    if whole and braces != 1:
+        call.turn.repair("unbalanced_braces")
+    return whole, True

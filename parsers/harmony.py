@@ -1,0 +1,237 @@
+"""Reads Harmony, the format of gpt-oss.
+
+    turn    = message (<|end|> <|start|> message)*
+    message = header <|message|> body
+
+Headers are where this model slips, so a header is read as a bag of words. A recipient makes a call
+on any channel, the last channel named wins, and a header that turns into prose is the body's start.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+from parsers.calls.json import object_mode, read_arguments, skip_braces
+from parsers.events import Content, Reasoning
+from parsers.lexer import SPACE, Mode, Step
+from parsers.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START, spell
+from parsers.position import Position
+from parsers.turn import Call, Turn
+
+_HEADER_MARKERS = (MESSAGE, CHANNEL, CONSTRAIN, START)
+_CHANNELS = ("analysis", "commentary", "final")
+_BOUNDS = (END, START, CHANNEL)
+_BODY = Mode(_BOUNDS)
+_BETWEEN = Mode((START, CHANNEL, MESSAGE))
+_OBJECT = object_mode(*_BOUNDS)
+_WORD = re.compile(r"[^\s{\ud800-\udfff]*")
+_LONGEST_NAME, _LONGEST_WORD = 256, 32
+
+# The spellings of the format guide, the makers' library and the template. Others count as repairs.
+_WELL_FORMED = re.compile(
+    rf"(?:{START}assistant)?(?:{CHANNEL}(?:analysis|commentary|final(?: ?{CONSTRAIN}\w+)?)"
+    rf"|(?: to=functions\.[^\s{CHANNEL}]+{CHANNEL}commentary"
+    rf"|{CHANNEL}commentary to=functions\.[^\s{CHANNEL}]+)(?: ?{CONSTRAIN}json| json)?){MESSAGE}"
+)
+
+
+@dataclass(slots=True)
+class _Header:
+    start: int
+    channel: str = ""
+    recipients: list[str] = field(default_factory=list)
+    author: str = "assistant"
+
+    def note(self, word: str) -> None:
+        if word in _CHANNELS:
+            self.channel = word
+        elif word.startswith("functions."):
+            self.recipients.append(word)
+        elif word in ("user", "system", "developer") and not self.channel:
+            self.author = word
+
+    def tool(self, turn: Turn) -> str | None:
+        """The name of the tool that the message calls, if it calls one."""
+        for recipient in reversed(self.recipients):
+            name = recipient.removeprefix("functions.")
+            if name in turn.tools:
+                return name
+            # A lost space or marker glues the next word of the header to the name.
+            for tail in ("json", "commentary", "?", ",", "."):
+                if name.removesuffix(tail) in turn.tools:
+                    return name.removesuffix(tail)
+            if recipient not in ("", "assistant", "user", "all"):
+                return name
+        return None
+
+    def is_invented(self) -> bool:
+        """Whether the model is speaking for someone else: a tool's result, or the user."""
+        is_result = self.recipients[1:] == ["assistant"] and self.author.startswith("functions.")
+        return is_result or (self.author in ("user", "system", "developer") and not self.channel)
+
+
+def read_harmony(turn: Turn) -> Step[None]:
+    lexer = turn.lexer
+    if turn.phase is Reasoning:
+        yield from _read_text(turn, Position.REASONING)
+        yield from _read_between(turn)
+    turn.phase = None
+    while (yield from lexer.next_character()):
+        header = yield from _read_header(turn)
+        if header.is_invented():
+            turn.repair("invented_message")
+            if (yield from lexer.scan(_BODY)) != END:
+                lexer.rewind(lexer.edge)
+        elif (name := header.tool(turn)) is not None:
+            yield from _read_call(turn, header, name)
+        else:
+            turn.in_calls = False
+            yield from _read_message(turn, header)
+        yield from _read_between(turn)
+
+
+def _read_between(turn: Turn) -> Step[None]:
+    """Pass over what follows a message, up to the next header."""
+    lexer = turn.lexer
+    start = lexer.offset
+    turn.phase = None
+    marker = yield from lexer.scan(_BETWEEN)
+    stray = lexer.text(start, lexer.edge)
+    words = stray.replace(END, " ").split()
+    if marker:
+        # With no start marker, the last few words may be the first of the header.
+        tail = stray[-_LONGEST_NAME:] if marker != START else ""
+        found = re.search(r"\b(?:to=\S+|analysis|final)\s*\Z", tail)
+        lexer.rewind(lexer.edge - (len(found[0]) if found else 0))
+    elif words and words != ["assistant"] and turn.position is Position.REASONING:
+        # No header came, so this was the answer.
+        turn.repair("missing_header")
+        turn.phase = Content
+        first = start + len(stray) - len(stray.lstrip(END))
+        turn.say(first, start + len(stray.rstrip(END)))
+        return
+    if stray:
+        turn.repair("stray_text")
+
+
+def _read_header(turn: Turn) -> Step[_Header]:
+    lexer = turn.lexer
+    header, marker = _Header(lexer.offset), None
+    while marker != MESSAGE:
+        if marker == START and (yield from lexer.accept("assistant")):
+            turn.settle(Position.ANSWER if turn.position is not Position.START else Position.START)
+        elif marker in (CHANNEL, CONSTRAIN):
+            yield from _read_label(turn, header, marker)
+        marker = yield from _read_words(turn, header, marker)
+        if marker is None:
+            break
+    if not _WELL_FORMED.fullmatch(lexer.text(header.start)):
+        turn.repair("broken_header" if lexer.offset > header.start else "missing_header")
+    return header
+
+
+def _read_label(turn: Turn, header: _Header, marker: str) -> Step[None]:
+    """Read the word that belongs to a channel or constrain marker."""
+    lexer = turn.lexer
+    yield from lexer.take(SPACE)
+    if (yield from lexer.peek("to=")):
+        return
+    word = yield from lexer.accept(*_CHANNELS, "json")
+    word = word or (yield from lexer.take(_WORD, _LONGEST_NAME))
+    if marker == CHANNEL and word:
+        header.channel = word.lower()
+    header.note(word)
+
+
+def _read_words(turn: Turn, header: _Header, after: str | None) -> Step[str | None]:
+    """Read words and the next header marker. None if the body begins with no marker."""
+    lexer = turn.lexer
+    prose = lexer.offset  # where the body starts, if these words turn out to be prose
+    words: list[str] = []
+    while True:
+        yield from lexer.take(SPACE)
+        if marker := (yield from lexer.accept(*_HEADER_MARKERS)):
+            turn.phase = None
+            for word in words:
+                header.note(word)
+            return marker
+        if prefix := (yield from lexer.accept("to=")) or (yield from lexer.peek("functions.")):
+            turn.phase = None
+            was_in_calls, turn.in_calls = turn.in_calls, True
+            recipient = yield from lexer.take(_WORD, _LONGEST_NAME)
+            if prefix != "to=" and after == START and not header.recipients:
+                header.author = recipient
+            header.recipients.append(recipient)
+            turn.in_calls = was_in_calls or header.tool(turn) is not None
+            prose = lexer.offset
+            continue
+        # Before any channel, one stray word is forgiven. More than that is an answer.
+        if len(words) > (3 if header.channel or header.recipients else 0):
+            break
+        if header.start == prose == 0:
+            turn.phase = Content
+        word = yield from lexer.take(_WORD, _LONGEST_WORD)
+        if not word:
+            break
+        if word in ("json", "code") and not words and (header.channel or header.recipients):
+            prose = lexer.offset
+        else:
+            words.append(word)
+    if header.tool(turn) is None or not lexer.unread.startswith("{"):
+        lexer.rewind(prose)
+        if prose > header.start:
+            yield from lexer.take(SPACE)
+    return None
+
+
+def _read_message(turn: Turn, header: _Header) -> Step[None]:
+    lexer = turn.lexer
+    if header.channel.startswith("analy"):
+        position = Position.REASONING
+    elif header.channel.startswith("comment"):
+        position = Position.PREAMBLE
+    else:
+        position = Position.BLANK_FINAL
+    turn.settle(position)
+    while (yield from lexer.accept(MESSAGE)):
+        turn.repair("repeated_marker")
+        turn.settle(position)
+    if position is Position.PREAMBLE and turn.tools and (yield from lexer.peek("{")):
+        # Only the stop token can tell JSON for the user from a call that lost its recipient.
+        start, turn.phase = lexer.offset, Content
+        if not (yield from lexer.scan(_BODY)) and turn.stop == "<|call|>":
+            call = Call(turn, header.start)
+            call.write(spell(lexer.text(start)))
+            call.finish()
+            return
+        lexer.rewind(start)
+    yield from _read_text(turn, position)
+
+
+def _read_text(turn: Turn, position: Position) -> Step[None]:
+    """Read a body and its end marker."""
+    lexer = turn.lexer
+    phase = turn.phase = Reasoning if position is Position.REASONING else Content
+    while (marker := (yield from turn.relay(_BODY))) and marker != END:
+        start, turn.phase = lexer.edge, None
+        follows = _CHANNELS if marker == CHANNEL else ("assistant", START, CHANNEL)
+        if (yield from lexer.peek(*follows)):
+            turn.repair("missing_closer")
+            lexer.rewind(start)
+            return
+        turn.phase = phase
+        turn.say(start)
+
+
+def _read_call(turn: Turn, header: _Header, name: str) -> Step[None]:
+    lexer = turn.lexer
+    turn.in_calls = True
+    call = Call(turn, header.start)
+    call.identify(name)
+    if (yield from read_arguments(call, _OBJECT)):
+        if (yield from skip_braces(lexer)):
+            turn.repair("unbalanced_braces")
+        if not lexer.unread or (yield from lexer.accept(END)) or (yield from lexer.peek(*_BOUNDS)):
+            call.finish()
+            return
+    if (yield from call.abandon(_BODY)) != END:
+        lexer.rewind(lexer.edge)

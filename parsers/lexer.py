@@ -1,0 +1,194 @@
+"""Finds markers in text that arrives a token at a time.
+
+Readers are generators that read like ordinary recursive descent. Each `yield from` of a `Lexer`
+method returns as soon as the text decides it, and suspends the reader until the next token if it
+does not. Readers are resumed once per token, never per burst, so bursts cannot matter.
+
+A reader may look ahead and `rewind`, but only over whitespace and a few tags. So each character is
+read a bounded number of times, and cost is linear.
+"""
+
+import re
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+from parsers.markers import spell
+
+_T = TypeVar("_T")
+Step: TypeAlias = Generator[None, None, _T]
+"""Part of a reader: it yields to wait for a token, and returns what it read."""
+
+Span: TypeAlias = tuple[int, int]
+
+SPACE = re.compile(r"\s*")
+NEWLINES = re.compile(r"\n*")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Mode:
+    """A kind of running text: what ends it, and how it is written into events."""
+
+    markers: tuple[str, ...]
+    gap: bool = False  # the newlines before a marker go with the marker
+    escapes: bool = False  # a backslash hides the next character
+    render: Callable[[str], str] = spell
+
+
+class Spelling:
+    """How one vocabulary shows the markers, and the patterns that find them."""
+
+    def __init__(self, without_token: Iterable[str]) -> None:
+        self._texts = {ord(marker): spell(marker) for marker in without_token}
+        self._patterns: dict[tuple[Mode, str], re.Pattern[str]] = {}
+
+    def of(self, literal: str) -> str:
+        return literal.translate(self._texts) if self._texts else literal
+
+    def pattern(self, mode: Mode, fence: str = "") -> re.Pattern[str]:
+        """Splits any text into certain `text`, a `gap`, and a `marker` or the start of one."""
+        if (mode, fence) not in self._patterns:
+            markers = [self.of(marker) for marker in (*mode.markers, fence) if marker]
+            starts = {marker[:size] for marker in markers for size in range(1, len(marker))}
+            unit = "."
+            if mode.escapes:
+                unit = r"(?:\\.|[^\\])"
+                starts.add("\\")
+            gap = r"(?:(?<!\n)\n+)?" if mode.gap else ""
+            self._patterns[mode, fence] = re.compile(
+                rf"(?P<text>{unit}*?)(?P<gap>{gap})"
+                rf"(?:(?P<marker>{_any_of(markers)})|(?:{_any_of(starts)})?\Z)",
+                re.DOTALL,
+            )
+        return self._patterns[mode, fence]
+
+
+def _any_of(literals: Iterable[str]) -> str:
+    return "|".join(map(re.escape, literals)) or "(?!)"
+
+
+class Lexer:
+    """A cursor over a turn's characters, which knows the tokens that each came from."""
+
+    def __init__(self, spelling: Spelling) -> None:
+        self.spelling = spelling
+        self.offset = 0  # of the cursor
+        self.edge = 0  # where the running text of the latest `scan` ends
+        self.unread = ""  # what has arrived beyond the cursor
+        self.ended = False  # the turn has stopped, so no more will
+        self.fence = ""  # a marker that no `scan` passes
+        self._characters: list[str] = []
+        self._spans: list[Span] = []
+        self._skipped: Span = (0, 0)
+
+    def push(self, text: str, span: Span) -> None:
+        self.unread += text
+        self._characters += text
+        self._spans += [span] * len(text)
+
+    def held_by(self, token: int) -> str | None:
+        """What the waiting `scan` holds back, unless some of it is older than `token`."""
+        if self.edge < len(self._spans) and self._spans[self.edge][0] < token:
+            return None
+        return "".join(self._characters[self.edge :])
+
+    def skip(self, held: str, released: int, tokens: int) -> None:
+        """Catch up with running text that was released without the lexer, up to `held`."""
+        del self._characters[self.edge :], self._spans[self.edge :]
+        self.offset, self.unread = self.edge, ""
+        self._skipped = (released - 1, released)
+        self.push(held, (tokens - 1, tokens))
+
+    def text(self, start: int, end: int | None = None) -> str:
+        """The characters from `start` to `end`, or to the cursor."""
+        return "".join(self._characters[start : self.offset if end is None else end])
+
+    def span(self, start: int, end: int | None = None) -> Span:
+        """The tokens of those characters, of which there must be one."""
+        return self._spans[start][0], self._spans[(self.offset if end is None else end) - 1][1]
+
+    def last_span(self) -> Span:
+        """The tokens of the character before the cursor."""
+        return max(self._spans[self.offset - 1], self._skipped) if self.offset else self._skipped
+
+    def advance(self, count: int) -> None:
+        self.offset += count
+        self.unread = self.unread[count:]
+
+    def rewind(self, offset: int) -> None:
+        self.unread = self.text(offset) + self.unread
+        self.offset = offset
+
+    def next_character(self) -> Step[str]:
+        """The character at the cursor, which stays unread. Empty if the turn stops there."""
+        while not self.unread and not self.ended:
+            yield
+        return self.unread[:1]
+
+    def peek(self, *literals: str) -> Step[str | None]:
+        """The first of the literals that stands at the cursor. It stays unread."""
+        for literal in literals:
+            wanted = self.spelling.of(literal)
+            while not self.unread.startswith(wanted):
+                if self.ended or not wanted.startswith(self.unread):
+                    break
+                yield
+            else:
+                return literal
+        return None
+
+    def accept(self, *literals: str) -> Step[str | None]:
+        """Read the first of the literals that stands at the cursor."""
+        if literal := (yield from self.peek(*literals)):
+            self.advance(len(self.spelling.of(literal)))
+        return literal
+
+    def take_arrived(self, run: re.Pattern[str]) -> bool:
+        """Read as much of a run as has arrived, without waiting. False if there is none."""
+        found = run.match(self.unread)
+        self.advance(count := found.end() if found else 0)
+        return count > 0
+
+    def take(self, run: re.Pattern[str], limit: int | None = None) -> Step[str]:
+        """Read a run of one class of characters, such as `SPACE`, up to `limit` of them."""
+        start = self.offset
+        while True:
+            room = len(self.unread) if limit is None else start + limit - self.offset
+            found = run.match(self.unread, 0, room)
+            self.advance(found.end() if found else 0)
+            if self.unread or self.ended:
+                return self.text(start)
+            yield
+
+    def scan(self, mode: Mode, send: Callable[[int, int], None] | None = None) -> Step[str | None]:
+        """Read running text and the marker that ends it. None at the turn's end or the fence.
+
+        `send` gets the offsets of each stretch as soon as it is certain to be text.
+        """
+        pattern = self.spelling.pattern(mode, self.fence)
+        self.edge = self.offset
+        while True:
+            found = pattern.match(self.unread)
+            assert found, "the pattern matches any text"
+            marker = found["marker"]
+            if self.ended and not marker:
+                self._release(self.offset + len(self.unread), send)
+                self.advance(len(self.unread))
+                return None
+            if certain := found.end("text"):
+                self._release(self.offset + certain, send)
+            if marker == self.spelling.of(self.fence):
+                self.advance(found.start("marker"))
+                return None
+            if marker:
+                self.advance(found.end())
+                return next(known for known in mode.markers if self.spelling.of(known) == marker)
+            # Step over the gap, so that a flood of newlines is read once. The last of them stays,
+            # because a marker may begin with it.
+            self.advance(max(certain, found.end("gap") - 1))
+            yield
+
+    def _release(self, edge: int, send: Callable[[int, int], None] | None) -> None:
+        start, self.edge = self.edge, edge
+        if send and start < edge:
+            send(start, edge)

@@ -1,0 +1,193 @@
+"""Token ids in, events out.
+
+A token takes one of two paths. In running text it is looked up in a lane (`parsers.lanes`).
+Otherwise it is decoded, given to the lexer, and the format's reader is resumed. The path depends
+on the tokens before it and never on where a burst ends, and both cost amortised O(1).
+"""
+
+import codecs
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from parsers import formats
+from parsers.conversation import Tool
+from parsers.events import CallStart, Content, Event, Finish, FinishReason, Reasoning
+from parsers.lanes import CLOSED, shared_lanes
+from parsers.lexer import Lexer
+from parsers.position import Position, ResumePoint
+from parsers.turn import Delta, Turn
+from parsers.vocabulary import Vocabulary
+
+
+class StreamParser:
+    """Reads one turn of a model's output. It never raises on what the model wrote.
+
+        parser = StreamParser("qwen3", vocabulary, tools=tools)
+        for burst in bursts:
+            handle(parser.feed(burst))
+        handle(parser.finish("stop"))
+
+    `tools` are Chat Completions tool objects, and `in_reasoning` says that the prompt has opened
+    the reasoning. `stop_tokens` end the turn as the format's own do. With `ignore_eos`, all of
+    them are skipped instead.
+    """
+
+    def __init__(
+        self,
+        format: str,
+        vocabulary: Vocabulary,
+        *,
+        tools: Sequence[Tool] | None = None,
+        in_reasoning: bool = False,
+        stop_tokens: Iterable[int] = (),
+        ignore_eos: bool = False,
+    ) -> None:
+        known = formats.format_named(format)
+        stops = frozenset((*formats.stop_tokens(format, vocabulary), *stop_tokens))
+        self.tokens = 0
+        """How many tokens have been read: the stop token counts, and what follows it does not."""
+        self.stopped = False
+        """Whether a stop token has been read. The turn's last events still come from `finish`."""
+        self.in_reasoning = in_reasoning
+        """Whether the reasoning is open."""
+
+        self._vocabulary, self._ignore_eos = vocabulary, ignore_eos
+        self._lanes = shared_lanes(vocabulary, known.markers, stops)
+        self._lane = CLOSED
+        self._delta: Delta = Content
+        self._lexer = Lexer(self._lanes.spelling)
+        self._turn = Turn(self._lexer, tools or (), in_reasoning)
+        self._reader = known.reader(self._turn)
+        self._partial = b""  # the first bytes of a character
+        self._partial_start = 0  # the token with which they began
+        self._reasoning_tokens = 0  # up to the latest token that the lexer read
+        self._last_point: ResumePoint | None = None  # set by `finish`
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many tokens were read while the reasoning was open, its closer included."""
+        in_lane = self.tokens - self.stopped - self._turn.tokens
+        return self._reasoning_tokens + (in_lane if self.in_reasoning else 0)
+
+    @property
+    def mid_character(self) -> bool:
+        """Whether the latest token leaves a character unfinished."""
+        return bool(self._partial)
+
+    def feed(self, tokens: Sequence[int]) -> list[Event]:
+        """Read a burst, and return the events that it makes certain."""
+        lane = first = self._lane
+        text = ""
+        try:
+            for token in tokens:
+                piece, lane = lane.steps[token]
+                text += piece
+        except KeyError:
+            return self._feed_mixed(tokens)
+        self._lane = lane
+        start = self.tokens
+        self.tokens = end = start + len(tokens)
+        return [self._delta(text, start - first.behind, end - lane.silent)] if text else []
+
+    def finish(self, reason: FinishReason) -> list[Event]:
+        """End the turn, and return all that was held back and then one `Finish`."""
+        if reason not in ("stop", "length"):
+            raise ValueError(f"a turn finishes with 'stop' or 'length', not {reason!r}")
+        turn = self._turn
+        reason = "stop" if self.stopped else reason
+        if self._last_point is None:
+            self._last_point = self.resume_point()
+            if reason == "stop":
+                self._push(b"", final=True)
+                self._lexer.ended = True
+                next(self._reader, None)
+                self._discount_held_calls()
+            else:
+                turn.cut()  # half a character at the limit is no text, and is left out
+            self._reader.close()
+        turn.emit(Finish(reason, reason == "length" and turn.in_calls, turn.tokens, self.tokens))
+        events, turn.events = turn.events, []
+        return events
+
+    def resume_point(self, call: int | None = None) -> ResumePoint:
+        """The latest place from which another leg can go on, or the start of call number `call`.
+
+        A fresh parser that is fed the tokens kept releases the same text as this one had before
+        `finish`. The one exception is text that came after the `call` asked for.
+        """
+        if call is not None:
+            point = self._turn.call_starts[call]
+            follows_call = point.position is Position.AFTER_CALL
+            return replace(point, position=Position.NEXT_CALL) if follows_call else point
+        if self._last_point:
+            return self._last_point
+        self._leave_lane()
+        return self._turn.resume_point(self._partial_start if self._partial else self._turn.tokens)
+
+    def _feed_mixed(self, tokens: Sequence[int]) -> list[Event]:
+        """Read a burst in which some token is new to its lane, or needs the lexer."""
+        events: list[Event] = []
+        at = 0
+        while at < len(tokens) and not self.stopped and not self._last_point:
+            reach = self._lanes.reach(self._lane, tokens, at)
+            if reach > at:
+                events += self.feed(tokens[at:reach])
+            if reach < len(tokens):
+                self._read(tokens[reach])
+                events += self._turn.events
+                self._turn.events.clear()
+            at = reach + 1
+        return events
+
+    def _read(self, token: int) -> None:
+        turn = self._turn
+        self._leave_lane()
+        self.tokens += 1
+        is_stop = token in self._lanes.stops
+        if is_stop and not self._ignore_eos:
+            self.stopped = True
+            turn.stop = self._vocabulary.decode([token])
+            return
+        turn.tokens = self.tokens
+        self._reasoning_tokens += self.in_reasoning
+        if marker := self._lanes.marker_of.get(token):
+            self._push(b"", final=True)
+            self._lexer.push(marker, (self.tokens - 1, self.tokens))
+        elif not is_stop:
+            self._push(self._vocabulary.piece(token))
+        next(self._reader, None)
+        self.in_reasoning = turn.phase is Reasoning
+        self._enter_lane()
+
+    def _push(self, piece: bytes, final: bool = False) -> None:
+        """Give the lexer the characters that `piece` completes."""
+        now = self._turn.tokens
+        start = self._partial_start if self._partial else now - 1
+        data = self._partial + piece
+        text, used = codecs.utf_8_decode(data, "replace", final)
+        self._lexer.push(text[:1], (start, now))
+        self._lexer.push(text[1:], (now - 1, now))
+        self._partial, self._partial_start = data[used:], now - 1 if used else start
+
+    def _enter_lane(self) -> None:
+        if self._turn.running and not self._partial:
+            held = self._lexer.held_by(self.tokens - 1)
+            if held is not None:
+                mode, self._delta = self._turn.running
+                self._lane = self._lanes.lane(mode, held)
+
+    def _leave_lane(self) -> None:
+        """Tell the lexer and the turn what the lanes have done in their place."""
+        lane, self._lane, turn = self._lane, CLOSED, self._turn
+        if lane is not CLOSED and turn.tokens < self.tokens:
+            self._reasoning_tokens = self.reasoning_tokens
+            turn.tokens = self.tokens
+            self._lexer.skip(lane.held, self.tokens - lane.silent, self.tokens)
+            if turn.call is None:
+                turn.released = self.tokens - lane.silent
+
+    def _discount_held_calls(self) -> None:
+        """Calls in a think block that never closed were counted as reasoning until now."""
+        starts = [event.start for event in self._turn.events if isinstance(event, CallStart)]
+        if self.in_reasoning and starts:
+            self._reasoning_tokens -= self._turn.tokens - starts[0]
