@@ -1,0 +1,50 @@
+"""Prints docs/settings.md. `make docs` saves it, and a test fails when the saved page is stale."""
+
+from typing import Literal, get_args, get_origin
+
+from gateway.flags import default_of, flag_of, variable_of
+from gateway.settings import (
+    DEFAULT_MODEL,
+    FALLBACK_MODEL,
+    BackendSettings,
+    EngineSettings,
+    Settings,
+)
+
+INTRODUCTION = f"""\
+# Settings
+
+<!-- `make docs` writes this page from gateway/settings.py. -->
+
+Every setting is a flag and a variable, and the flag wins. An empty variable counts as unset.
+`BURSTGATE_ENGINE` takes several engines, separated by spaces or commas. Give keys as variables,
+because other users of a machine can read a command line.
+
+With no `MODEL`, burstgate serves `{DEFAULT_MODEL}`. If the Hub refuses that one, it says so and
+serves `{FALLBACK_MODEL}`. A model that you name is never swapped. With a
+remote engine only the model's tokenizer and configuration are read, so name the one it serves.
+
+`burstgate serve` takes every setting. The last column says which other commands do.
+
+| Flag | Variable | Default | Meaning | Also for |
+|---|---|---|---|---|
+"""
+
+
+def page():
+    rows = []
+    for name, field in Settings.model_fields.items():
+        about = field.description
+        if get_origin(field.annotation) is Literal:
+            about += (
+                " One of " + ", ".join(f"`{each}`" for each in get_args(field.annotation)) + "."
+            )
+        default = "off" if field.annotation is bool else default_of(field)
+        commands = {"engine": EngineSettings, "doctor": BackendSettings}
+        also = ", ".join(command for command, kind in commands.items() if name in kind.model_fields)
+        rows.append(f"| `{flag_of(name)}` | `{variable_of(name)}` | {default} | {about} | {also} |")
+    return INTRODUCTION + "\n".join(rows)
+
+
+if __name__ == "__main__":
+    print(page())
