@@ -1,0 +1,262 @@
+"""Prompts of DeepSeek V3.2, V4 and V4.1, whose checkpoints may ship an encoder and no template.
+
+The instructions here are the maker's, to the letter, since the models learnt them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import ClassVar
+
+from parsers.conversation import Conversation, Message, PastCall, Tool
+from parsers.position import Position
+from parsers.prompts import history
+from parsers.prompts.draft import Draft
+from parsers.prompts.history import to_json
+from parsers.prompts.seal import Seal
+from parsers.vocabulary import Vocabulary
+
+_BEGIN = "<｜begin▁of▁sentence｜>"
+_SCHEMA = "\n\n## Response Format:\n\nYou MUST strictly adhere to the following schema to reply:\n"
+
+_V3_2_TOOLS = """\
+## Tools
+
+You have access to a set of tools you can use to answer the user's question.
+You can invoke functions by writing a "<｜DSML｜function_calls>" block like the following as part \
+of your reply to the user:
+<｜DSML｜function_calls>
+<｜DSML｜invoke name="$FUNCTION_NAME">
+<｜DSML｜parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE</｜DSML｜parameter>
+...
+</｜DSML｜invoke>
+<｜DSML｜invoke name="$FUNCTION_NAME2">
+...
+</｜DSML｜invoke>
+</｜DSML｜function_calls>
+
+String and scalar parameters should be specified as is without any escaping or quotes, while \
+lists and objects should use JSON format. The "string" attribute should be set to "true" for \
+string type parameters and "false" for other types (numbers, booleans, arrays, objects).
+
+If the thinking_mode is enabled, then after function results you should strongly consider \
+outputting a thinking block. Here is an example:
+
+<｜DSML｜function_calls>
+...
+</｜DSML｜function_calls>
+
+<function_results>
+...
+</function_results>
+
+<think>...thinking about results</think>
+
+Here are the functions available in JSONSchema format:
+<functions>
+"""
+
+_V4_TOOLS = """\
+## Tools
+
+You have access to a set of tools to help answer the user's question. You can invoke tools by \
+writing a "<{calls}>" block like the following:
+
+<{calls}>
+<{tag}invoke name="$TOOL_NAME">
+<{tag}parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE</{tag}parameter>
+...
+</{tag}invoke>
+<{tag}invoke name="$TOOL_NAME2">
+...
+</{tag}invoke>
+</{calls}>
+
+String parameters should be specified as is and set `string="true"`. For all other types \
+(numbers, booleans, arrays, objects), pass the value in JSON format and set `string="false"`.
+
+If thinking_mode is enabled (triggered by <think>), you MUST output your complete reasoning \
+inside <think>...</think> BEFORE any tool calls or final response.
+
+Otherwise, output directly after </think> with tool calls or final response.
+
+### Available Tool Schemas
+
+"""
+_V4_AFTER_TOOLS = (
+    "\n\nYou MUST strictly follow the above defined tool name and parameter schemas to invoke "
+    "tool calls.\n"
+)
+
+_V4_HIGH = """\
+Reasoning Effort: Absolute maximum with no shortcuts permitted.
+You MUST be very thorough in your thinking and comprehensively decompose the problem to resolve \
+the root cause, rigorously stress-testing your logic against all potential paths, edge cases, and \
+adversarial scenarios.
+Explicitly write out your entire deliberation process, documenting every intermediate step, \
+considered alternative, and rejected hypothesis to ensure absolutely no assumption is left \
+unchecked.
+
+"""
+_V4_MAX = """\
+Reasoning Effort: Beyond maximum — exhaustive, relentless, and uncompromising.
+You MUST reason with the utmost depth and rigor, leaving absolutely nothing to chance: \
+exhaustively decompose the problem into its most fundamental components, trace every causal chain \
+to its root, and resolve the underlying cause rather than any surface symptom.
+Do not stop reasoning until you have independently verified the solution from multiple angles and \
+are certain that no assumption remains unchecked and no error remains undiscovered.
+
+"""
+_V4_EFFORTS: dict[str | None, str] = {"minimal": "", "low": "", "max": _V4_MAX}
+_V4_1_EFFORTS: dict[str | None, int] = {"minimal": 50, "low": 50, "max": 100}
+
+
+class _Dsml(ABC):
+    _tag: ClassVar[str] = "｜DSML｜"
+    _calls: ClassVar[str]
+    _no_parameters: ClassVar[str] = "\n"
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._seal = Seal(vocabulary)
+
+    def render(self, conversation: Conversation) -> Draft:
+        thinking = conversation.thinking
+        if thinking is None:
+            thinking = self._thinks_unasked(conversation)
+        text = self._seal(_BEGIN) + "".join(self._parts(conversation, thinking))
+        return Draft([text], Position.REASONING if thinking else Position.ANSWER)
+
+    def _thinks_unasked(self, conversation: Conversation) -> bool:
+        return True
+
+    @abstractmethod
+    def _parts(self, conversation: Conversation, thinking: bool) -> Iterator[str]: ...
+
+    @abstractmethod
+    def _tools(self, tools: Sequence[Tool]) -> str: ...
+
+    def _declarations(self, conversation: Conversation) -> str:
+        text = "\n\n" + self._tools(conversation.tools) if conversation.tools else ""
+        if conversation.answer_schema is not None:
+            text += _SCHEMA + to_json(conversation.answer_schema)
+        return text
+
+    def _turn(self, message: Message, with_reasoning: bool) -> str:
+        text = self._seal("<think>") + message.reasoning if with_reasoning else ""
+        text += self._seal("</think>") + message.content
+        if message.calls:
+            calls = self._seal(self._calls)
+            text += f"\n\n<{calls}>\n{''.join(map(self._invoke, message.calls))}</{calls}>"
+        return text + self._seal("<｜end▁of▁sentence｜>")
+
+    def _invoke(self, call: PastCall) -> str:
+        tag, lines = self._seal(self._tag), ""
+        for key, value in history.parameters(call).items():
+            is_string = isinstance(value, str)
+            lines += f'<{tag}parameter name="{key}" string="{to_json(is_string)}">'
+            lines += f"{value if is_string else to_json(value)}</{tag}parameter>\n"
+        return f'<{tag}invoke name="{call.name}">\n{lines or self._no_parameters}</{tag}invoke>\n'
+
+
+class _V32(_Dsml):
+    _calls = "｜DSML｜function_calls"
+
+    def _thinks_unasked(self, conversation: Conversation) -> bool:
+        return conversation.effort is not None
+
+    def _parts(self, conversation: Conversation, thinking: bool) -> Iterator[str]:
+        yield history.join(each for each in conversation.messages if each.role == "system")
+        yield self._declarations(conversation)
+        messages = [each for each in conversation.messages if each.role != "system"]
+        question = history.last_index(messages, "user")
+        assistant = self._seal("<｜Assistant｜>")
+        opener = assistant
+        for at, message in enumerate(messages):
+            if message.role == "user":
+                yield self._seal("<｜User｜>") + message.content
+            elif message.role == "assistant":
+                yield opener + self._turn(message, thinking and at > question)
+            else:
+                if opener == assistant:
+                    yield "\n\n<function_results>"
+                yield f"\n<result>{message.content}</result>"
+                if at + 1 == len(messages) or messages[at + 1].role != "tool":
+                    yield "\n</function_results>"
+            # Results stand inside the assistant's turn, which goes on after them.
+            opener = "\n\n" if message.role == "tool" else assistant
+        yield opener + self._seal("<think>" if thinking else "</think>")
+
+    def _tools(self, tools: Sequence[Tool]) -> str:
+        listed = "\n".join(to_json(tool["function"]) for tool in tools)
+        return f"{self._seal(_V3_2_TOOLS)}{listed}\n</functions>\n"
+
+
+class _V4(_Dsml):
+    _calls = "｜DSML｜tool_calls"
+    _no_parameters = ""
+    _keeps_reasoning_when_off = True
+
+    def _parts(self, conversation: Conversation, thinking: bool) -> Iterator[str]:
+        head, messages = self._head(conversation, thinking)
+        yield head + self._declarations(conversation)
+        assistant = self._seal("<｜Assistant｜>")
+        keep_reasoning = bool(conversation.tools) and (thinking or self._keeps_reasoning_when_off)
+        for role, group in groupby(messages, _speaker):
+            if role == "user":
+                yield self._seal("<｜User｜>") + "\n\n".join(map(_user_block, group))
+            elif role == "system":
+                yield from (self._seal("<｜System｜>") + message.content for message in group)
+            else:
+                yield from (assistant + self._turn(message, keep_reasoning) for message in group)
+        yield assistant + self._seal("<think>" if thinking else "</think>")
+
+    def _head(self, conversation: Conversation, thinking: bool) -> tuple[str, Sequence[Message]]:
+        """What stands before the tools, and the messages that are left."""
+        messages = conversation.messages
+        effort = _V4_EFFORTS.get(conversation.effort, _V4_HIGH) if thinking else ""
+        system = history.join(each for each in messages if each.role == "system")
+        return effort + system, [each for each in messages if each.role != "system"]
+
+    def _tools(self, tools: Sequence[Tool]) -> str:
+        fields = {"name": "", "description": "", "parameters": None}
+        listed = "\n".join(
+            to_json({key: tool["function"].get(key, absent) for key, absent in fields.items()})
+            for tool in tools
+        )
+        instructions = self._seal(_V4_TOOLS.format(tag=self._tag, calls=self._calls))
+        return instructions + listed + _V4_AFTER_TOOLS
+
+
+class _V41(_V4):
+    _tag = "｜DSML｜ "
+    _calls = "｜DSML｜ calls"
+    _no_parameters = "\n"
+    _keeps_reasoning_when_off = False
+
+    def _head(self, conversation: Conversation, thinking: bool) -> tuple[str, Sequence[Message]]:
+        messages = conversation.messages
+        has_system = history.opening(messages) > 0
+        declares = conversation.tools or conversation.answer_schema is not None
+        head = self._seal("<｜System｜>") if thinking or has_system or declares else ""
+        if thinking:
+            head += (
+                f"Reasoning Effort: {_V4_1_EFFORTS.get(conversation.effort, 75)} "
+                "(range 1-100, the higher the value, the more thorough the reasoning)\n\n"
+            )
+        return (head + messages[0].content, messages[1:]) if has_system else (head, messages)
+
+
+def _speaker(message: Message) -> str:
+    return "user" if message.role == "tool" else message.role
+
+
+def _user_block(message: Message) -> str:
+    is_result = message.role == "tool"
+    return f"<tool_result>{message.content}</tool_result>" if is_result else message.content
+
+
+DSML_RENDERERS: dict[str, type[_Dsml]] = {
+    "deepseek_v3_2": _V32,
+    "deepseek_v4": _V4,
+    "deepseek_v4_1": _V41,
+}

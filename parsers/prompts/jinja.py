@@ -1,0 +1,71 @@
+"""Runs a chat template as transformers does, but with the markers in its source sealed."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from parsers.prompts.seal import Seal
+
+# These tags mark what a trainer computes its loss on, and mean nothing for a prompt.
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+
+
+class Refusal(Exception):
+    """The template failed on these variables."""
+
+
+class ChatTemplate:
+    def __init__(self, source: str, seal: Seal, variables: Mapping[str, Any]) -> None:
+        """Raises `ValueError` if the source is not a template."""
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise
+        for name, value in variables.items():
+            environment.globals[name] = seal(value) if isinstance(value, str) else value
+        source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if 1"), source)
+        try:
+            tree = environment.parse(source)
+            for literal in tree.find_all(nodes.Const):
+                if isinstance(literal.value, str):
+                    literal.value = seal(literal.value)
+            for text in tree.find_all(nodes.TemplateData):
+                text.data = seal(text.data)
+            self._template = environment.from_string(tree)
+        except TemplateSyntaxError as error:
+            where = f"line {error.lineno} of the chat template"
+            raise ValueError(f"{where} is not Jinja: {seal.undo(str(error.message))}") from error
+        self._fixed = frozenset(environment.globals)
+        self._seal = seal
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        """Sealed text. A variable cannot replace one of the checkpoint's, such as `bos_token`."""
+        free = {name: value for name, value in variables.items() if name not in self._fixed}
+        try:
+            return self._template.render(free)
+        except RecursionError:
+            raise
+        except Exception as error:  # a template is a program, and may fail as any program does
+            raise Refusal(self._seal.undo(str(error))[:300]) from None
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )

@@ -1,0 +1,214 @@
+"""Prompts from a checkpoint's chat template, with its traps made up for.
+
+Templates are not recognised by name. Each is tried on a few small conversations when it is loaded,
+and what it drops or refuses there is done for it on every request. So a fine-tune's edited template
+gets the same care as the maker's, and a template that needs no help gets none.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from parsers.conversation import Conversation, Message, PastCall
+from parsers.position import Position
+from parsers.prompts import history, seal
+from parsers.prompts.draft import Draft
+from parsers.prompts.dsml import DSML_RENDERERS
+from parsers.prompts.errors import PromptError
+from parsers.prompts.jinja import ChatTemplate, Refusal
+from parsers.prompts.spelling import SPELLINGS
+from parsers.vocabulary import Vocabulary
+
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_NAMED_PARAMETERS = ("qwen3_xml", *DSML_RENDERERS)
+
+_SYSTEM, _LATE = Message("system", "probe-system"), Message("system", "probe-late")
+_USER, _ANSWER = Message("user", "probe-user"), Message("assistant", "probe-answer")
+_CALL = PastCall("probe-id", "probe_call", '{"probe_key":  1}')
+_RESULT = Message("tool", "probe-result", calls=(_CALL,), call_id=_CALL.id)
+_LOOP = [_USER, Message("assistant", calls=(_CALL, _CALL)), _RESULT, _RESULT]
+_TOOL = {
+    "type": "function",
+    "function": {"name": "probe_tool", "description": "", "parameters": {"properties": {}}},
+}
+
+
+class TemplateRenderer:
+    def __init__(
+        self,
+        format: str,
+        vocabulary: Vocabulary,
+        template: str | None,
+        override: str | None,
+        variables: Mapping[str, Any],
+    ) -> None:
+        self._format = format
+        self._seal = seal.Seal(vocabulary)
+        spelling = SPELLINGS.get(format)
+        source = override if override is not None else template
+        if source is None:
+            if spelling is None:
+                raise ValueError(f"the format {format} has no chat template")
+            source = spelling.template
+        self._template = ChatTemplate(source, self._seal, variables)
+        self._check(vocabulary)
+
+        # Instruct models have the think tokens too, so only a template shows that a model reasons.
+        has_tokens = "</think>" in vocabulary.markers
+        self._reasons = "think>" in (template or "") + (override or "") or (
+            has_tokens and template is None
+        )
+        self._thinks_in_text = format == "qwen3" and not has_tokens and not self._reasons
+
+        self._raw_arguments = format not in _NAMED_PARAMETERS  # on trial in the next line
+        self._raw_arguments &= _CALL.arguments in self._try(_LOOP, tools=[_TOOL])
+        self._spelling = None
+        if "probe_tool" not in self._try([_USER], tools=[_TOOL]):
+            if spelling is None:
+                raise ValueError(
+                    f"the chat template ignores tools, which {format} needs it to list"
+                )
+            self._spelling = spelling(self._seal, self._try(_LOOP))
+        late = self._try([_SYSTEM, _USER, _LATE, _USER])
+        self._takes_late_system = _SYSTEM.content in late and _LATE.content in late
+        self._needs_user = not self._try([_SYSTEM])
+        greeting = self._try([_SYSTEM, _ANSWER, _USER])
+        self._may_greet = bool(greeting) and _SYSTEM.content + _ANSWER.content not in greeting
+        self._efforts = _nearest([each for each in EFFORTS if self._try([_USER], effort=each)])
+
+    def render(self, conversation: Conversation) -> Draft:
+        if conversation.thinking is None and conversation.effort and self._reasons:
+            conversation = replace(conversation, thinking=True)
+        conversation = replace(
+            conversation,
+            messages=self._arrange(conversation.messages),
+            effort=self._efforts.get(conversation.effort),
+        )
+        try:
+            text = self._write(conversation)
+        except Refusal as refusal:
+            blameless = self._try([_USER], template_options=conversation.template_options)
+            param = "messages" if blameless else "chat_template_kwargs"
+            raise PromptError(f"The chat template refused {param}: {refusal}", param) from None
+        if self._thinks_in_text and conversation.thinking:
+            text += "<think>\n"
+        return Draft([text], self._position(text))
+
+    def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
+        """The same history, in an order and with roles that the template takes."""
+        count = history.opening(tidy)
+        system, rest = list(tidy[:count]), list(tidy[count:])
+        if not self._takes_late_system:
+            system = [Message("system", history.join(system))] if system else []
+            # As a user turn it keeps its place, and so the cached prefix before it.
+            rest = [replace(each, role="user") if each.role == "system" else each for each in rest]
+        first = rest[0].role if rest else None
+        if (
+            not tidy
+            or first == "tool"
+            or (first == "assistant" and not self._may_greet)
+            or (self._needs_user and history.last_index(rest, "user") < 0)
+        ):
+            rest.insert(0, Message("user"))
+        if self._format == "harmony":
+            rest = history.one_call_a_turn(rest)
+        if self._thinks_in_text:
+            question = history.last_index(rest, "user")
+            rest[question + 1 :] = map(_think_in_content, rest[question + 1 :])
+        return system + rest
+
+    def _write(self, conversation: Conversation) -> str:
+        if self._spelling:
+            text = self._spelling.write(conversation, self._run)
+        else:
+            text = self._run(conversation)
+        roles = [each.role for each in conversation.messages if each.role != "system"]
+        if self._format.startswith("deepseek") and roles[-1:] != ["tool"]:
+            # These templates open the assistant's turn only after a user's.
+            assistant = self._seal("<｜Assistant｜>")
+            _, found, ending = text.rpartition(assistant)
+            if not found or self._seal("<｜end▁of▁sentence｜>") in ending:
+                usual = self._run(replace(conversation, messages=[_USER], tools=()))
+                text += usual.rpartition(_USER.content)[2]
+        return text
+
+    def _position(self, text: str) -> Position:
+        if self._format == "harmony":
+            return Position.START
+        ending = text[-200:].rstrip()
+        if ending.endswith(self._seal("<think>")):
+            return Position.REASONING
+        closed = ending.endswith(self._seal("</think>"))
+        # V3.1 never opens its own reasoning, and its template does not open one after results.
+        if closed or not self._reasons or self._format == "deepseek_v3_1":
+            return Position.ANSWER
+        return Position.START
+
+    def _run(self, conversation: Conversation) -> str:
+        messages = [self._message(message) for message in conversation.messages]
+        if conversation.answer_schema is not None and self._format in DSML_RENDERERS:
+            if messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": ""})
+            messages[0]["response_format"] = conversation.answer_schema
+        variables = {**conversation.template_options, "messages": messages}
+        variables |= {"tools": conversation.tools or None, "add_generation_prompt": True}
+        if conversation.thinking is not None:
+            variables["enable_thinking"] = variables["thinking"] = conversation.thinking
+        if conversation.effort is not None:
+            variables["reasoning_effort"] = conversation.effort
+        return self._template.render(variables)
+
+    def _message(self, message: Message) -> dict[str, Any]:
+        fields: dict[str, Any] = {"role": message.role, "content": message.content}
+        if message.role == "tool":
+            fields["tool_call_id"] = message.call_id
+            fields["name"] = message.calls[0].name if message.calls else ""
+        elif message.role == "assistant":
+            fields["reasoning_content"] = message.reasoning
+            # The gpt-oss template refuses a call that has both reasoning and content.
+            both = message.calls and message.content
+            if self._format == "harmony" and message.reasoning and not both:
+                fields["thinking"] = message.reasoning
+            if message.calls:
+                fields["tool_calls"] = [self._call(call) for call in message.calls]
+        return fields
+
+    def _call(self, call: PastCall) -> dict[str, Any]:
+        arguments = call.arguments if self._raw_arguments else history.parameters(call)
+        function = {"name": call.name, "arguments": arguments}
+        return {"id": call.id, "type": "function", "function": function}
+
+    def _try(self, messages: Sequence[Message], **settings: Any) -> str:
+        """What the template writes for this, or nothing if it refuses."""
+        try:
+            return self._run(Conversation(messages, **settings))
+        except Refusal:
+            return ""
+
+    def _check(self, vocabulary: Vocabulary) -> None:
+        try:
+            text = self._run(Conversation([_USER]))
+        except (Refusal, RecursionError) as refusal:
+            raise ValueError(f"the chat template fails on one user message: {refusal}") from None
+        if _USER.content not in text:
+            raise ValueError("the chat template leaves out the user's message")
+        plain = "\n".join(seal.split(text)[::2])
+        if pieced := next((marker for marker in vocabulary.markers if marker in plain), None):
+            raise ValueError(f"the chat template builds {pieced} from pieces; spell it out whole")
+
+
+def _think_in_content(message: Message) -> Message:
+    if not message.reasoning:
+        return message
+    return replace(message, content=f"<think>\n{message.reasoning}\n</think>\n\n{message.content}")
+
+
+def _nearest(accepted: Sequence[str]) -> dict[str | None, str]:
+    """For each effort, the closest one that the template accepts. A tie goes to the higher."""
+
+    def distance_from(effort: str) -> Callable[[str], int]:
+        return lambda other: abs(EFFORTS.index(other) - EFFORTS.index(effort))
+
+    if not accepted:
+        return {}
+    return {effort: min(reversed(accepted), key=distance_from(effort)) for effort in EFFORTS}
