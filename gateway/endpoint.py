@@ -102,7 +102,7 @@ class Endpoint:
     ) -> Response:
         # Once the body is read, the only message left to receive is a disconnect.
         gone = asyncio.ensure_future(receive())
-        gone.add_done_callback(lambda _: gone.cancelled() or exchange.wake())
+        gone.add_done_callback(lambda _: None if gone.cancelled() else exchange.wake())
         try:
             # A stream's 200 waits for the engine, or one heartbeat, so a refusal is an HTTP error.
             await exchange.news()
@@ -148,17 +148,16 @@ async def _frames(exchange: Exchange, writer: Writer) -> AsyncIterator[bytes]:
 def _heartbeats(exchange: Exchange, seconds: float) -> Iterator[None]:
     """Wake the stream now and then. Woken with nothing to send, it sends a heartbeat."""
 
-    def beat() -> None:
-        nonlocal timer
-        exchange.wake()
-        timer = loop.call_later(seconds, beat)
+    async def beat() -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            exchange.wake()
 
-    loop = asyncio.get_running_loop()
-    timer = loop.call_later(seconds, beat)
+    beating = asyncio.create_task(beat())
     try:
         yield
     finally:
-        timer.cancel()
+        beating.cancel()
 
 
 def json_response(body: dict[str, Any], status: int = 200, **headers: str) -> Response:

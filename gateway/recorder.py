@@ -81,4 +81,4 @@ class Recorder:
         markers = marker_tokens(plan.format, plan.vocabulary)
         markers |= {text: token for text, token in plan.vocabulary.markers.items() if token in used}
         finish = turn.transcript.finish
-        return Tape(header, markers, pieces, turn.legs, finish and finish.reason, verdict)
+        return Tape(header, markers, pieces, turn.legs, finish.reason if finish else None, verdict)

@@ -200,4 +200,5 @@ def _bounded(draft: Any) -> Any:
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,
     }
-    return validators.extend(draft, {name: _timed(check) for name, check in keywords.items()})
+    timed = {name: _timed(check) for name, check in keywords.items()}
+    return validators.extend(draft, timed)  # type: ignore[no-untyped-call]

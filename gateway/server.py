@@ -57,12 +57,14 @@ class Server:
         self._settings = settings
         self._admission = Admission(settings.max_concurrency, counts or [0], worker)
         self._stopping = asyncio.Event()
-        self._recorder = settings.record and Recorder(
-            settings.record,
-            model=backend.name,
-            engine=", ".join(sorted({spec.partition("=")[0] for spec in settings.engine})),
-            with_prompts=settings.record_prompts,
-        )
+        self._recorder = None
+        if settings.record is not None:
+            self._recorder = Recorder(
+                settings.record,
+                model=backend.name,
+                engine=", ".join(sorted({spec.partition("=")[0] for spec in settings.engine})),
+                with_prompts=settings.record_prompts,
+            )
         metrics = Metrics(backend.health, self._admission.running)
         app = create_app(Gateway(settings, backend, self._admission, metrics, self._recorder))
         self._http = _Uvicorn(

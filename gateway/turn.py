@@ -248,6 +248,7 @@ class Turn:
             self.scores.rewind(point.keep)
         self.legs.append(TapeLeg(cause, point.keep, injected))
         self._feed(injected)
-        self._demand = demand
-        self._grammar = demand and turn_grammar(plan.format, plan.vocabulary, demand, position)
+        if demand is not None:
+            self._demand = demand
+            self._grammar = turn_grammar(plan.format, plan.vocabulary, demand, position)
         return True

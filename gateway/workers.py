@@ -87,7 +87,7 @@ def _work(
         async with contextlib.aclosing(pool):
             server = Server(settings, ModelBackend(checkpoint, pool, settings), counts, worker)
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, server.stop)
-            orphaned = asyncio.create_task(_readable(parent.sentinel))
+            orphaned = asyncio.create_task(_readable(parent_gone))
             orphaned.add_done_callback(lambda _: server.stop())
             await server.run(listener)
 
@@ -95,6 +95,7 @@ def _work(
     prepare_process()
     parent = multiprocessing.parent_process()
     assert parent is not None and settings.model is not None
+    parent_gone = parent.sentinel
     checkpoint = load_checkpoint(
         settings.model, format=settings.format, chat_template=settings.chat_template
     )

@@ -21,3 +21,11 @@ def test_a_tape_gives_its_turn_in_any_bursts(path):
     for burst in (None, 1, 2, 3, 4, 7, 100_000):
         assert play(tape, burst).to_json() == expected, burst
     assert ("constructed" in path.stem) == (tape.header.origin == "constructed")
+
+
+def test_the_manuals_example_of_version_1_opens(tmp_path):
+    page = (Path(__file__).parents[1] / "docs/tapes.md").read_text(encoding="utf-8")
+    example = tmp_path / "example.jsonl"
+    example.write_text(page.split("```json")[1].split("```")[0], encoding="utf-8")
+    turn = {"reasoning": "Easy.", "content": "Otter 🦦", "tool_calls": [], "verdict": "stop"}
+    assert play(open_tape(example)).to_json() == turn
