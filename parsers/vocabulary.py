@@ -60,6 +60,11 @@ class Vocabulary:
         """One more than the highest id."""
         return self._size
 
+    @property
+    def can_encode(self) -> bool:
+        """False for a vocabulary that was built from pieces."""
+        return self._tokenizer is not None
+
     def piece(self, token: int) -> bytes:
         """The token's bytes, which may be part of a character. An unknown id has none."""
         return self._pieces.get(token, b"")

@@ -1,0 +1,168 @@
+"""The grammar of a call's arguments, from its tool's schema.
+
+xgrammar has styles for tagged parameters, but they let whitespace into values, refuse the `True`
+that Qwen's own template writes, and bind DSML's marker as text. So the parameters of an ordinary
+object are laid out here, and xgrammar's styles take only the schemas that are not one.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from parsers.conversation import Demand
+from parsers.formats import Layout
+from parsers.grammar.elements import (
+    NEWLINES,
+    Alphabet,
+    Element,
+    const,
+    either,
+    json_value,
+    optional,
+    regex,
+    sequence,
+    text_without,
+)
+from parsers.markers import DSML, spell
+from parsers.signature import ANY_TYPE, Signature, signatures, type_of
+
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_DEFINITIONS = ("$defs", "definitions")
+_NOT_ORDINARY = (
+    *("$ref", "allOf", "anyOf", "oneOf"),
+    *("additionalProperties", "patternProperties", "minProperties", "maxProperties"),
+)
+_REFERENCE = re.compile(r'"\$ref": "([^"]*)')
+_PYTHON_SPELLINGS = {"boolean": ("True", "False"), "null": ("None",)}
+
+
+def callable_tools(demand: Demand) -> dict[str, Signature]:
+    """The tools that the turn may call, by name."""
+    if demand.choice == "none":
+        return {}
+    tools = signatures(demand.tools)
+    return {name: tool for name, tool in tools.items() if demand.name in (None, name)}
+
+
+def json_arguments(tool: Signature) -> Element:
+    return json_value(_object_schema(tool))
+
+
+def _object_schema(tool: Signature) -> Mapping[str, Any]:
+    return {**tool.schema, "type": "object"} if tool.schema else _NO_PARAMETERS
+
+
+class TaggedArguments:
+    """The parameters of one tool, in Qwen's XML or in DSML, each on its own line."""
+
+    def __init__(self, alphabet: Alphabet, layout: Layout, tool: Signature) -> None:
+        self._alphabet, self._layout, self._tool = alphabet, layout, tool
+        self._xml = layout.arguments == "xml"
+        self._style = "qwen_xml" if self._xml else "deepseek_xml"
+        if layout.tag.endswith(" "):
+            self._style = "deepseek_v4_1_xml"
+
+    def grammar(self) -> Element:
+        schema = _object_schema(self._tool)
+        if not self._is_ordinary(schema):
+            return sequence(json_value(schema, self._style), NEWLINES)
+        parameters: list[Element | None] = []
+        for key, value in schema["properties"].items():
+            if value is not False:
+                parameter = self._parameter(key, value)
+                parameters.append(parameter if key in self._tool.required else optional(parameter))
+        # Some of DeepSeek's encoders leave a blank line in a call with no arguments.
+        return sequence(*parameters, None if self._tool.required else optional(const("\n")))
+
+    def _is_ordinary(self, schema: Mapping[str, Any]) -> bool:
+        """Whether the schema only lists properties, each of which can stand alone."""
+        properties = schema.get("properties")
+        homes = tuple(f"#/{name}/" for name in _DEFINITIONS)
+        return (
+            isinstance(properties, Mapping)
+            and self._tool.required <= properties.keys()
+            and not any(schema.get(keyword) for keyword in _NOT_ORDINARY)
+            and all(path.startswith(homes) for path in _REFERENCE.findall(json.dumps(schema)))
+        )
+
+    def _parameter(self, key: str, schema: Any) -> Element:
+        strings, others = [], []
+        for branch in self._branches(schema, set()):
+            types = self._tool.types_of(branch)
+            if "string" in types and branch.get("format") and "enum" not in branch:
+                # Only xgrammar knows what a format allows.
+                alone = {"type": "object", "properties": {key: schema}, "required": [key]}
+                return sequence(json_value(self._with_definitions(alone), self._style, 1), NEWLINES)
+            if "string" in types:
+                strings.append(self._string(branch))
+            if types - {"string"}:
+                others.append(self._other(branch, types))
+        if not strings and not others:
+            others.append(json_value(self._with_definitions(schema)))
+        if self._xml:
+            if not strings:
+                others += map(const, self._python_spellings(schema))
+            value = either(*strings, *others)
+            return sequence(const(f"<parameter={key}>\n"), value, const("\n</parameter>\n"))
+        tag, markup = self._layout.tag, self._alphabet.markup
+        return sequence(
+            markup(f"<{tag}parameter"),
+            const(f' name="{key}" string="'),
+            either(
+                sequence(const('true">'), either(*strings)) if strings else None,
+                sequence(const('false">'), either(*others)) if others else None,
+            ),
+            markup(f"</{tag}parameter>\n"),
+        )
+
+    def _branches(self, schema: Any, seen: set[int]) -> Iterator[Mapping[str, Any]]:
+        """The alternatives of a schema, with the references and unions at its top opened."""
+        if not isinstance(schema, Mapping):
+            if schema is not False:
+                yield {}
+            return
+        if id(schema) in seen:
+            return
+        seen.add(id(schema))
+        target, parts = self._tool.target(schema), schema.get("allOf") or ()
+        inner = [target] if target is not None else schema.get("anyOf") or schema.get("oneOf")
+        if inner := inner or (parts if len(parts) == 1 else None):
+            for branch in inner:
+                yield from self._branches(branch, seen)
+        else:
+            yield schema
+
+    def _string(self, schema: Mapping[str, Any]) -> Element:
+        if values := _values(schema):
+            return either(*(const(value) for value in values if isinstance(value, str)))
+        if pattern := schema.get("pattern"):
+            return regex(pattern)
+        tags = ("</parameter>", "\n<parameter=") if self._xml else (spell(DSML),)
+        shortest, text = int(schema.get("minLength", 0)), text_without(*tags)
+        if "maxLength" in schema:
+            text["max_chars"] = min(max(int(schema["maxLength"]) - shortest, 0), 2**31 - 1)
+        return sequence(regex(rf"[\s\S]{{{shortest}}}") if shortest else None, text)
+
+    def _other(self, schema: Mapping[str, Any], types: frozenset[str]) -> Element:
+        if values := _values(schema):
+            return json_value({"enum": [value for value in values if type_of(value) != "string"]})
+        if types != ANY_TYPE and len(types) > 1:
+            names = sorted(types - {"string"} - ({"integer"} if "number" in types else set()))
+            schema = {**schema, "type": names if len(names) > 1 else names[0]}
+        return json_value(self._with_definitions(schema))
+
+    def _python_spellings(self, schema: Any) -> Iterator[str]:
+        for branch in self._branches(schema, set()):
+            for name in sorted(self._tool.types_of(branch)) if not _values(branch) else ():
+                yield from _PYTHON_SPELLINGS.get(name, ())
+
+    def _with_definitions(self, schema: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not _REFERENCE.search(json.dumps(schema)):
+            return schema
+        whole = self._tool.schema
+        return {**schema, **{name: whole[name] for name in _DEFINITIONS if name in whole}}
+
+
+def _values(schema: Mapping[str, Any]) -> list[Any]:
+    return [schema["const"]] if "const" in schema else schema.get("enum") or []

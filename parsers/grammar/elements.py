@@ -1,0 +1,103 @@
+"""The pieces of xgrammar's structural tags that turns are built from, as plain JSON."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
+
+from parsers.markers import spell
+from parsers.vocabulary import Vocabulary
+
+Element: TypeAlias = dict[str, Any]
+
+# Every run of whitespace has a bound, because a small model that may write spaces for ever does.
+_INDENT = 32
+NEWLINES: Element = {"type": "regex", "pattern": r"\n{0,2}"}
+WHITESPACE: Element = {"type": "regex", "pattern": r"[ \t\r\n]{0,8}"}
+
+_MARKER = re.compile("([\ud800-\udfff])")
+_BLANK_TOKENS: WeakKeyDictionary[Vocabulary, list[int]] = WeakKeyDictionary()
+
+
+def const(text: str) -> Element:
+    return {"type": "const_string", "value": text}
+
+
+def regex(pattern: str) -> Element:
+    return {"type": "regex", "pattern": pattern}
+
+
+def sequence(*elements: Element | None) -> Element:
+    """The elements in order, leaving out any None."""
+    present = [element for element in elements if element]
+    if len(present) <= 1:
+        return present[0] if present else const("")
+    return {"type": "sequence", "elements": present}
+
+
+def either(*elements: Element | None) -> Element:
+    """One of the elements, leaving out any None."""
+    present = [element for element in elements if element]
+    return present[0] if len(present) == 1 else {"type": "or", "elements": present}
+
+
+def optional(element: Element | None) -> Element | None:
+    return element and {"type": "optional", "content": element}
+
+
+def star(element: Element) -> Element:
+    return {"type": "star", "content": element}
+
+
+def plus(element: Element) -> Element:
+    return {"type": "plus", "content": element}
+
+
+def text_without(*excluded: str) -> Element:
+    return {"type": "any_text", "excludes": excluded}
+
+
+def json_value(schema: Mapping[str, Any], style: str = "json", indent: int = _INDENT) -> Element:
+    return {
+        "type": "json_schema",
+        "json_schema": dict(schema),
+        "style": style,
+        "max_whitespace_cnt": indent,
+    }
+
+
+class Alphabet:
+    """The elements that depend on a vocabulary's token ids."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.added = [*vocabulary.markers.values()]
+
+    def has_token(self, marker: str) -> bool:
+        return spell(marker) in self.vocabulary.markers
+
+    def markup(self, text: str) -> Element | None:
+        """A format's own markup. Its markers are named by id, if they have one."""
+        ids = self.vocabulary.markers
+        parts = [spell(part) for part in _MARKER.split(text) if part]
+        elements = [{"type": "token", "token": ids[p]} if p in ids else const(p) for p in parts]
+        return sequence(*elements) if elements else None
+
+    def prose(self) -> Element:
+        """Any ordinary tokens: no marker, no role and no stop."""
+        return {"type": "any_tokens", "exclude_tokens": self.added}
+
+    def token_but(self, *excluded: int) -> Element:
+        """One ordinary token."""
+        return {"type": "exclude_token", "exclude_tokens": [*self.added, *excluded]}
+
+    def visible_token(self) -> Element:
+        """One ordinary token that is not all whitespace."""
+        vocabulary = self.vocabulary
+        if vocabulary not in _BLANK_TOKENS:
+            _BLANK_TOKENS[vocabulary] = [
+                token
+                for token in range(len(vocabulary))
+                if vocabulary.piece(token).decode(errors="replace").isspace()
+            ]
+        return self.token_but(*_BLANK_TOKENS[vocabulary])

@@ -1,0 +1,116 @@
+"""The grammar of the formats that put their reasoning in a think block."""
+
+from collections.abc import Callable
+
+from parsers.conversation import Demand
+from parsers.formats import Layout
+from parsers.grammar.arguments import TaggedArguments, callable_tools, json_arguments
+from parsers.grammar.elements import (
+    NEWLINES,
+    WHITESPACE,
+    Alphabet,
+    Element,
+    const,
+    either,
+    json_value,
+    optional,
+    plus,
+    sequence,
+    star,
+    text_without,
+)
+from parsers.markers import THINK, THINK_END, spell
+from parsers.position import Position
+from parsers.signature import Signature
+
+
+class ThinkGrammar:
+    def __init__(self, alphabet: Alphabet, demand: Demand, layout: Layout) -> None:
+        self._alphabet, self._demand, self._layout = alphabet, demand, layout
+        self._markup = alphabet.markup
+        self._tools = callable_tools(demand)
+        # A token like `.<` joins the text before an opener to its start. So where an opener begins
+        # with a plain `<`, that is left to the text, and the calls take over after it.
+        opener = layout.section[0] or layout.call[0]
+        self._text_opener = opener[0] != "<" and not alphabet.has_token(opener[0])
+        if self._text_opener:
+            opener = spell(opener[0]) + opener[1:]
+        self._bracket = const("<") if opener[0] == "<" else None
+        self._opener = opener.removeprefix("<")
+
+    def rest(self, position: Position) -> Element:
+        match position:
+            case Position.START:
+                block = sequence(NEWLINES, self._markup(THINK), self._reasoning())
+                return sequence(optional(block), self._answer())
+            case Position.REASONING:
+                return sequence(self._reasoning(), self._answer())
+            case Position.CLOSING:
+                closer = spell(THINK_END)
+                ends = (const(closer[size:]) for size in range(1, len(closer)))
+                return sequence(either(*ends, self._reasoning()), self._answer())
+            case Position.CONTENT if self._demand.choice == "required" and self._tools:
+                return sequence(WHITESPACE, optional(self._bracket), self._calls())
+            case Position.CONTENT:
+                return sequence(self._text(), optional(self._calls()))
+            case Position.AFTER_CALL | Position.NEXT_CALL:
+                return self._later_calls(plus if position is Position.NEXT_CALL else star)
+        return self._answer()
+
+    def _reasoning(self) -> Element:
+        if self._alphabet.has_token(THINK_END):
+            return sequence(self._alphabet.prose(), self._markup(THINK_END))
+        text = text_without(spell(THINK_END), *self._alphabet.vocabulary.markers)
+        return sequence(text, self._markup(THINK_END))
+
+    def _answer(self) -> Element:
+        demand, calls = self._demand, self._calls()
+        if calls and demand.choice == "required":
+            return sequence(WHITESPACE, self._bracket, calls)
+        if demand.answer_schema is not None:
+            content = json_value(demand.answer_schema)
+            return sequence(WHITESPACE, either(content, calls and sequence(self._bracket, calls)))
+        content = sequence(self._alphabet.visible_token(), self._text(), optional(calls))
+        # The `<` of an opener is a visible token too, so those calls need no branch of their own.
+        return sequence(WHITESPACE, either(content, None if self._bracket else calls))
+
+    def _text(self) -> Element:
+        """Content in which the parser finds no marker."""
+        if not self._text_opener and self._alphabet.has_token(THINK):
+            return self._alphabet.prose()
+        markers = [THINK, (self._layout.section[0] or self._layout.call[0])[0]]
+        ends = (spell(marker)[1:] for marker in markers if not self._alphabet.has_token(marker))
+        return text_without(*filter(None, ends), *self._alphabet.vocabulary.markers)
+
+    def _calls(self) -> Element | None:
+        """One call or more, from just after the `<` that they may begin with."""
+        if not self._tools:
+            return None
+        layout, opener, call = self._layout, self._markup(self._opener), self._call()
+        many = plus if self._demand.parallel else sequence
+        if layout.section[0]:
+            calls = many(sequence(self._markup(layout.call[0]), call))
+            return sequence(opener, calls, self._markup(layout.section[1]))
+        if self._bracket:
+            return sequence(opener, call, self._later_calls(star))
+        return many(sequence(opener, call))
+
+    def _later_calls(self, many: Callable[[Element], Element]) -> Element:
+        calls = None
+        if self._tools and self._demand.parallel:
+            calls = many(sequence(self._markup(self._layout.call[0]), self._call()))
+        return sequence(NEWLINES, calls, self._markup(self._layout.section[1]))
+
+    def _call(self) -> Element:
+        """A call from its name on, and the newlines after it."""
+        _, after_name, closer = self._layout.call
+        named = (
+            sequence(const(name), self._markup(after_name), self._arguments(tool))
+            for name, tool in self._tools.items()
+        )
+        return sequence(either(*named), self._markup(closer), NEWLINES)
+
+    def _arguments(self, tool: Signature) -> Element:
+        if self._layout.arguments == "json":
+            return json_arguments(tool)
+        return TaggedArguments(self._alphabet, self._layout, tool).grammar()
