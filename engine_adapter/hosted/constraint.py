@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 
 Mask = NDArray[np.uint8]  # a bit for each token, least significant first; set means allowed
 
+_DEAD_END = "the structural tag has reached a point where it allows no token and no stop"
+
 
 class GrammarError(Exception):
     """The request's grammar cannot be used. The message is for the client."""
@@ -37,6 +39,8 @@ class Constraint:
         self._size = grammar.vocabulary_size
         self._matcher = xgrammar.GrammarMatcher(grammar.compiled)
         self._tried = 0
+        if not self.mask().any():
+            raise GrammarError(_DEAD_END)
 
     @contextmanager
     def trial(self) -> Iterator[None]:
@@ -58,7 +62,7 @@ class Constraint:
         """The drafts before the first refused one, and the masks before and after each of them."""
         masks = [self.mask()]
         if not masks[0].any():
-            raise GrammarError("the structural tag allows no token here, and no stop")
+            raise GrammarError(_DEAD_END)
         with self.trial():
             for token in drafts:
                 if not (allows(masks[-1], token) and self.attempt(token)):

@@ -33,7 +33,7 @@ class Model:
         network.eval().requires_grad_(False).set_attn_implementation(_ATTENTION)
         streamline(network)
         self.device: torch.device = network.device
-        self.context_length: int = config.max_position_embeddings
+        self.context_length = _context_length(config)
         # Checkpoints pad their embeddings with rows that are no token.
         self.vocabulary_size: int = min(config.vocab_size, vocabulary_size or config.vocab_size)
         self._decoder, self._head = network.model, network.lm_head
@@ -110,3 +110,12 @@ class Model:
         hidden = hidden[0].index_select(0, upload(wanted, self.device))
         logits: Tensor = self._head(self._decoder.norm(hidden))
         return logits[:, : self.vocabulary_size].float()
+
+
+def _context_length(config: Any) -> int:
+    length: int = config.max_position_embeddings
+    # Qwen's recipe for a longer context adds YaRN, and leaves that field as it was.
+    match config.rope_parameters:
+        case {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": base}:
+            return max(length, int(base * factor))
+    return length
