@@ -6,16 +6,22 @@ import time
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from gateway.dialects import chat
+from gateway.body import decode_body
+from gateway.dialects import chat, messages, responses
 from gateway.dialects.protocol import Dialect
 from gateway.endpoint import Endpoint, Gateway, error_response, json_response
-from gateway.errors import GatewayError, RequestError, TurnError, shutting_down
+from gateway.errors import GatewayError, RequestError, TurnError, for_client, shutting_down
 from gateway.guard import Guard
+from gateway.playground import playground
+from gateway.tools import check_demand
 
 DIALECTS: dict[str, Dialect] = {
     "/v1/chat/completions": chat,
+    "/v1/responses": responses,
+    "/v1/messages": messages,
 }
 
 
@@ -36,15 +42,43 @@ def create_app(gateway: Gateway) -> ASGIApp:
             "created": started,
             "owned_by": "burstgate",
             "max_model_len": backend.context_length,
+            # The same again, as Anthropic's SDKs read it.
+            "type": "model",
+            "display_name": backend.name,
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started)),
+            "lifecycle": "active",
+            "max_input_tokens": backend.context_length,
         }
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        def count(data: bytes) -> int:
+            order = messages.read_count(decode_body(data))
+            check_demand(order.demand)
+            return backend.count_tokens(order)
+
+        try:
+            with gateway.admission.slot():
+                tokens = await asyncio.to_thread(count, await gateway.body_of(request))
+        except ClientDisconnect:
+            return Response(status_code=400)  # nobody is left to read it
+        except Exception as error:
+            return gateway.refuse(messages, for_client(error))
+        return json_response({"input_tokens": tokens})
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [model()]})
+        return json_response({"object": "list", "data": [model()], "has_more": False})
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
         return json_response(model())  # a request may name any model
+
+    page, page_headers = playground()
+
+    @app.get("/")
+    async def show_playground() -> Response:
+        return Response(page, headers=page_headers, media_type="text/html")
 
     @app.get("/health")
     async def health() -> Response:

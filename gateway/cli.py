@@ -10,7 +10,7 @@ import typer
 from engine_adapter.errors import StartupError
 from gateway.flags import with_flags
 from gateway.process import prepare_process
-from gateway.settings import EngineSettings, Settings
+from gateway.settings import BackendSettings, EngineSettings, Settings
 
 app = typer.Typer(
     help="An OpenAI-compatible gateway for self-hosted reasoning models. "
@@ -44,7 +44,9 @@ def engine_command(context: typer.Context, settings: EngineSettings) -> None:
     require_engine_extra()
     from engine_adapter.hosted.server import serve
 
-    serve(EngineOptions(**settings.model_dump() | {"model": settings.model or default_model()}))
+    serve(
+        EngineOptions(settings.model or default_model(), **settings.model_dump(exclude={"model"}))
+    )
 
 
 @app.command("parse")
@@ -58,6 +60,29 @@ def parse_command(
     from gateway.playback import open_tape, play
 
     print(json.dumps(play(open_tape(tape), burst).to_json(), ensure_ascii=False, indent=2))
+
+
+@app.command("inspect")
+def inspect_command(
+    tape: TapeFile,
+    output: Annotated[
+        Path | None, typer.Option(help="Write one self-contained HTML page here instead.")
+    ] = None,
+) -> None:
+    """Show a tape's tokens, bursts, repairs, legs and verdict."""
+    from gateway.inspector import inspect
+
+    inspect(tape, output)
+
+
+@app.command("doctor")
+@with_flags
+def doctor_command(context: typer.Context, settings: BackendSettings) -> None:
+    """Check a model and its engines before traffic does. Exits with 1 if a check fails."""
+    from gateway.doctor import doctor
+
+    if not doctor(settings, context.obj):
+        raise typer.Exit(1)
 
 
 def main() -> None:
