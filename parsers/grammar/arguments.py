@@ -34,6 +34,10 @@ _NOT_ORDINARY = (
     *("additionalProperties", "patternProperties", "minProperties", "maxProperties"),
 )
 _REFERENCE = re.compile(r'"\$ref": "([^"]*)')
+# What a string of bounded length is counted in. Neither can spell the tag that closes it.
+_XML_CHARACTER = "([^<]|<[^/]|</[^p]|</p[^a])"
+_DSML_CHARACTER = "[^｜]"
+_LONGEST_COUNTED = 1000  # beyond this, only the verdict checks a length
 _PYTHON_SPELLINGS = {"boolean": ("True", "False"), "null": ("None",)}
 
 
@@ -138,11 +142,14 @@ class TaggedArguments:
             return either(*(const(value) for value in values if isinstance(value, str)))
         if pattern := schema.get("pattern"):
             return regex(pattern)
+        shortest, longest = int(schema.get("minLength", 0)), schema.get("maxLength")
+        # `any_text` can be bounded too, but that makes each mask of the turn take 100 ms.
+        character = _XML_CHARACTER if self._xml else _DSML_CHARACTER
+        if longest is not None and longest <= _LONGEST_COUNTED:
+            return regex(f"{character}{{{shortest},{int(longest)}}}")
         tags = ("</parameter>", "\n<parameter=") if self._xml else (spell(DSML),)
-        shortest, text = int(schema.get("minLength", 0)), text_without(*tags)
-        if "maxLength" in schema:
-            text["max_chars"] = min(max(int(schema["maxLength"]) - shortest, 0), 2**31 - 1)
-        return sequence(regex(rf"[\s\S]{{{shortest}}}") if shortest else None, text)
+        first = regex(f"{character}{{{min(shortest, _LONGEST_COUNTED)}}}") if shortest else None
+        return sequence(first, text_without(*tags))
 
     def _other(self, schema: Mapping[str, Any], types: frozenset[str]) -> Element:
         if values := _values(schema):

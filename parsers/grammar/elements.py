@@ -16,11 +16,15 @@ NEWLINES: Element = {"type": "regex", "pattern": r"\n{0,2}"}
 WHITESPACE: Element = {"type": "regex", "pattern": r"[ \t\r\n]{0,8}"}
 
 _MARKER = re.compile("([\ud800-\udfff])")
-_BLANK_TOKENS: WeakKeyDictionary[Vocabulary, list[int]] = WeakKeyDictionary()
+_FOUND: WeakKeyDictionary[Vocabulary, dict[str, list[int]]] = WeakKeyDictionary()
 
 
 def const(text: str) -> Element:
     return {"type": "const_string", "value": text}
+
+
+def token(id: int) -> Element:
+    return {"type": "token", "token": id}
 
 
 def regex(pattern: str) -> Element:
@@ -80,7 +84,7 @@ class Alphabet:
         """A format's own markup. Its markers are named by id, if they have one."""
         ids = self.vocabulary.markers
         parts = [spell(part) for part in _MARKER.split(text) if part]
-        elements = [{"type": "token", "token": ids[p]} if p in ids else const(p) for p in parts]
+        elements = [token(ids[p]) if p in ids else const(p) for p in parts]
         return sequence(*elements) if elements else None
 
     def prose(self) -> Element:
@@ -93,11 +97,13 @@ class Alphabet:
 
     def visible_token(self) -> Element:
         """One ordinary token that is not all whitespace."""
-        vocabulary = self.vocabulary
-        if vocabulary not in _BLANK_TOKENS:
-            _BLANK_TOKENS[vocabulary] = [
-                token
-                for token in range(len(vocabulary))
-                if vocabulary.piece(token).decode(errors="replace").isspace()
-            ]
-        return self.token_but(*_BLANK_TOKENS[vocabulary])
+        return self.token_but(*self.tokens_like(r"\s+"))
+
+    def tokens_like(self, pattern: str) -> list[int]:
+        """The tokens whose whole text matches. The vocabulary is searched once for each pattern."""
+        known = _FOUND.setdefault(self.vocabulary, {})
+        if pattern not in known:
+            matches, piece = re.compile(pattern, re.DOTALL).fullmatch, self.vocabulary.piece
+            tokens = range(len(self.vocabulary))
+            known[pattern] = [t for t in tokens if matches(piece(t).decode(errors="replace"))]
+        return known[pattern]

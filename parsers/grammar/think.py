@@ -18,6 +18,7 @@ from parsers.grammar.elements import (
     sequence,
     star,
     text_without,
+    token,
 )
 from parsers.markers import THINK, THINK_END, spell
 from parsers.position import Position
@@ -77,10 +78,26 @@ class ThinkGrammar:
     def _text(self) -> Element:
         """Content in which the parser finds no marker."""
         if not self._text_opener and self._alphabet.has_token(THINK):
-            return self._alphabet.prose()
+            reads_bare_calls = self._layout.arguments == "xml" and self._demand.tools
+            return self._prose_without_function() if reads_bare_calls else self._alphabet.prose()
         markers = [THINK, (self._layout.section[0] or self._layout.call[0])[0]]
         ends = (spell(marker)[1:] for marker in markers if not self._alphabet.has_token(marker))
         return text_without(*filter(None, ends), *self._alphabet.vocabulary.markers)
+
+    def _prose_without_function(self) -> Element:
+        """Ordinary tokens, but not `<`, `function`, `=` in a row, which can begin a call.
+
+        A model that is denied `<tool_call>` writes the call without it.
+        """
+        alphabet = self._alphabet
+        words = alphabet.tokens_like("function")
+        if not words:
+            return alphabet.prose()
+        word = either(*map(token, words))
+        no_bracket = alphabet.token_but(*alphabet.tokens_like(".*<"))
+        no_equals = alphabet.token_but(*alphabet.tokens_like("=.*"))
+        harmless = either(sequence(no_bracket, word), sequence(word, no_equals))
+        return star(either(alphabet.token_but(*words), harmless))
 
     def _calls(self) -> Element | None:
         """One call or more, from just after the `<` that they may begin with."""
