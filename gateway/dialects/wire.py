@@ -1,20 +1,24 @@
 """What the dialects' requests and frames have in common."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import orjson
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from gateway import limits
 from gateway.errors import RequestError
-from gateway.order import Policy
-from parsers.conversation import Conversation, Message, Tool
+from gateway.order import Order, Policy
+from gateway.release import Score
+from parsers.conversation import Conversation, Demand, Message, Tool
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-TokenCount: TypeAlias = Annotated[int, Field(ge=1)]
+TokenCount: TypeAlias = Annotated[int, Field(ge=1, lt=1 << 63)]
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 def _joined(content: object) -> object:
@@ -38,10 +42,21 @@ def _joined(content: object) -> object:
 Text: TypeAlias = Annotated[str, BeforeValidator(_joined)]
 """A string, null, or a list of text parts, as one string."""
 
+
+def arguments_text(arguments: object) -> str:
+    """Arguments that came back as an object, spaced as most models write them."""
+    if arguments is None:
+        return ""
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+Arguments: TypeAlias = Annotated[str, BeforeValidator(arguments_text)]
+
 Stops: TypeAlias = Annotated[
     list[Annotated[str, Field(max_length=limits.STOP_STRING)]],
     Field(max_length=limits.STOP_STRINGS),
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop or []),
+    AfterValidator(lambda stops: [stop for stop in stops if stop]),
 ]
 
 
@@ -49,6 +64,12 @@ class Wire(BaseModel):
     """Unknown fields are ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False)
+
+
+class _WirePolicy(Policy):
+    """The turn's policy, and the one switch that only a writer reads."""
+
+    reasoning_field: Literal["reasoning", "reasoning_content"] | None = None
 
 
 class SharedFields(Wire):
@@ -64,9 +85,9 @@ class SharedFields(Wire):
     repetition_penalty: float | None = Field(default=None, gt=0, le=100)
     seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 63)
     ignore_eos: bool | None = None
-    thinking_token_budget: int | None = Field(default=None, ge=0)
+    thinking_token_budget: int | None = Field(default=None, ge=0, lt=1 << 63)
     chat_template_kwargs: dict[str, Any] | None = None
-    burstgate: Policy | None = None
+    burstgate: _WirePolicy | None = None
 
     def sampling(self) -> dict[str, Any]:
         """The fields of `Sampling` that the request sets."""
@@ -92,12 +113,22 @@ class SharedFields(Wire):
             if (switch := options.pop(name, None)) is None:
                 continue
             if not isinstance(switch, bool):
-                param = f"chat_template_kwargs.{name}"
-                raise RequestError(f"{param}: must be true or false.", param)
+                raise refusal(f"chat_template_kwargs.{name}", "must be true or false")
             thinking = switch
         if effort == "none":
             thinking, effort = False, None
         return Conversation(messages, tools, thinking, effort, answer_schema, options)
+
+    def plain_order(self, conversation: Conversation, demand: Demand) -> Order:
+        """The order as far as these fields settle it."""
+        return Order(
+            conversation,
+            demand,
+            stream=bool(self.stream),
+            sampling=self.sampling(),
+            thinking_budget=self.thinking_token_budget,
+            policy=self.burstgate or Policy(),
+        )
 
 
 _SAMPLING = (
@@ -113,10 +144,43 @@ def validated(model: type[_Model], value: object, *at: str | int) -> _Model:
         return model.model_validate(value)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
-        steps = (f"[{s}]" if isinstance(s, int) else f".{s[:80]}" for s in (*at, *first["loc"]))
-        param = "".join(steps).removeprefix(".")
         message = first["msg"].removeprefix("Value error, ")
-        raise RequestError(f"{param}: {message}.", param) from None
+        if first["type"] == "model_type":  # pydantic's own words name a class of ours
+            message = "Input should be an object"
+        raise refusal(field_path(*at, *first["loc"]), message) from None
+
+
+def field_path(*steps: str | int) -> str:
+    return "".join(f"[{s}]" if isinstance(s, int) else f".{s[:80]}" for s in steps)[1:]
+
+
+def refusal(param: str, reason: str) -> RequestError:
+    return RequestError(f"{param}: {reason}.", param)
+
+
+def function_tool(
+    name: str, description: str | None, parameters: Mapping[str, Any] | None, strict: bool | None
+) -> Tool:
+    function = {"name": name, "description": description, "parameters": parameters}
+    stated = {key: value for key, value in function.items() if value is not None}
+    return {"type": "function", "function": stated | ({"strict": True} if strict else {})}
+
+
+def narrowed(demand: Demand, names: Collection[str], mode: Literal["auto", "required"]) -> Demand:
+    """OpenAI's allowed tools. The prompt still lists all, so only a grammar keeps to these."""
+    allowed = [tool for tool in demand.tools if tool["function"]["name"] in names]
+    return replace(demand, tools=allowed, choice=mode, strict=True)
+
+
+def logprob_entries(scores: Sequence[Score]) -> list[dict[str, Any]]:
+    def entry(piece: bytes, logprob: float) -> dict[str, Any]:
+        token = piece.decode(errors="replace")
+        return {"token": token, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(piece)}
+
+    return [
+        entry(score.piece, score.logprob) | {"top_logprobs": [entry(*top) for top in score.top]}
+        for score in scores
+    ]
 
 
 def dumps(value: object) -> bytes:

@@ -15,7 +15,8 @@ def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[Order, W
     request = validated(ChatRequest, body)
     order = request.order()
     with_usage = bool(request.stream_options and request.stream_options.include_usage)
-    return order, ChatWriter(model, order.choices, settings.reasoning_field, with_usage)
+    field = request.burstgate.reasoning_field if request.burstgate else None
+    return order, ChatWriter(model, order.choices, field or settings.reasoning_field, with_usage)
 
 
 def error_body(error: GatewayError) -> dict[str, Any]:

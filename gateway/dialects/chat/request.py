@@ -3,26 +3,28 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-import orjson
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from gateway import limits
-from gateway.dialects.wire import Effort, SharedFields, Stops, Text, TokenCount, Wire, validated
-from gateway.errors import RequestError
-from gateway.order import Order, Policy
+from gateway.dialects.wire import (
+    Arguments,
+    Effort,
+    SharedFields,
+    Stops,
+    Text,
+    TokenCount,
+    Wire,
+    narrowed,
+    refusal,
+    validated,
+)
+from gateway.order import Order
 from parsers.conversation import Demand, Message, PastCall, Role, Tool
-
-
-def _as_text(arguments: object) -> object:
-    """Some clients send earlier arguments back as an object."""
-    if arguments is None:
-        return ""
-    return arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
 
 
 class _CalledFunction(Wire):
     name: str
-    arguments: Annotated[str, BeforeValidator(_as_text)] = ""
+    arguments: Arguments = ""
 
 
 class _Call(Wire):
@@ -78,8 +80,7 @@ class _ResponseFormat(Wire):
         if self.type != "json_schema":
             return {"type": "object"} if self.type == "json_object" else None
         if self.json_schema is None or self.json_schema.schema_ is None:
-            param = "response_format.json_schema.schema"
-            raise RequestError(f"{param}: Field required.", param)
+            raise refusal("response_format.json_schema.schema", "Field required")
         return self.json_schema.schema_
 
 
@@ -105,19 +106,19 @@ class ChatRequest(SharedFields):
     top_logprobs: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
     logit_bias: _Bias | None = None
     stream_options: _StreamOptions | None = None
-    modalities: list[Literal["text"]] | None = None
+    modalities: list[str] | None = None
     audio: Any = None
     functions: Any = None
 
     def order(self) -> Order:
         if self.audio:
-            raise RequestError("audio: only text is supported.", "audio")
+            raise refusal("audio", "only text is supported")
+        if set(self.modalities or ()) - {"text"}:
+            raise refusal("modalities", "only text is supported")
         if self.functions:
-            raise RequestError(
-                "functions: this old field is not supported; use tools.", "functions"
-            )
+            raise refusal("functions", "this old field is not supported; use tools")
         if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs: it needs logprobs to be true.", "top_logprobs")
+            raise refusal("top_logprobs", "it needs logprobs to be true")
         sampling = self.sampling()
         if self.logprobs:
             sampling["logprobs"] = self.top_logprobs or 0
@@ -131,23 +132,19 @@ class ChatRequest(SharedFields):
             effort=self.reasoning_effort,
             answer_schema=demand.answer_schema,
         )
-        return Order(
-            conversation,
-            demand,
-            stream=bool(self.stream),
+        return replace(
+            self.plain_order(conversation, demand),
             sampling=sampling,
             max_tokens=self.max_completion_tokens or self.max_tokens,
-            thinking_budget=self.thinking_token_budget,
-            stop=[string for string in self.stop if string],
+            stop=self.stop,
             choices=self.n or 1,
-            policy=self.burstgate or Policy(),
         )
 
     def _demand(self, tools: list[Tool]) -> Demand:
         demand = Demand(
             tools,
             parallel=self.parallel_tool_calls is not False,
-            answer_schema=self.response_format and self.response_format.answer_schema(),
+            answer_schema=self.response_format.answer_schema() if self.response_format else None,
         )
         match self.tool_choice:
             case None:
@@ -156,13 +153,11 @@ class ChatRequest(SharedFields):
                 return replace(demand, choice=choice)
             case {"type": "allowed_tools", "allowed_tools": listed}:
                 allowed = validated(_AllowedTools, listed, "tool_choice", "allowed_tools")
-                names = {tool.function.name for tool in allowed.tools}
-                chosen = [tool for tool in tools if tool["function"]["name"] in names]
-                return replace(demand, tools=chosen, choice=allowed.mode, strict=True)
+                return narrowed(demand, {t.function.name for t in allowed.tools}, allowed.mode)
             case {"function": {"name": str(name)}}:
                 return replace(demand, choice="required", name=name)
-        message = 'tool_choice: must be "auto", "required", "none", a function or allowed tools.'
-        raise RequestError(message, "tool_choice")
+        reason = 'must be "auto", "required", "none", a function or allowed tools'
+        raise refusal("tool_choice", reason)
 
 
 def _tool(tool: dict[str, Any], index: int) -> Tool:

@@ -9,14 +9,13 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from gateway.dialects.wire import dumps, frame
+from gateway.dialects.wire import dumps, frame, logprob_entries
 from gateway.errors import GatewayError
 from gateway.outcome import Outcome, Usage
 from gateway.release import CallOpened, Part, Score, ScoredContent
 from parsers.events import CallArguments, Content, Reasoning
 
 _DONE = b"data: [DONE]\n\n"
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class ChatWriter:
@@ -106,15 +105,7 @@ def _call(id_: str, name: str, arguments: str) -> dict[str, Any]:
 
 
 def _logprobs(scores: Sequence[Score]) -> dict[str, Any]:
-    def entry(piece: bytes, logprob: float) -> dict[str, Any]:
-        token = piece.decode(errors="replace")
-        return {"token": token, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(piece)}
-
-    content = [
-        entry(score.piece, score.logprob) | {"top_logprobs": [entry(*top) for top in score.top]}
-        for score in scores
-    ]
-    return {"content": content, "refusal": None}
+    return {"content": logprob_entries(scores), "refusal": None}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

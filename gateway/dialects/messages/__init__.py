@@ -1,0 +1,33 @@
+"""Anthropic's Messages."""
+
+from typing import Any
+
+from gateway.dialects.messages.request import CountRequest, MessagesRequest
+from gateway.dialects.messages.writer import MessagesWriter, error_event
+from gateway.dialects.protocol import Writer
+from gateway.dialects.wire import validated
+from gateway.errors import GatewayError
+from gateway.order import Order
+from gateway.settings import Settings
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+}
+
+
+def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[Order, Writer]:
+    return validated(MessagesRequest, body).order(settings), MessagesWriter(model)
+
+
+def read_count(body: dict[str, Any]) -> Order:
+    """The order whose prompt `count_tokens` is asked to measure."""
+    return validated(CountRequest, body).prompt_order()
+
+
+def error_body(error: GatewayError) -> dict[str, Any]:
+    return error_event(error, _ERROR_TYPES.get(error.status))

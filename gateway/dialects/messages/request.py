@@ -1,0 +1,131 @@
+"""A Messages request, and the order that it stands for."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import Field
+
+from gateway import limits
+from gateway.dialects.messages.history import Blocks, WireMessage, read_messages, read_system
+from gateway.dialects.wire import (
+    Effort,
+    SharedFields,
+    Stops,
+    TokenCount,
+    Wire,
+    function_tool,
+    refusal,
+    validated,
+)
+from gateway.order import Order
+from gateway.settings import Settings
+from parsers.conversation import Demand, Tool
+
+
+class _Kind(Wire):
+    type: str | None = None
+
+
+class _Tool(Wire):
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any]
+    strict: bool | None = None
+
+
+class _ToolChoice(Wire):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Wire):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(default=None, ge=0, lt=1 << 63)
+
+
+class _Format(Wire):
+    type: Literal["json_schema"]
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class _OutputConfig(Wire):
+    effort: Effort | None = None
+    format: _Format | None = None
+
+
+class _Thread(Wire):
+    previous_message_id: str | None = None
+
+
+class CountRequest(SharedFields):
+    """The fields that shape the prompt."""
+
+    messages: list[WireMessage] = Field(min_length=1)
+    system: Blocks | None = None
+    tools: list[Any] | None = Field(default=None, max_length=limits.TOOLS)
+    tool_choice: _ToolChoice | None = None
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig | None = None
+    output_format: _Format | None = None  # where `output_config.format` stood in its beta
+    thread: _Thread | None = None
+
+    def prompt_order(self) -> Order:
+        if self.thread and self.thread.previous_message_id:
+            reason = "this server stores nothing, so send the whole history in messages"
+            raise refusal("thread", reason)
+        messages = [*read_system(self.system or ()), *read_messages(self.messages)]
+        if not messages:
+            raise refusal("messages", "there is no message to answer")
+        config = self.output_config or _OutputConfig()
+        demand = self._demand(config.format or self.output_format)
+        conversation = self.conversation(
+            messages,
+            demand.tools,
+            effort=config.effort,
+            thinking=None if self.thinking is None else self.thinking.type != "disabled",
+            answer_schema=demand.answer_schema,
+        )
+        return self.plain_order(conversation, demand)
+
+    def _demand(self, answer: _Format | None) -> Demand:
+        choice = self.tool_choice or _ToolChoice()
+        demand = Demand(
+            self._tools(),
+            parallel=not choice.disable_parallel_tool_use,
+            answer_schema=None if answer is None else answer.schema_,
+        )
+        match choice.type:
+            case "any":
+                return replace(demand, choice="required")
+            case "tool" if choice.name is None:
+                raise refusal("tool_choice.name", "Field required")
+            case "tool":
+                return replace(demand, choice="required", name=choice.name)
+        return replace(demand, choice=choice.type)
+
+    def _tools(self) -> list[Tool]:
+        """Those with a type of their own are skipped: only Anthropic has their schemas."""
+        tools = [
+            validated(_Tool, tool, "tools", index)
+            for index, tool in enumerate(self.tools or ())
+            if validated(_Kind, tool, "tools", index).type in (None, "custom", "function")
+        ]
+        return [function_tool(t.name, t.description, t.input_schema, t.strict) for t in tools]
+
+
+class MessagesRequest(CountRequest):
+    max_tokens: TokenCount
+    stop_sequences: Stops = Field(default_factory=list)
+
+    def order(self, settings: Settings) -> Order:
+        order = self.prompt_order()
+        if self.messages[-1].role == order.conversation.messages[-1].role == "assistant":
+            reason = "an assistant message cannot be continued (prefill); end with a user message"
+            raise refusal("messages", reason)
+        if order.thinking_budget is None and self.thinking and self.thinking.type != "disabled":
+            order = replace(order, thinking_budget=self.thinking.budget_tokens)
+        if (order.policy.invalid_calls or settings.invalid_calls) == "forward":
+            # The SDKs parse arguments as they arrive, and crash on those that are not JSON.
+            order = replace(order, policy=order.policy.model_copy(update={"tool_deltas": "held"}))
+        return replace(order, max_tokens=self.max_tokens, stop=self.stop_sequences)

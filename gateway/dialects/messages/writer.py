@@ -1,0 +1,143 @@
+"""Messages events, and the message that they add up to. One block is open at a time."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from gateway.dialects.protocol import parts_of
+from gateway.dialects.wire import dumps, frame
+from gateway.errors import GatewayError
+from gateway.outcome import Outcome, Usage
+from gateway.release import CallOpened, Part, ScoredContent
+from parsers.events import Content, Reasoning
+
+# Nothing checks it, but clients send back only the thinking that has a signature.
+_SIGNATURE = "burstgate"
+_STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens"}
+# The core names the fields of Chat Completions.
+_PARAMS = {"response_format": "output_config.format", "reasoning_effort": "output_config.effort"}
+_DELTAS = {
+    "thinking": b'"type":"thinking_delta","thinking"',
+    "text": b'"type":"text_delta","text"',
+    "tool_use": b'"type":"input_json_delta","partial_json"',
+}
+_DELTA = (
+    b"event: content_block_delta\n"
+    b'data: {"type":"content_block_delta","index":%d,"delta":{%b:%%b}}\n\n'
+)
+
+
+def error_event(error: GatewayError, kind: str | None = None) -> dict[str, Any]:
+    kind = kind or ("api_error" if error.retryable else "invalid_request_error")
+    param = _PARAMS.get(error.param or "", error.param)
+    return {"type": "error", "error": error.to_wire() | {"type": kind, "param": param}}
+
+
+class MessagesWriter:
+    def __init__(self, model: str) -> None:
+        self._head = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+        }
+        self._index = -1  # of the open block
+        self._kind: str | None = None
+        self._delta = b""  # its delta event, but for the text
+
+    def open(self, usage: Usage) -> bytes:
+        counts = _usage(Usage(usage.prompt_tokens, 0, 0, usage.cached_tokens))
+        blank = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None}
+        return _event("message_start", message={**blank, "usage": counts})
+
+    def write(self, choice: int, part: Part) -> bytes:
+        match part:
+            case Reasoning() if self._kind != "thinking":
+                start = self._start({"type": "thinking", "thinking": "", "signature": ""})
+            case Content() | ScoredContent() if self._kind != "text":
+                start = self._start({"type": "text", "text": ""})
+            case CallOpened():
+                start = self._start(_tool_use(part, {}))
+                return start + self._delta % dumps(part.arguments and _input(part.arguments))
+            case _:
+                return self._delta % dumps(part.text)
+        return start + self._delta % dumps(part.text)
+
+    def heartbeat(self) -> bytes:
+        return _event("ping")
+
+    def close(self, outcomes: Sequence[Outcome], usage: Usage) -> bytes:
+        ending = _event("message_delta", delta=_ending(outcomes[0]), usage=_usage(usage))
+        return self._stop() + ending + _event("message_stop")
+
+    def fail(self, error: GatewayError) -> bytes:
+        # The open block stays open, because Claude Code runs a call once its block stops.
+        return frame(error_event(error), "error")
+
+    def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
+        content = [_block(part) for part in parts_of(outcomes[0])]
+        return {**self._head, "content": content, **_ending(outcomes[0]), "usage": _usage(usage)}
+
+    def _start(self, block: dict[str, Any]) -> bytes:
+        stop = self._stop()
+        self._index += 1
+        self._kind = block["type"]
+        self._delta = _DELTA % (self._index, _DELTAS[block["type"]])
+        return stop + _event("content_block_start", index=self._index, content_block=block)
+
+    def _stop(self) -> bytes:
+        if self._kind is None:
+            return b""
+        stop = _event("content_block_stop", index=self._index)
+        if self._kind != "thinking":
+            return stop
+        signature = {"type": "signature_delta", "signature": _SIGNATURE}
+        return _event("content_block_delta", index=self._index, delta=signature) + stop
+
+
+def _event(kind: str, **fields: object) -> bytes:
+    return frame({"type": kind, **fields}, kind)
+
+
+def _block(part: Part) -> dict[str, Any]:
+    match part:
+        case Reasoning():
+            return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
+        case CallOpened():
+            # As written, so that no number is rounded on the way.
+            return _tool_use(part, orjson.Fragment(_input(part.arguments)))
+    return {"type": "text", "text": part.text}
+
+
+def _tool_use(call: CallOpened, arguments: object) -> dict[str, Any]:
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
+
+
+def _input(arguments: str) -> str:
+    """A block's input has to be an object, and a forwarded call's arguments may be anything."""
+    try:
+        if isinstance(orjson.loads(arguments), dict):
+            return arguments
+    except orjson.JSONDecodeError:
+        pass
+    return orjson.dumps({"INVALID_JSON": arguments}).decode()
+
+
+def _ending(outcome: Outcome) -> dict[str, Any]:
+    code, stop_string = outcome.verdict.code, outcome.transcript.stop_string
+    if code == "stop" and stop_string is not None:
+        return {"stop_reason": "stop_sequence", "stop_sequence": stop_string}
+    return {"stop_reason": _STOP_REASONS[code], "stop_sequence": None}
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    cached = usage.cached_tokens or 0
+    return {
+        "input_tokens": usage.prompt_tokens - cached,  # unlike OpenAI's, without those cached
+        "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+    }

@@ -1,0 +1,181 @@
+"""Responses' kinds of tools, as the plain functions that every format can call.
+
+A tool in a namespace gets a longer name. A custom tool, whose input is free text, becomes a
+function of one string. Hosted tools are skipped, because there is nothing here to run them.
+"""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import orjson
+
+from gateway import limits
+from gateway.dialects.wire import Wire, arguments_text, function_tool, refusal, validated
+from parsers.conversation import Tool
+
+_CUSTOM_PARAMETERS = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The tool's whole input, as text."}},
+    "required": ["input"],
+}
+
+
+class _Kind(Wire):
+    type: str = "function"
+
+
+class _Function(Wire):
+    type: Literal["function"] = "function"
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Format(Wire):
+    type: Literal["text", "grammar"]
+    syntax: str | None = None
+    definition: str | None = None
+
+
+class _Custom(Wire):
+    type: Literal["custom"]
+    name: str
+    description: str | None = None
+    format: _Format | None = None
+
+
+class _Namespace(Wire):
+    type: Literal["namespace"]
+    name: str
+    description: str | None = None
+    tools: list[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A tool as the client knows it."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+
+def flat_name(name: str, namespace: str | None) -> str:
+    """The name that the model sees. `functions` is OpenAI's namespace for tools that have none."""
+    if not namespace or namespace == "functions":
+        return name
+    return f"{namespace.removesuffix('__')}__{name}"
+
+
+class Toolbox:
+    def __init__(self, declared: Iterable[object]) -> None:
+        self.targets: dict[str, Target] = {}
+        self._tools: dict[str, Tool] = {}
+        self.echo = self.add(declared, "tools")
+
+    @property
+    def tools(self) -> list[Tool]:
+        return list(self._tools.values())
+
+    def add(self, declared: Iterable[object], *at: str | int) -> list[dict[str, Any]]:
+        """Add tools, each in place of an earlier one of its name. Returns those not skipped."""
+        return self._add(declared, None, set(), at)
+
+    def _add(
+        self,
+        declared: Iterable[object],
+        namespace: _Namespace | None,
+        seen: set[str],
+        at: tuple[str | int, ...],
+    ) -> list[dict[str, Any]]:
+        kept: list[dict[str, Any]] = []
+        for index, raw in enumerate(declared):
+            tool: _Function | _Custom
+            match validated(_Kind, raw, *at, index).type:
+                case "function":
+                    tool = validated(_Function, raw, *at, index)
+                case "custom":
+                    tool = validated(_Custom, raw, *at, index)
+                case "namespace" if namespace is None:
+                    group = validated(_Namespace, raw, *at, index)
+                    members = self._add(group.tools, group, seen, (*at, index, "tools"))
+                    about = {"description": group.description or "", "tools": members}
+                    kept.append(group.model_dump(include={"type", "name"}) | about)
+                    continue
+                case _:
+                    continue
+            # A namespace's description can be pages long, so only its first tool carries it.
+            preface = namespace.description if namespace and not kept else None
+            self._put(tool, namespace.name if namespace else None, preface, seen)
+            kept.append(tool.model_dump(exclude_none=isinstance(tool, _Custom)))
+        return kept
+
+    def _put(
+        self, tool: _Function | _Custom, namespace: str | None, preface: str | None, seen: set[str]
+    ) -> None:
+        name = flat_name(tool.name, namespace)
+        if name in seen:
+            raise refusal("tools", f"two tools are named {name[:80]!r}")
+        if len(self._tools) >= limits.TOOLS and name not in self._tools:
+            raise refusal("tools", f"there are more than {limits.TOOLS} tools")
+        seen.add(name)
+        notes = [preface, tool.description]
+        if isinstance(tool, _Function):
+            parameters, strict = tool.parameters, tool.strict
+        else:
+            parameters, strict = _CUSTOM_PARAMETERS, False
+            if tool.format and tool.format.definition:
+                notes.append(f"The input follows this grammar:\n{tool.format.definition}")
+        description = "\n\n".join(filter(None, notes)) or None
+        self._tools[name] = function_tool(name, description, parameters, strict)
+        self.targets[name] = Target(tool.name, namespace, isinstance(tool, _Custom))
+
+
+def custom_arguments(text: str) -> str:
+    return arguments_text({"input": text})
+
+
+def custom_input(arguments: str) -> str:
+    """A custom call's input. What has no one reading goes whole, for the tool to object to."""
+    try:
+        value = orjson.loads(arguments)
+    except orjson.JSONDecodeError:
+        return arguments
+    match value:
+        case {"input": str(text)}:
+            return text
+        case dict() if len(value) == 1 and isinstance(text := next(iter(value.values())), str):
+            return text  # a model that knows the tool as a function writes {"patch": ...}
+    return arguments
+
+
+class CustomInputReader:
+    """Reads a custom call's input out of its arguments while they arrive.
+
+    It goes quiet at the end of the string, or at anything but `{"input": "` and sound JSON.
+    """
+
+    _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+    _WHOLE_CHARACTERS = re.compile(
+        r'(?:[^"\\\x00-\x1f]+|\\["\\/bfnrt]'
+        r"|\\u(?i:d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?!d[89a-f])[0-9a-f]{4}))*+"
+    )
+    _PATIENCE = 64  # characters, well over the opening or the longest escape
+
+    def __init__(self) -> None:
+        self._pending = ""
+        self._inside = False
+
+    def feed(self, piece: str) -> str:
+        if len(self._pending) > self._PATIENCE:
+            return ""
+        self._pending += piece
+        if not self._inside and (opening := self._OPENING.match(self._pending)):
+            self._pending, self._inside = self._pending[opening.end() :], True
+        if not self._inside or not (whole := self._WHOLE_CHARACTERS.match(self._pending)):
+            return ""
+        self._pending = self._pending[whole.end() :]
+        return str(orjson.loads(f'"{whole[0]}"'))

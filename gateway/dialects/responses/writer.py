@@ -1,0 +1,187 @@
+"""Responses events, and the response that they add up to.
+
+Codex keeps an item, and runs a call, as soon as it is done. So a call is done only after a good
+verdict, even in eager mode, and a turn that fails leaves its open items open.
+"""
+
+import itertools
+import secrets
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from gateway.dialects.protocol import parts_of
+from gateway.dialects.responses.items import (
+    CallItem,
+    CustomCallItem,
+    Event,
+    Item,
+    MessageItem,
+    ReasoningItem,
+    SummaryItem,
+    TextItem,
+)
+from gateway.dialects.responses.tools import Target
+from gateway.dialects.wire import dumps, frame, logprob_entries
+from gateway.errors import GatewayError
+from gateway.outcome import Outcome, Usage
+from gateway.release import CallOpened, Part, ScoredContent
+from parsers.events import CallArguments, Content, Reasoning
+
+# The core names the fields of Chat Completions.
+_PARAMS = {
+    "messages": "input",
+    "response_format": "text.format",
+    "reasoning_effort": "reasoning.effort",
+    "max_tokens": "max_output_tokens",
+    "logprobs": "top_logprobs",
+}
+
+
+def error_object(error: GatewayError) -> dict[str, Any]:
+    return error.to_wire() | {"param": _PARAMS.get(error.param or "", error.param)}
+
+
+class ResponsesWriter:
+    def __init__(self, echo: dict[str, Any], targets: Mapping[str, Target], summary: bool) -> None:
+        self._response = {
+            "id": f"resp_{secrets.token_hex(12)}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            **echo,
+        }
+        self._targets = targets
+        self._reasoning_kind = SummaryItem if summary else ReasoningItem
+        self._sequence = itertools.count()
+        self._items: list[Item] = []
+        self._calls: dict[int, CallItem] = {}
+        self._text: TextItem | None = None  # the one that is open
+        self._delta = b""  # its delta event, but for the sequence number and the text
+
+    def open(self, usage: Usage) -> bytes:
+        return self._report("created") + self._report("in_progress")
+
+    def write(self, choice: int, part: Part) -> bytes:
+        match part:
+            case Reasoning():
+                return self._write_text(self._reasoning_kind, part.text)
+            case Content():
+                return self._write_text(MessageItem, part.text)
+            case ScoredContent():
+                return self._write_scored(part)
+            case CallOpened():
+                return self._open_call(part)
+            case CallArguments():
+                return self._frames(self._calls[part.index].extend(part.text))
+
+    def heartbeat(self) -> bytes:
+        # It lists the items so far, because Node's stream helper takes it as the new snapshot.
+        return self._report("in_progress")
+
+    def close(self, outcomes: Sequence[Outcome], usage: Usage) -> bytes:
+        verdict = outcomes[0].verdict
+        status = "incomplete" if verdict.code == "length" else "completed"
+        passed = {call.id for call in verdict.calls}
+        events: list[Event] = []
+        for call in self._calls.values():
+            if call.call_id in passed:
+                events += call.finish()
+        if self._text is not None:
+            events += self._text.finish(status)
+        # Still open is an eager call that the token limit cut.
+        self._items = [item for item in self._items if item.status != "in_progress"]
+        self._response |= {"status": status, "usage": _usage(usage)}
+        if status == "incomplete":
+            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        else:
+            self._response["completed_at"] = int(time.time())
+        return self._frames(events) + self._report(status)
+
+    def fail(self, error: GatewayError) -> bytes:
+        # The SDKs raise only for a nested error. Codex reads only `response.failed`, and retries
+        # on any code that it does not know.
+        nested = error_object(error)
+        flat = {key: nested[key] for key in ("code", "message", "param")}
+        code = "server_error" if error.retryable else "invalid_prompt"
+        if error.code == "context_length_exceeded":
+            code = error.code
+        self._response |= {"status": "failed", "error": {"code": code, "message": error.message}}
+        # A client that reads the failed response must find no call in it to run.
+        self._items = [item for item in self._items if not isinstance(item, CallItem)]
+        return self._frame("error", flat | {"error": nested}) + self._report("failed")
+
+    def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
+        for part in parts_of(outcomes[0]):
+            self.write(0, part)
+        self.close(outcomes, usage)
+        return self._snapshot()
+
+    def _write_text(self, kind: type[TextItem], text: str) -> bytes:
+        item, frames = self._text, b""
+        if item is None or type(item) is not kind:
+            item = kind(len(self._items))
+            frames = self._open_text(item)
+        item.pieces.append(text)
+        return frames + self._delta % (next(self._sequence), dumps(text))
+
+    def _write_scored(self, part: ScoredContent) -> bytes:
+        item, frames = self._text, b""
+        if not isinstance(item, MessageItem):
+            item = MessageItem(len(self._items))
+            frames = self._open_text(item)
+        logprobs = logprob_entries(part.scores)
+        item.pieces.append(part.text)
+        item.logprobs += logprobs
+        fields = {**item.place, "delta": part.text, "logprobs": logprobs}
+        return frames + self._frames([(item.delta, fields)])
+
+    def _open_text(self, item: TextItem) -> bytes:
+        frames = self._open(item)
+        self._text = item
+        kind = f"response.{item.delta}"
+        head = frame({"type": kind, **item.place, **item.extras()}, kind).removesuffix(b"}\n\n")
+        self._delta = head + b',"sequence_number":%d,"delta":%b}\n\n'
+        return frames
+
+    def _open_call(self, part: CallOpened) -> bytes:
+        target = self._targets.get(part.name) or Target(part.name)
+        kind = CustomCallItem if target.custom else CallItem
+        item = self._calls[part.index] = kind(len(self._items), part.id, target)
+        frames = self._open(item)
+        if part.arguments:  # a held call, whose verdict is in
+            frames += self._frames([*item.extend(part.arguments), *item.finish()])
+            del self._calls[part.index]
+        return frames
+
+    def _open(self, item: Item) -> bytes:
+        ending = [] if self._text is None else self._text.finish()
+        self._text = None
+        self._items.append(item)
+        return self._frames([*ending, *item.open()])
+
+    def _snapshot(self) -> dict[str, Any]:
+        return self._response | {"output": [item.wire() for item in self._items]}
+
+    def _report(self, kind: str) -> bytes:
+        return self._frames([(kind, {"response": self._snapshot()})])
+
+    def _frames(self, events: Iterable[Event]) -> bytes:
+        return b"".join(self._frame(f"response.{kind}", fields) for kind, fields in events)
+
+    def _frame(self, kind: str, fields: dict[str, Any]) -> bytes:
+        return frame({"type": kind, "sequence_number": next(self._sequence), **fields}, kind)
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    cached = usage.cached_tokens or 0
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
