@@ -175,7 +175,7 @@ def _choose(replicas: Sequence[Replica], hashes: Sequence[int]) -> Replica:
     """
     good = [replica for replica in replicas if replica.up and not replica.avoided]
     if not good:
-        return min(replicas, key=lambda replica: (not replica.up, replica.failed_at))
+        return min(replicas, key=lambda each: (not each.up, each.failed_at, each.load))
     costs = _cold_costs(replica.recent.shared_tokens(hashes) for replica in good)
     ranked = zip(good, costs, strict=True)
     return min(ranked, key=lambda pair: (pair[0].load + pair[1], pair[0].chosen_at))[0]

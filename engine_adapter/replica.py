@@ -61,6 +61,7 @@ class Replica:
             if not self.wedged:
                 log.warning("The engine %s has stalled.", self.name)
             self._heard_at_stall = self.heard
+        self._checked_at = 0.0
         self.check()
 
     def note_success(self) -> None:

@@ -19,6 +19,7 @@ log = logging.getLogger("burstgate")
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _ROUTE_IS_OFF = (403, 404, 405, 501)
+_ALMOST_ALL = 0.9999999  # a top_p that is not 1 in 32 bits, and cuts nothing that matters
 
 
 class Vllm(Adapter):
@@ -26,6 +27,7 @@ class Vllm(Adapter):
         super().__init__(link, vocabulary)
         self._served_name: str | None = None
         self._token_route = True
+        self._is_vllm = False  # rather than another server of its protocol
 
     async def describe(self) -> Description:
         try:
@@ -38,7 +40,7 @@ class Vllm(Adapter):
         if not models:
             return Description()
         card = models["data"][0]
-        self._served_name = card["id"]
+        self._served_name, self._is_vllm = card["id"], card.get("owned_by") == "vllm"
         return Description(
             str(card.get("root") or card["id"]), length_or_none(card.get("max_model_len"))
         )
@@ -49,6 +51,9 @@ class Vllm(Adapter):
 
     async def open(self, leg: Leg) -> Stream:
         prompt, sampling, reader = list(leg.prompt), _sampling(leg), partial(self._read, leg)
+        if self._is_vllm and leg.sampling.top_k and leg.sampling.top_p == 1:
+            # With speculation and no Triton, as on a CPU, top_k alone kills the whole server.
+            sampling["top_p"] = _ALMOST_ALL
         if self._token_route:
             body = {
                 "token_ids": prompt,

@@ -14,14 +14,13 @@ from typing import Literal
 from aiohttp import web
 
 CONTEXT_LENGTH = 32768
-REFUSAL = "The script refuses this request."
 
 
 @dataclass(frozen=True)
 class Script:
     """What the engine does with one request: send `tokens` in bursts, and then `end`.
 
-    stop, length  a proper finish, with the last burst (`max_tokens` cuts any script to `length`)
+    stop, length  a proper finish, with the last burst (a token limit cuts any script to `length`)
     drop          cut the connection
     error         an error event, as from an engine whose worker has died
     abort         the finish of a request that somebody else aborted
@@ -39,6 +38,7 @@ class Script:
     pause: float = 0  # seconds before each burst
     cached: int | None = None  # the prompt tokens to report as cached
     gate: threading.Event | None = None  # if given, the request is queued until it is set
+    reason: str = "The script refuses this request."  # the message of `refuse`
 
 
 def logprob_of(token: int, rank: int = 0) -> float:
@@ -68,6 +68,7 @@ class ScriptedEngine:
         self.model, self.context_length, self.key = model, context_length, key
         self.requests: list[dict] = []  # each one's sampling fields, and its ids as "prompt"
         self.active = 0  # requests that are being played now
+        self.generated = 0  # tokens sent in all
         self.connections = set()  # the clients' addresses, one for each connection that generated
         self.healthy = True  # what /health says
         self.play(Script([0], end="length"))
@@ -130,12 +131,12 @@ class ScriptedEngine:
             choice["logprobs"] = {"content": [_scored(each, asked["logprobs"]) for each in tokens]}
         return event({"request_id": "scripted", "usage": None, "choices": [choice]})
 
-    def usage(self, asked, sent, script) -> bytes:
+    def usage(self, asked, sent) -> bytes:
         if not asked.get("stream_options", {}).get("include_usage"):
             return b""
         usage = {"prompt_tokens": len(asked["prompt"]), "completion_tokens": len(sent)}
-        if script.cached is not None:
-            usage["prompt_tokens_details"] = {"cached_tokens": script.cached}
+        if (cached := asked["script"].cached) is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": cached}
         return event({"usage": usage, "choices": []})
 
     def error(self, code, message) -> bytes:
@@ -147,6 +148,7 @@ class ScriptedEngine:
         self.requests.append(asked)
         self.connections.add(request.transport.get_extra_info("peername"))
         script = self._choose(asked["prompt"])
+        asked = asked | {"script": script}
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         self.active += 1
         try:
@@ -157,7 +159,7 @@ class ScriptedEngine:
                 )
                 await response.write(self.error(400, excess) + self.done)
             elif script.end == "refuse":
-                await response.write(self.error(400, REFUSAL) + self.done)
+                await response.write(self.error(400, script.reason) + self.done)
             else:
                 await self._play(script, asked, max_tokens, request, response)
         except ConnectionError:
@@ -169,7 +171,7 @@ class ScriptedEngine:
     async def _play(self, script, asked, max_tokens, request, response):
         while script.gate and not script.gate.is_set():  # noqa: ASYNC110 (set in another thread)
             await asyncio.sleep(0.01)
-        tokens = script.tokens[:max_tokens]
+        tokens = script.tokens[:max_tokens][: self.context_length - len(asked["prompt"])]
         end = script.end if len(tokens) == len(script.tokens) else "length"
         finishes = end in ("stop", "length")
         bursts, sent = grouped(tokens, script.burst), []
@@ -177,12 +179,14 @@ class ScriptedEngine:
         for burst in bursts:
             await asyncio.sleep(script.pause)
             sent += burst
+            self.generated += len(burst)
             await response.write(self.burst(asked, burst, sent, None))
         match end:
             case "stop" | "length" | "abort":
                 await asyncio.sleep(script.pause)
                 sent += last
-                ending = self.burst(asked, last, sent, end) + self.usage(asked, sent, script)
+                self.generated += len(last)
+                ending = self.burst(asked, last, sent, end) + self.usage(asked, sent)
                 await response.write(ending + self.done)
             case "error":
                 await response.write(self.error(500, "The worker has died.") + self.done)
