@@ -29,7 +29,9 @@ class Costs:
 
 def measure(model: Model, cache: Cache) -> Costs:
     """Time a few passes on an unused cache. This also warms the model up."""
-    wanted = (1, 2, 16, 64) if model.device.type == "cpu" else (1, 2, 32, 128, 512)
+    on_cpu = model.device.type == "cpu"
+    wanted = (1, 2, 16, 64) if on_cpu else (1, 2, 32, 128, 512)
+    clock = time.thread_time if on_cpu else time.perf_counter  # other processes must not count
     sizes = tuple(size for size in wanted if size <= cache.blocks * cache.block_size)
     prompt = [7919 * at % model.vocabulary_size for at in range(sizes[-1])]
     lease = Lease()
@@ -44,10 +46,15 @@ def measure(model: Model, cache: Cache) -> Costs:
             piece = Piece(
                 prompt[:size], 0, max(1, size - MAX_DRAFTS), lease.blocks, lease.seat, size
             )
-            began = time.perf_counter()
+            began = clock()
             model.forward([piece]).argmax(dim=-1).tolist()
-            best[size] = min(best[size], time.perf_counter() - began)
+            best[size] = min(best[size], clock() - began)
     cache.release(lease)
     # Noise only ever adds time, so a larger pass that ran faster corrects a smaller one.
     seconds = list(accumulate(reversed(best.values()), min))[::-1]
-    return Costs(sizes, tuple(seconds))
+    # It may still have flattened the curve, and drafts must never look free.
+    least = seconds[0] / wanted[-1]
+    return Costs(
+        sizes,
+        tuple(max(s, seconds[0] + least * (n - 1)) for n, s in zip(sizes, seconds, strict=True)),
+    )

@@ -66,7 +66,7 @@ def engine(architecture="qwen3", drafter=None, kv_tokens=4096, seats=64, step_to
     return Engine(model, model.allocate(kv_tokens, seats), drafter, step_tokens)
 
 
-@dataclass
+@dataclass(eq=False)
 class Outcome:
     """All that a request's listener heard."""
 
