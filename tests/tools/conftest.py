@@ -4,6 +4,12 @@ import pytest
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+KEY = "open-sesame"
+
+
+@pytest.fixture
+def service(gateway):
+    return gateway("qwen3", "--api-key", KEY)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,1 @@
+"""`make demo`: three turns through the real gateway and the OpenAI SDK, with no model."""
