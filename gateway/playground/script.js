@@ -2,6 +2,7 @@
 
 const $ = (id) => document.getElementById(id);
 const BIDI_CONTROLS = /[\u202a-\u202e\u2066-\u2069]/g;
+const PASSAGE = 2000; // characters, after which the next newline starts another passage
 
 const messages = []; // the conversation; a turn joins it only with a good verdict
 let running = null; // the AbortController of the turn that is streaming
@@ -111,6 +112,14 @@ async function showModel() {
   if (key === $("key").value) $("model").textContent = status;
 }
 
+// Streamed text is kept in passages, so that a frame lays out only the last and not all of it.
+function extend(pre, text) {
+  const last = pre.lastChild ?? pre.appendChild(element("span", {}, ""));
+  const cut = last.firstChild.length > PASSAGE ? text.indexOf("\n") + 1 : 0;
+  last.firstChild.appendData(visible(cut ? text.slice(0, cut) : text));
+  if (cut) pre.append(element("span", {}, text.slice(cut)));
+}
+
 // One assistant turn on the page.
 
 class Turn {
@@ -178,7 +187,7 @@ class Turn {
       const parts = [element("summary", {}, `${phase} `, name), this.#texts.get(key)];
       this.#footer.before(element("details", { className: phase, open: true }, ...parts));
     }
-    this.#texts.get(key).append(visible(text));
+    extend(this.#texts.get(key), text);
   }
 
   #end(verdict, className) {
@@ -201,7 +210,6 @@ class Turn {
       request,
     );
     this.node.ariaBusy = "false";
-    this.node.normalize();
   }
 }
 

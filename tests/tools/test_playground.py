@@ -7,10 +7,10 @@ from tests.support import turns
 from tests.support.checkpoints import vocabulary
 from tests.support.scripted import Script
 from tests.support.service import wait_until
+from tests.tools.conftest import KEY
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
-KEY = "open-sesame"
 MARKUP = "<img src=x onerror=alert(1)><script>alert(1)</script>"
 SILENT = "Nothing to say."
 
@@ -30,11 +30,6 @@ def send(page, text="Hello"):
 
 def verdict(page):
     return page.locator(".assistant").last.locator("footer b")
-
-
-@pytest.fixture
-def service(gateway):
-    return gateway("qwen3", "--api-key", KEY)
 
 
 @pytest.fixture
@@ -152,6 +147,25 @@ def test_a_new_chat_during_a_turn_leaves_nothing_of_it(playground, scripted):
     expect(verdict(playground)).to_have_text("stop")
     assert playground.locator("article").count() == 2
     assert "First question" not in prompt_of(scripted.requests[-1])
+
+
+def test_a_long_stream_is_laid_out_in_passages_and_loses_no_character(playground, scripted):
+    text = "Count the ferries,\n\n  one by one.\n" * 300 + "Done."
+    scripted.play(says("Hmm", text, burst=7))
+    send(playground)
+    expect(verdict(playground)).to_have_text("stop")
+    assert playground.inner_text(".content pre") == text
+    assert playground.locator(".content pre > span").count() > 1
+    expect(verdict(playground)).to_be_in_viewport()
+
+
+def test_a_call_can_be_left_unanswered(playground, scripted):
+    scripted.play(says("Hmm", calls=[turns.WEATHER]), says("So", "Hi"))
+    send(playground)
+    expect(verdict(playground)).to_have_text("tool_calls")
+    send(playground, "Never mind")
+    expect(verdict(playground)).to_have_text("stop")
+    expect(playground.get_by_role("button", name="Send results")).to_have_count(0)
 
 
 def test_model_text_stays_text_and_fits_a_phone(playground, scripted):
