@@ -39,7 +39,7 @@ def timeline(view: View, bursts: Iterable[tuple[int, Burst]]) -> Timeline:
     # Few bursts get wide columns, but never so wide that two of them hide in one.
     times = sorted(burst.ms for leg in view.legs for burst in leg.bursts if not burst.injected)
     gap = min((b - a for a, b in itertools.pairwise(times)), default=span)
-    count = COLUMNS if gap <= span / COLUMNS else max(60, math.ceil(span / gap))
+    count = COLUMNS if gap <= span / COLUMNS else max(40, math.ceil(span / gap))
 
     def place(ms: float) -> float:
         return ms / span * (100 - 100 / count)
@@ -88,6 +88,9 @@ def _column(number: int, count: int, members: list[tuple[int, Burst]]) -> Column
     row, first = members[0]
     tokens, bursts = counted(phases.total(), "token"), counted(len(members), "burst")
     title = f"{describe_time(first.ms)}: {tokens} in {bursts}"
+    markers = [token.text for _, burst in members for token in burst.tokens if token.marker]
+    if markers:
+        title += f", with {' '.join(markers[:4])}{' …' * (len(markers) > 4)}"
     size = phases.total() / len(members)
     return Column(number * 100 / count, 100 / count, size, phases, row, title)
 

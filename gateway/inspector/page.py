@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import jinja2
 
 from gateway.inspector.charts import histogram, timeline
-from gateway.inspector.view import Burst, Leg, Phase, View, describe_sizes, describe_time
+from gateway.inspector.view import SPOKEN, Burst, Leg, Phase, View, describe_sizes, describe_time
 
 ROW_TOKENS = 120
+SCREEN_TOKENS = 600  # a longer turn gets links to its start and its end
 
 
 @dataclass(slots=True)
@@ -41,6 +42,8 @@ def page_of(view: View) -> str:
         view=view,
         legs=legs,
         phases=[phase for phase in Phase if phase in seen],
+        crossings=any(burst.crosses for _, burst in bursts),
+        long=sum(row.tokens for _, rows in legs for row in rows) > SCREEN_TOKENS,
         timeline=timeline(view, bursts),
         histogram=histogram(view.sizes),
         row_of=row_of,
@@ -52,10 +55,7 @@ def _rows(leg: Leg, numbers: Iterator[int]) -> list[_Row]:
     rows: list[_Row] = []
     for burst in leg.bursts:
         phases = (token.phase for token in reversed(burst.tokens))
-        label: str = next(
-            (phase for phase in phases if phase in (Phase.REASONING, Phase.CONTENT, Phase.CALL)),
-            burst.tokens[0].phase,
-        )
+        label: str = next((phase for phase in phases if phase in SPOKEN), burst.tokens[0].phase)
         if burst.injected:
             label = "injected"
         if not rows or label != rows[-1].label or rows[-1].tokens >= ROW_TOKENS:

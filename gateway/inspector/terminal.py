@@ -1,5 +1,6 @@
 """A view in the terminal. Phases are named in the margin, so it also reads without colour."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -74,7 +75,7 @@ def print_legs(view: View, console: Console) -> None:
 
 
 def _lines(leg: Leg, width: int) -> Iterator[_Line]:
-    """Lines break between tokens: at the width, and wherever the phase changes."""
+    """Lines break wherever the phase changes, and at the width: between bursts if they can."""
     line = None
     for burst in leg.bursts:
         for place, token in enumerate(burst.tokens):
@@ -83,7 +84,9 @@ def _lines(leg: Leg, width: int) -> Iterator[_Line]:
                 label, colour = "injected", _INJECTED
             starts = place == 0 and not burst.injected
             cells = cell_len(token.text) + starts
-            if line is None or line.label != label or line.cells + cells > width:
+            whole = _cells_in_phase(burst.tokens) + 1 if starts else cells
+            needed = whole if whole <= width else cells
+            if line is None or line.label != label or line.cells + needed > width:
                 if line is not None:
                     yield line
                 line = _Line(burst.ms, label, colour)
@@ -93,6 +96,12 @@ def _lines(leg: Leg, width: int) -> Iterator[_Line]:
             line.cells += cells
     if line is not None:
         yield line
+
+
+def _cells_in_phase(tokens: list[Token]) -> int:
+    """The width of these tokens, as far as they share the first one's phase."""
+    _, run = next(itertools.groupby(tokens, lambda token: token.phase))
+    return sum(cell_len(token.text) for token in run)
 
 
 def _style(token: Token, colour: Style) -> Style:

@@ -26,6 +26,9 @@ class Phase(StrEnum):
     REWOUND = "rewound"  # a later leg took it back
 
 
+SPOKEN = (Phase.REASONING, Phase.CONTENT, Phase.CALL)
+
+
 @dataclass(slots=True)
 class Token:
     id: int
@@ -41,6 +44,11 @@ class Burst:
     ms: float
     tokens: list[Token]
     injected: bool = False  # the gateway wrote these tokens, and no engine sent them
+
+    @property
+    def crosses(self) -> bool:
+        """Whether it holds more than one of reasoning, content and call."""
+        return len({token.phase for token in self.tokens}.intersection(SPOKEN)) > 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +90,8 @@ class View:
 
 
 def view_of(tape: Tape, name: str) -> View:
-    playback, header = play(tape), tape.header
+    # Token by token, each event has its tightest span. The turn is the same in any bursts.
+    playback, header = play(tape, burst=1), tape.header
     transcript, verdict = playback.transcript, playback.verdict
     legs = list(_legs(tape, _phases(playback, len(tape.tokens()))))
     tokens = (token for leg in legs for burst in leg.bursts for token in burst.tokens)
@@ -97,6 +106,8 @@ def view_of(tape: Tape, name: str) -> View:
         excerpt = "".join(token.text for token in span[:16]) + "…" * (len(span) > 16)
         repairs.append(Repair(visible(repair.kind), start, excerpt))
     remarks = [verdict.cause] if verdict.cause else []
+    if transcript.stop_string is not None:
+        remarks.append(f'The stop string "{transcript.stop_string}" ended the turn.')
     if tape.verdict not in (None, verdict.code):
         remarks.append(f"When the tape was made, the verdict was {tape.verdict}.")
     facts = {

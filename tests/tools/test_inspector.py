@@ -82,6 +82,23 @@ def test_each_token_has_the_phase_that_the_parser_gave_it():
     }
 
 
+@pytest.mark.parametrize("format", ["qwen3", "harmony", "deepseek_v4"])
+def test_phases_do_not_depend_on_bursts_and_one_that_crosses_them_is_marked(format):
+    tokens = turns.turn(format, "Think on.", "Say so.", [turns.WEATHER])
+    single, whole = (
+        view_of(construct(format, [TapeLeg(bursts=timed(turns.bursts(tokens, size)))]), "")
+        for size in (1, len(tokens))
+    )
+    assert text_by_phase(single) == text_by_phase(whole)
+    assert '<p class="crosses">' in page_of(whole) and 'class="crosses"' not in page_of(single)
+
+
+def test_a_stop_string_is_named_and_what_follows_it_is_dropped():
+    view = view_of(construct("qwen3", encode("One two END three"), stop=["END"]), "")
+    assert text_by_phase(view) == {"content": "One two END", "dropped": " three"}
+    assert 'The stop string "END" ended the turn.' in printed(view)
+
+
 def test_a_later_leg_shows_what_it_rewound_and_injected(recovered):
     assert text_by_phase(recovered)["rewound"] == "<|im_end|>"
     assert recovered.sizes.total() == 3, "the injected tokens are no burst"
@@ -196,3 +213,5 @@ def test_a_long_turn_has_all_its_tokens_but_lays_out_only_those_on_screen(page):
     laid_out = """[...document.querySelectorAll('.bursts')]
         .filter((row) => row.checkVisibility({contentVisibilityAuto: true})).length"""
     assert 0 < page.wait_for_function(laid_out).json_value() < 40
+    page.get_by_role("link", name="↓ end").click()
+    page.wait_for_function("document.getElementById('end').getBoundingClientRect().y < innerHeight")
