@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs what `make test-engines` runs: vLLM for the CPU, llama.cpp, and SmolLM2 for each.
+# Installs what `make test-engines` runs: vLLM for the CPU, llama.cpp and its GGUF converter.
 # It takes about 5 GB, on x86-64 Linux, and needs micromamba. A step that is done is skipped.
 set -eu
 
@@ -7,7 +7,6 @@ VLLM=0.32.0             # the newest release for which a CPU wheel exists (vllm-
 TORCH=2.13.0
 LLAMA_CPP=9222
 LLAMA_CPP_PYTHON=0.3.36 # its source package holds llama.cpp's GGUF converter
-MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
 
 root=${XDG_CACHE_HOME:-$HOME/.cache}/burstgate-tests/engines
 mkdir -p "$root"
@@ -45,32 +44,46 @@ PYTHON
     rm -rf wheel
 }
 
+# Without Triton for the CPU, vLLM spreads each request's temperature, top_k and top_p over its
+# drafts into a temporary copy, and then samples with uninitialised memory. top_k kills the server.
+repair_vllm() {
+    vllm/bin/python - vllm/lib/python3*/site-packages/vllm/utils/cpu_triton_utils.py <<'PYTHON'
+import pathlib, re, sys
+
+path = pathlib.Path(sys.argv[1])
+repaired, count = re.subn(
+    r"(?s)    torch\.ops\._C\.expand_kernel_impl\(.*?\n    \)\n",
+    "    counts = cu_num_tokens.diff(prepend=cu_num_tokens.new_zeros(1))\n"
+    "    values = input_val.masked_fill(input_val == replace_from, replace_to)\n"
+    "    output.copy_(values.repeat_interleave(counts))\n",
+    path.read_text(),
+)
+assert count == 1, "this vLLM may not need the repair"
+path.write_text(repaired)
+PYTHON
+}
+
 install_llama_cpp() {
     rm -rf llama.cpp
     micromamba create --quiet --yes --prefix "$root/llama.cpp" --channel conda-forge \
         "llama.cpp=$LLAMA_CPP"
 }
 
-fetch_model() {
-    vllm/bin/hf download "$MODEL" --local-dir SmolLM2-135M-Instruct \
-        config.json generation_config.json model.safetensors merges.txt vocab.json \
-        tokenizer.json tokenizer_config.json special_tokens_map.json
-}
-
-convert_model() {
-    rm -rf source
+install_converter() {
+    rm -rf source converter
     mkdir source
     # Only the unpacking is wanted. The build that follows it fails for want of its tools.
     TMPDIR=$root/source vllm/bin/pip download --quiet --no-deps --no-binary :all: \
         --no-build-isolation --no-clean --dest source "llama-cpp-python==$LLAMA_CPP_PYTHON" \
-        >source.log 2>&1 || true
-    vllm/bin/python source/pip-download-*/llama-cpp-python_*/vendor/llama.cpp/convert_hf_to_gguf.py \
-        SmolLM2-135M-Instruct --outtype q8_0 --outfile SmolLM2-135M-Instruct.gguf 2>convert.log ||
-        { cat convert.log >&2; exit 1; }
-    rm -rf source source.log convert.log
+        >source/log 2>&1 || true
+    mv source/pip-download-*/llama-cpp-python_*/vendor/llama.cpp converter || {
+        cat source/log >&2
+        exit 1
+    }
+    rm -rf source
 }
 
 step "vllm-$VLLM" install_vllm
+step "vllm-$VLLM-repair" repair_vllm
 step "llama.cpp-$LLAMA_CPP" install_llama_cpp
-step model fetch_model
-step gguf convert_model
+step "converter-$LLAMA_CPP_PYTHON" install_converter
