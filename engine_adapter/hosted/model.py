@@ -31,12 +31,11 @@ class Model:
         """Take over a causal language model. Ids from `vocabulary_size` on are never produced."""
         config = network.config
         network.eval().requires_grad_(False).set_attn_implementation(_ATTENTION)
-        streamline(network)
         self.device: torch.device = network.device
         self.context_length = _context_length(config)
         # Checkpoints pad their embeddings with rows that are no token.
         self.vocabulary_size: int = min(config.vocab_size, vocabulary_size or config.vocab_size)
-        self._decoder, self._head = network.model, network.lm_head
+        self._decoder = network.model
 
         self._attending: dict[int, int] = {}
         self._recurrent: list[Any] = []
@@ -57,6 +56,8 @@ class Model:
         self.flash = self.device.type == "cuda" and attention.flash_works(
             self._key, heads, getattr(config, "sliding_window", None), hasattr(sample, "sinks")
         )
+        streamline(network)
+        self._head = network.lm_head
         self._memory = torch.empty(0)
         self._seats: Seats | None = None
 

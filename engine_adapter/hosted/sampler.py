@@ -22,6 +22,7 @@ from engine_adapter.hosted.sequence import Adjustments, Sequence
 from engine_adapter.protocol import Logprob, Sampling
 
 _GREEDY_BELOW = 1e-5
+_ROWS_AT_ONCE = 64  # sorting and summing a row takes ten times its own memory
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -71,9 +72,10 @@ def draw_on_device(logits: Tensor, works: list[Work]) -> Tensor:
     _mask(logits, works)
 
     best, tokens = logits.max(dim=-1)
-    if random_rows:
-        index = upload(random_rows, logits.device)
-        drawn = _draw(logits[index] - best[index, None], settings)
+    for first in range(0, len(random_rows), _ROWS_AT_ONCE):
+        part = slice(first, first + _ROWS_AT_ONCE)
+        index = upload(random_rows[part], logits.device)
+        drawn = _draw(logits[index] - best[index, None], settings[part])
         tokens[index] = torch.where(drawn < 0, tokens[index], drawn)
 
     columns = [torch.where(best.isfinite(), tokens, -1)[:, None]]

@@ -38,6 +38,7 @@ def start(options: EngineOptions) -> Iterator[Hosted]:
     device = loading.choose_device(options.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for every new shape
     dtype = loading.choose_dtype(options.dtype, device)
     checkpoints = [loading.open_checkpoint(name) for name in (options.model, draft_name) if name]
     target, size = checkpoints[0], checkpoints[0].vocabulary_size

@@ -65,6 +65,29 @@ SHAPES = {
         "v_head_dim": 8,
     },
 }
+QWEN3_8B = {
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    "tie_word_embeddings": False,
+}
+# What stands in for it where the GPU's tests and benchmark are rehearsed on a CPU.
+UNDERSTUDY = QWEN3_8B | {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "initializer_range": 0.15,
+}
 
 
 def configuration(architecture, size=SIZE, **changes):
@@ -89,3 +112,12 @@ def network(architecture="qwen3", size=SIZE, seed=0, **changes):
 
 def model(architecture="qwen3", **arguments):
     return Model(network(architecture, **arguments))
+
+
+def large_network(device):
+    """Qwen3-8B's shape with random weights in bfloat16, which is 16 GB. On a CPU, a small one."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("qwen3", **(UNDERSTUDY if device == "cpu" else QWEN3_8B))
+    with torch.device(device):
+        built = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return built.eval().requires_grad_(False)

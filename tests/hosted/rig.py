@@ -55,10 +55,10 @@ def schema(value):
     return {"type": "json_schema", "json_schema": value}
 
 
-def grammar(*elements):
-    compiler = xgrammar.GrammarCompiler(compiler_process.describe(tokenizer(), networks.SIZE))
+def grammar(*elements, size=networks.SIZE):
+    compiler = xgrammar.GrammarCompiler(compiler_process.describe(tokenizer(), size))
     named = frozenset(element["token"] for element in elements if element["type"] == "token")
-    return Grammar(compiler.compile_structural_tag(tag(*elements)), named, networks.SIZE)
+    return Grammar(compiler.compile_structural_tag(tag(*elements)), named, size)
 
 
 def engine(architecture="qwen3", drafter=None, kv_tokens=4096, seats=64, step_tokens=256):

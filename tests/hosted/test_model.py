@@ -1,11 +1,12 @@
 """The paged model gives transformers' own logits, however its input is cut up."""
 
 import random
+import weakref
 
 import pytest
 import torch
 
-from engine_adapter.hosted import attention
+from engine_adapter.hosted import attention, layers
 from engine_adapter.hosted.batch import Piece
 from engine_adapter.hosted.cache import Lease
 from engine_adapter.hosted.loading import ARCHITECTURES
@@ -52,9 +53,19 @@ def test_every_architecture_that_the_engine_accepts_has_that_test():
     assert {*networks.SHAPES, *wrappers} == ARCHITECTURES
 
 
-def test_logits_match_with_matrices_large_enough_for_onednn():
-    shape = {"hidden_size": 320, "intermediate_size": 320, "initializer_range": 0.05}
-    check_parity(networks.model("qwen2", **shape), networks.network("qwen2", **shape), steps=6)
+@pytest.mark.parametrize("architecture", networks.SHAPES)
+def test_logits_match_with_matrices_packed_as_large_ones_are(architecture, monkeypatch):
+    monkeypatch.setattr(layers, "_SMALL", 0)
+    model = networks.model(architecture)
+    check_parity(model, networks.network(architecture), lengths=(20, 7), steps=4)
+    assert model.forward([Piece([1, 2], 0, 2, [1], 0, wanted=0)]).shape == (0, networks.SIZE)
+
+
+def test_the_layers_that_are_replaced_give_their_memory_back():
+    network = networks.network("qwen3")
+    weight = weakref.ref(network.model.layers[0].mlp.up_proj.weight)
+    networks.Model(network)
+    assert weight() is None
 
 
 def test_logits_match_when_a_piece_is_split_to_bound_its_mask(monkeypatch):
@@ -77,6 +88,10 @@ def test_what_a_block_held_before_cannot_reach_its_next_user():
 
 def documented_flash(query, keys, values, bounds, _, longest, longest_keys, **options):
     """What torch says that `varlen_attn` computes, written plainly. The kernel needs CUDA."""
+    assert keys.shape[1] % 256 == 0 and query.shape[-1] % 8 == 0
+    assert all(each.stride(-1) == 1 for each in (query, keys, values))
+    tables = bounds, options["seqused_k"], options["block_table"]
+    assert all(each.dtype == torch.int32 and each.is_contiguous() for each in tables)
     outputs, totals = [], []
     for index, length in enumerate(options["seqused_k"].tolist()):
         queries = query[bounds[index] : bounds[index + 1]]
@@ -91,8 +106,8 @@ def documented_flash(query, keys, values, bounds, _, longest, longest_keys, **op
         left, right = options["window_size"]
         hidden = (behind < -right) | (behind > (left if left >= 0 else length))
         scores = torch.einsum("qhd,khd->hqk", queries, own_keys) * options["scale"]
-        scores = scores.masked_fill(hidden, -torch.inf)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), own_values))
+        scores = scores.float().masked_fill(hidden, -torch.inf)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1).to(query), own_values))
         totals.append(scores.logsumexp(-1))
     return torch.cat(outputs), torch.cat(totals, dim=1)
 
