@@ -27,7 +27,6 @@ VLLM_ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     # These two shorten its start: one process fewer, and imports from bytecode.
@@ -40,8 +39,10 @@ _NGRAM = {
     "prompt_lookup_min": 1,
     "prompt_lookup_max": 4,
 }
+VLLM_ON_A_CPU = ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", str(128 << 20)]
 VLLM_FLAGS = [
-    *("--dtype", "float32", "--enforce-eager", "--enable-prompt-tokens-details"),
+    *VLLM_ON_A_CPU,
+    "--enable-prompt-tokens-details",
     *("--speculative-config", json.dumps(_NGRAM)),
     *("--structured-outputs-config", json.dumps({"backend": "xgrammar"})),
 ]
