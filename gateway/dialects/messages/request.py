@@ -17,6 +17,7 @@ from gateway.dialects.wire import (
     refusal,
     validated,
 )
+from gateway.errors import RequestError
 from gateway.order import Order
 from gateway.settings import Settings
 from parsers.conversation import Demand, Tool
@@ -72,8 +73,8 @@ class CountRequest(SharedFields):
 
     def prompt_order(self) -> Order:
         if self.thread and self.thread.previous_message_id:
-            reason = "this server stores nothing, so send the whole history in messages"
-            raise refusal("thread", reason)
+            message = "thread: this server stores nothing, so send the whole history in messages."
+            raise RequestError(message, "thread", "not_found")
         messages = [*read_system(self.system or ()), *read_messages(self.messages)]
         if not messages:
             raise refusal("messages", "there is no message to answer")

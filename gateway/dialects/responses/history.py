@@ -77,7 +77,9 @@ def read_items(items: Sequence[object], toolbox: Toolbox) -> list[Message]:
                 if message.role != "assistant":
                     history.add(Message(message.role, message.content))
                 else:
-                    if previous == "message":  # one turn never has two messages in a row
+                    # A turn has no two messages in a row, unless the first is its reasoning,
+                    # which pydantic-ai can send back as text.
+                    if previous == "message" and not _is_think_block(history.content):
                         history.end_turn()
                     history.content.append(message.content)
             case "reasoning":
@@ -98,6 +100,11 @@ def read_items(items: Sequence[object], toolbox: Toolbox) -> list[Message]:
                 raise refusal(f"input[{index}].type", f"{kind[:40]!r} items are not supported")
         previous = kind
     return history.messages()
+
+
+def _is_think_block(content: Sequence[str]) -> bool:
+    text = "".join(content).strip()
+    return text.startswith("<think>") and text.endswith("</think>")
 
 
 def _of_hosted_tool(kind: str) -> bool:

@@ -13,6 +13,7 @@ from gateway.dialects.wire import (
     SharedFields,
     TokenCount,
     Wire,
+    arguments_text,
     narrowed,
     refusal,
     validated,
@@ -114,9 +115,14 @@ class ResponsesRequest(SharedFields):
     def echo(self) -> dict[str, Any]:
         """The settings that a response repeats."""
         text_format = self._format().model_dump(by_alias=True, exclude_none=True)
+        if text_format["type"] == "json_schema":
+            text_format.setdefault("name", "answer")  # the SDKs' models require one
+        choice = self.tool_choice or "auto"
+        if isinstance(choice, dict) and choice["type"] == "allowed_tools":
+            choice = {"mode": "auto", **choice}
         return {
             "instructions": self.instructions,
-            "tool_choice": self.tool_choice or "auto",
+            "tool_choice": choice,
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "text": {"format": text_format},
             "reasoning": {
@@ -126,7 +132,7 @@ class ResponsesRequest(SharedFields):
             "max_output_tokens": self.max_output_tokens,
             "temperature": self.temperature,
             "top_p": self.top_p,
-            "metadata": self.metadata or {},
+            "metadata": {key: arguments_text(each) for key, each in (self.metadata or {}).items()},
             "previous_response_id": None,
             "store": False,
             "truncation": "disabled",

@@ -7,9 +7,10 @@ function of one string. Hosted tools are skipped, because there is nothing here 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import orjson
+from pydantic import model_validator
 
 from gateway import limits
 from gateway.dialects.wire import Wire, arguments_text, function_tool, refusal, validated
@@ -36,8 +37,14 @@ class _Function(Wire):
 
 class _Format(Wire):
     type: Literal["text", "grammar"]
-    syntax: str | None = None
+    syntax: Literal["lark", "regex"] | None = None
     definition: str | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.type == "grammar" and None in (self.syntax, self.definition):
+            raise ValueError("a grammar needs a syntax and a definition")
+        return self
 
 
 class _Custom(Wire):
