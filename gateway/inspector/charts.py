@@ -44,6 +44,10 @@ def timeline(view: View, bursts: Iterable[tuple[int, Burst]]) -> Timeline:
     def place(ms: float) -> float:
         return ms / span * (100 - 100 / count)
 
+    def left(ms: float) -> float:
+        """Crowded columns stand on a grid, and others at their burst's own time."""
+        return place(ms) if count < COLUMNS else round(ms / span * (count - 1)) * 100 / count
+
     slices: dict[int, list[tuple[int, Burst]]] = defaultdict(list)
     repairs: dict[int, tuple[float, int]] = {}
     for row, burst in bursts:
@@ -51,8 +55,8 @@ def timeline(view: View, bursts: Iterable[tuple[int, Burst]]) -> Timeline:
         if not burst.injected:
             slices[number].append((row, burst))
         if any(token.repaired for token in burst.tokens):
-            repairs.setdefault(number, ((number + 0.5) * 100 / count, row))
-    columns = [_column(number, count, members) for number, members in slices.items()]
+            repairs.setdefault(number, (left(burst.ms) + 50 / count, row))
+    columns = [_column(left(members[0][1].ms), 100 / count, members) for members in slices.values()]
     step = _round_step(span / 5)
     return Timeline(
         columns,
@@ -83,7 +87,7 @@ def histogram(sizes: Counter[int]) -> list[tuple[str, int]]:
     ]
 
 
-def _column(number: int, count: int, members: list[tuple[int, Burst]]) -> Column:
+def _column(left: float, width: float, members: list[tuple[int, Burst]]) -> Column:
     phases = Counter(token.phase for _, burst in members for token in burst.tokens)
     row, first = members[0]
     tokens, bursts = counted(phases.total(), "token"), counted(len(members), "burst")
@@ -92,7 +96,7 @@ def _column(number: int, count: int, members: list[tuple[int, Burst]]) -> Column
     if markers:
         title += f", with {' '.join(markers[:4])}{' …' * (len(markers) > 4)}"
     size = phases.total() / len(members)
-    return Column(number * 100 / count, 100 / count, size, phases, row, title)
+    return Column(left, width, size, phases, row, title)
 
 
 def _round_step(least: float) -> float:
