@@ -40,7 +40,7 @@ def describe(tokenizer: Tokenizer, size: int) -> xgrammar.TokenizerInfo:
     return xgrammar.TokenizerInfo([*pieces, b"\xff"], stop_token_ids=[size])
 
 
-def _named_tokens(tag: object) -> list[int]:
+def named_tokens(tag: object) -> list[int]:
     named, unread = [], [tag]
     while unread:
         match node := unread.pop():
@@ -62,7 +62,7 @@ def _compile(compiler: xgrammar.GrammarCompiler, job: socket.socket, seconds: fl
     job.sendall(STARTED)
     tag = job.makefile("rb").read()
     try:
-        named = _named_tokens(orjson.loads(tag))
+        named = named_tokens(orjson.loads(tag))
         compiled = compiler.compile_structural_tag(tag.decode()).serialize_json().encode()
         reply = COMPILED + orjson.dumps(named) + b"\n" + compiled
     except Exception as error:

@@ -24,7 +24,7 @@ class Drafter(Protocol):
     """A source of guesses. The engine trusts nothing that it says."""
 
     def propose(self, limits: dict[Sequence, int], load: int) -> dict[Sequence, list[int]]:
-        """Up to so many drafts for each sequence, in a step that already has `load` tokens."""
+        """Up to so many drafts for each sequence, in a step with `load` other useful tokens."""
 
     def observe(self, sequence: Sequence, tokens: list[int]) -> None:
         """Learn which tokens came of the last proposal."""
@@ -121,8 +121,11 @@ class Engine:
         }
         if not (self.drafter and limits):
             return
+        # Prompt tokens compete with drafts only while some prompt has more steps to wait.
+        reading = self.scheduler.waiting or not all(work.samples for work in works)
+        load = sum(work.count for work in works) if reading else len(works)
         try:
-            proposals = self.drafter.propose(limits, sum(work.count for work in works))
+            proposals = self.drafter.propose(limits, load)
         except Exception:
             log.exception("drafting failed, so this step has no drafts")
             return
@@ -221,7 +224,7 @@ class Engine:
         self._forget(sequence)
 
     def _forget(self, sequence: Sequence) -> None:
-        sequence.adjustments = None
+        sequence.bias = sequence.occurrences = None
         if self.drafter:
             self.drafter.forget(sequence)
 

@@ -7,6 +7,7 @@ were accepted, and those are folded in then.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -182,6 +183,8 @@ def _delta_rule(columns: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
     rule: Any = qwen3_5.torch_chunk_gated_delta_rule
     if length == 1:
         rule = qwen3_5.torch_recurrent_gated_delta_rule
+    elif query.is_cpu:  # where padding a few drafts to a whole chunk would be most of the work
+        rule = partial(rule, chunk_size=min(length, _CHUNK))
     output, state = rule(
         query,
         key,

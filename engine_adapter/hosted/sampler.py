@@ -18,7 +18,7 @@ from torch import Tensor
 
 from engine_adapter.hosted.batch import upload
 from engine_adapter.hosted.scheduler import Work
-from engine_adapter.hosted.sequence import Adjustments, Sequence
+from engine_adapter.hosted.sequence import Occurrences, Sequence
 from engine_adapter.protocol import Logprob, Sampling
 
 _GREEDY_BELOW = 1e-5
@@ -62,8 +62,15 @@ def draw_on_device(logits: Tensor, works: list[Work]) -> Tensor:
     row, settings = 0, []
     for work in works:
         sequence, count = work.sequence, len(work.drafts) + 1
-        if _adjusts(sampling := sequence.sampling):
-            _adjust(logits[row : row + count], sequence, work.drafts)
+        sampling = sequence.sampling
+        if sampling.logit_bias:
+            _bias(logits[row : row + count], sequence)
+        if (
+            sampling.presence_penalty
+            or sampling.frequency_penalty
+            or sampling.repetition_penalty != 1
+        ):
+            _penalise(logits[row : row + count], sequence, work.drafts)
         if sampling.temperature >= _GREEDY_BELOW:
             random_rows += range(row, row + count)
             positions = range(len(sequence.tokens), len(sequence.tokens) + count)
@@ -97,27 +104,22 @@ def _uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest) >> 11) / (1 << 53)
 
 
-def _adjusts(sampling: Sampling) -> bool:
-    return bool(
-        sampling.presence_penalty
-        or sampling.frequency_penalty
-        or sampling.repetition_penalty != 1
-        or sampling.logit_bias
-    )
+def _bias(logits: Tensor, sequence: Sequence) -> None:
+    if sequence.bias is None:
+        bias = np.zeros(logits.shape[-1], np.float32)
+        bias[list(sequence.sampling.logit_bias)] = list(sequence.sampling.logit_bias.values())
+        sequence.bias = upload(bias, logits.device, np.float32)
+    logits += sequence.bias
 
 
-def _adjust(logits: Tensor, sequence: Sequence, drafts: list[int]) -> None:
-    """Apply bias and penalties in place. Each row counts the drafts before it as output."""
+def _penalise(logits: Tensor, sequence: Sequence, drafts: list[int]) -> None:
+    """Each row counts the drafts before it as output."""
     sampling, device, size = sequence.sampling, logits.device, logits.shape[-1]
-    if (state := sequence.adjustments) is None:
-        bias, in_prompt = np.zeros(size, np.float32), np.zeros(size, np.bool_)
-        bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+    if (state := sequence.occurrences) is None:
+        in_prompt = np.zeros(size, np.bool_)
         in_prompt[sequence.tokens[: sequence.prompt_length]] = True
-        state = sequence.adjustments = Adjustments(
-            upload(bias, device, np.float32),
-            upload(in_prompt, device, np.bool_),
-            logits.new_zeros(size),
-            sequence.prompt_length,
+        state = sequence.occurrences = Occurrences(
+            upload(in_prompt, device, np.bool_), logits.new_zeros(size), sequence.prompt_length
         )
     fresh = upload(sequence.tokens[state.counted :], device)
     state.counts.index_add_(0, fresh, logits.new_ones(len(fresh)))
@@ -128,7 +130,6 @@ def _adjust(logits: Tensor, sequence: Sequence, drafts: list[int]) -> None:
         drafted = logits.new_zeros(len(drafts), size)
         drafted.scatter_(1, upload(drafts, device)[:, None], 1.0)
         counts = torch.cat((counts, drafted)).cumsum(dim=0)
-    logits += state.bias
     if (penalty := sampling.repetition_penalty) != 1:
         penalised = torch.where(logits > 0, logits / penalty, logits * penalty)
         logits.copy_(torch.where(state.in_prompt | (counts > 0), penalised, logits))

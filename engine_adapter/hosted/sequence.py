@@ -28,7 +28,8 @@ class Sequence:
     seed: int = field(init=False)
     lease: Lease = field(default_factory=Lease)
     cached_tokens: int | None = None  # set when it is first admitted
-    adjustments: "Adjustments | None" = None
+    bias: Tensor | None = None  # this and the next are the sampler's, on the device
+    occurrences: "Occurrences | None" = None
     suspect: bool = False  # it was in a batch that failed, and must run alone until it gets on
 
     def __post_init__(self) -> None:
@@ -42,10 +43,9 @@ class Sequence:
 
 
 @dataclass(slots=True)
-class Adjustments:
-    """What penalties and logit bias need to know of the committed tokens, on the device."""
+class Occurrences:
+    """What penalties need to know of the committed tokens."""
 
-    bias: Tensor
     in_prompt: Tensor
     counts: Tensor  # of each token in the output
     counted: int  # the length of the sequence that `counts` covers

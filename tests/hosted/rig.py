@@ -55,10 +55,15 @@ def schema(value):
     return {"type": "json_schema", "json_schema": value}
 
 
+def compiled(structural_tag, tokenizer, size):
+    """What the compiler's process would give, without starting one."""
+    compiler = xgrammar.GrammarCompiler(compiler_process.describe(tokenizer, size), max_threads=1)
+    named = frozenset(compiler_process.named_tokens(json.loads(structural_tag)))
+    return Grammar(compiler.compile_structural_tag(structural_tag), named, size)
+
+
 def grammar(*elements, size=networks.SIZE):
-    compiler = xgrammar.GrammarCompiler(compiler_process.describe(tokenizer(), size))
-    named = frozenset(element["token"] for element in elements if element["type"] == "token")
-    return Grammar(compiler.compile_structural_tag(tag(*elements)), named, size)
+    return compiled(tag(*elements), tokenizer(), size)
 
 
 def engine(architecture="qwen3", drafter=None, kv_tokens=4096, seats=64, step_tokens=256):

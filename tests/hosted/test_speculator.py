@@ -103,3 +103,13 @@ def test_a_draft_model_with_a_full_cache_only_drafts_less():
     rig.drain(engine)
     assert [outcome.tokens for outcome in outcomes] == expected
     assert cramped.cache.available == cramped.cache.blocks
+
+
+def test_drafts_give_way_to_a_prompt_only_while_it_has_more_to_read():
+    forced = rig.grammar(rig.text("call:"))
+    engine = rig.engine(drafter=speculator(), step_tokens=128)
+    assert len(rig.generate(engine, [1] * 100, 20, forced).bursts) == 1
+    beside = rig.submit(engine, [2], 20, forced)
+    rig.submit(engine, [3] * 300)
+    engine.step()
+    assert rig.decode(beside.tokens) == "c"
