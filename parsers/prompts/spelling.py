@@ -39,8 +39,13 @@ class Spelling(ABC):
 
 class _Qwen(Spelling):
     template = (
-        "{% for message in messages %}"
-        "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+        "{% set last = namespace(question=0) %}{% for message in messages %}"
+        "{% if message.role == 'user' and not message.content.startswith('<tool_response>') %}"
+        "{% set last.question = loop.index %}{% endif %}{% endfor %}"
+        "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' }}"
+        "{% if message.reasoning_content and loop.index > last.question %}"
+        "{{ '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}"
+        "{{ message.content + '<|im_end|>\\n' }}"
         "{% endfor %}{{ '<|im_start|>assistant\\n' }}"
         "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"
     )

@@ -200,7 +200,8 @@ class TemplateRenderer:
 def _think_in_content(message: Message) -> Message:
     if not message.reasoning:
         return message
-    return replace(message, content=f"<think>\n{message.reasoning}\n</think>\n\n{message.content}")
+    block = f"<think>\n{message.reasoning}\n</think>\n\n"
+    return replace(message, content=block + message.content, reasoning="")
 
 
 def _nearest(accepted: Sequence[str]) -> dict[str | None, str]:

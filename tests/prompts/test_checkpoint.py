@@ -1,11 +1,7 @@
-import hashlib
-import http.server
 import json
-import os
 import shutil
 import subprocess
 import sys
-import threading
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -16,6 +12,7 @@ from parsers.conversation import Conversation
 from parsers.position import Position
 from tests.prompts.samples import ONE_ROUND, QUESTION
 from tests.support import checkpoints, turns
+from tests.support.hub import Hub
 
 
 @pytest.fixture
@@ -155,61 +152,33 @@ def test_a_wrong_path_or_flag_is_named_in_one_line(folder, tmp_path):
 
 @pytest.fixture
 def hub(folder):
-    """A Hub on loopback that serves the folder as any model, with the status that it is set to."""
     (folder / "model.safetensors").write_bytes(b"weights")
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            server.asked.append(self.path)
-            listing = {"id": "a/b", "siblings": [{"rfilename": n.name} for n in folder.iterdir()]}
-            file = folder / self.path.rpartition("/")[2]
-            body = file.read_bytes() if file.is_file() else json.dumps(listing).encode()
-            self.send_response(server.status)
-            self.send_header("X-Repo-Commit", "1" * 40)
-            self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            return body
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.status = [], 200
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
+    with Hub({"maker/model": folder}) as running:
+        yield running
 
 
 def load_from(hub, home, model, **variables):
-    """The format or the error, from a new process, since the Hub's client reads its settings once."""
+    """The format or the error. It takes a new process: the Hub client reads its settings once."""
     program = (
         "import sys; from gateway.checkpoint import *\n"
         "try: print(load_checkpoint(sys.argv[1]).format)\n"
         "except CheckpointError as error: print(type(error).__name__, error)"
     )
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    environment |= {"HF_HOME": str(home), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
-    environment |= {"NO_PROXY": "127.0.0.1", **variables}
-    command = [sys.executable, "-c", program, model]
-    return subprocess.check_output(command, env=environment, text=True, timeout=60).strip()
+    command, environment = [sys.executable, "-c", program, model], hub.environment(home) | variables
+    return subprocess.check_output(command, env=environment, text=True, timeout=120).strip()
 
 
 def test_weights_are_never_fetched_and_a_cached_model_needs_no_hub(hub, tmp_path):
     assert load_from(hub, tmp_path, "maker/model") == "qwen3"
     assert not any("safetensors" in path for path in hub.asked)
-    hub.status = 503
+    hub.failure = 503
     assert load_from(hub, tmp_path, "maker/model") == "qwen3"
     assert load_from(hub, tmp_path, "maker/model", HF_HUB_OFFLINE="1") == "qwen3"
 
 
 def test_a_refusal_by_the_hub_and_its_absence_are_told_apart(hub, tmp_path):
-    hub.status = 403
-    assert load_from(hub, tmp_path, "maker/model").startswith(
-        "HubRefused maker/model is not a folder, and the Hub refused it with status 403"
+    assert load_from(hub, tmp_path, "maker/gated").startswith(
+        "HubRefused maker/gated is not a folder, and the Hub refused it with status 403"
     )
     offline = load_from(hub, tmp_path, "maker/model", HF_HUB_OFFLINE="1")
     assert offline.startswith("HubRefused") and "could not be fetched" in offline

@@ -101,9 +101,10 @@ def test_r1_gets_a_second_round_of_calls_as_its_successor_writes_it(template):
 @pytest.mark.parametrize(
     "messages", [samples.CHAT, samples.ONE_ROUND, samples.PARALLEL, samples.LONG_LOOP]
 )
-def test_plain_chatml_is_given_tools_and_calls_as_qwen3_is(messages):
+@pytest.mark.parametrize("kind", ["smollm2", "bare:qwen3"])
+def test_plain_chatml_is_given_tools_and_calls_as_qwen3_is(kind, messages):
     theirs = by_transformers("qwen3", messages, tools=TOOLS)
-    assert samples.text("smollm2", Conversation(messages, TOOLS)) == theirs
+    assert samples.text(kind, Conversation(messages, TOOLS)) == theirs
 
 
 def by_recipe(messages, tools, thinking, effort=None, schema=None):
