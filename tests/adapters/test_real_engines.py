@@ -172,13 +172,15 @@ def test_every_grammar_holds_under_speculation(wandering):
         with gateway_for(server, checkpoints.folder(format), f"vllm-{format}", *flags) as service:
 
             def turn(case, service=service, format=format):
-                (demand, verdicts), seed = case
+                seed, (demand, verdicts) = case
                 options = {"tools": models.BOUNDED_TOOLS, "thinking": True, "temperature": 1}
                 reply = service.chat(seed=seed, max_tokens=1000, **options | demand)
                 assert reply.verdict in verdicts, (format, case, reply, reply.error)
+                return reply
 
             with ThreadPoolExecutor(12) as threads:
-                list(threads.map(turn, [(each, seed) for each in DEMANDS for seed in range(2)]))
+                replies = list(threads.map(turn, enumerate(DEMANDS * 2)))
+            assert any(reply.reasoning for reply in replies)
             # A request that vLLM fails on its grammar would be continued, and so look good.
             assert service.metric("burstgate_failovers_total") == 0
     assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
