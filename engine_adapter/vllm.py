@@ -25,6 +25,7 @@ log = logging.getLogger("burstgate")
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _ROUTE_IS_OFF = (403, 404, 405, 501)
+_ALMOST_ALL = 0.9999999  # a top_p that is not 1 in 32 bits, and cuts nothing that matters
 
 
 class Vllm(Adapter):
@@ -33,6 +34,7 @@ class Vllm(Adapter):
         self._served_name: str | None = None
         self._token_route = True
         self._defers_grammars: bool | None = None  # on /v1/completions; None until it is known
+        self._is_vllm = False  # rather than another server of its protocol
 
     async def describe(self) -> Description:
         try:
@@ -45,7 +47,7 @@ class Vllm(Adapter):
         if not models:
             return Description()
         card = models["data"][0]
-        self._served_name = card["id"]
+        self._served_name, self._is_vllm = card["id"], card.get("owned_by") == "vllm"
         return Description(
             str(card.get("root") or card["id"]), length_or_none(card.get("max_model_len"))
         )
@@ -55,6 +57,9 @@ class Vllm(Adapter):
         return list(answer["tokens"]) if answer else None
 
     async def open(self, leg: Leg) -> Stream:
+        if self._is_vllm and leg.sampling.top_k and leg.sampling.top_p == 1:
+            # With no Triton, as on a CPU, top_k alone kills a server whose drafts come out empty.
+            leg = replace(leg, sampling=replace(leg.sampling, top_p=_ALMOST_ALL))
         if self._token_route:
             body = {
                 "token_ids": list(leg.prompt),

@@ -45,7 +45,7 @@ PYTHON
 }
 
 # Without Triton for the CPU, vLLM spreads each request's temperature, top_k and top_p over its
-# drafts into a temporary copy, and then samples with uninitialised memory. top_k kills the server.
+# drafts into a temporary copy, and then samples with uninitialised memory.
 repair_vllm() {
     vllm/bin/python - vllm/lib/python3*/site-packages/vllm/utils/cpu_triton_utils.py <<'PYTHON'
 import pathlib, re, sys

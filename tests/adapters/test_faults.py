@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from aiohttp import web
 
 from engine_adapter.errors import EngineFailed, EngineRefused, EngineStalled
 from engine_adapter.protocol import Leg, Logprob, Sampling
@@ -105,6 +106,18 @@ async def test_vllm_is_told_that_the_grammar_starts_at_the_first_token(pool_of, 
     await outcome(await pool_of(engine), Leg([1], 9, grammar="{}"))
     assert engine.requests[0]["reasoning_ended"] is True
     assert engine.requests[0]["structured_outputs"] == {"structural_tag": "{}"}
+
+
+async def test_vllm_is_never_sent_top_k_alone(pool_of, start):
+    class Genuine(ScriptedEngine):
+        async def models(self, _):
+            return web.json_response({"data": [{"id": self.model, "owned_by": "vllm"}]})
+
+    engine = start(Genuine)
+    pool = await pool_of(engine)
+    for sampling in (Sampling(top_k=20), Sampling()):
+        await outcome(pool, Leg([1], 9, sampling))
+    assert 0.999999 < engine.requests[0]["top_p"] < engine.requests[1]["top_p"] == 1
 
 
 async def test_the_fallback_to_completions_is_reported_and_remembered(pool_of, start, caplog):
