@@ -19,6 +19,9 @@ from parsers.turn import Call, Turn
 
 _HEADER_MARKERS = (MESSAGE, CHANNEL, CONSTRAIN, START)
 _CHANNELS = ("analysis", "commentary", "final")
+_OTHER_AUTHORS = ("user", "system", "developer")
+_TYPES = ("json", "code")
+_HEADER_WORDS = ("assistant", *_TYPES, *_OTHER_AUTHORS)
 _BOUNDS = (END, START, CHANNEL)
 _BODY = Mode(_BOUNDS)
 _BETWEEN = Mode((START, CHANNEL, MESSAGE))
@@ -41,32 +44,25 @@ class _Header:
     recipients: list[str] = field(default_factory=list)
     author: str = "assistant"
 
-    def note(self, word: str) -> None:
+    def note(self, word: str, turn: Turn) -> None:
         if word in _CHANNELS:
             self.channel = word
-        elif word.startswith("functions."):
-            self.recipients.append(word)
-        elif word in ("user", "system", "developer") and not self.channel:
+        elif word in _OTHER_AUTHORS and not self.channel:
             self.author = word
+        elif word.startswith("functions.") or (word in turn.tools and word not in _HEADER_WORDS):
+            self.recipients.append(word)
 
-    def tool(self, turn: Turn) -> str | None:
+    def tool(self) -> str | None:
         """The name of the tool that the message calls, if it calls one."""
         for recipient in reversed(self.recipients):
-            name = recipient.removeprefix("functions.")
-            if name in turn.tools:
-                return name
-            # A lost space or marker glues the next word of the header to the name.
-            for tail in ("json", "commentary", "?", ",", "."):
-                if name.removesuffix(tail) in turn.tools:
-                    return name.removesuffix(tail)
             if recipient not in ("", "assistant", "user", "all"):
-                return name
+                return recipient.removeprefix("functions.")
         return None
 
     def is_invented(self) -> bool:
         """Whether the model is speaking for someone else: a tool's result, or the user."""
         is_result = self.recipients[1:] == ["assistant"] and self.author.startswith("functions.")
-        return is_result or (self.author in ("user", "system", "developer") and not self.channel)
+        return is_result or (self.author in _OTHER_AUTHORS and not self.channel)
 
 
 def read_harmony(turn: Turn) -> Step[None]:
@@ -81,7 +77,7 @@ def read_harmony(turn: Turn) -> Step[None]:
             turn.repair("invented_message")
             if (yield from lexer.scan(_BODY)) != END:
                 lexer.rewind(lexer.edge)
-        elif (name := header.tool(turn)) is not None:
+        elif (name := header.tool()) is not None:
             yield from _read_call(turn, header, name)
         else:
             turn.in_calls = False
@@ -119,27 +115,26 @@ def _read_header(turn: Turn) -> Step[_Header]:
     while marker != MESSAGE:
         if marker == START and (yield from lexer.accept("assistant")):
             turn.settle(Position.ANSWER if turn.position is not Position.START else Position.START)
-        elif marker in (CHANNEL, CONSTRAIN):
-            yield from _read_label(turn, header, marker)
+        elif marker in (CHANNEL, CONSTRAIN) and (yield from _read_label(turn, header, marker)):
+            marker = None
         marker = yield from _read_words(turn, header, marker)
         if marker is None:
             break
-    if not _WELL_FORMED.fullmatch(lexer.text(header.start)):
+    text = lexer.text(header.start)
+    if not _WELL_FORMED.fullmatch(text) or text.startswith(START) != bool(header.start):
         turn.repair("broken_header" if lexer.offset > header.start else "missing_header")
     return header
 
 
-def _read_label(turn: Turn, header: _Header, marker: str) -> Step[None]:
-    """Read the word that belongs to a channel or constrain marker."""
+def _read_label(turn: Turn, header: _Header, marker: str) -> Step[bool]:
+    """Read the word that belongs to a channel or constrain marker. False if there is none."""
     lexer = turn.lexer
     yield from lexer.take(SPACE)
-    if (yield from lexer.peek("to=")):
-        return
     word = yield from lexer.accept(*_CHANNELS, "json")
-    word = word or (yield from lexer.take(_WORD, _LONGEST_NAME))
-    if marker == CHANNEL and word:
-        header.channel = word.lower()
-    header.note(word)
+    if not word and marker == CONSTRAIN and not (yield from lexer.peek("to=")):
+        word = yield from lexer.take(_WORD, _LONGEST_NAME)
+    header.note(word or "", turn)
+    return bool(word)
 
 
 def _read_words(turn: Turn, header: _Header, after: str | None) -> Step[str | None]:
@@ -151,8 +146,10 @@ def _read_words(turn: Turn, header: _Header, after: str | None) -> Step[str | No
         yield from lexer.take(SPACE)
         if marker := (yield from lexer.accept(*_HEADER_MARKERS)):
             turn.phase = None
+            if after == CHANNEL and words:
+                header.channel = words[0].lower()  # misspelt, or it would have been read as a label
             for word in words:
-                header.note(word)
+                header.note(word, turn)
             return marker
         if prefix := (yield from lexer.accept("to=")) or (yield from lexer.peek("functions.")):
             turn.phase = None
@@ -161,22 +158,23 @@ def _read_words(turn: Turn, header: _Header, after: str | None) -> Step[str | No
             if prefix != "to=" and after == START and not header.recipients:
                 header.author = recipient
             header.recipients.append(recipient)
-            turn.in_calls = was_in_calls or header.tool(turn) is not None
+            turn.in_calls = was_in_calls or header.tool() is not None
             prose = lexer.offset
             continue
         # Before any channel, one stray word is forgiven. More than that is an answer.
-        if len(words) > (3 if header.channel or header.recipients else 0):
+        if len(words) > (3 if header.channel or header.recipients or after == CHANNEL else 0):
             break
         if header.start == prose == 0:
             turn.phase = Content
         word = yield from lexer.take(_WORD, _LONGEST_WORD)
         if not word:
             break
-        if word in ("json", "code") and not words and (header.channel or header.recipients):
+        is_type = (word == "json" and header.channel) or (word in _TYPES and header.recipients)
+        if is_type and not words:
             prose = lexer.offset
         else:
             words.append(word)
-    if header.tool(turn) is None or not lexer.unread.startswith("{"):
+    if header.tool() is None or not lexer.unread.startswith("{"):
         lexer.rewind(prose)
         if prose > header.start:
             yield from lexer.take(SPACE)
@@ -227,6 +225,8 @@ def _read_call(turn: Turn, header: _Header, name: str) -> Step[None]:
     turn.in_calls = True
     call = Call(turn, header.start)
     call.identify(name)
+    while (yield from lexer.accept(MESSAGE)):
+        turn.repair("repeated_marker")
     if (yield from read_arguments(call, _OBJECT)):
         if (yield from skip_braces(lexer)):
             turn.repair("unbalanced_braces")

@@ -23,6 +23,7 @@ Span: TypeAlias = tuple[int, int]
 
 SPACE = re.compile(r"\s*")
 NEWLINES = re.compile(r"\n*")
+_NEVER_HIDDEN = r"<\ud800-\udfff"  # a stray backslash must not cost the `</think>` after it
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -52,7 +53,7 @@ class Spelling:
             starts = {marker[:size] for marker in markers for size in range(1, len(marker))}
             unit = "."
             if mode.escapes:
-                unit = r"(?:\\.|[^\\])"
+                unit = rf"(?:[^\\]|\\[^{_NEVER_HIDDEN}]|\\(?=[{_NEVER_HIDDEN}]))"
                 starts.add("\\")
             gap = r"(?:(?<!\n)\n+)?" if mode.gap else ""
             self._patterns[mode, fence] = re.compile(

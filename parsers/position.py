@@ -12,7 +12,7 @@ class Position(StrEnum):
     AFTER_CALL = "after_call"  # a whole call is written
     NEXT_CALL = "next_call"  # a whole call is written, and the one after it is to be written again
 
-    # Where `</think>` is plain text: in the reasoning, after a token like `.</` that may begin it.
+    # Where `</think>` is plain text: in the reasoning, after a token like `.</`, up to its slash.
     CLOSING = "closing"
 
     # Harmony only.

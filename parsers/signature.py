@@ -21,6 +21,11 @@ def type_of(value: object) -> str:
     return "null" if value is None else _TYPES.get(type(value), "object")
 
 
+def values_of(schema: Mapping[str, Any]) -> list[Any]:
+    """The values that `const` or `enum` lists."""
+    return [schema["const"]] if "const" in schema else _listed(schema, "enum")
+
+
 class Signature:
     def __init__(self, schema: Any) -> None:
         self.schema: Mapping[str, Any] = schema if isinstance(schema, Mapping) else {}
@@ -43,11 +48,35 @@ class Signature:
 
     def types(self, key: str) -> frozenset[str]:
         """The types that a parameter may have."""
-        schemas = self.properties.get(key) or [self.schema.get("additionalProperties")]
-        return frozenset().union(*map(self.types_of, schemas)) or ANY_TYPE
+        return frozenset().union(*map(self.types_of, self._schemas(key))) or ANY_TYPE
+
+    def choices(self, key: str) -> list[Any] | None:
+        """The values that a parameter's schema lists, unless it allows other strings too."""
+        branches = (branch for schema in self._schemas(key) for branch in self.branches(schema))
+        lists = [values_of(branch) for branch in branches if "string" in self.types_of(branch)]
+        return [value for values in lists for value in values] if lists and all(lists) else None
+
+    def branches(self, schema: Any) -> Iterator[Mapping[str, Any]]:
+        """The alternatives of a schema, with the references and unions at its top opened."""
+        waiting, seen = [schema], set()
+        for part in waiting:
+            if not isinstance(part, Mapping):
+                if part is not False:
+                    yield {}
+            elif id(part) not in seen:
+                seen.add(id(part))
+                target, parts = self.target(part), _listed(part, "allOf")
+                if target is not None:
+                    waiting.append(target)
+                elif union := _listed(part, "anyOf") or _listed(part, "oneOf"):
+                    waiting += union
+                elif len(parts) == 1:
+                    waiting += parts
+                else:
+                    yield part
 
     def types_of(self, schema: Any, depth: int = 0) -> frozenset[str]:
-        if not isinstance(schema, Mapping) or depth > _DEEPEST:
+        if not schema or not isinstance(schema, Mapping) or depth > _DEEPEST:
             return ANY_TYPE
         if id(schema) not in self._types:
             self._types[id(schema)] = ANY_TYPE  # what a reference back to it finds
@@ -69,12 +98,15 @@ class Signature:
             node = node.get(step.replace("~1", "/").replace("~0", "~"))
         return node
 
+    def _schemas(self, key: str) -> list[Any]:
+        return self.properties.get(key) or [self.schema.get("additionalProperties") or {}]
+
     def _limits(self, schema: Mapping[str, Any], depth: int) -> Iterator[frozenset[str]]:
         """One set of types for each keyword that narrows them."""
         if named := schema.get("type"):
             names = frozenset(map(str, named if isinstance(named, list) else [named]))
             yield names | {"integer"} if "number" in names else names
-        if values := [schema["const"]] if "const" in schema else _listed(schema, "enum"):
+        if values := values_of(schema):
             yield frozenset(map(type_of, values))
         for part in (self.target(schema), *_listed(schema, "allOf")):
             yield self.types_of(part, depth)

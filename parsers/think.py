@@ -24,8 +24,8 @@ _CONTENT = Mode(())
 class ThinkReader:
     def __init__(self, calls: CallSyntax) -> None:
         self._calls = calls
-        self._reasoning = Mode((THINK_END, *calls.openers), gap=True)
         self._content = Mode((*calls.openers, *calls.bare_openers), gap=True)
+        self._reasoning = Mode((THINK_END, *self._content.markers), gap=True)
         # An opener that needs a line of its own has one at the start of the answer, too.
         self._first_openers = tuple(opener.lstrip("\n") for opener in self._content.markers)
 
@@ -77,9 +77,9 @@ class ThinkReader:
         try:
             while opener:
                 yield from self._calls.read_call(turn, opener, _opener_start(turn, opener))
-                yield from self._read_closers(turn)
+                yield from self._read_trailers(turn)
                 yield from lexer.take(SPACE)
-                opener = yield from lexer.accept(*self._calls.openers)
+                opener = yield from lexer.accept(*self._first_openers)
             if lexer.unread:
                 raise NoCall
             turn.repair("unclosed_reasoning")
@@ -122,14 +122,14 @@ class ThinkReader:
         # Another leg can start here only if these tokens alone show that the call is over.
         if closed and not turn.lexer.unread.strip():
             turn.settle(Position.AFTER_CALL)
-        yield from self._read_closers(turn)
+        yield from self._read_trailers(turn)
 
-    def _read_closers(self, turn: Turn) -> Step[None]:
+    def _read_trailers(self, turn: Turn) -> Step[None]:
         lexer = turn.lexer
         while True:
             start = lexer.offset
             yield from lexer.take(SPACE)
-            if not (yield from self._calls.read_closer(lexer)):
+            if not (yield from self._calls.read_trailer(turn)):
                 lexer.rewind(start)
                 return
 

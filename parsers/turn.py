@@ -6,6 +6,7 @@ the token limit must still release and where another leg can take over.
 """
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Literal, NoReturn, TypeAlias
 
@@ -20,6 +21,10 @@ Phase: TypeAlias = type[Reasoning] | type[Content]
 Delta: TypeAlias = Callable[[str, int, int], Event]
 
 _BEFORE_CONTENT = frozenset(Position) - {Position.CONTENT, Position.PREAMBLE}
+_LONGEST_NAME = 256
+# Quotes, Harmony's namespace, and the next word of a header that has lost a space or a marker.
+_BEFORE_NAME = re.compile(r"""\A[\s"']*(?:functions?[./:])*""")
+_AFTER_NAME = re.compile(r"\W*(?:json|commentary|analysis)?\W*\Z")
 
 
 class NoCall(Exception):
@@ -52,6 +57,13 @@ class Turn:
 
     def repair(self, kind: str) -> None:
         self.emit(Repair(kind, *self.lexer.last_span()))
+
+    def tool_meant(self, written: str) -> str | None:
+        """The declared tool that a name gives in full, whatever is stuck to its ends."""
+        if written in self.tools:
+            return written
+        name = _BEFORE_NAME.sub("", written[:_LONGEST_NAME])
+        return next((n for n in (name, _AFTER_NAME.sub("", name)) if n in self.tools), None)
 
     def settle(self, position: Position) -> None:
         """All that is read is decided, and leaves the turn at `position`."""
@@ -124,11 +136,19 @@ class Turn:
         keep = max(first, self.released, lexer.span(0, self.decided)[1] if self.decided else 0)
         if keep > first and undecided < end:
             # A token like `.</` has to stay, and brings the start of a marker with it.
-            if position is Position.REASONING and lexer.spelling.of(THINK_END) != THINK_END:
+            if position is Position.REASONING and self._keeps_start_of_closer(undecided, keep):
                 position = Position.CLOSING
             elif position is Position.ANSWER:
                 position = Position.CONTENT
         return ResumePoint(keep, position if keep else Position.START, self._whole_calls)
+
+    def _keeps_start_of_closer(self, start: int, keep: int) -> bool:
+        lexer = self.lexer
+        return (
+            lexer.spelling.of(THINK_END) != THINK_END
+            and lexer.text(start, start + 2) == "</"
+            and lexer.span(start, start + 2)[1] <= keep
+        )
 
 
 class Call:
@@ -150,12 +170,10 @@ class Call:
         return bool(self._arguments)
 
     def identify(self, name: str) -> None:
-        name = spell(name)
-        bare = name.strip(" \n\"'").removeprefix("functions.")
-        if name not in self.turn.tools and bare in self.turn.tools:
+        written = spell(name)
+        name = self.name = self.turn.tool_meant(written) or written
+        if name != written:
             self.turn.repair("tool_name")
-            name = bare
-        self.name = name
         span = self.lexer.last_span()
         self.turn.emit(CallStart(self.index, name, self._first_token, span[1]))
         if self._arguments:

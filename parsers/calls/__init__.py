@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from parsers.lexer import Lexer, Step
+from parsers.lexer import Step
 from parsers.turn import Turn
 
 
@@ -21,5 +21,5 @@ class CallSyntax(Protocol):
         Returns whether the call's own closer ended it. Raises `NoCall` if there is no call.
         """
 
-    def read_closer(self, lexer: Lexer) -> Step[bool]:
-        """Read one of the closers that may trail a call, if one stands at the cursor."""
+    def read_trailer(self, turn: Turn) -> Step[bool]:
+        """Read markup that only counts after a call, such as a closer. False if there is none."""

@@ -7,7 +7,7 @@ name, the separator and the object. Each is met in the other's output, so both a
 import re
 
 from parsers.calls.json import object_mode, read_arguments, skip_braces
-from parsers.lexer import SPACE, Lexer, Mode, Step
+from parsers.lexer import SPACE, Mode, Step
 from parsers.markers import CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, SEPARATOR
 from parsers.turn import Call, NoCall, Turn
 
@@ -47,8 +47,16 @@ class DeepSeekCalls:
         call.identify(name)
         return (yield from _read_body(call))
 
-    def read_closer(self, lexer: Lexer) -> Step[bool]:
-        return bool((yield from lexer.accept(CALLS_END, CALL_END)))
+    def read_trailer(self, turn: Turn) -> Step[bool]:
+        lexer, start = turn.lexer, turn.lexer.offset
+        if (yield from lexer.accept(CALLS_END, CALL_END)):
+            return True
+        if not (yield from lexer.take(_NAME, 256)) or not (yield from lexer.peek(SEPARATOR)):
+            return False
+        turn.repair("missing_opener")
+        lexer.rewind(start)
+        yield from self.read_call(turn, CALL_BEGIN, start)
+        return True
 
 
 def _read_body(call: Call) -> Step[bool]:

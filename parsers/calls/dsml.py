@@ -7,7 +7,7 @@ an engine's grammar may bind it as text.
 
 import re
 
-from parsers.calls.parameters import Kind, Markup, Parameters, Tag, next_tag, peek_tag, value_mode
+from parsers.calls.parameters import Kind, Markup, Parameters, Tag, next_tag, peek_tag
 from parsers.lexer import Lexer, Mode, Step
 from parsers.markers import DSML, spell
 from parsers.turn import Call, NoCall, Turn
@@ -39,7 +39,7 @@ def _finish_tag(lexer: Lexer, closing: bool) -> Step[Tag]:
     return Tag(kind, attributes.get("name", ""), string, empty=bool(element[3]))
 
 
-_DSML = Markup(_read_tag, value_mode(*_OPENING, *_CLOSING), padded=False)
+_DSML = Markup(_read_tag, (*_OPENING, *_CLOSING), padded=False)
 
 
 class DsmlCalls:
@@ -62,21 +62,16 @@ class DsmlCalls:
 
         call = Call(turn, start)
         call.identify(tag.name)
-        if tag.empty:
-            turn.repair("self_closed_call")
-            call.write("{}")
-            call.finish()
-            return True
         parameters = Parameters(call, _DSML)
-        if (yield from parameters.read()):
+        if (yield from parameters.read(tag)):
             call.finish(parameters.readable)
             return parameters.closed
         return (yield from _abandon(call))
 
-    def read_closer(self, lexer: Lexer) -> Step[bool]:
-        if not (yield from lexer.accept(*_CLOSING)):
+    def read_trailer(self, turn: Turn) -> Step[bool]:
+        if not (yield from turn.lexer.accept(*_CLOSING)):
             return False
-        return (yield from _finish_tag(lexer, closing=True)).kind is not Kind.TEXT
+        return (yield from _finish_tag(turn.lexer, closing=True)).kind is not Kind.TEXT
 
 
 def _abandon(call: Call) -> Step[bool]:

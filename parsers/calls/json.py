@@ -11,9 +11,15 @@ from parsers.lexer import SPACE, Lexer, Mode, Step
 from parsers.markers import spell
 from parsers.turn import Call
 
-_CONTROLS = tuple(map(chr, range(0x20)))
-_STRING = Mode(('"', *_CONTROLS), escapes=True)
-_STRUCTURE = ('"', "{", "}", ",")
+QUOTES = ('"', "'")
+
+# Models that write a file forget to escape its newlines and tabs.
+_CONTROLS = {chr(code): json.dumps(chr(code))[1:-1] for code in range(0x20)}
+# Some write the object as Python would print it.
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_RESPELLED = {'"': _CONTROLS, "'": {**_CONTROLS, '"': '\\"', "\\'": "'"}}
+_STRINGS = {quote: Mode((quote, *_RESPELLED[quote]), escapes=True) for quote in QUOTES}
+_STRUCTURE = ("{", "}", ",", *QUOTES, *_CONSTANTS)
 _BRACES = re.compile(r"[\s}]*")
 
 
@@ -30,7 +36,7 @@ def read_arguments(call: Call, mode: Mode) -> Step[bool]:
         return (yield from _read_object(call, mode))
     if (yield from lexer.accept('"')):
         # The object comes as a string, the way that OpenAI's API shows it.
-        text = yield from read_string(lexer)
+        text = yield from read_string(lexer, '"')
         if text and text.strip():
             call.turn.repair("quoted_arguments")
             call.write(text.strip())
@@ -44,13 +50,13 @@ def skip_braces(lexer: Lexer) -> Step[int]:
     return (yield from lexer.take(_BRACES)).count("}")
 
 
-def read_string(lexer: Lexer) -> Step[str | None]:
+def read_string(lexer: Lexer, quote: str) -> Step[str | None]:
     """Read and decode the rest of a string. None if it is broken."""
     start = lexer.offset
-    if (yield from lexer.scan(_STRING)) != '"':
+    if (yield from lexer.scan(_STRINGS[quote])) != quote:
         return None
     try:
-        text: str = json.loads('"' + spell(lexer.text(start)))
+        text: str = json.loads(f'"{spell(lexer.text(start, lexer.edge))}"')
         text.encode()  # an escape can name half a surrogate pair
     except ValueError:
         return None
@@ -59,15 +65,19 @@ def read_string(lexer: Lexer) -> Step[str | None]:
 
 def _read_object(call: Call, mode: Mode) -> Step[bool]:
     lexer, depth = call.lexer, 0
-    while (marker := (yield from call.relay(mode))) in _STRUCTURE:
+    while (marker := (yield from call.relay(mode))) and marker in _STRUCTURE:
         start = lexer.edge
         if marker == ",":
             yield from lexer.take(SPACE)
             if (yield from lexer.peek("}", "]")):
                 call.turn.repair("trailing_comma")
                 continue
-        call.copy(mode, start)
-        if marker == '"' and not (yield from _relay_string(call)):
+        if marker == "'" or marker in _CONSTANTS:
+            call.turn.repair("value_spelling")
+            call.write(_CONSTANTS.get(marker, '"'), lexer.span(start))
+        else:
+            call.copy(mode, start)
+        if marker in QUOTES and not (yield from _relay_string(call, marker)):
             return False
         depth += (marker == "{") - (marker == "}")
         if depth == 0:
@@ -76,14 +86,13 @@ def _read_object(call: Call, mode: Mode) -> Step[bool]:
     return False
 
 
-def _relay_string(call: Call) -> Step[bool]:
+def _relay_string(call: Call, quote: str) -> Step[bool]:
     repaired = False
-    while (marker := (yield from call.relay(_STRING))) in _CONTROLS:
-        # Models that write a file forget to escape its newlines and tabs.
-        if not repaired:
+    while (marker := (yield from call.relay(_STRINGS[quote]))) and marker != quote:
+        if marker in _CONTROLS and not repaired:
             call.turn.repair("control_character")
             repaired = True
-        call.write(json.dumps(marker)[1:-1])
+        call.write(_RESPELLED[quote][marker])
     if marker:
-        call.write(marker)
+        call.write('"')
     return marker is not None

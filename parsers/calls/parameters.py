@@ -6,11 +6,13 @@ a tag inside one ends it only if what follows makes sense as the rest of the cal
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from parsers.calls.json import object_mode, read_arguments
 from parsers.lexer import SPACE, Lexer, Mode, Step
 from parsers.markers import spell
 from parsers.signature import ANY_TYPE, type_of
@@ -36,14 +38,23 @@ class Tag:
     empty: bool = False  # it closes itself
 
 
-@dataclass(frozen=True, slots=True)
 class Markup:
-    read_tag: Callable[[Lexer], Step[Tag]]  # after TEXT, the cursor may be anywhere in a line
-    value: Mode  # ends wherever a tag may start, with the newline before it
-    padded: bool  # a newline on each side of a value is layout
+    """How one family spells its tags.
+
+    `read_tag` may leave the cursor anywhere in a line if it finds only text. `tag_starts` begin
+    the tags that can end a value. If `padded`, a newline on each side of a value is layout.
+    """
+
+    def __init__(
+        self, read_tag: Callable[[Lexer], Step[Tag]], tag_starts: tuple[str, ...], padded: bool
+    ) -> None:
+        self.read_tag, self.padded = read_tag, padded
+        self.value = Mode((*(f"\n{start}" for start in tag_starts), *tag_starts), render=_escape)
+        self.object = object_mode(*tag_starts)
 
 
 _NEXT_CALL = (Kind.CALL, Kind.SECTION, Kind.STOP)
+_NUMBER = re.compile(r"[-+]?(?:[0-9]+(\.[0-9]*)?|(\.[0-9]+))([eE][-+]?[0-9]+)?")
 _STRING = frozenset({"string"})
 _FIRST_CHARACTERS = {
     "null": ("null",),
@@ -53,10 +64,6 @@ _FIRST_CHARACTERS = {
     "array": ("[",),
     "object": ("{",),
 }
-
-
-def value_mode(*tag_starts: str) -> Mode:
-    return Mode((*(f"\n{start}" for start in tag_starts), *tag_starts), render=_escape)
 
 
 def _escape(text: str) -> str:
@@ -92,27 +99,44 @@ class Parameters:
         self.readable = True  # every value has had a reading
         self.closed = False  # the call's own closer was there
 
-    def read(self) -> Step[bool]:
-        """False if the markup breaks off."""
+    def read(self, opener: Tag) -> Step[bool]:
+        """Read what follows the call's own tag. False if the markup breaks off."""
         call, lexer = self._call, self._lexer
-        while True:
+        if opener.empty:
+            call.turn.repair("self_closed_call")
+            call.write("{}")
+            self.closed = True
+            return True
+        start = lexer.offset
+        yield from lexer.take(SPACE)
+        if (yield from lexer.peek("{")):
+            call.turn.repair("other_syntax")
+            whole = yield from read_arguments(call, self._markup.object)
             start = lexer.offset
-            tag = yield from next_tag(lexer, self._markup)
-            if tag.kind is not Kind.PARAMETER:
-                break
+            return whole and self._close((yield from next_tag(lexer, self._markup)), start, True)
+
+        lexer.rewind(start)
+        while (tag := (yield from next_tag(lexer, self._markup))).kind is Kind.PARAMETER:
             call.write(f'{", " if self._seen else "{"}"{_escape(tag.name)}": ')
             self._seen.add(tag.name)
             if not (yield from self._read_value(tag)):
                 return False
+            start = lexer.offset
+        # With no closer, only the schema can tell that the model had finished.
+        begun = bool(self._seen) or tag.kind is Kind.SECTION_END
+        if not self._close(tag, start, begun and self._signature.required <= self._seen):
+            return False
+        call.write("}" if self._seen else "{}")
+        return True
+
+    def _close(self, tag: Tag, start: int, complete: bool) -> bool:
+        """Whether the tag read from `start` ends the call. It stays read if it is the closer."""
         self.closed = tag.kind is Kind.CALL_END
         if not self.closed:
-            lexer.rewind(start)
-            # With no closer, only the schema can tell that the model had finished.
-            ends = tag.kind is Kind.SECTION_END or (self._seen and tag.kind in _NEXT_CALL)
-            if not ends or not self._signature.required <= self._seen:
+            self._lexer.rewind(start)
+            if not complete or tag.kind not in (Kind.SECTION_END, *_NEXT_CALL):
                 return False
-            call.turn.repair("missing_closer")
-        call.write("}" if self._seen else "{}")
+            self._call.turn.repair("missing_closer")
         return True
 
     def _read_value(self, tag: Tag) -> Step[bool]:
@@ -120,7 +144,8 @@ class Parameters:
         if self._markup.padded:
             yield from lexer.accept("\n")
         types = _STRING if tag.string else self._signature.types(tag.name)
-        if tag.string is None and "string" in types:
+        choices = self._signature.choices(tag.name) if types > _STRING else None
+        if tag.string is None and "string" in types and choices is None:
             others = (first for name in types - _STRING for first in _FIRST_CHARACTERS[name])
             is_string = not (yield from lexer.peek(*others))
         else:
@@ -128,22 +153,26 @@ class Parameters:
 
         if is_string:
             call.write('"')
-            if (yield from self._find_end(live=True)) is None:
+            if (yield from self._find_end(types, live=True)) is None:
                 return False
             call.write('"')
             return True
 
         start = lexer.offset
-        end = yield from self._find_end(live=False)
+        end = yield from self._find_end(types, live=False)
         raw = spell(lexer.text(start, end))
         if end is None:
             if raw:
                 call.write(raw)
             return False
-        call.write(self._typed(raw, types, said_json=tag.string is False))
+        if tag.string is None and raw in (choices or ()):
+            call.write(f'"{_escape(raw)}"')
+        else:
+            may_be_string = "string" in types and tag.string is None and choices is None
+            call.write(self._typed(raw, types, may_be_string))
         return True
 
-    def _find_end(self, live: bool) -> Step[int | None]:
+    def _find_end(self, types: frozenset[str], live: bool) -> Step[int | None]:
         """Read a value and its closer, and return the offset at which the value ends."""
         call, lexer, mode = self._call, self._lexer, self._markup.value
         while (yield from call.relay(mode) if live else lexer.scan(mode)):
@@ -159,7 +188,9 @@ class Parameters:
                     end += 1
                 lexer.rewind(past_tag)
                 return end
-            if (yield from self._replaces_closer(tag, own_line or not live)):
+            # Only Qwen's tags are plain text, which a string may well quote within a line.
+            apart = own_line or "string" not in types or not self._markup.padded
+            if (yield from self._replaces_closer(tag, apart)):
                 call.turn.repair("missing_closer")
                 lexer.rewind(end)
                 return end
@@ -173,7 +204,7 @@ class Parameters:
         tag = yield from next_tag(self._lexer, self._markup)
         if tag.kind is Kind.SECTION_END:
             return (yield from self._replaces_closer(tag, False))
-        return tag.kind in (Kind.PARAMETER, Kind.CALL_END, *_NEXT_CALL)
+        return tag.kind in (Kind.PARAMETER, Kind.CALL_END) or (yield from self._is_next_call(tag))
 
     def _replaces_closer(self, tag: Tag, apart: bool) -> Step[bool]:
         """Whether a tag ends a value that was left open, rather than being quoted in it."""
@@ -185,19 +216,25 @@ class Parameters:
             if tag.kind is closer:
                 closers += 1
                 tag = yield from next_tag(self._lexer, self._markup)
-        return closers > 0 and tag.kind in _NEXT_CALL
+        return closers > 0 and (yield from self._is_next_call(tag))
 
-    def _typed(self, raw: str, types: frozenset[str], said_json: bool) -> str:
+    def _is_next_call(self, tag: Tag) -> Step[bool]:
+        """Whether the next call begins with this tag, or the turn ends."""
+        if tag.kind is Kind.SECTION:
+            tag = yield from next_tag(self._lexer, self._markup)
+        return tag.kind in (Kind.CALL, Kind.STOP)
+
+    def _typed(self, raw: str, types: frozenset[str], may_be_string: bool) -> str:
         """The JSON for a value that may be something other than a string."""
         text, quoted = raw.strip(), f'"{_escape(raw)}"'
-        may_be_string = "string" in types and not said_json
         if is_json(text):
             fits = type_of(json.loads(text)) in types - _STRING
             return text if fits or not may_be_string else quoted
         if may_be_string:
             return quoted
         if (repaired := _from_python(text)) is not None:
-            if said_json or text not in ("True", "False", "None"):  # Qwen's templates write these
+            # Qwen's own templates write these three.
+            if not self._markup.padded or text not in ("True", "False", "None"):
                 self._call.turn.repair("value_spelling")
             return repaired
         if "string" in types and types != ANY_TYPE:
@@ -208,7 +245,7 @@ class Parameters:
 
 
 def _from_python(text: str) -> str | None:
-    """The JSON for a Python literal, or for JSON with raw newlines in its strings."""
+    """The JSON for a loose number, a Python literal, or JSON with raw newlines in its strings."""
     if text.lower() in ("true", "false", "null"):
         return text.lower()
     for decode in (json.JSONDecoder(strict=False).decode, _literal):
@@ -220,9 +257,19 @@ def _from_python(text: str) -> str | None:
     return None
 
 
+class _JsonConstants(ast.NodeTransformer):
+    """Lets a Python literal spell its constants as JSON does."""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        known = node.id in ("true", "false", "null")
+        return ast.Constant(json.loads(node.id)) if known else node
+
+
 def _literal(text: str) -> object:
+    if number := _NUMBER.fullmatch(text):
+        return float(text) if any(number.groups()) else int(text)
     with warnings.catch_warnings(action="ignore"):  # the compiler warns of odd escapes
-        value = ast.literal_eval(text)
+        value = ast.literal_eval(_JsonConstants().visit(ast.parse(text, mode="eval")))
     # Python would also read `1,000` as a pair, and `3 # days` as a number.
     if text != "None" and not (isinstance(value, list | dict) and text.endswith(("]", "}"))):
         raise ValueError("not a list, a dict or None")

@@ -6,8 +6,9 @@ Models that were taught one of the two sometimes write the other, so both are al
 import re
 from dataclasses import dataclass
 
-from parsers.calls.json import object_mode, read_arguments, read_string, skip_braces
-from parsers.calls.parameters import Kind, Markup, Parameters, Tag, value_mode
+from parsers.calls.json import QUOTES, object_mode, read_arguments, read_string, skip_braces
+from parsers.calls.parameters import Kind, Markup, Parameters, Tag
+from parsers.events import Content
 from parsers.lexer import SPACE, Lexer, Mode, Step
 from parsers.markers import TOOL_CALL, TOOL_CALL_END
 from parsers.turn import Call, NoCall, Turn
@@ -22,6 +23,7 @@ _TAGS = {
     TOOL_CALL_END: Kind.SECTION_END,
 }
 _NAME = re.compile(r"[^<>\n\ud800-\udfff]*")
+_ELLIPSES = ("..", " ..", "…", " …")  # `<tool_call>{...}` is how prose shows a call
 _COMMA = re.compile(r"[\s,]*")
 _OBJECT = object_mode(TOOL_CALL, TOOL_CALL_END)
 _REST = Mode((TOOL_CALL, TOOL_CALL_END), gap=True)
@@ -34,13 +36,11 @@ def _read_tag(lexer: Lexer) -> Step[Tag]:
     name = yield from lexer.take(_NAME, 256)
     # A newline serves as well as the `>`, which models drop.
     if (yield from lexer.accept(">")) or (yield from lexer.peek("\n")):
-        return Tag(kind, name.strip(" \"'"))
+        return Tag(kind, name.removesuffix("/").strip(" \"'"), empty=name.endswith("/"))
     return Tag(Kind.TEXT)
 
 
-_XML = Markup(
-    _read_tag, value_mode("</parameter>", "<parameter=", "</function>", TOOL_CALL_END), padded=True
-)
+_XML = Markup(_read_tag, ("</parameter>", "<parameter=", "</function>", TOOL_CALL_END), padded=True)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,12 @@ class QwenCalls:
         while (yield from lexer.accept(TOOL_CALL)):
             turn.repair("repeated_marker")
             yield from lexer.take(SPACE)
+        if fenced := (yield from lexer.accept("```json")):
+            turn.repair("code_fence")
+            yield from lexer.take(SPACE)
         is_json = bool((yield from lexer.accept("{")))
+        if is_json and (yield from lexer.peek(*_ELLIPSES)):
+            raise NoCall
         if not is_json and not (yield from lexer.peek(_FUNCTION)):
             raise NoCall
         if is_json == self.xml:
@@ -71,6 +76,8 @@ class QwenCalls:
         if not whole:
             return (yield from _abandon(call))
 
+        if fenced:
+            yield from lexer.accept("```")
         end = lexer.offset
         yield from lexer.take(SPACE)
         closed = bool((yield from lexer.accept(TOOL_CALL_END)))
@@ -86,15 +93,15 @@ class QwenCalls:
         call.finish(readable)
         return closed
 
-    def read_closer(self, lexer: Lexer) -> Step[bool]:
-        return bool((yield from lexer.accept(TOOL_CALL_END, "</function>")))
+    def read_trailer(self, turn: Turn) -> Step[bool]:
+        return bool((yield from turn.lexer.accept(TOOL_CALL_END, "</function>")))
 
 
 def _identify(call: Call, name: str, bare: bool) -> None:
     if bare:
         if name not in call.turn.tools:
             raise NoCall
-        call.turn.in_calls = True
+        call.turn.in_calls = call.turn.phase is Content
     call.identify(name)
 
 
@@ -112,7 +119,7 @@ def _read_xml(call: Call, bare: bool) -> Step[tuple[bool, bool]]:
         return False, False
     _identify(call, tag.name, bare)
     parameters = Parameters(call, _XML)
-    return (yield from parameters.read()), parameters.readable
+    return (yield from parameters.read(tag)), parameters.readable
 
 
 def _read_json(call: Call, bare: bool) -> Step[tuple[bool, bool]]:
@@ -120,9 +127,9 @@ def _read_json(call: Call, bare: bool) -> Step[tuple[bool, bool]]:
     lexer, has_arguments = call.lexer, False
     while True:
         yield from lexer.take(_COMMA)
-        if not (yield from lexer.accept('"')):
+        if not (quote := (yield from lexer.accept(*QUOTES))):
             break
-        key = yield from read_string(lexer)
+        key = yield from read_string(lexer, quote)
         yield from lexer.take(SPACE)
         if not (yield from lexer.accept(":")):
             return False, False
@@ -131,8 +138,8 @@ def _read_json(call: Call, bare: bool) -> Step[tuple[bool, bool]]:
             has_arguments = True
             if not (yield from read_arguments(call, _OBJECT)):
                 return False, False
-        elif key in ("name", "id", "type") and (yield from lexer.accept('"')):
-            value = yield from read_string(lexer)
+        elif key in ("name", "id", "type") and (quote := (yield from lexer.accept(*QUOTES))):
+            value = yield from read_string(lexer, quote)
             if value is None or (key == "name" and call.name is not None):
                 return False, False
             if key == "name":
@@ -143,7 +150,7 @@ def _read_json(call: Call, bare: bool) -> Step[tuple[bool, bool]]:
     braces = yield from skip_braces(lexer)
     if braces:
         # A brace that came too early leaves arguments outside the object.
-        whole = not (yield from lexer.peek(",", '"', "]"))
+        whole = not (yield from lexer.peek(",", "]", *QUOTES))
     else:
         at_end = not lexer.unread or (yield from lexer.peek(TOOL_CALL, TOOL_CALL_END))
         whole = has_arguments and bool(at_end) and call.has_arguments

@@ -25,7 +25,7 @@ from parsers.grammar.elements import (
     text_without,
 )
 from parsers.markers import DSML, spell
-from parsers.signature import ANY_TYPE, Signature, signatures, type_of
+from parsers.signature import ANY_TYPE, Signature, signatures, type_of, values_of
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _DEFINITIONS = ("$defs", "definitions")
@@ -37,6 +37,7 @@ _REFERENCE = re.compile(r'"\$ref": "([^"]*)')
 # What a string of bounded length is counted in. Neither can spell the tag that closes it.
 _XML_CHARACTER = "([^<]|<[^/]|</[^p]|</p[^a])"
 _DSML_CHARACTER = "[^｜]"
+_XML_TAGS = ("</parameter>", "\n<parameter=", "<function=")  # each could end a value early
 _LONGEST_COUNTED = 1000  # beyond this, only the verdict checks a length
 _PYTHON_SPELLINGS = {"boolean": ("True", "False"), "null": ("None",)}
 
@@ -92,7 +93,7 @@ class TaggedArguments:
 
     def _parameter(self, key: str, schema: Any) -> Element:
         strings, others = [], []
-        for branch in self._branches(schema, set()):
+        for branch in self._tool.branches(schema):
             types = self._tool.types_of(branch)
             if "string" in types and branch.get("format") and "enum" not in branch:
                 # Only xgrammar knows what a format allows.
@@ -120,25 +121,8 @@ class TaggedArguments:
             markup(f"</{tag}parameter>\n"),
         )
 
-    def _branches(self, schema: Any, seen: set[int]) -> Iterator[Mapping[str, Any]]:
-        """The alternatives of a schema, with the references and unions at its top opened."""
-        if not isinstance(schema, Mapping):
-            if schema is not False:
-                yield {}
-            return
-        if id(schema) in seen:
-            return
-        seen.add(id(schema))
-        target, parts = self._tool.target(schema), schema.get("allOf") or ()
-        inner = [target] if target is not None else schema.get("anyOf") or schema.get("oneOf")
-        if inner := inner or (parts if len(parts) == 1 else None):
-            for branch in inner:
-                yield from self._branches(branch, seen)
-        else:
-            yield schema
-
     def _string(self, schema: Mapping[str, Any]) -> Element:
-        if values := _values(schema):
+        if values := values_of(schema):
             return either(*(const(value) for value in values if isinstance(value, str)))
         if pattern := schema.get("pattern"):
             return regex(pattern)
@@ -147,12 +131,12 @@ class TaggedArguments:
         character = _XML_CHARACTER if self._xml else _DSML_CHARACTER
         if longest is not None and longest <= _LONGEST_COUNTED:
             return regex(f"{character}{{{shortest},{int(longest)}}}")
-        tags = ("</parameter>", "\n<parameter=") if self._xml else (spell(DSML),)
+        tags = _XML_TAGS if self._xml else (spell(DSML),)
         first = regex(f"{character}{{{min(shortest, _LONGEST_COUNTED)}}}") if shortest else None
         return sequence(first, text_without(*tags))
 
     def _other(self, schema: Mapping[str, Any], types: frozenset[str]) -> Element:
-        if values := _values(schema):
+        if values := values_of(schema):
             return json_value({"enum": [value for value in values if type_of(value) != "string"]})
         if types != ANY_TYPE and len(types) > 1:
             names = sorted(types - {"string"} - ({"integer"} if "number" in types else set()))
@@ -160,8 +144,8 @@ class TaggedArguments:
         return json_value(self._with_definitions(schema))
 
     def _python_spellings(self, schema: Any) -> Iterator[str]:
-        for branch in self._branches(schema, set()):
-            for name in sorted(self._tool.types_of(branch)) if not _values(branch) else ():
+        for branch in self._tool.branches(schema):
+            for name in sorted(self._tool.types_of(branch)) if not values_of(branch) else ():
                 yield from _PYTHON_SPELLINGS.get(name, ())
 
     def _with_definitions(self, schema: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -169,7 +153,3 @@ class TaggedArguments:
             return schema
         whole = self._tool.schema
         return {**schema, **{name: whole[name] for name in _DEFINITIONS if name in whole}}
-
-
-def _values(schema: Mapping[str, Any]) -> list[Any]:
-    return [schema["const"]] if "const" in schema else schema.get("enum") or []

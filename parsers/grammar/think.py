@@ -30,6 +30,7 @@ class ThinkGrammar:
         self._alphabet, self._demand, self._layout = alphabet, demand, layout
         self._markup = alphabet.markup
         self._tools = callable_tools(demand)
+        self._may_write_prose = demand.choice != "required" and demand.answer_schema is None
         # A token like `.<` joins the text before an opener to its start. So where an opener begins
         # with a plain `<`, that is left to the text, and the calls take over after it.
         opener = layout.section[0] or layout.call[0]
@@ -47,10 +48,9 @@ class ThinkGrammar:
             case Position.REASONING:
                 return sequence(self._reasoning(), self._answer())
             case Position.CLOSING:
-                closer = spell(THINK_END)
-                ends = (const(closer[size:]) for size in range(1, len(closer)))
-                return sequence(either(*ends, self._reasoning()), self._answer())
-            case Position.CONTENT if self._demand.choice == "required" and self._tools:
+                end = const(spell(THINK_END).removeprefix("</"))
+                return sequence(either(end, self._reasoning()), self._answer())
+            case Position.CONTENT if self._tools and not self._may_write_prose:
                 return sequence(WHITESPACE, optional(self._bracket), self._calls())
             case Position.CONTENT:
                 return sequence(self._text(), optional(self._calls()))
@@ -61,7 +61,8 @@ class ThinkGrammar:
     def _reasoning(self) -> Element:
         if self._alphabet.has_token(THINK_END):
             return sequence(self._alphabet.prose(), self._markup(THINK_END))
-        text = text_without(spell(THINK_END), *self._alphabet.vocabulary.markers)
+        # Only its end is excluded, because an earlier leg may have written its start.
+        text = text_without(spell(THINK)[1:], *self._alphabet.vocabulary.markers)
         return sequence(text, self._markup(THINK_END))
 
     def _answer(self) -> Element:
