@@ -100,11 +100,11 @@ def for_client(error: BaseException, grammar_param: str = "tools") -> GatewayErr
         case GatewayError():
             return error
         case EngineRefused(fault="context"):
-            return prompt_too_long(f"the engine refused it. {error}")
+            return prompt_too_long(f"it does not fit the context. {error}")
         case EngineRefused(fault="grammar"):
-            return RequestError(f"The engine cannot enforce this schema: {error}", grammar_param)
+            return RequestError(f"The engine cannot enforce this schema. {error}", grammar_param)
         case EngineRefused():
-            return RequestError(f"The engine refused the request: {error}", error.param)
+            return RequestError(str(error), error.param)
         case EngineUnavailable():
             return TurnError("engine_unavailable", _sentence("No engine is available", error))
         case EngineStalled():
