@@ -30,8 +30,4 @@ def read_count(body: dict[str, Any]) -> Order:
 
 
 def error_body(error: GatewayError) -> dict[str, Any]:
-    body = error_event(error, _ERROR_TYPES.get(error.status))
-    if (error.code, error.param) == ("not_found", "thread"):
-        # The SDKs' tool runners use threads unasked. On this they send the history instead.
-        body["error"]["details"] = {"error_code": "thread_not_found"}
-    return body
+    return error_event(error, _ERROR_TYPES.get(error.status))

@@ -32,7 +32,14 @@ _DELTA = (
 def error_event(error: GatewayError, kind: str | None = None) -> dict[str, Any]:
     kind = kind or ("api_error" if error.retryable else "invalid_request_error")
     param = _PARAMS.get(error.param or "", error.param)
-    return {"type": "error", "error": error.to_wire() | {"type": kind, "param": param}}
+    wire = error.to_wire() | {"type": kind, "param": param}
+    # The SDK shows `error_code`, and not `code`. Its models allow ours on this type alone.
+    if kind == "api_error":
+        wire["details"] = {"error_code": error.code}
+    elif (error.code, error.param) == ("not_found", "thread"):
+        # Its tool runner uses threads unasked, and on this it sends the history instead.
+        wire["details"] = {"error_code": "thread_not_found"}
+    return {"type": "error", "error": wire}
 
 
 class MessagesWriter:
