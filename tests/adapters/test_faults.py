@@ -13,7 +13,7 @@ from parsers.position import Position
 from tests.adapters.fakes import FAKES, LlamaCpp, Sglang, VllmCompletions
 from tests.adapters.legs import bursts_of, outcome, small_vocabulary, until
 from tests.support.checkpoints import vocabulary
-from tests.support.scripted import Script, event, logprob_of
+from tests.support.scripted import Script, ScriptedEngine, event, logprob_of
 
 pytestmark = pytest.mark.anyio
 
