@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import uvloop
 
+from engine_adapter.connect import CHILDREN
 from engine_adapter.errors import StartupError
 from engine_adapter.tape import TapeError
 from gateway.checkpoint import Checkpoint, CheckpointError, load_checkpoint
@@ -83,6 +85,8 @@ async def _check_engines(
 ) -> None:
     # The pool's warnings would repeat the findings, out of order.
     logging.getLogger("burstgate").setLevel(logging.ERROR)
+    if any(spec in CHILDREN for spec in settings.engine):
+        print("Starting the engine, which loads the model.", file=sys.stderr)
     async with contextlib.aclosing(await open_pool(settings, model, checkpoint, passed_on)) as pool:
         for address in pool.addresses():
             report.section(address[0])

@@ -41,10 +41,14 @@ _TO_ENFORCE = {
     "--tokens-only or --skip-tokenizer-init.",
     "sglang": "Start SGLang with --grammar-backend xgrammar, and without --skip-tokenizer-init.",
 }
-_FOR_TOKEN_IDS = (
-    "Read the engine's log, and check the kind in --engine. vLLM needs --enable-scale-out, or a "
-    "version with return_token_ids. A proxy must pass requests on unchanged."
-)
+_NAMES = {"hosted": "burstgate engine", "vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}
+
+
+def _for_token_ids(kind: str) -> str:
+    advice = f"Check that this is {_NAMES.get(kind, kind)}, with no proxy that changes requests."
+    if kind == "vllm":
+        return f"{advice} It needs --enable-scale-out, or a version with return_token_ids."
+    return advice
 
 
 async def examine(
@@ -61,11 +65,12 @@ async def examine(
     ):
         engine = _Engine(kind, pool, ADAPTERS[kind](link, vocabulary), checkpoint, patience)
         see_log = "Read the engine's log."
+        to_start = f"Check that {_NAMES.get(kind, kind)} is running at {url}."
         # Each with its advice if the engine gives an error, and whether later checks need it.
         for title, check, advice, needed in (
-            ("answers", engine.answers, f"Check that {kind} is running at {url}.", True),
+            ("answers", engine.answers, to_start, True),
             ("model", engine.model, see_log, False),
-            ("token ids", engine.token_ids, _FOR_TOKEN_IDS, True),
+            ("token ids", engine.token_ids, _for_token_ids(kind), True),
             ("bursts", engine.bursts, see_log, False),
             ("grammar", engine.grammar, _TO_ENFORCE.get(kind, see_log), False),
             ("tool", engine.tool, see_log, False),
@@ -119,7 +124,9 @@ class _Engine:
         vocabulary = self.checkpoint.vocabulary
         tokens = await self._tokens(self._prompt("Say hello.", thinking=False).tokens, 8)
         if not tokens:
-            return Finding(Status.FAIL, "It finished without one token id.", _FOR_TOKEN_IDS)
+            return Finding(
+                Status.FAIL, "It finished without one token id.", _for_token_ids(self.kind)
+            )
         if strangers := [token for token in tokens if not vocabulary.piece(token)]:
             saw = f"It sent ids that the vocabulary lacks: {strangers}."
             return Finding(Status.FAIL, saw, "Give the gateway the engine's own checkpoint.")
@@ -140,7 +147,7 @@ class _Engine:
         if self.kind == "llamacpp":
             return Finding(Status.NOTE, f"{saw} llama.cpp sends single tokens, even from drafts.")
         saw += " Either it does not speculate, or no draft was accepted."
-        return Finding(Status.NOTE, saw, _TO_SPECULATE[self.kind])
+        return Finding(Status.NOTE, saw, _TO_SPECULATE.get(self.kind, ""))
 
     async def grammar(self) -> Finding:
         if not self.pool.description.grammar:
@@ -165,7 +172,8 @@ class _Engine:
             saw += " It enforces a grammar only after the reasoning, or only in part."
             advice = "Start the engine without --reasoning-parser: the gateway does the parsing."
             return Finding(Status.FAIL, saw, advice)
-        return Finding(Status.FAIL, f"{saw} It ignores grammars.", _TO_ENFORCE[self.kind])
+        advice = _TO_ENFORCE.get(self.kind, "Read the engine's log.")
+        return Finding(Status.FAIL, f"{saw} It ignores grammars.", advice)
 
     async def tool(self) -> Finding:
         return await round_trip(self.checkpoint, self.pool, self.patience)

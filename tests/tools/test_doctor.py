@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import logging
 import re
 import shutil
 from pathlib import Path
 
 import pytest
 from aiohttp import web
+from typer.testing import CliRunner
 
+from gateway.cli import app
 from tests.adapters.fakes import LlamaCpp, Sglang, VllmCompletions
 from tests.support import turns
 from tests.support.checkpoints import SMALL_MODEL, folder, vocabulary
@@ -111,16 +114,25 @@ CASES = {
 
 
 def doctor(*arguments):
-    """The exit status, and by section each check's status and words."""
-    result = burstgate("doctor", *arguments)
-    assert "Traceback" not in result.stderr and KEY not in result.stdout, result.stderr
+    """The exit status and the findings. It runs in this process, to spare the imports."""
+    log = logging.getLogger("burstgate")
+    with contextlib.ExitStack() as stack:
+        stack.callback(log.setLevel, log.level)
+        command = ["doctor", *map(str, arguments)]
+        result = CliRunner().invoke(app, command, obj=[], catch_exceptions=False)
+    assert KEY not in result.output
+    return result.exit_code, sections_of(result.stdout)
+
+
+def sections_of(output):
+    """By section, each check's status and words."""
     sections = {"": (checks := {})}
-    for line in re.sub(r"\n +→", " →", result.stdout).splitlines():
+    for line in re.sub(r"\n +→", " →", output).splitlines():
         if finding := re.fullmatch(r"  (\w+) +(token ids|\w+) +(.*)", line):
             checks[finding[2]] = finding[1], finding[3]
         else:
             checks = sections.setdefault(line, {})
-    return result.returncode, sections
+    return sections
 
 
 def statuses(checks):
@@ -160,7 +172,7 @@ def test_each_fault_is_found_by_its_own_check_with_advice(findings, name):
 
 def test_an_engine_that_is_down_is_named(findings):
     [(status, words)] = findings["down"].values()
-    assert status == "FAIL" and "vllm is running at http://127.0.0.1:" in words
+    assert status == "FAIL" and "vLLM is running at http://127.0.0.1:" in words
 
 
 def test_it_prints_what_it_saw(findings):
@@ -184,8 +196,8 @@ def test_what_llamacpp_cannot_do_is_a_note_and_no_failure():
 def test_a_hung_engine_and_a_format_against_the_files_are_reported(scripted):
     scripted.play(Script(end="hang"))
     flags = ("--engine", spec(scripted), "--stall-timeout", 0.3, "--format", "qwen3_xml")
-    status, sections = doctor(folder("qwen3"), *flags)
-    assert "the files say qwen3." in sections[str(folder("qwen3"))]["format"][1]
+    status, sections = doctor(SMALL_MODEL, *flags)
+    assert "the files say qwen3." in sections[SMALL_MODEL]["format"][1]
     assert status == 1 and "No answer in 0.3 seconds" in sections[spec(scripted)]["token ids"][1]
 
 
@@ -206,7 +218,8 @@ def test_a_replay_has_its_tapes_checked(tmp_path):
 
 
 def test_the_hosted_engine_passes_with_a_real_model():
-    status, sections = doctor(SMALL_MODEL)
+    result = burstgate("doctor", SMALL_MODEL)
+    status, sections = result.returncode, sections_of(result.stdout)
     [checks] = [checks for title, checks in sections.items() if title.startswith("hosted=")]
     assert (status, statuses(checks)) == (0, dict.fromkeys(CHECKS, "ok")), checks
     assert "matched as text: <think>" in sections[SMALL_MODEL]["markers"][1]
