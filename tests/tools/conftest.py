@@ -20,7 +20,7 @@ def browser():
         pytest.skip("no chromium on PATH")
     api.expect.set_options(timeout=30_000)
     with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_context()
 
 
 @pytest.fixture

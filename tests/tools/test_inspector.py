@@ -1,4 +1,5 @@
 import io
+import os
 import re
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from engine_adapter.tape import TapeLeg, write_tape
+from engine_adapter.tape import TapeError, TapeLeg, write_tape
 from gateway.inspector import inspect
 from gateway.inspector.charts import COLUMNS
 from gateway.inspector.page import page_of
@@ -18,7 +19,8 @@ from tests.support.checkpoints import vocabulary
 from tests.support.service import burstgate
 from tests.tools.tapes import construct, timed
 
-TAPES = Path(__file__).parents[1] / "tapes"
+ROOT = Path(__file__).parents[2]
+TAPES = ROOT / "tests" / "tapes"
 HOSTILE = (
     "</title></style><script>alert(1)</script><img src=x onerror=alert(1)>\"'"
     "[bold red]x[/] :smile: \x1b[2J\x1b]0;title\x07\x9b2J\r\u202eevil\u2066"
@@ -171,14 +173,19 @@ def test_every_tape_in_the_repository_can_be_shown():
         assert page_of(view).count(' title="token ') == len(open_tape(path).tokens()), path
 
 
-def test_the_command_prints_a_tape_or_says_in_one_line_why_it_cannot(tmp_path):
+def test_the_command_prints_what_the_manual_shows():
+    manual = (ROOT / "docs" / "debugging.md").read_text(encoding="utf-8")
+    tape, shown = re.search(r"\$ burstgate inspect (\S+)\n(.*?)```", manual, re.DOTALL).groups()
+    environment = os.environ | {"COLUMNS": "100", "TTY_COMPATIBLE": "0"}
+    assert burstgate("inspect", ROOT / tape, env=environment).stdout == shown
+
+
+def test_a_page_that_cannot_be_written_is_an_error_that_says_why(tmp_path):
     tape = tmp_path / "turn.jsonl"
     write_tape(construct("qwen3", turns.turn("qwen3", "Hmm", "Hi")), tape)
-    assert "Verdict  stop" in burstgate("inspect", tape).stdout
     for output, why in ((tmp_path / "no" / "turn.html", "No such file"), (tape, "tape itself")):
-        result = burstgate("inspect", tape, "--output", output)
-        [line] = result.stderr.splitlines()
-        assert result.returncode == 1 and str(output) in line and why in line
+        with pytest.raises(TapeError, match=f"cannot write .*{output.name}: .*{why}"):
+            inspect(tape, output)
     assert open_tape(tape).finish == "stop"
 
 
