@@ -9,8 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
-from parsers.grammar import turn_grammar
-
 from engine_adapter.pool import Pool
 from engine_adapter.protocol import Description, Sampling
 from engine_adapter.replay import DESCRIPTION
@@ -24,6 +22,7 @@ from gateway.playback import open_tape, plan_of
 from gateway.settings import Settings
 from gateway.tools import check_tools
 from gateway.verdict import Rules
+from parsers.grammar import turn_grammar
 from parsers.prompts import Prompt, PromptError, PromptTooLong
 
 ASSUMED_CONTEXT = 32768  # when neither the engine nor the checkpoint states one

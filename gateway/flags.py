@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar, get_type_hints
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
 import typer
 from pydantic import ValidationError
@@ -54,6 +55,14 @@ def with_flags(command: Callable[[typer.Context, _S], None]) -> Callable[..., No
     return run
 
 
+def _placeholder(name: str, field: FieldInfo) -> str:
+    kinds = get_args(field.annotation) or (field.annotation,)
+    if all(isinstance(kind, str) for kind in kinds):
+        return "|".join(kinds)
+    plain = {bool: "", int: "N", float: "SECONDS", Path: "PATH"}
+    return plain.get(kinds[0], name.rpartition("_")[2].upper())
+
+
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     # Each default is None, so that a flag which is not given leaves the variable in force.
     annotation: Any = field.annotation
@@ -61,9 +70,9 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     if annotation is not bool and (default := default_of(field)):
         about += f" Default: {default}."
     if name == "model":
-        info = typer.Argument(help=about, show_default=False)
+        info = typer.Argument(help=about, show_default=False, metavar="MODEL")
     else:
-        info = typer.Option(help=about, show_default=False)
+        info = typer.Option(help=about, show_default=False, metavar=_placeholder(name, field))
     return inspect.Parameter(
         name,
         inspect.Parameter.KEYWORD_ONLY,

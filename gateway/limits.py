@@ -1,5 +1,6 @@
 """The bounds that have no flag. Each stands well above real use; docs/operations.md lists them."""
 
+HEADER_BYTES = 1 << 20
 NESTING = 100  # levels of JSON in a body
 TOOLS = 1024
 TOOL_NAME = 256  # characters

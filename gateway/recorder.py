@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
-from parsers.formats import marker_tokens
-
 from engine_adapter.errors import StartupError
 from engine_adapter.tape import Header, Tape, write_tape
 from gateway.turn import Turn
+from parsers.formats import marker_tokens
 from parsers.position import Position
 
 log = logging.getLogger("burstgate")

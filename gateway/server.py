@@ -14,6 +14,7 @@ from engine_adapter.errors import StartupError
 from gateway.admission import Admission
 from gateway.app import create_app
 from gateway.backend import Backend
+from gateway.connection import KEEP_ALIVE, bounded_connection
 from gateway.endpoint import Gateway
 from gateway.metrics import Metrics
 from gateway.recorder import Recorder
@@ -21,7 +22,6 @@ from gateway.settings import Settings
 
 BACKLOG = 4096
 LAST_FRAMES = 5  # seconds, after the drain, for clients to read their errors
-KEEP_ALIVE = 75  # seconds; longer than proxies keep an idle connection, so that they close first
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -70,6 +70,7 @@ class Server:
         self._http = _Uvicorn(
             uvicorn.Config(
                 app,
+                http=bounded_connection(settings.client_timeout),
                 lifespan="off",
                 ws="none",
                 log_level="warning",

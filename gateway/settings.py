@@ -105,7 +105,7 @@ class Settings(BackendSettings, _Listening):
         300,
         gt=0,
         le=86400,
-        description="Seconds that a client may take to send its body, or leave a stream unread.",
+        description="Seconds that a client may take to send a request, or leave a stream unread.",
     )
     drain_timeout: float = Field(
         30, ge=0, description="Seconds that running turns get to finish at shutdown."

@@ -14,8 +14,6 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Protocol
 
-from parsers.grammar import close_reasoning, turn_grammar
-
 from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, EngineStalled
 from engine_adapter.protocol import Burst, Leg
 from engine_adapter.tape import TapeLeg
@@ -26,6 +24,7 @@ from gateway.transcript import Transcript
 from gateway.verdict import Verdict, checks_schemas, judge
 from parsers.conversation import Demand
 from parsers.events import FinishReason, Reasoning
+from parsers.grammar import close_reasoning, turn_grammar
 from parsers.position import Position, ResumePoint
 
 ANSWER_RESERVE = 1024  # with recovery on, the most tokens that reasoning must leave to the answer

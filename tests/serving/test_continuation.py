@@ -1,0 +1,174 @@
+"""Recovery, the thinking budget and failover: a turn goes on, and the client sees one stream."""
+
+import pytest
+
+from tests.support.checkpoints import FORMATS, vocabulary
+from tests.support.scripted import Script
+from tests.support.service import Reply
+from tests.support.turns import TOOLS, WEATHER, WRITE, answer, closer, stops_in_reasoning, turn
+
+WHY = "🦦🪼🦩 " * 4 + "then count one, two, three, four, five, six, seven, eight, nine, ten."
+RECOVER = {"burstgate": {"recover": 1}}
+
+
+def ask(service, **body):
+    return service.chat(thinking=True, **{"tools": TOOLS, **body})
+
+
+def continued(scripted):
+    """The turn's own tokens in the last leg's prompt."""
+    first, last = scripted.requests[0]["prompt"], scripted.requests[-1]["prompt"]
+    assert last[: len(first)] == first
+    return last[len(first) :]
+
+
+def goes_on_with(scripted, first, tokens):
+    """Play `first`, and then a model that continues `tokens` from wherever its prompt stops."""
+
+    def choose(_):
+        if len(scripted.requests) == 1:
+            return first
+        kept = continued(scripted)
+        return Script(tokens[len(kept) :] if tokens[: len(kept)] == kept else [])
+
+    scripted.act(choose)
+
+
+def answers_when_closed(scripted, format, first):
+    def choose(prompt):
+        if len(scripted.requests) == 1:
+            return first
+        in_body = vocabulary(format).decode(prompt[-1:]) == "<|message|>"
+        return Script(
+            vocabulary(format).encode("Dry.<|return|>" if in_body else answer(format, "Dry."))
+        )
+
+    scripted.act(choose)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_stop_inside_reasoning_is_recovered(gateway, scripted, format):
+    tokens = stops_in_reasoning(format, WHY)
+    answers_when_closed(scripted, format, Script(tokens))
+    reply = ask(gateway(format), max_tokens=1000, **RECOVER)
+    assert reply == Reply(WHY, "Dry.", [], "stop")
+    kept, second = continued(scripted), scripted.requests[1]
+    assert kept[: len(tokens) - 1] == tokens[:-1]
+    assert closer(format).strip() in vocabulary(format).decode(kept[len(tokens) - 1 :])
+    assert second["structured_outputs"] and second["max_tokens"] == 1000 - len(kept)
+    assert reply.usage.completion_tokens > len(kept)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_stop_after_closed_reasoning_is_recovered(gateway, scripted, format):
+    answers_when_closed(scripted, format, Script(turn(format, WHY)))
+    assert ask(gateway(format), **RECOVER) == Reply(WHY, "Dry.", [], "stop")
+
+
+def test_text_that_was_held_at_the_stop_is_sent_once(gateway, scripted):
+    answers_when_closed(scripted, "deepseek_v4", Script(stops_in_reasoning("deepseek_v4", "a <")))
+    assert ask(gateway("deepseek_v4"), **RECOVER) == Reply("a <", "Dry.", [], "stop")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_bad_call_is_written_again_under_the_grammar(gateway, scripted, format):
+    bad, good = (turn(format, "Go.", calls=[WRITE, last]) for last in [("launch", {}), WEATHER])
+    goes_on_with(scripted, Script(bad), good)
+    assert ask(gateway(format), **RECOVER) == Reply("Go.", "", [WRITE, WEATHER], "tool_calls")
+    kept = vocabulary(format).decode(continued(scripted))
+    assert "write_file" in kept and "launch" not in kept
+    assert scripted.requests[1]["structured_outputs"]
+
+
+def test_recovery_gives_up_after_its_tries(gateway, scripted):
+    tokens = stops_in_reasoning("qwen3", WHY)
+    scripted.play(Script(tokens), Script(tokens[-1:]))
+    reply = ask(gateway("qwen3"), burstgate={"recover": 3})
+    assert (reply.reasoning, reply.verdict) == (WHY, "reasoning_without_output")
+    assert len(scripted.requests) == 4
+
+
+def test_a_refused_recovery_gives_the_turns_own_error(gateway, scripted):
+    scripted.play(Script(stops_in_reasoning("qwen3", WHY)), Script(end="refuse"))
+    assert ask(gateway("qwen3"), **RECOVER).verdict == "reasoning_without_output"
+
+
+@pytest.mark.parametrize(("limit", "reserve"), [(200, 50), (4400, 1024)])
+def test_recovery_closes_the_reasoning_in_time_for_an_answer(gateway, scripted, limit, reserve):
+    answers_when_closed(scripted, "qwen3", Script(turn("qwen3", "and " * 5000, "Late."), burst=64))
+    assert ask(gateway("qwen3"), max_tokens=limit, **RECOVER).content == "Dry."
+    assert scripted.requests[1]["max_tokens"] == reserve
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_budget_cuts_between_characters_and_at_one_token_in_any_bursts(gateway, scripted, format):
+    for budget in (5, 6, 7):
+        cuts = set()
+        for burst in (1, 4, 9999):
+            answers_when_closed(scripted, format, Script(turn(format, WHY, "Late."), burst))
+            reply = ask(gateway(format), thinking_token_budget=budget)
+            assert (reply.content, reply.verdict) == ("Dry.", "stop")
+            assert reply.reasoning and WHY[:4].startswith(reply.reasoning)
+            cuts.add(tuple(continued(scripted)))
+        assert len(cuts) == 1
+
+
+def test_a_budget_of_nothing_closes_open_reasoning_before_the_first_leg(gateway, scripted):
+    scripted.play(Script(vocabulary("deepseek_r1").encode(answer("deepseek_r1", "Dry."))))
+    assert ask(gateway("deepseek_r1"), thinking_token_budget=0) == Reply("", "Dry.", [], "stop")
+    assert "</think>" in vocabulary("deepseek_r1").decode(scripted.requests[0]["prompt"][-3:])
+
+
+def test_a_model_that_reasons_again_after_its_budget_is_put_under_a_grammar(gateway, scripted):
+    again = Script(turn("harmony", WHY, "Late."))
+    scripted.play(again, again, Script(vocabulary("harmony").encode(answer("harmony", "Dry."))))
+    assert ask(gateway("harmony"), thinking_token_budget=5).content == "Dry."
+    assert [bool(leg.get("structured_outputs")) for leg in scripted.requests] == [
+        False,
+        False,
+        True,
+    ]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_an_engine_lost_at_any_token_leaves_no_gap_and_no_repeat(gateway, scripted, format, choice):
+    calls = [("get_weather", {"city": "🦦"}), ("write_file", {"path": "a"})]
+    tokens = turn(format, "Hm 🪼 <", "Well 🦩.", calls)
+    for cut in range(len(tokens) - 1):
+        goes_on_with(scripted, Script(tokens[:cut], burst=7, end="error"), tokens)
+        reply = ask(gateway(format), tool_choice=choice)
+        assert reply == Reply("Hm 🪼 <", "Well 🦩.", calls, "tool_calls"), cut
+        assert reply.usage.completion_tokens == len(tokens)
+        assert bool(scripted.requests[1].get("structured_outputs")) == (choice == "required")
+
+
+@pytest.mark.parametrize("fault", ["drop", "abort", "eof", "garbage", "hang"])
+def test_every_way_of_losing_an_engine_fails_over(gateway, scripted, fault):
+    tokens = turn("qwen3", WHY, "Dry.")
+    goes_on_with(scripted, Script(tokens[:9], end=fault), tokens)
+    service = gateway("qwen3", "--heartbeat", "0.1", "--stall-timeout", "1")
+    assert ask(service) == Reply(WHY, "Dry.", [], "stop")
+
+
+def test_failover_is_tried_twice(gateway, scripted):
+    scripted.play(Script(turn("qwen3", WHY)[:3], end="error"), Script(end="error"))
+    assert (ask(gateway("qwen3")).verdict, len(scripted.requests)) == ("engine_failed", 3)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "body"),
+    [
+        (turn("qwen3", "Go.", calls=[WRITE]), {"burstgate": {"tool_deltas": "eager"}}),
+        (
+            turn("qwen3", "Go.", '{"a": [1, 2, 3, 4, 5]}'),
+            {"response_format": {"type": "json_object"}},
+        ),
+    ],
+    ids=["eager arguments", "constrained JSON"],
+)
+def test_what_cannot_be_resumed_is_a_retryable_error(gateway, scripted, tokens, body):
+    goes_on_with(scripted, Script(tokens[:-8], end="error"), tokens)
+    reply = ask(gateway("qwen3"), **body)
+    assert (reply.verdict, reply.error["retryable"]) == ("engine_failed", True)
+    assert len(scripted.requests) == 1

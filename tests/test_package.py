@@ -1,0 +1,54 @@
+"""The wheel and the README, as a new user meets them."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkpoints import folder
+from tests.support.scripted import Script
+from tests.support.service import Service
+from tests.support.turns import stops_in_reasoning, turn
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_wheel_serves_outside_the_checkout(scripted, tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    installed = tmp_path / "installed"
+    zipfile.ZipFile(wheel).extractall(installed)
+    assert {path.name for path in installed.iterdir() if path.suffix != ".dist-info"} == {
+        "gateway",
+        "parsers",
+        "engine_adapter",
+    }
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(installed)}}
+    program = (sys.executable, "-m", "gateway")
+    tape = next(ROOT.glob("tests/tapes/*.jsonl"))
+    subprocess.run([*program, "inspect", tape, "--output", "page.html"], check=True, **options)
+    scripted.play(Script(turn("harmony", "Hm.", "Dry.")))
+    serve = ("serve", folder("harmony"), "--engine", f"vllm={scripted.url}")
+    with Service(*serve, program=program, **options) as service:
+        assert service.chat().content == "Dry."
+        assert "<script" in service.http.get("/").text
+
+
+@pytest.mark.parametrize(
+    ("tokens", "printed"),
+    [
+        (turn("qwen3", "Hm. ", "Rayleigh."), "Hm. Rayleigh."),
+        (stops_in_reasoning("qwen3", "Hm. "), "Hm. reasoning_without_output True\n"),
+    ],
+    ids=["an answer", "no answer"],
+)
+def test_the_readmes_example_runs(gateway, scripted, capsys, tokens, printed):
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"))
+    scripted.play(Script(tokens))
+    exec(code.replace("http://127.0.0.1:8000", gateway("qwen3").url), {})
+    assert capsys.readouterr().out == printed
