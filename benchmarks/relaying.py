@@ -93,12 +93,16 @@ def compare(engine, relay, gateway, streams, length, pause):
     floor, cost = (run.cpu / streams / len(tokens) * 1e6 for run in (bare, ours))
     added = statistics.median(ours.first_tokens) - statistics.median(direct.first_tokens)
     pace = f"{pause * 1000:g} ms" if pause else "flat out"
-    print(
-        f"| {streams:,} × {length:,}, {pace} | {streams - ours.finished} | {cost:.0f} / {floor:.0f} "
-        f"| {cost / floor:.2f} | {added * 1000:.1f} | {p99(ours.gaps):.0f} / {p99(direct.gaps):.0f} "
-        f"| {ours.grown / streams / 1024:.0f} |",
-        flush=True,
-    )
+    cells = [
+        f"{streams:,} × {length:,}, {pace}",
+        f"{streams - ours.finished}",
+        f"{cost:.0f} / {floor:.0f}",
+        f"{cost / floor:.2f}",
+        f"{added * 1000:.1f}",
+        f"{p99(ours.gaps):.0f} / {p99(direct.gaps):.0f}",
+        f"{ours.grown / streams / 1024:.0f}",
+    ]
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 def beside_long_prompts(engine, gateway):

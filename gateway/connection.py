@@ -1,4 +1,4 @@
-"""A client's connection between its requests, where uvicorn alone would wait and buffer for ever."""
+"""A client's connection between requests, where uvicorn alone waits and buffers for ever."""
 
 import asyncio
 
