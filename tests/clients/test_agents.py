@@ -181,7 +181,7 @@ def test_codex_knows_that_the_prompt_is_too_long(service, engine, tmp_path):
 def test_codex_applies_a_patch_through_its_custom_tool(service, engine, tmp_path):
     patch = "*** Begin Patch\n*** Add File: east.txt\n+Rain in Kōbe.\n*** End Patch\n"
     edit = says("Write.", calls=[("apply_patch", {"input": patch})])
-    prompts = play(engine, "codex", edit, says("Done.", "Written."))
+    play(engine, "codex", edit, says("Done.", "Written."))
     # It offers the tool only to models that it knows.
     finished = run("codex", service, tmp_path, "--sandbox=workspace-write", "--model=gpt-5.5")
     assert (tmp_path / "work" / "east.txt").read_text() == "Rain in Kōbe.\n", finished.stdout
