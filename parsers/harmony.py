@@ -26,6 +26,7 @@ _BOUNDS = (END, START, CHANNEL)
 _BODY = Mode(_BOUNDS)
 _BETWEEN = Mode((START, CHANNEL, MESSAGE))
 _OBJECT = object_mode(*_BOUNDS)
+_OBJECT_STARTS = ('{"', '{ "', "{\n", "{}")
 _WORD = re.compile(r"[^\s{\ud800-\udfff]*")
 _LONGEST_NAME, _LONGEST_WORD = 256, 32
 
@@ -193,7 +194,7 @@ def _read_message(turn: Turn, header: _Header) -> Step[None]:
     while (yield from lexer.accept(MESSAGE)):
         turn.repair("repeated_marker")
         turn.settle(position)
-    if position is Position.PREAMBLE and turn.tools and (yield from lexer.peek("{")):
+    if position is Position.PREAMBLE and turn.tools and (yield from lexer.peek(*_OBJECT_STARTS)):
         # Only the stop token can tell JSON for the user from a call that lost its recipient.
         start, turn.phase = lexer.offset, Content
         if not (yield from lexer.scan(_BODY)) and turn.stop == "<|call|>":

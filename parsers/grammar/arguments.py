@@ -35,6 +35,7 @@ _NOT_ORDINARY = (
 )
 _REFERENCE = re.compile(r'"\$ref": "([^"]*)')
 # What a string of bounded length is counted in. Neither can spell the tag that closes it.
+# XML's counts a `<` together with what follows it, and leaves the exact length to the verdict.
 _XML_CHARACTER = "([^<]|<[^/]|</[^p]|</p[^a])"
 _DSML_CHARACTER = "[^｜]"
 _XML_TAGS = ("</parameter>", "\n<parameter=", "<function=")  # each could end a value early
@@ -94,7 +95,7 @@ class TaggedArguments:
     def _parameter(self, key: str, schema: Any) -> Element:
         strings, others = [], []
         for branch in self._tool.branches(schema):
-            types = self._tool.types_of(branch)
+            types = self._types(branch)
             if "string" in types and branch.get("format") and "enum" not in branch:
                 # Only xgrammar knows what a format allows.
                 alone = {"type": "object", "properties": {key: schema}, "required": [key]}
@@ -121,6 +122,12 @@ class TaggedArguments:
             markup(f"</{tag}parameter>\n"),
         )
 
+    def _types(self, schema: Mapping[str, Any]) -> frozenset[str]:
+        """The types that JSON Schema allows. OpenAPI's `nullable` adds none."""
+        if schema.get("nullable"):
+            return Signature(self._tool.schema).types_of({**schema, "nullable": False})
+        return self._tool.types_of(schema)
+
     def _string(self, schema: Mapping[str, Any]) -> Element:
         if values := values_of(schema):
             return either(*(const(value) for value in values if isinstance(value, str)))
@@ -130,6 +137,8 @@ class TaggedArguments:
         # `any_text` can be bounded too, but that makes each mask of the turn take 100 ms.
         character = _XML_CHARACTER if self._xml else _DSML_CHARACTER
         if longest is not None and longest <= _LONGEST_COUNTED:
+            if longest < min(map(len, _XML_TAGS)) and self._xml:
+                character = r"[\s\S]"  # no tag fits
             return regex(f"{character}{{{shortest},{int(longest)}}}")
         tags = _XML_TAGS if self._xml else (spell(DSML),)
         first = regex(f"{character}{{{min(shortest, _LONGEST_COUNTED)}}}") if shortest else None
@@ -145,7 +154,7 @@ class TaggedArguments:
 
     def _python_spellings(self, schema: Any) -> Iterator[str]:
         for branch in self._tool.branches(schema):
-            for name in sorted(self._tool.types_of(branch)) if not values_of(branch) else ():
+            for name in sorted(self._types(branch)) if not values_of(branch) else ():
                 yield from _PYTHON_SPELLINGS.get(name, ())
 
     def _with_definitions(self, schema: Mapping[str, Any]) -> Mapping[str, Any]:

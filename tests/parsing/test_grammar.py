@@ -1,7 +1,6 @@
 """The grammars, run by xgrammar, and their agreement with the parsers."""
 
 import json
-import random
 
 import pytest
 
@@ -9,7 +8,7 @@ from parsers.conversation import Demand
 from parsers.formats import stop_tokens
 from parsers.grammar import turn_grammar
 from parsers.position import Position
-from tests.parsing.matching import allows, walk
+from tests.parsing.matching import DEGREES, FREE, RING, SURVEY, allows, start
 from tests.parsing.reading import PLAIN, Spelled, encode, events_of, result_of, syntax, vocabulary
 from tests.support.checkpoints import FORMATS
 from tests.support.turns import (
@@ -19,38 +18,10 @@ from tests.support.turns import (
     answer,
     closer,
     opener,
-    opens_reasoning,
     stop,
-    tool,
 )
 
 every_format = pytest.mark.parametrize("format", [*FORMATS, PLAIN])
-
-DEGREES = {
-    "type": "object",
-    "properties": {"degrees": {"type": "integer"}},
-    "required": ["degrees"],
-}
-SURVEY = tool(
-    "survey",
-    depth={"$ref": "#/$defs/depth"},
-    wet={"type": "boolean"},
-    soil={"anyOf": [{"$ref": "#/$defs/soil"}, {"type": "null"}]},
-    plot={"type": "string", "pattern": "^[A-F][0-9]$"},
-    mark={"type": "string", "minLength": 1, "maxLength": 4},
-    layers={"type": "array", "items": {"$ref": "#/$defs/soil"}, "maxItems": 2},
-    note={"type": ["string", "null"]},
-)
-SURVEY["function"]["parameters"]["$defs"] = {
-    "depth": {"type": "integer", "minimum": 0, "maximum": 50},
-    "soil": {"enum": ["clay", "loam"]},
-}
-RING = {"type": "function", "function": {"name": "ring"}}
-FREE = {"type": "function", "function": {"name": "free", "parameters": {"type": "object"}}}
-
-
-def start(format):
-    return Position.REASONING if opens_reasoning(syntax(format)) else Position.START
 
 
 def fits(format, demand, content="", calls=()):
@@ -155,26 +126,3 @@ def test_harmony_allows_each_published_call_header_with_either_stop_token(header
 def test_qwen_xml_allows_the_python_spellings_that_its_template_writes():
     call = ("survey", {"depth": 1, "wet": "True", "soil": "clay"})
     assert fits("qwen3_xml", Demand([SURVEY, RING, FREE], "required"), calls=[call])
-
-
-@every_format
-def test_any_walk_through_a_grammar_gets_a_good_verdict(format):
-    demands = [
-        Demand(TOOLS, strict=True),
-        Demand(TOOLS, "none"),
-        Demand(TOOLS, "required", parallel=False, strict=True),
-        Demand(TOOLS, answer_schema=DEGREES, strict=True),
-        Demand([SURVEY, RING, FREE], "required", strict=True),
-    ]
-    ended = 0
-    for seed in range(WALKS):
-        demand = demands[seed % len(demands)]
-        if tokens := walk(format, demand, start(format), random.Random(seed)):
-            ended += 1
-            options = {"tools": demand.tools, "in_reasoning": start(format) is Position.REASONING}
-            result = result_of(events_of(format, tokens, 3, **options), demand)
-            assert result.verdict in ("stop", "tool_calls"), vocabulary(format).decode(tokens)
-    assert ended > WALKS / 2
-
-
-WALKS = 25
