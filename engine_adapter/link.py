@@ -46,8 +46,9 @@ class Link:
         try:
             try:
                 return await self._transport.handle_async_request(request)
-            except httpx.ConnectError:
-                # The engine may have been closing the idle connection that was picked.
+            except TRANSPORT_FAULTS:
+                # The engine may have been closing the idle connection that was picked, or the
+                # time to connect may have run out while this process was kept from running.
                 return await self._transport.handle_async_request(request)
         except TRANSPORT_FAULTS as fault:
             raise EngineUnavailable("The engine cannot be reached.") from fault

@@ -6,8 +6,10 @@ import logging
 import threading
 from contextlib import AsyncExitStack, aclosing
 
+import httpx
 import pytest
 from aiohttp import web
+from httpx_aiohttp import AiohttpTransport
 
 from engine_adapter import affinity, replica
 from engine_adapter import pool as pool_module
@@ -196,6 +198,20 @@ async def test_a_connection_closed_under_a_request_is_replaced(pool_of, start):
     engine = start(Closing)
     engine.play(GOOD)
     assert await outcome(await pool_of(engine)) == DONE
+
+
+@pytest.mark.parametrize("fault", [httpx.ConnectTimeout, httpx.ReadError])
+async def test_one_failed_attempt_to_send_does_not_fail_a_leg(pool_of, start, monkeypatch, fault):
+    engine = start()
+    pool, send, faults = await pool_of(engine), AiohttpTransport.handle_async_request, [fault("")]
+
+    async def send_or_fail(transport, request):
+        if request.method == "POST" and faults:
+            raise faults.pop()
+        return await send(transport, request)
+
+    monkeypatch.setattr(AiohttpTransport, "handle_async_request", send_or_fail)
+    assert await outcome(pool) == ([0], "length") and not faults
 
 
 async def test_the_description_is_what_holds_for_every_replica(pool_of, start):
