@@ -1,6 +1,8 @@
 """The whole path with nothing scripted: SDK, gateway, hosted engine, speculation and a network."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import openai
 import pytest
@@ -19,17 +21,27 @@ def format(request):
 
 
 @pytest.fixture(scope="module")
-def tapes(format, tmp_path_factory):
+def tapes(tmp_path_factory):
     """The tiny models' tapes in tests/tapes were copied from here: pytest --basetemp keeps it."""
-    return tmp_path_factory.mktemp(f"tapes-{format}")
+    return tmp_path_factory.mktemp("tapes")
 
 
 @pytest.fixture(scope="module")
-def service(format, tapes):
-    flags = ["--device", "cpu", "--kv-tokens", 4096, "--record", tapes]
-    flags += ["--served-model-name", f"tiny-{tiny.ARCHITECTURES[format]}"]
-    with Service("serve", tiny.trained(format), *flags) as running:
-        yield running
+def starting(tapes):
+    """Most of the time here goes on starting engines, so two start at once."""
+
+    def start(format, folder):
+        flags = ["--device", "cpu", "--kv-tokens", 4096, "--record", tapes / format]
+        flags += ["--served-model-name", f"tiny-{tiny.ARCHITECTURES[format]}"]
+        return stack.enter_context(Service("serve", folder, *flags))
+
+    with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
+        yield {format: pool.submit(start, format, tiny.trained(format)) for format in tiny.FORMATS}
+
+
+@pytest.fixture
+def service(starting, format):
+    return starting[format].result()
 
 
 def asking(lesson):
@@ -49,7 +61,7 @@ def test_the_tape_holds_the_formats_own_tokens_in_bursts(service, format, tapes)
     request_id = response.headers["x-request-id"]
 
     def recorded():
-        opened = map(open_tape, tapes.glob("*.jsonl"))
+        opened = map(open_tape, tapes.glob(f"{format}/*.jsonl"))
         return [tape for tape in opened if tape.header.request_id == request_id]
 
     [tape] = wait_until(recorded)

@@ -11,7 +11,7 @@ from gateway.checkpoint import CheckpointError, load_checkpoint
 from parsers.conversation import Conversation
 from parsers.position import Position
 from tests.prompts.samples import ONE_ROUND, QUESTION
-from tests.support import checkpoints, turns
+from tests.support import checkpoints, tiny, turns
 from tests.support.hub import Hub
 
 
@@ -34,13 +34,14 @@ def prompt(checkpoint, messages=ONE_ROUND):
     return checkpoint.vocabulary.decode(tokens)
 
 
-@pytest.mark.parametrize("format", checkpoints.FORMATS)
-def test_a_folder_of_each_format_is_detected_and_ready(format):
+@pytest.mark.parametrize("format", [f for f in checkpoints.FORMATS if f not in tiny.FORMATS])
+def test_a_folder_is_detected_and_ready(format):
+    """tests/test_tiny_models.py serves a folder of each of the other formats."""
     checkpoint = load_checkpoint(str(checkpoints.folder(format)))
     assert checkpoint.format == format
     assert checkpoint.context_length == checkpoints.CONTEXT_LENGTH
     assert checkpoint.vocabulary.markers[turns.stop(format)] in checkpoint.stop_tokens
-    assert prompt(checkpoint).startswith(("<|start|>", "<|im_start|>", "<｜begin▁of▁sentence｜>"))
+    assert prompt(checkpoint).startswith("<｜begin▁of▁sentence｜>")
 
 
 def test_the_small_model_comes_from_the_hub_as_plain_chatml():

@@ -209,8 +209,14 @@ def folder(format: str) -> Path:
     return cached(f"checkpoints-1/{format}", fill)
 
 
-@functools.cache
 def vocabulary(format: str):
+    """Formats that share a tokenizer share this too, since loading one takes a second or two."""
+    tokenizer = _RECIPES[format][1]
+    return _vocabulary(next(each for each in FORMATS if _RECIPES[each][1] is tokenizer))
+
+
+@functools.cache
+def _vocabulary(format: str):
     from parsers.vocabulary import Vocabulary
 
     return Vocabulary.from_file(folder(format) / "tokenizer.json")
