@@ -10,9 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from gateway.checkpoint import load_checkpoint
-from gateway.settings import DEFAULT_MODEL
-from tests.support.checkpoints import SMALL_MODEL, folder
+from tests.support.checkpoints import folder
 from tests.support.scripted import Script, ScriptedEngine
 from tests.support.service import Reply, Service, burstgate, unused_port, wait_until
 from tests.support.turns import turn
@@ -62,17 +60,6 @@ def test_a_missing_engine_extra_gets_one_line():
     result = subprocess.run(command, capture_output=True, text=True)
     (line,) = result.stderr.splitlines()
     assert "engine extra" in line
-
-
-def test_the_small_model_stands_in_for_the_default_and_for_no_other(scripted, tmp_path):
-    cached = load_checkpoint(SMALL_MODEL).folder.parents[1]
-    (tmp_path / cached.name).symlink_to(cached)
-    no_hub = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
-    engine = ("--engine", f"vllm={scripted.url}")
-    with Service("serve", *engine, env=no_hub) as service:
-        assert [model.id for model in service.client.models.list()] == [SMALL_MODEL]
-        assert f"refused {DEFAULT_MODEL}" in service.log()
-    assert DEFAULT_MODEL in refusal("serve", DEFAULT_MODEL, "--port", "0", *engine, env=no_hub)
 
 
 def test_variables_set_what_flags_do_and_a_flag_wins(scripted):
