@@ -1,11 +1,15 @@
 """What every burstgate process sets up for itself."""
 
 import contextlib
+import io
 import logging
 import resource
+import sys
 
 
 def prepare_process() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a model's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("burstgate")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

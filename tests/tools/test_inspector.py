@@ -222,3 +222,9 @@ def test_a_long_turn_has_all_its_tokens_but_lays_out_only_those_on_screen(page):
     assert 0 < page.wait_for_function(laid_out).json_value() < 40
     page.get_by_role("link", name="↓ end").click()
     page.wait_for_function("document.getElementById('end').getBoundingClientRect().y < innerHeight")
+
+
+def test_a_terminal_without_unicode_gets_escapes():
+    tape = TAPES / "qwen3_xml-constructed-boundary-burst.jsonl"
+    result = burstgate("inspect", tape, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert result.returncode == 0 and r"Troms\xf8" in result.stdout
