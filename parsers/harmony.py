@@ -112,12 +112,13 @@ def _read_between(turn: Turn) -> Step[None]:
 
 def _read_header(turn: Turn) -> Step[_Header]:
     lexer = turn.lexer
-    header, marker = _Header(lexer.offset), None
+    header = _Header(lexer.offset)
+    marker: str | None = None
     while marker != MESSAGE:
         if marker == START and (yield from lexer.accept("assistant")):
             turn.settle(Position.ANSWER if turn.position is not Position.START else Position.START)
         elif marker in (CHANNEL, CONSTRAIN) and (yield from _read_label(turn, header, marker)):
-            marker = None
+            marker = None  # it has its word, so those that follow are free
         marker = yield from _read_words(turn, header, marker)
         if marker is None:
             break

@@ -1,8 +1,12 @@
 """Random turns, sound and unsound, made of the things that parsers trip on."""
 
+import os
+
 from parsers.formats import marker_tokens
 from tests.parsing.reading import Result, encode, syntax, vocabulary
 from tests.support.turns import answer, closer, opener, tool
+
+SCALE = int(os.environ.get("PROPERTY_SCALE", 1))  # how many times the usual seeds to try
 
 CHANCE_TOOLS = [
     tool("note", text={"type": "string"}, title={"type": "string"}),

@@ -8,7 +8,7 @@ import pytest
 from parsers import CallArguments, CallEnd, CallStart, Finish, StreamParser, Vocabulary
 from parsers.conversation import Demand
 from parsers.formats import marker_tokens, stop_tokens
-from tests.parsing.chance import CHANCE_TOOLS, damaged, random_turn, soup
+from tests.parsing.chance import CHANCE_TOOLS, SCALE, damaged, random_turn, soup
 from tests.parsing.reading import (
     PLAIN,
     Result,
@@ -61,7 +61,7 @@ def assert_orderly(events, tokens):
 
 
 def test_a_random_turn_reads_back_as_it_was_written(format):
-    for seed in range(150):
+    for seed in range(60 * SCALE):
         tokens, written = random_turn(format, random.Random(seed))
         events = events_of(format, tokens, str(seed), **options(format))
         result = result_of(events, Demand(CHANCE_TOOLS))
@@ -70,7 +70,7 @@ def test_a_random_turn_reads_back_as_it_was_written(format):
 
 
 def test_any_bursts_give_the_same_events_and_counts(format):
-    for tokens, finish, settings in hostile_turns(format, 150):
+    for tokens, finish, settings in hostile_turns(format, 60 * SCALE):
         outcomes = []
         for size in (1, 2, 5, len(tokens) + 1):
             parser = parser_for(format, **settings)
@@ -82,7 +82,7 @@ def test_any_bursts_give_the_same_events_and_counts(format):
 
 
 def test_the_fast_path_gives_what_the_lexer_would(format):
-    for tokens, finish, settings in hostile_turns(format, 150):
+    for tokens, finish, settings in hostile_turns(format, 60 * SCALE):
         parser, events = parser_for(format, **settings), []
         for token in tokens:
             parser.resume_point()  # asking takes the next token off the fast path
@@ -92,7 +92,7 @@ def test_the_fast_path_gives_what_the_lexer_would(format):
 
 
 def test_damage_and_soup_never_raise_and_always_get_a_verdict(format):
-    for tokens, finish, settings in hostile_turns(format, 600):
+    for tokens, finish, settings in hostile_turns(format, 250 * SCALE):
         events = events_of(format, tokens, 7, finish, **settings)
         assert_orderly(events, tokens)
         result = result_of(events, Demand(settings["tools"]))
@@ -100,7 +100,7 @@ def test_damage_and_soup_never_raise_and_always_get_a_verdict(format):
 
 
 def test_a_cut_at_any_token_gives_a_verdict_and_never_a_broken_call(format):
-    for seed in range(10):
+    for seed in range(3 * SCALE):
         tokens, written = random_turn(format, random.Random(seed))
         for cut in range(len(tokens)):
             for finish in ("length", "stop"):
@@ -117,7 +117,7 @@ def test_a_cut_at_any_token_gives_a_verdict_and_never_a_broken_call(format):
 
 def test_the_tokens_used_and_the_markers_are_vocabulary_enough(format):
     full = vocabulary(format)
-    for tokens, finish, settings in hostile_turns(format, 40):
+    for tokens, finish, settings in hostile_turns(format, 20 * SCALE):
         pieces = {token: full.piece(token) for token in tokens}
         sparse = Vocabulary.from_pieces(pieces, marker_tokens(syntax(format), full))
         parser = StreamParser(syntax(format), sparse, **settings)

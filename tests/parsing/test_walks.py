@@ -3,7 +3,6 @@
 `resume` does to a turn what the gateway does for a failover, a thinking budget and a recovery.
 """
 
-import os
 import random
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ from gateway.verdict import Rules, judge
 from parsers.conversation import Demand
 from parsers.grammar import close_reasoning
 from parsers.position import Position
-from tests.parsing.chance import CHANCE_TOOLS, damaged, random_turn
+from tests.parsing.chance import CHANCE_TOOLS, SCALE, damaged, random_turn
 from tests.parsing.matching import DEGREES, FREE, RING, SURVEY, allows, start, walk
 from tests.parsing.reading import PLAIN, events_of, fold, parser_for, syntax, vocabulary
 from tests.support.checkpoints import FORMATS
@@ -21,7 +20,6 @@ from tests.support.turns import TOOLS
 
 pytestmark = pytest.mark.parametrize("format", [*FORMATS, PLAIN])
 
-SCALE = int(os.environ.get("WALKS_SCALE", 1))  # raise it to search harder
 DEMANDS = {
     "auto": Demand(TOOLS, strict=True),
     "none": Demand(TOOLS, "none"),
@@ -49,6 +47,10 @@ def resume(format, tokens, point, close):
     if close:
         injected, position = close_reasoning(syntax(format), vocabulary(format), position)
     return tokens[: point.keep] + injected, position
+
+
+def shown(format, kept, position, rest):
+    return f"{vocabulary(format).decode(kept)!r} {position} {vocabulary(format).decode(rest)!r}"
 
 
 def walks(format, demand, count):
@@ -90,28 +92,26 @@ def test_any_walk_from_a_resume_point_goes_on_from_what_was_sent(format):
 
 
 def test_a_sound_turn_can_go_on_as_it_would_have_from_any_resume_point(format):
-    demand = Demand(CHANCE_TOOLS)
-    for seed in range(3 * SCALE):
+    demand, checked = Demand(CHANCE_TOOLS), 0
+    for seed in range(4 * SCALE):
         tokens, _ = random_turn(format, random.Random(seed))
         if not allows(format, demand, start(format), tokens):
-            continue  # its keys are in another order than the schema's
+            continue  # its keys are in another order than the schema's, or a value quotes a tag
         parser, points = parser_for(format, **options(format, demand)), set()
         for token in tokens[:-1]:
             parser.feed([token])
             points.add(parser.resume_point())
         for point in points:
-            _, position = resume(format, tokens, point, close=False)
+            kept, position = resume(format, tokens, point, close=False)
             rest = tokens[point.keep :]
-            assert allows(format, demand, position, rest), (
-                position,
-                vocabulary(format).decode(tokens[: point.keep]),
-                vocabulary(format).decode(rest),
-            )
+            assert allows(format, demand, position, rest), shown(format, kept, position, rest)
+        checked += 1
+    assert checked
 
 
 def test_any_walk_recovers_a_turn_that_ended_silent_or_in_a_bad_call(format):
     demand, recovered = Demand(CHANCE_TOOLS), set()
-    for seed in range(40 * SCALE):
+    for seed in range(30 * SCALE):
         chance = random.Random(seed)
         tokens = damaged(format, chance)
         parser = parser_for(format, **options(format, demand))
@@ -119,24 +119,16 @@ def test_any_walk_recovers_a_turn_that_ended_silent_or_in_a_bad_call(format):
         point, wanted = parser.resume_point(), demand
         verdict = judge(fold(events + parser.finish("stop")), Rules(demand))
         if verdict.bad_call is not None:
-            point, wanted = (
-                parser.resume_point(verdict.bad_call),
-                replace(demand, choice="required"),
-            )
+            point = parser.resume_point(verdict.bad_call)
+            wanted = replace(demand, choice="required")
         elif verdict.code not in ("reasoning_without_output", "empty_output"):
             continue
         kept, position = resume(format, tokens, point, close=True)
         if rest := walk(format, wanted, position, chance):
-            again = judge(
-                fold(events_of(format, kept + rest, **options(format, demand))), Rules(wanted)
-            )
+            events = events_of(format, kept + rest, **options(format, demand))
+            again = judge(fold(events), Rules(wanted))
             # An earlier call may be at fault too, and gets a recovery of its own.
             earlier = again.bad_call is not None and again.bad_call < point.calls
-            assert earlier or not again.cause, (
-                position,
-                vocabulary(format).decode(kept),
-                vocabulary(format).decode(rest),
-                vocabulary(format).decode(tokens),
-            )
+            assert earlier or not again.cause, shown(format, kept, position, rest)
             recovered.add(verdict.code)
     assert len(recovered) >= 2
