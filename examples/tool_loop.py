@@ -3,6 +3,7 @@
     python examples/tool_loop.py ["a question"]
 
 OPENAI_BASE_URL and OPENAI_API_KEY name another gateway than the one of `make serve`.
+SmolLM2-135M gets through the loop, but was not trained on tools, so expect it to garble the answer.
 """
 
 import json

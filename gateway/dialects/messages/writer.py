@@ -56,8 +56,8 @@ class MessagesWriter:
 
     def open(self, usage: Usage) -> bytes:
         counts = _usage(Usage(usage.prompt_tokens, 0, 0, usage.cached_tokens))
-        blank = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None}
-        return _event("message_start", message={**blank, "usage": counts})
+        unended = {"stop_reason": None, "stop_sequence": None, "usage": counts}
+        return _event("message_start", message={**self._head, "content": [], **unended})
 
     def write(self, choice: int, part: Part) -> bytes:
         match part:
