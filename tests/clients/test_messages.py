@@ -281,7 +281,8 @@ def test_each_status_has_anthropics_type_of_error(gateway, scripted):
 
     def error(path, body=body, headers=key):
         response = service.http.post(f"/v1/messages{path}", json=body, headers=headers)
-        anthropic.types.ErrorResponse.model_validate(response.json())
+        if response.status_code != 413:  # Anthropic's own type for it is not among the SDK's
+            anthropic.types.ErrorResponse.model_validate(response.json())
         return response.status_code, response.json()["error"]["type"]
 
     scripted.play(says("Hm."))
