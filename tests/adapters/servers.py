@@ -29,6 +29,7 @@ VLLM_ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+    "TORCH_COMPILE_DISABLE": "1",  # or the first request for logprobs waits for a C++ compiler
     # These two shorten its start: one process fewer, and imports from bytecode.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "PYTHONDONTWRITEBYTECODE": "",
