@@ -7,6 +7,7 @@ missed. llama.cpp joins in once `tests/adapters/install_engines.sh` has installe
 
 import argparse
 import json
+import logging
 import sys
 import time
 from collections import defaultdict
@@ -138,9 +139,15 @@ class ContinuousBatching(Generate):
             transformers.GenerationConfig(
                 do_sample=False, max_new_tokens=jobs[0].tokens, eos_token_id=-1
             ),
+            # Every size is given, or it would keep those that suit its first, lone request.
             transformers.ContinuousBatchingConfig(
-                page_size=32, num_blocks=128, max_batch_tokens=256
+                page_size=32,
+                num_blocks=128,
+                max_batch_tokens=256,
+                max_requests_per_batch=16,
+                max_blocks_per_request=32,
             ),
+            progress_bar=False,
             record_timestamps=True,
             warmup=False,
             persistent_manager=True,
@@ -237,7 +244,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    transformers.logging.set_verbosity_error()
+    logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
     with ExitStack() as stack:
         rivals = start_rivals(stack)
