@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.errors import GatewayError, RequestError
 
+_ID_HEADERS = (b"x-request-id", b"request-id")  # as OpenAI's SDKs read it, and as Anthropic's do
 _SAFE_ID = re.compile(r"[A-Za-z0-9_.:=-]{1,128}")
 
 
@@ -32,7 +33,8 @@ class Guard:
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                ids = [(name, request_id.encode()) for name in _ID_HEADERS]
+                message["headers"] = [*message["headers"], *ids]
             return send(message)
 
         error = self._objection(scope["path"], headers)

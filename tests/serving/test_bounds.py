@@ -88,11 +88,9 @@ def test_a_body_with_a_bom_crlf_and_half_an_emoji_is_read(gateway, scripted, enc
 
 def test_every_response_has_a_request_id_and_only_a_safe_one_is_echoed(gateway):
     def id_for(path, offered):
-        return (
-            gateway("qwen3")
-            .http.get(path, headers={"x-request-id": offered})
-            .headers["x-request-id"]
-        )
+        headers = gateway("qwen3").http.get(path, headers={"x-request-id": offered}).headers
+        assert headers["request-id"] == headers["x-request-id"]
+        return headers["x-request-id"]
 
     for path in ("/health", "/nowhere", PATH):
         assert id_for(path, "trace-7") == "trace-7"
