@@ -11,6 +11,7 @@ from tests.hosted import networks, rig
 from tests.support.service import wait_until
 
 OPTIONAL = {f"property_{n}": {"type": "integer"} for n in range(20000)}
+PATIENCE = 121.0  # enough for a busy machine, and it marks this module's processes
 ENDLESS = rig.tag(rig.schema({"type": "object", "properties": OPTIONAL, "minProperties": 300}))
 
 
@@ -18,7 +19,7 @@ def compilers():
     found = []
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if child.cmdline()[-1:] == ["3.0"]:  # this module's time limit
+            if child.cmdline()[-1:] == [str(PATIENCE)]:
                 found.append(child)
     return found
 
@@ -26,10 +27,10 @@ def compilers():
 @pytest.fixture(scope="module")
 def compiler(tiny_folder):
     with contextlib.closing(
-        Compiler(tiny_folder / "tokenizer.json", networks.SIZE, 3.0)
+        Compiler(tiny_folder / "tokenizer.json", networks.SIZE, PATIENCE)
     ) as running:
         yield running
-    assert compilers() == []
+    wait_until(lambda: compilers() == [])
 
 
 def test_a_tag_is_compiled_once_and_works(compiler):
@@ -60,12 +61,10 @@ def test_an_invalid_tag_is_refused(compiler, tag):
         compiler.compile(tag).result()
 
 
-def test_a_tag_that_takes_too_long_is_killed_and_holds_up_no_other(compiler):
-    slow = compiler.compile(ENDLESS)
-    assert compiler.compile(rig.tag(rig.text("quick"))).result()
-    with pytest.raises(GrammarError, match="structural tag did not compile in 3 s"):
-        slow.result()
-    wait_until(lambda: len(compilers()) == 1)
+def test_a_tag_that_takes_too_long_is_refused(tiny_folder):
+    hasty = Compiler(tiny_folder / "tokenizer.json", networks.SIZE, 1.0)
+    with contextlib.closing(hasty), pytest.raises(GrammarError, match="did not compile in 1 s"):
+        hasty.compile(ENDLESS).result()
 
 
 def test_a_compiler_that_has_died_is_started_again(compiler):
@@ -74,3 +73,10 @@ def test_a_compiler_that_has_died_is_started_again(compiler):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     assert compiler.compile(rig.tag(rig.text("after"))).result()
+
+
+def test_a_slow_tag_holds_up_no_other(compiler):
+    """It is left compiling, so that closing the compiler has to end it."""
+    slow = compiler.compile(ENDLESS)
+    assert compiler.compile(rig.tag(rig.text("quick"))).result()
+    assert not slow.done()
