@@ -84,15 +84,21 @@ def unavailable(status: int) -> EngineUnavailable:
 
 async def read_document(response: httpx.Response) -> Any:
     """The body as JSON, or an empty object if it is none. Closes the response."""
+    try:
+        return orjson.loads(await read_body(response))
+    except orjson.JSONDecodeError:
+        return {}
+
+
+async def read_body(response: httpx.Response) -> bytearray:
+    """Closes the response."""
     body = bytearray()
     try:
         async for chunk in response.aiter_raw():
             body += chunk
             if len(body) > MAX_DOCUMENT_BYTES:
                 raise EngineFailed("The engine sent an oversized answer.")
-        return orjson.loads(body)
-    except orjson.JSONDecodeError:
-        return {}
+        return body
     except TRANSPORT_FAULTS as fault:
         raise EngineFailed("The engine broke off its answer.") from fault
     finally:

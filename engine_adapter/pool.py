@@ -8,14 +8,16 @@ engine, and neither is a pause of the gateway itself.
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from .adapter import in_use
 from .affinity import prefixes
 from .errors import EngineError, EngineRefused, EngineStalled, EngineUnavailable
+from .link import read_body
 from .protocol import Burst, Description, Leg
-from .replica import Replica
+from .replica import CHECK_TIMEOUT, Replica
 from .stream import Stream
 
 MAX_QUEUE_SECONDS = 1800.0  # the longest wait for a first token, even from a healthy engine
@@ -82,6 +84,15 @@ class Pool:
             if any(not check.cancelled() and check.result() for check in done):
                 return True
         return False
+
+    async def exposition(self, replica: int) -> str:
+        """A replica's own Prometheus metrics, or nothing if it does not answer."""
+        with suppress(EngineError, TimeoutError):
+            async with asyncio.timeout(CHECK_TIMEOUT):
+                response = await self._replicas[replica].adapter.link.send("/metrics")
+                body = await read_body(response)
+                return body.decode() if response.is_success else ""
+        return ""
 
     async def generate(self, leg: Leg) -> AsyncGenerator[list[Burst], None]:
         self._refuse_unsupported(leg)

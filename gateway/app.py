@@ -94,7 +94,8 @@ def create_app(gateway: Gateway) -> ASGIApp:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        exposition = await asyncio.to_thread(gateway.metrics.exposition)
+        engines = await backend.engine_metrics()
+        exposition = await asyncio.to_thread(gateway.metrics.exposition, engines)
         return Response(exposition, media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(HTTPException)

@@ -48,6 +48,9 @@ class Backend(Protocol):
     def health(self) -> list[bool]:
         """What was last seen of each replica."""
 
+    async def engine_metrics(self) -> dict[int, str]:
+        """By replica, those of the hosted engines that it started, which nobody else can reach."""
+
 
 class ModelBackend:
     """A checkpoint, and the engines that run it."""
@@ -117,6 +120,10 @@ class ModelBackend:
     def health(self) -> list[bool]:
         return self._pool.health()
 
+    async def engine_metrics(self) -> dict[int, str]:
+        children = [at for at, spec in enumerate(self._settings.engine) if spec == "hosted"]
+        return {at: await self._pool.exposition(at) for at in children}
+
     def _prompt(self, order: Order, limit: int) -> Prompt:
         try:
             return self._checkpoint.prompts.write(order.conversation, limit)
@@ -168,6 +175,9 @@ class ReplayBackend:
 
     def health(self) -> list[bool]:
         return [True]
+
+    async def engine_metrics(self) -> dict[int, str]:
+        return {}
 
 
 def _check_supported(order: Order, engine: Description) -> None:

@@ -59,7 +59,8 @@ def parse_command(
     """Print a tape's turn as JSON."""
     from gateway.playback import open_tape, play
 
-    print(json.dumps(play(open_tape(tape), burst).to_json(), ensure_ascii=False, indent=2))
+    turn = json.dumps(play(open_tape(tape), burst).to_json(), ensure_ascii=False, indent=2)
+    typer.echo(turn.encode())  # JSON is UTF-8, whatever the locale
 
 
 @app.command("inspect")

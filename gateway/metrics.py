@@ -4,13 +4,14 @@ import logging
 import os
 import time
 from collections import Counter as Tally
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import UTC, datetime
 
 import orjson
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from gateway.turn import Turn
@@ -58,8 +59,8 @@ class Metrics:
             MultiProcessCollector(self._shown)  # type: ignore[no-untyped-call]
         self._shown.register(_Gauges(health, running))
 
-    def exposition(self) -> bytes:
-        return generate_latest(self._shown)
+    def exposition(self, engines: Mapping[int, str]) -> bytes:
+        return generate_latest(self._shown) + generate_latest(_Relayed(engines))
 
     def count_refusal(self, code: str) -> None:
         self._refusals.labels(code).inc()
@@ -98,6 +99,25 @@ class Metrics:
             "ms": round((now - turn.started) * 1000),
         }
         log.info("%s", orjson.dumps(line).decode())
+
+
+class _Relayed(Collector):
+    """Engines' expositions as one, with a label that tells their replicas apart."""
+
+    def __init__(self, engines: Mapping[int, str]) -> None:
+        self._engines = engines
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for replica, text in self._engines.items():
+            for own in text_string_to_metric_families(text):
+                family = families.setdefault(
+                    own.name, Metric(own.name, own.documentation, own.type)
+                )
+                for sample in own.samples:
+                    labels = sample.labels | {"replica": str(replica)}
+                    family.add_sample(sample.name, labels, sample.value)
+        yield from families.values()
 
 
 class _Gauges(Collector):

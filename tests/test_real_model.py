@@ -92,6 +92,7 @@ def test_a_required_call_fits_its_tool_and_comes_in_bursts(service, tapes):
     tape = open_tape(wait_until(lambda: sorted(tapes.glob("*-tool_calls-*.jsonl")))[0])
     assert len(tape.tokens()) == reply.usage.completion_tokens
     assert max(len(tokens) for _, tokens in tape.bursts()) > 1
+    assert service.metric("burstgate_engine_accepted_tokens_total", replica="0") > 0
 
 
 def test_reasoning_and_the_answer_arrive_apart(service):
@@ -123,6 +124,7 @@ def test_a_killed_engine_fails_its_turn_retryably_and_is_started_again(service):
         engine.kill()
         with pytest.raises(openai.APIError) as caught:
             list(stream)
+    assert service.answers("/metrics")
     assert caught.value.code in ("engine_failed", "engine_unavailable")
     assert caught.value.body["retryable"] is True
 

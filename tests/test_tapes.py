@@ -6,11 +6,13 @@ FORMAT-ORIGIN-WHAT, where the origin is the engine that produced the tape, or "c
 """
 
 import json
+import os
 from pathlib import Path
 
 import pytest
 
 from gateway.playback import open_tape, play
+from tests.support.service import burstgate
 
 TAPES = sorted(Path(__file__).with_name("tapes").glob("*.jsonl"))
 
@@ -21,6 +23,12 @@ def test_a_tape_gives_its_turn_in_any_bursts(path):
     for burst in (None, 1, 2, 3, 4, 7, 100_000):
         assert play(tape, burst).to_json() == expected, burst
     assert ("constructed" in path.stem) == (tape.header.origin == "constructed")
+
+
+def test_parse_prints_utf_8_in_any_locale():
+    (path,) = [each for each in TAPES if each.stem == "qwen3_xml-constructed-boundary-burst"]
+    result = burstgate("parse", path, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert "Tromsø" in json.loads(result.stdout)["reasoning"]
 
 
 def test_the_manuals_example_of_version_1_opens(tmp_path):
