@@ -17,7 +17,7 @@ from tests.support.service import Service
 pytestmark = pytest.mark.anyio
 
 STREAMS = 32
-BEGUN = 24  # more than either engine is given, so the one that dies has some of them
+BEGUN = 4  # streams that have had text from the engine that dies, at the least
 ANSWERING = (tiny.OTTER, {}, (tiny.OTTER.answer, [], "stop"))
 CALLING = (
     tiny.FORECAST,
@@ -70,11 +70,12 @@ async def test_killing_one_of_two_engines_loses_no_stream(pair):
             streams = asyncio.gather(*(check(client, case, begun) for case in cases))
             try:
                 await until(lambda: gateway.metric("burstgate_requests_running") == STREAMS)
+                # The one that dies runs alone, so that it cannot finish while the other is slow.
+                pair[0].signal(signal.SIGCONT)
+                await until(lambda: len(begun) >= BEGUN or streams.done(), 100)
             finally:
-                for engine in pair:
-                    engine.signal(signal.SIGCONT)
-            await until(lambda: len(begun) >= BEGUN or streams.done(), 600)
-            pair[0].signal(signal.SIGKILL)
+                pair[0].signal(signal.SIGKILL)
+                pair[1].signal(signal.SIGCONT)
             await streams
         assert gateway.metric("burstgate_failovers_total") > 0
         await until(lambda: gateway.metric("burstgate_replica_up") == 1)
