@@ -35,6 +35,7 @@ class Plan:
             self.vocabulary,
             tools=self.tools,
             in_reasoning=self.position is Position.REASONING,
+            json_answer=self.rules.demand.answer_schema is not None,
             stop_tokens=self.stop_tokens,
             ignore_eos=self.sampling.ignore_eos,
         )

@@ -10,7 +10,7 @@ on any channel, the last channel named wins, and a header that turns into prose 
 import re
 from dataclasses import dataclass, field
 
-from parsers.calls.json import object_mode, read_arguments, skip_braces
+from parsers.calls.json import FENCES, object_mode, read_arguments, skip_rest
 from parsers.events import Content, Reasoning
 from parsers.lexer import SPACE, Mode, Step
 from parsers.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START, spell
@@ -24,7 +24,12 @@ _TYPES = ("json", "code")
 _HEADER_WORDS = ("assistant", *_TYPES, *_OTHER_AUTHORS)
 _BOUNDS = (END, START, CHANNEL)
 _BODY = Mode(_BOUNDS)
-_BETWEEN = Mode((START, CHANNEL, MESSAGE))
+_BETWEEN = Mode(_HEADER_MARKERS)
+_HEADER_START = re.compile(r"\b(?:to=\S+(?: +\w+)?|analysis|final)\s*\Z")
+_HEADER_GOES_ON = {
+    START: ("assistant", " assistant", START, CHANNEL),
+    CHANNEL: ("analysis", "comment", "final"),
+}
 _OBJECT = object_mode(*_BOUNDS)
 _OBJECT_STARTS = ('{"', '{ "', "{\n", "{}")
 _WORD = re.compile(r"[^\s{\ud800-\udfff]*")
@@ -44,21 +49,23 @@ class _Header:
     channel: str = ""
     recipients: list[str] = field(default_factory=list)
     author: str = "assistant"
+    tool: str | None = None  # the name of the tool that the message calls
 
     def note(self, word: str, turn: Turn) -> None:
         if word in _CHANNELS:
             self.channel = word
         elif word in _OTHER_AUTHORS and not self.channel:
             self.author = word
-        elif word.startswith("functions.") or (word in turn.tools and word not in _HEADER_WORDS):
-            self.recipients.append(word)
+        elif word.startswith("functions.") or (
+            # On the final channel, a bare word names the answer's format.
+            word in turn.tools and word not in _HEADER_WORDS and self.channel != "final"
+        ):
+            self.address(word)
 
-    def tool(self) -> str | None:
-        """The name of the tool that the message calls, if it calls one."""
-        for recipient in reversed(self.recipients):
-            if recipient not in ("", "assistant", "user", "all"):
-                return recipient.removeprefix("functions.")
-        return None
+    def address(self, recipient: str) -> None:
+        self.recipients.append(recipient)
+        if recipient not in ("", "assistant", "user", "all"):
+            self.tool = recipient.removeprefix("functions.")
 
     def is_invented(self) -> bool:
         """Whether the model is speaking for someone else: a tool's result, or the user."""
@@ -78,8 +85,8 @@ def read_harmony(turn: Turn) -> Step[None]:
             turn.repair("invented_message")
             if (yield from lexer.scan(_BODY)) != END:
                 lexer.rewind(lexer.edge)
-        elif (name := header.tool()) is not None:
-            yield from _read_call(turn, header, name)
+        elif header.tool is not None:
+            yield from _read_call(turn, header, header.tool)
         else:
             turn.in_calls = False
             yield from _read_message(turn, header)
@@ -97,7 +104,7 @@ def _read_between(turn: Turn) -> Step[None]:
     if marker:
         # With no start marker, the last few words may be the first of the header.
         tail = stray[-_LONGEST_NAME:] if marker != START else ""
-        found = re.search(r"\b(?:to=\S+|analysis|final)\s*\Z", tail)
+        found = _HEADER_START.search(tail)
         lexer.rewind(lexer.edge - (len(found[0]) if found else 0))
     elif words and words != ["assistant"] and turn.position is Position.REASONING:
         # No header came, so this was the answer.
@@ -133,7 +140,9 @@ def _read_label(turn: Turn, header: _Header, marker: str) -> Step[bool]:
     lexer = turn.lexer
     yield from lexer.take(SPACE)
     word = yield from lexer.accept(*_CHANNELS, "json")
-    if not word and marker == CONSTRAIN and not (yield from lexer.peek("to=")):
+    # On the final channel, any other word may be the first of the answer.
+    is_type = not word and marker == CONSTRAIN and header.channel != "final"
+    if is_type and not (yield from lexer.peek("to=")):
         word = yield from lexer.take(_WORD, _LONGEST_NAME)
     header.note(word or "", turn)
     return bool(word)
@@ -159,8 +168,8 @@ def _read_words(turn: Turn, header: _Header, after: str | None) -> Step[str | No
             recipient = yield from lexer.take(_WORD, _LONGEST_NAME)
             if prefix != "to=" and after == START and not header.recipients:
                 header.author = recipient
-            header.recipients.append(recipient)
-            turn.in_calls = was_in_calls or header.tool() is not None
+            header.address(recipient)
+            turn.in_calls = was_in_calls or header.tool is not None
             prose = lexer.offset
             continue
         # Before any channel, one stray word is forgiven. More than that is an answer.
@@ -176,7 +185,7 @@ def _read_words(turn: Turn, header: _Header, after: str | None) -> Step[str | No
             prose = lexer.offset
         else:
             words.append(word)
-    if header.tool() is None or not lexer.unread.startswith("{"):
+    if header.tool is None or not lexer.unread.startswith("{"):
         lexer.rewind(prose)
         if prose > header.start:
             yield from lexer.take(SPACE)
@@ -211,10 +220,10 @@ def _read_text(turn: Turn, position: Position) -> Step[None]:
     """Read a body and its end marker."""
     lexer = turn.lexer
     phase = turn.phase = Reasoning if position is Position.REASONING else Content
-    while (marker := (yield from turn.relay(_BODY))) and marker != END:
+    relay = turn.relay_answer if position is Position.BLANK_FINAL else turn.relay
+    while (marker := (yield from relay(_BODY))) and marker != END:
         start, turn.phase = lexer.edge, None
-        follows = _CHANNELS if marker == CHANNEL else ("assistant", START, CHANNEL)
-        if (yield from lexer.peek(*follows)):
+        if (yield from lexer.peek(*_HEADER_GOES_ON[marker])):
             turn.repair("missing_closer")
             lexer.rewind(start)
             return
@@ -229,9 +238,10 @@ def _read_call(turn: Turn, header: _Header, name: str) -> Step[None]:
     call.identify(name)
     while (yield from lexer.accept(MESSAGE)):
         turn.repair("repeated_marker")
+    if (yield from lexer.accept(*FENCES)):
+        turn.repair("code_fence")
     if (yield from read_arguments(call, _OBJECT)):
-        if (yield from skip_braces(lexer)):
-            turn.repair("unbalanced_braces")
+        yield from skip_rest(call)
         if not lexer.unread or (yield from lexer.accept(END)) or (yield from lexer.peek(*_BOUNDS)):
             call.finish()
             return

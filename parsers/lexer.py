@@ -36,6 +36,10 @@ class Mode:
     render: Callable[[str], str] = spell
 
 
+REST_OF_STRING = {quote: Mode((quote, "\n"), escapes=True) for quote in ('"', "'")}
+"""Ends at the closing quote, or at a raw newline, which shows that there was no string."""
+
+
 class Spelling:
     """How one vocabulary shows the markers, and the patterns that find them."""
 

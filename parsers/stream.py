@@ -28,8 +28,9 @@ class StreamParser:
         handle(parser.finish("stop"))
 
     `tools` are Chat Completions tool objects, and `in_reasoning` says that the prompt has opened
-    the reasoning. `stop_tokens` end the turn as the format's own do. With `ignore_eos`, all of
-    them are skipped instead.
+    the reasoning. `json_answer` says that content has to be JSON, so a marker in one of its strings
+    is text. `stop_tokens` end the turn as the format's own do. With `ignore_eos`, all of them are
+    skipped instead.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class StreamParser:
         *,
         tools: Sequence[Tool] | None = None,
         in_reasoning: bool = False,
+        json_answer: bool = False,
         stop_tokens: Iterable[int] = (),
         ignore_eos: bool = False,
     ) -> None:
@@ -56,7 +58,7 @@ class StreamParser:
         self._lane = CLOSED
         self._delta: Delta = Content
         self._lexer = Lexer(self._lanes.spelling)
-        self._turn = Turn(self._lexer, tools or (), in_reasoning)
+        self._turn = Turn(self._lexer, tools or (), in_reasoning, json_answer)
         self._reader = known.reader(self._turn)
         self._partial = b""  # the first bytes of a character
         self._partial_start = 0  # the token with which they began

@@ -4,7 +4,7 @@
     answer = (content | call)*
 
 Newlines that touch a think marker or the outside of a call are layout, and are dropped. Once the
-answer has begun, a think marker is text.
+answer has begun, a think marker is text, but for a `</think>` straight after a call.
 """
 
 import re
@@ -95,7 +95,7 @@ class ThinkReader:
         while True:
             if not opener:
                 turn.in_calls = False
-                opener = yield from turn.relay(self._content)
+                opener = yield from turn.relay_answer(self._content)
                 start = lexer.edge
             if not opener:
                 return
@@ -129,7 +129,9 @@ class ThinkReader:
         while True:
             start = lexer.offset
             yield from lexer.take(SPACE)
-            if not (yield from self._calls.read_trailer(turn)):
+            if turn.phase is Content and (yield from lexer.accept(THINK_END)):
+                turn.repair("repeated_marker")
+            elif not (yield from self._calls.read_trailer(turn)):
                 lexer.rewind(start)
                 return
 

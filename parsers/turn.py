@@ -5,14 +5,16 @@ not go back on. What follows it is held text or a call in progress. That one off
 the token limit must still release and where another leg can take over.
 """
 
+import functools
 import json
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal, NoReturn, TypeAlias
 
 from parsers.conversation import Tool
 from parsers.events import CallArguments, CallEnd, CallStart, Content, Event, Reasoning, Repair
-from parsers.lexer import Lexer, Mode, Span, Step
+from parsers.lexer import REST_OF_STRING, Lexer, Mode, Span, Step
 from parsers.markers import THINK_END, spell
 from parsers.position import Position, ResumePoint
 from parsers.signature import Signature, signatures
@@ -32,9 +34,12 @@ class NoCall(Exception):
 
 
 class Turn:
-    def __init__(self, lexer: Lexer, tools: Sequence[Tool], in_reasoning: bool) -> None:
+    def __init__(
+        self, lexer: Lexer, tools: Sequence[Tool], in_reasoning: bool, json_answer: bool
+    ) -> None:
         self.lexer = lexer
         self.tools = signatures(tools)
+        self._json_answer = json_answer
         self.events: list[Event] = []
         self.tokens = 0  # read so far, without the stop token
         self.stop = ""  # the text of the stop token
@@ -92,6 +97,18 @@ class Turn:
 
         marker = yield from self.lexer.scan(mode, send)
         self.running = None
+        return marker
+
+    def relay_answer(self, mode: Mode) -> Step[str | None]:
+        """`relay`, but if the answer has to be JSON, no marker counts inside its strings."""
+        if not self._json_answer:
+            return (yield from self.relay(mode))
+        while (marker := (yield from self.relay(_with_quote(mode)))) == '"':
+            self.say(self.lexer.edge)
+            if (yield from self.relay(REST_OF_STRING['"'])) == '"':
+                self.say(self.lexer.edge)
+            else:
+                self.lexer.rewind(self.lexer.edge)
         return marker
 
     def begin(self, call: "Call") -> int:
@@ -221,6 +238,11 @@ class Call:
     def _delta(self, text: str, start: int, end: int) -> CallArguments:
         self._arguments.append(text)
         return CallArguments(self.index, text, start, end)
+
+
+@functools.cache
+def _with_quote(mode: Mode) -> Mode:
+    return replace(mode, markers=(*mode.markers, '"'))
 
 
 def is_json(text: str) -> bool:

@@ -6,7 +6,7 @@ name, the separator and the object. Each is met in the other's output, so both a
 
 import re
 
-from parsers.calls.json import object_mode, read_arguments, skip_braces
+from parsers.calls.json import FENCES, object_mode, read_arguments, skip_rest
 from parsers.lexer import SPACE, Mode, Step
 from parsers.markers import CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, SEPARATOR
 from parsers.turn import Call, NoCall, Turn
@@ -63,12 +63,9 @@ def _read_body(call: Call) -> Step[bool]:
     lexer = call.lexer
     yield from lexer.take(SPACE)
     yield from lexer.accept(SEPARATOR)
-    yield from lexer.accept("```json", "```JSON", "```")
+    yield from lexer.accept(*FENCES)
     if (yield from read_arguments(call, _OBJECT)):
-        if (yield from skip_braces(lexer)):
-            call.turn.repair("unbalanced_braces")
-        yield from lexer.accept("```")
-        yield from lexer.take(SPACE)
+        yield from skip_rest(call)
         if (yield from lexer.accept(CALL_END)):
             call.finish()
             return True

@@ -8,7 +8,7 @@ an engine's grammar may bind it as text.
 import re
 
 from parsers.calls.parameters import Kind, Markup, Parameters, Tag, next_tag, peek_tag
-from parsers.lexer import Lexer, Mode, Step
+from parsers.lexer import SPACE, Lexer, Mode, Step
 from parsers.markers import DSML, spell
 from parsers.turn import Call, NoCall, Turn
 
@@ -28,9 +28,15 @@ def _read_tag(lexer: Lexer) -> Step[Tag]:
 
 def _finish_tag(lexer: Lexer, closing: bool) -> Step[Tag]:
     """Read what follows `｜DSML｜` in a tag."""
-    element = _ELEMENT.fullmatch((yield from lexer.take(_INSIDE, 512)))
-    if not element or not (yield from lexer.accept(">")):
+    inside = yield from lexer.take(_INSIDE, 512)
+    element = _ELEMENT.fullmatch("parameter" if closing and not inside else inside)
+    if not element:
         return Tag(Kind.TEXT)
+    if not (yield from lexer.accept(">")):
+        # The end of the line serves as well, after a whole attribute or a closer's name.
+        whole = bool(inside) if closing else inside.endswith('"') and inside.count('"') % 2 == 0
+        if not whole or lexer.unread[:1] not in ("", "\n"):
+            return Tag(Kind.TEXT)
     kind = _KINDS.get(element[1], (Kind.SECTION, Kind.SECTION_END))[closing]
     attributes = {key: "".join(value) for key, *value in _ATTRIBUTE.findall(element[2])}
     string = {"true": True, "false": False}.get(attributes.get("string", "").lower())
@@ -50,9 +56,15 @@ class DsmlCalls:
     def read_call(self, turn: Turn, opener: str, start: int) -> Step[bool]:
         lexer = turn.lexer
         tag = yield from _finish_tag(lexer, closing=False)
+        if opener == DSML and tag.kind is Kind.CALL and not tag.name:
+            raise NoCall  # the end of a stray `</｜DSML｜invoke>`
         in_section = tag.kind is Kind.SECTION or bool(turn.call_starts)
         while tag.kind is Kind.SECTION:
+            yield from lexer.take(SPACE)
+            opens = yield from lexer.peek(_OPENING[0])
             tag = yield from next_tag(lexer, _DSML)
+            if opens and tag.kind in (Kind.PARAMETER, Kind.TEXT):
+                return (yield from _abandon(Call(turn, start)))  # its invoke is lost or broken
         if tag.kind is not Kind.CALL:
             raise NoCall
         if not in_section:

@@ -7,19 +7,20 @@ literal text. Whether it is valid is asked once, when the call ends.
 import json
 import re
 
-from parsers.lexer import SPACE, Lexer, Mode, Step
+from parsers.lexer import REST_OF_STRING, SPACE, Lexer, Mode, Step
 from parsers.markers import spell
 from parsers.turn import Call
 
 QUOTES = ('"', "'")
+FENCES = ("```json", "```JSON", "```")
 
 # Models that write a file forget to escape its newlines and tabs.
 _CONTROLS = {chr(code): json.dumps(chr(code))[1:-1] for code in range(0x20)}
 # Some write the object as Python would print it.
-_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-_RESPELLED = {'"': _CONTROLS, "'": {**_CONTROLS, '"': '\\"', "\\'": "'"}}
+CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_RESPELLED = {'"': {**_CONTROLS, "\\'": "'"}, "'": {**_CONTROLS, '"': '\\"', "\\'": "'"}}
 _STRINGS = {quote: Mode((quote, *_RESPELLED[quote]), escapes=True) for quote in QUOTES}
-_STRUCTURE = ("{", "}", ",", *QUOTES, *_CONSTANTS)
+_STRUCTURE = ("{", "}", ",", *QUOTES, *CONSTANTS)
 _BRACES = re.compile(r"[\s}]*")
 
 
@@ -50,6 +51,14 @@ def skip_braces(lexer: Lexer) -> Step[int]:
     return (yield from lexer.take(_BRACES)).count("}")
 
 
+def skip_rest(call: Call) -> Step[None]:
+    """Read what may stand after the arguments: spare braces, a code fence and whitespace."""
+    if (yield from skip_braces(call.lexer)):
+        call.turn.repair("unbalanced_braces")
+    yield from call.lexer.accept("```")
+    yield from call.lexer.take(SPACE)
+
+
 def read_string(lexer: Lexer, quote: str) -> Step[str | None]:
     """Read and decode the rest of a string. None if it is broken."""
     start = lexer.offset
@@ -72,9 +81,9 @@ def _read_object(call: Call, mode: Mode) -> Step[bool]:
             if (yield from lexer.peek("}", "]")):
                 call.turn.repair("trailing_comma")
                 continue
-        if marker == "'" or marker in _CONSTANTS:
+        if marker == "'" or marker in CONSTANTS:
             call.turn.repair("value_spelling")
-            call.write(_CONSTANTS.get(marker, '"'), lexer.span(start))
+            call.write(CONSTANTS.get(marker, '"'), lexer.span(start))
         else:
             call.copy(mode, start)
         if marker in QUOTES and not (yield from _relay_string(call, marker)):
@@ -87,12 +96,34 @@ def _read_object(call: Call, mode: Mode) -> Step[bool]:
 
 
 def _relay_string(call: Call, quote: str) -> Step[bool]:
-    repaired = False
-    while (marker := (yield from call.relay(_STRINGS[quote]))) and marker != quote:
-        if marker in _CONTROLS and not repaired:
-            call.turn.repair("control_character")
+    lexer, repaired = call.lexer, False
+    fence = lexer.fence
+    while (marker := (yield from call.relay(_STRINGS[quote]))) != quote:
+        if marker is None:
+            if not (yield from _passes_fence(lexer, quote)):
+                break
+            continue
+        if not repaired and (marker in _CONTROLS or quote == '"'):
+            call.turn.repair("control_character" if marker in _CONTROLS else "value_spelling")
             repaired = True
         call.write(_RESPELLED[quote][marker])
-    if marker:
+    else:
         call.write('"')
+    lexer.fence = fence
     return marker is not None
+
+
+def _passes_fence(lexer: Lexer, quote: str) -> Step[bool]:
+    """Lift the fence if the string that it stands in closes on this line, and the JSON goes on.
+
+    Otherwise the call was half a draft, and the `</think>` is real.
+    """
+    if not lexer.fence:
+        return False
+    start, lexer.fence = lexer.offset, ""
+    closes = (yield from lexer.scan(REST_OF_STRING[quote])) == quote
+    if closes:
+        yield from lexer.take(SPACE)
+    passes = closes and bool((yield from lexer.peek(",", ":", "}", "]")))
+    lexer.rewind(start)
+    return passes

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from parsers.calls.json import object_mode, read_arguments
-from parsers.lexer import SPACE, Lexer, Mode, Step
+from parsers.calls.json import CONSTANTS, QUOTES, object_mode, read_arguments
+from parsers.lexer import REST_OF_STRING, SPACE, Lexer, Mode, Step
 from parsers.markers import spell
 from parsers.signature import ANY_TYPE, type_of
 from parsers.turn import Call, is_json
@@ -50,15 +50,17 @@ class Markup:
     ) -> None:
         self.read_tag, self.padded = read_tag, padded
         self.value = Mode((*(f"\n{start}" for start in tag_starts), *tag_starts), render=_escape)
+        self.container = Mode((*self.value.markers, *QUOTES))
         self.object = object_mode(*tag_starts)
 
 
 _NEXT_CALL = (Kind.CALL, Kind.SECTION, Kind.STOP)
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(\.[0-9]*)?|(\.[0-9]+))([eE][-+]?[0-9]+)?")
+_SURROGATE = re.compile("[\ud800-\udfff]")  # an escape can name half a pair
 _STRING = frozenset({"string"})
 _FIRST_CHARACTERS = {
-    "null": ("null",),
-    "boolean": ("true", "false"),
+    "null": ("null", "None"),
+    "boolean": ("true", "false", "True", "False"),
     "integer": tuple("-0123456789"),
     "number": tuple("-0123456789"),
     "array": ("[",),
@@ -159,6 +161,8 @@ class Parameters:
             return True
 
         start = lexer.offset
+        if (yield from lexer.peek("{", "[")):
+            yield from self._skip_strings()
         end = yield from self._find_end(types, live=False)
         raw = spell(lexer.text(start, end))
         if end is None:
@@ -171,6 +175,16 @@ class Parameters:
             may_be_string = "string" in types and tag.string is None and choices is None
             call.write(self._typed(raw, types, may_be_string))
         return True
+
+    def _skip_strings(self) -> Step[None]:
+        """Read an object or an array up to the first tag that is not inside one of its strings."""
+        lexer = self._lexer
+        while (quote := (yield from lexer.scan(self._markup.container))) and quote in QUOTES:
+            start = lexer.offset
+            if (yield from lexer.scan(REST_OF_STRING[quote])) != quote:
+                lexer.rewind(start)
+                return
+        lexer.rewind(lexer.edge)
 
     def _find_end(self, types: frozenset[str], live: bool) -> Step[int | None]:
         """Read a value and its closer, and return the offset at which the value ends."""
@@ -227,21 +241,29 @@ class Parameters:
     def _typed(self, raw: str, types: frozenset[str], may_be_string: bool) -> str:
         """The JSON for a value that may be something other than a string."""
         text, quoted = raw.strip(), f'"{_escape(raw)}"'
+        if self._markup.padded:  # Qwen's own templates write Python's constants
+            text = CONSTANTS.get(text, text)
         if is_json(text):
-            fits = type_of(json.loads(text)) in types - _STRING
-            return text if fits or not may_be_string else quoted
+            value = json.loads(text)
+            if "string" not in types and isinstance(value, str) and _fits(value, types):
+                self._call.turn.repair("value_spelling")
+                return value
+            return text if type_of(value) in types - _STRING or not may_be_string else quoted
         if may_be_string:
             return quoted
         if (repaired := _from_python(text)) is not None:
-            # Qwen's own templates write these three.
-            if not self._markup.padded or text not in ("True", "False", "None"):
-                self._call.turn.repair("value_spelling")
+            self._call.turn.repair("value_spelling")
             return repaired
         if "string" in types and types != ANY_TYPE:
             self._call.turn.repair("value_spelling")
         else:
             self.readable = False
         return quoted
+
+
+def _fits(text: str, types: frozenset[str]) -> bool:
+    """Whether the contents of a string are the JSON of one of these types."""
+    return not _SURROGATE.search(text) and is_json(text) and type_of(json.loads(text)) in types
 
 
 def _from_python(text: str) -> str | None:

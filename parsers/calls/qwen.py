@@ -6,7 +6,7 @@ Models that were taught one of the two sometimes write the other, so both are al
 import re
 from dataclasses import dataclass
 
-from parsers.calls.json import QUOTES, object_mode, read_arguments, read_string, skip_braces
+from parsers.calls.json import FENCES, QUOTES, object_mode, read_arguments, read_string, skip_braces
 from parsers.calls.parameters import Kind, Markup, Parameters, Tag
 from parsers.events import Content
 from parsers.lexer import SPACE, Lexer, Mode, Step
@@ -23,7 +23,7 @@ _TAGS = {
     TOOL_CALL_END: Kind.SECTION_END,
 }
 _NAME = re.compile(r"[^<>\n\ud800-\udfff]*")
-_ELLIPSES = ("..", " ..", "…", " …")  # `<tool_call>{...}` is how prose shows a call
+_PLACEHOLDER = re.compile(r"[\w.…]*")
 _COMMA = re.compile(r"[\s,]*")
 _OBJECT = object_mode(TOOL_CALL, TOOL_CALL_END)
 _REST = Mode((TOOL_CALL, TOOL_CALL_END), gap=True)
@@ -33,6 +33,11 @@ def _read_tag(lexer: Lexer) -> Step[Tag]:
     kind = _TAGS.get((yield from lexer.accept(*_TAGS)) or "", Kind.TEXT)
     if kind not in (Kind.CALL, Kind.PARAMETER):
         return Tag(kind)
+    return (yield from _finish_tag(lexer, kind))
+
+
+def _finish_tag(lexer: Lexer, kind: Kind) -> Step[Tag]:
+    """Read what follows the `=` in a tag."""
     name = yield from lexer.take(_NAME, 256)
     # A newline serves as well as the `>`, which models drop.
     if (yield from lexer.accept(">")) or (yield from lexer.peek("\n")):
@@ -60,19 +65,16 @@ class QwenCalls:
         while (yield from lexer.accept(TOOL_CALL)):
             turn.repair("repeated_marker")
             yield from lexer.take(SPACE)
-        if fenced := (yield from lexer.accept("```json")):
+        if fenced := (yield from lexer.accept(*FENCES)):
             turn.repair("code_fence")
             yield from lexer.take(SPACE)
-        is_json = bool((yield from lexer.accept("{")))
-        if is_json and (yield from lexer.peek(*_ELLIPSES)):
-            raise NoCall
-        if not is_json and not (yield from lexer.peek(_FUNCTION)):
-            raise NoCall
+        is_json = yield from _open_json(turn)
+        tag = None if is_json else (yield from _open_xml(turn))
         if is_json == self.xml:
             turn.repair("other_syntax")
 
         call = Call(turn, start)
-        whole, readable = yield from _read_json(call, bare) if is_json else _read_xml(call, bare)
+        whole, readable = yield from _read_xml(call, tag, bare) if tag else _read_json(call, bare)
         if not whole:
             return (yield from _abandon(call))
 
@@ -97,6 +99,37 @@ class QwenCalls:
         return bool((yield from turn.lexer.accept(TOOL_CALL_END, "</function>")))
 
 
+def _open_json(turn: Turn) -> Step[bool]:
+    """Read the brace that begins a call in JSON. False if the call is not JSON."""
+    lexer = turn.lexer
+    if (yield from lexer.peek('"name"')):
+        turn.repair("unbalanced_braces")
+        return True
+    if not (yield from lexer.accept("{")):
+        return False
+    start = lexer.offset
+    yield from lexer.take(SPACE)
+    if (yield from lexer.take(_PLACEHOLDER, 32)) and not (yield from lexer.peek(":", "=", *QUOTES)):
+        raise NoCall  # `{...}` and `{name, arguments}` are how prose shows a call
+    lexer.rewind(start)
+    return True
+
+
+def _open_xml(turn: Turn) -> Step[Tag]:
+    """Read the tag that begins a call in XML. It is `TEXT` if the call has lost that tag."""
+    lexer = turn.lexer
+    if (yield from lexer.peek("<parameter=")):
+        return Tag(Kind.TEXT)
+    if not (opener := (yield from lexer.accept(_FUNCTION, _FUNCTION[1:]))):
+        raise NoCall
+    tag = yield from _finish_tag(lexer, Kind.CALL)
+    if tag.kind is Kind.CALL and (yield from lexer.peek("`")):
+        raise NoCall  # the end of a quotation
+    if opener != _FUNCTION:
+        turn.repair("missing_opener")
+    return tag
+
+
 def _identify(call: Call, name: str, bare: bool) -> None:
     if bare:
         if name not in call.turn.tools:
@@ -112,9 +145,8 @@ def _abandon(call: Call) -> Step[bool]:
     return marker == TOOL_CALL_END
 
 
-def _read_xml(call: Call, bare: bool) -> Step[tuple[bool, bool]]:
+def _read_xml(call: Call, tag: Tag, bare: bool) -> Step[tuple[bool, bool]]:
     """Read a function element. Returns whether it is whole, and whether its values are readable."""
-    tag = yield from _read_tag(call.lexer)
     if tag.kind is not Kind.CALL:
         return False, False
     _identify(call, tag.name, bare)

@@ -154,6 +154,7 @@ def test_json_arguments_keep_their_bytes(format):
         ('{"city": "A", "at": [1, 2,],\n}', {"city": "A", "at": [1, 2]}, "trailing_comma"),
         ('{"city": "A\n\tB"}', {"city": "A\n\tB"}, "control_character"),
         ('"{\\"city\\": \\"A\\"}"', {"city": "A"}, "quoted_arguments"),
+        ('{"city": "A\\\'s"}', {"city": "A's"}, "value_spelling"),
         ('{"city": "A"}}', {"city": "A"}, "unbalanced_braces"),
         (
             '{"city": "True", "at": [True, None]}',
@@ -275,3 +276,35 @@ def test_dsml_is_read_in_every_spelling(format, body):
     before = '<｜DSML｜tool_calls><｜DSML｜invoke name="get_weather">'
     after = "</｜DSML｜invoke></｜DSML｜function_calls>"
     assert read(format, before, body, after) == Result(calls=[("get_weather", {"city": "Oslo"})])
+
+
+@tagged_formats
+def test_tags_in_the_strings_of_a_json_value_are_text(format):
+    tools = [tool("save", rows={"type": "array"}, name={"type": "string"})]
+    tags = ["<parameter=name>", "</parameter></function>", "</｜DSML｜parameter></｜DSML｜invoke>"]
+    call = ("save", {"rows": ["it's 5\"", *tags], "name": "a"})
+    assert read(format, written(format, call), tools=tools) == Result(calls=[call])
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ('```\n{"name": "ring"}\n```', Result(calls=[("ring", {})])),
+        ('"name": "ring"}', Result(calls=[("ring", {})])),
+        ("function=ring>\n</function>", Result(calls=[("ring", {})])),
+        ("<parameter=city>\nOslo\n</parameter>\n</function>", MALFORMED),
+        ('{name: "ring"}', MALFORMED),
+    ],
+)
+def test_a_qwen_call_with_a_broken_start_is_not_shown_as_content(body, expected):
+    assert read("qwen3_xml", f"<tool_call>\n{body}\n</tool_call>", tools=RING) == expected
+
+
+@pytest.mark.parametrize("format", DSML_FORMATS)
+def test_a_broken_dsml_tag_is_repaired_or_fails_the_call(format):
+    whole = written(format, WEATHER)
+    for pattern, slip in [('weather">', 'weather"'), (r"</｜DSML｜ ?parameter>", "</｜DSML｜>")]:
+        assert read(format, re.sub(pattern, slip, whole)) == Result(calls=[WEATHER]), slip
+    assert read(format, whole.rpartition("calls>")[0] + "calls") == Result(calls=[WEATHER])
+    assert read(format, whole.partition("ther")[0]) == MALFORMED
+    assert read(format, re.sub("<｜DSML｜ ?invoke.*", "", whole)) == MALFORMED

@@ -207,3 +207,27 @@ def test_markers_that_begin_no_header_are_text():
 def test_headers_alone_are_no_answer(output, verdict):
     result = read("harmony", output)
     assert (result.content, result.verdict) == ("", verdict)
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|end|> to=functions.get_weather json<|message|>",
+        "<|end|>commentary to=functions.get_weather <|constrain|>json<|message|>",
+        "<|channel|>comment to=functions.get_weather<|message|>",
+        f"<|start|> assistant{CALL}",
+    ],
+)
+def test_a_call_is_found_when_the_way_from_the_reasoning_is_broken_twice(header):
+    output = THOUGHT.removesuffix("<|end|>"), header, OSLO, "<|call|>"
+    assert read("harmony", *output) == Result("Look.", "", CALLED)
+
+
+def test_a_fence_around_the_arguments_is_dropped():
+    assert read("harmony", CALL, f"```json\n{OSLO}\n```<|call|>") == Result(calls=CALLED)
+
+
+def test_what_follows_a_constraint_on_the_final_channel_is_no_recipient():
+    final = "<|channel|>final <|constrain|>"
+    assert read("harmony", final, "get_weather<|message|>", OSLO) == Result(content=OSLO)
+    assert read("harmony", final, "The sky is clear.") == Result(content="The sky is clear.")

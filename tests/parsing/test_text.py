@@ -1,5 +1,7 @@
 """Faults in reasoning and content, each in every format where it can occur."""
 
+import json
+
 import pytest
 
 from parsers.conversation import Demand
@@ -155,3 +157,40 @@ def test_a_turn_with_no_answer_says_why(format):
     assert read(format, stop(name)).verdict == "empty_output"
     assert read(format, answer(name, "\n \n")).verdict == "empty_output"
     assert thinking(format, closer(name), answer(name)).verdict == "empty_output"
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        ("qwen3", "Write `<tool_call>{name, arguments}</tool_call>`."),
+        ("qwen3_xml", "Write `<tool_call><function=get_weather>` first."),
+        ("deepseek_v4", "Write </｜DSML｜invoke>\n</｜DSML｜tool_calls>"),
+    ],
+)
+def test_a_sketch_of_a_call_is_text(format, text):
+    assert read(format, text) == Result(content=text)
+
+
+@think_formats
+def test_a_second_think_closer_straight_after_the_calls_is_dropped(format):
+    output = "Hm.</think>", markup(format, WRITE), "\n</think>\n"
+    assert thinking(format, *output) == Result("Hm.", "", [WRITE])
+
+
+@pytest.mark.parametrize("format", ["qwen3", "deepseek_r1", "deepseek_v3_1", PLAIN])
+def test_a_think_closer_in_a_json_string_of_a_held_call_is_text(format):
+    call = ("write_file", {"path": "</think>", "text": 'a "</think>" b</think>'})
+    assert thinking(format, "Hm.\n", markup(format, call)) == Result("Hm.", "", [call])
+    draft, reply = markup(format, WEATHER).partition("sø")[0], 'Say "rain", or "snow".'
+    assert thinking(format, draft, "</think>", reply) == Result(draft, reply)
+
+
+@every_format
+def test_a_marker_in_a_string_of_a_json_answer_is_text(format):
+    name = syntax(format)
+    quoted = json.dumps(closer(name) + markup(format, WEATHER), ensure_ascii=False)
+    opening = "<tool_call>{" if name == "qwen3" else ""
+    text = f'{{\n"name": "\\\\",\n\n"how": {quoted}, "or": "{opening}"}}'
+    assert read(format, answer(name, text), json_answer=True) == Result(content=text)
+    both = read(format, answer(name, '"Look"', [WEATHER]), json_answer=True)
+    assert both == Result(content='"Look"', calls=[WEATHER])

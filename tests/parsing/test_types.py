@@ -44,6 +44,8 @@ formats = pytest.mark.parametrize("format", ["qwen3_xml", "deepseek_v4"])
         (INTEGER, "9007199254740993", 9007199254740993),
         (INTEGER, "007", 7),
         (INTEGER, "+7", 7),
+        (INTEGER, '"7"', 7),
+        ({"type": "array"}, '"[\\"a\\"]"', ["a"]),
         ({"type": "number"}, "1e-3", 0.001),
         ({"type": "number"}, "3", 3),
         ({"type": "number"}, ".5", 0.5),
@@ -55,7 +57,7 @@ formats = pytest.mark.parametrize("format", ["qwen3_xml", "deepseek_v4"])
         ({"type": "object"}, "{'a': 1.5}", {"a": 1.5}),
         ({"type": ["string", "null"]}, "null", None),
         ({"type": ["string", "null"]}, "nullify", "nullify"),
-        ({"type": ["string", "null"]}, "None", "None"),
+        ({"type": ["string", "null"]}, "None yet", "None yet"),
         ({"type": ["string", "null"]}, "12", "12"),
         ({"type": ["string", "integer"]}, "12", 12),
         ({"type": ["string", "integer"]}, "12.5", "12.5"),
@@ -84,6 +86,12 @@ formats = pytest.mark.parametrize("format", ["qwen3_xml", "deepseek_v4"])
 def test_a_value_takes_the_type_that_its_schema_allows(format, schema, text, value):
     [(_, arguments)] = reading(format, schema, text).calls
     assert json.dumps(arguments["value"]) == json.dumps(value)  # or 1 would pass for True
+
+
+@pytest.mark.parametrize(("text", "value"), [("None", None), ("True", True)])
+def test_the_constants_that_qwens_template_writes_are_not_strings(text, value):
+    result = reading("qwen3_xml", {"type": ["string", "boolean", "null"]}, text)
+    assert (result.calls, result.repairs) == ([("put", {"value": value})], [])
 
 
 @formats
