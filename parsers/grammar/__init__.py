@@ -6,11 +6,13 @@ allow one where the grammar ends, and vLLM fails a request whose grammar asks fo
 """
 
 import json
+from dataclasses import replace
 
 from parsers.conversation import Demand
 from parsers.formats import format_named
 from parsers.grammar.elements import Alphabet
 from parsers.grammar.harmony import HarmonyGrammar
+from parsers.grammar.schemas import restated
 from parsers.grammar.think import ThinkGrammar
 from parsers.markers import spell
 from parsers.position import Position
@@ -23,6 +25,7 @@ def turn_grammar(format: str, vocabulary: Vocabulary, demand: Demand, position: 
     """The grammar of every way to finish a turn from `position` that meets the demand."""
     known = format_named(format)
     alphabet = Alphabet(vocabulary)
+    demand = replace(demand, answer_schema=restated(demand.answer_schema))
     if known.layout is None:
         rest = HarmonyGrammar(alphabet, demand).rest(position)
     else:

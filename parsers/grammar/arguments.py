@@ -5,8 +5,6 @@ that Qwen's own template writes, and bind DSML's marker as text. So the paramete
 object are laid out here, and xgrammar's styles take only the schemas that are not one.
 """
 
-import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -24,16 +22,19 @@ from parsers.grammar.elements import (
     sequence,
     text_without,
 )
+from parsers.grammar.schemas import DEFINITIONS, references, restated, unescaped_pattern
 from parsers.markers import DSML, spell
 from parsers.signature import ANY_TYPE, Signature, signatures, type_of, values_of
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-_DEFINITIONS = ("$defs", "definitions")
 _NOT_ORDINARY = (
     *("$ref", "allOf", "anyOf", "oneOf"),
     *("additionalProperties", "patternProperties", "minProperties", "maxProperties"),
 )
-_REFERENCE = re.compile(r'"\$ref": "([^"]*)')
+_KNOWN_FORMATS = (  # to xgrammar
+    *("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"),
+    *("uri", "uri-reference", "uri-template", "json-pointer", "relative-json-pointer"),
+)
 # What a string of bounded length is counted in. Neither can spell the tag that closes it.
 # XML's counts a `<` together with what follows it, and leaves the exact length to the verdict.
 _XML_CHARACTER = "([^<]|<[^/]|</[^p]|</p[^a])"
@@ -47,16 +48,13 @@ def callable_tools(demand: Demand) -> dict[str, Signature]:
     """The tools that the turn may call, by name."""
     if demand.choice == "none":
         return {}
-    tools = signatures(demand.tools)
-    return {name: tool for name, tool in tools.items() if demand.name in (None, name)}
-
-
-def json_arguments(tool: Signature) -> Element:
-    return json_value(_object_schema(tool))
-
-
-def _object_schema(tool: Signature) -> Mapping[str, Any]:
-    return {**tool.schema, "type": "object"} if tool.schema else _NO_PARAMETERS
+    return {
+        name: Signature(
+            restated({**tool.schema, "type": "object"} if tool.schema else _NO_PARAMETERS)
+        )
+        for name, tool in signatures(demand.tools).items()
+        if demand.name in (None, name)
+    }
 
 
 class TaggedArguments:
@@ -70,7 +68,7 @@ class TaggedArguments:
             self._style = "deepseek_v4_1_xml"
 
     def grammar(self) -> Element:
-        schema = _object_schema(self._tool)
+        schema = self._tool.schema
         if not self._is_ordinary(schema):
             return sequence(json_value(schema, self._style), NEWLINES)
         parameters: list[Element | None] = []
@@ -84,19 +82,23 @@ class TaggedArguments:
     def _is_ordinary(self, schema: Mapping[str, Any]) -> bool:
         """Whether the schema only lists properties, each of which can stand alone."""
         properties = schema.get("properties")
-        homes = tuple(f"#/{name}/" for name in _DEFINITIONS)
+        homes = tuple(f"#/{name}/" for name in DEFINITIONS)
         return (
             isinstance(properties, Mapping)
             and self._tool.required <= properties.keys()
             and not any(schema.get(keyword) for keyword in _NOT_ORDINARY)
-            and all(path.startswith(homes) for path in _REFERENCE.findall(json.dumps(schema)))
+            and all(path.startswith(homes) for path in references(schema))
         )
 
     def _parameter(self, key: str, schema: Any) -> Element:
         strings, others = [], []
         for branch in self._tool.branches(schema):
             types = self._types(branch)
-            if "string" in types and branch.get("format") and "enum" not in branch:
+            if (
+                "string" in types
+                and branch.get("format") in _KNOWN_FORMATS
+                and "enum" not in branch
+            ):
                 # Only xgrammar knows what a format allows.
                 alone = {"type": "object", "properties": {key: schema}, "required": [key]}
                 return sequence(json_value(self._with_definitions(alone), self._style, 1), NEWLINES)
@@ -132,7 +134,7 @@ class TaggedArguments:
         if values := values_of(schema):
             return either(*(const(value) for value in values if isinstance(value, str)))
         if pattern := schema.get("pattern"):
-            return regex(pattern)
+            return regex(unescaped_pattern(pattern))
         shortest, longest = int(schema.get("minLength", 0)), schema.get("maxLength")
         # `any_text` can be bounded too, but that makes each mask of the turn take 100 ms.
         character = _XML_CHARACTER if self._xml else _DSML_CHARACTER
@@ -158,7 +160,7 @@ class TaggedArguments:
                 yield from _PYTHON_SPELLINGS.get(name, ())
 
     def _with_definitions(self, schema: Mapping[str, Any]) -> Mapping[str, Any]:
-        if not _REFERENCE.search(json.dumps(schema)):
+        if not references(schema):
             return schema
         whole = self._tool.schema
-        return {**schema, **{name: whole[name] for name in _DEFINITIONS if name in whole}}
+        return {**schema, **{name: whole[name] for name in DEFINITIONS if name in whole}}

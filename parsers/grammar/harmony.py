@@ -1,7 +1,7 @@
 """The grammar of Harmony: reasoning, perhaps a preamble, and then a final message or one call."""
 
 from parsers.conversation import Demand
-from parsers.grammar.arguments import callable_tools, json_arguments
+from parsers.grammar.arguments import callable_tools
 from parsers.grammar.elements import (
     WHITESPACE,
     Alphabet,
@@ -71,5 +71,5 @@ class HarmonyGrammar:
         for name, tool in self._tools.items():
             recipient = const(f" to=functions.{name}")
             header = either(sequence(channel, recipient), sequence(recipient, channel))
-            calls.append(sequence(header, self._body, json_arguments(tool)))
+            calls.append(sequence(header, self._body, json_value(tool.schema)))
         return either(*calls) if calls else None

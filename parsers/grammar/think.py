@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from parsers.conversation import Demand
 from parsers.formats import Layout
-from parsers.grammar.arguments import TaggedArguments, callable_tools, json_arguments
+from parsers.grammar.arguments import TaggedArguments, callable_tools
 from parsers.grammar.elements import (
     NEWLINES,
     WHITESPACE,
@@ -130,5 +130,5 @@ class ThinkGrammar:
 
     def _arguments(self, tool: Signature) -> Element:
         if self._layout.arguments == "json":
-            return json_arguments(tool)
+            return json_value(tool.schema)
         return TaggedArguments(self._alphabet, self._layout, tool).grammar()

@@ -19,6 +19,7 @@ from tests.support.turns import (
     closer,
     opener,
     stop,
+    tool,
 )
 
 every_format = pytest.mark.parametrize("format", [*FORMATS, PLAIN])
@@ -76,6 +77,32 @@ def test_references_unions_and_missing_parameters_are_understood(format):
     for slip in [{"depth": 51}, {"soil": "sand"}, {"plot": "Z"}, {"mark": "five!"}, {"wet": 1}]:
         assert not fits(format, demand, calls=[("survey", whole | slip)]), slip
     assert not fits(format, demand, calls=[("ring", {"loud": True})])
+
+
+@pytest.mark.parametrize("format", ["qwen3", "qwen3_xml", "deepseek_v4"])
+def test_a_schema_means_to_the_grammar_what_it_means_to_a_validator(format):
+    fetch = tool(
+        "fetch",
+        url={"type": "string", "pattern": "^https?://"},
+        file={"type": "string", "pattern": r"\.py$"},
+        note={"type": "string", "pattern": "^.+$"},
+        path={"type": "string", "format": "path"},
+        size={"type": "integer", "anyOf": [{"maximum": 1}, {"minimum": 5}]},
+    )
+    either = tool("either", a={"type": "string"}, b={"type": "integer"})
+    schema = either["function"]["parameters"]
+    schema |= {"required": [], "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}
+    unlisted = tool("unlisted")
+    unlisted["function"]["parameters"] = {"type": "object", "required": ["a"]}
+    demand = Demand([fetch, either, unlisted], "required")
+
+    whole = {"url": "https://a.b/c", "file": "a b.py", "note": "hi", "path": "/a", "size": 7}
+    for call in [("fetch", whole), ("either", {"b": 1}), ("unlisted", {"a": 1})]:
+        assert fits(format, demand, calls=[call]), call
+    for slip in [{"url": "ftp://a"}, {"file": "a.c"}, {"size": 3}, {"size": "big"}]:
+        assert not fits(format, demand, calls=[("fetch", whole | slip)]), slip
+    for name in ("either", "unlisted"):
+        assert not fits(format, demand, calls=[(name, {})]), name
 
 
 @pytest.mark.parametrize("format", FORMATS)
