@@ -20,7 +20,7 @@ from gateway.order import Order
 from gateway.plan import Plan, needs_grammar
 from gateway.playback import open_tape, plan_of
 from gateway.settings import Settings
-from gateway.tools import check_tools
+from gateway.tools import check_tools, in_json_schema
 from gateway.verdict import Rules
 from parsers.grammar import turn_grammar
 from parsers.prompts import Prompt, PromptError, PromptTooLong
@@ -80,6 +80,7 @@ class ModelBackend:
         demand = replace(order.demand, strict=order.demand.strict or settings.strict_tools)
         if demand.strict:
             check_tools(demand.tools, strict=True)
+        demand = in_json_schema(demand)
         rules = Rules(
             demand,
             policy.on_truncation or settings.on_truncation,
@@ -103,7 +104,7 @@ class ModelBackend:
             max_tokens=min(order.max_tokens or room, room),
             rules=rules,
             stop=order.stop,
-            eager=(policy.tool_deltas or settings.tool_deltas) == "eager",
+            eager=order.stream and (policy.tool_deltas or settings.tool_deltas) == "eager",
             grammar=grammar,
             recoveries=0 if rules.probe else recoveries,
             failovers=limits.FAILOVERS,

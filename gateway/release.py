@@ -13,6 +13,7 @@ from typing import TypeAlias
 from gateway.stops import StopStrings
 from gateway.transcript import Call, Transcript
 from parsers.events import CallArguments, CallStart, Content, Event, Finish, Reasoning
+from parsers.position import ResumePoint
 
 
 @dataclass(slots=True)
@@ -52,6 +53,7 @@ class Release:
     def __init__(self, stop: Sequence[str] = (), eager: bool = False) -> None:
         self.transcript = Transcript()
         self._stops = StopStrings(stop) if stop else None
+        self._unsent: tuple[Content, ...] = ()  # what `_stops` holds, with the spans that it had
         self._eager = eager
 
     def take(self, events: list[Event]) -> list[Part]:
@@ -78,6 +80,11 @@ class Release:
             for index, call in enumerate(calls)
         ]
 
+    def rewind(self, point: ResumePoint) -> None:
+        self.transcript.rewind(point)
+        if self._stops is not None and self._stops.matched is not None:
+            self._stops.matched, self._unsent = None, ()
+
     def copy(self) -> "Release":
         twin = copy.copy(self)
         twin.transcript, twin._stops = self.transcript.copy(), copy.copy(self._stops)
@@ -86,17 +93,29 @@ class Release:
     def _until_stop(self, events: list[Event], stops: StopStrings) -> list[Event]:
         kept: list[Event] = []
         for event in events:
-            if isinstance(event, Finish) and (text := stops.flush()):
-                kept.append(Content(text, event.start, event.start))
+            if isinstance(event, Finish) or (self._eager and isinstance(event, CallStart)):
+                kept += self._let_go(stops.flush())
             if not isinstance(event, Content):
                 kept.append(event)
                 continue
-            if text := stops.feed(event.text):
-                kept.append(Content(text, event.start, event.end))
+            self._unsent += (event,)
+            kept += self._let_go(stops.feed(event.text))
             if stops.matched is not None:
                 self.transcript.stop_string = stops.matched
                 return [*kept, Finish("stop", False, event.end, event.end)]
         return kept
+
+    def _let_go(self, text: str) -> list[Content]:
+        """The unsent deltas that spell `text`. Their spans are what finds their logprobs."""
+        sent, left = [], len(text)
+        while left:
+            first, self._unsent = self._unsent[0], self._unsent[1:]
+            if len(first.text) > left:
+                self._unsent = (replace(first, text=first.text[left:]), *self._unsent)
+                first = replace(first, text=first.text[:left])
+            sent.append(first)
+            left -= len(first.text)
+        return sent
 
 
 def merged(parts: list[Part]) -> list[Part]:

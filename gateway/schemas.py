@@ -45,7 +45,7 @@ def violation(value: object, schema: object) -> str | None:
     draft = _draft(orjson.dumps(schema))
     _deadline.set(time.monotonic() + limits.SCHEMA_CHECK_SECONDS)
     # An empty registry has no way to retrieve anything.
-    checker = _bounded(draft)(_unversioned(schema), registry=Registry())
+    checker = _bounded(draft)(_unversioned(without_nullable(schema)), registry=Registry())
     try:
         error = next(checker.iter_errors(value), None)
     except TimeoutError:
@@ -55,6 +55,31 @@ def violation(value: object, schema: object) -> str | None:
     except (RecursionError, Unresolvable):
         return "the schema has a $ref that cannot be followed to an end"
     return None if error is None else f"{error.message[:200]} at {error.json_path[:200]}"
+
+
+def without_nullable(schema: Any) -> Any:
+    """The schema with OpenAPI's `nullable: true` put as JSON Schema puts it."""
+    text = orjson.dumps(schema)
+    if b'"nullable":true' not in text:
+        return schema
+    schema = orjson.loads(text)
+    for node in list(_subschemas(schema)):
+        if node.pop("nullable", None) is True:
+            _allow_null(node)
+    return schema
+
+
+def _allow_null(node: dict[str, Any]) -> None:
+    if node.keys() & {"$ref", "allOf", "anyOf", "oneOf", "const"}:
+        # Definitions stay where a `$ref` looks for them.
+        rest = {key: node.pop(key) for key in list(node) if key not in ("$defs", "definitions")}
+        node["anyOf"] = [rest, {"type": "null"}]
+        return
+    if isinstance(node.get("type"), str):
+        node["type"] = [node["type"]]
+    for key, null in (("type", "null"), ("enum", None)):
+        if isinstance(node.get(key), list) and null not in node[key]:
+            node[key].append(null)
 
 
 @functools.lru_cache(maxsize=512)  # an agent sends the same tools on every turn

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import orjson
 
 from gateway import limits
 from gateway.errors import RequestError
-from gateway.schemas import flaw
+from gateway.schemas import flaw, without_nullable
 from parsers.conversation import Demand, Tool
 
 # Some format ends a name at each of these characters.
@@ -23,6 +24,18 @@ def check_demand(demand: Demand) -> None:
         raise RequestError(message, "tool_choice")
     if demand.answer_schema is not None and (why := flaw(demand.answer_schema, enforced=True)):
         raise RequestError(f"The response format's schema is invalid: {why}.", "response_format")
+
+
+def in_json_schema(demand: Demand) -> Demand:
+    """The same demand, with none of OpenAPI's `nullable`, which grammars do not know."""
+    tools: list[Tool] = []
+    for tool in demand.tools:
+        if schema := tool["function"].get("parameters"):
+            function = {**tool["function"], "parameters": without_nullable(schema)}
+            tools.append({**tool, "function": function})
+        else:
+            tools.append(tool)
+    return replace(demand, tools=tools, answer_schema=without_nullable(demand.answer_schema))
 
 
 def check_tools(tools: Sequence[Tool], *, strict: bool) -> None:

@@ -66,7 +66,7 @@ class Transcript:
         """Forget the calls after this point. Text stays, because the client already has it."""
         del self.calls[point.calls :]
         self.repairs = [repair for repair in self.repairs if repair.end <= point.keep]
-        self.finish = None
+        self.finish = self.stop_string = None
 
     def copy(self) -> "Transcript":
         twin = Transcript()

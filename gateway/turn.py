@@ -81,10 +81,14 @@ class Turn:
                 if not self._fail_over():
                     raise
                 continue
-            except EngineRefused:
+            except EngineRefused as refusal:
+                if refusal.fault == "grammar" and self._grammar and not self.plan.grammar:
+                    # The client asked for no grammar, and the output is checked without one.
+                    self._grammar = self._demand = None
+                    continue
                 if failed is None:
                     raise
-                return failed  # the client is not to blame for a recovery's grammar
+                return failed  # the client is not to blame for a recovery's request
             if finish is None:
                 continue
             verdict, recovering = await self._conclude(finish)
@@ -118,7 +122,7 @@ class Turn:
                         return None
                     if self.transcript.stop_string is not None:
                         return "stop"
-                    finish = burst.finish
+                    finish = burst.finish if tokens is burst.tokens else None
                 if finish is None and (self.parser.stopped or not room):
                     await self._await_last_word(stream)
                     return "stop" if self.parser.stopped else "length"
@@ -242,7 +246,7 @@ class Turn:
         del self._tokens[point.keep :]
         self.parser = plan.parser()
         self.parser.feed(self._tokens)  # the client has these events already
-        self.transcript.rewind(point)
+        self._release.rewind(point)
         if self.scores is not None:
             self.scores.rewind(point.keep)
         self.legs.append(TapeLeg(cause, point.keep, injected))

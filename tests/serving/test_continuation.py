@@ -93,6 +93,33 @@ def test_a_refused_recovery_gives_the_turns_own_error(gateway, scripted):
     assert ask(gateway("qwen3"), **RECOVER).verdict == "reasoning_without_output"
 
 
+@pytest.mark.parametrize("ending", [stops_in_reasoning("qwen3", WHY), turn("qwen3", WHY * 9)])
+def test_a_recovery_whose_grammar_is_refused_goes_on_without_it(gateway, scripted, ending):
+    refusal = Script(end="refuse", reason="The grammar does not compile.")
+    dry = Script(vocabulary("qwen3").encode(answer("qwen3", "Dry.")))
+    scripted.play(Script(ending), refusal, dry)
+    reply = ask(gateway("qwen3"), max_tokens=200, **RECOVER)
+    assert (reply.content, reply.verdict) == ("Dry.", "stop")
+    assert not scripted.requests[2].get("structured_outputs")
+
+
+def test_a_stop_string_after_a_bad_call_does_not_end_its_recovery(gateway, scripted):
+    bad = turn("qwen3", "Go.", calls=[("launch", {})])
+    bad[-1:-1] = vocabulary("qwen3").encode("\nObservation: none")
+    goes_on_with(scripted, Script(bad), turn("qwen3", "Go.", calls=[WEATHER]))
+    reply = ask(gateway("qwen3"), stop="Observation:", **RECOVER)
+    assert reply == Reply("Go.", "", [WEATHER], "tool_calls")
+
+
+@pytest.mark.parametrize("end", ["stop", "error"])
+def test_eager_deltas_do_not_bar_continuing_a_turn_that_is_not_streamed(gateway, scripted, end):
+    bad = turn("qwen3", "Go.", calls=[("launch", {"at": "once, or sooner"})])
+    first = Script(bad if end == "stop" else bad[:-4], end=end)
+    goes_on_with(scripted, first, turn("qwen3", "Go.", calls=[WEATHER]))
+    reply = ask(gateway("qwen3"), stream=False, burstgate={"recover": 1, "tool_deltas": "eager"})
+    assert reply == Reply("Go.", "", [WEATHER], "tool_calls")
+
+
 @pytest.mark.parametrize(("limit", "reserve"), [(200, 50), (4400, 1024)])
 def test_recovery_closes_the_reasoning_in_time_for_an_answer(gateway, scripted, limit, reserve):
     answers_when_closed(scripted, "qwen3", Script(turn("qwen3", "and " * 5000, "Late."), burst=64))
@@ -108,7 +135,8 @@ def test_a_budget_cuts_between_characters_and_at_one_token_in_any_bursts(gateway
             answers_when_closed(scripted, format, Script(turn(format, WHY, "Late."), burst))
             reply = ask(gateway(format), thinking_token_budget=budget)
             assert (reply.content, reply.verdict) == ("Dry.", "stop")
-            assert reply.reasoning and WHY[:4].startswith(reply.reasoning)
+            assert reply.reasoning and WHY.startswith(reply.reasoning)
+            assert 0 < reply.usage.completion_tokens_details.reasoning_tokens - budget <= 6
             cuts.add(tuple(continued(scripted)))
         assert len(cuts) == 1
 
@@ -141,6 +169,35 @@ def test_an_engine_lost_at_any_token_leaves_no_gap_and_no_repeat(gateway, script
         assert reply == Reply("Hm 🪼 <", "Well 🦩.", calls, "tool_calls"), cut
         assert reply.usage.completion_tokens == len(tokens)
         assert bool(scripted.requests[1].get("structured_outputs")) == (choice == "required")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("body", [{"thinking_token_budget": 9}, RECOVER], ids=["budget", "recover"])
+def test_an_engine_lost_just_after_a_closing_keeps_that_closing(gateway, scripted, format, body):
+    first, words = Script(stops_in_reasoning(format, WHY)), vocabulary(format)
+    rest = words.encode(answer(format, calls=[WEATHER]))
+    scripted.play(first, Script(rest))
+    expected, tokens = ask(gateway(format), **body), [*continued(scripted), *rest]
+    assert expected.calls == [WEATHER]
+    for cut in range(4):
+
+        def choose(_, cut=cut):
+            legs = [first, Script(rest[:cut], end="error")][len(scripted.requests) - 1 :]
+            return legs[0] if legs else Script(tokens[len(continued(scripted)) :])
+
+        scripted.act(choose)
+        reply = ask(gateway(format), **body)
+        assert (reply, reply.usage, len(scripted.requests)) == (expected, expected.usage, 3)
+
+
+@pytest.mark.parametrize("stop", [[], ["then STOP", "ten.!"]], ids=["plain", "near stops"])
+def test_logprobs_spell_the_content_across_a_failover(gateway, scripted, stop):
+    tokens = turn("qwen3", "Hm.", WHY)
+    for cut in range(8, 16):
+        goes_on_with(scripted, Script(tokens[:cut], end="error"), tokens)
+        (choice,) = gateway("qwen3").post(logprobs=True, stop=stop).json()["choices"]
+        spelled = b"".join(bytes(entry["bytes"]) for entry in choice["logprobs"]["content"])
+        assert spelled.decode(errors="replace") == choice["message"]["content"] == WHY
 
 
 @pytest.mark.parametrize("fault", ["drop", "abort", "eof", "garbage", "hang"])

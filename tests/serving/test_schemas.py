@@ -58,6 +58,25 @@ def test_a_property_named_like_a_keyword_is_no_keyword():
     assert flaw(schema, enforced=True) is None
 
 
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"type": "integer"},
+        {"type": "integer", "enum": [1, 2]},
+        {"const": 1},
+        {"$ref": "#/$defs/count"},
+        {"oneOf": [{"type": "integer"}, {"type": "array"}]},
+    ],
+)
+def test_nullable_allows_null_and_nothing_more(field):
+    def schema(**more):
+        return {"$defs": {"count": {"type": "integer"}}, "properties": {"a": field | more}}
+
+    fits = [violation({"a": value}, schema(nullable=True)) is None for value in (None, 1, "1")]
+    assert fits == [True, True, False]
+    assert violation({"a": None}, schema(nullable=False))
+
+
 def doubling(depth):
     twice = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(depth)}
     return {"$defs": {**twice, f"d{depth}": {}}, "$ref": "#/$defs/d0"}

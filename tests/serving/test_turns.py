@@ -1,5 +1,6 @@
 """The main job: engine bursts in, and reasoning, content, calls or a typed error out."""
 
+import json
 import threading
 
 import httpx
@@ -8,7 +9,7 @@ import pytest
 from tests.support.checkpoints import FORMATS, vocabulary
 from tests.support.scripted import Script
 from tests.support.service import QUESTION, Reply, events, wait_until
-from tests.support.turns import TOOLS, WEATHER, WRITE, stops_in_reasoning, turn
+from tests.support.turns import TOOLS, WEATHER, WRITE, stops_in_reasoning, tool, turn
 
 WHY = "Ask about Tromsø 🦦.\n\nIs 3 < 4?"
 ANSWER = "Sleet 🌨️ and 2°C.\n\n<i>Bring boots</i> <"
@@ -120,3 +121,38 @@ def test_no_choice_sends_its_call_while_another_may_still_fail(gateway, scripted
     scripted.play(Script(turn("qwen3", WHY, calls=[WEATHER]), burst=9999), slow_failure)
     reply = gateway("qwen3").chat(tools=TOOLS, n=2)
     assert (reply.verdict, reply.calls) == ("reasoning_without_output", [])
+
+
+def test_text_held_for_a_stop_string_comes_before_an_eager_call(gateway, scripted):
+    scripted.play(Script(turn("qwen3", "Hm.", "On it", [WEATHER])))
+    body = {"tools": TOOLS, "stop": "it is", "burstgate": {"tool_deltas": "eager"}}
+    *chunks, _ = events(gateway("qwen3").post(stream=True, **body))
+    deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
+    opened = next(at for at, delta in enumerate(deltas) if "tool_calls" in delta)
+    assert "".join(delta.get("content", "") for delta in deltas[:opened]) == "On it"
+
+
+@pytest.mark.parametrize("format", ["harmony", "qwen3", "qwen3_xml", "deepseek_v4"])
+def test_grammar_and_verdict_both_let_a_nullable_parameter_be_null(gateway, scripted, format):
+    sow = tool(
+        "sow",
+        rows={"type": "integer", "nullable": True},
+        crop={"type": "string", "enum": ["oat"], "nullable": True},
+        note={"type": "string", "nullable": True},
+    )
+    sow["function"]["strict"] = True
+    call = ("sow", {"rows": None, "crop": None, "note": None})
+    tokens = turn(format, "Hm.", calls=[call])
+    scripted.play(Script(tokens))
+    assert gateway(format).chat(tools=[sow], thinking=True).calls == [call]
+    grammar = json.dumps(scripted.requests[0]["structured_outputs"])
+    assert "null" in grammar and "nullable" not in grammar
+
+
+def test_an_engine_that_stops_past_the_limit_has_reached_the_limit(gateway, scripted, monkeypatch):
+    perform = scripted.perform
+    monkeypatch.setattr(
+        scripted, "perform", lambda request, asked, _: perform(request, asked, None)
+    )
+    scripted.play(Script(GOOD, burst=9999))
+    assert gateway("qwen3").chat(max_tokens=len(GOOD) - 3).verdict == "length"
