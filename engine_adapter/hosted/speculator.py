@@ -2,7 +2,8 @@
 
 A draft is worth the chance that it and all before it are right, and it costs what one more token
 adds to the forward pass. That cost is small while the pass is bound by reading weights, and
-rises with load, so drafting backs off by itself.
+rises with load, so drafting backs off by itself. Long shots are for small batches only: one helps
+a single request now and then, and holds up all the others every time.
 
 Chances are learned for each kind of guess, across all sequences and within each. A guess that was
 not worth sending is still compared with the token that came, so learning goes on when drafting
@@ -20,7 +21,8 @@ from engine_adapter.hosted.sequence import Sequence
 
 DEFAULT_DRAFTS = 16
 
-_LEAST_CHANCE = 0.08
+_LEAST_CHANCE = 0.08  # for each sequence in the batch
+_ENOUGH_CHANCE = 0.5  # in a batch of any size
 _MARGIN = 1.1  # on the cost of drafts, for sampling and for the error in these estimates
 _MOST_IN_STEP = 256  # drafts; each is a row of logits
 _SHARED_RATE = 0.02
@@ -75,9 +77,11 @@ class Speculator:
         self._steps_without_model = 0
 
     def propose(self, limits: dict[Sequence, int], load: int) -> dict[Sequence, list[int]]:
-        self._chains = {}
-        for sequence, limit in limits.items():
-            self._chains[sequence] = self._free_chain(sequence, min(limit, self._most))
+        least = min(_LEAST_CHANCE * len(limits), _ENOUGH_CHANCE)
+        self._chains = {
+            sequence: self._free_chain(sequence, min(limit, self._most), least)
+            for sequence, limit in limits.items()
+        }
         if self._draft_model:
             self._ask_model(self._draft_model, limits, load)
 
@@ -86,6 +90,7 @@ class Speculator:
                 (chance, sequence)
                 for sequence, chain in self._chains.items()
                 for chance in chain.chances
+                if chance >= least
             ),
             key=lambda entry: -entry[0],
         )[:_MOST_IN_STEP]
@@ -106,7 +111,7 @@ class Speculator:
         if self._draft_model:
             self._draft_model.forget(sequence)
 
-    def _free_chain(self, sequence: Sequence, limit: int) -> _Chain:
+    def _free_chain(self, sequence: Sequence, limit: int, least: float) -> _Chain:
         if (record := self._records.get(sequence)) is None:
             record = self._records[sequence] = _Record(Ngrams(sequence.tokens), self._shared)
         record.ngrams.catch_up()
@@ -115,7 +120,7 @@ class Speculator:
             guesses = self._guesser.chain(sequence.tokens, record.ngrams, constraint, record.odds)
             for guess in islice(guesses, limit):
                 chain.add(guess, record.odds(guess.kind))
-                if chain.chances[-1] < _LEAST_CHANCE:
+                if chain.chances[-1] < least:
                     break
         return chain
 
@@ -128,8 +133,6 @@ class Speculator:
         """How many of these drafts, likeliest first, to send."""
         best, best_rate, gain = 0, self._rate(load, 0, 0.0), 0.0
         for count, chance in enumerate(chances, 1):
-            if chance < _LEAST_CHANCE:
-                break
             gain += chance
             if (rate := self._rate(load, count, gain)) > best_rate:
                 best, best_rate = count, rate

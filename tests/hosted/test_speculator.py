@@ -45,6 +45,13 @@ def test_drafts_shorten_with_load_down_to_none():
     assert counts[0] > counts[1] > counts[2] == 0
 
 
+def test_a_batch_is_not_held_up_for_a_long_shot():
+    unsure, copying = sequence([1, 2, 3, 1]), sequence(PHRASE + PHRASE[:20])
+    others = {sequence([token]): 32 for token in range(6)}
+    assert speculator().propose({unsure: 32}, load=1)[unsure][0] == 2
+    assert list(speculator().propose({unsure: 32, copying: 2, **others}, load=8)) == [copying]
+
+
 def test_drafts_stop_while_they_are_wrong_and_come_back_when_they_would_be_right():
     drafter, talking = speculator(), sequence([0, 1])
 
