@@ -1,7 +1,7 @@
 """The hosted engine beside its peers: `python -m benchmarks.engine`.
 
-All run SmolLM2-135M in float32, greedily, taking turns at the same work. Each figure is a median
-over the rounds, and each ratio is the median of the rounds' own ratios. It exits 1 if a target is
+All run SmolLM2-135M in float32, greedily, taking turns at each batch, because a machine's speed
+drifts. Each figure and each ratio is a median over the batches. It exits 1 if a target is
 missed. llama.cpp joins in once `tests/adapters/install_engines.sh` has installed it.
 """
 
@@ -155,16 +155,14 @@ class ContinuousBatching(Generate):
         return [(len(each.generated_tokens), each.timestamps[0]) for each in outputs.values()]
 
 
-def timed(rival, batches):
-    tokens, delays, began = 0, [], time.perf_counter()
-    for jobs in batches:
-        sent = time.perf_counter()
-        if (results := rival.run(jobs)) is None:
-            return None
-        assert jobs[0].grammar or [count for count, _ in results] == [job.tokens for job in jobs]
-        tokens += sum(count for count, _ in results)
-        delays += [first - sent for _, first in results]
-    return Timing(tokens / (time.perf_counter() - began), np.percentile(delays, 99))
+def timed(rival, jobs):
+    began = time.perf_counter()
+    if (results := rival.run(jobs)) is None:
+        return None
+    seconds = time.perf_counter() - began
+    counts, firsts = zip(*results, strict=True)
+    assert jobs[0].grammar or list(counts) == [job.tokens for job in jobs]
+    return Timing(sum(counts) / seconds, np.percentile(firsts, 99) - began)
 
 
 def start_rivals(stack):
@@ -188,19 +186,20 @@ def race(rivals, rounds):
     warming = workloads.round(0)
     for rival in rivals.values():  # which also compiles the grammar and caches the tools' prompt
         for name in ("Prose, alone", "Strict tool calls"):
-            timed(rival, warming[name][:1])
+            timed(rival, warming[name][0])
 
     timings, totals = defaultdict(list), defaultdict(int)
     for number in range(1, rounds + 1):
         print(f"round {number} of {rounds}", file=sys.stderr)
-        pair = [ON, OFF] if number % 2 else [OFF, ON]
         # The peers are slower, and no ratio to them is close, so they sit some rounds out.
-        peers = list(rivals)[2:] if number <= (rounds + 1) // 2 else []
+        peers = list(rivals)[2:] if number <= (rounds + 2) // 3 else []
         for workload, batches in workloads.round(number).items():
             before = rivals[ON].totals()
-            for name in pair + peers:
-                if timing := timed(rivals[name], batches):
-                    timings[workload, name].append(timing)
+            for jobs in batches:
+                pair = [OFF, ON] if len(timings[workload, ON]) % 2 else [ON, OFF]
+                for name in pair + peers:
+                    if timing := timed(rivals[name], jobs):
+                        timings[workload, name].append(timing)
             totals[workload] += rivals[ON].totals() - before
     return timings, totals
 
@@ -242,7 +241,7 @@ def report(names, timings, totals):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()

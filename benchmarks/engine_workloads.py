@@ -77,8 +77,8 @@ class Workloads:
         return {
             "Copy-heavy": [[self._copy(dice)]],
             "Strict tool calls": [[self._call(dice, errand)] for errand in _ERRANDS],
-            "Prose, alone": [[self._story(dice, 48)]],
-            "Prose, 8 at once": [[self._story(dice, 32) for _ in range(8)]],
+            "Prose, alone": [[self._story(dice, 48)] for _ in range(4)],
+            "Prose, 8 at once": [[self._story(dice, 32) for _ in range(8)] for _ in range(2)],
             "Mixed, 16 at once": [mixed],
         }
 
