@@ -68,7 +68,7 @@ class Endpoint:
                 owned.enter_context(gateway.admission.watching(exchange))
                 if order.stream:
                     owned.enter_context(_heartbeats(exchange, gateway.settings.heartbeat))
-                response = await self._respond(exchange, writer, order.stream, receive)
+                response = await self._respond(exchange, writer, order.stream, receive, send)
             except ClientDisconnect:
                 return
             except Exception as error:
@@ -98,7 +98,7 @@ class Endpoint:
         )
 
     async def _respond(
-        self, exchange: Exchange, writer: Writer, stream: bool, receive: Receive
+        self, exchange: Exchange, writer: Writer, stream: bool, receive: Receive, send: Send
     ) -> Response:
         # Once the body is read, the only message left to receive is a disconnect.
         gone = asyncio.ensure_future(receive())
@@ -116,12 +116,16 @@ class Endpoint:
         if exchange.error is not None and not (stream and exchange.begun):
             return error_response(self._dialect, exchange.error)
         if stream:
-            return EventSourceResponse(_frames(exchange, writer), ping=0)
+            return EventSourceResponse(_stream(exchange, writer, send), ping=0)
         return json_response(writer.whole(exchange.outcomes, exchange.usage()))
 
 
-async def _frames(exchange: Exchange, writer: Writer) -> AsyncIterator[bytes]:
-    """The stream. Whatever goes wrong, it ends in `close` or `fail`, and never just stops."""
+async def _stream(exchange: Exchange, writer: Writer, send: Send) -> AsyncIterator[bytes]:
+    """Whatever goes wrong, a stream ends in `close` or `fail`, and never just stops.
+
+    sse-starlette starts and ends the response, and notices a disconnect. It would also open a
+    cancel scope around each event, so all but the last go straight to the server.
+    """
     try:
         frames = [writer.open(exchange.usage())]
         while True:
@@ -130,7 +134,8 @@ async def _frames(exchange: Exchange, writer: Writer) -> AsyncIterator[bytes]:
                     frames.append(writer.write(choice, part))
             if exchange.done:
                 break
-            yield b"".join(frames) if frames else writer.heartbeat()
+            body = b"".join(frames) if frames else writer.heartbeat()
+            await send({"type": "http.response.body", "body": body, "more_body": True})
             frames = []
             await exchange.news()
         if exchange.error is None:
