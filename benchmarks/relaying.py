@@ -1,7 +1,7 @@
 """What the gateway adds between an engine and its clients: `python -m benchmarks.relaying`.
 
 A scripted engine sends one token in each event, at a steady pace. The same streams are read
-straight from it, through a relay that parses nothing, and through the gateway. About five minutes.
+straight from it, through a relay that parses nothing, and through the gateway. About seven minutes.
 """
 
 import asyncio
@@ -23,7 +23,8 @@ from tests.support.turns import TOOLS, turn
 CHAT = {"messages": QUESTION, "tools": TOOLS, "stream": True}
 LEG = {"token_ids": [1], "sampling_params": {}}
 STARTS_PER_SECOND = 100
-LOADS = [(100, 200, 0.02), (1000, 200, 0.15), (100, 2000, 0.02), (100, 2000, 0)]
+# Streams, tokens in each, seconds between tokens, and rounds, of which a figure is the median.
+LOADS = [(100, 200, 0.02, 5), (1000, 200, 0.15, 1), (100, 2000, 0.02, 1), (100, 2000, 0, 3)]
 
 
 @dataclass
@@ -83,24 +84,31 @@ def p99(values):
     return statistics.quantiles(values, n=100)[-1] * 1000
 
 
-def compare(engine, relay, gateway, streams, length, pause):
+def one_round(engine, relay, gateway, streams, length):
+    direct = asyncio.run(measure(f"{engine.url}/inference/v1/generate", LEG, streams))
+    bare, ours = through(relay, streams), through(gateway, streams)
+    floor, cost = (run.cpu / streams / length * 1e6 for run in (bare, ours))
+    added = statistics.median(ours.first_tokens) - statistics.median(direct.first_tokens)
+    return ours, (cost, floor, cost / floor, added * 1000, p99(ours.gaps), p99(direct.gaps))
+
+
+def compare(engine, relay, gateway, streams, length, pause, rounds):
     tokens = tokens_of(length)
     engine.play(Script(tokens[:9], burst=1))
     through(gateway, 5)
     engine.play(Script(tokens, burst=1, pause=pause))
-    direct = asyncio.run(measure(f"{engine.url}/inference/v1/generate", LEG, streams))
-    bare, ours = through(relay, streams), through(gateway, streams)
-    floor, cost = (run.cpu / streams / len(tokens) * 1e6 for run in (bare, ours))
-    added = statistics.median(ours.first_tokens) - statistics.median(direct.first_tokens)
+    results = [one_round(engine, relay, gateway, streams, len(tokens)) for _ in range(rounds)]
+    runs, figures = zip(*results, strict=True)
+    cost, floor, ratio, added, gap, direct_gap = map(statistics.median, zip(*figures, strict=True))
     pace = f"{pause * 1000:g} ms" if pause else "flat out"
     cells = [
         f"{streams:,} × {length:,}, {pace}",
-        f"{streams - ours.finished}",
+        f"{sum(streams - run.finished for run in runs)}",
         f"{cost:.0f} / {floor:.0f}",
-        f"{cost / floor:.2f}",
-        f"{added * 1000:.1f}",
-        f"{p99(ours.gaps):.0f} / {p99(direct.gaps):.0f}",
-        f"{ours.grown / streams / 1024:.0f}",
+        f"{ratio:.2f}",
+        f"{added:.1f}",
+        f"{gap:.0f} / {direct_gap:.0f}",
+        f"{runs[0].grown / streams / 1024:.0f}",
     ]
     print("|", " | ".join(cells), "|", flush=True)
 
@@ -113,7 +121,8 @@ def beside_long_prompts(engine, gateway):
         async with session.post(f"{gateway.url}/v1/chat/completions", json=body) as response:
             response.raise_for_status()
 
-    engine.play(Script(tokens_of(400), burst=1, pause=0.02))
+    # With no markers in mid-stream, which would make a gap of their own.
+    engine.play(Script(turn("qwen3", "So", "Yes" + " yes" * 400), burst=1, pause=0.02))
     alone, beside = through(gateway, 20), through(gateway, 20, send_one)
     print(
         f"\nLongest gap in 20 streams paced at 20 ms: {max(alone.gaps) * 1000:.0f} ms alone, and "
