@@ -33,9 +33,10 @@ class Adapter(ABC):
     async def describe(self) -> Description:
         """Check the engine's health and ask what it serves, without generating anything."""
 
-    @abstractmethod
     async def tokenize(self, text: str) -> Sequence[int] | None:
         """The engine's own tokens for `text`, if it has a route for that."""
+        answer = await self.link.ask("/tokenize", {"prompt": text, "add_special_tokens": False})
+        return list(answer["tokens"]) if answer else None
 
     @abstractmethod
     async def open(self, leg: Leg) -> Stream:
@@ -78,6 +79,24 @@ def in_use(sampling: Sampling) -> list[str]:
 def stop_tokens(leg: Leg) -> list[int]:
     """Engines apply `ignore_eos` to the checkpoint's own stop tokens, but not to a request's."""
     return [] if leg.sampling.ignore_eos else list(leg.stop_tokens)
+
+
+def sampling_params(leg: Leg) -> dict[str, Any]:
+    """The fields that vLLM and SGLang share."""
+    sampling = leg.sampling
+    fields: dict[str, Any] = {
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
+        "ignore_eos": sampling.ignore_eos,
+        "stop_token_ids": stop_tokens(leg),
+    }
+    if sampling.logit_bias:
+        fields["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias.items()}
+    return fields
 
 
 def length_or_none(value: object) -> int | None:

@@ -1,9 +1,8 @@
 """SGLang's native `/generate`."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from .adapter import Adapter, length_or_none, stop_tokens
+from .adapter import Adapter, length_or_none, sampling_params
 from .errors import EngineFailed, EngineUnavailable
 from .link import Link
 from .protocol import Burst, Codec, Description, Leg, Logprob
@@ -40,10 +39,6 @@ class Sglang(Adapter):
             )
         return self._description
 
-    async def tokenize(self, text: str) -> Sequence[int] | None:
-        answer = await self.link.ask("/tokenize", {"prompt": text, "add_special_tokens": False})
-        return list(answer["tokens"]) if answer else None
-
     async def open(self, leg: Leg) -> Stream:
         body = {
             "input_ids": list(leg.prompt),
@@ -60,20 +55,10 @@ class Sglang(Adapter):
         if description.context_length:
             # Where other engines stop at the end of the context, SGLang refuses the request.
             max_tokens = max(1, min(max_tokens, description.context_length - len(leg.prompt)))
-        fields: dict[str, Any] = {
+        fields = sampling_params(leg) | {
             "max_new_tokens": max_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
             "top_k": sampling.top_k or -1,
-            "min_p": sampling.min_p,
-            "presence_penalty": sampling.presence_penalty,
-            "frequency_penalty": sampling.frequency_penalty,
-            "repetition_penalty": sampling.repetition_penalty,
-            "ignore_eos": sampling.ignore_eos,
-            "stop_token_ids": stop_tokens(leg),
         }
-        if sampling.logit_bias:
-            fields["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias.items()}
         if sampling.seed is not None:
             fields["sampling_seed"] = sampling.seed
         if leg.grammar and description.grammar:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import httpx
 import orjson
 
-from .errors import EngineError, EngineFailed, EngineRefused, EngineStalled
+from .errors import EngineError, EngineFailed, EngineRefused, EngineStalled, EngineUnavailable
 from .link import TRANSPORT_FAULTS
 from .protocol import Burst
 
@@ -100,7 +100,7 @@ class Stream:
                 self._partial += rest
                 if len(self._partial) > MAX_EVENT_BYTES:
                     raise EngineFailed("The engine sent an oversized event.")
-        except EngineRefused as refusal:
+        except (EngineRefused, EngineUnavailable) as refusal:
             late = EngineFailed("The engine gave up a request that it had begun.")
             self._failure = late if self._started else refusal
         except EngineError as failure:

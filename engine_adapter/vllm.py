@@ -15,7 +15,7 @@ from typing import Any
 
 import orjson
 
-from .adapter import Adapter, length_or_none, stop_tokens
+from .adapter import Adapter, length_or_none, sampling_params
 from .errors import EngineFailed, EngineUnavailable
 from .link import Link
 from .protocol import Burst, Codec, Description, Leg, Logprob, Sampling
@@ -51,10 +51,6 @@ class Vllm(Adapter):
         return Description(
             str(card.get("root") or card["id"]), length_or_none(card.get("max_model_len"))
         )
-
-    async def tokenize(self, text: str) -> Sequence[int] | None:
-        answer = await self.link.ask("/tokenize", {"prompt": text, "add_special_tokens": False})
-        return list(answer["tokens"]) if answer else None
 
     async def open(self, leg: Leg) -> Stream:
         if self._is_vllm and leg.sampling.top_k and leg.sampling.top_p == 1:
@@ -140,20 +136,7 @@ def _after_reasoning(grammar: str | None) -> str | None:
 
 def _sampling(leg: Leg) -> dict[str, Any]:
     sampling = leg.sampling
-    fields: dict[str, Any] = {
-        "max_tokens": leg.max_tokens,
-        "temperature": sampling.temperature,
-        "top_p": sampling.top_p,
-        "top_k": sampling.top_k,
-        "min_p": sampling.min_p,
-        "presence_penalty": sampling.presence_penalty,
-        "frequency_penalty": sampling.frequency_penalty,
-        "repetition_penalty": sampling.repetition_penalty,
-        "ignore_eos": sampling.ignore_eos,
-        "stop_token_ids": stop_tokens(leg),
-    }
-    if sampling.logit_bias:
-        fields["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias.items()}
+    fields = sampling_params(leg) | {"max_tokens": leg.max_tokens, "top_k": sampling.top_k}
     if sampling.seed is not None:
         fields["seed"] = sampling.seed
     if sampling.logprobs is not None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, MutableSequence
+from collections.abc import AsyncIterator, Iterator, MutableSequence
 
 from gateway.errors import TurnError, shutting_down
 from gateway.exchange import Exchange
@@ -16,6 +16,7 @@ class Admission:
         self._counts = counts
         self._worker = worker
         self._exchanges: set[Exchange] = set()
+        self._waits: set[asyncio.Timeout] = set()
         self._closed = False
         self._idle = asyncio.Event()
 
@@ -46,6 +47,18 @@ class Admission:
         finally:
             self._exchanges.remove(exchange)
 
+    @contextlib.asynccontextmanager
+    async def until_closed(self) -> AsyncIterator[None]:
+        """A wait, before there is an exchange, that `close` ends with `shutting_down`."""
+        try:
+            async with asyncio.timeout(None) as wait:
+                self._waits.add(wait)
+                yield
+        except TimeoutError:
+            raise shutting_down() from None
+        finally:
+            self._waits.discard(wait)
+
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, let the running ones finish for a while, and then `close`."""
         self.draining = True
@@ -60,3 +73,5 @@ class Admission:
         self._idle.set()
         for exchange in self._exchanges:
             exchange.fail(shutting_down())
+        while self._waits:
+            self._waits.pop().reschedule(0)

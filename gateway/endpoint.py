@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from anyio.lowlevel import checkpoint_if_cancelled
 from sse_starlette import EventSourceResponse
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -39,9 +40,10 @@ class Gateway:
     recorder: Recorder | None
 
     async def body_of(self, request: Request) -> bytes:
-        return await receive_body(
-            request, self.settings.max_body_bytes, self.settings.client_timeout
-        )
+        async with self.admission.until_closed():
+            return await receive_body(
+                request, self.settings.max_body_bytes, self.settings.client_timeout
+            )
 
     def refuse(self, dialect: Dialect, error: GatewayError) -> Response:
         self.metrics.count_refusal(error.code)
@@ -63,7 +65,7 @@ class Endpoint:
                 order, writer, plan = await asyncio.to_thread(
                     self._prepare, await gateway.body_of(Request(scope, receive))
                 )
-                exchange = self._start(plan, order.choices, scope["request_id"])
+                exchange = self._start(plan, order, scope["request_id"])
                 owned.push_async_callback(exchange.aclose)
                 owned.enter_context(gateway.admission.watching(exchange))
                 if order.stream:
@@ -81,7 +83,7 @@ class Endpoint:
         check_demand(order.demand)
         return order, writer, backend.plan(order)
 
-    def _start(self, plan: Plan, choices: int, request_id: str) -> Exchange:
+    def _start(self, plan: Plan, order: Order, request_id: str) -> Exchange:
         metrics, recorder = self._gateway.metrics, self._gateway.recorder
 
         def report(turn: Turn, verdict: str) -> None:
@@ -91,7 +93,8 @@ class Endpoint:
 
         return Exchange(
             plan,
-            choices,
+            order.choices,
+            stream=order.stream,
             client_timeout=self._gateway.settings.client_timeout,
             record=recorder is not None,
             report=report,
@@ -107,7 +110,6 @@ class Endpoint:
             # A stream's 200 waits for the engine, or one heartbeat, so a refusal is an HTTP error.
             await exchange.news()
             while not (stream or exchange.done or gone.done()):
-                exchange.take()
                 await exchange.news()
             if gone.done():
                 raise ClientDisconnect
@@ -135,6 +137,7 @@ async def _stream(exchange: Exchange, writer: Writer, send: Send) -> AsyncIterat
             if exchange.done:
                 break
             body = b"".join(frames) if frames else writer.heartbeat()
+            await checkpoint_if_cancelled()  # anyio never cancels a wait that is already over
             await send({"type": "http.response.body", "body": body, "more_body": True})
             frames = []
             await exchange.news()

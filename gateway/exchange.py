@@ -12,7 +12,7 @@ from gateway import limits
 from gateway.errors import GatewayError, RequestError, for_client
 from gateway.outcome import Outcome, Usage
 from gateway.plan import Plan
-from gateway.release import Part
+from gateway.release import Part, merged
 from gateway.turn import Turn
 from gateway.verdict import Verdict
 
@@ -25,6 +25,7 @@ class Exchange:
         plan: Plan,
         choices: int,
         *,
+        stream: bool,
         client_timeout: float,
         record: bool,
         report: Callable[[Turn, str], None],
@@ -40,6 +41,7 @@ class Exchange:
         self._turns = [Turn(_reseeded(plan, n), self, n, record) for n in range(choices)]
         self._verdicts: dict[int, Verdict] = {}
         self._waiting: dict[int, list[Part]] = {}
+        self._kept: list[list[Part]] = [] if stream else [[] for _ in range(choices)]
         self._count = 0
         self._loop = asyncio.get_running_loop()
         self._news: asyncio.Future[None] | None = None
@@ -99,6 +101,9 @@ class Exchange:
             self.wake()
 
     def put(self, choice: int, parts: list[Part]) -> None:
+        if self._kept:
+            self._kept[choice] += parts
+            return
         if choice in self._waiting:
             self._waiting[choice] += parts
             self._count += len(parts)
@@ -135,7 +140,8 @@ class Exchange:
             if calls := turn.held(verdict):
                 self.put(turn.choice, calls)
             scores = None if turn.scores is None else turn.scores.sent
-            self.outcomes.append(Outcome(turn.transcript, verdict, scores))
+            parts = merged(self._kept[turn.choice]) if self._kept else []
+            self.outcomes.append(Outcome(turn.transcript, verdict, scores, parts))
         self._end()
 
     def _end(self) -> None:

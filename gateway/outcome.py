@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gateway.release import Score
+from gateway.release import Part, Score
 from gateway.transcript import Transcript
 from gateway.verdict import Verdict
 
@@ -15,6 +15,7 @@ class Outcome:
     transcript: Transcript
     verdict: Verdict
     scores: Sequence[Score] | None = None
+    parts: Sequence[Part] = ()  # if there was no stream, what it would have carried
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,12 +18,16 @@ log = logging.getLogger("burstgate")
 BACKLOG = 1024  # turns that may wait for a slow disk
 
 
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise StartupError(f"cannot record to {folder}: {reason}") from None
+
+
 class Recorder:
     def __init__(self, folder: Path, *, model: str, engine: str, with_prompts: bool) -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise StartupError(f"cannot record to {folder}: {error.strerror}") from None
         self._folder = folder
         self._model = model
         self._engine = engine

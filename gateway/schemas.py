@@ -1,22 +1,23 @@
 """Clients' JSON schemas: whether one is valid, and whether a value fits it.
 
-A schema is a small program from a stranger. Here it can fetch nothing, and every keyword and
-pattern runs against one deadline. Both functions may take that long, so call them in a thread.
+A schema is a small program from a stranger. Here it can fetch nothing, checking it takes time in
+proportion to its size, and running it has a deadline. Either can be slow, so call them in a thread.
 """
 
 import contextvars
 import functools
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, cast
 
 import orjson
 import regex
 from jsonschema import Draft4Validator, Draft7Validator, Draft202012Validator, validators
 from jsonschema.exceptions import SchemaError, ValidationError
+from jsonschema_specifications import REGISTRY as METASCHEMAS  # type: ignore[import-untyped]
 from referencing import Registry
 from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
+from referencing.jsonschema import DRAFT202012, specification_with
 
 from gateway import limits
 
@@ -87,11 +88,22 @@ def _draft(text: bytes) -> Any:
     """The newest draft under which a schema is valid. Its `$schema` is too often wrong."""
     schema, errors = orjson.loads(text), []
     for draft in (Draft202012Validator, Draft7Validator, Draft4Validator):
-        error = next(draft(draft.META_SCHEMA).iter_errors(schema), None)
+        error = next(_metaschema_checker(draft).iter_errors(schema), None)
         if error is None:
             return draft
         errors.append(error)
     raise SchemaError.create_from(errors[0])
+
+
+@functools.cache
+def _metaschema_checker(draft: Any) -> Any:
+    linear = validators.extend(draft, {"uniqueItems": _unique_items})  # type: ignore[no-untyped-call]
+    registry: Registry[Any] = Registry()
+    for uri in METASCHEMAS:
+        meta = METASCHEMAS.contents(uri)
+        resource = specification_with(meta["$schema"]).create_resource(_unversioned(meta))
+        registry = registry.with_resource(uri, resource)
+    return linear(_unversioned(draft.META_SCHEMA), registry=registry.crawl())
 
 
 def _check_enforceable(schema: Any) -> None:
@@ -209,6 +221,20 @@ def _additional_properties(
             yield from checker.descend(value[name], subschema, path=name)
 
 
+def _unique_items(checker: Any, unique: Any, value: Any, schema: Any) -> Iterator[ValidationError]:
+    """jsonschema's own compares every pair of objects."""
+    if unique and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
+        yield ValidationError("an item is repeated")
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(each)) for key, each in value.items())
+    if isinstance(value, list):
+        return tuple(map(_hashable, value))
+    return (bool, value) if isinstance(value, bool) else cast(Hashable, value)
+
+
 def _timed(keyword: _Keyword) -> _Keyword:
     def run(checker: Any, setting: Any, value: Any, schema: Any) -> Iterator[ValidationError]:
         _time_left()
@@ -219,8 +245,9 @@ def _timed(keyword: _Keyword) -> _Keyword:
 
 @functools.cache
 def _bounded(draft: Any) -> Any:
-    # jsonschema's own versions of these three use `re`, which cannot be interrupted.
     keywords = draft.VALIDATORS | {
+        "uniqueItems": _unique_items,
+        # jsonschema's own versions of these three use `re`, which cannot be interrupted.
         "pattern": _pattern,
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,

@@ -12,6 +12,7 @@ import uvloop
 from engine_adapter.errors import StartupError
 from gateway.backend import Backend, ModelBackend, ReplayBackend
 from gateway.checkpoint import Checkpoint
+from gateway.recorder import make_folder
 from gateway.server import Server, listen, on_signals
 from gateway.settings import Settings
 from gateway.startup import open_checkpoint, open_pool, replay_path
@@ -25,6 +26,8 @@ def serve(settings: Settings, passed_on: Sequence[str]) -> None:
         if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Listening on %s with no --api-key: anybody may call.", settings.host)
         if (tapes := replay_path(settings)) is None:
+            if settings.record:
+                make_folder(settings.record)
             model, checkpoint = open_checkpoint(settings)
             with contextlib.suppress(asyncio.CancelledError):  # a signal, while an engine loaded
                 uvloop.run(_serve_model(settings, model, checkpoint, passed_on, listener))
@@ -74,7 +77,7 @@ async def _announce(settings: Settings, backend: Backend, listener: socket.socke
             await asyncio.sleep(1)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    key = ' -H "Authorization: Bearer $BURSTGATE_API_KEY"' if settings.api_key else ""
+    key = ' -H "Authorization: Bearer YOUR_KEY"' if settings.api_key else ""
     print(
         f"burstgate is serving {backend.name} ({backend.format}) at {url}/v1\n"
         f"Open {url} for the playground, or try:\n\n"

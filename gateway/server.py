@@ -83,8 +83,11 @@ class Server:
             )
         )
 
+    def drain(self) -> None:
+        self._stopping.set()
+
     def stop(self) -> None:
-        """Start the drain. A second call cuts it short."""
+        """Start the drain, or cut it short if it has begun."""
         if self._stopping.is_set():
             self._admission.close()
         self._stopping.set()

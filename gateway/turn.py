@@ -54,6 +54,7 @@ class Turn:
         self.first_token: float | None = None
         self.first_content: float | None = None
         self.parser = plan.parser()
+        self._first_leg: TapeLeg | None = None  # later ones find the prompt that it has cached
         self._outbox = outbox
         self._record = record
         self._tokens: list[int] = []
@@ -111,7 +112,7 @@ class Turn:
         async with contextlib.aclosing(plan.engine.generate(leg)) as stream:
             async for bursts in stream:
                 if self.first_token is None:
-                    self.first_token = time.monotonic()
+                    self.first_token, self._first_leg = time.monotonic(), taped
                     outbox.begin()
                 for burst in bursts:
                     tokens = burst.tokens if len(burst.tokens) <= room else burst.tokens[:room]
@@ -139,7 +140,7 @@ class Turn:
                 self.legs[-1].bursts.append(((time.monotonic() - self.started) * 1000, tokens))
         if self.scores is not None and burst.logprobs:
             self.scores.add(len(self._tokens), burst.logprobs)
-        if burst.cached_tokens is not None:
+        if burst.cached_tokens is not None and self.legs[-1] is self._first_leg:
             self.cached_tokens = min(burst.cached_tokens, len(self.plan.prompt))
 
     async def _await_last_word(self, stream: AsyncGenerator[list[Burst], None]) -> None:

@@ -42,9 +42,12 @@ class Workers:
         self._stopping = False
 
     def stop(self) -> None:
+        # A worker may have had our SIGTERM too, so a second one cannot mean "hurry".
+        number = signal.SIGUSR1 if self._stopping else signal.SIGTERM
         self._stopping = True
         for process in self._running.values():
-            process.terminate()
+            if process.pid and process.is_alive():
+                os.kill(process.pid, number)
 
     async def run(self, listener: socket.socket) -> None:
         with tempfile.TemporaryDirectory(prefix="burstgate-metrics-") as folder:
@@ -86,9 +89,11 @@ def _work(
         pool = await attach(addresses, vocabulary=vocabulary, stall_timeout=stall_timeout)
         async with contextlib.aclosing(pool):
             server = Server(settings, ModelBackend(checkpoint, pool, settings), counts, worker)
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, server.stop)
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGTERM, server.drain)
+            loop.add_signal_handler(signal.SIGUSR1, server.stop)
             orphaned = asyncio.create_task(_readable(parent_gone))
-            orphaned.add_done_callback(lambda _: server.stop())
+            orphaned.add_done_callback(lambda _: server.drain())
             await server.run(listener)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which tells us

@@ -1,14 +1,13 @@
 """A dialect reads a request into an `Order`, and writes the turn back in its own frames."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from gateway.errors import GatewayError
 from gateway.order import Order
 from gateway.outcome import Outcome, Usage
-from gateway.release import CallOpened, Part, ScoredContent
+from gateway.release import Part
 from gateway.settings import Settings
-from parsers.events import Content, Reasoning
 
 
 class Writer(Protocol):
@@ -40,15 +39,3 @@ class Dialect(Protocol):
 
     def error_body(self, error: GatewayError) -> dict[str, Any]:
         """The body of an HTTP error."""
-
-
-def parts_of(outcome: Outcome) -> Iterator[Part]:
-    """A finished turn as the shortest stream with the same fold, for a writer's `whole`."""
-    transcript = outcome.transcript
-    if reasoning := transcript.reasoning:
-        yield Reasoning(reasoning, 0, 0)
-    if content := transcript.content:
-        scores = outcome.scores
-        yield Content(content, 0, 0) if scores is None else ScoredContent(content, list(scores))
-    for index, call in enumerate(outcome.verdict.calls):
-        yield CallOpened(index, call.id, call.name, call.arguments or "{}")

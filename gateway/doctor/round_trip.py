@@ -46,7 +46,9 @@ async def round_trip(checkpoint: Checkpoint, pool: Pool, patience: float) -> Fin
             thinking_budget=THINKING_BUDGET,
         )
         plan = replace(backend.plan(order), failovers=0)  # which would hide a failing engine
-        exchange = Exchange(plan, 1, client_timeout=patience, record=False, report=lambda *_: None)
+        exchange = Exchange(
+            plan, 1, stream=True, client_timeout=patience, record=False, report=lambda *_: None
+        )
         async with contextlib.aclosing(exchange):
             while not exchange.done:
                 await asyncio.wait_for(exchange.news(), patience)

@@ -150,3 +150,21 @@ def test_an_overlong_prompt_is_worded_so_that_agents_compact(qwen, route, field)
     error = refused(qwen, route, stream=True, **{field: long})
     assert (error["code"], error["param"]) == ("context_length_exceeded", field)
     assert error["message"].startswith("prompt is too long")
+
+
+@pytest.mark.parametrize(("route", "field"), [("responses", "output"), ("messages", "content")])
+def test_a_whole_reply_keeps_the_order_of_the_stream(gateway, scripted, route, field):
+    pieces = zip(("analysis", "commentary", "analysis", "final"), "ABCD", strict=True)
+    text = "<|end|><|start|>assistant".join(f"<|channel|>{at}<|message|>{it}" for at, it in pieces)
+    scripted.play(writes(text + "<|return|>", format="harmony"))
+    streamed = stream(gateway("harmony"), route).final
+    whole = post(gateway("harmony"), route).json()
+    kinds = [[item["type"] for item in reply[field]] for reply in (streamed, whole)]
+    assert kinds[0] == kinds[1] and len(kinds[0]) == 4
+
+
+@pytest.mark.parametrize("arguments", ['{"city": 1e999}', '{"city": "\\ud83d"}'])
+def test_unusual_json_reaches_a_messages_client_as_written(qwen, scripted, arguments):
+    call = f'{{"name": "get_weather", "arguments": {arguments}}}'
+    scripted.play(writes(f"{OPENED}{call}\n</tool_call><|im_end|>"))
+    assert f'"input":{arguments}' in post(qwen, "messages", tools=ANTHROPIC_TOOLS).text

@@ -149,6 +149,28 @@ def test_a_client_that_stops_reading_loses_its_stream_and_its_slot(gateway, scri
         wait_until(lambda: scripted.active == 0)
 
 
+def test_a_client_that_leaves_a_busy_gateway_stops_its_turn(gateway, scripted):
+    service, words = gateway("qwen3"), vocabulary("qwen3").encode(" word") * 30_000
+    scripted.play(Script(words, burst=1, end="hang"))
+    before = service.metric("burstgate_tokens_total", kind="completion")
+    body = json.dumps({"messages": QUESTION, "stream": True}).encode()
+    clients = [raw_request(service, len(body), body) for _ in range(16)]
+    for client in clients:
+        client.recv(1)
+    for client in clients:
+        client.close()
+    wait_until(lambda: scripted.active == service.metric("burstgate_requests_running") == 0, 60)
+    assert service.metric("burstgate_tokens_total", kind="completion") - before < len(words)
+
+
+def test_an_offer_of_http2_is_ignored(gateway, scripted):
+    scripted.play(Script(GOOD))
+    offer = {"connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "http2-settings": "AAMA"}
+    for _ in range(2):
+        reply = gateway("qwen3").http.post(PATH, headers=offer, json={"messages": QUESTION})
+        assert reply.json()["choices"][0]["message"]["content"] == "secret-answer"
+
+
 def test_a_page_on_another_origin_cannot_drive_the_gateway(gateway, scripted):
     service = gateway("qwen3")
     scripted.play(Script(GOOD))

@@ -229,3 +229,17 @@ def test_what_cannot_be_resumed_is_a_retryable_error(gateway, scripted, tokens, 
     reply = ask(gateway("qwen3"), **body)
     assert (reply.verdict, reply.error["retryable"]) == ("engine_failed", True)
     assert len(scripted.requests) == 1
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_an_engine_that_turns_unavailable_in_mid_turn_is_failed_over(gateway, scripted, status):
+    tokens = turn("qwen3", WHY, "Dry.")
+    goes_on_with(scripted, Script(tokens[:9], end="error", status=status), tokens)
+    assert ask(gateway("qwen3")) == Reply(WHY, "Dry.", [], "stop")
+
+
+def test_cached_tokens_are_those_that_the_first_leg_found(gateway, scripted):
+    first = Script(stops_in_reasoning("qwen3", "Hm."), cached=3)
+    scripted.play(first, Script(vocabulary("qwen3").encode(answer("qwen3", "Dry.")), cached=9))
+    usage = gateway("qwen3").post(**RECOVER).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 3

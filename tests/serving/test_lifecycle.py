@@ -1,5 +1,6 @@
 """Starting, stopping and running several workers."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -35,6 +36,7 @@ def refusal(*arguments, **options):
         (["./no-such-model"], "not a folder"),
         (["--format", "klingon"], "Unknown --format"),
         (["--engine", "steam"], "Unknown engine"),
+        (["--record", __file__], "not a folder"),
         (["--recover", "-1"], "--recover"),
         (["--engine", "replay=/no/such/tape"], "/no/such/tape"),
         (["--engine", "vllm=http://127.0.0.1:1", "--", "--fast"], "after --"),
@@ -109,6 +111,40 @@ def test_shutdown_lets_turns_finish_and_tells_the_rest(scripted, workers):
         assert psutil.wait_procs(family, timeout=30)[1] == []
 
 
+def test_workers_drain_when_all_are_signalled_and_hurry_at_a_second_signal(scripted):
+    gate = threading.Event()
+    scripted.play(Script(GOOD, gate=gate), Script(GOOD[:3], end="hang"))
+    with (
+        serve(scripted, "--drain-timeout", "600", "--workers", "2") as service,
+        ThreadPoolExecutor() as pool,
+    ):
+        replies = []
+        for _ in range(2):
+            replies.append(pool.submit(service.chat))
+            wait_until(lambda: len(scripted.requests) == len(replies))
+        workers = workers_of(service)
+        service.process.terminate()
+        wait_until(lambda: not service.answers("/ready"))
+        for worker in workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.terminate()
+        gate.set()
+        assert replies[0].result() == FINE and not replies[1].done()
+        service.process.terminate()
+        assert replies[1].result().verdict == "shutting_down"
+
+
+def test_shutdown_tells_a_client_that_is_still_uploading(scripted):
+    with (
+        serve(scripted, "--drain-timeout", "0.1") as service,
+        socket.create_connection(("127.0.0.1", service.port), timeout=30) as client,
+    ):
+        client.sendall(b"POST /v1/responses HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\n{")
+        wait_until(lambda: service.metric("burstgate_requests_running") == 1)
+        service.process.terminate()
+        assert b"shutting_down" in client.makefile("rb").read()
+
+
 def test_workers_share_metrics_and_the_limit_and_are_replaced(scripted):
     with (
         serve(scripted, "--workers", "2", "--max-concurrency", "12") as service,
@@ -123,7 +159,7 @@ def test_workers_share_metrics_and_the_limit_and_are_replaced(scripted):
         assert [reply.result() for reply in replies] == [FINE] * 12
         wait_until(lambda: service.metric("burstgate_turns_total") == 12)
 
-        workers = [each for each in service.descendants() if "spawn_main" in str(each.cmdline())]
+        workers = workers_of(service)
         assert len(workers) == 2
         for worker in workers:
             worker.kill()
@@ -133,6 +169,10 @@ def test_workers_share_metrics_and_the_limit_and_are_replaced(scripted):
         family = service.descendants()
         service.process.kill()
         wait_until(lambda: not any(map(alive, family)))
+
+
+def workers_of(service):
+    return [each for each in service.descendants() if "spawn_main" in str(each.cmdline())]
 
 
 def alive(process):

@@ -108,3 +108,17 @@ def test_a_remote_ref_is_never_fetched():
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
+
+
+@pytest.mark.parametrize("keyword", ["enum", "type", "required"])
+def test_many_objects_are_not_compared_in_pairs(keyword):
+    """That would take this test a quarter of an hour."""
+    objects = [{"k": n} for n in range(20_000)]
+    schema = {"properties": {"a": {keyword: objects}}, "minimum": 0, "exclusiveMinimum": True}
+    assert (flaw(schema, enforced=True) is None) == (keyword == "enum")
+    assert violation(objects, {"uniqueItems": True}) is None
+
+
+def test_items_are_unique_as_json_counts_them():
+    assert violation([1, True, [0], [False], {"a": 1}, "1"], {"uniqueItems": True}) is None
+    assert "repeated" in violation([{"a": 1, "b": []}, {"b": [], "a": 1.0}], {"uniqueItems": True})

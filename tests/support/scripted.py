@@ -39,6 +39,7 @@ class Script:
     cached: int | None = None  # the prompt tokens to report as cached
     gate: threading.Event | None = None  # if given, the request is queued until it is set
     reason: str = "The script refuses this request."  # the message of `refuse`
+    status: int = 500  # the code of `error`
 
 
 def logprob_of(token: int, rank: int = 0) -> float:
@@ -189,7 +190,7 @@ class ScriptedEngine:
                 ending = self.burst(asked, last, sent, end) + self.usage(asked, sent)
                 await response.write(ending + self.done)
             case "error":
-                await response.write(self.error(500, "The worker has died.") + self.done)
+                await response.write(self.error(script.status, "The worker has died.") + self.done)
             case "garbage":
                 await response.write(b'data: {"choices": [\xff\n\n')
             case "hang":

@@ -1,12 +1,13 @@
 """Messages events, and the message that they add up to. One block is open at a time."""
 
+import json
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import orjson
 
-from gateway.dialects.protocol import parts_of
 from gateway.dialects.wire import dumps, frame
 from gateway.errors import GatewayError
 from gateway.outcome import Outcome, Usage
@@ -84,7 +85,7 @@ class MessagesWriter:
         return frame(error_event(error), "error")
 
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
-        content = [_block(part) for part in parts_of(outcomes[0])]
+        content = [_block(part) for part in outcomes[0].parts]
         return {**self._head, "content": content, **_ending(outcomes[0]), "usage": _usage(usage)}
 
     def _start(self, block: dict[str, Any]) -> bytes:
@@ -124,11 +125,10 @@ def _tool_use(call: CallOpened, arguments: object) -> dict[str, Any]:
 
 def _input(arguments: str) -> str:
     """A block's input has to be an object, and a forwarded call's arguments may be anything."""
-    try:
-        if isinstance(orjson.loads(arguments), dict):
+    # orjson would refuse `1e999` and half an emoji, which are valid JSON. `int` refuses NaN.
+    with suppress(ValueError, RecursionError):
+        if isinstance(json.loads(arguments, parse_int=str, parse_constant=int), dict):
             return arguments
-    except orjson.JSONDecodeError:
-        pass
     return orjson.dumps({"INVALID_JSON": arguments}).decode()
 
 

@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from gateway.dialects.protocol import parts_of
 from gateway.dialects.responses.items import (
     CallItem,
     CustomCallItem,
@@ -115,7 +114,7 @@ class ResponsesWriter:
         return self._frame("error", flat | {"error": nested}) + self._report("failed")
 
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
-        for part in parts_of(outcomes[0]):
+        for part in outcomes[0].parts:
             self.write(0, part)
         self.close(outcomes, usage)
         return self._snapshot()
