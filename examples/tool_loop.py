@@ -85,8 +85,9 @@ def main(question: str = "What is the weather in Oslo?") -> None:
             break
         for call in message["tool_calls"]:
             city = json.loads(call["function"]["arguments"])["city"]
-            print(f"\n[call] get_weather({city!r}) -> {WEATHER[city]}", end="")
-            messages.append({"role": "tool", "tool_call_id": call["id"], "content": WEATHER[city]})
+            weather = WEATHER.get(city, "unknown")
+            print(f"\n[call] get_weather({city!r}) -> {weather}", end="")
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": weather})
     print()
 
 

@@ -37,7 +37,7 @@ def serve_command(context: typer.Context, settings: Settings) -> None:
 @app.command("engine")
 @with_flags
 def engine_command(context: typer.Context, settings: EngineSettings) -> None:
-    """Run the hosted engine alone, for a gateway with --engine hosted=URL."""
+    """Run the hosted engine alone, for `--engine hosted=URL`."""
     from engine_adapter.hosted.options import EngineOptions
     from gateway.startup import default_model, require_engine_extra
 

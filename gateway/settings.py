@@ -22,7 +22,9 @@ class _Environment(BaseSettings):
         env_prefix="BURSTGATE_", env_ignore_empty=True, allow_inf_nan=False
     )
 
-    model: str | None = Field(None, description="A Hub id or a folder.")
+    model: str | None = Field(
+        None, description="A Hub id or a folder. The default is Qwen/Qwen3-0.6B."
+    )
 
 
 class _Listening(_Environment):
@@ -61,7 +63,11 @@ class BackendSettings(HostedSettings):
         "or llamacpp. Repeat it for replicas.",
     )
     engine_api_key: str | None = Field(None, repr=False, description="The key that engines expect.")
-    format: str | None = Field(None, description="The model's format, if not the one detected.")
+    format: str | None = Field(
+        None,
+        description="The model's format, if not the one detected: harmony, qwen3, qwen3_xml, "
+        "deepseek_r1, deepseek_v3_1, deepseek_v3_2, deepseek_v4 or deepseek_v4_1.",
+    )
     chat_template: Path | None = Field(
         None, description="A Jinja file to use in place of the checkpoint's template."
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from parsers.formats import FORMATS
 from tests.support.settings_page import page
 
 ROOT = Path(__file__).parents[1]
@@ -33,6 +34,10 @@ def test_imports_point_one_way(package, forbidden):
     for path in (ROOT / package).rglob("*.py"):
         heavy = set() if path.is_relative_to(ROOT / "engine_adapter/hosted") else HEAVY
         assert not {"tests", "benchmarks", *forbidden, *heavy} & {*imports(path)}, path
+
+
+def test_the_help_names_every_format():
+    assert set(FORMATS) <= set(re.findall(r"\w+", page()))
 
 
 def test_the_settings_page_is_current():

@@ -71,12 +71,13 @@ class ApiError extends Error {
   }
 }
 
-async function api(path, options = {}) {
+async function api(path, options = {}, onId = () => {}) {
   const key = $("key").value.trim();
   const headers = { "content-type": "application/json" };
   if (key) headers.authorization = `Bearer ${key}`;
   // The path is relative, so the page also works under a proxy's prefix.
   const response = await fetch(path, { ...options, headers });
+  onId(response.headers.get("x-request-id"));
   if (response.ok) return response;
   const { error } = await response.json().catch(() => ({}));
   const unknown = { code: `http_${response.status}`, message: "The answer is not the gateway's." };
@@ -249,8 +250,7 @@ async function runTurn() {
   following = true;
   try {
     const options = { method: "POST", body: JSON.stringify(turn.body), signal: running.signal };
-    const response = await api("v1/chat/completions", options);
-    turn.requestId = response.headers.get("x-request-id");
+    const response = await api("v1/chat/completions", options, (id) => (turn.requestId = id));
     for await (const chunk of chunksOf(response)) turn.absorb(chunk);
     messages.push(turn.message);
     turn.succeed();
