@@ -1,13 +1,17 @@
 """Bad, large and unusual requests, and the guards in front of the routes."""
 
+import asyncio
 import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
+from sse_starlette import EventSourceResponse
 
 from gateway import limits
+from gateway.endpoint import _stream
 from tests.support.checkpoints import vocabulary
 from tests.support.scripted import Script
 from tests.support.service import QUESTION, wait_until
@@ -149,18 +153,35 @@ def test_a_client_that_stops_reading_loses_its_stream_and_its_slot(gateway, scri
         wait_until(lambda: scripted.active == 0)
 
 
-def test_a_client_that_leaves_a_busy_gateway_stops_its_turn(gateway, scripted):
-    service, words = gateway("qwen3"), vocabulary("qwen3").encode(" word") * 30_000
-    scripted.play(Script(words, burst=1, end="hang"))
-    before = service.metric("burstgate_tokens_total", kind="completion")
-    body = json.dumps({"messages": QUESTION, "stream": True}).encode()
-    clients = [raw_request(service, len(body), body) for _ in range(16)]
-    for client in clients:
-        client.recv(1)
-    for client in clients:
-        client.close()
-    wait_until(lambda: scripted.active == service.metric("burstgate_requests_running") == 0, 60)
-    assert service.metric("burstgate_tokens_total", kind="completion") - before < len(words)
+def test_a_disconnect_is_noticed_when_there_is_always_news():
+    """That is a busy gateway, which sockets cannot be relied on to make."""
+    sent, waits = [], []
+
+    def news():
+        waits.append(asyncio.Future())
+        return waits[-1]
+
+    async def send(message):
+        sent.append(message)
+        assert len(sent) < 1000
+
+    async def receive():
+        await asyncio.sleep(0)
+        return {"type": "http.disconnect"}
+
+    async def respond():
+        exchange = SimpleNamespace(done=False, usage=int, take=dict, news=news)
+        writer = SimpleNamespace(open=lambda _: b"open", heartbeat=lambda: b"beat")
+        response = EventSourceResponse(_stream(exchange, writer, send), ping=0)
+        running = asyncio.create_task(response({"type": "http", "method": "POST"}, receive, send))
+        while not running.done():
+            if waits and not waits[-1].done():
+                waits[-1].set_result(None)
+            await asyncio.sleep(0)
+        await running
+
+    asyncio.run(respond())
+    assert 1 < len(sent) < 20
 
 
 def test_an_offer_of_http2_is_ignored(gateway, scripted):
