@@ -93,9 +93,10 @@ def test_strict_calls_survive_hostile_drafts_and_preemption(large):
     model, _ = large
     grammar = rig.grammar(rig.schema(CITY), size=model.vocabulary_size)
     drafts = [*rig.encode('{"city":"Oslo"}'), rig.STOP, rig.CALL]
-    drafter = rig.Scripted(lambda each: drafts[len(each.tokens) - each.prompt_length :])
+    # A few at a time, or each call could end in one step, before the others need its blocks.
+    drafter = rig.Scripted(lambda each: drafts[len(each.tokens) - each.prompt_length :][:4])
     engine = Engine(model, model.allocate(1024, 8), drafter, step_tokens=2048)
-    options = {"temperature": 1, "logit_bias": {0: -100, 1: -100}}  # no white space
+    options = {"temperature": 1, "seed": 0, "logit_bias": {0: -100, 1: -100}}  # no white space
     outcomes = [rig.submit(engine, TEXT[n : n + 255], 40, grammar, **options) for n in range(4)]
     rig.drain(engine)
     assert engine.totals.preemptions and engine.totals.accepted_tokens
