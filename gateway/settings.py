@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gateway import limits
+from parsers.formats import FORMATS
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,7 +24,7 @@ class _Environment(BaseSettings):
     )
 
     model: str | None = Field(
-        None, description="A Hub id or a folder. The default is Qwen/Qwen3-0.6B."
+        None, description=f"A Hub id or a folder. The default is {DEFAULT_MODEL}."
     )
 
 
@@ -64,9 +65,7 @@ class BackendSettings(HostedSettings):
     )
     engine_api_key: str | None = Field(None, repr=False, description="The key that engines expect.")
     format: str | None = Field(
-        None,
-        description="The model's format, if not the one detected: harmony, qwen3, qwen3_xml, "
-        "deepseek_r1, deepseek_v3_1, deepseek_v3_2, deepseek_v4 or deepseek_v4_1.",
+        None, description=f"The model's format, if not the one detected: {', '.join(FORMATS)}."
     )
     chat_template: Path | None = Field(
         None, description="A Jinja file to use in place of the checkpoint's template."
