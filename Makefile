@@ -12,7 +12,7 @@ serve: .venv/engine.stamp  # make serve MODEL=Qwen/Qwen3-8B ARGS="--recover 1"
 demo: .venv/gateway.stamp
 	@$(BIN)/python -m demo
 
-test: .venv/dev.stamp  # make test ARGS="tests/parsing -k harmony"
+test: .venv/dev.stamp  # make test ARGS="tests/parsers -k harmony"
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev.stamp
@@ -21,11 +21,11 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 
 test-clients: .venv/dev.stamp
-	cd tests/clients/node && npm ci --no-audit --no-fund
-	$(BIN)/pytest tests/clients -m "node or not node" $(ARGS)
+	cd tests/gateway/dialects/node && npm ci --no-audit --no-fund
+	$(BIN)/pytest tests/gateway/dialects -m "node or not node" $(ARGS)
 
 test-engines: .venv/dev.stamp
-	bash tests/adapters/install_engines.sh
+	bash tests/engine_adapter/install_engines.sh
 	$(BIN)/pytest -m engines $(ARGS)
 
 docs: .venv/dev.stamp  # rewrites docs/settings.md from gateway/settings.py

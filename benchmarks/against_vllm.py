@@ -1,5 +1,5 @@
 """vLLM's own chat endpoint, beside the gateway on its token endpoint:
-`python -m benchmarks.against_vllm`, after `sh tests/adapters/install_engines.sh`.
+`python -m benchmarks.against_vllm`, after `sh tests/engine_adapter/install_engines.sh`.
 
 One CPU vLLM serves both, with its reasoning and tool parsers on. Its model has Qwen3's vocabulary
 and template, and recites one turn at a token per step. CPU is that of the front end: vLLM's API
@@ -17,8 +17,8 @@ from dataclasses import dataclass, field
 import aiohttp
 import psutil
 
-from gateway.process import prepare_process
-from tests.adapters import models, servers
+from gateway.process.prepare import prepare_process
+from tests.engine_adapter import models, servers
 from tests.support.checkpoints import vocabulary
 from tests.support.service import QUESTION, Service
 from tests.support.turns import TOOLS
@@ -125,7 +125,9 @@ def main():
         routes = [
             Route("vLLM's chat endpoint", vllm.url, [api]),
             Route(
-                "token endpoint + gateway", gateway.url, [api, psutil.Process(gateway.process.pid)]
+                "token endpoint + gateway",
+                gateway.url,
+                [api, psutil.Process(gateway.process.pid)],
             ),
         ]
         for route in routes:

@@ -2,7 +2,7 @@
 
 All run SmolLM2-135M in float32, greedily, taking turns at each batch, because a machine's speed
 drifts. Each figure and each ratio is a median over the batches. It exits 1 if a target is
-missed. llama.cpp joins in once `tests/adapters/install_engines.sh` has installed it.
+missed. llama.cpp joins in once `tests/engine_adapter/install_engines.sh` has installed it.
 """
 
 import argparse
@@ -22,8 +22,8 @@ import transformers
 from transformers.generation.streamers import BaseStreamer
 
 from benchmarks.engine_workloads import TOOLS, Workloads
-from gateway.checkpoint import load_checkpoint
-from tests.adapters import models, servers
+from gateway.models.checkpoint import load_checkpoint
+from tests.engine_adapter import models, servers
 from tests.support.checkpoints import SMALL_MODEL
 from tests.support.service import Service
 

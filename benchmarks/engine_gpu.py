@@ -12,11 +12,11 @@ from statistics import median
 
 import torch
 
-from engine_adapter.hosted.drafts import Guesser
-from engine_adapter.hosted.model import Model
+from engine_adapter.hosted.drafting.lookup import Guesser
+from engine_adapter.hosted.model.model import Model
 from engine_adapter.hosted.options import EngineOptions
 from engine_adapter.hosted.startup import assemble
-from tests.hosted import networks, rig
+from tests.engine_adapter.hosted import networks, rig
 
 SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}  # Qwen3's own
 

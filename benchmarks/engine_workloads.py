@@ -4,8 +4,8 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.checkpoint import Checkpoint
-from parsers.conversation import Conversation, Demand, Message
+from gateway.models.checkpoint import Checkpoint
+from parsers.conversation import Conversation, Message, Requirements
 from parsers.grammar import turn_grammar
 
 _SUBJECTS = [
@@ -103,7 +103,7 @@ class Workloads:
         checkpoint = self._checkpoint
         question = Message("user", _fill(dice, errand))
         prompt = checkpoint.prompts.write(Conversation([question], TOOLS, thinking=False))
-        demand = Demand(TOOLS, "required", parallel=False)
+        demand = Requirements(TOOLS, "required", parallel=False)
         grammar = turn_grammar(checkpoint.format, checkpoint.vocabulary, demand, prompt.position)
         return Job(prompt.tokens, 96, grammar)
 

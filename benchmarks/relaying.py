@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import aiohttp
 import psutil
 
-from gateway.process import prepare_process
+from gateway.process.prepare import prepare_process
 from tests.support.checkpoints import folder, vocabulary
 from tests.support.scripted import Script, ScriptedEngine
 from tests.support.service import QUESTION, Service

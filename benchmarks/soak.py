@@ -26,17 +26,17 @@ import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from engine_adapter.hosted.costs import Costs
-from engine_adapter.hosted.drafts import Guesser
-from engine_adapter.hosted.engine import Engine
-from engine_adapter.hosted.speculator import Speculator
+from engine_adapter.hosted.drafting.costs import Costs
+from engine_adapter.hosted.drafting.lookup import Guesser
+from engine_adapter.hosted.drafting.speculator import Speculator
+from engine_adapter.hosted.engine import StepLoop
 from parsers import StreamParser, Vocabulary
-from parsers.conversation import Demand
+from parsers.conversation import Requirements
 from parsers.events import CallArguments, CallEnd, CallStart
-from parsers.formats import marker_tokens, stop_tokens
+from parsers.families.format import marker_tokens, stop_tokens
 from parsers.grammar import turn_grammar
 from parsers.position import Position
-from tests.hosted import networks, rig
+from tests.engine_adapter.hosted import networks, rig
 from tests.support import checkpoints, turns
 
 ARCHITECTURES = {"harmony": "gpt_oss", "qwen3": "qwen3_moe", "qwen3_xml": "qwen3_5_text"}
@@ -128,7 +128,7 @@ class Soak:
         self.thinking = Position.REASONING if turns.opens_reasoning(format) else Position.START
         self.grammars = {}
         for position, parallel in product((self.thinking, Position.ANSWER), (False, True)):
-            demand = Demand(TOOLS, "required", parallel=parallel, strict=True)
+            demand = Requirements(TOOLS, "required", parallel=parallel, strict=True)
             tag = turn_grammar(format, vocabulary, demand, position)
             self.grammars[position, parallel] = rig.compiled(tag, tokenizer, len(vocabulary))
         endings = [
@@ -139,7 +139,7 @@ class Soak:
         drafter = Hostile(tokenizer, [*markers, -1, len(vocabulary)], endings, self.dice)
         model = networks.model(ARCHITECTURES.get(format, "deepseek_v3"), size=len(vocabulary))
         nudge(model, vocabulary, endings, [*markers, *self.stops])
-        self.engine = Engine(model, model.allocate(KV_TOKENS, IN_FLIGHT), drafter)
+        self.engine = StepLoop(model, model.allocate(KV_TOKENS, IN_FLIGHT), drafter)
 
     def run(self, requests):
         engine, dice, live = self.engine, self.dice, {}

@@ -37,7 +37,7 @@ class Conversation:
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
+class Requirements:
     """What a turn has to be. The grammar enforces it, and the verdict checks it."""
 
     tools: Sequence[Tool] = ()

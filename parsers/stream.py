@@ -1,6 +1,6 @@
 """Token ids in, events out.
 
-A token takes one of two paths. In running text it is looked up in a lane (`parsers.lanes`).
+A token takes one of two paths. In running text it is looked up in a lane (`reading/fast_path`).
 Otherwise it is decoded, given to the lexer, and the format's reader is resumed. The path depends
 on the tokens before it and never on where a burst ends, and both cost amortised O(1).
 """
@@ -9,13 +9,13 @@ import codecs
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from parsers import formats
 from parsers.conversation import Tool
 from parsers.events import CallStart, Content, Event, Finish, FinishReason, Reasoning
-from parsers.lanes import CLOSED, shared_lanes
-from parsers.lexer import Lexer
+from parsers.families import format as formats
 from parsers.position import Position, ResumePoint
-from parsers.turn import Delta, Turn
+from parsers.reading.fast_path import CLOSED, shared_lanes
+from parsers.reading.lexer import Lexer
+from parsers.reading.state import Delta, ReadState
 from parsers.vocabulary import Vocabulary
 
 
@@ -58,7 +58,7 @@ class StreamParser:
         self._lane = CLOSED
         self._delta: Delta = Content
         self._lexer = Lexer(self._lanes.spelling)
-        self._turn = Turn(self._lexer, tools or (), in_reasoning, json_answer)
+        self._turn = ReadState(self._lexer, tools or (), in_reasoning, json_answer)
         self._reader = known.reader(self._turn)
         self._partial = b""  # the first bytes of a character
         self._partial_start = 0  # the token with which they began

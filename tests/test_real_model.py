@@ -17,8 +17,8 @@ import psutil
 import pytest
 from huggingface_hub import snapshot_download
 
-from gateway.playback import open_tape
 from gateway.settings import DEFAULT_MODEL, FALLBACK_MODEL
+from gateway.tapes.playback import open_tape
 from tests.support import tiny
 from tests.support.hub import Hub
 from tests.support.service import Service, burstgate, wait_until

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.playback import open_tape, play
+from gateway.tapes.playback import open_tape, play
 from tests.support.service import burstgate
 
 TAPES = sorted(Path(__file__).with_name("tapes").glob("*.jsonl"))

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from gateway.playback import open_tape, play
+from gateway.tapes.playback import open_tape, play
 from tests.support import tiny, turns
 from tests.support.service import Reply, Service, wait_until
 from tests.support.tiny import FORECAST, OTTER, RIDDLE

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from engine_adapter.hosted.batch import MAX_DRAFTS, Piece
-from engine_adapter.hosted.cache import Cache, Lease
-from engine_adapter.hosted.constraint import GrammarError
-from engine_adapter.hosted.model import Model
-from engine_adapter.hosted.sampler import Draw, sample
-from engine_adapter.hosted.scheduler import Scheduler, Work
-from engine_adapter.hosted.sequence import Sequence
+from engine_adapter.hosted.grammar.constraint import GrammarError
+from engine_adapter.hosted.model.batch import MAX_DRAFTS, Piece
+from engine_adapter.hosted.model.model import Model
+from engine_adapter.hosted.model.sampler import Draw, sample
+from engine_adapter.hosted.scheduling.cache import Cache, Lease
+from engine_adapter.hosted.scheduling.scheduler import Scheduler, Work
+from engine_adapter.hosted.scheduling.sequence import Sequence
 from engine_adapter.protocol import Burst
 
 log = logging.getLogger("burstgate.engine")
@@ -47,7 +47,7 @@ class Totals:
     failures: int = 0
 
 
-class Engine:
+class StepLoop:
     """`submit` and `cancel` may be called from any thread. One thread calls `step`."""
 
     def __init__(

@@ -9,15 +9,16 @@ import psutil
 import torch
 
 from engine_adapter.errors import StartupError
-from engine_adapter.hosted import costs, loading
-from engine_adapter.hosted.batch import MAX_DRAFTS
-from engine_adapter.hosted.compiler import Compiler
-from engine_adapter.hosted.draft_model import DraftModel
-from engine_adapter.hosted.drafts import Guesser
-from engine_adapter.hosted.engine import Engine
-from engine_adapter.hosted.model import Model
+from engine_adapter.hosted.drafting import costs
+from engine_adapter.hosted.drafting.draft_model import DraftModel
+from engine_adapter.hosted.drafting.lookup import Guesser
+from engine_adapter.hosted.drafting.speculator import DEFAULT_DRAFTS, Speculator
+from engine_adapter.hosted.engine import StepLoop
+from engine_adapter.hosted.grammar.compiler import Compiler
+from engine_adapter.hosted.model import loading
+from engine_adapter.hosted.model.batch import MAX_DRAFTS
+from engine_adapter.hosted.model.model import Model
 from engine_adapter.hosted.options import EngineOptions
-from engine_adapter.hosted.speculator import DEFAULT_DRAFTS, Speculator
 
 _LEAST_TOKENS = 16
 _GPU_WORKSPACE = 3 << 30  # for activations, logits and the sampler
@@ -27,7 +28,7 @@ _GPU_WORKSPACE = 3 << 30  # for activations, logits and the sampler
 class Hosted:
     """All that serving needs."""
 
-    engine: Engine
+    engine: StepLoop
     compiler: Compiler
     eos: frozenset[int]
 
@@ -56,7 +57,7 @@ def start(options: EngineOptions) -> Iterator[Hosted]:
         yield Hosted(engine, compiler, target.eos)
 
 
-def assemble(models: list[Model], guesser: Guesser, options: EngineOptions) -> Engine:
+def assemble(models: list[Model], guesser: Guesser, options: EngineOptions) -> StepLoop:
     """An engine on the first model. A second one drafts for it."""
     step_tokens = 256 if models[0].device.type == "cpu" else 2048
     tokens, seats = _cache_size(models, options.kv_tokens)
@@ -66,7 +67,7 @@ def assemble(models: list[Model], guesser: Guesser, options: EngineOptions) -> E
     if options.speculate != "off" and options.draft_tokens != 0:
         second = DraftModel(models[1], caches[1], timings[1], step_tokens) if models[1:] else None
         drafter = Speculator(guesser, timings[0], options.draft_tokens or DEFAULT_DRAFTS, second)
-    return Engine(models[0], caches[0], drafter, step_tokens)
+    return StepLoop(models[0], caches[0], drafter, step_tokens)
 
 
 def _check(options: EngineOptions) -> str | None:
@@ -85,7 +86,7 @@ def _check(options: EngineOptions) -> str | None:
     return name or None
 
 
-def _same_vocabulary(target: loading.Checkpoint, draft: loading.Checkpoint) -> bool:
+def _same_vocabulary(target: loading.ModelFiles, draft: loading.ModelFiles) -> bool:
     """Markers may have other names: a wrong guess at one is only a rejected draft."""
     ours, theirs = (each.tokenizer.get_vocab(with_added_tokens=False) for each in (target, draft))
     rows = draft.config.get("text_config", draft.config).get("vocab_size", draft.vocabulary_size)

@@ -1,13 +1,13 @@
-"""A dialect reads a request into an `Order`, and writes the turn back in its own frames."""
+"""A dialect reads a request into a `TurnRequest`, and writes the turn back in its own frames."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from gateway.errors import GatewayError
-from gateway.order import Order
-from gateway.outcome import Outcome, Usage
-from gateway.release import Part
+from gateway.request.request import TurnRequest
 from gateway.settings import Settings
+from gateway.turn.outcome import Outcome, Usage
+from gateway.turn.release import Part
 
 
 class Writer(Protocol):
@@ -34,7 +34,9 @@ class Writer(Protocol):
 class Dialect(Protocol):
     """A module of `gateway.dialects`."""
 
-    def read(self, body: dict[str, Any], model: str, settings: Settings) -> tuple[Order, Writer]:
+    def read(
+        self, body: dict[str, Any], model: str, settings: Settings
+    ) -> tuple[TurnRequest, Writer]:
         """Raises `RequestError`. `model` is the name to answer under."""
 
     def error_body(self, error: GatewayError) -> dict[str, Any]:

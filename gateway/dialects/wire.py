@@ -10,9 +10,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from gateway import limits
 from gateway.errors import RequestError
-from gateway.order import Order, Policy
-from gateway.release import Score
-from parsers.conversation import Conversation, Demand, Message, Tool
+from gateway.request.request import Policy, TurnRequest
+from gateway.turn.release import TokenLogprob
+from parsers.conversation import Conversation, Message, Requirements, Tool
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TokenCount: TypeAlias = Annotated[int, Field(ge=1, lt=1 << 63)]
@@ -119,9 +119,9 @@ class SharedFields(Wire):
             thinking, effort = False, None
         return Conversation(messages, tools, thinking, effort, answer_schema, options)
 
-    def plain_order(self, conversation: Conversation, demand: Demand) -> Order:
+    def plain_order(self, conversation: Conversation, demand: Requirements) -> TurnRequest:
         """The order as far as these fields settle it."""
-        return Order(
+        return TurnRequest(
             conversation,
             demand,
             stream=bool(self.stream),
@@ -166,13 +166,15 @@ def function_tool(
     return {"type": "function", "function": stated | ({"strict": True} if strict else {})}
 
 
-def narrowed(demand: Demand, names: Collection[str], mode: Literal["auto", "required"]) -> Demand:
+def narrowed(
+    demand: Requirements, names: Collection[str], mode: Literal["auto", "required"]
+) -> Requirements:
     """OpenAI's allowed tools. The prompt still lists all, so only a grammar keeps to these."""
     allowed = [tool for tool in demand.tools if tool["function"]["name"] in names]
     return replace(demand, tools=allowed, choice=mode, strict=True)
 
 
-def logprob_entries(scores: Sequence[Score]) -> list[dict[str, Any]]:
+def logprob_entries(scores: Sequence[TokenLogprob]) -> list[dict[str, Any]]:
     def entry(piece: bytes, logprob: float) -> dict[str, Any]:
         token = piece.decode(errors="replace")
         return {"token": token, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(piece)}

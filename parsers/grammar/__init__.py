@@ -8,10 +8,10 @@ allow one where the grammar ends, and vLLM fails a request whose grammar asks fo
 import json
 from dataclasses import replace
 
-from parsers.conversation import Demand
-from parsers.formats import format_named
+from parsers.conversation import Requirements
+from parsers.families.format import format_named
+from parsers.families.harmony.grammar import HarmonyGrammar
 from parsers.grammar.elements import Alphabet
-from parsers.grammar.harmony import HarmonyGrammar
 from parsers.grammar.schemas import restated
 from parsers.grammar.think import ThinkGrammar
 from parsers.markers import spell
@@ -21,7 +21,9 @@ from parsers.vocabulary import Vocabulary
 __all__ = ["close_reasoning", "turn_grammar"]
 
 
-def turn_grammar(format: str, vocabulary: Vocabulary, demand: Demand, position: Position) -> str:
+def turn_grammar(
+    format: str, vocabulary: Vocabulary, demand: Requirements, position: Position
+) -> str:
     """The grammar of every way to finish a turn from `position` that meets the demand."""
     known = format_named(format)
     alphabet = Alphabet(vocabulary)

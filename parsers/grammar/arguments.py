@@ -8,8 +8,8 @@ object are laid out here, and xgrammar's styles take only the schemas that are n
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from parsers.conversation import Demand
-from parsers.formats import Layout
+from parsers.conversation import Requirements
+from parsers.families.format import Layout
 from parsers.grammar.elements import (
     NEWLINES,
     Alphabet,
@@ -24,7 +24,7 @@ from parsers.grammar.elements import (
 )
 from parsers.grammar.schemas import DEFINITIONS, references, restated, unescaped_pattern
 from parsers.markers import DSML, spell
-from parsers.signature import ANY_TYPE, Signature, signatures, type_of, values_of
+from parsers.tool_schema import ANY_TYPE, Signature, signatures, type_of, values_of
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _NOT_ORDINARY = (
@@ -44,7 +44,7 @@ _LONGEST_COUNTED = 1000  # beyond this, only the verdict checks a length
 _PYTHON_SPELLINGS = {"boolean": ("True", "False"), "null": ("None",)}
 
 
-def callable_tools(demand: Demand) -> dict[str, Signature]:
+def callable_tools(demand: Requirements) -> dict[str, Signature]:
     """The tools that the turn may call, by name."""
     if demand.choice == "none":
         return {}

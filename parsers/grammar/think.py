@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from parsers.conversation import Demand
-from parsers.formats import Layout
+from parsers.conversation import Requirements
+from parsers.families.format import Layout
 from parsers.grammar.arguments import TaggedArguments, callable_tools
 from parsers.grammar.elements import (
     NEWLINES,
@@ -22,11 +22,11 @@ from parsers.grammar.elements import (
 )
 from parsers.markers import THINK, THINK_END, spell
 from parsers.position import Position
-from parsers.signature import Signature
+from parsers.tool_schema import Signature
 
 
 class ThinkGrammar:
-    def __init__(self, alphabet: Alphabet, demand: Demand, layout: Layout) -> None:
+    def __init__(self, alphabet: Alphabet, demand: Requirements, layout: Layout) -> None:
         self._alphabet, self._demand, self._layout = alphabet, demand, layout
         self._markup = alphabet.markup
         self._tools = callable_tools(demand)

@@ -10,13 +10,13 @@ from dataclasses import replace
 from typing import Any
 
 from parsers.conversation import Conversation, Message, PastCall
+from parsers.families.deepseek.dsml_prompt import DSML_RENDERERS
 from parsers.position import Position
 from parsers.prompts import history, seal
 from parsers.prompts.draft import Draft
-from parsers.prompts.dsml import DSML_RENDERERS
 from parsers.prompts.errors import PromptError
 from parsers.prompts.jinja import ChatTemplate, Refusal
-from parsers.prompts.spelling import SPELLINGS
+from parsers.prompts.tool_text import SPELLINGS
 from parsers.vocabulary import Vocabulary
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")

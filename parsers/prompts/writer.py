@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from parsers.conversation import Conversation
+from parsers.families.deepseek.dsml_prompt import DSML_RENDERERS
+from parsers.families.harmony.prompt import HarmonyRenderer
 from parsers.position import Position
 from parsers.prompts import history, seal
 from parsers.prompts.draft import Draft, Renderer
-from parsers.prompts.dsml import DSML_RENDERERS
 from parsers.prompts.errors import PromptError, PromptTooLong
-from parsers.prompts.harmony import HarmonyRenderer
 from parsers.prompts.templated import EFFORTS, TemplateRenderer
 from parsers.vocabulary import Vocabulary
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.adapters.servers import started
+from tests.engine_adapter.servers import started
 from tests.support.service import unused_port
 
 ROOT = Path(__file__).parents[2]

@@ -12,8 +12,8 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.errors import RETRYABLE_STATUS
-from tests.adapters import models, servers
 from tests.deploy.stack import NO_GPU, PATH, ROOT, services, up
+from tests.engine_adapter import models, servers
 from tests.support import tiny
 from tests.support.service import wait_until
 

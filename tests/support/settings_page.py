@@ -2,7 +2,7 @@
 
 from typing import Literal, get_args, get_origin
 
-from gateway.flags import default_of, flag_of, variable_of
+from gateway.commands.flags import default_of, flag_of, variable_of
 from gateway.settings import (
     DEFAULT_MODEL,
     FALLBACK_MODEL,

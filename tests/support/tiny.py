@@ -13,7 +13,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from gateway.checkpoint import load_checkpoint
+from gateway.models.checkpoint import load_checkpoint
 from parsers.conversation import Conversation, Message, PastCall
 from parsers.position import Position
 from tests.support import checkpoints, turns
@@ -104,7 +104,7 @@ def _build(format, examples, into):
     import torch
     from transformers import AutoModelForCausalLM
 
-    from tests.hosted.networks import configuration
+    from tests.engine_adapter.hosted.networks import configuration
 
     def network(size):
         shape = {"initializer_range": 0.1, "tie_word_embeddings": False, "sliding_window": 32}

@@ -7,11 +7,11 @@ from gateway.dialects.chat.writer import ChatWriter
 from gateway.dialects.protocol import Writer
 from gateway.dialects.wire import validated
 from gateway.errors import GatewayError
-from gateway.order import Order
+from gateway.request.request import TurnRequest
 from gateway.settings import Settings
 
 
-def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[Order, Writer]:
+def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequest, Writer]:
     request = validated(ChatRequest, body)
     order = request.order()
     with_usage = bool(request.stream_options and request.stream_options.include_usage)

@@ -18,8 +18,8 @@ from gateway.dialects.wire import (
     refusal,
     validated,
 )
-from gateway.order import Order
-from parsers.conversation import Demand, Message, PastCall, Role, Tool
+from gateway.request.request import TurnRequest
+from parsers.conversation import Message, PastCall, Requirements, Role, Tool
 
 
 class _CalledFunction(Wire):
@@ -110,7 +110,7 @@ class ChatRequest(SharedFields):
     audio: Any = None
     functions: Any = None
 
-    def order(self) -> Order:
+    def order(self) -> TurnRequest:
         if self.audio:
             raise refusal("audio", "only text is supported")
         if set(self.modalities or ()) - {"text"}:
@@ -140,8 +140,8 @@ class ChatRequest(SharedFields):
             choices=self.n or 1,
         )
 
-    def _demand(self, tools: list[Tool]) -> Demand:
-        demand = Demand(
+    def _demand(self, tools: list[Tool]) -> Requirements:
+        demand = Requirements(
             tools,
             parallel=self.parallel_tool_calls is not False,
             answer_schema=self.response_format.answer_schema() if self.response_format else None,

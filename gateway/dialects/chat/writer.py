@@ -11,8 +11,8 @@ from typing import Any
 
 from gateway.dialects.wire import dumps, frame, logprob_entries
 from gateway.errors import GatewayError
-from gateway.outcome import Outcome, Usage
-from gateway.release import CallOpened, Part, Score, ScoredContent
+from gateway.turn.outcome import Outcome, Usage
+from gateway.turn.release import CallOpened, Part, ScoredContent, TokenLogprob
 from parsers.events import CallArguments, Content, Reasoning
 
 _DONE = b"data: [DONE]\n\n"
@@ -104,7 +104,7 @@ def _call(id_: str, name: str, arguments: str) -> dict[str, Any]:
     return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _logprobs(scores: Sequence[Score]) -> dict[str, Any]:
+def _logprobs(scores: Sequence[TokenLogprob]) -> dict[str, Any]:
     return {"content": logprob_entries(scores), "refusal": None}
 
 

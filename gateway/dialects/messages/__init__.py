@@ -7,7 +7,7 @@ from gateway.dialects.messages.writer import MessagesWriter, error_event
 from gateway.dialects.protocol import Writer
 from gateway.dialects.wire import validated
 from gateway.errors import GatewayError
-from gateway.order import Order
+from gateway.request.request import TurnRequest
 from gateway.settings import Settings
 
 _ERROR_TYPES = {
@@ -20,11 +20,11 @@ _ERROR_TYPES = {
 }
 
 
-def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[Order, Writer]:
+def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequest, Writer]:
     return validated(MessagesRequest, body).order(settings), MessagesWriter(model)
 
 
-def read_count(body: dict[str, Any]) -> Order:
+def read_count(body: dict[str, Any]) -> TurnRequest:
     """The order whose prompt `count_tokens` is asked to measure."""
     return validated(CountRequest, body).prompt_order()
 

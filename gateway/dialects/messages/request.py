@@ -18,9 +18,9 @@ from gateway.dialects.wire import (
     validated,
 )
 from gateway.errors import RequestError
-from gateway.order import Order
+from gateway.request.request import TurnRequest
 from gateway.settings import Settings
-from parsers.conversation import Demand, Tool
+from parsers.conversation import Requirements, Tool
 
 
 class _Kind(Wire):
@@ -71,7 +71,7 @@ class CountRequest(SharedFields):
     output_format: _Format | None = None  # where `output_config.format` stood in its beta
     thread: _Thread | None = None
 
-    def prompt_order(self) -> Order:
+    def prompt_order(self) -> TurnRequest:
         if self.thread and self.thread.previous_message_id:
             message = "thread: this server stores nothing, so send the whole history in messages."
             raise RequestError(message, "thread", "not_found")
@@ -89,9 +89,9 @@ class CountRequest(SharedFields):
         )
         return self.plain_order(conversation, demand)
 
-    def _demand(self, answer: _Format | None) -> Demand:
+    def _demand(self, answer: _Format | None) -> Requirements:
         choice = self.tool_choice or _ToolChoice()
-        demand = Demand(
+        demand = Requirements(
             self._tools(),
             parallel=not choice.disable_parallel_tool_use,
             answer_schema=None if answer is None else answer.schema_,
@@ -119,7 +119,7 @@ class MessagesRequest(CountRequest):
     max_tokens: TokenCount
     stop_sequences: Stops = Field(default_factory=list)
 
-    def order(self, settings: Settings) -> Order:
+    def order(self, settings: Settings) -> TurnRequest:
         order = self.prompt_order()
         if self.messages[-1].role == order.conversation.messages[-1].role == "assistant":
             reason = "an assistant message cannot be continued (prefill); end with a user message"

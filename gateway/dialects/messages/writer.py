@@ -10,8 +10,8 @@ import orjson
 
 from gateway.dialects.wire import dumps, frame
 from gateway.errors import GatewayError
-from gateway.outcome import Outcome, Usage
-from gateway.release import CallOpened, Part, ScoredContent
+from gateway.turn.outcome import Outcome, Usage
+from gateway.turn.release import CallOpened, Part, ScoredContent
 from parsers.events import Content, Reasoning
 
 # Nothing checks it, but clients send back only the thinking that has a signature.

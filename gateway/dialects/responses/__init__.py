@@ -8,11 +8,11 @@ from gateway.dialects.responses.tools import Toolbox
 from gateway.dialects.responses.writer import ResponsesWriter, error_object
 from gateway.dialects.wire import validated
 from gateway.errors import GatewayError
-from gateway.order import Order
+from gateway.request.request import TurnRequest
 from gateway.settings import Settings
 
 
-def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[Order, Writer]:
+def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequest, Writer]:
     request = validated(ResponsesRequest, body)
     toolbox = Toolbox(request.tools or ())
     order = request.order(toolbox)

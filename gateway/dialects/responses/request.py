@@ -18,8 +18,8 @@ from gateway.dialects.wire import (
     refusal,
     validated,
 )
-from gateway.order import Order
-from parsers.conversation import Demand, Message
+from gateway.request.request import TurnRequest
+from parsers.conversation import Message, Requirements
 
 _NEEDS_STORAGE = {
     "previous_response_id": "send the whole history in input",
@@ -85,7 +85,7 @@ class ResponsesRequest(SharedFields):
     prompt: Any = None
     background: Any = None
 
-    def order(self, toolbox: Toolbox) -> Order:
+    def order(self, toolbox: Toolbox) -> TurnRequest:
         stated = self.model_dump(include={*_NEEDS_STORAGE, "conversation_"}, by_alias=True)
         for name, advice in _NEEDS_STORAGE.items():
             if stated[name]:
@@ -141,8 +141,8 @@ class ResponsesRequest(SharedFields):
     def _format(self) -> _Format:
         return (self.text and self.text.format) or _Format(type="text")
 
-    def _demand(self, toolbox: Toolbox) -> Demand:
-        demand = Demand(
+    def _demand(self, toolbox: Toolbox) -> Requirements:
+        demand = Requirements(
             toolbox.tools,
             parallel=self.parallel_tool_calls is not False,
             answer_schema=self._format().answer_schema(),

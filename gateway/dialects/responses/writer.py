@@ -23,8 +23,8 @@ from gateway.dialects.responses.items import (
 from gateway.dialects.responses.tools import Target
 from gateway.dialects.wire import dumps, frame, logprob_entries
 from gateway.errors import GatewayError
-from gateway.outcome import Outcome, Usage
-from gateway.release import CallOpened, Part, ScoredContent
+from gateway.turn.outcome import Outcome, Usage
+from gateway.turn.release import CallOpened, Part, ScoredContent
 from parsers.events import CallArguments, Content, Reasoning
 
 # The core names the fields of Chat Completions.

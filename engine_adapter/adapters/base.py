@@ -1,0 +1,103 @@
+"""What every wire protocol has in common. A subclass words the requests and reads the events."""
+
+import dataclasses
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import httpx
+
+from engine_adapter.adapters.link import Link, read_document, unavailable
+from engine_adapter.adapters.stream import Reader, Stream
+from engine_adapter.errors import EngineError, EngineFailed, EngineRefused
+from engine_adapter.protocol import Codec, Description, Leg, Sampling
+
+# Engines give no codes for these, only sentences.
+_ABOUT_GRAMMAR = re.compile(r"structur(al|ed)[ _](tag|output)|grammar|json.schema", re.IGNORECASE)
+_ABOUT_CONTEXT = re.compile(
+    r"context.(length|size)|model.len|maximum allowed length|prompt is too long", re.IGNORECASE
+)
+
+_NEUTRAL = dataclasses.asdict(Sampling())
+
+
+class Adapter(ABC):
+    """One running engine. No wait in here has a timeout: the pool owns those."""
+
+    def __init__(self, link: Link, vocabulary: Codec) -> None:
+        self.link = link
+        self.vocabulary = vocabulary
+
+    @abstractmethod
+    async def describe(self) -> Description:
+        """Check the engine's health and ask what it serves, without generating anything."""
+
+    async def tokenize(self, text: str) -> Sequence[int] | None:
+        """The engine's own tokens for `text`, if it has a route for that."""
+        answer = await self.link.ask("/tokenize", {"prompt": text, "add_special_tokens": False})
+        return list(answer["tokens"]) if answer else None
+
+    @abstractmethod
+    async def open(self, leg: Leg) -> Stream:
+        """Start a leg."""
+
+    async def accept(self, response: httpx.Response, leg: Leg, reader: Reader) -> Stream:
+        """The stream in `response`, unless it is an HTTP error."""
+        if response.status_code == 200:
+            return Stream(response, reader)
+        document = await read_document(response)
+        if isinstance(document, dict):
+            document = document.get("error") or document.get("detail") or document
+        raise self.fault(document, leg, response.status_code)
+
+    def fault(self, error: Any, leg: Leg, status: int | None = None) -> EngineError:
+        """What an engine's error object means, whether it came as a response or as an event."""
+        if not isinstance(error, dict):
+            error = {"message": error}
+        status = status or error.get("code")
+        if not isinstance(status, int) or status == 500:
+            # Its text can name the engine's own workers and their addresses.
+            return EngineFailed("The engine reported an internal error.")
+        if status not in (400, 413, 422):
+            return unavailable(status)
+        reason = self.link.redact(str(error.get("message") or "It gave no reason."))
+        message = f"The engine refused the request: {reason}"
+        if leg.grammar and _ABOUT_GRAMMAR.search(f"{reason} {error.get('param')}"):
+            return EngineRefused(message, "grammar")
+        if status == 413 or _ABOUT_CONTEXT.search(reason):
+            return EngineRefused(message, "context")
+        named = (name for name in in_use(leg.sampling) if name in f"{reason} {error.get('param')}")
+        return EngineRefused(message, "request", next(named, None))
+
+
+def in_use(sampling: Sampling) -> list[str]:
+    """The fields of `sampling` that ask for something."""
+    return [name for name, neutral in _NEUTRAL.items() if getattr(sampling, name) != neutral]
+
+
+def stop_tokens(leg: Leg) -> list[int]:
+    """Engines apply `ignore_eos` to the checkpoint's own stop tokens, but not to a request's."""
+    return [] if leg.sampling.ignore_eos else list(leg.stop_tokens)
+
+
+def sampling_params(leg: Leg) -> dict[str, Any]:
+    """The fields that vLLM and SGLang share."""
+    sampling = leg.sampling
+    fields: dict[str, Any] = {
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
+        "ignore_eos": sampling.ignore_eos,
+        "stop_token_ids": stop_tokens(leg),
+    }
+    if sampling.logit_bias:
+        fields["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias.items()}
+    return fields
+
+
+def length_or_none(value: object) -> int | None:
+    return value if isinstance(value, int) and value > 0 else None

@@ -1,0 +1,105 @@
+"""HTTP to one engine, with every fault turned into an `EngineError`."""
+
+from typing import Any
+
+import aiohttp
+import httpx
+import orjson
+from httpx_aiohttp import AiohttpTransport
+
+from engine_adapter.errors import EngineFailed, EngineUnavailable
+
+CONNECT_TIMEOUT = 5.0
+MAX_DOCUMENT_BYTES = 4 << 20
+
+# The gateway bounds concurrency itself. Engines close an idle connection after five seconds.
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=4)
+
+# The transport translates only some of aiohttp's exceptions.
+TRANSPORT_FAULTS = (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+class Link:
+    """Reads have no timeout here, which would cost a timer each. Callers bound their waits.
+
+    Requests go straight to the transport. A client would add a generator to the path of every
+    token, and proxies from the environment, which must not see prompts.
+    """
+
+    def __init__(self, url: str, key: str | None) -> None:
+        self.url = url
+        self.key = key
+        self._headers = {"content-type": "application/json", "user-agent": "burstgate"}
+        if key:
+            self._headers["authorization"] = f"Bearer {key}"
+        self._transport = AiohttpTransport(limits=_LIMITS)
+
+    async def send(self, path: str, body: object = None) -> httpx.Response:
+        """GET `path`, or POST `body` to it. The caller reads and closes the response."""
+        request = httpx.Request(
+            "GET" if body is None else "POST",
+            self.url + path,
+            headers=self._headers,
+            content=None if body is None else orjson.dumps(body),
+            extensions={"timeout": {"connect": CONNECT_TIMEOUT}},
+        )
+        try:
+            try:
+                return await self._transport.handle_async_request(request)
+            except TRANSPORT_FAULTS:
+                # The engine may have been closing the idle connection that was picked, or the
+                # time to connect may have run out while this process was kept from running.
+                return await self._transport.handle_async_request(request)
+        except TRANSPORT_FAULTS as fault:
+            raise EngineUnavailable("The engine cannot be reached.") from fault
+
+    async def ask(self, path: str, body: object = None) -> Any:
+        """The JSON at `path`, an empty object if it answers without any, or None if it has no
+        such route."""
+        response = await self.send(path, body)
+        document = await read_document(response)
+        if response.status_code in (404, 405):
+            return None
+        if not response.is_success:
+            raise unavailable(response.status_code)
+        return document
+
+    def redact(self, message: str) -> str:
+        """An engine's own words, fit to be shown to a client."""
+        url = httpx.URL(self.url)
+        for secret in (self.key, self.url, url.netloc.decode()):
+            if secret:
+                message = message.replace(secret, "[engine]")
+        return message[:500]
+
+    async def aclose(self) -> None:
+        await self._transport.aclose()
+
+
+def unavailable(status: int) -> EngineUnavailable:
+    if status in (401, 403):
+        return EngineUnavailable("The engine refuses the gateway's key. Check --engine-api-key.")
+    return EngineUnavailable(f"The engine is not serving: it answers with status {status}.")
+
+
+async def read_document(response: httpx.Response) -> Any:
+    """The body as JSON, or an empty object if it is none. Closes the response."""
+    try:
+        return orjson.loads(await read_body(response))
+    except orjson.JSONDecodeError:
+        return {}
+
+
+async def read_body(response: httpx.Response) -> bytearray:
+    """Closes the response."""
+    body = bytearray()
+    try:
+        async for chunk in response.aiter_raw():
+            body += chunk
+            if len(body) > MAX_DOCUMENT_BYTES:
+                raise EngineFailed("The engine sent an oversized answer.")
+        return body
+    except TRANSPORT_FAULTS as fault:
+        raise EngineFailed("The engine broke off its answer.") from fault
+    finally:
+        await response.aclose()

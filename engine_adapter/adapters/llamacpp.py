@@ -1,0 +1,107 @@
+"""llama.cpp's native `/completion`.
+
+The server ignores stop token ids, so the adapter applies them. And it leaves out of its stream
+every token that ends in the middle of a character, so the adapter spells those characters again.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from engine_adapter.adapters.base import Adapter, length_or_none, stop_tokens
+from engine_adapter.adapters.stream import Reader, Stream
+from engine_adapter.errors import EngineUnavailable
+from engine_adapter.protocol import Burst, Description, Leg
+
+# It reports no logprobs for drafted tokens, nor for those that it leaves out.
+_UNSUPPORTED = frozenset({"logprobs"})
+# The order that other engines use. Naming it also turns off the server's further samplers.
+_SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
+_RANDOM_SEED = 0xFFFFFFFF
+_BYTE_TOKENS_BELOW = 4096  # vocabularies begin with their special tokens and single bytes
+
+
+class LlamaCpp(Adapter):
+    async def describe(self) -> Description:
+        await self.link.ask("/health")
+        properties = await self.link.ask("/props")
+        if properties is None:
+            raise EngineUnavailable("The engine has no /props route. Is it llama.cpp?")
+        model = properties.get("model_path")
+        return Description(
+            model=str(model) if model else None,
+            context_length=length_or_none(properties["default_generation_settings"]["n_ctx"]),
+            grammar=False,  # it reads GBNF, and silently ignores a structural tag
+            unsupported=_UNSUPPORTED,
+        )
+
+    async def tokenize(self, text: str) -> Sequence[int] | None:
+        answer = await self.link.ask("/tokenize", {"content": text, "add_special": False})
+        return list(answer["tokens"]) if answer else None
+
+    async def open(self, leg: Leg) -> Stream:
+        sampling = leg.sampling
+        body = {
+            "prompt": list(leg.prompt),
+            "stream": True,
+            "return_tokens": True,
+            "cache_prompt": True,
+            "n_predict": leg.max_tokens,
+            "samplers": _SAMPLERS,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k,
+            "min_p": sampling.min_p,
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "repeat_penalty": sampling.repetition_penalty,
+            "logit_bias": list(sampling.logit_bias.items()),
+            "seed": _RANDOM_SEED if sampling.seed is None else sampling.seed % _RANDOM_SEED,
+            "ignore_eos": sampling.ignore_eos,
+        }
+        return await self.accept(await self.link.send("/completion", body), leg, self._reader(leg))
+
+    def _reader(self, leg: Leg) -> Reader:
+        stops = frozenset(stop_tokens(leg))
+        predicted = 0
+
+        def read(event: Any) -> Burst:
+            nonlocal predicted
+            if "error" in event:
+                raise self.fault(event["error"], leg)
+            if event["stop"]:
+                cached = event.get("timings", {}).get("cache_n")
+                return Burst(
+                    [], "length" if event["stop_type"] == "limit" else "stop", None, cached
+                )
+            tokens = event["tokens"]
+            left_out = event["tokens_predicted"] - predicted - len(tokens)
+            predicted = event["tokens_predicted"]
+            if left_out > 0:
+                tokens = self._restore(event["content"], tokens[-1])
+            return Burst(tokens, "stop" if tokens and tokens[-1] in stops else None)
+
+        return read
+
+    def _restore(self, text: str, last: int) -> list[int]:
+        """Tokens for `text`, which is all that was written since the last event."""
+        try:
+            ending = self.vocabulary.piece(last).decode()
+        except UnicodeDecodeError:
+            return self._spell(text)
+        # This token completes no character, and must keep its id because it may be a marker.
+        return [*self._spell(text.removesuffix(ending)), last]
+
+    def _spell(self, text: str) -> list[int]:
+        tokens, wanted = list(self.vocabulary.encode_text(text)), text.encode()
+        if b"".join(map(self.vocabulary.piece, tokens)) == wanted:
+            return tokens
+        # The tokenizer has normalised the text, as Qwen's does with some Hindi and Han characters.
+        if all(byte in self._byte_tokens for byte in wanted):
+            return [self._byte_tokens[byte] for byte in wanted]
+        return tokens
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        pieces = ((self.vocabulary.piece(token), token) for token in range(_BYTE_TOKENS_BELOW))
+        return {piece[0]: token for piece, token in pieces if len(piece) == 1}

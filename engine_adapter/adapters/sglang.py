@@ -1,0 +1,103 @@
+"""SGLang's native `/generate`."""
+
+from typing import Any
+
+from engine_adapter.adapters.base import Adapter, length_or_none, sampling_params
+from engine_adapter.adapters.link import Link
+from engine_adapter.adapters.stream import Reader, Stream
+from engine_adapter.errors import EngineFailed, EngineUnavailable
+from engine_adapter.protocol import Burst, Codec, Description, Leg, Logprob
+
+
+class Sglang(Adapter):
+    def __init__(self, link: Link, vocabulary: Codec) -> None:
+        super().__init__(link, vocabulary)
+        self._description: Description | None = None
+
+    async def describe(self) -> Description:
+        try:
+            # /health generates a token on an idle server, so it is only for those with no /ready.
+            if await self.link.ask("/ready") is None and await self.link.ask("/health") is None:
+                raise EngineUnavailable("The engine has no /ready route. Is it SGLang?")
+        except EngineUnavailable:
+            self._description = None
+            raise
+        if self._description is None:  # asked once for each start, since it waits on the scheduler
+            card = (await self.link.ask("/v1/models"))["data"][0]
+            server = await self.link.ask("/server_info") or {}
+            # The last is the tightest: it leaves out the room that drafts are given.
+            limits = [
+                card.get("max_model_len"),
+                server.get("max_req_len"),
+                server.get("max_req_input_len"),
+            ]
+            self._description = Description(
+                model=str(server.get("model_path") or card["id"]),
+                context_length=min(filter(None, map(length_or_none, limits)), default=None),
+                grammar=not server.get("skip_tokenizer_init")
+                and server.get("grammar_backend") in (None, "xgrammar"),
+            )
+        return self._description
+
+    async def open(self, leg: Leg) -> Stream:
+        body = {
+            "input_ids": list(leg.prompt),
+            "sampling_params": self._sampling(leg),
+            "stream": True,
+        }
+        if leg.sampling.logprobs is not None:
+            body |= {"return_logprob": True, "top_logprobs_num": leg.sampling.logprobs}
+        return await self.accept(await self.link.send("/generate", body), leg, self._reader(leg))
+
+    def _sampling(self, leg: Leg) -> dict[str, Any]:
+        sampling, max_tokens = leg.sampling, leg.max_tokens
+        description = self._description or Description()
+        if description.context_length:
+            # Where other engines stop at the end of the context, SGLang refuses the request.
+            max_tokens = max(1, min(max_tokens, description.context_length - len(leg.prompt)))
+        fields = sampling_params(leg) | {
+            "max_new_tokens": max_tokens,
+            "top_k": sampling.top_k or -1,
+        }
+        if sampling.seed is not None:
+            fields["sampling_seed"] = sampling.seed
+        if leg.grammar and description.grammar:
+            fields["structural_tag"] = leg.grammar
+        return fields
+
+    def _reader(self, leg: Leg) -> Reader:
+        seen = 0
+
+        def read(event: Any) -> Burst:
+            nonlocal seen
+            if "error" in event:
+                raise self.fault(event["error"], leg)
+            meta = event["meta_info"]
+            ending = meta["finish_reason"]
+            finish = ending["type"] if ending else None
+            if finish not in (None, "stop", "length"):
+                # An abort is an ordinary chunk, whose ids may repeat the last token.
+                if ending.get("status_code"):
+                    raise self.fault(ending, leg, ending["status_code"])
+                raise EngineFailed("The engine aborted the request.")
+            # The count is a running total in both modes, so an event with that many ids is
+            # cumulative. It may even have more: the server sends a list that it is still filling.
+            ids, total = event["output_ids"], meta["completion_tokens"]
+            new = slice(seen, total) if len(ids) >= total else slice(None)
+            tokens = ids[new]
+            seen += len(tokens)
+            logprobs = None
+            if leg.sampling.logprobs is not None and tokens:
+                logprobs = _logprobs(tokens, meta, new)
+            return Burst(tokens, finish, logprobs, meta.get("cached_tokens") if finish else None)
+
+        return read
+
+
+def _logprobs(tokens: list[int], meta: Any, new: slice) -> list[Logprob]:
+    own = meta["output_token_logprobs"][new]
+    tops = (meta.get("output_top_logprobs") or [])[new] or [None] * len(own)
+    return [
+        Logprob(token, float(entry[0]), [(int(other[1]), float(other[0])) for other in top or ()])
+        for token, entry, top in zip(tokens, own, tops, strict=True)
+    ]

@@ -1,0 +1,167 @@
+"""vLLM, and the hosted engine, which speaks its protocol.
+
+`/inference/v1/generate` is preferred: it skips detokenising, and it alone can keep a reasoning
+parser from suspending the grammar. `/v1/completions` serves where that route is off. There, a
+server with a reasoning parser starts the grammar only after the reasoning, so it is sent only
+the part of the grammar that comes after the reasoning.
+"""
+
+import logging
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import orjson
+
+from engine_adapter.adapters.base import Adapter, length_or_none, sampling_params
+from engine_adapter.adapters.link import Link
+from engine_adapter.adapters.stream import Stream
+from engine_adapter.errors import EngineFailed, EngineUnavailable
+from engine_adapter.protocol import Burst, Codec, Description, Leg, Logprob, Sampling
+
+log = logging.getLogger("burstgate")
+
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+_ROUTE_IS_OFF = (403, 404, 405, 501)
+_ALMOST_ALL = 0.9999999  # a top_p that is not 1 in 32 bits, and cuts nothing that matters
+
+
+class Vllm(Adapter):
+    def __init__(self, link: Link, vocabulary: Codec) -> None:
+        super().__init__(link, vocabulary)
+        self._served_name: str | None = None
+        self._token_route = True
+        self._defers_grammars: bool | None = None  # on /v1/completions; None until it is known
+        self._is_vllm = False  # rather than another server of its protocol
+
+    async def describe(self) -> Description:
+        try:
+            if await self.link.ask("/health") is None:
+                raise EngineUnavailable("The engine has no /health route. Is it vLLM?")
+        except EngineUnavailable:
+            self._token_route, self._defers_grammars = True, None  # it may return with other flags
+            raise
+        models = await self.link.ask("/v1/models")
+        if not models:
+            return Description()
+        card = models["data"][0]
+        self._served_name, self._is_vllm = card["id"], card.get("owned_by") == "vllm"
+        return Description(
+            str(card.get("root") or card["id"]), length_or_none(card.get("max_model_len"))
+        )
+
+    async def open(self, leg: Leg) -> Stream:
+        if self._is_vllm and leg.sampling.top_k and leg.sampling.top_p == 1:
+            # With no Triton, as on a CPU, top_k alone kills a server whose drafts come out empty.
+            leg = replace(leg, sampling=replace(leg.sampling, top_p=_ALMOST_ALL))
+        if self._token_route:
+            body = {
+                "token_ids": list(leg.prompt),
+                "sampling_params": _sampling(leg) | {"detokenize": False},
+                # The grammar covers the reasoning too. Without this, a server that has a reasoning
+                # parser would hold the grammar back until the reasoning ends.
+                "reasoning_ended": True,
+            }
+            response = await self.link.send("/inference/v1/generate", body | _STREAMED)
+            if response.status_code not in _ROUTE_IS_OFF:
+                return await self.accept(response, leg, partial(self._read, leg))
+            await response.aclose()
+        if self._defers_grammars is not False and (rest := _after_reasoning(leg.grammar)):
+            if self._defers_grammars is None:
+                self._defers_grammars = await self._leaves_free(leg.prompt)
+            if self._defers_grammars:
+                leg = replace(leg, grammar=rest)
+        return await self._complete(leg)
+
+    async def _complete(self, leg: Leg) -> Stream:
+        body = {
+            "model": self._served_name,
+            "prompt": list(leg.prompt),
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
+        response = await self.link.send("/v1/completions", body | _sampling(leg) | _STREAMED)
+        stream = await self.accept(response, leg, partial(self._read, leg))
+        if self._token_route:
+            self._token_route = False
+            log.warning(
+                "The engine at %s has no token route, so /v1/completions is used. There, a "
+                "--reasoning-parser keeps grammars from binding until the reasoning ends. "
+                "Start vLLM with --enable-scale-out.",
+                self.link.url,
+            )
+        return stream
+
+    async def _leaves_free(self, prompt: Sequence[int]) -> bool:
+        """Whether the token after `prompt` escapes a grammar. No route tells, so it is tried."""
+        unlikely = self.vocabulary.encode_text("~")[-1]
+        grammar = _tag({"type": "token", "token": unlikely})
+        trial = Leg(prompt, 1, Sampling(temperature=0), grammar=grammar)
+        async with aclosing(await self._complete(trial)) as stream:
+            return (await stream.read())[0].tokens != [unlikely]
+
+    def _read(self, leg: Leg, event: Any) -> Burst | None:
+        choices = event.get("choices")
+        if not choices:
+            if "error" in event:
+                raise self.fault(event["error"], leg)
+            details = event["usage"].get("prompt_tokens_details")
+            return Burst([], cached_tokens=details.get("cached_tokens")) if details else None
+        choice = choices[0]
+        tokens, finish = choice["token_ids"] or [], choice.get("finish_reason")
+        if finish not in (None, "stop", "length"):
+            if finish != "repetition":
+                raise EngineFailed("The engine aborted the request.")
+            finish = "length"  # cut short by the engine, and not by the model
+        if leg.sampling.logprobs is None or not tokens:
+            return Burst(tokens, finish)
+        return Burst(tokens, finish, _logprobs(tokens, choice["logprobs"], leg.sampling.logprobs))
+
+
+def _tag(format: object) -> str:
+    return orjson.dumps({"type": "structural_tag", "format": format}).decode()
+
+
+def _after_reasoning(grammar: str | None) -> str | None:
+    """The rest of a grammar that begins with free tokens up to a marker, if this is one."""
+    match grammar and orjson.loads(grammar):
+        case {"format": {"type": "sequence", "elements": [head, rest]}}:
+            match head:
+                case {"type": "sequence", "elements": [{"type": "any_tokens"}, {"type": "token"}]}:
+                    return _tag(rest)
+    return None
+
+
+def _sampling(leg: Leg) -> dict[str, Any]:
+    sampling = leg.sampling
+    fields = sampling_params(leg) | {"max_tokens": leg.max_tokens, "top_k": sampling.top_k}
+    if sampling.seed is not None:
+        fields["seed"] = sampling.seed
+    if sampling.logprobs is not None:
+        fields["logprobs"] = sampling.logprobs
+    if leg.grammar:
+        fields["structured_outputs"] = {"structural_tag": leg.grammar}
+    return fields
+
+
+def _logprobs(tokens: list[int], report: Any, alternatives: int) -> list[Logprob]:
+    if "content" in report:
+        own = [entry["logprob"] for entry in report["content"]]
+        tops = [
+            [(other["token_id"], other["logprob"]) for other in entry.get("top_logprobs") or ()]
+            for entry in report["content"]
+        ]
+    else:
+        own = report["token_logprobs"]
+        tops = [
+            [(name.removeprefix("token_id:"), value) for name, value in (top or {}).items()]
+            for top in report["top_logprobs"]
+        ]
+    # vLLM lists the sampled token among the alternatives, first, however unlikely it was.
+    ranked = (sorted(top, key=lambda pair: -pair[1])[:alternatives] for top in tops)
+    return [
+        Logprob(token, float(value), [(int(other), float(score)) for other, score in top])
+        for token, value, top in zip(tokens, own, ranked, strict=True)
+    ]

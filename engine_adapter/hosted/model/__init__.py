@@ -1,0 +1,1 @@
+"""From a checkpoint to logits, and from logits to tokens."""

@@ -1,0 +1,51 @@
+"""A request inside the engine."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from engine_adapter.hosted.grammar.constraint import Constraint
+from engine_adapter.hosted.scheduling.cache import Lease
+from engine_adapter.protocol import Burst, Sampling
+
+Listener = Callable[[Burst | Exception], None]
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """All that outlives a step. It has no place for drafts, so none can survive a preemption."""
+
+    tokens: list[int]  # the prompt, then every committed token
+    limit: int  # the length at which it ends
+    sampling: Sampling
+    stops: frozenset[int]
+    listener: Listener  # called by the step loop; the last call has a finish or an exception
+    constraint: Constraint | None = None
+
+    prompt_length: int = field(init=False)
+    seed: int = field(init=False)
+    lease: Lease = field(default_factory=Lease)
+    cached_tokens: int | None = None  # set when it is first admitted
+    bias: Tensor | None = None  # this and the next are the sampler's, on the device
+    occurrences: "Occurrences | None" = None
+    suspect: bool = False  # it was in a batch that failed, and must run alone until it gets on
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        self.seed = secrets.randbits(64) if self.sampling.seed is None else self.sampling.seed
+
+    @property
+    def pending(self) -> int:
+        """Tokens that the model has yet to read. One, while it is decoding."""
+        return len(self.tokens) - self.lease.computed
+
+
+@dataclass(slots=True)
+class Occurrences:
+    """What penalties need to know of the committed tokens."""
+
+    in_prompt: Tensor
+    counts: Tensor  # of each token in the output
+    counted: int  # the length of the sequence that `counts` covers

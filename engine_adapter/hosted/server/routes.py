@@ -1,0 +1,207 @@
+"""The engine's HTTP routes. They run on an event loop beside the thread that steps."""
+
+import asyncio
+import hmac
+import secrets
+from collections.abc import AsyncIterator
+from typing import Any
+
+import orjson
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from engine_adapter.hosted.grammar.constraint import Constraint, GrammarError
+from engine_adapter.hosted.options import EngineOptions
+from engine_adapter.hosted.scheduling.sequence import Sequence
+from engine_adapter.hosted.server import wire
+from engine_adapter.hosted.server.metrics import EngineCollector
+from engine_adapter.hosted.startup import Hosted
+from engine_adapter.protocol import Burst
+
+_MAX_BODY_BYTES = 64 << 20
+
+
+def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
+    engine = hosted.engine
+    registry = CollectorRegistry()
+    registry.register(EngineCollector(engine))
+
+    def unauthorised(request: Request) -> Response | None:
+        given = request.headers.get("authorization", "").encode("latin-1")
+        if options.api_key and not hmac.compare_digest(given, f"Bearer {options.api_key}".encode()):
+            return _json({"error": "Unauthorized"}, 401)
+        return None
+
+    async def health(request: Request) -> Response:
+        return Response()
+
+    async def metrics(request: Request) -> Response:
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def models(request: Request) -> Response:
+        model = {
+            "id": options.model,
+            "object": "model",
+            "owned_by": "burstgate",
+            "max_model_len": engine.max_length,
+        }
+        return unauthorised(request) or _json({"object": "list", "data": [model]})
+
+    async def generate(request: Request) -> Response:
+        if denial := unauthorised(request):
+            return denial
+        try:
+            # A browser sends this with every cross-origin POST, and no real client is a web page.
+            if "origin" in request.headers:
+                raise wire.Refusal("the engine takes no requests from web pages", status=403)
+            body = await _read_body(request)
+            parsed = wire.read_request(body, engine.model.vocabulary_size, engine.max_length)
+        except wire.Refusal as refusal:
+            return _json(refusal.body, refusal.status)
+        return _Generation(hosted, parsed)
+
+    return Starlette(
+        routes=[
+            Route("/health", health),
+            Route("/metrics", metrics),
+            Route("/v1/models", models),
+            Route("/inference/v1/generate", generate, methods=["POST"]),
+        ]
+    )
+
+
+class _Generation(Response):
+    """A response that runs one sequence, and cancels it as soon as the client leaves."""
+
+    def __init__(self, hosted: Hosted, request: wire.GenerateRequest) -> None:
+        super().__init__()
+        self._hosted = hosted
+        self._request = request
+        self._id = f"generate-tokens-{request.request_id or secrets.token_hex(8)}"
+        self._results: asyncio.Queue[Burst | Exception] = asyncio.Queue()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def until_disconnected() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        async with asyncio.TaskGroup() as group:
+            answering = group.create_task(self._answer(scope, receive, send))
+            watching = group.create_task(until_disconnected())
+            answering.add_done_callback(lambda _: watching.cancel())
+            watching.add_done_callback(lambda _: answering.cancel())
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sequence = None
+        try:
+            sequence = await self._sequence()
+            self._hosted.engine.submit(sequence)
+            if self._request.stream:
+                await self._stream(sequence, send)
+            else:
+                await _json(await self._whole(sequence))(scope, receive, send)
+        except wire.Refusal as refusal:
+            await _json(refusal.body, refusal.status)(scope, receive, send)
+        finally:
+            if sequence:
+                self._hosted.engine.cancel(sequence)
+
+    async def _sequence(self) -> Sequence:
+        hosted, prompt, params = (
+            self._hosted,
+            self._request.token_ids,
+            self._request.sampling_params,
+        )
+        stops, constraint = frozenset(params.stop_token_ids), None
+        if params.structured_outputs:
+            compiling = hosted.compiler.compile(params.structured_outputs.structural_tag)
+            try:
+                # Shielded, because other requests may be waiting for the same grammar.
+                grammar = await asyncio.shield(asyncio.wrap_future(compiling))
+                constraint = Constraint(grammar, stops | hosted.eos)
+            except Exception as error:
+                raise _refusal(error) from error
+        longest, loop = hosted.engine.max_length, asyncio.get_running_loop()
+
+        def deliver(result: Burst | Exception) -> None:
+            loop.call_soon_threadsafe(self._results.put_nowait, result)
+
+        return Sequence(
+            prompt,
+            limit=min(longest, len(prompt) + (params.max_tokens or longest)),
+            sampling=params.sampling(),
+            stops=stops if params.ignore_eos else stops | hosted.eos,
+            listener=deliver,
+            constraint=constraint,
+        )
+
+    async def _bursts(self) -> AsyncIterator[Burst]:
+        while True:
+            if isinstance(result := await self._results.get(), Exception):
+                raise _refusal(result)
+            yield result
+            if result.finish:
+                return
+
+    async def _whole(self, sequence: Sequence) -> dict[str, Any]:
+        whole = Burst([], logprobs=None if sequence.sampling.logprobs is None else [])
+        async for burst in self._bursts():
+            whole.tokens += burst.tokens
+            whole.finish = burst.finish
+            if whole.logprobs is not None:
+                whole.logprobs += burst.logprobs or ()
+        return self._message(whole, _usage(sequence))
+
+    async def _stream(self, sequence: Sequence, send: Send) -> None:
+        async def event(message: object) -> None:
+            frame = b"data: %b\n\n" % orjson.dumps(message)
+            await send({"type": "http.response.body", "body": frame, "more_body": True})
+
+        headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        try:
+            async for burst in self._bursts():
+                await event(self._message(burst))
+            if self._request.stream_options.include_usage:
+                await event(self._message(None, _usage(sequence)))
+        except wire.Refusal as refusal:
+            await event(refusal.body)
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    def _message(self, burst: Burst | None, usage: object = None) -> dict[str, Any]:
+        choices = [wire.choice(burst, self._hosted.eos)] if burst else []
+        return {"request_id": self._id, "choices": choices, "usage": usage}
+
+
+def _usage(sequence: Sequence) -> dict[str, Any]:
+    generated = len(sequence.tokens) - sequence.prompt_length
+    return wire.usage(sequence.prompt_length, generated, sequence.cached_tokens or 0)
+
+
+def _refusal(error: Exception) -> wire.Refusal:
+    match error:
+        case wire.Refusal():
+            return error
+        case GrammarError():
+            return wire.Refusal(str(error), "structured_outputs")
+    return wire.Refusal(f"the engine failed on this request ({type(error).__name__})", status=500)
+
+
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async for part in request.stream():
+            body += part
+            if len(body) > _MAX_BODY_BYTES:
+                raise wire.Refusal(f"the body is over {_MAX_BODY_BYTES >> 20} MiB", status=413)
+    except ClientDisconnect:
+        raise wire.Refusal("the body was cut short") from None
+    return bytes(body)
+
+
+def _json(body: object, status: int = 200) -> Response:
+    return Response(orjson.dumps(body), status, media_type="application/json")

@@ -1,0 +1,1 @@
+"""Replicas: their health, and the choice among them."""

@@ -1,0 +1,160 @@
+"""From `--engine` values to a `Pool`.
+
+    pool = await connect(["hosted"], model=..., vocabulary=..., api_key=None, stall_timeout=120)
+    ...
+    await pool.aclose()
+
+With several workers, the parent calls `connect` and keeps that event loop running (a thread will
+do), since it supervises the children. It hands `pool.addresses()`, which is plain JSON and holds
+keys, to each worker. A worker calls `attach` with them, and gets a pool that starts nothing. A
+child keeps its address across restarts.
+"""
+
+import asyncio
+import os
+import secrets
+import shutil
+import socket
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import httpx
+
+from engine_adapter.adapters.base import Adapter
+from engine_adapter.adapters.link import Link
+from engine_adapter.adapters.llamacpp import LlamaCpp
+from engine_adapter.adapters.sglang import Sglang
+from engine_adapter.adapters.vllm import Vllm
+from engine_adapter.children.child import Child
+from engine_adapter.errors import StartupError
+from engine_adapter.pool.pool import Address, Pool
+from engine_adapter.pool.replica import Replica
+from engine_adapter.protocol import Codec
+
+ADAPTERS: dict[str, Callable[[Link, Codec], Adapter]] = {
+    "hosted": Vllm,
+    "vllm": Vllm,
+    "sglang": Sglang,
+    "llamacpp": LlamaCpp,
+}
+CHILDREN = ("hosted", "vllm")
+
+FIRST_CHECK_WAIT = 2.0  # so that what a running engine says is known, and reported, at start
+
+
+async def connect(
+    specs: Sequence[str],
+    *,
+    model: str,
+    vocabulary: Codec,
+    api_key: str | None,
+    stall_timeout: float,
+    child_arguments: Sequence[str] = (),
+) -> Pool:
+    """Returns once every child answers. An engine given by URL may still be down.
+
+    Raises `StartupError` for a bad spec, or a child that exits before it has answered.
+    """
+    if not specs:
+        raise StartupError("No engine is given. Use --engine hosted, or --engine KIND=URL.")
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise StartupError("--engine-api-key must be printable ASCII, with no line break.")
+    # Everything that can be refused is, before any process starts.
+    remotes = {spec: _parse(spec) for spec in specs if spec not in CHILDREN}
+    programs = {spec: _program(spec, model, child_arguments) for spec in specs if spec in CHILDREN}
+    ports = iter(_free_ports(sum(spec in CHILDREN for spec in specs)))
+    replicas = []
+    for spec in specs:
+        if spec in remotes:
+            kind, url = remotes[spec]
+            replicas.append(Replica(kind, ADAPTERS[kind](Link(url, api_key), vocabulary), model))
+        else:
+            port, key = next(ports), secrets.token_urlsafe(32)
+            command = [*programs[spec], "--host", "127.0.0.1", "--port", str(port)]
+            adapter = ADAPTERS[spec](Link(f"http://127.0.0.1:{port}", key), vocabulary)
+            child = Child(spec, [*command, *child_arguments], _environment(spec, key))
+            replicas.append(Replica(spec, adapter, model, child))
+    return await _start(replicas, stall_timeout)
+
+
+async def attach(addresses: Iterable[Address], *, vocabulary: Codec, stall_timeout: float) -> Pool:
+    """A pool over another process's engines. That process makes the reports about them."""
+    replicas = []
+    for spec, key in addresses:
+        kind, url = _parse(spec)
+        replicas.append(Replica(kind, ADAPTERS[kind](Link(url, key), vocabulary), None))
+    return await _start(replicas, stall_timeout)
+
+
+async def _start(replicas: Sequence[Replica], stall_timeout: float) -> Pool:
+    pool = Pool(replicas, stall_timeout)
+    starts = [asyncio.create_task(each.child.started()) for each in replicas if each.child]
+    try:
+        await asyncio.gather(*starts)
+        await asyncio.wait([each.check() for each in replicas], timeout=FIRST_CHECK_WAIT)
+    except BaseException:
+        for start in starts:
+            start.cancel()
+        await pool.aclose()
+        raise
+    return pool
+
+
+def _parse(spec: str) -> tuple[str, str]:
+    kind, equals, address = spec.partition("=")
+    if "@" in spec:  # not echoed, since it may hold a password
+        raise StartupError("An --engine URL cannot hold credentials. Use --engine-api-key.")
+    if kind not in ADAPTERS:
+        raise StartupError(
+            f"Unknown engine {spec!r}. Use {', '.join(CHILDREN)}, replay=PATH, "
+            f"or KIND=URL where KIND is one of {', '.join(ADAPTERS)}."
+        )
+    if not equals:
+        raise StartupError(f"burstgate cannot start {kind}. Start it, and use --engine {kind}=URL.")
+    try:
+        url = httpx.URL(address)
+        valid = url.scheme in ("http", "https") and url.host and 0 < (url.port or 80) < 1 << 16
+    except (httpx.InvalidURL, UnicodeError):
+        valid = False
+    if not valid or url.query or url.fragment or "%" in url.host:
+        raise StartupError(f"--engine {kind}= needs a URL such as http://127.0.0.1:8001.")
+    # People are used to giving OpenAI clients the /v1.
+    return kind, str(url).rstrip("/").removesuffix("/v1")
+
+
+def _program(kind: str, model: str, arguments: Sequence[str]) -> list[str]:
+    for argument in arguments:
+        if (flag := argument.partition("=")[0]) in ("--host", "--port", "--api-key"):
+            raise StartupError(
+                f"The gateway sets its own engine's {flag}. To choose it, start the engine "
+                f"yourself and use --engine {kind}=URL."
+            )
+    if kind == "hosted":
+        return [sys.executable, "-m", "gateway", "engine", model]
+    # The gateway's environment may hold vLLM without having been activated.
+    vllm = shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
+    if vllm is None:
+        raise StartupError(
+            "--engine vllm needs the vllm command. Install vLLM, or use --engine vllm=URL."
+        )
+    return [vllm, "serve", model, "--enable-scale-out"]
+
+
+def _environment(kind: str, key: str) -> dict[str, str]:
+    """The key goes here because any user of the machine can read a command line."""
+    environment = dict(os.environ)
+    if kind == "vllm":
+        return environment | {"VLLM_API_KEY": key}
+    if Path.cwd() != Path(__file__).parents[2]:
+        # Otherwise `-m gateway` would run any gateway.py in the user's working directory.
+        environment["PYTHONSAFEPATH"] = "1"
+    return environment | {"BURSTGATE_API_KEY": key}
+
+
+def _free_ports(count: int) -> list[int]:
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [listener.getsockname()[1] for listener in listeners]
+    for listener in listeners:
+        listener.close()
+    return ports

@@ -1,0 +1,198 @@
+"""Replicas behind one `Engine`: which of them gets a leg, and when its silence is a stall.
+
+One watchdog serves every leg. A leg only marks that it has begun to wait, and the watchdog counts
+its own ticks against that mark. So a read costs no timer, a slow consumer is never blamed on the
+engine, and neither is a pause of the gateway itself.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from engine_adapter.adapters.base import in_use
+from engine_adapter.adapters.link import read_body
+from engine_adapter.adapters.stream import Stream
+from engine_adapter.errors import EngineError, EngineRefused, EngineStalled, EngineUnavailable
+from engine_adapter.pool.affinity import prefixes
+from engine_adapter.pool.replica import CHECK_TIMEOUT, Replica
+from engine_adapter.protocol import Burst, Description, Leg
+
+MAX_QUEUE_SECONDS = 1800.0  # the longest wait for a first token, even from a healthy engine
+
+# A colder cache counts as one more leg of load, and another for every so many tokens.
+COLD_TOKENS_PER_LEG = 1024
+MAX_COLD_LEGS = 16
+
+Address: TypeAlias = tuple[str, str | None]
+"""An engine as `KIND=URL`, and its key."""
+
+
+@dataclass(eq=False, slots=True)
+class _Watch:
+    """One leg on one replica, as the watchdog sees it."""
+
+    replica: Replica
+    queue: asyncio.Timeout | None = None  # set until the first burst; expiring it ends that wait
+    stream: Stream | None = None
+    silence: float | None = 0.0  # seconds waited; None while the consumer is not reading
+    queued: float = 0.0
+
+
+class Pool:
+    """Made by `connect`, inside the event loop that will use it."""
+
+    def __init__(self, replicas: Sequence[Replica], stall_timeout: float) -> None:
+        self._replicas = replicas
+        self._stall_timeout = stall_timeout
+        self._watches: set[_Watch] = set()
+        self._tasks = [asyncio.create_task(replica.monitor()) for replica in replicas]
+        self._tasks.append(asyncio.create_task(self._watchdog()))
+
+    @property
+    def description(self) -> Description:
+        """What holds for every replica, as last heard. It is empty until one has answered."""
+        known = [each.description for each in self._replicas if each.description]
+        lengths = [each.context_length for each in known if each.context_length]
+        return Description(
+            model=next((each.model for each in known if each.model), None),
+            context_length=min(lengths, default=None),
+            grammar=all(each.grammar for each in known),
+            unsupported=frozenset().union(*(each.unsupported for each in known)),
+        )
+
+    def health(self) -> list[bool]:
+        """Whether each replica passed its last check, in the order of the `--engine` flags."""
+        return [replica.up for replica in self._replicas]
+
+    def addresses(self) -> list[Address]:
+        """What another process needs to `attach` to the same engines."""
+        return [(replica.name, replica.adapter.link.key) for replica in self._replicas]
+
+    async def describe(self) -> Description:
+        await asyncio.wait([replica.check() for replica in self._replicas])
+        if not any(self.health()):
+            raise EngineUnavailable(str(self._replicas[0].trouble or "No engine answers."))
+        return self.description
+
+    async def healthy(self) -> bool:
+        checks = {replica.check() for replica in self._replicas}
+        while checks:
+            done, checks = await asyncio.wait(checks, return_when=asyncio.FIRST_COMPLETED)
+            if any(not check.cancelled() and check.result() for check in done):
+                return True
+        return False
+
+    async def exposition(self, replica: int) -> str:
+        """A replica's own Prometheus metrics, or nothing if it does not answer."""
+        with suppress(EngineError, TimeoutError):
+            async with asyncio.timeout(CHECK_TIMEOUT):
+                response = await self._replicas[replica].adapter.link.send("/metrics")
+                body = await read_body(response)
+                return body.decode() if response.is_success else ""
+        return ""
+
+    async def generate(self, leg: Leg) -> AsyncGenerator[list[Burst], None]:
+        self._refuse_unsupported(leg)
+        hashes = prefixes(leg.prompt) if len(self._replicas) > 1 else []
+        untried = list(self._replicas)
+        while True:
+            replica = _choose(untried, hashes)
+            untried.remove(replica)
+            replica.chosen_at = time.monotonic()
+            replica.recent.add(hashes)
+            replica.load += 1
+            watch = _Watch(replica)
+            self._watches.add(watch)
+            bursts = None
+            try:
+                stream, bursts = await _begin(watch, leg)
+                while bursts[-1].finish is None:
+                    replica.heard += 1
+                    watch.silence = None
+                    yield bursts
+                    watch.silence = 0.0
+                    bursts = await stream.read()
+                replica.heard += 1
+                replica.note_success()
+                break
+            except EngineRefused:
+                raise
+            except EngineError as error:
+                replica.note_failure(error)
+                if bursts or not untried or not isinstance(error, EngineUnavailable):
+                    raise
+            finally:
+                replica.load -= 1
+                self._watches.discard(watch)
+                if watch.stream:
+                    await watch.stream.aclose()
+        yield bursts  # with the leg already released, since many consumers stop here
+
+    async def aclose(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*(replica.aclose() for replica in self._replicas))
+        await asyncio.wait(self._tasks)
+
+    def _refuse_unsupported(self, leg: Leg) -> None:
+        if unsupported := self.description.unsupported:
+            for name in unsupported.intersection(in_use(leg.sampling)):
+                raise EngineRefused(f"The engine does not support {name}.", "request", name)
+
+    async def _watchdog(self) -> None:
+        tick = min(self._stall_timeout / 4, 1.0)
+        while True:
+            await asyncio.sleep(tick)
+            for watch in list(self._watches):
+                if watch.silence is None or watch not in self._watches:
+                    continue
+                if watch.queue:
+                    watch.queued += tick
+                    in_line = watch.replica.up and not watch.replica.wedged
+                    if in_line and watch.queued < MAX_QUEUE_SECONDS:
+                        watch.silence = 0.0
+                        continue
+                # Tested before it is added to, since the wait began at some point within a tick.
+                if watch.silence < self._stall_timeout:
+                    watch.silence += tick
+                    continue
+                watch.silence = None
+                if watch.queue:
+                    watch.queue.reschedule(0)
+                elif watch.stream:
+                    silent = f"The engine was silent for {self._stall_timeout:g} seconds."
+                    await watch.stream.interrupt(EngineStalled(silent))
+
+
+async def _begin(watch: _Watch, leg: Leg) -> tuple[Stream, list[Burst]]:
+    try:
+        async with asyncio.timeout(None) as watch.queue:
+            watch.stream = await watch.replica.adapter.open(leg)
+            return watch.stream, await watch.stream.read()
+    except TimeoutError:
+        raise EngineStalled("The engine did not begin to answer in time.") from None
+    finally:
+        watch.queue = None
+
+
+def _choose(replicas: Sequence[Replica], hashes: Sequence[int]) -> Replica:
+    """The least loaded of the replicas in good standing, counting a cold cache as load.
+
+    With none in good standing, the one that failed longest ago. Even one that is down gets its
+    try, because that is cheap and it may be back before its next health check.
+    """
+    good = [replica for replica in replicas if replica.up and not replica.avoided]
+    if not good:
+        return min(replicas, key=lambda each: (not each.up, each.failed_at, each.load))
+    costs = _cold_costs(replica.recent.shared_tokens(hashes) for replica in good)
+    ranked = zip(good, costs, strict=True)
+    return min(ranked, key=lambda pair: (pair[0].load + pair[1], pair[0].chosen_at))[0]
+
+
+def _cold_costs(shared_tokens: Iterable[int]) -> list[float]:
+    shared = list(shared_tokens)
+    missing = (max(shared) - tokens for tokens in shared)
+    return [tokens and min(1 + tokens / COLD_TOKENS_PER_LEG, MAX_COLD_LEGS) for tokens in missing]

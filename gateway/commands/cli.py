@@ -1,0 +1,103 @@
+"""The `burstgate` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from engine_adapter.errors import StartupError
+from gateway.commands.flags import with_flags
+from gateway.process.prepare import prepare_process
+from gateway.settings import BackendSettings, EngineSettings, Settings
+
+app = typer.Typer(
+    help="An OpenAI-compatible gateway for self-hosted reasoning models. "
+    "Every flag of serve, engine and doctor is also a BURSTGATE_* variable.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+TapeFile = Annotated[Path, typer.Argument(help="A .jsonl tape, as --record writes them.")]
+
+
+@app.command("serve")
+@with_flags
+def serve_command(context: typer.Context, settings: Settings) -> None:
+    """Run the gateway, and by default its engine. Arguments after -- go to that engine."""
+    from gateway.commands.serve import serve
+
+    serve(settings, context.obj)
+
+
+@app.command("engine")
+@with_flags
+def engine_command(context: typer.Context, settings: EngineSettings) -> None:
+    """Run the hosted engine alone, for `--engine hosted=URL`."""
+    from engine_adapter.hosted.options import EngineOptions
+    from gateway.models.opening import default_model, require_engine_extra
+
+    require_engine_extra()
+    from engine_adapter.hosted.server.server import serve
+
+    serve(
+        EngineOptions(settings.model or default_model(), **settings.model_dump(exclude={"model"}))
+    )
+
+
+@app.command("parse")
+def parse_command(
+    tape: TapeFile,
+    burst: Annotated[
+        int | None, typer.Option(min=1, help="Regroup the tokens into bursts of this size.")
+    ] = None,
+) -> None:
+    """Print a tape's turn as JSON."""
+    from gateway.tapes.playback import open_tape, play
+
+    turn = json.dumps(play(open_tape(tape), burst).to_json(), ensure_ascii=False, indent=2)
+    typer.echo(turn.encode())  # JSON is UTF-8, whatever the locale
+
+
+@app.command("inspect")
+def inspect_command(
+    tape: TapeFile,
+    output: Annotated[
+        Path | None, typer.Option(help="Write one self-contained HTML page here instead.")
+    ] = None,
+) -> None:
+    """Show a tape's tokens, bursts, repairs, legs and verdict."""
+    from gateway.commands.inspector import inspect
+
+    inspect(tape, output)
+
+
+@app.command("doctor")
+@with_flags
+def doctor_command(context: typer.Context, settings: BackendSettings) -> None:
+    """Check a model and its engines before traffic does. Exits with 1 if a check fails."""
+    from gateway.commands.doctor import doctor
+
+    if not doctor(settings, context.obj):
+        raise typer.Exit(1)
+
+
+def main() -> None:
+    arguments, passed_on = sys.argv[1:], []
+    if "--" in arguments and arguments[0] in ("serve", "doctor"):
+        at = arguments.index("--")
+        arguments, passed_on = arguments[:at], arguments[at + 1 :]
+    prepare_process()
+    try:
+        app(arguments, prog_name="burstgate", obj=passed_on)
+    except Exception as error:
+        from gateway.models.checkpoint import CheckpointError
+        from gateway.tapes.tape import TapeError
+
+        if not isinstance(error, (StartupError, CheckpointError, TapeError)):
+            raise
+        sys.exit(f"burstgate: {error}")

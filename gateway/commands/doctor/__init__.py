@@ -1,0 +1,112 @@
+"""`burstgate doctor`: try a set-up as `serve` would use it, and say what to change."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import uvloop
+
+from engine_adapter.errors import StartupError
+from engine_adapter.pool.connect import CHILDREN
+from gateway.commands.doctor.findings import Finding, Report, Status
+from gateway.commands.doctor.replica import examine
+from gateway.commands.inspector.view import describe_sizes, view_of
+from gateway.models.checkpoint import Checkpoint, CheckpointError, load_checkpoint
+from gateway.models.opening import open_checkpoint, open_pool, replay_path
+from gateway.settings import BackendSettings
+from gateway.tapes.playback import open_tape
+from gateway.tapes.tape import TapeError
+from parsers.families.format import FORMATS, marker_tokens
+from parsers.markers import spell
+
+
+def doctor(settings: BackendSettings, passed_on: Sequence[str]) -> bool:
+    """Run the checks, and say whether none failed."""
+    report = Report()
+    try:
+        if (tapes := replay_path(settings)) is not None:
+            _check_tapes(tapes, report)
+        else:
+            model, checkpoint = open_checkpoint(settings)
+            report.section(model)
+            report.add("format", _format(checkpoint, given=settings.format is not None))
+            report.add("markers", _markers(checkpoint))
+            uvloop.run(_check_engines(settings, model, checkpoint, passed_on, report))
+    except CheckpointError as error:
+        report.add("format", Finding(Status.FAIL, str(error)))
+    except StartupError as error:
+        report.add("start", Finding(Status.FAIL, str(error)))
+    return report.conclude()
+
+
+def _format(checkpoint: Checkpoint, given: bool) -> Finding:
+    format = checkpoint.format
+    if not given:
+        return Finding(Status.OK, f"{format}, detected from the checkpoint's files.")
+    try:
+        detected = load_checkpoint(str(checkpoint.folder)).format
+    except CheckpointError:
+        return Finding(Status.OK, f"{format}, from --format. The files do not name one.")
+    if detected == format:
+        return Finding(Status.OK, f"{format}, from --format, and the files agree.")
+    return Finding(
+        Status.NOTE,
+        f"{format}, from --format, but the files say {detected}.",
+        f"Drop --format, unless this model was tuned to write {format}.",
+    )
+
+
+def _markers(checkpoint: Checkpoint) -> Finding:
+    vocabulary = checkpoint.vocabulary
+    tokens = marker_tokens(checkpoint.format, vocabulary)
+    tokens |= {vocabulary.decode([token]): token for token in checkpoint.stop_tokens}
+    listed = ", ".join(
+        f"{text} {token}{' (stop)' * (token in checkpoint.stop_tokens)}"
+        for text, token in tokens.items()
+    )
+    if not checkpoint.stop_tokens:
+        advice = "Set eos_token_id in generation_config.json, or check --format."
+        return Finding(Status.FAIL, f"No token ends a turn. Markers: {listed or 'none'}.", advice)
+    spellings = map(spell, FORMATS[checkpoint.format].markers)
+    if as_text := [text for text in spellings if text not in tokens]:
+        saw = f"{listed}. These have no token, and are matched as text: {', '.join(as_text)}."
+        return Finding(Status.NOTE, saw, "Expect this of a model not tuned to reason or to call.")
+    return Finding(Status.OK, listed)
+
+
+async def _check_engines(
+    settings: BackendSettings,
+    model: str,
+    checkpoint: Checkpoint,
+    passed_on: Sequence[str],
+    report: Report,
+) -> None:
+    # The pool's warnings would repeat the findings, out of order.
+    logging.getLogger("burstgate").setLevel(logging.ERROR)
+    if any(spec in CHILDREN for spec in settings.engine):
+        print("Starting the engine, which loads the model.", file=sys.stderr)
+    async with contextlib.aclosing(await open_pool(settings, model, checkpoint, passed_on)) as pool:
+        for address in pool.addresses():
+            report.section(address[0])
+            await examine(address, checkpoint, settings.stall_timeout, report)
+
+
+def _check_tapes(path: Path, report: Report) -> None:
+    """A replay has no engine to try, so what can be wrong is a tape."""
+    report.section(f"replay={path}")
+    paths = sorted(path.glob("*.jsonl")) if path.is_dir() else [path]
+    if not paths:
+        advice = "Record some with burstgate serve --record DIR."
+        report.add("tape", Finding(Status.FAIL, "The folder holds no .jsonl tape.", advice))
+    for each in paths:
+        try:
+            view = view_of(open_tape(each), each.name)
+        except TapeError as error:
+            report.add("tape", Finding(Status.FAIL, str(error), "Mend the file, or remove it."))
+        else:
+            saw = f"{view.facts['format']}, {describe_sizes(view.sizes)}, verdict {view.verdict}."
+            report.add("tape", Finding(Status.OK, f"{view.name}: {saw}"))
+    saw = "A replay runs no model: it enforces no grammar, and uses each tape's own tools."
+    report.add("grammar", Finding(Status.NOTE, saw))

@@ -1,0 +1,204 @@
+"""The checks of one engine. They go through a pool of that engine alone, as traffic would."""
+
+import asyncio
+import contextlib
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import orjson
+
+from engine_adapter.adapters.base import Adapter
+from engine_adapter.adapters.identity import same_name
+from engine_adapter.adapters.link import Link
+from engine_adapter.adapters.stream import SHAPE_FAULTS
+from engine_adapter.errors import EngineError
+from engine_adapter.pool.connect import ADAPTERS, attach
+from engine_adapter.pool.pool import Address, Pool
+from engine_adapter.protocol import Leg, Sampling
+from gateway.commands.doctor.findings import Finding, Report, Status
+from gateway.commands.doctor.round_trip import round_trip
+from gateway.commands.inspector.view import describe_sizes
+from gateway.models.checkpoint import Checkpoint
+from parsers.conversation import Conversation, Message
+from parsers.grammar import close_reasoning
+from parsers.position import Position
+from parsers.prompts import Prompt
+
+COPIED_TOKENS = 48
+_SENTENCE = "The ferry leaves the north pier at seven, and returns before the evening tide. "
+_LONGEST_PROMPT = 4096
+
+_TO_SPECULATE = {
+    "hosted": "To speculate, start the engine with --speculate ngram or draft=MODEL.",
+    "vllm": "To speculate, start vLLM with --speculative-config.",
+    "sglang": "To speculate, start SGLang with --speculative-algorithm.",
+}
+_TO_ENFORCE = {
+    "hosted": "Check that the URL is that of burstgate engine, with no proxy that drops fields.",
+    "vllm": "Start vLLM with --enable-scale-out and the xgrammar backend, and without "
+    "--tokens-only or --skip-tokenizer-init.",
+    "sglang": "Start SGLang with --grammar-backend xgrammar, and without --skip-tokenizer-init.",
+}
+_NAMES = {"hosted": "burstgate engine", "vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}
+
+
+def _for_token_ids(kind: str) -> str:
+    advice = f"Check that this is {_NAMES.get(kind, kind)}, with no proxy that changes requests."
+    if kind == "vllm":
+        return f"{advice} It needs --enable-scale-out, or a version with return_token_ids."
+    return advice
+
+
+async def examine(
+    address: Address, checkpoint: Checkpoint, patience: float, report: Report
+) -> None:
+    name, key = address
+    kind, _, url = name.partition("=")
+    vocabulary = checkpoint.vocabulary
+    async with (
+        contextlib.aclosing(Link(url, key)) as link,
+        contextlib.aclosing(
+            await attach([address], vocabulary=vocabulary, stall_timeout=patience)
+        ) as pool,
+    ):
+        engine = _Engine(kind, pool, ADAPTERS[kind](link, vocabulary), checkpoint, patience)
+        see_log = "Read the engine's log."
+        to_start = f"Check that {_NAMES.get(kind, kind)} is running at {url}."
+        # Each with its advice if the engine gives an error, and whether later checks need it.
+        for title, check, advice, needed in (
+            ("answers", engine.answers, to_start, True),
+            ("model", engine.model, see_log, False),
+            ("token ids", engine.token_ids, _for_token_ids(kind), True),
+            ("bursts", engine.bursts, see_log, False),
+            ("grammar", engine.grammar, _TO_ENFORCE.get(kind, see_log), False),
+            ("tool", engine.tool, see_log, False),
+        ):
+            try:
+                finding = await check()
+            except EngineError as error:
+                finding = Finding(Status.FAIL, str(error), "" if "--" in str(error) else advice)
+            except TimeoutError:
+                advice = f"{see_log} If it is only busy or slow, raise --stall-timeout."
+                finding = Finding(Status.FAIL, f"No answer in {patience:g} seconds.", advice)
+            except Exception as error:  # a chat template can raise anything
+                finding = Finding(Status.FAIL, f"{type(error).__name__}: {error}")
+            report.add(title, finding)
+            if needed and finding.status is Status.FAIL:
+                break
+
+
+@dataclass(frozen=True, slots=True)
+class _Engine:
+    kind: str
+    pool: Pool
+    adapter: Adapter
+    checkpoint: Checkpoint
+    patience: float
+
+    async def answers(self) -> Finding:
+        if context := (await self.pool.describe()).context_length:
+            return Finding(Status.OK, f"It is up, with a context of {context:,} tokens.")
+        return Finding(Status.OK, "It is up, and states no context length.")
+
+    async def model(self) -> Finding:
+        served, model = self.pool.description.model, self.checkpoint.name
+        agrees = None
+        with contextlib.suppress(EngineError, *SHAPE_FAULTS):  # a proxy may not offer the route
+            async with asyncio.timeout(self.patience):
+                if (theirs := await self.adapter.tokenize(_SENTENCE)) is not None:
+                    agrees = list(theirs) == self.checkpoint.vocabulary.encode_text(_SENTENCE)
+        serves = f"It serves {served}" if served else "It does not name its model"
+        advice = "Give the gateway, as MODEL, the checkpoint that the engine has loaded."
+        if agrees is False:
+            return Finding(Status.FAIL, f"{serves}, with another tokenizer than {model}.", advice)
+        evidence = "The tokenizers agree." if agrees else "It has no /tokenize to compare with."
+        if served and same_name(served, model):
+            return Finding(Status.OK, f"{serves}. {evidence}")
+        if agrees or not served:
+            return Finding(Status.NOTE, f"{serves}. {evidence}", f"Make sure that it is {model}.")
+        return Finding(Status.FAIL, f"{serves}, not {model}. {evidence}", advice)
+
+    async def token_ids(self) -> Finding:
+        vocabulary = self.checkpoint.vocabulary
+        tokens = await self._tokens(self._prompt("Say hello.", thinking=False).tokens, 8)
+        if not tokens:
+            return Finding(
+                Status.FAIL, "It finished without one token id.", _for_token_ids(self.kind)
+            )
+        if strangers := [token for token in tokens if not vocabulary.piece(token)]:
+            saw = f"It sent ids that the vocabulary lacks: {strangers}."
+            return Finding(Status.FAIL, saw, "Give the gateway the engine's own checkpoint.")
+        return Finding(Status.OK, f"{tokens}, which spell {vocabulary.decode(tokens)!r}.")
+
+    async def bursts(self) -> Finding:
+        # The answer is begun as a copy, which every way of drafting predicts well.
+        prompt = self._prompt(f"Repeat this exactly: {_SENTENCE * 6}", thinking=False)
+        begun = self.checkpoint.vocabulary.encode_text((_SENTENCE * 2).rstrip())
+        sizes = Counter(map(len, await self._bursts([*prompt.tokens, *begun], COPIED_TOKENS)))
+        tally = ", ".join(f"{count} of size {size}" for size, count in sorted(sizes.items()))
+        saw = f"{describe_sizes(sizes)} ({tally})."
+        if sizes.keys() == {COPIED_TOKENS}:
+            advice = "Turn off buffering in any proxy, and lower the engine's stream interval."
+            return Finding(Status.NOTE, f"{saw} The reply came whole, and did not stream.", advice)
+        if max(sizes, default=1) > 1:
+            return Finding(Status.OK, saw)
+        if self.kind == "llamacpp":
+            return Finding(Status.NOTE, f"{saw} llama.cpp sends single tokens, even from drafts.")
+        saw += " Either it does not speculate, or no draft was accepted."
+        return Finding(Status.NOTE, saw, _TO_SPECULATE.get(self.kind, ""))
+
+    async def grammar(self) -> Finding:
+        if not self.pool.description.grammar:
+            saw = (
+                "It cannot enforce grammars. The gateway still checks tool_choice, strict tools "
+                "and response_format, and output that breaks them is a retryable error."
+            )
+            advice = _TO_ENFORCE.get(self.kind)
+            return Finding(Status.FAIL, saw, advice) if advice else Finding(Status.NOTE, saw)
+        format, vocabulary = self.checkpoint.format, self.checkpoint.vocabulary
+        prompt = self._prompt("What is 2 + 2?", thinking=True)
+        # No model writes this by itself, and no cache holds it.
+        secret = vocabulary.encode_text(f"zq{secrets.token_hex(3)}")
+        closing, _ = close_reasoning(format, vocabulary, Position.REASONING)
+        wanted = [*secret, *closing, *secret]
+        written = await self._forced(prompt.tokens, wanted)
+        if written == wanted:
+            saw = f"It wrote all {len(wanted)} tokens demanded, in the reasoning and after it."
+            return Finding(Status.OK, saw)
+        saw = f"Bound to {vocabulary.decode(wanted)!r}, it wrote {vocabulary.decode(written)!r}."
+        if await self._forced([*prompt.tokens, *closing], secret) == secret:
+            saw += " It enforces a grammar only after the reasoning, or only in part."
+            advice = "Start the engine without --reasoning-parser: the gateway does the parsing."
+            return Finding(Status.FAIL, saw, advice)
+        advice = _TO_ENFORCE.get(self.kind, "Read the engine's log.")
+        return Finding(Status.FAIL, f"{saw} It ignores grammars.", advice)
+
+    async def tool(self) -> Finding:
+        return await round_trip(self.checkpoint, self.pool, self.patience)
+
+    def _prompt(self, text: str, thinking: bool) -> Prompt:
+        conversation = Conversation([Message("user", text)], thinking=thinking)
+        return self.checkpoint.prompts.write(conversation, _LONGEST_PROMPT)
+
+    async def _forced(self, prompt: Sequence[int], tokens: list[int]) -> list[int]:
+        """What the engine writes under a grammar that allows only these tokens."""
+        elements = [{"type": "token", "token": token} for token in tokens]
+        tag = {"type": "structural_tag", "format": {"type": "sequence", "elements": elements}}
+        return await self._tokens(prompt, len(tokens), orjson.dumps(tag).decode())
+
+    async def _tokens(
+        self, prompt: Sequence[int], limit: int, grammar: str | None = None
+    ) -> list[int]:
+        return [token for burst in await self._bursts(prompt, limit, grammar) for token in burst]
+
+    async def _bursts(
+        self, prompt: Sequence[int], limit: int, grammar: str | None = None
+    ) -> list[list[int]]:
+        leg = Leg(prompt, limit, Sampling(temperature=0), self.checkpoint.stop_tokens, grammar)
+        async with (
+            asyncio.timeout(self.patience),
+            contextlib.aclosing(self.pool.generate(leg)) as stream,
+        ):
+            return [burst.tokens async for bursts in stream for burst in bursts if burst.tokens]

@@ -1,0 +1,109 @@
+"""A view in the terminal. Phases are named in the margin, so it also reads without colour."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
+from rich.text import Text
+
+from gateway.commands.inspector.view import Leg, Phase, Token, View, describe_sizes, describe_time
+
+_BOUNDARY = Segment("│", Style(dim=True))
+_MARGIN = 22  # cells for the time and the phase
+_COLOURS = {
+    Phase.REASONING: Style(color="magenta"),
+    Phase.CONTENT: Style(color="green"),
+    Phase.CALL: Style(color="cyan"),
+    Phase.MARKUP: Style(),
+    Phase.DROPPED: Style(dim=True, strike=True),
+    Phase.REWOUND: Style(color="red", strike=True),
+}
+_INJECTED = Style(color="yellow")
+_MARKER = Style(bold=True, reverse=True)
+_REPAIRED = Style(color="yellow", underline=True)
+
+
+@dataclass(slots=True)
+class _Line:
+    ms: float
+    label: str
+    colour: Style
+    cells: int = 0
+    segments: list[Segment] = field(default_factory=list)
+
+
+def print_view(view: View, console: Console) -> None:
+    # Text objects only: given a string, rich would read markup and emoji codes in it.
+    def say(*parts: str | tuple[str, str]) -> None:
+        console.print(Text.assemble(*parts), soft_wrap=True)
+
+    say((view.name, "bold"))
+    say(", ".join(f"{key} {value}" for key, value in view.facts.items()))
+    if view.note:
+        say((view.note, "italic"))
+    say(f"{describe_sizes(view.sizes)}, over {describe_time(view.duration)}. │ starts a burst.")
+    say()
+    print_legs(view, console)
+    say()
+    for repair in view.repairs:
+        say(("Repair   ", "bold yellow"), f"{repair.kind}, token {repair.index}: {repair.excerpt}")
+    for call in view.calls:
+        remark = f" ({call.remark})" if call.remark else ""
+        say(("Call     ", "bold cyan"), f"{call.name} {call.arguments}", (remark, "red"))
+    say(("Verdict  ", "bold"), (view.verdict, "bold red" if view.failed else "bold green"))
+    for remark in view.remarks:
+        say(f"         {remark}")
+
+
+def print_legs(view: View, console: Console) -> None:
+    for number, leg in enumerate(view.legs, 1):
+        title = Text.assemble((f"Leg {number}: {leg.cause}", "bold"), (f"  {leg.summary}", "dim"))
+        title.rstrip()
+        console.print(title, soft_wrap=True)
+        segments, label = [], None
+        for line in _lines(leg, max(console.width - _MARGIN, 20)):
+            segments.append(Segment(f"{describe_time(line.ms):>9}  ", Style(dim=True)))
+            name = "" if line.label == label else line.label
+            segments.append(Segment(f"{name:<11}", line.colour + Style(strike=False)))
+            segments += [*line.segments, Segment.line()]
+            label = line.label
+        console.print(Segments(segments), soft_wrap=True, end="")
+
+
+def _lines(leg: Leg, width: int) -> Iterator[_Line]:
+    """Lines break wherever the phase changes, and at the width: between bursts if they can."""
+    line = None
+    for burst in leg.bursts:
+        for place, token in enumerate(burst.tokens):
+            label, colour = token.phase.value, _COLOURS[token.phase]
+            if burst.injected and token.phase is not Phase.REWOUND:
+                label, colour = "injected", _INJECTED
+            starts = place == 0 and not burst.injected
+            cells = cell_len(token.text) + starts
+            whole = _cells_in_phase(burst.tokens) + 1 if starts else cells
+            needed = whole if whole <= width else cells
+            if line is None or line.label != label or line.cells + needed > width:
+                if line is not None:
+                    yield line
+                line = _Line(burst.ms, label, colour)
+            if starts:
+                line.segments.append(_BOUNDARY)
+            line.segments.append(Segment(token.text, _style(token, colour)))
+            line.cells += cells
+    if line is not None:
+        yield line
+
+
+def _cells_in_phase(tokens: list[Token]) -> int:
+    """The width of these tokens, as far as they share the first one's phase."""
+    _, run = next(itertools.groupby(tokens, lambda token: token.phase))
+    return sum(cell_len(token.text) for token in run)
+
+
+def _style(token: Token, colour: Style) -> Style:
+    style = colour + _MARKER if token.marker else colour
+    return style + _REPAIRED if token.repaired else style

@@ -1,0 +1,224 @@
+"""What there is to see on a tape. Every string in a view has been through `visible`."""
+
+import codecs
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from gateway.commands.visible import visible
+from gateway.tapes.playback import Playback, play
+from gateway.tapes.tape import Tape, TapeLeg
+from parsers.events import CallEnd, CallStart, Content, Reasoning
+
+PART_OF_A_CHARACTER = "◌"
+
+
+class Phase(StrEnum):
+    """What became of a token."""
+
+    REASONING = "reasoning"
+    CONTENT = "content"
+    CALL = "call"
+    MARKUP = "markup"  # markers, headers and the newlines around them
+    DROPPED = "dropped"  # it came after the end of the turn
+    REWOUND = "rewound"  # a later leg took it back
+
+
+SPOKEN = (Phase.REASONING, Phase.CONTENT, Phase.CALL)
+
+
+@dataclass(slots=True)
+class Token:
+    id: int
+    text: str
+    phase: Phase
+    marker: bool
+    index: int | None  # its place in the turn, unless it was rewound
+    repaired: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Burst:
+    ms: float
+    tokens: list[Token]
+    injected: bool = False  # the gateway wrote these tokens, and no engine sent them
+
+    @property
+    def crosses(self) -> bool:
+        """Whether it holds more than one of reasoning, content and call."""
+        return len({token.phase for token in self.tokens}.intersection(SPOKEN)) > 1
+
+
+@dataclass(frozen=True, slots=True)
+class Leg:
+    cause: str
+    summary: str
+    bursts: list[Burst]
+
+
+@dataclass(frozen=True, slots=True)
+class Repair:
+    kind: str
+    index: int  # of its first token
+    excerpt: str
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    name: str
+    arguments: str
+    remark: str  # why the client does not get it, if it does not
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    name: str
+    facts: dict[str, str]
+    note: str
+    legs: list[Leg]
+    repairs: list[Repair]
+    reasoning: list[str]  # in lines, as is the content
+    content: list[str]
+    calls: list[Call]
+    verdict: str
+    failed: bool
+    remarks: list[str]  # on the verdict
+    sizes: Counter[int]  # how many of the engine's bursts had each size
+    duration: float  # in ms, up to the last burst
+
+
+def view_of(tape: Tape, name: str) -> View:
+    # Token by token, each event has its tightest span. The turn is the same in any bursts.
+    playback, header = play(tape, burst=1), tape.header
+    transcript, verdict = playback.transcript, playback.verdict
+    legs = list(_legs(tape, _phases(playback, len(tape.tokens()))))
+    tokens = (token for leg in legs for burst in leg.bursts for token in burst.tokens)
+    standing = [token for token in tokens if token.index is not None]
+    repairs = []
+    for repair in transcript.repairs:
+        # Where the slip is that something is missing, the span is empty.
+        start = max(0, min(repair.start, len(standing) - 1))
+        span = standing[start : max(repair.end, start + 1)]
+        for token in span:
+            token.repaired = True
+        excerpt = "".join(token.text for token in span[:16]) + "…" * (len(span) > 16)
+        repairs.append(Repair(visible(repair.kind), start, excerpt))
+    remarks = [verdict.cause] if verdict.cause else []
+    if transcript.stop_string is not None:
+        remarks.append(f'The stop string "{transcript.stop_string}" ended the turn.')
+    if tape.verdict not in (None, verdict.code):
+        remarks.append(f"When the tape was made, the verdict was {tape.verdict}.")
+    facts = {
+        "format": header.format,
+        "origin": header.origin,
+        "engine": header.engine,
+        "model": header.model,
+        "request": header.request_id,
+    }
+    passed = {call.id for call in verdict.calls}
+    bursts = [burst for leg in tape.legs for burst in leg.bursts]
+    return View(
+        name=visible(name),
+        facts={key: visible(value) for key, value in facts.items() if value},
+        note=visible(header.note or ""),
+        legs=legs,
+        repairs=repairs,
+        reasoning=_lines(transcript.reasoning),
+        content=_lines(transcript.content),
+        calls=[
+            Call(
+                visible(call.name),
+                visible(call.arguments),
+                call.problem or ("" if call.id in passed else "withheld"),
+            )
+            for call in transcript.calls
+        ],
+        verdict=visible(verdict.code),
+        failed=verdict.cause is not None,
+        remarks=[visible(remark) for remark in remarks],
+        sizes=Counter(len(tokens) for _, tokens in bursts if tokens),
+        duration=max((ms for ms, _ in bursts), default=0.0),
+    )
+
+
+def describe_sizes(sizes: Counter[int]) -> str:
+    tokens = sum(size * count for size, count in sizes.items())
+    if not tokens:
+        return "no tokens"
+    return (
+        f"{counted(tokens, 'token')} in {counted(sizes.total(), 'burst')}, "
+        f"{tokens / sizes.total():.1f} on average and at most {max(sizes):,}"
+    )
+
+
+def describe_time(ms: float) -> str:
+    return f"{ms:.3g} ms" if ms < 999.5 else f"{ms / 1000:.4g} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _lines(text: str) -> list[str]:
+    return [visible(line.expandtabs(4)) for line in text.split("\n")] if text else []
+
+
+def _phases(playback: Playback, count: int) -> list[Phase]:
+    """The phase of each token of the turn as it finally stood."""
+    phases = [Phase.MARKUP] * count
+
+    def paint(start: int, end: int, phase: Phase) -> None:
+        phases[start:end] = [phase] * len(phases[start:end])
+
+    opened = None
+    for event in playback.events:
+        match event:
+            case Reasoning():
+                paint(event.start, event.end, Phase.REASONING)
+            case Content():
+                paint(event.start, event.end, Phase.CONTENT)
+            case CallStart():
+                opened = event.start
+            case CallEnd() if opened is not None:
+                paint(opened, event.end, Phase.CALL)
+                opened = None
+    if opened is not None:  # the engine was lost inside a call
+        paint(opened, count, Phase.CALL)
+    if finish := playback.transcript.finish:
+        paint(finish.end, count, Phase.DROPPED)
+    return phases
+
+
+def _legs(tape: Tape, phases: Sequence[Phase]) -> Iterator[Leg]:
+    spellings = {token: text for text, token in tape.markers.items()}
+    # A token stands if it lies before the point from which every later leg starts.
+    keeps = [len(phases), *(leg.keep for leg in tape.legs[:0:-1])]
+    limits = reversed(list(itertools.accumulate(keeps, min)))
+    decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+    index, ms = 0, 0.0
+    for leg, limit in zip(tape.legs, limits, strict=True):
+        summary = _summary(leg, rewound=index - leg.keep)
+        if index != leg.keep:
+            decoder.reset()
+        index, bursts = leg.keep, []
+        for sent, ids in [(ms, leg.injected), *leg.bursts]:
+            tokens, ms = [], sent
+            for token in ids:
+                if marker := token in spellings:
+                    decoder.reset()
+                    text = spellings[token]
+                else:
+                    text = decoder.decode(tape.pieces[token]) or PART_OF_A_CHARACTER
+                phase, place = (phases[index], index) if index < limit else (Phase.REWOUND, None)
+                tokens.append(Token(token, visible(text), phase, marker, place, repaired=False))
+                index += 1
+            if tokens:
+                bursts.append(Burst(ms, tokens, injected=ids is leg.injected))
+        yield Leg(visible(leg.cause), summary, bursts)
+
+
+def _summary(leg: TapeLeg, rewound: int) -> str:
+    counts = {"keeps": leg.keep, "rewinds": rewound, "injects": len(leg.injected)}
+    return ", ".join(f"{verb} {counted(count, 'token')}" for verb, count in counts.items() if count)

@@ -1,0 +1,1 @@
+"""The routes, and the bounds in front of them."""

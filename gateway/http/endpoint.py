@@ -1,0 +1,176 @@
+"""One model request, from its body to its last frame, the same for every dialect."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from anyio.lowlevel import checkpoint_if_cancelled
+from sse_starlette import EventSourceResponse
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from gateway.dialects.protocol import Dialect, Writer
+from gateway.dialects.wire import dumps
+from gateway.errors import GatewayError, for_client
+from gateway.http.admission import Admission
+from gateway.http.body import decode_body, receive_body
+from gateway.http.metrics import Metrics
+from gateway.models.served import Backend
+from gateway.request.request import TurnRequest
+from gateway.request.tools import check_demand
+from gateway.settings import Settings
+from gateway.tapes.recorder import Recorder
+from gateway.turn.exchange import Exchange
+from gateway.turn.plan import Plan
+from gateway.turn.release import merged
+from gateway.turn.turn import Turn
+
+
+@dataclass(frozen=True, slots=True)
+class Gateway:
+    """What one worker's requests share."""
+
+    settings: Settings
+    backend: Backend
+    admission: Admission
+    metrics: Metrics
+    recorder: Recorder | None
+
+    async def body_of(self, request: Request) -> bytes:
+        async with self.admission.until_closed():
+            return await receive_body(
+                request, self.settings.max_body_bytes, self.settings.client_timeout
+            )
+
+    def refuse(self, dialect: Dialect, error: GatewayError) -> Response:
+        self.metrics.count_refusal(error.code)
+        return error_response(dialect, error)
+
+
+class Endpoint:
+    """An ASGI app, so that one `with` block owns the slot and the turns until the last byte."""
+
+    def __init__(self, gateway: Gateway, dialect: Dialect) -> None:
+        self._gateway = gateway
+        self._dialect = dialect
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        gateway = self._gateway
+        async with contextlib.AsyncExitStack() as owned:
+            try:
+                owned.enter_context(gateway.admission.slot())
+                order, writer, plan = await asyncio.to_thread(
+                    self._prepare, await gateway.body_of(Request(scope, receive))
+                )
+                exchange = self._start(plan, order, scope["request_id"])
+                owned.push_async_callback(exchange.aclose)
+                owned.enter_context(gateway.admission.watching(exchange))
+                if order.stream:
+                    owned.enter_context(_heartbeats(exchange, gateway.settings.heartbeat))
+                response = await self._respond(exchange, writer, order.stream, receive, send)
+            except ClientDisconnect:
+                return
+            except Exception as error:
+                response = gateway.refuse(self._dialect, for_client(error))
+            await response(scope, receive, send)
+
+    def _prepare(self, data: bytes) -> tuple[TurnRequest, Writer, Plan]:
+        backend = self._gateway.backend
+        order, writer = self._dialect.read(decode_body(data), backend.name, self._gateway.settings)
+        check_demand(order.demand)
+        return order, writer, backend.plan(order)
+
+    def _start(self, plan: Plan, order: TurnRequest, request_id: str) -> Exchange:
+        metrics, recorder = self._gateway.metrics, self._gateway.recorder
+
+        def report(turn: Turn, verdict: str) -> None:
+            metrics.count_turn(turn, verdict, request_id)
+            if recorder is not None and turn.first_token is not None:
+                recorder.record(turn, verdict, request_id)
+
+        return Exchange(
+            plan,
+            order.choices,
+            stream=order.stream,
+            client_timeout=self._gateway.settings.client_timeout,
+            record=recorder is not None,
+            report=report,
+        )
+
+    async def _respond(
+        self, exchange: Exchange, writer: Writer, stream: bool, receive: Receive, send: Send
+    ) -> Response:
+        # Once the body is read, the only message left to receive is a disconnect.
+        gone = asyncio.ensure_future(receive())
+        gone.add_done_callback(lambda _: None if gone.cancelled() else exchange.wake())
+        try:
+            # A stream's 200 waits for the engine, or one heartbeat, so a refusal is an HTTP error.
+            await exchange.news()
+            while not (stream or exchange.done or gone.done()):
+                await exchange.news()
+            if gone.done():
+                raise ClientDisconnect
+        finally:
+            gone.cancel()
+        if exchange.error is not None and not (stream and exchange.begun):
+            return error_response(self._dialect, exchange.error)
+        if stream:
+            return EventSourceResponse(_stream(exchange, writer, send), ping=0)
+        return json_response(writer.whole(exchange.outcomes, exchange.usage()))
+
+
+async def _stream(exchange: Exchange, writer: Writer, send: Send) -> AsyncIterator[bytes]:
+    """Whatever goes wrong, a stream ends in `close` or `fail`, and never just stops.
+
+    sse-starlette starts and ends the response, and notices a disconnect. It would also open a
+    cancel scope around each event, so all but the last go straight to the server.
+    """
+    try:
+        frames = [writer.open(exchange.usage())]
+        while True:
+            for choice, parts in exchange.take().items():
+                for part in merged(parts) if len(parts) > 1 else parts:
+                    frames.append(writer.write(choice, part))
+            if exchange.done:
+                break
+            body = b"".join(frames) if frames else writer.heartbeat()
+            await checkpoint_if_cancelled()  # anyio never cancels a wait that is already over
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            frames = []
+            await exchange.news()
+        if exchange.error is None:
+            frames.append(writer.close(exchange.outcomes, exchange.usage()))
+        else:
+            frames.append(writer.fail(exchange.error))
+    except Exception as error:
+        failure = for_client(error)
+        exchange.fail(failure)
+        frames = [writer.fail(failure)]
+    yield b"".join(frames)
+
+
+@contextlib.contextmanager
+def _heartbeats(exchange: Exchange, seconds: float) -> Iterator[None]:
+    """Wake the stream now and then. Woken with nothing to send, it sends a heartbeat."""
+
+    async def beat() -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            exchange.wake()
+
+    beating = asyncio.create_task(beat())
+    try:
+        yield
+    finally:
+        beating.cancel()
+
+
+def json_response(body: dict[str, Any], status: int = 200, **headers: str) -> Response:
+    return Response(dumps(body), status, headers, "application/json")
+
+
+def error_response(dialect: Dialect, error: GatewayError) -> Response:
+    return json_response(dialect.error_body(error), error.status, **error.headers())

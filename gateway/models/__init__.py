@@ -1,0 +1,1 @@
+"""A model, and the engines that serve it."""

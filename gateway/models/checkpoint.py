@@ -1,0 +1,232 @@
+"""Reads what the gateway needs of a checkpoint: its small files, and never its weights."""
+
+import json
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+from engine_adapter.protocol import Sampling
+from parsers.families.format import FORMATS, stop_tokens
+from parsers.prompts import PromptWriter
+from parsers.registry import detect_format
+from parsers.vocabulary import Vocabulary
+
+# The vocabulary is fetched last, so a cache that holds it holds all the others too.
+_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer.json",
+)
+_HUB_TIMEOUT = 10.0
+_SAMPLING_RANGES = {
+    "temperature": (0, math.inf),
+    "top_p": (0, 1),
+    "top_k": (-1, 2**31),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0, math.inf),
+}
+
+
+class CheckpointError(Exception):
+    """The checkpoint cannot be served. The message is one line, and says what to change."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(message.splitlines()))
+
+
+class HubRefused(CheckpointError):
+    """The model is not in the cache, and the Hub refused it or could not be reached."""
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    format: str
+    vocabulary: Vocabulary
+    prompts: PromptWriter
+    sampling: Sampling
+    stop_tokens: tuple[int, ...]
+    context_length: int | None
+
+
+def load_checkpoint(
+    model: str, *, format: str | None = None, chat_template: Path | None = None
+) -> Checkpoint:
+    """Load a folder, or a model from the Hub or its cache. Raises `CheckpointError`."""
+    if format is not None and format not in FORMATS:
+        raise CheckpointError(f"Unknown --format {format!r}. Choose from {', '.join(FORMATS)}.")
+    override = None if chat_template is None else _read_text(chat_template)
+    folder = _locate(model)
+    config = _read_json(folder / "config.json")
+    generation = _read_json(folder / "generation_config.json")
+    tokenizer = _read_json(folder / "tokenizer_config.json")
+    template = _template(folder, tokenizer)
+    names = _special_tokens(_read_json(folder / "special_tokens_map.json"))
+    names |= _special_tokens(tokenizer)
+    try:
+        vocabulary = Vocabulary.from_file(folder / "tokenizer.json")
+        format = format or _detect(model, template, override, vocabulary, config)
+        stops = [*stop_tokens(format, vocabulary)]
+        if not stops:
+            raise ValueError(f"its vocabulary lacks the token that ends a {format} turn")
+        prompts = PromptWriter(
+            format,
+            vocabulary,
+            template=template,
+            override=override,
+            variables={**names, "strftime_now": time.strftime},
+        )
+    except ValueError as error:
+        raise CheckpointError(f"Cannot serve {model}: {error}") from error
+    stops += _end_tokens({**config, **generation}, vocabulary)
+    if names.get("eos_token") in vocabulary.markers:
+        stops.append(vocabulary.markers[names["eos_token"]])
+    return Checkpoint(
+        name=model,
+        folder=folder,
+        format=format,
+        vocabulary=vocabulary,
+        prompts=prompts,
+        sampling=_sampling(generation, folder / "generation_config.json"),
+        stop_tokens=tuple(dict.fromkeys(stops)),
+        context_length=_context_length(config),
+    )
+
+
+def _locate(model: str) -> Path:
+    folder = Path(model).expanduser()
+    try:
+        if (folder / "tokenizer.json").is_file():
+            return folder
+        if model and folder.is_dir():
+            raise CheckpointError(f"The folder {model} has no tokenizer.json.")
+        if folder.exists() or model.startswith((".", "~")):
+            raise CheckpointError(f"{model!r} is not a folder. Give a checkpoint's, or a Hub id.")
+    except OSError as error:
+        raise CheckpointError(f"Cannot read the folder {model}: {error.strerror}.") from error
+    return _fetch(model)
+
+
+def _fetch(model: str) -> Path:
+    try:
+        listing = hub.model_info(model, timeout=_HUB_TIMEOUT).siblings or ()
+        present = {file.rfilename for file in listing}
+        paths = [hub.hf_hub_download(model, name) for name in _FILES if name in present]
+    except HFValidationError:
+        raise CheckpointError(f"{model!r} is neither a folder nor a Hub id.") from None
+    except Exception as error:  # the Hub's client lets its HTTP library's errors through
+        cached = hub.try_to_load_from_cache(model, "tokenizer.json")
+        if isinstance(cached, str):
+            return Path(cached).parent
+        if isinstance(error, HfHubHTTPError):
+            why = f"the Hub refused it with status {error.response.status_code}"
+            advice = "Check the name, and set HF_TOKEN if the model is private or gated."
+        else:
+            why = f"it could not be fetched from the Hub ({error or type(error).__name__})"
+            advice = "Check the network, or give a folder."
+        raise HubRefused(f"{model} is not a folder, and {why}. {advice}") from error
+    if "tokenizer.json" not in present:
+        raise CheckpointError(f"{model} has no tokenizer.json. Name the model it was made from.")
+    return Path(paths[-1]).parent
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"{path} is not UTF-8, at byte {error.start}.") from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """The object in a file that a checkpoint need not have."""
+    try:
+        value = json.loads(_read_text(path)) if path.exists() else {}
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} has to hold a JSON object.")
+    return value
+
+
+def _template(folder: Path, tokenizer: Mapping[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return _read_text(path)
+    template = tokenizer.get("chat_template")
+    template = template or _read_json(folder / "chat_template.json").get("chat_template")
+    if isinstance(template, list) and all(isinstance(each, dict) for each in template):
+        defaults = [each for each in template if each.get("name") == "default"]
+        template = (defaults or template)[0].get("template") if template else None
+    if not isinstance(template, str | None):
+        raise CheckpointError(f"The chat_template in {folder} has to be text.")
+    return template or None
+
+
+def _special_tokens(fields: Mapping[str, Any]) -> dict[str, str]:
+    """The variables such as `bos_token`, which a file gives as text or as an object."""
+    spellings = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in fields.items()
+        if name.endswith("_token")
+    }
+    return {name: text for name, text in spellings.items() if isinstance(text, str)}
+
+
+def _detect(
+    model: str,
+    own: str | None,
+    override: str | None,
+    vocabulary: Vocabulary,
+    config: Mapping[str, Any],
+) -> str:
+    # The model writes what it was tuned on, whichever template lays out its prompts.
+    for template in [own] if override is None else [own, override]:
+        if format := detect_format(template, vocabulary.markers, str(config.get("model_type"))):
+            return format
+    raise CheckpointError(
+        f"Cannot tell the format of {model}. If it speaks one of {', '.join(FORMATS)}, "
+        "name that with --format."
+    )
+
+
+def _end_tokens(fields: Mapping[str, Any], vocabulary: Vocabulary) -> list[int]:
+    given = fields.get("eos_token_id")
+    tokens = given if isinstance(given, list) else [given]
+    return [token for token in tokens if type(token) is int and 0 <= token < len(vocabulary)]
+
+
+def _sampling(generation: Mapping[str, Any], path: Path) -> Sampling:
+    values: dict[str, Any] = {}
+    for name, (lowest, highest) in _SAMPLING_RANGES.items():
+        value = generation.get(name)
+        if value is None:
+            continue
+        if type(value) not in (int, float) or not lowest <= value <= highest:
+            raise CheckpointError(f"{name} in {path} has to be a number, {lowest} to {highest}.")
+        values[name] = max(int(value), 0) if name == "top_k" else float(value)
+    return Sampling(**values)
+
+
+def _context_length(config: Mapping[str, Any]) -> int | None:
+    if isinstance(config.get("text_config"), dict):
+        config = {**config, **config["text_config"]}
+    lengths = [config.get("max_position_embeddings")]
+    # Qwen's instructions for a longer context add YaRN and leave the field above as it was.
+    match config.get("rope_parameters") or config.get("rope_scaling"):
+        case {"factor": int() | float() as factor, "original_max_position_embeddings": int(base)}:
+            lengths.append(int(base * factor))
+    return max((each for each in lengths if type(each) is int and each > 0), default=None)

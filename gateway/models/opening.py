@@ -1,0 +1,77 @@
+"""From settings to a backend: the checkpoint, and the engines that run it."""
+
+import importlib.util
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine_adapter.errors import StartupError
+from engine_adapter.pool.connect import connect
+from engine_adapter.pool.pool import Pool
+from gateway.models.checkpoint import Checkpoint, HubRefused, load_checkpoint
+from gateway.settings import DEFAULT_MODEL, FALLBACK_MODEL, BackendSettings, HostedSettings
+
+log = logging.getLogger("burstgate")
+
+
+def replay_path(settings: BackendSettings) -> Path | None:
+    """The tapes to play, if that is what `--engine` asks for."""
+    kind, _, path = settings.engine[0].partition("=")
+    if len(settings.engine) > 1 and any(spec.startswith("replay") for spec in settings.engine):
+        raise StartupError("--engine replay=PATH stands alone. PATH may be a folder of tapes.")
+    if kind == "replay" and not path:
+        raise StartupError("--engine replay needs a tape or a folder of them: replay=PATH.")
+    return Path(path) if kind == "replay" else None
+
+
+def require_engine_extra() -> None:
+    for module in ("torch", "transformers", "xgrammar"):
+        if importlib.util.find_spec(module) is None:
+            raise StartupError(
+                f"The hosted engine needs {module}, from burstgate's engine extra. Install it "
+                'with pip install ".[engine]" in a clone, or use --engine vllm=URL.'
+            )
+
+
+def default_model() -> str:
+    """The model to serve when the user names none."""
+    try:
+        load_checkpoint(DEFAULT_MODEL)
+    except HubRefused:
+        log.warning("The Hub refused %s, so this serves %s.", DEFAULT_MODEL, FALLBACK_MODEL)
+        return FALLBACK_MODEL
+    return DEFAULT_MODEL
+
+
+def open_checkpoint(settings: BackendSettings) -> tuple[str, Checkpoint]:
+    """The model that is served, as an engine should be told it, and its checkpoint."""
+    if "hosted" in settings.engine:
+        require_engine_extra()
+    model, template = settings.model or default_model(), settings.chat_template
+    return model, load_checkpoint(model, format=settings.format, chat_template=template)
+
+
+async def open_pool(
+    settings: BackendSettings, model: str, checkpoint: Checkpoint, passed_on: Sequence[str] = ()
+) -> Pool:
+    """`passed_on` are the arguments after `--`, for the engine that the gateway starts."""
+    children = {"hosted", "vllm"} & set(settings.engine)
+    if len(children) > 1:
+        raise StartupError("The gateway starts one kind of engine. Give the other by its URL.")
+    if passed_on and not children:
+        raise StartupError("Arguments after -- are for an engine that the gateway starts.")
+    flags = _hosted_flags(settings) if "hosted" in children else []
+    return await connect(
+        settings.engine,
+        model=model,
+        vocabulary=checkpoint.vocabulary,
+        api_key=settings.engine_api_key,
+        stall_timeout=settings.stall_timeout,
+        child_arguments=[*flags, *passed_on],
+    )
+
+
+def _hosted_flags(settings: HostedSettings) -> list[str]:
+    chosen = settings.model_dump(include=set(HostedSettings.model_fields), exclude_none=True)
+    chosen.pop("model", None)
+    return [f"--{name.replace('_', '-')}={value}" for name, value in chosen.items()]

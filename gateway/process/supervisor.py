@@ -1,0 +1,107 @@
+"""`--workers`: several gateway processes on one socket, in front of the same engines.
+
+The parent supervises the engines and the workers, and serves nothing. The workers share their
+request counts through memory and their metrics through files, so both stay whole.
+"""
+
+import asyncio
+import contextlib
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import MutableSequence, Sequence
+from multiprocessing.process import BaseProcess
+from typing import cast
+
+import uvloop
+
+from engine_adapter.pool.connect import attach
+from engine_adapter.pool.pool import Address
+from gateway.http.metrics import SHARED_FOLDER
+from gateway.models.checkpoint import load_checkpoint
+from gateway.models.served import ModelBackend
+from gateway.process.prepare import prepare_process
+from gateway.process.worker import Server
+from gateway.settings import Settings
+
+log = logging.getLogger("burstgate")
+
+RESTART_DELAY = 1.0
+
+
+class Workers:
+    def __init__(self, settings: Settings, addresses: Sequence[Address]) -> None:
+        self._settings = settings
+        self._addresses = addresses
+        self._context = multiprocessing.get_context("spawn")
+        self._counts = cast(MutableSequence[int], self._context.RawArray("q", settings.workers))
+        self._running: dict[int, BaseProcess] = {}
+        self._stopping = False
+
+    def stop(self) -> None:
+        # A worker may have had our SIGTERM too, so a second one cannot mean "hurry".
+        number = signal.SIGUSR1 if self._stopping else signal.SIGTERM
+        self._stopping = True
+        for process in self._running.values():
+            if process.pid and process.is_alive():
+                os.kill(process.pid, number)
+
+    async def run(self, listener: socket.socket) -> None:
+        with tempfile.TemporaryDirectory(prefix="burstgate-metrics-") as folder:
+            os.environ[SHARED_FOLDER] = folder
+            workers = range(self._settings.workers)
+            await asyncio.gather(*(self._keep_running(worker, listener) for worker in workers))
+
+    async def _keep_running(self, worker: int, listener: socket.socket) -> None:
+        while not self._stopping:
+            arguments = (self._settings, self._addresses, listener, self._counts, worker)
+            process = self._running[worker] = self._context.Process(target=_work, args=arguments)
+            process.start()
+            await _readable(process.sentinel)
+            self._running.pop(worker).join()
+            self._counts[worker] = 0
+            if not self._stopping:
+                log.warning("Worker %d ended with status %s. Restarting.", worker, process.exitcode)
+                await asyncio.sleep(RESTART_DELAY)
+
+
+async def _readable(descriptor: int) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)
+
+
+def _work(
+    settings: Settings,
+    addresses: Sequence[Address],
+    listener: socket.socket,
+    counts: MutableSequence[int],
+    worker: int,
+) -> None:
+    async def serve() -> None:
+        vocabulary, stall_timeout = checkpoint.vocabulary, settings.stall_timeout
+        pool = await attach(addresses, vocabulary=vocabulary, stall_timeout=stall_timeout)
+        async with contextlib.aclosing(pool):
+            server = Server(settings, ModelBackend(checkpoint, pool, settings), counts, worker)
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGTERM, server.drain)
+            loop.add_signal_handler(signal.SIGUSR1, server.stop)
+            orphaned = asyncio.create_task(_readable(parent_gone))
+            orphaned.add_done_callback(lambda _: server.drain())
+            await server.run(listener)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which tells us
+    prepare_process()
+    parent = multiprocessing.parent_process()
+    assert parent is not None and settings.model is not None
+    parent_gone = parent.sentinel
+    checkpoint = load_checkpoint(
+        settings.model, format=settings.format, chat_template=settings.chat_template
+    )
+    uvloop.run(serve())

@@ -1,0 +1,32 @@
+"""What a request asks for, whatever its dialect."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from gateway import limits
+from parsers.conversation import Conversation, Requirements
+
+
+class Policy(BaseModel, extra="forbid"):
+    """A request's `"burstgate"` object. What it leaves out comes from the flags."""
+
+    recover: int | None = Field(default=None, ge=0, le=limits.RECOVERIES)
+    tool_deltas: Literal["held", "eager"] | None = None
+    on_truncation: Literal["error", "length"] | None = None
+    invalid_calls: Literal["error", "forward"] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TurnRequest:
+    conversation: Conversation
+    demand: Requirements
+    stream: bool = False
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Sampling` it sets
+    max_tokens: int | None = None
+    thinking_budget: int | None = None
+    stop: Sequence[str] = ()
+    choices: int = 1
+    policy: Policy = field(default_factory=Policy)

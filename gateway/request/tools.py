@@ -1,0 +1,61 @@
+"""Checks on the tools and schemas of a request, the same in every dialect."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import orjson
+
+from gateway import limits
+from gateway.errors import RequestError
+from gateway.request.schemas import flaw, without_nullable
+from parsers.conversation import Requirements, Tool
+
+# Some format ends a name at each of these characters.
+_NAME = re.compile(rf'[^\s\x00-\x1f"<>\\]{{1,{limits.TOOL_NAME}}}')
+
+
+def check_demand(demand: Requirements) -> None:
+    check_tools(demand.tools, strict=demand.strict)
+    if demand.choice == "required" and not demand.tools:
+        raise RequestError("tool_choice requires a call, but there are no tools.", "tool_choice")
+    if demand.name is not None and all(t["function"]["name"] != demand.name for t in demand.tools):
+        message = f"tool_choice names {demand.name[:80]!r}, which is not among the tools."
+        raise RequestError(message, "tool_choice")
+    if demand.answer_schema is not None and (why := flaw(demand.answer_schema, enforced=True)):
+        raise RequestError(f"The response format's schema is invalid: {why}.", "response_format")
+
+
+def in_json_schema(demand: Requirements) -> Requirements:
+    """The same demand, with none of OpenAPI's `nullable`, which grammars do not know."""
+    tools: list[Tool] = []
+    for tool in demand.tools:
+        if schema := tool["function"].get("parameters"):
+            function = {**tool["function"], "parameters": without_nullable(schema)}
+            tools.append({**tool, "function": function})
+        else:
+            tools.append(tool)
+    return replace(demand, tools=tools, answer_schema=without_nullable(demand.answer_schema))
+
+
+def check_tools(tools: Sequence[Tool], *, strict: bool) -> None:
+    if len(tools) > limits.TOOLS:
+        raise RequestError(f"There are more than {limits.TOOLS} tools.", "tools")
+    if len(orjson.dumps(tools)) > limits.ALL_SCHEMAS_BYTES:
+        raise RequestError(f"The tools take more than {limits.ALL_SCHEMAS_BYTES:,} bytes.", "tools")
+    seen = set()
+    for tool in tools:
+        function = tool["function"]
+        name = function["name"]
+        if not _NAME.fullmatch(name):
+            raise RequestError(
+                f"The tool name {name[:80]!r} must have 1 to {limits.TOOL_NAME} characters, and "
+                "no spaces, quotes, backslashes or angle brackets.",
+                "tools",
+            )
+        if name in seen:
+            raise RequestError(f"Two tools are named {name!r}.", "tools")
+        seen.add(name)
+        enforced = strict or bool(function.get("strict"))
+        if why := flaw(function.get("parameters") or {}, enforced=enforced):
+            raise RequestError(f"The schema of the tool {name!r} is invalid: {why}.", "tools")

@@ -1,0 +1,1 @@
+"""Turns in files: recording, reading and replaying them."""

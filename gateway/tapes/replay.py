@@ -1,0 +1,40 @@
+"""An engine that plays one tape."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+from engine_adapter.errors import EngineFailed
+from engine_adapter.protocol import Burst, Description, Leg
+from gateway.tapes.tape import Tape
+
+LONGEST_PAUSE = 0.1  # seconds: the rhythm of the bursts is kept, and the long waits are not
+DESCRIPTION = Description(grammar=False, unsupported=frozenset({"logprobs"}))
+
+
+class ReplayEngine:
+    """Plays the turn as it finally stood, in one leg, whatever the prompt."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+
+    async def describe(self) -> Description:
+        return DESCRIPTION
+
+    async def healthy(self) -> bool:
+        return True
+
+    async def generate(self, leg: Leg) -> AsyncGenerator[list[Burst], None]:
+        before, left = 0.0, leg.max_tokens
+        for ms, tokens in self._tape.bursts():
+            await asyncio.sleep(min((ms - before) / 1000, LONGEST_PAUSE))
+            if len(tokens) > left:
+                yield [Burst(tokens[:left], "length")]
+                return
+            yield [Burst(tokens)]
+            before, left = ms, left - len(tokens)
+        if self._tape.finish is None:
+            raise EngineFailed("the tape ends before its turn did")
+        yield [Burst([], self._tape.finish)]
+
+    async def aclose(self) -> None:
+        """A tape holds nothing open."""

@@ -1,0 +1,1 @@
+"""One reply, from its plan to its verdict, with no HTTP."""

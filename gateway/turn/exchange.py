@@ -1,0 +1,161 @@
+"""One request's turns, running in a task of their own, and the queue between them and the client.
+
+The turns never wait for a send unless the queue is full. So whatever has piled up by the time the
+client's side runs goes out as one event, and nothing is ever delayed to make a batch.
+"""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from gateway import limits
+from gateway.errors import GatewayError, RequestError, for_client
+from gateway.turn.outcome import Outcome, Usage
+from gateway.turn.plan import Plan
+from gateway.turn.release import Part, merged
+from gateway.turn.turn import Turn
+from gateway.turn.verdict import Verdict
+
+
+class Exchange:
+    """When `done`, it has either an `error` or an outcome for every choice."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        choices: int,
+        *,
+        stream: bool,
+        client_timeout: float,
+        record: bool,
+        report: Callable[[Turn, str], None],
+    ) -> None:
+        self.begun = False  # an engine has taken the request
+        self.done = False
+        self.full = False
+        self.error: GatewayError | None = None
+        self.outcomes: list[Outcome] = []
+        self._plan = plan
+        self._client_timeout = client_timeout
+        self._report = report
+        self._turns = [Turn(_reseeded(plan, n), self, n, record) for n in range(choices)]
+        self._verdicts: dict[int, Verdict] = {}
+        self._waiting: dict[int, list[Part]] = {}
+        self._kept: list[list[Part]] = [] if stream else [[] for _ in range(choices)]
+        self._count = 0
+        self._loop = asyncio.get_running_loop()
+        self._news: asyncio.Future[None] | None = None
+        self._room = asyncio.Event()
+        self._tasks = [asyncio.create_task(self._run(turn)) for turn in self._turns]
+
+    # The client's side.
+
+    def news(self) -> asyncio.Future[None]:
+        """Resolves when there are parts to `take`, the state changes, or somebody calls `wake`."""
+        self._news = self._loop.create_future()
+        if self._waiting or self.done:
+            self.wake()
+        return self._news
+
+    def wake(self) -> None:
+        if self._news is not None and not self._news.done():
+            self._news.set_result(None)
+
+    def take(self) -> dict[int, list[Part]]:
+        """All the parts that wait, by choice."""
+        waiting, self._waiting, self._count = self._waiting, {}, 0
+        if self.full:
+            self.full = False
+            self._room.set()
+        return waiting
+
+    def usage(self) -> Usage:
+        turns = self._turns
+        return Usage(
+            prompt_tokens=len(self._plan.prompt),
+            completion_tokens=sum(turn.parser.tokens for turn in turns),
+            reasoning_tokens=sum(turn.parser.reasoning_tokens for turn in turns),
+            cached_tokens=turns[0].cached_tokens,
+        )
+
+    def fail(self, error: GatewayError) -> None:
+        """End every turn with this error, unless the exchange is over already."""
+        if not self.done:
+            self.error = error
+            self._end()
+
+    async def aclose(self) -> None:
+        """Stop what still runs, and account for every turn."""
+        self._end()
+        for turn in self._turns:
+            verdict = self._verdicts.get(turn.choice)
+            unjudged = self.error.code if self.error else "cancelled"
+            self._report(turn, verdict.code if verdict else unjudged)
+        await asyncio.wait(self._tasks)
+
+    # The turns' side.
+
+    def begin(self) -> None:
+        if not self.begun:
+            self.begun = True
+            self.wake()
+
+    def put(self, choice: int, parts: list[Part]) -> None:
+        if self._kept:
+            self._kept[choice] += parts
+            return
+        if choice in self._waiting:
+            self._waiting[choice] += parts
+            self._count += len(parts)
+            self.full = self._count >= limits.WAITING_PARTS
+        else:
+            self._waiting[choice] = parts
+        self.wake()
+
+    async def drained(self) -> None:
+        self._room.clear()
+        try:
+            async with asyncio.timeout(self._client_timeout):
+                await self._room.wait()
+        except TimeoutError:
+            raise RequestError("The client stopped reading.", None, "request_timeout") from None
+
+    async def _run(self, turn: Turn) -> None:
+        try:
+            verdict = self._verdicts[turn.choice] = await turn.run()
+        except Exception as error:
+            has_format = self._plan.rules.demand.answer_schema is not None
+            self.fail(for_client(error, "response_format" if has_format else "tools"))
+            return
+        self.begun = True
+        if verdict.error is not None:
+            self.fail(verdict.error)
+        elif len(self._verdicts) == len(self._turns) and not self.done:
+            self._succeed()
+
+    def _succeed(self) -> None:
+        # Only now may a call go out: until every choice has passed, an error could follow it.
+        for turn in self._turns:
+            verdict = self._verdicts[turn.choice]
+            if calls := turn.held(verdict):
+                self.put(turn.choice, calls)
+            scores = None if turn.scores is None else turn.scores.sent
+            parts = merged(self._kept[turn.choice]) if self._kept else []
+            self.outcomes.append(Outcome(turn.transcript, verdict, scores, parts))
+        self._end()
+
+    def _end(self) -> None:
+        if not self.done:
+            self.done = True
+            for task in self._tasks:
+                if task is not asyncio.current_task():
+                    task.cancel()
+            self.wake()
+
+
+def _reseeded(plan: Plan, choice: int) -> Plan:
+    """With one seed, every choice would be the same."""
+    if plan.sampling.seed is None or not choice:
+        return plan
+    seed = (plan.sampling.seed + choice) % (1 << 63)
+    return replace(plan, sampling=replace(plan.sampling, seed=seed))

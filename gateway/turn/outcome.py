@@ -1,0 +1,26 @@
+"""What a dialect is told at the end of a successful request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gateway.turn.release import Part, TokenLogprob
+from gateway.turn.transcript import Transcript
+from gateway.turn.verdict import Verdict
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """One choice. Its transcript is the fold of what was streamed; its calls are the verdict's."""
+
+    transcript: Transcript
+    verdict: Verdict
+    scores: Sequence[TokenLogprob] | None = None
+    parts: Sequence[Part] = ()  # if there was no stream, what it would have carried
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int  # with the reasoning, the stop token and any tokens injected
+    reasoning_tokens: int
+    cached_tokens: int | None  # where the engine reports them

@@ -1,0 +1,46 @@
+"""Everything that a turn needs, settled before its first leg."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from engine_adapter.protocol import Engine, Sampling
+from gateway.turn.verdict import Rules, checks_schemas
+from parsers import StreamParser, Vocabulary
+from parsers.conversation import Requirements, Tool
+from parsers.position import Position
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    engine: Engine
+    format: str
+    vocabulary: Vocabulary
+    tools: Sequence[Tool]
+    prompt: Sequence[int]
+    position: Position  # where the prompt leaves the model
+    stop_tokens: Sequence[int]
+    sampling: Sampling
+    max_tokens: int
+    rules: Rules
+    stop: Sequence[str] = ()
+    eager: bool = False
+    grammar: str | None = None  # for the first leg
+    recoveries: int = 0
+    failovers: int = 0
+    thinking_budget: int | None = None
+
+    def parser(self) -> StreamParser:
+        return StreamParser(
+            self.format,
+            self.vocabulary,
+            tools=self.tools,
+            in_reasoning=self.position is Position.REASONING,
+            json_answer=self.rules.demand.answer_schema is not None,
+            stop_tokens=self.stop_tokens,
+            ignore_eos=self.sampling.ignore_eos,
+        )
+
+
+def needs_grammar(demand: Requirements) -> bool:
+    limits_calls = demand.choice != "auto" or not demand.parallel
+    return checks_schemas(demand) or (bool(demand.tools) and limits_calls)

@@ -1,0 +1,131 @@
+"""What of a turn's events the client sees, and when.
+
+Reasoning and content go out live. Calls wait for a good verdict, because some clients run a call
+even when an error follows it; eager mode gives that up to stream the arguments.
+"""
+
+import copy
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from gateway.turn.stops import StopStrings
+from gateway.turn.transcript import Call, Transcript
+from parsers.events import CallArguments, CallStart, Content, Event, Finish, Reasoning
+from parsers.position import ResumePoint
+
+
+@dataclass(slots=True)
+class CallOpened:
+    """A new call. A held one comes with all its arguments, and an eager one with none."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """A token's log probability, and those of the likeliest tokens in its place."""
+
+    piece: bytes
+    logprob: float
+    top: Sequence[tuple[bytes, float]]
+
+
+@dataclass(slots=True)
+class ScoredContent:
+    """What `Content` becomes when the request asks for logprobs."""
+
+    text: str
+    scores: list[TokenLogprob]
+
+
+Delta: TypeAlias = Reasoning | Content | CallArguments
+Part: TypeAlias = Delta | CallOpened | ScoredContent
+
+
+class Release:
+    """Folds events into a transcript, and picks the parts that can be sent at once."""
+
+    def __init__(self, stop: Sequence[str] = (), eager: bool = False) -> None:
+        self.transcript = Transcript()
+        self._stops = StopStrings(stop) if stop else None
+        self._unsent: tuple[Content, ...] = ()  # what `_stops` holds, with the spans that it had
+        self._eager = eager
+
+    def take(self, events: list[Event]) -> list[Part]:
+        """The parts to send. A stop string finishes the transcript, and nothing follows it."""
+        transcript = self.transcript
+        parts: list[Part] = []
+        for event in events if self._stops is None else self._until_stop(events, self._stops):
+            transcript.add(event)
+            match event:
+                case Reasoning() | Content():
+                    parts.append(event)
+                case CallArguments() if self._eager:
+                    parts.append(event)
+                case CallStart() if self._eager:
+                    parts.append(CallOpened(event.index, transcript.calls[-1].id, event.name, ""))
+        return parts
+
+    def held(self, calls: Sequence[Call]) -> list[Part]:
+        """The parts that were waiting for the verdict which passed these calls."""
+        if self._eager:
+            return []
+        return [
+            CallOpened(index, call.id, call.name, call.arguments or "{}")
+            for index, call in enumerate(calls)
+        ]
+
+    def rewind(self, point: ResumePoint) -> None:
+        self.transcript.rewind(point)
+        if self._stops is not None and self._stops.matched is not None:
+            self._stops.matched, self._unsent = None, ()
+
+    def copy(self) -> "Release":
+        twin = copy.copy(self)
+        twin.transcript, twin._stops = self.transcript.copy(), copy.copy(self._stops)
+        return twin
+
+    def _until_stop(self, events: list[Event], stops: StopStrings) -> list[Event]:
+        kept: list[Event] = []
+        for event in events:
+            if isinstance(event, Finish) or (self._eager and isinstance(event, CallStart)):
+                kept += self._let_go(stops.flush())
+            if not isinstance(event, Content):
+                kept.append(event)
+                continue
+            self._unsent += (event,)
+            kept += self._let_go(stops.feed(event.text))
+            if stops.matched is not None:
+                self.transcript.stop_string = stops.matched
+                return [*kept, Finish("stop", False, event.end, event.end)]
+        return kept
+
+    def _let_go(self, text: str) -> list[Content]:
+        """The unsent deltas that spell `text`. Their spans are what finds their logprobs."""
+        sent, left = [], len(text)
+        while left:
+            first, self._unsent = self._unsent[0], self._unsent[1:]
+            if len(first.text) > left:
+                self._unsent = (replace(first, text=first.text[left:]), *self._unsent)
+                first = replace(first, text=first.text[:left])
+            sent.append(first)
+            left -= len(first.text)
+        return sent
+
+
+def merged(parts: list[Part]) -> list[Part]:
+    """The same parts, with each run of deltas of one kind as a single delta."""
+    result: list[Part] = []
+    for _, group in itertools.groupby(parts, type):
+        run = list(group)
+        deltas = [part for part in run if isinstance(part, Delta)]
+        if len(deltas) > 1:
+            text = "".join(delta.text for delta in deltas)
+            run = [replace(deltas[0], text=text, end=deltas[-1].end)]
+        result += run
+    return result

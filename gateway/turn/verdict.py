@@ -1,0 +1,137 @@
+"""How a turn ended: in content, in valid calls, or in an error that says why not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import orjson
+
+from gateway.errors import TurnError
+from gateway.request.schemas import violation
+from gateway.turn.transcript import Call, Transcript
+from parsers.conversation import Requirements
+
+_RECOVER = "With --recover 1 the gateway continues such a turn to an answer."
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    demand: Requirements = field(default_factory=Requirements)
+    on_truncation: Literal["error", "length"] = "error"
+    invalid_calls: Literal["error", "forward"] = "error"
+    probe: bool = False  # the client set out to reach the token limit, and wants no error for it
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    code: str  # "stop", "tool_calls", "length", or an error's code
+    calls: Sequence[Call] = ()  # those that the client may have
+    cause: str | None = None  # on an error, what happened
+    bad_call: int | None = None  # the call at fault, if one is
+
+    @property
+    def error(self) -> TurnError | None:
+        return None if self.cause is None else TurnError(self.code, self.cause)
+
+
+def judge(transcript: Transcript, rules: Rules) -> Verdict:
+    """The verdict on a finished turn. Checking a schema takes a while: see `checks_schemas`."""
+    finish, calls = transcript.finish, transcript.calls
+    assert finish is not None, "only a finished turn can be judged"
+    cut = finish.reason == "length"
+    has_content = bool(transcript.content.strip())
+    cut_in_calls = cut and (finish.in_calls or any(call.problem == "truncated" for call in calls))
+
+    if cut and rules.probe:
+        return Verdict("length", [call for call in calls if not _faulty_call([call], rules)])
+    if cut_in_calls or (cut and not has_content and not calls):
+        if rules.on_truncation == "error":
+            return _truncation(cut_in_calls)
+        whole = [call for call in calls if call.problem != "truncated"]
+        return _faulty_call(whole, rules) or Verdict("length", whole)
+    if not has_content and not calls and transcript.stop_string is None:
+        return _silence(reasoned=bool(transcript.reasoning.strip()))
+    if fault := _faulty_call(calls, rules):
+        return fault
+    if rules.demand.choice == "required" and not calls:
+        return _invalid("The model answered without the call that tool_choice requires.")
+    if cut:
+        return Verdict("length", calls)
+    if calls:
+        return Verdict("tool_calls", calls)
+    if transcript.stop_string is None and (fault := _faulty_answer(transcript, rules.demand)):
+        return fault
+    return Verdict("stop")
+
+
+def checks_schemas(demand: Requirements) -> bool:
+    return (
+        demand.answer_schema is not None
+        or demand.strict
+        or any(tool["function"].get("strict") for tool in demand.tools)
+    )
+
+
+def _truncation(in_calls: bool) -> Verdict:
+    if in_calls:
+        cause = "The model reached the token limit inside a tool call. Allow more tokens."
+        return Verdict("truncated_tool_call", cause=cause)
+    cause = (
+        "The model reached the token limit before any content or tool call. Allow more tokens, "
+        f"or set a thinking budget. {_RECOVER}"
+    )
+    return Verdict("reasoning_truncated", cause=cause)
+
+
+def _silence(reasoned: bool) -> Verdict:
+    if reasoned:
+        cause = f"The model ended its reasoning without content or tool calls. {_RECOVER}"
+        return Verdict("reasoning_without_output", cause=cause)
+    return Verdict("empty_output", cause=f"The model stopped without writing anything. {_RECOVER}")
+
+
+def _invalid(cause: str, call: int | None = None) -> Verdict:
+    return Verdict("invalid_output", cause=cause, bad_call=call)
+
+
+def _faulty_call(calls: Sequence[Call], rules: Rules) -> Verdict | None:
+    demand = rules.demand
+    declared = {tool["function"]["name"]: tool["function"] for tool in demand.tools}
+    if rules.invalid_calls == "error":
+        for index, call in enumerate(calls):
+            if call.problem:
+                cause = f"The model's call to {_quoted(call)} cannot be read."
+                return Verdict("malformed_tool_call", cause=cause, bad_call=index)
+        for index, call in enumerate(calls):
+            if call.name not in declared:
+                cause = f"The model called {_quoted(call)}, which is not among the tools."
+                return Verdict("unknown_tool", cause=cause, bad_call=index)
+    for index, call in enumerate(calls):
+        if demand.choice == "none" or demand.name not in (None, call.name):
+            return _invalid(f"The model called {_quoted(call)} against tool_choice.", index)
+        if index and not demand.parallel:
+            return _invalid("The model made several calls against parallel_tool_calls.", index)
+        function = declared.get(call.name)
+        if function is None or call.problem or not (demand.strict or function.get("strict")):
+            continue
+        if reason := _breach(call.arguments, function.get("parameters") or {}):
+            return _invalid(f"The arguments of {_quoted(call)} break its schema: {reason}.", index)
+    return None
+
+
+def _faulty_answer(transcript: Transcript, demand: Requirements) -> Verdict | None:
+    if demand.answer_schema is None:
+        return None
+    reason = _breach(transcript.content, demand.answer_schema)
+    return _invalid(f"The answer breaks the response format: {reason}.") if reason else None
+
+
+def _breach(text: str, schema: object) -> str | None:
+    try:
+        return violation(orjson.loads(text), schema)
+    except orjson.JSONDecodeError:
+        return "it is not JSON"
+
+
+def _quoted(call: Call) -> str:
+    return repr(call.name[:80]) if call.name else "an unnamed tool"

@@ -1,0 +1,1 @@
+"""DeepSeek, from R1 to V4.1."""

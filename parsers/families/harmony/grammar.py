@@ -1,0 +1,75 @@
+"""The grammar of Harmony: reasoning, perhaps a preamble, and then a final message or one call."""
+
+from parsers.conversation import Requirements
+from parsers.grammar.arguments import callable_tools
+from parsers.grammar.elements import (
+    WHITESPACE,
+    Alphabet,
+    Element,
+    const,
+    either,
+    json_value,
+    optional,
+    sequence,
+)
+from parsers.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
+from parsers.position import Position
+
+
+class HarmonyGrammar:
+    def __init__(self, alphabet: Alphabet, demand: Requirements) -> None:
+        self._alphabet, self._demand = alphabet, demand
+        self._markup = alphabet.markup
+        self._tools = callable_tools(demand)
+        self._must_call = demand.choice == "required" and bool(self._tools)
+        self._next_message = self._markup(f"{END}{START}assistant")
+        self._rest_of_message = sequence(alphabet.prose(), self._next_message)
+        constraint = sequence(optional(const(" ")), self._markup(f"{CONSTRAIN}json"))
+        self._body = sequence(optional(either(constraint, const(" json"))), self._markup(MESSAGE))
+
+    def rest(self, position: Position) -> Element:
+        match position:
+            case Position.START:
+                return sequence(optional(self._message("analysis")), self._answer())
+            case Position.REASONING:
+                return sequence(self._rest_of_message, self._answer())
+            case Position.PREAMBLE:
+                return sequence(self._rest_of_message, self._last_message())
+            case Position.BLANK_FINAL:
+                call = self._call()
+                return either(self._content(), call and sequence(self._next_message, call))
+            case Position.CONTENT if self._must_call:
+                return sequence(self._next_message, self._call())
+            case Position.CONTENT:
+                return self._alphabet.prose()
+        return self._answer()
+
+    def _message(self, channel: str) -> Element:
+        return sequence(self._markup(f"{CHANNEL}{channel}{MESSAGE}"), self._rest_of_message)
+
+    def _answer(self) -> Element:
+        # A preamble is content, so it would spoil an answer that has to be JSON.
+        may_announce = self._tools and self._demand.answer_schema is None
+        preamble = optional(self._message("commentary")) if may_announce else None
+        return sequence(preamble, self._last_message())
+
+    def _last_message(self) -> Element:
+        content = self._content()
+        final = content and sequence(self._markup(f"{CHANNEL}final"), self._body, content)
+        return either(final, self._call())
+
+    def _content(self) -> Element | None:
+        if self._must_call:
+            return None
+        if self._demand.answer_schema is not None:
+            return sequence(WHITESPACE, json_value(self._demand.answer_schema))
+        return sequence(WHITESPACE, self._alphabet.visible_token(), self._alphabet.prose())
+
+    def _call(self) -> Element | None:
+        channel = self._markup(f"{CHANNEL}commentary")
+        calls = []
+        for name, tool in self._tools.items():
+            recipient = const(f" to=functions.{name}")
+            header = either(sequence(channel, recipient), sequence(recipient, channel))
+            calls.append(sequence(header, self._body, json_value(tool.schema)))
+        return either(*calls) if calls else None

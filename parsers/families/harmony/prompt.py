@@ -1,0 +1,158 @@
+"""Harmony prompts, from openai-harmony.
+
+The library writes the system message, every header and every tool's signature. It does not see the
+bodies of messages: its tokenizer holds the GIL, and takes quadratic time on a long run of one
+character. It tokenises each body by itself, so the checkpoint's tokenizer gives the same ids.
+"""
+
+import base64
+import functools
+import os
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import openai_harmony as library  # type: ignore[import-untyped, unused-ignore]
+
+from parsers.conversation import Conversation, Message
+from parsers.families.harmony.tool_text import Signatures
+from parsers.position import Position
+from parsers.prompts import history
+from parsers.prompts.draft import Draft
+from parsers.prompts.errors import PromptError
+from parsers.vocabulary import Vocabulary
+
+_MARKERS = ("<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|constrain|>", "<|call|>")
+_ORDINARY_TOKENS = 199_998
+_LONGEST_NAME = 1024
+_EFFORTS: dict[str | None, str] = {
+    "minimal": "Low",
+    "low": "Low",
+    "medium": "Medium",
+    None: "Medium",
+}
+
+_FOLDER_VARIABLE = "TIKTOKEN_ENCODINGS_BASE"
+_ENVIRONMENT_LOCK = threading.Lock()
+
+_Part = str | Sequence[int]
+
+
+class HarmonyRenderer:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._encoding = _load_encoding(vocabulary)
+        self._signatures = Signatures(self._encoding)
+        self._system = functools.cache(self._render_system)
+        self._frame = functools.lru_cache(1024)(self._render_frame)
+        self._new_turn = self._encoding.render_conversation_for_completion(
+            library.Conversation(), library.Role.ASSISTANT
+        )
+
+    def render(self, conversation: Conversation) -> Draft:
+        effort = _EFFORTS.get(conversation.effort, "High")
+        if conversation.thinking is False:
+            effort = "Low"  # gpt-oss cannot stop reasoning
+        parts: list[_Part] = [self._system(effort, bool(conversation.tools))]
+        count = history.opening(conversation.messages)
+        if brief := self._brief(conversation, history.join(conversation.messages[:count])):
+            parts += self._message(brief, "developer")
+        messages = history.one_call_a_turn(conversation.messages[count:])
+        # The model was trained to see its reasoning only until it has answered.
+        answered = max((at for at, each in enumerate(messages) if _is_answer(each)), default=-1)
+        for at, message in enumerate(messages):
+            parts += self._parts(message, with_reasoning=at > answered)
+        return Draft([*parts, self._new_turn], Position.START)
+
+    def _brief(self, conversation: Conversation, instructions: str) -> str:
+        sections = [f"# Instructions\n\n{instructions}"] if instructions else []
+        if conversation.tools:
+            sections.append(self._signatures.section(conversation.tools))
+        if conversation.answer_schema is not None:
+            schema = history.to_json(conversation.answer_schema)
+            sections.append(f"# Response Formats\n\n## answer\n\n{schema}")
+        return "\n\n".join(sections)
+
+    def _parts(self, message: Message, with_reasoning: bool) -> Iterator[_Part]:
+        name = message.calls[0].name if message.calls else "unknown"
+        if len(name) > _LONGEST_NAME:
+            raise PromptError(f"A call's name is over {_LONGEST_NAME} characters.", "messages")
+        function = "functions." + name.encode(errors="replace").decode()
+        match message.role:
+            case "user":
+                yield from self._message(message.content, "user")
+            case "tool":
+                yield from self._message(message.content, "tool", "commentary", function)
+            case "assistant":
+                if message.reasoning and with_reasoning:
+                    yield from self._message(message.reasoning, "assistant", "analysis")
+                if _is_answer(message):
+                    yield from self._message(message.content, "assistant", "final")
+                elif message.content:
+                    yield from self._message(message.content, "assistant", "commentary")
+                for call in message.calls:
+                    yield from self._message(call.arguments, "assistant", "commentary", function)
+            case _:
+                yield from self._message(f"# Instructions\n\n{message.content}", "developer")
+
+    def _message(
+        self, body: str, role: str, channel: str | None = None, function: str | None = None
+    ) -> list[_Part]:
+        frame = self._frame(role, channel, function)
+        return [frame[:-1], body, frame[-1:]]
+
+    def _render_frame(self, role: str, channel: str | None, function: str | None) -> list[int]:
+        """A message with no body: its header, then the one token that ends it."""
+        author = library.Author(role=library.Role(role), name=function if role == "tool" else None)
+        message = library.Message.from_author_and_content(author, "")
+        message.channel = channel
+        if role == "tool":
+            message.recipient = "assistant"
+        elif function:
+            message.recipient, message.content_type = function, "<|constrain|>json"
+        tokens: list[int] = self._encoding.render(message)
+        return tokens
+
+    def _render_system(self, effort: str, has_tools: bool) -> list[int]:
+        content = library.SystemContent(reasoning_effort=library.ReasoningEffort(effort))
+        tokens: list[int] = self._encoding.render(
+            library.Message.from_role_and_content(library.Role.SYSTEM, content),
+            library.RenderOptions(conversation_has_function_tools=has_tools),
+        )
+        return tokens
+
+
+def _is_answer(message: Message) -> bool:
+    only_reasons = message.reasoning and not message.content
+    return message.role == "assistant" and not message.calls and not only_reasons
+
+
+def _load_encoding(vocabulary: Vocabulary) -> library.HarmonyEncoding:
+    """The library's encoding, on the checkpoint's own vocabulary rather than on a download.
+
+    An environment variable is the library's only way to be given a file. It checks the file's hash.
+    """
+    problem = "the vocabulary is not that of gpt-oss, which the harmony format needs"
+    if len(vocabulary) < _ORDINARY_TOKENS or not all(map(vocabulary.markers.get, _MARKERS)):
+        raise ValueError(problem)
+    table = b"".join(
+        b"%s %d\n" % (base64.b64encode(vocabulary.piece(token)), token)
+        for token in range(_ORDINARY_TOKENS)
+    )
+    with tempfile.TemporaryDirectory() as folder, _ENVIRONMENT_LOCK:
+        Path(folder, "o200k_base.tiktoken").write_bytes(table)
+        before = os.environ.get(_FOLDER_VARIABLE)
+        os.environ[_FOLDER_VARIABLE] = folder
+        try:
+            encoding = library.load_harmony_encoding(library.HarmonyEncodingName.HARMONY_GPT_OSS)
+        except library.HarmonyError as error:
+            raise ValueError(problem) from error
+        finally:
+            if before is None:
+                del os.environ[_FOLDER_VARIABLE]
+            else:
+                os.environ[_FOLDER_VARIABLE] = before
+    theirs = encoding.encode("".join(_MARKERS), allowed_special="all")
+    if theirs != [vocabulary.markers[marker] for marker in _MARKERS]:
+        raise ValueError(problem)
+    return encoding

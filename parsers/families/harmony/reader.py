@@ -1,0 +1,249 @@
+"""Reads Harmony, the format of gpt-oss.
+
+    turn    = message (<|end|> <|start|> message)*
+    message = header <|message|> body
+
+Headers are where this model slips, so a header is read as a bag of words. A recipient makes a call
+on any channel, the last channel named wins, and a header that turns into prose is the body's start.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+from parsers.events import Content, Reasoning
+from parsers.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START, spell
+from parsers.position import Position
+from parsers.reading.json_arguments import FENCES, object_mode, read_arguments, skip_rest
+from parsers.reading.lexer import SPACE, Mode, Step
+from parsers.reading.state import CallReader, ReadState
+
+_HEADER_MARKERS = (MESSAGE, CHANNEL, CONSTRAIN, START)
+_CHANNELS = ("analysis", "commentary", "final")
+_OTHER_AUTHORS = ("user", "system", "developer")
+_TYPES = ("json", "code")
+_HEADER_WORDS = ("assistant", *_TYPES, *_OTHER_AUTHORS)
+_BOUNDS = (END, START, CHANNEL)
+_BODY = Mode(_BOUNDS)
+_BETWEEN = Mode(_HEADER_MARKERS)
+_HEADER_START = re.compile(r"\b(?:to=\S+(?: +\w+)?|analysis|final)\s*\Z")
+_HEADER_GOES_ON = {
+    START: ("assistant", " assistant", START, CHANNEL),
+    CHANNEL: ("analysis", "comment", "final"),
+}
+_OBJECT = object_mode(*_BOUNDS)
+_OBJECT_STARTS = ('{"', '{ "', "{\n", "{}")
+_WORD = re.compile(r"[^\s{\ud800-\udfff]*")
+_LONGEST_NAME, _LONGEST_WORD = 256, 32
+
+# The spellings of the format guide, the makers' library and the template. Others count as repairs.
+_WELL_FORMED = re.compile(
+    rf"(?:{START}assistant)?(?:{CHANNEL}(?:analysis|commentary|final(?: ?{CONSTRAIN}\w+)?)"
+    rf"|(?: to=functions\.[^\s{CHANNEL}]+{CHANNEL}commentary"
+    rf"|{CHANNEL}commentary to=functions\.[^\s{CHANNEL}]+)(?: ?{CONSTRAIN}json| json)?){MESSAGE}"
+)
+
+
+@dataclass(slots=True)
+class _Header:
+    start: int
+    channel: str = ""
+    recipients: list[str] = field(default_factory=list)
+    author: str = "assistant"
+    tool: str | None = None  # the name of the tool that the message calls
+
+    def note(self, word: str, turn: ReadState) -> None:
+        if word in _CHANNELS:
+            self.channel = word
+        elif word in _OTHER_AUTHORS and not self.channel:
+            self.author = word
+        elif word.startswith("functions.") or (
+            # On the final channel, a bare word names the answer's format.
+            word in turn.tools and word not in _HEADER_WORDS and self.channel != "final"
+        ):
+            self.address(word)
+
+    def address(self, recipient: str) -> None:
+        self.recipients.append(recipient)
+        if recipient not in ("", "assistant", "user", "all"):
+            self.tool = recipient.removeprefix("functions.")
+
+    def is_invented(self) -> bool:
+        """Whether the model is speaking for someone else: a tool's result, or the user."""
+        is_result = self.recipients[1:] == ["assistant"] and self.author.startswith("functions.")
+        return is_result or (self.author in _OTHER_AUTHORS and not self.channel)
+
+
+def read_harmony(turn: ReadState) -> Step[None]:
+    lexer = turn.lexer
+    if turn.phase is Reasoning:
+        yield from _read_text(turn, Position.REASONING)
+        yield from _read_between(turn)
+    turn.phase = None
+    while (yield from lexer.next_character()):
+        header = yield from _read_header(turn)
+        if header.is_invented():
+            turn.repair("invented_message")
+            if (yield from lexer.scan(_BODY)) != END:
+                lexer.rewind(lexer.edge)
+        elif header.tool is not None:
+            yield from _read_call(turn, header, header.tool)
+        else:
+            turn.in_calls = False
+            yield from _read_message(turn, header)
+        yield from _read_between(turn)
+
+
+def _read_between(turn: ReadState) -> Step[None]:
+    """Pass over what follows a message, up to the next header."""
+    lexer = turn.lexer
+    start = lexer.offset
+    turn.phase = None
+    marker = yield from lexer.scan(_BETWEEN)
+    stray = lexer.text(start, lexer.edge)
+    words = stray.replace(END, " ").split()
+    if marker:
+        # With no start marker, the last few words may be the first of the header.
+        tail = stray[-_LONGEST_NAME:] if marker != START else ""
+        found = _HEADER_START.search(tail)
+        lexer.rewind(lexer.edge - (len(found[0]) if found else 0))
+    elif words and words != ["assistant"] and turn.position is Position.REASONING:
+        # No header came, so this was the answer.
+        turn.repair("missing_header")
+        turn.phase = Content
+        first = start + len(stray) - len(stray.lstrip(END))
+        turn.say(first, start + len(stray.rstrip(END)))
+        return
+    if stray:
+        turn.repair("stray_text")
+
+
+def _read_header(turn: ReadState) -> Step[_Header]:
+    lexer = turn.lexer
+    header = _Header(lexer.offset)
+    marker: str | None = None
+    while marker != MESSAGE:
+        if marker == START and (yield from lexer.accept("assistant")):
+            turn.settle(Position.ANSWER if turn.position is not Position.START else Position.START)
+        elif marker in (CHANNEL, CONSTRAIN) and (yield from _read_label(turn, header, marker)):
+            marker = None  # it has its word, so those that follow are free
+        marker = yield from _read_words(turn, header, marker)
+        if marker is None:
+            break
+    text = lexer.text(header.start)
+    if not _WELL_FORMED.fullmatch(text) or text.startswith(START) != bool(header.start):
+        turn.repair("broken_header" if lexer.offset > header.start else "missing_header")
+    return header
+
+
+def _read_label(turn: ReadState, header: _Header, marker: str) -> Step[bool]:
+    """Read the word that belongs to a channel or constrain marker. False if there is none."""
+    lexer = turn.lexer
+    yield from lexer.take(SPACE)
+    word = yield from lexer.accept(*_CHANNELS, "json")
+    # On the final channel, any other word may be the first of the answer.
+    is_type = not word and marker == CONSTRAIN and header.channel != "final"
+    if is_type and not (yield from lexer.peek("to=")):
+        word = yield from lexer.take(_WORD, _LONGEST_NAME)
+    header.note(word or "", turn)
+    return bool(word)
+
+
+def _read_words(turn: ReadState, header: _Header, after: str | None) -> Step[str | None]:
+    """Read words and the next header marker. None if the body begins with no marker."""
+    lexer = turn.lexer
+    prose = lexer.offset  # where the body starts, if these words turn out to be prose
+    words: list[str] = []
+    while True:
+        yield from lexer.take(SPACE)
+        if marker := (yield from lexer.accept(*_HEADER_MARKERS)):
+            turn.phase = None
+            if after == CHANNEL and words:
+                header.channel = words[0].lower()  # misspelt, or it would have been read as a label
+            for word in words:
+                header.note(word, turn)
+            return marker
+        if prefix := (yield from lexer.accept("to=")) or (yield from lexer.peek("functions.")):
+            turn.phase = None
+            was_in_calls, turn.in_calls = turn.in_calls, True
+            recipient = yield from lexer.take(_WORD, _LONGEST_NAME)
+            if prefix != "to=" and after == START and not header.recipients:
+                header.author = recipient
+            header.address(recipient)
+            turn.in_calls = was_in_calls or header.tool is not None
+            prose = lexer.offset
+            continue
+        # Before any channel, one stray word is forgiven. More than that is an answer.
+        if len(words) > (3 if header.channel or header.recipients or after == CHANNEL else 0):
+            break
+        if header.start == prose == 0:
+            turn.phase = Content
+        word = yield from lexer.take(_WORD, _LONGEST_WORD)
+        if not word:
+            break
+        is_type = (word == "json" and header.channel) or (word in _TYPES and header.recipients)
+        if is_type and not words:
+            prose = lexer.offset
+        else:
+            words.append(word)
+    if header.tool is None or not lexer.unread.startswith("{"):
+        lexer.rewind(prose)
+        if prose > header.start:
+            yield from lexer.take(SPACE)
+    return None
+
+
+def _read_message(turn: ReadState, header: _Header) -> Step[None]:
+    lexer = turn.lexer
+    if header.channel.startswith("analy"):
+        position = Position.REASONING
+    elif header.channel.startswith("comment"):
+        position = Position.PREAMBLE
+    else:
+        position = Position.BLANK_FINAL
+    turn.settle(position)
+    while (yield from lexer.accept(MESSAGE)):
+        turn.repair("repeated_marker")
+        turn.settle(position)
+    if position is Position.PREAMBLE and turn.tools and (yield from lexer.peek(*_OBJECT_STARTS)):
+        # Only the stop token can tell JSON for the user from a call that lost its recipient.
+        start, turn.phase = lexer.offset, Content
+        if not (yield from lexer.scan(_BODY)) and turn.stop == "<|call|>":
+            call = CallReader(turn, header.start)
+            call.write(spell(lexer.text(start)))
+            call.finish()
+            return
+        lexer.rewind(start)
+    yield from _read_text(turn, position)
+
+
+def _read_text(turn: ReadState, position: Position) -> Step[None]:
+    """Read a body and its end marker."""
+    lexer = turn.lexer
+    phase = turn.phase = Reasoning if position is Position.REASONING else Content
+    relay = turn.relay_answer if position is Position.BLANK_FINAL else turn.relay
+    while (marker := (yield from relay(_BODY))) and marker != END:
+        start, turn.phase = lexer.edge, None
+        if (yield from lexer.peek(*_HEADER_GOES_ON[marker])):
+            turn.repair("missing_closer")
+            lexer.rewind(start)
+            return
+        turn.phase = phase
+        turn.say(start)
+
+
+def _read_call(turn: ReadState, header: _Header, name: str) -> Step[None]:
+    lexer = turn.lexer
+    turn.in_calls = True
+    call = CallReader(turn, header.start)
+    call.identify(name)
+    while (yield from lexer.accept(MESSAGE)):
+        turn.repair("repeated_marker")
+    if (yield from lexer.accept(*FENCES)):
+        turn.repair("code_fence")
+    if (yield from read_arguments(call, _OBJECT)):
+        yield from skip_rest(call)
+        if not lexer.unread or (yield from lexer.accept(END)) or (yield from lexer.peek(*_BOUNDS)):
+            call.finish()
+            return
+    if (yield from call.abandon(_BODY)) != END:
+        lexer.rewind(lexer.edge)

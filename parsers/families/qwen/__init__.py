@@ -1,0 +1,1 @@
+"""Qwen3, Qwen3-Coder and Qwen3.5."""

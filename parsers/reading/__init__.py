@@ -1,0 +1,1 @@
+"""What all families share in reading a model's output."""

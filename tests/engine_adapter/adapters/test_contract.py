@@ -1,0 +1,226 @@
+"""What the gateway relies on, held against every adapter.
+
+The real engines run SmolLM2 with speculation on. The scripted ones run `imitation`, which does
+what SmolLM2 does with these prompts.
+"""
+
+import asyncio
+import json
+from contextlib import aclosing, contextmanager
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from engine_adapter.errors import EngineRefused, EngineUnavailable
+from engine_adapter.protocol import Leg, Sampling
+from tests.engine_adapter import models, servers
+from tests.engine_adapter.fakes import FAKES
+from tests.engine_adapter.legs import bursts_of, outcome, small_vocabulary, until
+from tests.support.checkpoints import SMALL_MODEL
+from tests.support.scripted import Script
+
+pytestmark = pytest.mark.anyio
+
+CONTEXT_LENGTH = 256
+LONG = 200  # tokens, of a leg that is left long before its end
+GREEDY = Sampling(temperature=0)
+COUNT = " one two three four five six seven,"
+QUESTION = (
+    "<|im_start|>user\nWhat is the capital of France? One word.<|im_end|>\n<|im_start|>assistant\n"
+)
+FORCED = "a🦩b𠮷c"
+
+
+def encode(text):
+    return small_vocabulary().encode(text)
+
+
+def repeating(phrase, max_tokens, sampling=GREEDY, **fields):
+    """A leg whose prompt says `phrase` so often that the model can only say it again."""
+    return Leg(encode(phrase * 5), max_tokens, sampling, **fields)
+
+
+def tag(format):
+    return json.dumps({"type": "structural_tag", "format": format})
+
+
+def imitation(engine, prompt):
+    asked = engine.requests[-1]
+    grammar = asked.get("structural_tag") or asked.get("structured_outputs", {}).get(
+        "structural_tag"
+    )
+    end = encode("<|im_end|>")
+    if grammar and "const_string" not in grammar:
+        return Script(end="refuse", reason="Invalid structural tag specification.")
+    if len(prompt) > CONTEXT_LENGTH:
+        return Script()
+    if grammar:
+        tokens = encode(FORCED + "<|im_start|>") + end
+    elif prompt == encode(QUESTION):
+        tokens = encode("The capital of France is Paris.") + end * (
+            99 if asked["ignore_eos"] else 1
+        )
+    else:
+        period = next(size for size in range(1, 99) if prompt[size:] == prompt[:-size])
+        tokens = prompt[-period:] * CONTEXT_LENGTH
+    stops = (at for at, token in enumerate(tokens, 1) if token in asked.get("stop_token_ids", ()))
+    tokens = tokens[: next(stops, None)]
+    return Script(tokens, burst=[1, 4], pause=0.5 if LONG in asked.values() else 0)
+
+
+@contextmanager
+def scripted(kind):
+    with kind(model=SMALL_MODEL, context_length=CONTEXT_LENGTH, key=servers.KEY) as engine:
+        engine.act(partial(imitation, engine))
+        yield engine
+
+
+def real(name, start):
+    return pytest.param(start, id=f"real-{name}", marks=pytest.mark.engines)
+
+
+def small_vllm(*flags):
+    return servers.vllm(models.small(), "--max-model-len", CONTEXT_LENGTH, *flags)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        *(pytest.param(partial(scripted, kind), id=name) for name, kind in FAKES.items()),
+        pytest.param(
+            partial(servers.hosted, SMALL_MODEL, "--kv-tokens", CONTEXT_LENGTH), id="hosted"
+        ),
+        real("vllm", partial(small_vllm, "--enable-scale-out")),
+        real("vllm-completions", small_vllm),
+        real("llamacpp", lambda: servers.llama_cpp(models.small(), CONTEXT_LENGTH)),
+    ],
+)
+def engine(request):
+    with request.param() as engine:
+        yield engine
+
+
+@pytest.fixture
+async def pool(pool_of, engine):
+    return await pool_of(engine, api_key=servers.KEY)
+
+
+async def test_it_says_what_it_serves_and_draws_no_false_report(pool_of, engine, caplog):
+    pool = await pool_of(engine, api_key=servers.KEY)
+    description = await pool.describe()
+    assert "SmolLM2-135M-Instruct" in description.model
+    assert CONTEXT_LENGTH - 8 <= description.context_length <= CONTEXT_LENGTH
+    assert "serves" not in caplog.text
+    assert ("cannot enforce grammars" in caplog.text) == (engine.kind == "llamacpp")
+
+
+async def test_a_natural_stop_includes_the_stop_token(pool):
+    leg = Leg(encode(QUESTION), 30, GREEDY, stop_tokens=encode("<|im_end|>"))
+    tokens, finish = await outcome(pool, leg)
+    assert "Paris" in small_vocabulary().decode(tokens)
+    assert (tokens[-1], finish) == (*leg.stop_tokens, "stop")
+
+
+async def test_ignore_eos_runs_to_the_limit(pool):
+    sampling = replace(GREEDY, ignore_eos=True)
+    tokens, finish = await outcome(pool, Leg(encode(QUESTION), 12, sampling, encode("<|im_end|>")))
+    assert (len(tokens), finish) == (12, "length")
+
+
+@pytest.mark.parametrize("limit", [1, 4, 19])
+async def test_the_limit_is_exact_even_inside_a_burst(pool, limit):
+    assert await outcome(pool, repeating(COUNT, limit)) == (encode(COUNT * 3)[:limit], "length")
+
+
+async def test_any_token_can_be_a_stop_token(pool):
+    leg = repeating(COUNT, 30, stop_tokens=encode(" four"))
+    assert await outcome(pool, leg) == (encode(" one two three four"), "stop")
+
+
+async def test_drafts_arrive_as_bursts(pool, engine):
+    sizes = [len(burst.tokens) for burst in await bursts_of(pool, repeating(COUNT, 24))]
+    assert (max(sizes) == 1) if engine.kind == "llamacpp" else (max(sizes) >= 3)
+
+
+async def test_characters_that_span_tokens_are_whole(pool):
+    phrase = "a🦩b𠮷c,"
+    tokens, _ = await outcome(pool, repeating(phrase, 2 * len(encode(phrase))))
+    assert small_vocabulary().decode(tokens) == phrase * 2
+
+
+async def test_a_longer_prompt_continues_where_a_leg_ended(pool):
+    first = repeating(COUNT, 5)
+    kept, _ = await outcome(pool, first)
+    rest, _ = await outcome(pool, replace(first, prompt=[*first.prompt, *kept], max_tokens=3))
+    assert kept + rest == encode(COUNT)
+
+
+async def test_legs_at_once_do_not_mix(pool):
+    phrases = [COUNT, " red green blue,", " north south east west,"]
+    legs = [outcome(pool, repeating(phrase, 8)) for phrase in phrases]
+    assert await asyncio.gather(*legs) == [(encode(each * 3)[:8], "length") for each in phrases]
+
+
+async def test_a_seed_repeats_a_sample(pool):
+    leg = Leg(encode(QUESTION), 6, Sampling(temperature=1.5, top_k=20, seed=7))
+    first, second = await outcome(pool, leg), await outcome(pool, leg)
+    assert first == second and first[0]
+
+
+async def test_logprobs_match_their_tokens_or_are_refused_by_name(pool):
+    leg = repeating(COUNT, 6, replace(GREEDY, logprobs=2))
+    if "logprobs" in pool.description.unsupported:
+        assert (await outcome(pool, leg))[1].param == "logprobs"
+        return
+    entries = [entry for burst in await bursts_of(pool, leg) for entry in burst.logprobs or ()]
+    assert [entry.token for entry in entries] == encode(COUNT)[:6]
+    for entry in entries:
+        best, second = entry.top
+        assert best == (entry.token, entry.logprob) and second[1] <= best[1] <= 0
+
+
+async def test_a_grammar_binds_from_the_first_token_or_is_declared_ignored(pool):
+    [marker] = encode("<|im_start|>")
+    elements = [{"type": "const_string", "value": FORCED}, {"type": "token", "token": marker}]
+    grammar = tag({"type": "sequence", "elements": elements})
+    tokens, finish = await outcome(pool, repeating(COUNT, 16, grammar=grammar))
+    if pool.description.grammar:
+        assert small_vocabulary().decode(tokens[:-2]) == FORCED
+        assert (tokens[-2], finish) == (marker, "stop")
+    else:
+        assert tokens == encode(COUNT * 2)
+
+
+async def test_a_bad_grammar_is_refused_as_such(pool):
+    _, ending = await outcome(pool, repeating(COUNT, 1, grammar=tag({"type": "nonsense"})))
+    if pool.description.grammar:
+        assert isinstance(ending, EngineRefused) and ending.fault == "grammar"
+    else:
+        assert ending == "length"
+
+
+async def test_an_overlong_prompt_is_refused_as_such(pool):
+    _, ending = await outcome(pool, Leg(encode(COUNT) * CONTEXT_LENGTH, 4))
+    assert isinstance(ending, EngineRefused) and ending.fault == "context"
+
+
+async def test_the_end_of_the_context_is_a_length_finish(pool):
+    prompt = (encode(COUNT) * CONTEXT_LENGTH)[: CONTEXT_LENGTH - 16]
+    tokens, finish = await outcome(pool, Leg(prompt, 100, GREEDY))
+    assert finish == "length" and 8 <= len(tokens) <= 16
+
+
+async def test_closing_the_stream_stops_the_engine(pool, engine):
+    before = engine.generated
+    async with aclosing(pool.generate(repeating(COUNT, LONG))) as stream:
+        await anext(stream)
+    await until(lambda: engine.active == 0)
+    assert engine.generated - before < LONG
+
+
+async def test_a_wrong_key_is_named_as_the_cause(pool_of, engine):
+    pool = await pool_of(engine, api_key="wrong")
+    _, ending = await outcome(pool)
+    assert isinstance(ending, EngineUnavailable) and "--engine-api-key" in str(ending)
+    assert not await pool.healthy()

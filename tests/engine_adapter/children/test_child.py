@@ -1,0 +1,178 @@
+"""Engines as child processes, and the `--engine` values that are refused."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from engine_adapter.children import child as process
+from engine_adapter.errors import EngineUnavailable, StartupError
+from engine_adapter.pool import replica
+from tests.engine_adapter.legs import outcome, until
+
+pytestmark = pytest.mark.anyio
+
+ROOT = Path(__file__).parents[3]
+DONE = ([4, 5, 6], "stop")
+GATEWAY = """
+import asyncio, signal, sys
+from engine_adapter.pool.connect import connect
+
+async def main():
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, lambda: print("drains", flush=True))
+    await connect(["vllm"], model=sys.argv[1], vocabulary=None, api_key=None, stall_timeout=9)
+    print("ready", flush=True)
+    await asyncio.Event().wait()
+
+asyncio.run(main())
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The stand-in's folder. It is on the path as `vllm`."""
+    command = tmp_path / "vllm"
+    command.write_text(
+        f'#!/bin/sh\nexec "{sys.executable}" -m tests.engine_adapter.stand_in "$@"\n'
+    )
+    command.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setattr(replica, "CHECK_INTERVAL_DOWN", 0.05)
+    monkeypatch.setattr(process, "FIRST_DELAY", 0.01)
+    (tmp_path / "starts").touch()
+    return tmp_path
+
+
+def starts(folder):
+    return [json.loads(line) for line in (folder / "starts").read_text().split("\n")[:-1]]
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+async def gone(start):
+    await until(lambda: not any(map(alive, start["pids"])))
+
+
+async def test_a_child_serves_on_loopback_behind_a_key_and_ends_with_the_pool(pool_of, folder):
+    pool = await pool_of("vllm", model=str(folder), child_arguments=["--dtype", "half"])
+    assert await outcome(pool) == DONE
+    [start], [(spec, key)] = starts(folder), pool.addresses()
+    url = httpx.URL(spec.removeprefix("vllm="))
+    place = ["--host", "127.0.0.1", "--port", str(url.port)]
+    assert start["argv"] == ["serve", str(folder), "--enable-scale-out", *place, "--dtype", "half"]
+    async with httpx.AsyncClient(base_url=url, trust_env=False) as client:
+        assert (await client.get("/v1/models")).status_code == 401 and len(key) > 32
+    await pool.aclose()
+    await gone(start)
+
+
+async def test_a_child_that_exits_at_start_is_an_error_and_is_heard(pool_of, folder, capfd):
+    (folder / "crash").touch()
+    with pytest.raises(StartupError, match="exited with status 1 before it was ready"):
+        await pool_of("vllm", model=str(folder))
+    assert "cannot load its model" in capfd.readouterr().err
+    await gone(*starts(folder))
+
+
+async def test_a_killed_child_is_restarted_with_growing_delays(pool_of, folder, caplog):
+    pool = await pool_of("vllm", model=str(folder))
+    (folder / "crash").touch()
+    os.kill(starts(folder)[0]["pids"][0], signal.SIGKILL)
+    await gone(starts(folder)[0])
+    assert isinstance((await outcome(pool))[1], EngineUnavailable)
+    await until(lambda: caplog.text.count("Restarting") >= 3)
+    (folder / "crash").unlink()
+    await until(lambda: pool.health() == [True])
+    assert await outcome(pool) == DONE
+    assert re.findall(r"it in (\S+) s", caplog.text)[:3] == ["0.01", "0.02", "0.04"]
+    assert "SIGKILL" in caplog.text
+
+
+async def test_a_child_that_stops_answering_is_replaced(pool_of, folder, monkeypatch):
+    pool = await pool_of("vllm", model=str(folder))
+    monkeypatch.setattr(replica, "CHECK_TIMEOUT", 0.1)
+    monkeypatch.setattr(process, "HUNG_SECONDS", 0.1)
+    os.kill(starts(folder)[0]["pids"][0], signal.SIGSTOP)
+    await gone(starts(folder)[0])
+    monkeypatch.setattr(replica, "CHECK_TIMEOUT", 60)
+    monkeypatch.setattr(process, "HUNG_SECONDS", 60)
+    await until(lambda: pool.health() == [True])
+    assert await outcome(pool) == DONE
+
+
+async def test_cancelling_the_start_ends_every_child(pool_of, folder):
+    (folder / "slow").touch()
+    starting = asyncio.create_task(pool_of("vllm", "vllm", model=str(folder)))
+    await until(lambda: len(starts(folder)) == 2)
+    starting.cancel()
+    await asyncio.wait([starting])
+    for start in starts(folder):
+        assert not alive(start["pids"][0])
+        await gone(start)
+
+
+async def test_a_child_survives_ctrl_c_but_not_a_killed_gateway(folder):
+    (folder / "stubborn").touch()
+    gateway = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", GATEWAY, folder, stdout=-1, start_new_session=True
+    )
+    try:
+        assert await gateway.stdout.readline() == b"ready\n"
+        os.killpg(gateway.pid, signal.SIGINT)  # as a terminal does
+        assert await gateway.stdout.readline() == b"drains\n"
+        [start] = starts(folder)
+        assert all(alive(pid) and os.getpgid(pid) != gateway.pid for pid in start["pids"])
+    finally:
+        gateway.kill()
+    await gone(start)
+    await gateway.wait()
+
+
+@pytest.mark.parametrize(
+    ("specs", "options", "words"),
+    [
+        ([], {}, "No engine"),
+        (["tgi=http://127.0.0.1:1"], {}, "Unknown engine 'tgi="),
+        (["http://127.0.0.1:1"], {}, "KIND=URL"),
+        (["sglang"], {}, "cannot start sglang"),
+        (["vllm="], {}, "needs a URL"),
+        (["vllm=localhost:8000"], {}, "needs a URL"),
+        (["vllm=http://127.0.0.1:99999"], {}, "needs a URL"),
+        (["vllm=http://127.0.0.1:port"], {}, "needs a URL"),
+        (["vllm=http://127.0.0.1:1?key=hunter2"], {}, "needs a URL"),
+        (["vllm=http://me:hunter2@127.0.0.1:1"], {}, "--engine-api-key"),
+        (["vllm=http://127.0.0.1:1"], {"api_key": "hunter2\n"}, "printable"),
+        (["vllm"], {"child_arguments": ["--port=1"]}, "own engine's --port"),
+        (["vllm", "vllm=nowhere"], {}, "needs a URL"),
+    ],
+)
+async def test_a_bad_setting_is_one_line_and_starts_nothing(pool_of, folder, specs, options, words):
+    with pytest.raises(StartupError) as refusal:
+        await pool_of(*specs, model=str(folder), **options)
+    assert words in str(refusal.value) and not re.search("\n|hunter2", str(refusal.value))
+    assert not starts(folder)
+
+
+async def test_a_missing_vllm_is_named(pool_of, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(StartupError, match="needs the vllm command"):
+        await pool_of("vllm")
+
+
+@pytest.mark.parametrize("suffix", ["/", "/v1", "/v1/"])
+async def test_a_url_may_end_as_it_would_for_an_openai_client(pool_of, start, suffix):
+    assert await (await pool_of(f"vllm={start().url}{suffix}")).healthy()

@@ -1,0 +1,123 @@
+"""Tiny networks with random weights, one for each architecture that the engine runs."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from engine_adapter.hosted.model.model import Model
+
+SIZE = 96
+
+_COMMON = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.2,  # large enough that a wrong mask shows in the logits
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+SHAPES = {
+    "llama": {"rope_parameters": _LLAMA3_ROPE},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
+    "qwen3_moe": {"head_dim": 16, **_EXPERTS},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": {**_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 16},
+    "gpt_oss": {
+        "head_dim": 16,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 12,
+    },
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "n_group": 2,
+        "topk_group": 1,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 8,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 8,
+    },
+}
+QWEN3_8B = {
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    "tie_word_embeddings": False,
+}
+# What stands in for it where the GPU's tests and benchmark are rehearsed on a CPU.
+UNDERSTUDY = QWEN3_8B | {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "initializer_range": 0.15,
+}
+
+
+def configuration(architecture, size=SIZE, **changes):
+    shape = {**_COMMON, **SHAPES[architecture], "vocab_size": size, **changes}
+    return AutoConfig.for_model(architecture, **shape)
+
+
+def network(architecture="qwen3", size=SIZE, seed=0, **changes):
+    """transformers' own model, with eager attention. The same arguments give the same weights."""
+    torch.manual_seed(seed)
+    built = AutoModelForCausalLM.from_config(
+        configuration(architecture, size, **changes), attn_implementation="eager"
+    )
+    built.eval().requires_grad_(False)
+    for name, weight in built.named_parameters():
+        if name.endswith("A_log"):
+            weight.fill_(-3)  # a slow decay, so that the recurrent state remembers
+        elif weight.ndim == 1:  # norms, biases and sinks all start at values that hide mistakes
+            weight += 0.2 * torch.randn_like(weight)
+    return built
+
+
+def model(architecture="qwen3", **arguments):
+    return Model(network(architecture, **arguments))
+
+
+def large_network(device):
+    """Qwen3-8B's shape with random weights in bfloat16, which is 16 GB. On a CPU, a small one."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("qwen3", **(UNDERSTUDY if device == "cpu" else QWEN3_8B))
+    with torch.device(device):
+        built = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return built.eval().requires_grad_(False)

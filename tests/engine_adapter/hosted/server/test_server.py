@@ -1,0 +1,198 @@
+"""`burstgate engine` as a process, over HTTP."""
+
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.engine_adapter.hosted import rig
+from tests.engine_adapter.hosted.grammar.test_compiler import ENDLESS
+from tests.support.service import Service, events, wait_until
+
+ROUTE = "/inference/v1/generate"
+ONE_THREAD = {**os.environ, "OMP_NUM_THREADS": "1"}
+
+
+def start(folder, *flags, **options):
+    return Service("engine", folder, *flags, ready="/health", env=ONE_THREAD, **options)
+
+
+@pytest.fixture(scope="module")
+def service(tiny_folder):
+    with start(tiny_folder, "--kv-tokens", "1024", "--api-key", "sesame") as running:
+        running.http.headers["authorization"] = "Bearer sesame"
+        yield running
+
+
+def body(prompt=(1, 2, 3), stream=False, **params):
+    return {
+        "token_ids": list(prompt),
+        "stream": stream,
+        "stream_options": {"include_usage": True},
+        "sampling_params": {"temperature": 0, "max_tokens": 8, **params},
+    }
+
+
+def generate(service, *arguments, **params):
+    return service.http.post(ROUTE, json=body(*arguments, **params))
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_stream_is_the_whole_response_in_bursts(service):
+    request = {"prompt": range(40), "logprobs": 2, "top_k": -1, "seed": None, "unknown": 1}
+    (whole,) = generate(service, **request).json()["choices"]
+    *chunks, last, done = events(generate(service, stream=True, **request))
+    parts = [chunk["choices"][0] for chunk in chunks]
+    assert [token for part in parts for token in part["token_ids"]] == whole["token_ids"]
+    assert [part["finish_reason"] for part in parts] == [None] * (len(parts) - 1) + ["length"]
+    assert [entry["token_id"] for entry in whole["logprobs"]["content"]] == whole["token_ids"]
+    assert len(parts[0]["logprobs"]["content"][0]["top_logprobs"]) == 2
+    assert (last["choices"], done) == ([], "[DONE]")
+    assert last["usage"] == {
+        "prompt_tokens": 40,
+        "completion_tokens": 8,
+        "total_tokens": 48,
+        "prompt_tokens_details": {"cached_tokens": 32},
+    }
+
+
+@pytest.mark.parametrize(
+    ("params", "expected"),
+    [
+        ({"logit_bias": {rig.STOP: 100}}, ([rig.STOP], "stop", None)),
+        ({"logit_bias": {rig.STOP: 100}, "ignore_eos": True}, ([rig.STOP] * 8, "length", None)),
+        ({"logit_bias": {7: 1e300}, "stop_token_ids": [7]}, ([7], "stop", 7)),
+    ],
+)
+def test_the_finish_is_reported_as_vllm_does(service, params, expected):
+    (choice,) = generate(service, **params).json()["choices"]
+    assert (choice["token_ids"], choice["finish_reason"], choice["stop_reason"]) == expected
+
+
+def test_the_advertised_length_is_what_a_request_can_have(service, tiny_folder):
+    (card,) = service.http.get("/v1/models").json()["data"]
+    assert (card["id"], card["max_model_len"]) == (str(tiny_folder), 1024)
+    reply = generate(service, [1] * 1020, max_tokens=None, ignore_eos=True).json()
+    assert reply["usage"]["total_tokens"] == 1024
+    refused = generate(service, [1] * 1024, stream=True)
+    assert refused.status_code == 400
+    assert "longer than the maximum model length" in refused.json()["error"]["message"]
+
+
+def test_a_grammar_is_enforced_and_its_text_is_drafted(service):
+    before = service.metric("burstgate_engine_accepted_tokens_total")
+    outputs = {"structural_tag": rig.tag(rig.text("Yes, it does."))}
+    (choice,) = generate(service, max_tokens=30, structured_outputs=outputs).json()["choices"]
+    assert rig.decode(choice["token_ids"]) == "Yes, it does.<stop>"
+    assert service.metric("burstgate_engine_accepted_tokens_total") > before
+
+
+@pytest.mark.parametrize("tag", [rig.tag({"type": "nope"}), rig.tag(rig.text("~"))])
+def test_a_grammar_that_cannot_start_is_a_real_400(service, tag):
+    response = generate(service, stream=True, structured_outputs={"structural_tag": tag})
+    assert response.status_code == 400
+    assert "structural tag" in response.json()["error"]["message"]
+
+
+def test_a_dead_end_in_a_stream_is_an_error_event(service):
+    outputs = {"structural_tag": rig.tag(rig.text("a~"))}
+    *_, error, done = events(generate(service, stream=True, structured_outputs=outputs))
+    assert (error["error"]["code"], done) == (400, "[DONE]")
+
+
+@pytest.mark.parametrize(
+    ("request_body", "param"),
+    [
+        (body([]), "token_ids"),
+        (body([96]), "token_ids"),
+        (body([-1]), "token_ids"),
+        (body(["1"]), "token_ids"),
+        (body(temperature=-1), "temperature"),
+        (body(top_p=0), "top_p"),
+        (body(max_tokens=0), "max_tokens"),
+        (body(logprobs=21), "logprobs"),
+        (body(repetition_penalty=0), "repetition_penalty"),
+        (body(logit_bias={10**30: 1}), "logit_bias"),
+        (body(stop_token_ids=[96]), "stop_token_ids"),
+        (body(structured_outputs={"regex": "a+"}), "structured_outputs"),
+        (body(n=2), "n"),
+        ([], None),
+    ],
+)
+def test_a_bad_request_is_a_400_that_names_the_field(service, request_body, param):
+    response = service.http.post(ROUTE, json=request_body)
+    assert response.status_code == 400
+    assert response.json()["error"]["param"] == param
+
+
+def test_the_key_guards_all_but_health_and_metrics(service):
+    wrong = {"authorization": "Bearer sésame".encode()}
+    statuses = [
+        service.http.get(path, headers=wrong).status_code for path in ("/health", "/metrics")
+    ]
+    assert statuses == [200, 200]
+    assert service.http.get("/v1/models", headers=wrong).status_code == 401
+    assert service.http.post(ROUTE, json=body(), headers=wrong).json() == {"error": "Unauthorized"}
+
+
+def test_a_web_page_cannot_drive_the_engine(service):
+    assert service.http.post(ROUTE, json=body(), headers={"origin": "null"}).status_code == 403
+
+
+def test_a_client_that_leaves_stops_its_request(service):
+    """The engine is paused meanwhile, so that the request cannot finish first."""
+    before = service.metric("burstgate_engine_generated_tokens_total")
+    request = body(stream=True, max_tokens=1000, ignore_eos=True, temperature=5)
+    with service.http.stream("POST", ROUTE, json=request) as response:
+        lines = response.iter_lines()
+        next(lines)
+        service.process.send_signal(signal.SIGSTOP)
+    service.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: service.metric("burstgate_engine_running_requests") == 0)
+    assert service.metric("burstgate_engine_generated_tokens_total") - before < 1000
+    assert service.metric("burstgate_engine_cache_usage_ratio") == 0
+
+
+def test_sigterm_ends_a_stream_with_an_error_and_leaves_nothing(service):
+    """This one must stay last of those that share the service."""
+    family = service.descendants()
+    request = body(stream=True, max_tokens=1000, ignore_eos=True, temperature=5)
+    with service.http.stream("POST", ROUTE, json=request) as response:
+        lines = response.iter_lines()
+        next(lines)
+        service.process.terminate()
+        *_, error, done = filter(None, lines)
+    assert '"code":503' in error and done == "data: [DONE]"
+    assert service.process.wait(60) == 0
+    assert family and all(map(gone, family))
+    assert "Traceback" not in service.log()
+
+
+def test_compilers_die_with_an_engine_that_is_killed(tiny_folder):
+    with start(tiny_folder) as doomed:
+        request = body(structured_outputs={"structural_tag": ENDLESS})
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(doomed.http.post, ROUTE, json=request)
+            family = wait_until(lambda: len(found := doomed.descendants()) == 2 and found, 120)
+            doomed.process.kill()
+        wait_until(lambda: all(map(gone, family)), 10)
+
+
+def test_the_process_exits_when_its_step_loop_dies(tiny_folder):
+    sabotage = (
+        "from engine_adapter.hosted.scheduling.scheduler import Scheduler as S; plan = S.plan\n"
+        "S.plan = lambda self: 1 / 0 if self.waiting else plan(self)\n"
+        "from gateway.commands.cli import main; main()"
+    )
+    with start(tiny_folder, program=(sys.executable, "-c", sabotage)) as doomed:
+        assert generate(doomed).status_code == 503
+        assert doomed.process.wait(60) != 0

@@ -1,0 +1,186 @@
+"""The CUDA path. `pytest -m gpu` runs it on a GPU with 20 GB free, and downloads nothing.
+
+Without one, as much as possible is rehearsed. On the CPU the same tests run on a small model, with
+the flash kernel written out plainly. On the meta device, where a tensor has no values to read, a
+step shows that it never waits for one.
+"""
+
+import json
+import random
+import warnings
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks import engine_gpu
+from engine_adapter.hosted import startup
+from engine_adapter.hosted.engine import StepLoop
+from engine_adapter.hosted.grammar.constraint import Constraint
+from engine_adapter.hosted.model import attention
+from engine_adapter.hosted.model.batch import Piece
+from engine_adapter.hosted.model.model import Model
+from engine_adapter.hosted.model.sampler import draw_on_device, sample
+from engine_adapter.hosted.options import EngineOptions
+from engine_adapter.hosted.scheduling.scheduler import Work
+from engine_adapter.hosted.scheduling.sequence import Sequence
+from engine_adapter.protocol import Sampling
+from tests.engine_adapter.hosted import networks, rig
+from tests.engine_adapter.hosted.model.test_model import check_parity, documented_flash
+
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+ON_CUDA = pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_GPU)])
+SETTINGS = [
+    {"temperature": 0},
+    {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "logprobs": 3},
+    {"top_p": 0.9, "min_p": 0.01, "logit_bias": {5: 1.0}},
+    {"repetition_penalty": 1.2, "presence_penalty": 0.5, "frequency_penalty": 0.5},
+]
+TEXT = random.Random(0).choices(range(networks.SIZE), k=300)
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def built(request):
+    """The model, and the logits that transformers gave for `TEXT` before it was taken over."""
+    network = networks.large_network(request.param)
+    expected = network(torch.tensor([TEXT], device=request.param)).logits[0].float()
+    return Model(network), expected
+
+
+@pytest.fixture
+def large(built, monkeypatch):
+    model, _ = built
+    if model.device.type == "cpu":
+        monkeypatch.setattr(attention.varlen, "varlen_attn", documented_flash)
+        model.flash = True
+    return built
+
+
+def letters(size):
+    return rig.grammar({"type": "regex", "pattern": "[a-z]{200}"}, size=size)
+
+
+def works_of_every_kind(size):
+    works, grammar = [], letters(size)
+    for seed, settings in enumerate(SETTINGS * 2):
+        sequence = Sequence([1, 2, 3], 99, Sampling(seed=seed, **settings), frozenset(), print)
+        works.append(work := Work(sequence, 3, samples=True, drafts=rig.encode("ab")[: seed % 3]))
+        if seed >= len(SETTINGS):
+            work.drafts, work.masks = Constraint(grammar, frozenset()).vet(work.drafts)
+    return works
+
+
+def test_the_flash_kernel_passes_its_trial(large):
+    model, _ = large
+    if model.device.type != "cuda" or torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("FlashAttention needs Ampere or later")
+    assert model.flash
+
+
+def test_bfloat16_logits_follow_transformers_across_a_page_and_a_rollback(large):
+    model, expected = large
+    blocks = list(range(model.allocate(512, 1).blocks, 0, -1))
+    found = []
+    for start, end, drafts in ((0, 250, 0), (250, 251, 12), (251, 252, 0), (252, 300, 3)):
+        tokens = TEXT[start:end] + [7] * drafts
+        logits = model.forward([Piece(tokens, start, end, blocks, 0, len(tokens))])
+        found.append(logits[: end - start])
+    assert torch.cosine_similarity(torch.cat(found), expected).min() > 0.98
+
+
+def test_strict_calls_survive_hostile_drafts_and_preemption(large):
+    model, _ = large
+    grammar = rig.grammar(rig.schema(CITY), size=model.vocabulary_size)
+    drafts = [*rig.encode('{"city":"Oslo"}'), rig.STOP, rig.CALL]
+    # A few at a time, or each call could end in one step, before the others need its blocks.
+    drafter = rig.Scripted(lambda each: drafts[len(each.tokens) - each.prompt_length :][:4])
+    engine = StepLoop(model, model.allocate(1024, 8), drafter, step_tokens=2048)
+    options = {"temperature": 1, "seed": 0, "logit_bias": {0: -100, 1: -100}}  # no white space
+    outcomes = [rig.submit(engine, TEXT[n : n + 255], 40, grammar, **options) for n in range(4)]
+    rig.drain(engine)
+    assert engine.totals.preemptions and engine.totals.accepted_tokens
+    for outcome in outcomes:
+        assert json.loads(rig.decode(outcome.tokens[:-1]))["city"] in ("Oslo", "Lima")
+
+
+def test_a_step_waits_for_the_gpu_once(large):
+    model, _ = large
+    if model.device.type != "cuda":
+        pytest.skip("rehearsed on the meta device")
+    engine = StepLoop(model, model.allocate(4096, 8), rig.Scripted(lambda _: rig.encode("abc")))
+    grammar = letters(model.vocabulary_size)
+    for index, settings in enumerate(SETTINGS * 2):
+        held = grammar if index % 2 else None
+        rig.submit(engine, TEXT[index:], 150, held, (), **{"temperature": 1, **settings})
+    engine.step()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            for _ in range(12):
+                engine.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(each.message) for each in caught) == 12
+
+
+@ON_CUDA
+@pytest.mark.parametrize("architecture", networks.SHAPES)
+def test_every_architecture_matches_transformers(architecture, device):
+    model = Model(networks.network(architecture).to(device))
+    check_parity(model, networks.network(architecture), tolerance=2e-3)
+
+
+@ON_CUDA
+def test_the_gpu_draws_what_the_cpu_draws(device):
+    size = networks.QWEN3_8B["vocab_size"]
+    rows = sum(len(work.drafts) + 1 for work in works_of_every_kind(size))
+    logits = 6 * torch.randn(rows, size, generator=torch.Generator().manual_seed(0))
+    there, here = (sample(each, works_of_every_kind(size)) for each in (logits.to(device), logits))
+    assert [draw.tokens for draw in there] == [draw.tokens for draw in here]
+
+
+@ON_CUDA
+def test_an_engine_starts_on_the_gpu_in_half_precision(tiny_folder, device):
+    options = EngineOptions(str(tiny_folder), speculate=f"draft={tiny_folder}", kv_tokens=1024)
+    with startup.start(options) as hosted:
+        assert hosted.engine.model.device.type == device
+        assert len(rig.generate(hosted.engine, TEXT, 40, stops=()).tokens) == 40
+
+
+class NoStrayTensors(TorchDispatchMode):
+    """CUDA would refuse a host tensor among its own, or wait while it was copied."""
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        tensors = [each for each in tree_leaves((arguments, options)) if torch.is_tensor(each)]
+        assert len({each.device for each in tensors if each.ndim}) <= 1, operator
+        return operator(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("architecture", networks.SHAPES)
+@pytest.mark.parametrize("flash", [True, False], ids=["flash", "gathered"])
+def test_nothing_before_the_one_transfer_reads_a_value(architecture, flash):
+    model = Model(networks.network(architecture).to("meta", torch.bfloat16))
+    model.flash = flash
+    model.allocate(4096, seats=8)
+    works = works_of_every_kind(networks.SIZE)
+    pieces = [
+        Piece([1, 2, 3, *work.drafts], 0, 3, [seat + 1], seat, len(work.drafts) + 1)
+        for seat, work in enumerate(works)
+    ]
+    with NoStrayTensors():
+        table = draw_on_device(model.forward(pieces), works)
+    assert table.is_meta and len(table) == sum(piece.wanted for piece in pieces)
+
+
+def test_the_large_shape_is_qwen3_8b():
+    network = networks.large_network("meta")
+    assert network.num_parameters() == 8_190_735_360
+    assert Model(network).footprint.token == 144 << 10
+
+
+def test_the_benchmark_runs(capsys):
+    engine_gpu.run("cpu", tokens=6, prompt=24, crowd=3, rounds=1)
+    assert "| Forced text, alone |" in capsys.readouterr().out

@@ -1,0 +1,230 @@
+import io
+import os
+import re
+from pathlib import Path
+
+import pytest
+from rich.cells import cell_len
+from rich.console import Console
+
+from gateway.commands.inspector import inspect
+from gateway.commands.inspector.charts import COLUMNS
+from gateway.commands.inspector.page import page_of
+from gateway.commands.inspector.terminal import print_view
+from gateway.commands.inspector.view import view_of
+from gateway.tapes.playback import open_tape
+from gateway.tapes.tape import TapeError, TapeLeg, write_tape
+from tests.gateway.commands.tapes import construct, timed
+from tests.support import turns
+from tests.support.checkpoints import vocabulary
+from tests.support.service import burstgate
+
+ROOT = Path(__file__).parents[3]
+TAPES = ROOT / "tests" / "tapes"
+HOSTILE = (
+    "</title></style><script>alert(1)</script><img src=x onerror=alert(1)>\"'"
+    "[bold red]x[/] :smile: \x1b[2J\x1b]0;title\x07\x9b2J\r\u202eevil\u2066"
+)
+CONTROLS = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def encode(text):
+    return vocabulary("qwen3").encode(text)
+
+
+def fixture(name):
+    return view_of(open_tape(TAPES / f"{name}.jsonl"), name)
+
+
+def tokens_of(view):
+    return [token for leg in view.legs for burst in leg.bursts for token in burst.tokens]
+
+
+def text_by_phase(view):
+    texts = {}
+    for token in tokens_of(view):
+        texts[token.phase] = texts.get(token.phase, "") + token.text
+    return texts
+
+
+def printed(view, **options):
+    console = Console(file=io.StringIO(), **{"width": 100} | options)
+    print_view(view, console)
+    return console.file.getvalue()
+
+
+@pytest.fixture(scope="module")
+def recovered():
+    first, second = encode("<think>\nHmm.<|im_end|>"), encode("Hello.<|im_end|>")
+    legs = [
+        TapeLeg(bursts=timed(turns.bursts(first, 3))),
+        TapeLeg("recovery", len(first) - 1, encode("\n</think>\n\n"), timed([second], start=90)),
+    ]
+    return view_of(construct("qwen3", legs), "recovered")
+
+
+@pytest.fixture(scope="module")
+def hostile():
+    """Every string that a tape can hold is an attack."""
+    tokens = turns.turn("qwen3", HOSTILE, HOSTILE, [(HOSTILE, {"city": HOSTILE})])
+    legs = [TapeLeg(HOSTILE, bursts=[(1, tokens[:3])]), TapeLeg(HOSTILE, 3, [], [(2, tokens[3:])])]
+    facts = dict.fromkeys(("model", "engine", "request_id", "note"), HOSTILE)
+    tape = construct("qwen3", legs, verdict=HOSTILE, **facts)
+    tape.pieces[tokens[2]] = HOSTILE.encode()
+    return view_of(tape, HOSTILE)
+
+
+def test_each_token_has_the_phase_that_the_parser_gave_it():
+    tape = construct("qwen3", turns.turn("qwen3", "Think.", "Say.", [("get_weather", {})]))
+    assert text_by_phase(view_of(tape, "")) == {
+        "reasoning": "Think.↵",  # one token holds both
+        "content": "Say.↵",
+        "call": '<tool_call>↵{"name": "get_weather", "arguments": {}}↵</tool_call>',
+        "markup": "<think>↵</think>↵↵<|im_end|>",
+    }
+
+
+@pytest.mark.parametrize("format", ["qwen3", "harmony", "deepseek_v4"])
+def test_phases_do_not_depend_on_bursts_and_one_that_crosses_them_is_marked(format):
+    tokens = turns.turn(format, "Think on.", "Say so.", [turns.WEATHER])
+    single, whole = (
+        view_of(construct(format, [TapeLeg(bursts=timed(turns.bursts(tokens, size)))]), "")
+        for size in (1, len(tokens))
+    )
+    assert text_by_phase(single) == text_by_phase(whole)
+    assert '<p class="crosses">' in page_of(whole) and 'class="crosses"' not in page_of(single)
+
+
+def test_a_stop_string_is_named_and_what_follows_it_is_dropped():
+    view = view_of(construct("qwen3", encode("One two END three"), stop=["END"]), "")
+    assert text_by_phase(view) == {"content": "One two END", "dropped": " three"}
+    assert 'The stop string "END" ended the turn.' in printed(view)
+
+
+def test_a_later_leg_shows_what_it_rewound_and_injected(recovered):
+    assert text_by_phase(recovered)["rewound"] == "<|im_end|>"
+    assert recovered.sizes.total() == 3, "the injected tokens are no burst"
+    assert re.search(
+        r"rewound +<\|im_end\|>\n"
+        r"Leg 2: recovery +keeps 4 tokens, rewinds 1 token, injects 3 tokens\n"
+        r" +40 ms +injected +↵</think>↵↵\n +110 ms +content +│Hello\.\n",
+        printed(recovered),
+    )
+
+
+def test_a_leg_can_rewind_past_the_start_of_the_leg_before_it():
+    a, b, c, d, e = encode(" a b c d e")
+    legs = [
+        TapeLeg(bursts=[(1, [a, b, c])]),
+        TapeLeg("failover", 3, [], [(2, [d])]),
+        TapeLeg("recovery", 1, [], [(3, [e])]),
+    ]
+    assert text_by_phase(view_of(construct("qwen3", legs), "")) == {
+        "content": " a e",
+        "rewound": " b c d",
+    }
+
+
+def test_the_terminal_shows_bursts_dropped_tokens_repairs_and_verdicts():
+    assert "│↵</think>│" in printed(fixture("qwen3_xml-constructed-boundary-burst"))
+    stopped = printed(fixture("harmony-constructed-return-for-start"))
+    assert re.search(r"dropped +assistant<\|channel\|>final", stopped)
+    assert "Verdict  reasoning_without_output" in stopped
+    assert "Repair   trailing_comma" in printed(fixture("deepseek_r1-constructed-trailing-comma"))
+
+
+def test_a_character_of_several_tokens_is_shown_whole_and_lines_fit():
+    view = fixture("deepseek_v4-constructed-two-calls")
+    assert re.search("◌+🦩", text_by_phase(view)["content"])
+    lines = [line for line in printed(view, width=60).splitlines() if " ms  " in line]
+    assert len(lines) > 10 and max(map(cell_len, lines)) <= 60
+
+
+def test_each_phase_has_a_colour_of_its_own():
+    view = view_of(construct("qwen3", turns.turn("qwen3", "A", "B", [turns.WEATHER])), "")
+    output = printed(view, force_terminal=True, color_system="standard", no_color=False)
+    colours = {re.search(rf"\x1b\[(\d+)m{word}\x1b", output)[1] for word in ("A", "B", "city")}
+    assert len(colours) == 3
+
+
+def test_nothing_on_a_tape_can_drive_the_terminal(hostile):
+    output = printed(hostile)
+    assert not CONTROLS.search(output)
+    assert output.count(r"[bold red]x[/] :smile: \x1b[2J") >= 9
+
+
+@pytest.mark.parametrize(
+    ("legs", "finish", "verdict"),
+    [
+        ([TapeLeg()], "stop", "empty_output"),
+        ([TapeLeg(bursts=[(0, [])]), TapeLeg("failover")], None, "engine_failed"),
+        ([TapeLeg(bursts=[(9, [64]), (0, [65] * 500), (1e300, [66])])], "length", "length"),
+        ([TapeLeg("budget", 0, [64])], "length", "length"),
+    ],
+)
+def test_an_odd_tape_is_shown_too(legs, finish, verdict):
+    view = view_of(construct("qwen3", legs, finish), "odd")
+    assert verdict in printed(view) and verdict in page_of(view)
+
+
+def test_every_tape_in_the_repository_can_be_shown():
+    for path in TAPES.glob("*.jsonl"):
+        view = fixture(path.stem)
+        assert page_of(view).count(' title="token ') == len(open_tape(path).tokens()), path
+
+
+def test_the_command_prints_what_the_manual_shows():
+    manual = (ROOT / "docs" / "debugging.md").read_text(encoding="utf-8")
+    tape, shown = re.search(r"\$ burstgate inspect (\S+)\n(.*?)```", manual, re.DOTALL).groups()
+    environment = os.environ | {"COLUMNS": "100", "TTY_COMPATIBLE": "0"}
+    assert burstgate("inspect", ROOT / tape, env=environment).stdout == shown
+
+
+def test_a_page_that_cannot_be_written_is_an_error_that_says_why(tmp_path):
+    tape = tmp_path / "turn.jsonl"
+    write_tape(construct("qwen3", turns.turn("qwen3", "Hmm", "Hi")), tape)
+    for output, why in ((tmp_path / "no" / "turn.html", "No such file"), (tape, "tape itself")):
+        with pytest.raises(TapeError, match=f"cannot write .*{output.name}: .*{why}"):
+            inspect(tape, output)
+    assert open_tape(tape).finish == "stop"
+
+
+def test_the_page_loads_nothing_and_a_column_leads_to_its_tokens(page, tmp_path):
+    output = tmp_path / "turn.html"
+    inspect(TAPES / "deepseek_r1-constructed-trailing-comma.jsonl", output)
+    page.goto(output.as_uri())
+    assert page.urls == [output.as_uri()]
+    assert page.inner_text("#verdict") == "tool_calls"
+    assert "trailing_comma" in page.inner_text("#repairs")
+    page.locator(".column").last.click()
+    assert page.text_content(".row:target").rstrip().endswith("<｜end▁of▁sentence｜>")
+    page.locator(".pin").last.click()
+    assert page.locator(".row:target .repaired").count()
+
+
+def test_nothing_on_a_tape_becomes_markup_or_widens_a_phone(page, hostile):
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.set_content(page_of(hostile))
+    assert page.locator("script, img").count() == 0
+    assert "<script>alert(1)</script>" in page.inner_text("#turn .content")
+    assert not CONTROLS.search(page.text_content("html"))
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_long_turn_has_all_its_tokens_but_lays_out_only_those_on_screen(page):
+    tokens = turns.turn("qwen3", "Count the ferries, 1 by 1. " * 2750, "Done")
+    assert len(tokens) > 30_000
+    page.set_content(page_of(view_of(construct("qwen3", tokens), "long")))
+    assert page.evaluate("document.querySelectorAll('.bursts span').length") == len(tokens)
+    assert page.locator(".column").count() <= COLUMNS
+    laid_out = """[...document.querySelectorAll('.bursts')]
+        .filter((row) => row.checkVisibility({contentVisibilityAuto: true})).length"""
+    assert 0 < page.wait_for_function(laid_out).json_value() < 40
+    page.get_by_role("link", name="↓ end").click()
+    page.wait_for_function("document.getElementById('end').getBoundingClientRect().y < innerHeight")
+
+
+def test_a_terminal_without_unicode_gets_escapes():
+    tape = TAPES / "qwen3_xml-constructed-boundary-burst.jsonl"
+    result = burstgate("inspect", tape, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert result.returncode == 0 and r"Troms\xf8" in result.stdout

@@ -1,0 +1,94 @@
+"""docs/api.md, docs/errors.md and docs/clients.md say what the code does."""
+
+import json
+import re
+import subprocess
+
+import pytest
+
+from gateway.dialects.chat.request import ChatRequest
+from gateway.dialects.messages.request import MessagesRequest
+from gateway.dialects.responses.request import ResponsesRequest
+from gateway.dialects.wire import SharedFields
+from gateway.errors import REQUEST_STATUS, RETRYABLE_STATUS
+from tests.gateway.dialects.manual import DOCS, block, blocks
+from tests.gateway.dialects.wire import post, says
+
+ANSWER = "Sunny"
+
+
+def rows(page, heading):
+    """The cells of the first table under a heading."""
+    section = (DOCS / page).read_text().partition(f"# {heading}\n")[2]
+    table = re.search(r"(?:^\|.*\n)+", section, re.MULTILINE)[0]
+    return [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
+
+
+def headings(page, language):
+    return [heading for heading, each, _ in blocks(page) if each == language]
+
+
+@pytest.mark.parametrize(
+    ("heading", "statuses"),
+    [("Retryable errors", RETRYABLE_STATUS), ("Request errors", REQUEST_STATUS)],
+)
+def test_every_code_is_listed_with_its_status_cause_and_remedy(heading, statuses):
+    listed = rows("errors.md", heading)
+    assert {code.strip("`"): int(status) for code, status, _, _ in listed} == statuses
+
+
+def test_the_error_that_is_shown_is_the_one_that_is_sent(qwen, scripted):
+    scripted.play(says("Hm."))
+    shown = json.loads(block("errors.md", "Errors", "json", qwen))
+    assert post(qwen, "chat/completions").json() == {"error": shown}
+
+
+@pytest.mark.parametrize(
+    ("heading", "model"),
+    [
+        ("In every dialect", SharedFields),
+        ("Chat Completions", ChatRequest),
+        ("Responses", ResponsesRequest),
+        ("Messages", MessagesRequest),
+    ],
+)
+def test_every_field_is_listed(heading, model):
+    listed = {name for row in rows("api.md", heading) for name in re.findall(r"\w+", row[0])}
+    fields = {field.alias or name for name, field in model.model_fields.items()}
+    assert listed == (fields - set(SharedFields.model_fields) or fields)
+
+
+def test_every_route_that_is_listed_answers(qwen):
+    for route, _ in rows("api.md", "API"):
+        method, path = route.strip("`").split()
+        assert qwen.http.request(method, path).status_code == {"GET": 200, "POST": 400}[method]
+
+
+@pytest.mark.parametrize("heading", headings("api.md", "sh"))
+def test_a_curl_example_gets_its_answer(qwen, scripted, heading):
+    scripted.play(says("Hm.", ANSWER))
+    command = ["sh", "-c", block("api.md", heading, "sh", qwen)]
+    assert ANSWER in subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+
+
+@pytest.mark.parametrize("heading", headings("clients.md", "python"))
+def test_a_client_example_prints_its_answer(qwen, scripted, capsys, heading):
+    scripted.play(says("Hm.", ANSWER))
+    exec(block("clients.md", heading, "python", qwen), {})
+    assert capsys.readouterr().out.endswith(f"{ANSWER}\n")
+
+
+def test_the_retry_example_gets_past_a_bad_turn(qwen, scripted, capsys):
+    scripted.play(says("Hm."), says("Hm.", ANSWER))
+    exec(block("errors.md", "Retrying", "python", qwen), {})
+    assert capsys.readouterr().out == f"{ANSWER}\n" and len(scripted.requests) == 2
+
+
+@pytest.mark.node
+@pytest.mark.parametrize("heading", headings("clients.md", "js"))
+def test_a_node_example_prints_its_answer(qwen, scripted, heading):
+    scripted.play(says("Hm.", ANSWER))
+    command = ["node", "--input-type=module", "--eval", block("clients.md", heading, "js", qwen)]
+    modules = DOCS.parent / "tests" / "clients" / "node"
+    finished = subprocess.run(command, cwd=modules, capture_output=True, text=True, timeout=120)
+    assert finished.stdout == f"{ANSWER}\n", finished.stderr

@@ -1,0 +1,239 @@
+"""Bad, large and unusual requests, and the guards in front of the routes."""
+
+import asyncio
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+from sse_starlette import EventSourceResponse
+
+from gateway import limits
+from gateway.http.endpoint import _stream
+from tests.support.checkpoints import vocabulary
+from tests.support.scripted import Script
+from tests.support.service import QUESTION, wait_until
+from tests.support.turns import TOOLS, tool, turn
+
+GOOD = turn("qwen3", "secret-thought", "secret-answer")
+PATH = "/v1/chat/completions"
+GUARDED = ("qwen3", "--api-key", "hunter2", "--max-concurrency", "2", "--client-timeout", "2")
+KEY = {"authorization": "Bearer hunter2"}
+
+
+def nested(depth):
+    return {"a": nested(depth - 1)} if depth else 1
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "wizard"}]}, "messages[0].role"),
+        ({"top_p": 1.5}, "top_p"),
+        ({"n": limits.CHOICES + 1}, "n"),
+        ({"stop": ["x"] * (limits.STOP_STRINGS + 1)}, "stop"),
+        ({"stop": "x" * (limits.STOP_STRING + 1)}, "stop[0]"),
+        ({"tools": [tool(f"t{n}") for n in range(limits.TOOLS + 1)]}, "tools"),
+        ({"tools": [tool("big", a={"description": "x" * limits.SCHEMA_BYTES})]}, "tools"),
+        ({"tools": [tool("a b")]}, "tools"),
+        ({"tools": [tool("twin"), tool("twin")]}, "tools"),
+        ({"tools": [tool("odd", a={"type": "wheel"})]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "launch"}}}, "tool_choice"),
+        ({"logit_bias": {"99999999": 1}}, "logit_bias"),
+        ({"burstgate": {"recovr": 1}}, "burstgate.recovr"),
+        ({"metadata": nested(limits.NESTING)}, "body"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_is_a_400_that_names_its_field(gateway, body, param):
+    response = gateway("qwen3").post(**body)
+    error = response.json()["error"]
+    assert (response.status_code, error["param"], error["retryable"]) == (400, param, False)
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 100_000, b'{"a":NaN}']
+)
+def test_a_body_that_is_no_json_object_is_a_400(gateway, content):
+    assert gateway("qwen3").http.post(PATH, content=content).status_code == 400
+
+
+def test_an_oversized_body_is_a_413_with_or_without_a_length(gateway):
+    megabyte = b" " * (1 << 20)
+    for content in (megabyte * 33, (megabyte for _ in range(33))):
+        assert gateway("qwen3").http.post(PATH, content=content).status_code == 413
+
+
+def test_an_overlong_prompt_is_refused_in_the_words_that_agents_look_for(gateway):
+    error = gateway("qwen3").post(messages=[{"role": "user", "content": "a b " * 3_000_000}]).json()
+    assert error["error"]["code"] == "context_length_exceeded"
+    assert error["error"]["message"].startswith("prompt is too long")
+
+
+def test_max_tokens_is_cut_to_what_the_context_leaves(gateway, scripted):
+    scripted.play(Script(GOOD))
+    assert gateway("qwen3").chat(max_tokens=10**12).verdict == "stop"
+    (leg,) = scripted.requests
+    assert len(leg["prompt"]) + leg["max_tokens"] == scripted.context_length
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_body_with_a_bom_crlf_and_half_an_emoji_is_read(gateway, scripted, encoding):
+    scripted.play(Script(GOOD))
+    text = json.dumps({"messages": [{"role": "user", "content": "\\ud83d 🦦 \ud83d!"}]}, indent=1)
+    content = text.replace("\n", "\r\n").encode(encoding)
+    assert gateway("qwen3").http.post(PATH, content=content).status_code == 200
+    assert "\\ud83d 🦦 \ufffd!" in vocabulary("qwen3").decode(scripted.requests[0]["prompt"])
+
+
+def test_every_response_has_a_request_id_and_only_a_safe_one_is_echoed(gateway):
+    def id_for(path, offered):
+        headers = gateway("qwen3").http.get(path, headers={"x-request-id": offered}).headers
+        assert headers["request-id"] == headers["x-request-id"]
+        return headers["x-request-id"]
+
+    for path in ("/health", "/nowhere", PATH):
+        assert id_for(path, "trace-7") == "trace-7"
+        assert id_for(path, '"> <b').startswith("req_")
+
+
+def test_the_key_guards_every_model_route_and_no_other(gateway):
+    http = gateway(*GUARDED).http
+    for path in ("chat/completions", "responses", "messages", "messages/count_tokens", "models"):
+        for headers in ({}, {"authorization": "Bearer hunter"}, {"x-api-key": "é".encode()}):
+            assert http.post(f"/v1/{path}", json={}, headers=headers).status_code == 401
+    for headers in (KEY, {"x-api-key": "hunter2"}):
+        assert http.get("/v1/models", headers=headers).status_code == 200
+    assert all(http.get(path).is_success for path in ("/health", "/ready", "/metrics"))
+
+
+def raw_request(service, length, body=b"", key="hunter2"):
+    client = socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+    client.settimeout(30)
+    client.connect(("127.0.0.1", service.port))
+    head = (
+        f"POST {PATH} HTTP/1.1\r\nhost: x\r\nx-api-key: {key}\r\ncontent-length: {length}\r\n\r\n"
+    )
+    client.sendall(head.encode() + body)
+    return client
+
+
+@pytest.mark.parametrize(("key", "status"), [("wrong", b"401"), ("hunter2", b"408")])
+def test_a_body_is_not_awaited_without_a_key_nor_for_ever_with_one(gateway, key, status):
+    with raw_request(gateway(*GUARDED), 100, key=key) as client:
+        assert client.recv(12).endswith(status)
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /v1/chat/completions HTTP/1.1\r\nhost"])
+def test_headers_are_not_awaited_for_ever(gateway, sent):
+    with socket.create_connection(("127.0.0.1", gateway(*GUARDED).port), timeout=30) as client:
+        client.sendall(sent)
+        assert client.recv(1) == b""
+
+
+def test_endless_headers_are_cut_off(gateway):
+    with socket.create_connection(("127.0.0.1", gateway("qwen3").port), timeout=30) as client:
+        client.sendall(b"GET /health HTTP/1.1\r\nx-long: " + b"a" * limits.HEADER_BYTES)
+        assert client.recv(12).endswith(b"400")
+
+
+def test_a_client_that_stops_reading_loses_its_stream_and_its_slot(gateway, scripted):
+    service = gateway(*GUARDED)
+    wide = vocabulary("qwen3").encode("=" * 64)
+    scripted.play(Script(wide * 30_000, burst=1, end="hang"))
+    body = json.dumps({"messages": QUESTION, "stream": True, "logprobs": True}).encode()
+    with raw_request(service, len(body), body):
+        wait_until(lambda: scripted.requests)
+        wait_until(lambda: service.metric("burstgate_requests_running") == 0, 60)
+        wait_until(lambda: scripted.active == 0)
+
+
+def test_a_disconnect_is_noticed_when_there_is_always_news():
+    """That is a busy gateway, which sockets cannot be relied on to make."""
+    sent, waits = [], []
+
+    def news():
+        waits.append(asyncio.Future())
+        return waits[-1]
+
+    async def send(message):
+        sent.append(message)
+        assert len(sent) < 1000
+
+    async def receive():
+        await asyncio.sleep(0)
+        return {"type": "http.disconnect"}
+
+    async def respond():
+        exchange = SimpleNamespace(done=False, usage=int, take=dict, news=news)
+        writer = SimpleNamespace(open=lambda _: b"open", heartbeat=lambda: b"beat")
+        response = EventSourceResponse(_stream(exchange, writer, send), ping=0)
+        running = asyncio.create_task(response({"type": "http", "method": "POST"}, receive, send))
+        while not running.done():
+            if waits and not waits[-1].done():
+                waits[-1].set_result(None)
+            await asyncio.sleep(0)
+        await running
+
+    asyncio.run(respond())
+    assert 1 < len(sent) < 20
+
+
+def test_an_offer_of_http2_is_ignored(gateway, scripted):
+    scripted.play(Script(GOOD))
+    offer = {"connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "http2-settings": "AAMA"}
+    for _ in range(2):
+        reply = gateway("qwen3").http.post(PATH, headers=offer, json={"messages": QUESTION})
+        assert reply.json()["choices"][0]["message"]["content"] == "secret-answer"
+
+
+def test_a_page_on_another_origin_cannot_drive_the_gateway(gateway, scripted):
+    service = gateway("qwen3")
+    scripted.play(Script(GOOD))
+
+    def status(**headers):
+        return service.http.post(PATH, json={"messages": QUESTION}, headers=headers).status_code
+
+    assert status(origin="https://example.com") == status(origin="null") == 403
+    assert status(origin="http://rebound.example:80", host="rebound.example:80") == 403
+    assert not scripted.requests
+    assert status(origin=service.url) == 200
+
+
+def test_load_past_the_limit_is_a_retryable_429_and_slots_come_back(gateway, scripted):
+    service, gate = gateway(*GUARDED), threading.Event()
+    scripted.play(Script(GOOD, gate=gate))
+
+    def post():
+        return service.http.post(PATH, json={"messages": QUESTION}, headers=KEY)
+
+    with ThreadPoolExecutor() as pool:
+        running = [pool.submit(post), pool.submit(post)]
+        wait_until(lambda: scripted.active == 2)
+        refused = post()
+        gate.set()
+    assert (refused.status_code, refused.headers["x-should-retry"]) == (429, "true")
+    assert [each.result().status_code for each in running] == [200, 200]
+    wait_until(lambda: service.metric("burstgate_requests_running") == 0)
+    assert post().status_code == 200
+
+
+def test_a_turn_is_counted_and_logged_without_its_text(gateway, scripted):
+    service = gateway(*GUARDED)
+    wait_until(lambda: service.metric("burstgate_requests_running") == 0)
+    names = [("burstgate_turns_total", {"verdict": "stop", "format": "qwen3"})]
+    names += [("burstgate_failovers_total", {}), ("burstgate_bursts_total", {"size": "2"})]
+    before = [service.metric(name, **labels) for name, labels in names]
+    scripted.play(Script(GOOD[:2], end="error"), Script(GOOD[2:], burst=9999))
+    body = {"messages": [{"role": "user", "content": "secret-question"}]}
+    service.http.post(PATH, json=body, headers={**KEY, "x-request-id": "find-me"})
+    wait_until(lambda: "find-me" in service.log())
+    (line,) = [json.loads(line) for line in service.log().splitlines() if "find-me" in line]
+    assert (line["verdict"], line["legs"]) == ("stop", ["start", "failover"])
+    assert [service.metric(name, **labels) - 1 for name, labels in names] == before
+    assert "secret" not in service.log() and "hunter2" not in service.log()

@@ -1,0 +1,78 @@
+"""The table of verdicts, row by row, and what the policies do to it."""
+
+from dataclasses import replace
+
+import pytest
+
+from gateway.turn.release import Release
+from gateway.turn.verdict import Rules, judge
+from parsers import StreamParser
+from parsers.conversation import Requirements
+from tests.support.checkpoints import vocabulary
+from tests.support.turns import TOOLS, WEATHER, WRITE, answer
+
+AUTO = Requirements(TOOLS)
+DEGREES = Requirements(answer_schema={"type": "object", "properties": {"c": {"type": "integer"}}})
+KELVIN = ("get_weather", {"city": "Oslo", "unit": "kelvin"})
+BROKEN = ("get_weather", '{"city": }')
+UNKNOWN = ("launch", {})
+
+
+def verdict_on(content="", calls=(), demand=AUTO, cut=0, stop=(), **policies):
+    """`cut` is how many tokens before its end the turn reaches the token limit."""
+    tokens = vocabulary("qwen3").encode(
+        "<think>\nHm.\n</think>\n\n" + answer("qwen3", content, calls)
+    )
+    parser, release = StreamParser("qwen3", vocabulary("qwen3"), tools=demand.tools), Release(stop)
+    events = parser.feed(tokens[: len(tokens) - cut]) + parser.finish("length" if cut else "stop")
+    release.take(events)
+    verdict = judge(release.transcript, Rules(demand, **policies))
+    return verdict.code, [call.name for call in verdict.calls]
+
+
+@pytest.mark.parametrize(
+    ("turn", "code"),
+    [
+        ({"content": "Mild and dry.", "cut": 2}, "length"),
+        ({"cut": 1}, "reasoning_truncated"),
+        ({"calls": [WEATHER], "cut": 1}, "truncated_tool_call"),
+        ({"calls": [BROKEN, WRITE], "cut": 9}, "truncated_tool_call"),
+        ({"calls": [UNKNOWN, BROKEN]}, "malformed_tool_call"),
+        ({"calls": [KELVIN, UNKNOWN], "demand": replace(AUTO, strict=True)}, "unknown_tool"),
+        ({"calls": [KELVIN], "demand": replace(AUTO, strict=True)}, "invalid_output"),
+        ({"calls": [WEATHER], "demand": replace(AUTO, choice="none")}, "invalid_output"),
+        ({"content": "No.", "demand": replace(AUTO, choice="required")}, "invalid_output"),
+        (
+            {"calls": [WRITE], "demand": Requirements(TOOLS, "required", "get_weather")},
+            "invalid_output",
+        ),
+        ({"calls": [WRITE, WRITE], "demand": replace(AUTO, parallel=False)}, "invalid_output"),
+        ({"content": '{"c": "mild"}', "demand": DEGREES}, "invalid_output"),
+        ({"content": "Mild.", "demand": DEGREES}, "invalid_output"),
+        ({"content": '{"c": 18}', "demand": DEGREES}, "stop"),
+        ({"content": '{"c": 18}', "demand": DEGREES, "cut": 3}, "length"),
+        ({"content": "END of it", "stop": ["END"]}, "stop"),
+    ],
+)
+def test_the_first_row_that_fits_is_the_verdict(turn, code):
+    assert verdict_on(**turn) == (code, [])
+
+
+def test_only_a_strict_tools_arguments_are_checked():
+    assert verdict_on(calls=[KELVIN]) == ("tool_calls", ["get_weather"])
+
+
+def test_plain_length_keeps_whole_calls_and_leaves_out_the_cut_one():
+    relaxed = {"on_truncation": "length", "cut": 9}
+    assert verdict_on(calls=[WEATHER, WRITE], **relaxed) == ("length", ["get_weather"])
+    assert verdict_on(calls=[BROKEN, WRITE], **relaxed) == ("malformed_tool_call", [])
+
+
+def test_a_probe_that_reaches_its_limit_never_fails():
+    calls = [BROKEN, WEATHER, WRITE]
+    assert verdict_on(calls=calls, cut=9, probe=True) == ("length", ["get_weather"])
+
+
+def test_invalid_calls_can_be_forwarded():
+    verdict = verdict_on(calls=[UNKNOWN, BROKEN], invalid_calls="forward")
+    assert verdict == ("tool_calls", ["launch", "get_weather"])

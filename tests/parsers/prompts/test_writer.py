@@ -1,0 +1,269 @@
+"""Thinking, options, limits, odd templates and odd schemas."""
+
+import os
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from parsers.conversation import Conversation
+from parsers.position import Position
+from parsers.prompts import PromptError, PromptTooLong, PromptWriter
+from tests.parsers.prompts.samples import (
+    LONG_LOOP,
+    ONE_ROUND,
+    PARALLEL,
+    QUESTION,
+    assistant,
+    call,
+    system,
+    text,
+    user,
+    vocabulary_of,
+    writer,
+)
+from tests.support.checkpoints import FORMATS, vocabulary
+from tests.support.turns import TOOLS, tool
+
+START, REASONING, ANSWER = Position.START, Position.REASONING, Position.ANSWER
+BARE = [f"bare:{format}" for format in FORMATS]
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n\n"
+)
+
+
+@pytest.mark.parametrize(
+    ("kind", "unasked", "on", "off"),
+    [
+        ("bare:harmony", START, START, START),
+        ("gptoss", START, START, START),
+        ("qwen3", START, START, ANSWER),
+        ("bare:qwen3", START, START, ANSWER),
+        ("qwen3_thinking_2507", REASONING, REASONING, REASONING),
+        ("qwen3_instruct_2507", ANSWER, ANSWER, ANSWER),
+        ("smollm2", ANSWER, REASONING, ANSWER),
+        ("qwen3_coder", ANSWER, ANSWER, ANSWER),
+        ("qwen3_5_think", REASONING, REASONING, ANSWER),
+        ("qwen3_5_nothink", ANSWER, REASONING, ANSWER),
+        ("qwen3_8", REASONING, REASONING, ANSWER),
+        ("deepseekv3", REASONING, REASONING, REASONING),
+        ("deepseekv3_v2", START, START, START),
+        ("deepseekv3_v5", ANSWER, REASONING, ANSWER),
+        ("bare:deepseek_v3_1", ANSWER, REASONING, ANSWER),
+        ("bare:deepseek_v3_2", ANSWER, REASONING, ANSWER),
+        ("bare:deepseek_v4", REASONING, REASONING, ANSWER),
+        ("bare:deepseek_v4_1", REASONING, REASONING, ANSWER),
+        ("deepseekv4_1_flash", REASONING, REASONING, ANSWER),
+    ],
+)
+def test_the_position_follows_the_prompt(kind, unasked, on, off):
+    def position(**settings):
+        return writer(kind).write(Conversation([user("<think>")], **settings)).position
+
+    assert [position(thinking=each) for each in (None, True, False)] == [unasked, on, off]
+    assert position(template_options={"enable_thinking": True}) == on
+    assert position(template_options={"thinking": False}) == off
+    assert position(template_options={"reasoning_effort": "none"}) == off
+    assert position(effort="high") == (unasked if kind == "smollm2" else on)
+
+
+def test_after_results_r1_may_reason_and_v3_1_answers():
+    conversation = Conversation(ONE_ROUND, TOOLS, thinking=True)
+    assert writer("deepseekv3").write(conversation).position is START
+    assert writer("deepseekv3_v5").write(conversation).position is ANSWER
+
+
+@pytest.mark.parametrize(("effort", "level"), [("minimal", "low"), ("high", "xhigh")])
+def test_an_effort_that_a_template_refuses_becomes_the_nearest_it_takes(effort, level):
+    assert f"effort is set to {level}." in text("qwen3_8", Conversation(QUESTION, effort=effort))
+
+
+@pytest.mark.parametrize(
+    "kind", ["bare:harmony", "bare:deepseek_v3_2", "bare:deepseek_v4", "deepseekv4_1_flash"]
+)
+def test_the_answer_schema_is_shown_where_the_format_has_a_place_for_it(kind):
+    assert '{"const": "né"}' in text(kind, Conversation(QUESTION, answer_schema={"const": "né"}))
+
+
+def test_options_reach_the_template():
+    messages = [user("Hi"), assistant("Hello.", "Greet them."), user("Bye")]
+    kept = Conversation(messages, template_options={"preserve_thinking": True})
+    assert "Greet them." in text("qwen3_6", kept)
+    assert "Greet them." not in text("qwen3_6", Conversation(messages))
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "deepseekv3"])
+def test_options_cannot_replace_what_the_gateway_gives_the_template(kind):
+    options = {"messages": [{"role": "user", "content": "Other"}], "tools": TOOLS, "self": 1}
+    options |= {"add_generation_prompt": False, "bos_token": "", "namespace": None}
+    meddled = Conversation(QUESTION, template_options=options)
+    assert text(kind, meddled) == text(kind, Conversation(QUESTION))
+
+
+def test_a_refusal_names_the_field_to_blame():
+    with pytest.raises(PromptError, match="Unexpected reasoning effort 7") as refusal:
+        writer("qwen3_8").write(Conversation(QUESTION, template_options={"reasoning_effort": 7}))
+    assert refusal.value.param == "chat_template_kwargs"
+
+    picky = "{% if messages[1] %}{{ raise_exception('No <think> twice') }}{% endif %}" + CHATML
+    with pytest.raises(PromptError, match=r"No <think> twice$") as refusal:
+        PromptWriter("qwen3", vocabulary("qwen3"), template=picky).write(Conversation(ONE_ROUND))
+    assert refusal.value.param == "messages"
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [
+        ("ok\n{% for %}", "line 2 of the chat template"),
+        ("{{ messages | no_such_filter }}", "no_such_filter"),
+        ("{{ 1 / 0 }}", "fails on one user message"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("Hello", "leaves out the user's message"),
+        ("{{ '<|im_' ~ 'start|>' ~ messages[0].content }}", "from pieces"),
+    ],
+)
+def test_a_template_that_cannot_serve_is_refused_when_it_is_loaded(source, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        PromptWriter("qwen3", vocabulary("qwen3"), template=source)
+
+
+def test_training_tags_and_escaped_markers_in_a_template_are_understood():
+    source = CHATML.replace(
+        "<|im_end|>", "{% generation %}{{ '\\u003c|im_end|>' }}{% endgeneration %}\n"
+    )
+    prompts = [
+        PromptWriter("qwen3", vocabulary("qwen3"), template=each).write(Conversation(QUESTION))
+        for each in (source, CHATML)
+    ]
+    assert prompts[0] == prompts[1]
+
+
+@pytest.mark.parametrize("kind", BARE)
+def test_the_limit_is_exact(kind):
+    for content in ("Hi", "antidisestablishmentarianism " * 2000, " " * 70_000):
+        conversation = Conversation([user(content)], TOOLS)
+        prompt = writer(kind).write(conversation)
+        assert writer(kind).write(conversation, len(prompt.tokens)) == prompt
+        with pytest.raises(PromptTooLong, match=r"^prompt is too long"):
+            writer(kind).write(conversation, len(prompt.tokens) - 1)
+
+
+@pytest.mark.parametrize("kind", ["bare:harmony", "qwen3", "deepseekv3", "bare:deepseek_v4"])
+def test_a_huge_prompt_is_refused_after_work_in_proportion_to_the_limit(kind, monkeypatch):
+    tokenised = []
+    encode = vocabulary_of(kind).encode_text
+
+    def counting(run):
+        tokenised.append(len(run))
+        return encode(run)
+
+    monkeypatch.setattr(vocabulary_of(kind), "encode_text", counting)
+    huge = "word " * 4_000_000
+    for conversation, limit in [
+        (Conversation([user(huge)]), 32_768),
+        (Conversation([user(huge[:3_000_000])]), 32_768),
+        (Conversation([user(huge)]), 160_000),
+        (Conversation([user("Hi")] * 50_000), 32_768),
+        (Conversation(QUESTION, [tool("f", a={"description": huge})]), 32_768),
+        (Conversation([user("Hi"), assistant(calls=[call("a", "f", huge)])]), 32_768),
+    ]:
+        tokenised.clear()
+        with pytest.raises(PromptTooLong):
+            writer(kind).write(conversation, limit)
+        assert sum(tokenised) < 7 * limit
+
+
+@pytest.mark.parametrize("kind", BARE)
+def test_threads_write_the_prompts_that_one_thread_does(kind):
+    conversations = [Conversation([system(str(n)), *LONG_LOOP], TOOLS[: n % 3]) for n in range(40)]
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(writer(kind).write, conversations))
+    assert together == [writer(kind).write(each) for each in conversations]
+
+
+def nested(depth):
+    schema = {"const": "innermost"}
+    for _ in range(depth):
+        schema = {"type": "array", "items": schema}
+    return schema
+
+
+@pytest.mark.parametrize("kind", BARE)
+def test_a_schema_too_deep_to_write_is_a_prompt_error(kind):
+    with pytest.raises(PromptError, match="nested too deeply"):
+        writer(kind).write(Conversation(QUESTION, [tool("f", a=nested(20_000))]))
+
+
+@pytest.mark.parametrize(
+    ("schema", "detail"),
+    [
+        ({"anyOf": [{"type": "string", "format": "uuid"}, {"type": "null"}]}, "uuid"),
+        ({"oneOf": [{"const": "first"}, {"type": "number"}], "description": "d"}, "first"),
+        ({"$ref": "#/$defs/Place"}, "#/$defs/Place"),
+        ({"type": "integer", "enum": [417, 418]}, "[417, 418]"),
+        ({"type": ["string", "null"], "enum": ["dim", None]}, "dim"),
+        ({"enum": ["untyped"]}, "untyped"),
+        ({"type": "number", "maximum": 99}, '"maximum": 99'),
+        ({"type": "array", "items": {"type": "string", "description": "a tag"}}, "a tag"),
+        ({"type": "object", "additionalProperties": {"pattern": "^x"}}, "^x"),
+        ({"properties": {"hidden": {"type": "string"}}}, "hidden"),
+        ({"type": "number", "default": float("inf")}, "Infinity"),
+        ({"type": "string", "description": "half \ud83d"}, "half \ufffd"),
+        (nested(200), "innermost"),
+        (False, '"a": false'),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_harmony_shows_the_schema_detail_that_a_signature_has_no_place_for(schema, detail):
+    assert detail in text("bare:harmony", Conversation(QUESTION, [tool("f", a=schema)]))
+
+
+def test_harmony_takes_any_json_for_a_schema():
+    chance = random.Random(1)
+    keywords = "type properties items oneOf anyOf enum required default description examples a"
+    leaves = ["object", "array", "string", "null", "", 1, 10**30, None, True, False]
+
+    def value(depth):
+        if depth == 0 or chance.random() < 0.3:
+            return chance.choice(leaves)
+        if chance.random() < 0.25:
+            return [value(depth - 1) for _ in range(chance.randint(0, 2))]
+        keys = chance.sample(keywords.split(), chance.randint(0, 4))
+        return {"type": chance.choice(leaves[:3])} | {key: value(depth - 1) for key in keys}
+
+    for _ in range(500):
+        conversation = Conversation(QUESTION, [tool("f", a=value(4))])
+        assert "type f = (_: " in text("bare:harmony", conversation)
+
+
+@pytest.mark.parametrize("character", ["a", " ", "\n", "-"])
+def test_harmony_takes_long_runs_of_one_character(character):
+    run = character * 300_000
+    tools = [tool("f", a={"type": "string", "description": run[:40_000]})]
+    written = text("bare:harmony", Conversation([system(run), user(run)], tools))
+    assert written.count(run) == 2 and f"// {run[:40_000]}\na: string" in written
+
+
+def test_a_harmony_template_given_as_an_override_shows_every_parallel_call():
+    written = text("gptoss", Conversation(PARALLEL, TOOLS))
+    assert "Current date: 2025-08-05" in written
+    assert re.findall(r"to=functions.(\w+)|functions.(\w+) to=", written) == [
+        ("get_weather", ""),
+        ("", "get_weather"),
+        ("write_file", ""),
+        ("", "write_file"),
+    ]
+
+
+def test_harmony_leaves_the_environment_as_it_was(monkeypatch):
+    monkeypatch.setenv("TIKTOKEN_ENCODINGS_BASE", "the user's own")
+    before = dict(os.environ)
+    PromptWriter("harmony", vocabulary("harmony"))
+    assert dict(os.environ) == before
+
+
+def test_harmony_refuses_another_vocabulary():
+    with pytest.raises(ValueError, match="not that of gpt-oss"):
+        PromptWriter("harmony", vocabulary("qwen3_xml"))

@@ -1,0 +1,310 @@
+"""Faults in calls, each in every format where it can occur."""
+
+import re
+
+import pytest
+
+from parsers.families.format import marker_tokens, stop_tokens
+from tests.parsers.folding import (
+    DSML_FORMATS,
+    JSON_FORMATS,
+    PLAIN,
+    TAGGED_FORMATS,
+    THINK_FORMATS,
+    Result,
+    Spelled,
+    encode,
+    events_of,
+    fold,
+    read,
+    syntax,
+    vocabulary,
+)
+from tests.support.checkpoints import FORMATS
+from tests.support.turns import TOOLS, WEATHER, WRITE, answer, calls_text, stop, tool
+
+every_format = pytest.mark.parametrize("format", [*FORMATS, PLAIN])
+json_formats = pytest.mark.parametrize("format", [*JSON_FORMATS, PLAIN])
+tagged_formats = pytest.mark.parametrize("format", TAGGED_FORMATS)
+
+BOTH = [WEATHER, WRITE]
+RING = [*TOOLS, {"type": "function", "function": {"name": "ring"}}]
+MALFORMED = Result(verdict="malformed_tool_call")
+
+_CLOSERS = {
+    "qwen3": ["</tool_call>", r"\}(?=\n</tool_call>)"],
+    "qwen3_xml": ["</tool_call>", "</function>\n", "</parameter>\n"],
+    "deepseek_r1": ["<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>", "\n```(?!json)"],
+    "deepseek_v3_1": ["<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"],
+} | {
+    format: [rf"</｜DSML｜ ?{element}>" for element in ("parameter", "invoke", r"\w*calls")]
+    for format in DSML_FORMATS
+}
+_OPENERS = {
+    "qwen3": ["<tool_call>"],
+    "qwen3_xml": ["<tool_call>"],
+    "deepseek_r1": [
+        "<｜tool▁calls▁begin｜>",
+        "<｜tool▁call▁begin｜>",
+        "```json",
+        "function<｜tool▁sep｜>",
+    ],
+    "deepseek_v3_1": ["<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"],
+} | {format: [r"<｜DSML｜ ?\w*calls>"] for format in DSML_FORMATS}
+
+
+def written(format, *calls):
+    return answer(syntax(format), calls=calls)
+
+
+def losses(text, pattern):
+    """The text without each match in turn, and then without all of them."""
+    found = list(re.finditer(pattern, text))
+    assert found
+    return [*(text[: at.start()] + text[at.end() :] for at in found), re.sub(pattern, "", text)]
+
+
+@pytest.mark.parametrize("format", [*THINK_FORMATS, PLAIN])
+def test_any_one_kind_of_closer_may_be_missing(format):
+    for pattern in _CLOSERS[syntax(format)]:
+        for output in losses(written(format, *BOTH), pattern):
+            assert read(format, output) == Result(calls=BOTH), output
+
+
+@pytest.mark.parametrize("format", [*THINK_FORMATS, PLAIN])
+def test_any_one_kind_of_opener_may_be_missing(format):
+    for pattern in _OPENERS[syntax(format)]:
+        for output in losses(written(format, *BOTH), pattern):
+            assert read(format, output) == Result(calls=BOTH), output
+            assert read(format, "Looking.\n", output) == Result("", "Looking.", BOTH), output
+            unclosed = read(format, "Hm.\n", output, in_reasoning=True)
+            assert unclosed == Result("Hm.", "", BOTH), output
+
+
+def test_json_or_xml_with_no_marker_at_all_is_an_example_when_prose_follows():
+    example = '{"name": "get_weather", "arguments": {"city": "Oslo"}}'
+    assert read("qwen3", example) == Result(content=example)
+    bare = calls_text("qwen3_xml", [WEATHER]).removeprefix("<tool_call>\n")
+    bare = bare.removesuffix("\n</tool_call>")
+    assert read("qwen3_xml", bare) == Result(calls=[WEATHER])
+    for text in [f"```\n{bare}\n```", bare.replace("get_weather", "other")]:
+        assert read("qwen3_xml", text) == Result(content=text)
+
+
+@pytest.mark.parametrize("format", [*THINK_FORMATS, PLAIN])
+def test_text_around_calls_is_content_and_the_newlines_that_touch_them_are_not(format):
+    one, two = (calls_text(syntax(format), [call]) for call in BOTH)
+    output = "First:\n\n", one, "\n\n then\n", two, "\nDone.\n"
+    assert read(format, *output) == Result("", "First: thenDone.\n", BOTH)
+
+
+@every_format
+def test_markers_inside_an_argument_are_part_of_it(format):
+    words = vocabulary(format)
+    stops = stop_tokens(syntax(format), words)
+    markers = [text for text, id in marker_tokens(syntax(format), words).items() if id not in stops]
+    markers += ["<think>", "</think>", "</tool_call>", "</parameter>", "</function>", "```", "}"]
+    markers += [
+        "<parameter=path>",
+        "<function=get_weather>",
+        "</｜DSML｜parameter>",
+        "</｜DSML｜invoke>",
+    ]
+    before, _, after = written(format, ("write_file", {"path": "a", "text": "@"})).partition("@")
+    for marker in markers:
+        for text in (f"say {marker} so", f"{marker}!", f"a\n{marker}\nb"):
+            expected = Result(calls=[("write_file", {"path": "a", "text": text})])
+            inside = text if format in TAGGED_FORMATS else text.replace("\n", "\\n")
+            assert read(format, before, inside, after) == expected, text
+            assert read(format, before, Spelled(inside), after) == expected, text
+
+
+@tagged_formats
+def test_a_value_may_end_in_a_tag_or_hold_part_of_a_call(format):
+    for text in [
+        "<function>f</function>",
+        "x</parameter>",
+        "</function>\n</tool_call>",
+        "</function>\n<tool_call>\nmore",
+        "</parameter>\n<tool_call> opens one",
+        "</｜DSML｜parameter>",
+    ]:
+        call = ("write_file", {"path": "a", "text": text})
+        assert read(format, written(format, call)) == Result(calls=[call]), text
+
+
+@every_format
+def test_whitespace_inside_arguments_is_kept(format):
+    for text in ["", " ", "\n", "\n\n", "\n  a\n\n", "\ta \t", "a\r\n", "\u00a0\u2028", " 12 "]:
+        call = ("write_file", {"path": text, "text": text})
+        assert read(format, written(format, call)) == Result(calls=[call]), text
+
+
+@json_formats
+def test_json_arguments_keep_their_bytes(format):
+    raw = '{ "city" :"\\u00e9\\/" ,\n\t"n": 1.50e0 }'
+    events = events_of(format, encode(format, written(format, ("get_weather", raw))))
+    assert fold(events).calls[0].arguments == raw
+
+
+@json_formats
+@pytest.mark.parametrize(
+    ("raw", "meant", "repair"),
+    [
+        ('{"city": "A", "at": [1, 2,],\n}', {"city": "A", "at": [1, 2]}, "trailing_comma"),
+        ('{"city": "A\n\tB"}', {"city": "A\n\tB"}, "control_character"),
+        ('"{\\"city\\": \\"A\\"}"', {"city": "A"}, "quoted_arguments"),
+        ('{"city": "A\\\'s"}', {"city": "A's"}, "value_spelling"),
+        ('{"city": "A"}}', {"city": "A"}, "unbalanced_braces"),
+        (
+            '{"city": "True", "at": [True, None]}',
+            {"city": "True", "at": [True, None]},
+            "value_spelling",
+        ),
+        ("{'city': 'A \"B\" \\'C\\' }\\n'}", {"city": "A \"B\" 'C' }\n"}, "value_spelling"),
+    ],
+)
+def test_json_with_one_reading_is_repaired(format, raw, meant, repair):
+    result = read(format, written(format, ("get_weather", raw)))
+    assert (result, set(result.repairs)) == (Result(calls=[("get_weather", meant)]), {repair})
+
+
+@json_formats
+def test_json_that_needs_a_guess_is_malformed(format):
+    for raw in [
+        '{"city": }',
+        '{"city": "Oslo" "unit": "celsius"}',
+        '{"city": "Oslo}',
+        '{"city": "say "hi""}',
+        '{"city": Oslo}',
+        '{"city": NaN}',
+        '{"city": ["Oslo"}',
+        '{"city": "Oslo"}, "unit": "celsius"}',
+        '{"city": "Oslo"}{"city": "Bergen"}',
+        '["Oslo"]',
+        '"Oslo"',
+        "",
+    ]:
+        assert read(format, written(format, WRITE, ("get_weather", raw))) == MALFORMED, raw
+
+
+@every_format
+def test_a_stop_or_the_limit_inside_a_value_is_never_a_call(format):
+    half = written(format, WRITE, WEATHER).partition("sø")[0]
+    assert read(format, half, stop(syntax(format))) == MALFORMED
+    assert read(format, half, finish="length") == Result(verdict="truncated_tool_call")
+
+
+@every_format
+def test_the_limit_anywhere_after_a_tool_is_named_is_a_truncated_call(format):
+    tokens, words = encode(format, written(format, WEATHER, WEATHER))[:-1], vocabulary(format)
+    for cut in range(len(tokens) + 1):
+        if "get_weather" in words.decode(tokens[:cut]):
+            assert events_of(format, tokens[:cut], 100, "length")[-1].in_calls, cut
+
+
+@every_format
+def test_a_call_with_no_arguments_gets_an_empty_object(format):
+    outputs = [written(format, ("ring", {}), WEATHER)]
+    if format not in TAGGED_FORMATS:
+        outputs += [written(format, ("ring", raw), WEATHER) for raw in ("", "null", '""', "{ }")]
+    outputs.append(outputs[0].replace(', "arguments": {}', ""))
+    outputs.append(re.sub(r'"ring">\n</｜DSML｜ ?invoke>', '"ring"/>', outputs[0]))
+    outputs.append(outputs[0].replace("<function=ring>\n</function>", "<function=ring/>"))
+    outputs.append(re.sub(r'(ring"?>\n)', r"\1\n", outputs[0]))
+    for output in outputs:
+        assert read(format, output, tools=RING) == Result(calls=[("ring", {}), WEATHER]), output
+    if format in JSON_FORMATS:
+        assert read(format, written(format, ("ring", "")), tools=RING).calls == [("ring", {})]
+
+
+@every_format
+def test_a_name_is_matched_whole_and_never_guessed(format):
+    for name in ["get_tide", "get_weathe", "get_weather2", "Get_Weather", "other.get_weather"]:
+        assert read(format, written(format, WRITE, (name, {}))) == Result(verdict="unknown_tool")
+    prefixed = read(format, written(format, ("functions.get_weather", WEATHER[1])))
+    assert prefixed == Result(calls=[WEATHER])
+    for name in ["function", "functions.x", "user", "final", "x_json", "a.b-c", "json"]:
+        tools = [tool(name, city={"type": "string"}), tool("x"), tool("x_")]
+        assert read(format, written(format, (name, WEATHER[1])), tools=tools).calls[0][0] == name
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"arguments": {"city": "Oslo"}, "name": "get_weather"}',
+        '{"name":"get_weather","parameters":{"city":"Oslo"}}',
+        '{"type": "function", "id": "c1", "name": "get_weather", "arguments": {"city": "Oslo"},}',
+        "{'name': 'get_weather', 'arguments': {'city': 'Oslo'}}",
+        '```json\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n```',
+        "<function=get_weather><parameter=city>Oslo</parameter></function>",
+        '<function="get_weather">\n<parameter="city">\nOslo\n</parameter>\n</function>',
+        "<function=get_weather\n<parameter=city\nOslo\n</parameter>\n</function>",
+        '<function=get_weather>\n{"city": "Oslo"}\n</function>',
+        "<function=get_weather>\n<parameter=city>\nOslo\n</tool_call>",
+        "<tool_call>\n<function=get_weather>\n<parameter=city>\nOslo\n</parameter>\n</function>",
+    ],
+)
+@pytest.mark.parametrize("format", ["qwen3", "qwen3_xml", PLAIN])
+def test_qwen_calls_are_read_in_every_spelling(format, body):
+    result = read(format, "<tool_call>\n", body, "\n</tool_call>" * (body[-6:] != "_call>"))
+    assert result == Result(calls=[("get_weather", {"city": "Oslo"})])
+
+
+@pytest.mark.parametrize(
+    "family", [["deepseek_r1", "deepseek_v3_1"], DSML_FORMATS], ids=["json", "dsml"]
+)
+def test_deepseek_versions_read_each_other(family):
+    for reader in family:
+        for writer in family:
+            assert read(reader, written(writer, *BOTH)) == Result(calls=BOTH)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '<｜DSML｜parameter name="city">Oslo</｜DSML｜parameter>',
+        "<｜DSML｜parameter string='true' name='city'>Oslo</｜DSML｜parameter>",
+        '<｜DSML｜parameter name="city" string="false">"Oslo"</｜DSML｜parameter>',
+        '<｜DSML｜parameter name="city" string="false">Oslo</｜DSML｜parameter>',
+        Spelled('<｜DSML｜parameter name="city" string="true">Oslo</｜DSML｜parameter>'),
+        '{"city": "Oslo"}',
+    ],
+)
+@pytest.mark.parametrize("format", DSML_FORMATS)
+def test_dsml_is_read_in_every_spelling(format, body):
+    before = '<｜DSML｜tool_calls><｜DSML｜invoke name="get_weather">'
+    after = "</｜DSML｜invoke></｜DSML｜function_calls>"
+    assert read(format, before, body, after) == Result(calls=[("get_weather", {"city": "Oslo"})])
+
+
+@tagged_formats
+def test_tags_in_the_strings_of_a_json_value_are_text(format):
+    tools = [tool("save", rows={"type": "array"}, name={"type": "string"})]
+    tags = ["<parameter=name>", "</parameter></function>", "</｜DSML｜parameter></｜DSML｜invoke>"]
+    call = ("save", {"rows": ["it's 5\"", *tags], "name": "a"})
+    assert read(format, written(format, call), tools=tools) == Result(calls=[call])
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ('```\n{"name": "ring"}\n```', Result(calls=[("ring", {})])),
+        ('"name": "ring"}', Result(calls=[("ring", {})])),
+        ("function=ring>\n</function>", Result(calls=[("ring", {})])),
+        ("<parameter=city>\nOslo\n</parameter>\n</function>", MALFORMED),
+        ('{name: "ring"}', MALFORMED),
+    ],
+)
+def test_a_qwen_call_with_a_broken_start_is_not_shown_as_content(body, expected):
+    assert read("qwen3_xml", f"<tool_call>\n{body}\n</tool_call>", tools=RING) == expected
+
+
+@pytest.mark.parametrize("format", DSML_FORMATS)
+def test_a_broken_dsml_tag_is_repaired_or_fails_the_call(format):
+    whole = written(format, WEATHER)
+    for pattern, slip in [('weather">', 'weather"'), (r"</｜DSML｜ ?parameter>", "</｜DSML｜>")]:
+        assert read(format, re.sub(pattern, slip, whole)) == Result(calls=[WEATHER]), slip
+    assert read(format, whole.rpartition("calls>")[0] + "calls") == Result(calls=[WEATHER])
+    assert read(format, whole.partition("ther")[0]) == MALFORMED
+    assert read(format, re.sub("<｜DSML｜ ?invoke.*", "", whole)) == MALFORMED
