@@ -4,11 +4,11 @@ EngineError
 ├── EngineRefused       the request is at fault, and would fail on any replica
 ├── EngineUnavailable   no engine could be reached
 ├── EngineFailed        the engine broke off, or sent what cannot be read
-├── EngineStalled       the engine went silent
-└── StartupError        it cannot be started as configured
+└── EngineStalled       the engine went silent
+StartupError            something cannot be started as configured
 
-A message may be shown to a client, so it never holds an engine's address. `StartupError` is the
-exception: it is one line for the operator.
+An `EngineError` may be shown to a client, so it never holds an engine's address. A `StartupError`
+is one line for the operator.
 """
 
 from typing import Literal, TypeAlias
@@ -39,5 +39,5 @@ class EngineStalled(EngineError):
     pass
 
 
-class StartupError(EngineError):
+class StartupError(Exception):
     pass

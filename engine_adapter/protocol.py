@@ -23,6 +23,19 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class Grammar:
+    """What a leg may write, as xgrammar structural tags. An adapter picks one, and reads none."""
+
+    whole: str  # from the leg's first token, or from the first of those already written
+    # If `whole` begins inside reasoning, the part that follows that reasoning. It is for an engine
+    # that holds any grammar back until then.
+    answer: str | None = None
+    # How many of the prompt's last tokens count towards `whole`. An engine that cannot begin
+    # within a grammar is sent none.
+    already_written: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Leg:
     """One engine request within a turn."""
 
@@ -30,7 +43,7 @@ class Leg:
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_tokens: Sequence[int] = ()
-    grammar: str | None = None  # an xgrammar structural tag, enforced from the first token
+    grammar: Grammar | None = None
 
 
 @dataclass(frozen=True, slots=True)

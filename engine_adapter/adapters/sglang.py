@@ -61,8 +61,8 @@ class Sglang(Adapter):
         }
         if sampling.seed is not None:
             fields["sampling_seed"] = sampling.seed
-        if leg.grammar and description.grammar:
-            fields["structural_tag"] = leg.grammar
+        if leg.grammar and description.grammar and not leg.grammar.already_written:
+            fields["structural_tag"] = leg.grammar.whole
         return fields
 
     def _reader(self, leg: Leg) -> Reader:

@@ -19,7 +19,7 @@ from engine_adapter.adapters.base import Adapter, length_or_none, sampling_param
 from engine_adapter.adapters.link import Link
 from engine_adapter.adapters.stream import Stream
 from engine_adapter.errors import EngineFailed, EngineUnavailable
-from engine_adapter.protocol import Burst, Codec, Description, Leg, Logprob, Sampling
+from engine_adapter.protocol import Burst, Codec, Description, Grammar, Leg, Logprob, Sampling
 
 log = logging.getLogger("burstgate")
 
@@ -34,7 +34,7 @@ class Vllm(Adapter):
         self._served_name: str | None = None
         self._token_route = True
         self._defers_grammars: bool | None = None  # on /v1/completions; None until it is known
-        self._is_vllm = False  # rather than another server of its protocol
+        self._owner: str | None = None  # tells the servers of this protocol apart
 
     async def describe(self) -> Description:
         try:
@@ -47,13 +47,15 @@ class Vllm(Adapter):
         if not models:
             return Description()
         card = models["data"][0]
-        self._served_name, self._is_vllm = card["id"], card.get("owned_by") == "vllm"
+        self._served_name, self._owner = card["id"], card.get("owned_by")
         return Description(
             str(card.get("root") or card["id"]), length_or_none(card.get("max_model_len"))
         )
 
     async def open(self, leg: Leg) -> Stream:
-        if self._is_vllm and leg.sampling.top_k and leg.sampling.top_p == 1:
+        if leg.grammar and leg.grammar.already_written and self._owner != "burstgate":
+            leg = replace(leg, grammar=None)
+        if self._owner == "vllm" and leg.sampling.top_k and leg.sampling.top_p == 1:
             # With no Triton, as on a CPU, top_k alone kills a server whose drafts come out empty.
             leg = replace(leg, sampling=replace(leg.sampling, top_p=_ALMOST_ALL))
         if self._token_route:
@@ -68,11 +70,11 @@ class Vllm(Adapter):
             if response.status_code not in _ROUTE_IS_OFF:
                 return await self.accept(response, leg, partial(self._read, leg))
             await response.aclose()
-        if self._defers_grammars is not False and (rest := _after_reasoning(leg.grammar)):
+        if self._defers_grammars is not False and leg.grammar and (answer := leg.grammar.answer):
             if self._defers_grammars is None:
                 self._defers_grammars = await self._leaves_free(leg.prompt)
             if self._defers_grammars:
-                leg = replace(leg, grammar=rest)
+                leg = replace(leg, grammar=Grammar(answer))
         return await self._complete(leg)
 
     async def _complete(self, leg: Leg) -> Stream:
@@ -97,8 +99,8 @@ class Vllm(Adapter):
     async def _leaves_free(self, prompt: Sequence[int]) -> bool:
         """Whether the token after `prompt` escapes a grammar. No route tells, so it is tried."""
         unlikely = self.vocabulary.encode_text("~")[-1]
-        grammar = _tag({"type": "token", "token": unlikely})
-        trial = Leg(prompt, 1, Sampling(temperature=0), grammar=grammar)
+        tag = {"type": "structural_tag", "format": {"type": "token", "token": unlikely}}
+        trial = Leg(prompt, 1, Sampling(temperature=0), grammar=Grammar(orjson.dumps(tag).decode()))
         async with aclosing(await self._complete(trial)) as stream:
             return (await stream.read())[0].tokens != [unlikely]
 
@@ -120,20 +122,6 @@ class Vllm(Adapter):
         return Burst(tokens, finish, _logprobs(tokens, choice["logprobs"], leg.sampling.logprobs))
 
 
-def _tag(format: object) -> str:
-    return orjson.dumps({"type": "structural_tag", "format": format}).decode()
-
-
-def _after_reasoning(grammar: str | None) -> str | None:
-    """The rest of a grammar that begins with free tokens up to a marker, if this is one."""
-    match grammar and orjson.loads(grammar):
-        case {"format": {"type": "sequence", "elements": [head, rest]}}:
-            match head:
-                case {"type": "sequence", "elements": [{"type": "any_tokens"}, {"type": "token"}]}:
-                    return _tag(rest)
-    return None
-
-
 def _sampling(leg: Leg) -> dict[str, Any]:
     sampling = leg.sampling
     fields = sampling_params(leg) | {"max_tokens": leg.max_tokens, "top_k": sampling.top_k}
@@ -141,8 +129,9 @@ def _sampling(leg: Leg) -> dict[str, Any]:
         fields["seed"] = sampling.seed
     if sampling.logprobs is not None:
         fields["logprobs"] = sampling.logprobs
-    if leg.grammar:
-        fields["structured_outputs"] = {"structural_tag": leg.grammar}
+    if grammar := leg.grammar:
+        resumed = {"already_written": grammar.already_written} if grammar.already_written else {}
+        fields["structured_outputs"] = {"structural_tag": grammar.whole, **resumed}
     return fields
 
 

@@ -1,6 +1,6 @@
 """From `--engine` values to a `Pool`.
 
-    pool = await connect(["hosted"], model=..., vocabulary=..., api_key=None, stall_timeout=120)
+    pool = await connect(["vllm"], model=..., vocabulary=..., api_key=None, stall_timeout=120)
     ...
     await pool.aclose()
 
@@ -16,7 +16,8 @@ import secrets
 import shutil
 import socket
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
@@ -43,6 +44,15 @@ CHILDREN = ("hosted", "vllm")
 FIRST_CHECK_WAIT = 2.0  # so that what a running engine says is known, and reported, at start
 
 
+@dataclass(frozen=True, slots=True)
+class Program:
+    """How a child is run. It has to take `--host` and `--port`."""
+
+    command: Sequence[str]
+    key_variable: str  # not a flag, because any user of the machine can read a command line
+    environment: Mapping[str, str] = field(default_factory=dict)  # on top of this process's
+
+
 async def connect(
     specs: Sequence[str],
     *,
@@ -50,6 +60,7 @@ async def connect(
     vocabulary: Codec,
     api_key: str | None,
     stall_timeout: float,
+    hosted: Program | None = None,
     child_arguments: Sequence[str] = (),
 ) -> Pool:
     """Returns once every child answers. An engine given by URL may still be down.
@@ -62,7 +73,9 @@ async def connect(
         raise StartupError("--engine-api-key must be printable ASCII, with no line break.")
     # Everything that can be refused is, before any process starts.
     remotes = {spec: _parse(spec) for spec in specs if spec not in CHILDREN}
-    programs = {spec: _program(spec, model, child_arguments) for spec in specs if spec in CHILDREN}
+    programs = {
+        spec: _program(spec, model, child_arguments, hosted) for spec in specs if spec in CHILDREN
+    }
     ports = iter(_free_ports(sum(spec in CHILDREN for spec in specs)))
     replicas = []
     for spec in specs:
@@ -70,10 +83,11 @@ async def connect(
             kind, url = remotes[spec]
             replicas.append(Replica(kind, ADAPTERS[kind](Link(url, api_key), vocabulary), model))
         else:
-            port, key = next(ports), secrets.token_urlsafe(32)
-            command = [*programs[spec], "--host", "127.0.0.1", "--port", str(port)]
+            program, port, key = programs[spec], next(ports), secrets.token_urlsafe(32)
+            environment = {**os.environ, **program.environment, program.key_variable: key}
+            command = [*program.command, "--host", "127.0.0.1", "--port", str(port)]
             adapter = ADAPTERS[spec](Link(f"http://127.0.0.1:{port}", key), vocabulary)
-            child = Child(spec, [*command, *child_arguments], _environment(spec, key))
+            child = Child(spec, [*command, *child_arguments], environment)
             replicas.append(Replica(spec, adapter, model, child))
     return await _start(replicas, stall_timeout)
 
@@ -123,7 +137,7 @@ def _parse(spec: str) -> tuple[str, str]:
     return kind, str(url).rstrip("/").removesuffix("/v1")
 
 
-def _program(kind: str, model: str, arguments: Sequence[str]) -> list[str]:
+def _program(kind: str, model: str, arguments: Sequence[str], hosted: Program | None) -> Program:
     for argument in arguments:
         if (flag := argument.partition("=")[0]) in ("--host", "--port", "--api-key"):
             raise StartupError(
@@ -131,25 +145,15 @@ def _program(kind: str, model: str, arguments: Sequence[str]) -> list[str]:
                 f"yourself and use --engine {kind}=URL."
             )
     if kind == "hosted":
-        return [sys.executable, "-m", "gateway", "engine", model]
+        assert hosted, "whoever asks for a hosted child says how it is run"
+        return hosted
     # The gateway's environment may hold vLLM without having been activated.
     vllm = shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
     if vllm is None:
         raise StartupError(
             "--engine vllm needs the vllm command. Install vLLM, or use --engine vllm=URL."
         )
-    return [vllm, "serve", model, "--enable-scale-out"]
-
-
-def _environment(kind: str, key: str) -> dict[str, str]:
-    """The key goes here because any user of the machine can read a command line."""
-    environment = dict(os.environ)
-    if kind == "vllm":
-        return environment | {"VLLM_API_KEY": key}
-    if Path.cwd() != Path(__file__).parents[2]:
-        # Otherwise `-m gateway` would run any gateway.py in the user's working directory.
-        environment["PYTHONSAFEPATH"] = "1"
-    return environment | {"BURSTGATE_API_KEY": key}
+    return Program([vllm, "serve", model, "--enable-scale-out"], "VLLM_API_KEY")
 
 
 def _free_ports(count: int) -> list[int]:

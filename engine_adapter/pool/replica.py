@@ -125,11 +125,7 @@ class Replica:
 
     async def _report(self, description: Description, model: str) -> None:
         if not description.grammar:
-            log.warning(
-                "The engine %s cannot enforce grammars. Output is still checked against "
-                "tool_choice, strict tools and response_format, and is an error if it breaks them.",
-                self.name,
-            )
+            log.warning("The engine %s cannot enforce grammars, and is sent none.", self.name)
         try:
             async with asyncio.timeout(CHECK_TIMEOUT):
                 finding = await mismatch(self.adapter, description.model, model)

@@ -11,6 +11,7 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
+from engine_adapter.context_length import context_length
 from engine_adapter.protocol import Sampling
 from parsers.families.format import FORMATS, stop_tokens
 from parsers.prompts import PromptWriter
@@ -102,7 +103,7 @@ def load_checkpoint(
         prompts=prompts,
         sampling=_sampling(generation, folder / "generation_config.json"),
         stop_tokens=tuple(dict.fromkeys(stops)),
-        context_length=_context_length(config),
+        context_length=context_length(config),
     )
 
 
@@ -219,14 +220,3 @@ def _sampling(generation: Mapping[str, Any], path: Path) -> Sampling:
             raise CheckpointError(f"{name} in {path} has to be a number, {lowest} to {highest}.")
         values[name] = max(int(value), 0) if name == "top_k" else float(value)
     return Sampling(**values)
-
-
-def _context_length(config: Mapping[str, Any]) -> int | None:
-    if isinstance(config.get("text_config"), dict):
-        config = {**config, **config["text_config"]}
-    lengths = [config.get("max_position_embeddings")]
-    # Qwen's instructions for a longer context add YaRN and leave the field above as it was.
-    match config.get("rope_parameters") or config.get("rope_scaling"):
-        case {"factor": int() | float() as factor, "original_max_position_embeddings": int(base)}:
-            lengths.append(int(base * factor))
-    return max((each for each in lengths if type(each) is int and each > 0), default=None)

@@ -2,11 +2,12 @@
 
 import importlib.util
 import logging
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from engine_adapter.errors import StartupError
-from engine_adapter.pool.connect import connect
+from engine_adapter.pool.connect import Program, connect
 from engine_adapter.pool.pool import Pool
 from gateway.models.checkpoint import Checkpoint, HubRefused, load_checkpoint
 from gateway.settings import DEFAULT_MODEL, FALLBACK_MODEL, BackendSettings, HostedSettings
@@ -67,8 +68,16 @@ async def open_pool(
         vocabulary=checkpoint.vocabulary,
         api_key=settings.engine_api_key,
         stall_timeout=settings.stall_timeout,
+        hosted=_hosted_program(model),
         child_arguments=[*flags, *passed_on],
     )
+
+
+def _hosted_program(model: str) -> Program:
+    # Outside a clone, `-m gateway` must not run a gateway.py in the user's working directory.
+    in_clone = Path.cwd() == Path(__file__).parents[2]
+    command = [sys.executable, "-m", "gateway", "engine", model]
+    return Program(command, "BURSTGATE_API_KEY", {} if in_clone else {"PYTHONSAFEPATH": "1"})
 
 
 def _hosted_flags(settings: HostedSettings) -> list[str]:

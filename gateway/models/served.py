@@ -20,9 +20,8 @@ from gateway.settings import Settings
 from gateway.tapes.playback import open_tape, plan_of
 from gateway.tapes.replay import DESCRIPTION
 from gateway.tapes.tape import TapeError
-from gateway.turn.plan import Plan, needs_grammar
+from gateway.turn.plan import Plan, leg_grammar, needs_grammar
 from gateway.turn.verdict import Rules
-from parsers.grammar import turn_grammar
 from parsers.prompts import Prompt, PromptError, PromptTooLong
 
 ASSUMED_CONTEXT = 32768  # when neither the engine nor the checkpoint states one
@@ -89,7 +88,7 @@ class ModelBackend:
         )
         grammar = None
         if needs_grammar(demand):
-            grammar = turn_grammar(self.format, checkpoint.vocabulary, demand, prompt.position)
+            grammar = leg_grammar(self.format, checkpoint.vocabulary, demand, prompt.position)
         recoveries = settings.recover if policy.recover is None else policy.recover
         budget = order.thinking_budget
         return Plan(

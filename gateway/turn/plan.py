@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from engine_adapter.protocol import Engine, Sampling
+from engine_adapter.protocol import Engine, Grammar, Sampling
 from gateway.turn.verdict import Rules, checks_schemas
 from parsers import StreamParser, Vocabulary
 from parsers.conversation import Requirements, Tool
+from parsers.grammar import turn_grammar
 from parsers.position import Position
 
 
@@ -24,7 +25,7 @@ class Plan:
     rules: Rules
     stop: Sequence[str] = ()
     eager: bool = False
-    grammar: str | None = None  # for the first leg
+    grammar: Grammar | None = None  # for the first leg
     recoveries: int = 0
     failovers: int = 0
     thinking_budget: int | None = None
@@ -44,3 +45,13 @@ class Plan:
 def needs_grammar(demand: Requirements) -> bool:
     limits_calls = demand.choice != "auto" or not demand.parallel
     return checks_schemas(demand) or (bool(demand.tools) and limits_calls)
+
+
+def leg_grammar(
+    format: str, vocabulary: Vocabulary, requirements: Requirements, position: Position
+) -> Grammar:
+    """For a leg that starts at `position`. With many tools this takes a while."""
+    whole = turn_grammar(format, vocabulary, requirements, position)
+    if position not in (Position.REASONING, Position.CLOSING):
+        return Grammar(whole)
+    return Grammar(whole, turn_grammar(format, vocabulary, requirements, Position.ANSWER))

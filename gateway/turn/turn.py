@@ -18,13 +18,13 @@ from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, Engi
 from engine_adapter.protocol import Burst, Leg
 from gateway.tapes.tape import TapeLeg
 from gateway.turn.logprobs import Scores
-from gateway.turn.plan import Plan
+from gateway.turn.plan import Plan, leg_grammar
 from gateway.turn.release import Part, Release
 from gateway.turn.transcript import Transcript
 from gateway.turn.verdict import Verdict, checks_schemas, judge
 from parsers.conversation import Requirements
 from parsers.events import FinishReason, Reasoning
-from parsers.grammar import close_reasoning, turn_grammar
+from parsers.grammar import close_reasoning
 from parsers.position import Position, ResumePoint
 
 ANSWER_RESERVE = 1024  # with recovery on, the most tokens that reasoning must leave to the answer
@@ -60,6 +60,7 @@ class Turn:
         self._tokens: list[int] = []
         self._release = Release(plan.stop, plan.eager)
         self._grammar = plan.grammar
+        self._grammar_start = 0
         self._demand = plan.rules.demand if plan.grammar else None  # what `_grammar` enforces
         self._recoveries = plan.recoveries
         self._failovers = plan.failovers
@@ -83,8 +84,9 @@ class Turn:
                     raise
                 continue
             except EngineRefused as refusal:
-                if refusal.fault == "grammar" and self._grammar and not self.plan.grammar:
-                    # The client asked for no grammar, and the output is checked without one.
+                spare = self._grammar and (self._grammar.already_written or not self.plan.grammar)
+                if refusal.fault == "grammar" and spare:
+                    # The client's schema is not at fault, and the output is checked without it.
                     self._grammar = self._demand = None
                     continue
                 if failed is None:
@@ -202,13 +204,15 @@ class Turn:
     def _fail_over(self) -> bool:
         point = self.parser.resume_point()
         sent_arguments = self.plan.eager and len(self.transcript.calls) > point.calls
-        # A grammar starts afresh on each leg, and none describes the second half of some JSON.
-        sent_json = self.plan.rules.demand.answer_schema is not None and bool(
-            self.transcript.content.strip()
-        )
-        if not self._failovers or sent_arguments or sent_json:
+        if not self._failovers or sent_arguments:
             return False
         self._failovers -= 1
+        # No grammar describes the second half of some JSON, so the one that began it goes on.
+        in_json = self.plan.rules.demand.answer_schema is not None
+        if in_json and self._grammar and point.position is Position.CONTENT:
+            written = point.keep - self._grammar_start
+            self._grammar = replace(self._grammar, answer=None, already_written=written)
+            return self._continue("failover", point, None, close=False)
         return self._continue("failover", point, self._demand, close=False)
 
     def _close_if_due(self) -> bool:
@@ -256,5 +260,6 @@ class Turn:
         self._feed(injected)
         if demand is not None:
             self._demand = demand
-            self._grammar = turn_grammar(plan.format, plan.vocabulary, demand, position)
+            self._grammar = leg_grammar(plan.format, plan.vocabulary, demand, position)
+            self._grammar_start = len(self._tokens)
         return True

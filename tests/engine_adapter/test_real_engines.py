@@ -15,8 +15,8 @@ import pytest
 
 from engine_adapter.protocol import Leg, Sampling
 from gateway.models.checkpoint import load_checkpoint
+from gateway.turn.plan import leg_grammar
 from parsers.conversation import Conversation, Message, Requirements
-from parsers.grammar import turn_grammar
 from tests.engine_adapter import models, servers
 from tests.engine_adapter.legs import outcome
 from tests.support import checkpoints, tiny
@@ -196,7 +196,7 @@ async def test_each_stop_token_ends_a_leg_with_and_without_a_grammar(wandering, 
     prompt = checkpoint.prompts.write(Conversation([Message("user", "Hi")], thinking=True))
     for grammar in (
         None,
-        turn_grammar(format, checkpoint.vocabulary, Requirements(), prompt.position),
+        leg_grammar(format, checkpoint.vocabulary, Requirements(), prompt.position),
     ):
         endings = set()
         for seeds in (range(at, at + 6) for at in range(0, 60, 6)):

@@ -71,6 +71,7 @@ class ScriptedEngine:
         self.active = 0  # requests that are being played now
         self.generated = 0  # tokens sent in all
         self.connections = set()  # the clients' addresses, one for each connection that generated
+        self.owner = None  # "burstgate" passes for the hosted engine
         self.healthy = True  # what /health says
         self.play(Script([0], end="length"))
         self._loop = asyncio.new_event_loop()
@@ -118,7 +119,7 @@ class ScriptedEngine:
 
     async def models(self, _):
         card = {"id": self.model, "root": self.model, "max_model_len": self.context_length}
-        return web.json_response({"object": "list", "data": [card]})
+        return web.json_response({"object": "list", "data": [card | {"owned_by": self.owner}]})
 
     async def generate(self, request):
         body = await request.json()

@@ -18,7 +18,7 @@ import xgrammar
 from tokenizers import Tokenizer
 
 from engine_adapter.hosted.grammar import compiler_process
-from engine_adapter.hosted.grammar.constraint import Grammar, GrammarError
+from engine_adapter.hosted.grammar.constraint import CompiledTag, GrammarError
 
 COMPILE_SECONDS = 20.0
 
@@ -32,9 +32,9 @@ class Compiler:
         self._arguments = [str(tokenizer_file), str(size), str(seconds)]
         self._size, self._seconds = size, seconds
         self._lock = threading.Lock()
-        self._cached: OrderedDict[bytes, tuple[Grammar, int]] = OrderedDict()
+        self._cached: OrderedDict[bytes, tuple[CompiledTag, int]] = OrderedDict()
         self._cached_bytes = 0
-        self._pending: dict[bytes, Future[Grammar]] = {}
+        self._pending: dict[bytes, Future[CompiledTag]] = {}
         self._closed = False
         self._process, self._jobs = self._start()
         self._threads = ThreadPoolExecutor(_PARALLEL, "grammar")
@@ -42,14 +42,14 @@ class Compiler:
             lambda: compiler_process.describe(Tokenizer.from_file(str(tokenizer_file)), size)
         )
 
-    def compile(self, tag: str) -> Future[Grammar]:
+    def compile(self, tag: str) -> Future[CompiledTag]:
         """The grammar, or a `GrammarError`. Requests for one tag share the future."""
         text = tag.encode(errors="replace")
         key = blake2b(text, digest_size=16).digest()
         with self._lock:
             if key in self._cached:
                 self._cached.move_to_end(key)
-                done: Future[Grammar] = Future()
+                done: Future[CompiledTag] = Future()
                 done.set_result(self._cached[key][0])
                 return done
             if key not in self._pending:
@@ -62,7 +62,7 @@ class Compiler:
             self._stop()
         self._threads.shutdown(cancel_futures=True)
 
-    def _compile_and_keep(self, key: bytes, tag: bytes) -> Grammar:
+    def _compile_and_keep(self, key: bytes, tag: bytes) -> CompiledTag:
         try:
             grammar = self._compile(tag)
             size = grammar.compiled.memory_size_bytes
@@ -76,7 +76,7 @@ class Compiler:
             with self._lock:
                 del self._pending[key]
 
-    def _compile(self, tag: bytes) -> Grammar:
+    def _compile(self, tag: bytes) -> CompiledTag:
         try:
             job = self._open_job()
         except OSError:  # the process has died since the last grammar, and is started again
@@ -91,7 +91,7 @@ class Compiler:
             named, _, text = reply[1:].partition(b"\n")
             vocabulary = self._vocabulary.result()
             compiled = xgrammar.CompiledGrammar.deserialize_json(text.decode(), vocabulary)
-            return Grammar(compiled, frozenset(orjson.loads(named)), self._size)
+            return CompiledTag(compiled, frozenset(orjson.loads(named)), self._size)
         if reply:
             raise GrammarError(f"invalid structural tag: {reply[1:].decode()}")
         if self._closed or self._process.poll() is not None:

@@ -26,14 +26,14 @@ class GrammarError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Grammar:
+class CompiledTag:
     compiled: xgrammar.CompiledGrammar
     named: frozenset[int]  # the tokens that it asks for by id
     vocabulary_size: int
 
 
 class Constraint:
-    def __init__(self, grammar: Grammar, stops: frozenset[int]) -> None:
+    def __init__(self, grammar: CompiledTag, stops: frozenset[int]) -> None:
         self.stops = stops
         self._named = grammar.named
         self._size = grammar.vocabulary_size
@@ -41,6 +41,11 @@ class Constraint:
         self._tried = 0
         if not self.mask().any():
             raise GrammarError(_DEAD_END)
+
+    def resume(self, written: list[int]) -> None:
+        """Move past the tokens that an earlier request wrote under this grammar."""
+        if not all(map(self._matcher.accept_token, written)):
+            raise GrammarError("the structural tag does not allow the tokens already written")
 
     @contextmanager
     def trial(self) -> Iterator[None]:

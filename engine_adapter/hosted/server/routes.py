@@ -117,12 +117,14 @@ class _Generation(Response):
             self._request.sampling_params,
         )
         stops, constraint = frozenset(params.stop_token_ids), None
-        if params.structured_outputs:
-            compiling = hosted.compiler.compile(params.structured_outputs.structural_tag)
+        if outputs := params.structured_outputs:
+            compiling = hosted.compiler.compile(outputs.structural_tag)
             try:
                 # Shielded, because other requests may be waiting for the same grammar.
                 grammar = await asyncio.shield(asyncio.wrap_future(compiling))
                 constraint = Constraint(grammar, stops | hosted.eos)
+                if outputs.already_written:
+                    await asyncio.to_thread(constraint.resume, prompt[-outputs.already_written :])
             except Exception as error:
                 raise _refusal(error) from error
         longest, loop = hosted.engine.max_length, asyncio.get_running_loop()

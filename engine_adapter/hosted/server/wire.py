@@ -35,6 +35,7 @@ class _Wire(BaseModel):
 
 class StructuredOutputs(_Wire):
     structural_tag: str  # required, so that another kind of grammar is never silently ignored
+    already_written: StrictInt = Field(default=0, ge=0)  # the prompt's last tokens that it covers
 
 
 class SamplingParams(_Wire):
@@ -98,6 +99,9 @@ def read_request(body: bytes, vocabulary_size: int, max_length: int) -> Generate
             f"longer than the maximum model length of {max_length}.",
             "token_ids",
         )
+    outputs = request.sampling_params.structured_outputs
+    if outputs and outputs.already_written > length:
+        raise Refusal(f"already_written is over the prompt's {length} tokens", "structured_outputs")
     for name, tokens in (
         ("token_ids", request.token_ids),
         ("stop_token_ids", request.sampling_params.stop_token_ids),

@@ -16,7 +16,7 @@ from engine_adapter.adapters.stream import SHAPE_FAULTS
 from engine_adapter.errors import EngineError
 from engine_adapter.pool.connect import ADAPTERS, attach
 from engine_adapter.pool.pool import Address, Pool
-from engine_adapter.protocol import Leg, Sampling
+from engine_adapter.protocol import Grammar, Leg, Sampling
 from gateway.commands.doctor.findings import Finding, Report, Status
 from gateway.commands.doctor.round_trip import round_trip
 from gateway.commands.inspector.view import describe_sizes
@@ -186,15 +186,15 @@ class _Engine:
         """What the engine writes under a grammar that allows only these tokens."""
         elements = [{"type": "token", "token": token} for token in tokens]
         tag = {"type": "structural_tag", "format": {"type": "sequence", "elements": elements}}
-        return await self._tokens(prompt, len(tokens), orjson.dumps(tag).decode())
+        return await self._tokens(prompt, len(tokens), Grammar(orjson.dumps(tag).decode()))
 
     async def _tokens(
-        self, prompt: Sequence[int], limit: int, grammar: str | None = None
+        self, prompt: Sequence[int], limit: int, grammar: Grammar | None = None
     ) -> list[int]:
         return [token for burst in await self._bursts(prompt, limit, grammar) for token in burst]
 
     async def _bursts(
-        self, prompt: Sequence[int], limit: int, grammar: str | None = None
+        self, prompt: Sequence[int], limit: int, grammar: Grammar | None = None
     ) -> list[list[int]]:
         leg = Leg(prompt, limit, Sampling(temperature=0), self.checkpoint.stop_tokens, grammar)
         async with (

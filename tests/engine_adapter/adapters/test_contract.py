@@ -13,7 +13,7 @@ from functools import partial
 import pytest
 
 from engine_adapter.errors import EngineRefused, EngineUnavailable
-from engine_adapter.protocol import Leg, Sampling
+from engine_adapter.protocol import Grammar, Leg, Sampling
 from tests.engine_adapter import models, servers
 from tests.engine_adapter.fakes import FAKES
 from tests.engine_adapter.legs import bursts_of, outcome, small_vocabulary, until
@@ -184,7 +184,7 @@ async def test_a_grammar_binds_from_the_first_token_or_is_declared_ignored(pool)
     [marker] = encode("<|im_start|>")
     elements = [{"type": "const_string", "value": FORCED}, {"type": "token", "token": marker}]
     grammar = tag({"type": "sequence", "elements": elements})
-    tokens, finish = await outcome(pool, repeating(COUNT, 16, grammar=grammar))
+    tokens, finish = await outcome(pool, repeating(COUNT, 16, grammar=Grammar(grammar)))
     if pool.description.grammar:
         assert small_vocabulary().decode(tokens[:-2]) == FORCED
         assert (tokens[-2], finish) == (marker, "stop")
@@ -193,7 +193,7 @@ async def test_a_grammar_binds_from_the_first_token_or_is_declared_ignored(pool)
 
 
 async def test_a_bad_grammar_is_refused_as_such(pool):
-    _, ending = await outcome(pool, repeating(COUNT, 1, grammar=tag({"type": "nonsense"})))
+    _, ending = await outcome(pool, repeating(COUNT, 1, grammar=Grammar(tag({"type": "nonsense"}))))
     if pool.description.grammar:
         assert isinstance(ending, EngineRefused) and ending.fault == "grammar"
     else:

@@ -1,15 +1,10 @@
 """What each adapter makes of an engine that misbehaves, and of its protocol's own traps."""
 
-import json
-
 import pytest
 from aiohttp import web
 
 from engine_adapter.errors import EngineFailed, EngineRefused, EngineStalled
-from engine_adapter.protocol import Leg, Logprob, Sampling
-from parsers.conversation import Requirements
-from parsers.grammar import turn_grammar
-from parsers.position import Position
+from engine_adapter.protocol import Grammar, Leg, Logprob, Sampling
 from tests.engine_adapter.fakes import FAKES, LlamaCpp, Sglang, VllmCompletions
 from tests.engine_adapter.legs import bursts_of, outcome, small_vocabulary, until
 from tests.support.checkpoints import vocabulary
@@ -103,7 +98,7 @@ async def test_logprobs_stay_with_their_tokens(pool_of, start, name, count):
 
 async def test_vllm_is_told_that_the_grammar_starts_at_the_first_token(pool_of, start):
     engine = start()
-    await outcome(await pool_of(engine), Leg([1], 9, grammar="{}"))
+    await outcome(await pool_of(engine), Leg([1], 9, grammar=Grammar("{}")))
     assert engine.requests[0]["reasoning_ended"] is True
     assert engine.requests[0]["structured_outputs"] == {"structural_tag": "{}"}
 
@@ -129,22 +124,22 @@ async def test_the_fallback_to_completions_is_reported_and_remembered(pool_of, s
     assert caplog.text.count("--enable-scale-out") == 1
 
 
-@pytest.mark.parametrize("format", ["qwen3", "deepseek_v4"])
 @pytest.mark.parametrize("has_parser", [True, False])
-async def test_completions_gets_the_grammar_from_where_it_will_start_it(
-    pool_of, start, format, has_parser
-):
-    words, engine = vocabulary(format), start(VllmCompletions)
-    whole, answer = (
-        turn_grammar(format, words, Requirements(), at)
-        for at in (Position.REASONING, Position.ANSWER)
-    )
+async def test_completions_gets_the_grammar_from_where_it_will_start_it(pool_of, start, has_parser):
+    words, engine = small_vocabulary(), start(VllmCompletions)
     engine.play(Script(WORDS if has_parser else words.encode_text("~")), Script(WORDS))
-    pool = await pool_of(engine, vocabulary=words)
+    pool, leg = await pool_of(engine), Leg([1], 9, grammar=Grammar("whole", "answer"))
     for _ in range(2):
-        assert await outcome(pool, Leg([1], 9, grammar=whole)) == (WORDS, "stop")
+        assert await outcome(pool, leg) == (WORDS, "stop")
     _trial, *sent = (each["structured_outputs"]["structural_tag"] for each in engine.requests)
-    assert list(map(json.loads, sent)) == [json.loads(answer if has_parser else whole)] * 2
+    assert sent == ["answer" if has_parser else "whole"] * 2
+
+
+@pytest.mark.parametrize("kind", [ScriptedEngine, VllmCompletions, Sglang])
+async def test_an_engine_that_cannot_begin_within_a_grammar_is_sent_none(pool_of, start, kind):
+    engine = start(kind)
+    await outcome(await pool_of(engine), Leg([1, 2], 9, grammar=Grammar("{}", already_written=1)))
+    assert not engine.requests[0].keys() & {"structured_outputs", "structural_tag"}
 
 
 async def test_sglang_ids_that_run_ahead_of_their_count_are_read_once(pool_of, start):
@@ -161,7 +156,7 @@ async def test_sglang_ids_that_run_ahead_of_their_count_are_read_once(pool_of, s
 async def test_sglang_without_a_tokenizer_is_sent_no_grammar(pool_of, start, caplog):
     engine = start(Sglang)
     engine.flags = {"skip_tokenizer_init": True}
-    await outcome(await pool_of(engine), Leg([1], 9, grammar="{}"))
+    await outcome(await pool_of(engine), Leg([1], 9, grammar=Grammar("{}")))
     assert "structural_tag" not in engine.requests[0]
     assert "cannot enforce grammars" in caplog.text
 

@@ -13,7 +13,7 @@ from aiohttp import web
 from engine_adapter.adapters import stream as stream_module
 from engine_adapter.adapters.stream import Stream
 from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, EngineUnavailable
-from engine_adapter.protocol import Burst, Leg, Sampling
+from engine_adapter.protocol import Burst, Grammar, Leg, Sampling
 from tests.engine_adapter.fakes import LlamaCpp, VllmCompletions
 from tests.engine_adapter.legs import LEG, bursts_of, outcome, small_vocabulary
 from tests.support.scripted import ScriptedEngine, event
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.anyio
 
 COUNTING = " five six seven," + " one two three four five six seven," * 2
 COUNTED = COUNTING[:-1] + ".<|im_end|>"
-CONSTRAINED = Leg([1], 99, grammar="{}")
+CONSTRAINED = Leg([1], 99, grammar=Grammar("{}"))
 
 
 def sending(kind, body, status=200, method="generate"):

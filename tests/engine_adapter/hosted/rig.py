@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from engine_adapter.hosted.engine import StepLoop
 from engine_adapter.hosted.grammar import compiler_process
-from engine_adapter.hosted.grammar.constraint import Constraint, Grammar
+from engine_adapter.hosted.grammar.constraint import CompiledTag, Constraint
 from engine_adapter.hosted.scheduling.sequence import Sequence
 from engine_adapter.protocol import Sampling
 from tests.engine_adapter.hosted import networks
@@ -59,7 +59,7 @@ def compiled(structural_tag, tokenizer, size):
     """What the compiler's process would give, without starting one."""
     compiler = xgrammar.GrammarCompiler(compiler_process.describe(tokenizer, size), max_threads=1)
     named = frozenset(compiler_process.named_tokens(json.loads(structural_tag)))
-    return Grammar(compiler.compile_structural_tag(structural_tag), named, size)
+    return CompiledTag(compiler.compile_structural_tag(structural_tag), named, size)
 
 
 def grammar(*elements, size=networks.SIZE):

@@ -62,18 +62,19 @@ def test_sampling_and_stop_tokens_come_from_the_generation_config(folder):
     ]
 
 
+def scaled(length, key, factor, base, **kind):
+    rope = {"factor": factor, "original_max_position_embeddings": base, **kind}
+    return {"max_position_embeddings": length, key: rope}
+
+
 @pytest.mark.parametrize(
     ("config", "length"),
     [
         ({}, None),
         ({"text_config": {"max_position_embeddings": 4096}}, 4096),
-        (
-            {
-                "max_position_embeddings": 40960,
-                "rope_scaling": {"factor": 4.0, "original_max_position_embeddings": 32768},
-            },
-            131072,
-        ),
+        (scaled(40960, "rope_scaling", 4.0, 32768, type="yarn"), 131072),
+        (scaled(40960, "rope_parameters", 4.0, 32768, rope_type="yarn"), 131072),
+        (scaled(131072, "rope_scaling", 32.0, 8192, rope_type="llama3"), 131072),
     ],
 )
 def test_the_context_length_is_found_wherever_a_config_keeps_it(folder, config, length):

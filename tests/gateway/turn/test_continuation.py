@@ -2,13 +2,14 @@
 
 import pytest
 
-from tests.support.checkpoints import FORMATS, vocabulary
-from tests.support.scripted import Script
-from tests.support.service import Reply
+from tests.support.checkpoints import FORMATS, folder, vocabulary
+from tests.support.scripted import Script, ScriptedEngine
+from tests.support.service import Reply, Service
 from tests.support.turns import TOOLS, WEATHER, WRITE, answer, closer, stops_in_reasoning, turn
 
 WHY = "🦦🪼🦩 " * 4 + "then count one, two, three, four, five, six, seven, eight, nine, ten."
 RECOVER = {"burstgate": {"recover": 1}}
+JSON, JSON_OBJECT = '{"a": [1, 2, 3, 4, 5]}', {"response_format": {"type": "json_object"}}
 
 
 def ask(service, **body):
@@ -213,20 +214,47 @@ def test_failover_is_tried_twice(gateway, scripted):
     assert (ask(gateway("qwen3")).verdict, len(scripted.requests)) == ("engine_failed", 3)
 
 
-@pytest.mark.parametrize(
-    ("tokens", "body"),
-    [
-        (turn("qwen3", "Go.", calls=[WRITE]), {"burstgate": {"tool_deltas": "eager"}}),
-        (
-            turn("qwen3", "Go.", '{"a": [1, 2, 3, 4, 5]}'),
-            {"response_format": {"type": "json_object"}},
-        ),
-    ],
-    ids=["eager arguments", "constrained JSON"],
-)
-def test_what_cannot_be_resumed_is_a_retryable_error(gateway, scripted, tokens, body):
+@pytest.fixture(scope="module")
+def hosted():
+    """A gateway, and behind it a scripted engine that passes for the hosted one."""
+    with ScriptedEngine() as engine:
+        engine.owner = "burstgate"
+        with Service("serve", folder("qwen3"), "--engine", f"vllm={engine.url}") as service:
+            yield service, engine
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_json_answer_goes_on_without_a_grammar_and_is_checked(gateway, scripted, format):
+    for text, verdict in [(JSON, "stop"), (JSON[:-1], "invalid_output")]:
+        tokens = turn(format, "Go.", text)
+        goes_on_with(scripted, Script(tokens[:-8], end="error"), tokens)
+        reply = ask(gateway(format), **JSON_OBJECT)
+        assert (reply.content, reply.verdict) == (text, verdict)
+        assert "structured_outputs" not in scripted.requests[1]
+
+
+def test_the_hosted_engine_is_told_how_much_of_a_json_answer_is_written(hosted):
+    (service, engine), tokens = hosted, turn("qwen3", "Go.", JSON)
+    engine.play(
+        Script(tokens[:2], end="error"), Script(tokens[2:-8], end="error"), Script(tokens[-8:])
+    )
+    assert ask(service, **JSON_OBJECT) == Reply("Go.", JSON, [], "stop")
+    _, second, third = (request["structured_outputs"] for request in engine.requests)
+    assert third == second | {"already_written": len(tokens[2:-8])}
+
+
+def test_a_json_answer_that_its_grammar_cannot_resume_goes_on_without_it(hosted):
+    (service, engine), tokens = hosted, turn("qwen3", "Go.", JSON)
+    refusal = Script(end="refuse", reason="the structural tag does not allow those tokens")
+    engine.play(Script(tokens[:-8], end="error"), refusal, Script(tokens[-8:]))
+    assert ask(service, **JSON_OBJECT) == Reply("Go.", JSON, [], "stop")
+    assert "structured_outputs" not in engine.requests[2]
+
+
+def test_eager_arguments_that_were_sent_cannot_be_resumed(gateway, scripted):
+    tokens = turn("qwen3", "Go.", calls=[WRITE])
     goes_on_with(scripted, Script(tokens[:-8], end="error"), tokens)
-    reply = ask(gateway("qwen3"), **body)
+    reply = ask(gateway("qwen3"), burstgate={"tool_deltas": "eager"})
     assert (reply.verdict, reply.error["retryable"]) == ("engine_failed", True)
     assert len(scripted.requests) == 1
 

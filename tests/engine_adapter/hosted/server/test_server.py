@@ -96,6 +96,17 @@ def test_a_grammar_is_enforced_and_its_text_is_drafted(service):
     assert service.metric("burstgate_engine_accepted_tokens_total") > before
 
 
+def test_a_grammar_resumes_after_the_tokens_already_written(service):
+    def resume(prompt, written):
+        outputs = {"structural_tag": rig.tag(rig.text("Yes, it does.")), "already_written": written}
+        return generate(service, prompt, max_tokens=30, structured_outputs=outputs).json()
+
+    whole = resume([1], 0)["choices"][0]["token_ids"]
+    assert resume([1, *whole[:4]], 4)["choices"][0]["token_ids"] == whole[4:]
+    assert "already written" in resume([1, *whole[:4]], 3)["error"]["message"]
+    assert "already_written" in resume([1], 2)["error"]["message"]
+
+
 @pytest.mark.parametrize("tag", [rig.tag({"type": "nope"}), rig.tag(rig.text("~"))])
 def test_a_grammar_that_cannot_start_is_a_real_400(service, tag):
     response = generate(service, stream=True, structured_outputs={"structural_tag": tag})
