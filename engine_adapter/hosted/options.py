@@ -6,11 +6,12 @@ from dataclasses import dataclass
 @dataclass(frozen=True, slots=True)
 class EngineOptions:
     model: str  # a Hub id or a folder
+    revision: str | None = None  # of the model on the Hub, and not of one that drafts for it
     host: str = "127.0.0.1"
     port: int = 8000
     device: str = "auto"
     dtype: str = "auto"
-    speculate: str = "ngram"  # ngram, off or draft=MODEL
+    speculate: str = "ngram"  # ngram, off, draft=MODEL, eagle=HEAD or mtp
     draft_tokens: int | None = None  # the most drafts in one step; the engine may use fewer
     kv_tokens: int | None = None  # None sizes the cache from free memory
     api_key: str | None = None
