@@ -6,7 +6,7 @@ from typing import Any
 
 from gateway.models.checkpoint import Checkpoint
 from parsers.conversation import Conversation, Message, Requirements
-from parsers.grammar import turn_grammar
+from parsers.registry import turn_grammar
 
 _SUBJECTS = [
     *("beekeeper", "comet", "harbour", "chess match", "night train", "bakery"),

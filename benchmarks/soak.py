@@ -33,9 +33,8 @@ from engine_adapter.hosted.engine import StepLoop
 from parsers import StreamParser, Vocabulary
 from parsers.conversation import Requirements
 from parsers.events import CallArguments, CallEnd, CallStart
-from parsers.families.format import marker_tokens, stop_tokens
-from parsers.grammar import turn_grammar
 from parsers.position import Position
+from parsers.registry import marker_tokens, stop_tokens, turn_grammar
 from tests.engine_adapter.hosted import networks, rig
 from tests.support import checkpoints, turns
 

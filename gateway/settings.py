@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gateway import limits
-from parsers.families.format import FORMATS
+from parsers.registry import FORMATS
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,6 +9,8 @@ Tool: TypeAlias = Mapping[str, Any]
 
 Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
 
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
 
 @dataclass(frozen=True, slots=True)
 class PastCall:
@@ -31,7 +33,7 @@ class Conversation:
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     thinking: bool | None = None  # None leaves it to the checkpoint
-    effort: str | None = None  # minimal, low, medium, high, xhigh or max
+    effort: str | None = None  # one of `EFFORTS`
     answer_schema: Mapping[str, Any] | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)
 

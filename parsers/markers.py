@@ -1,4 +1,4 @@
-"""The markers of every format, each as one character that no text can contain.
+"""A format's markers, each as one character that no text can contain.
 
 A marker that has its own token must not be confused with the same characters in ordinary tokens.
 So the lexer sees that token as a lone surrogate, which decoding UTF-8 never gives, and a tag that
@@ -6,10 +6,14 @@ mixes text with a token is a plain string: `f"<{DSML}invoke"`. Where a vocabular
 a marker, its text is matched instead.
 """
 
+import functools
+
 _TEXTS: dict[int, str] = {}
 
 
-def _marker(text: str) -> str:
+@functools.cache
+def marker(text: str) -> str:
+    """The character that stands for this marker. Families that share a marker get the same."""
     code = 0xD800 + len(_TEXTS)
     _TEXTS[code] = text
     return chr(code)
@@ -20,22 +24,5 @@ def spell(text: str) -> str:
     return text.translate(_TEXTS)
 
 
-THINK = _marker("<think>")
-THINK_END = _marker("</think>")
-
-TOOL_CALL = _marker("<tool_call>")
-TOOL_CALL_END = _marker("</tool_call>")
-
-CALLS_BEGIN = _marker("<｜tool▁calls▁begin｜>")
-CALLS_END = _marker("<｜tool▁calls▁end｜>")
-CALL_BEGIN = _marker("<｜tool▁call▁begin｜>")
-CALL_END = _marker("<｜tool▁call▁end｜>")
-SEPARATOR = _marker("<｜tool▁sep｜>")
-
-DSML = _marker("｜DSML｜")
-
-START = _marker("<|start|>")
-CHANNEL = _marker("<|channel|>")
-CONSTRAIN = _marker("<|constrain|>")
-MESSAGE = _marker("<|message|>")
-END = _marker("<|end|>")
+THINK = marker("<think>")
+THINK_END = marker("</think>")

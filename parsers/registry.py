@@ -1,17 +1,33 @@
-"""Tells a checkpoint's format from its files.
+"""Every format by name, and what the gateway asks of one."""
 
-The template comes first, because it shows what a model was tuned to write. A vocabulary or an
-architecture may be borrowed: the R1 distills are Qwen2 and Llama models that speak as R1 does.
-"""
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
 
-from collections.abc import Collection
+from parsers.conversation import Requirements
+from parsers.families.deepseek.formats import DEEPSEEK
+from parsers.families.format import Evidence, Format
+from parsers.families.harmony.formats import HARMONY
+from parsers.families.qwen.formats import QWEN
+from parsers.grammar.elements import Alphabet
+from parsers.grammar.schemas import restated
+from parsers.markers import spell
+from parsers.position import Position
+from parsers.prompts.renderer import Templates
+from parsers.prompts.writer import PromptWriter
+from parsers.vocabulary import Vocabulary
 
-_HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|message|>", "<|call|>")
-_DSML_MODEL_TYPES = {
-    "deepseek_v32": "deepseek_v3_2",
-    "deepseek_v4": "deepseek_v4",
-    "deepseek_v41": "deepseek_v4_1",
-}
+# In the order of detection. Qwen is last, because other families borrow its vocabulary.
+_FAMILIES = (HARMONY, DEEPSEEK, QWEN)
+
+FORMATS = {format.name: format for family in _FAMILIES for format in family}
+
+
+def format_named(name: str) -> Format:
+    if name not in FORMATS:
+        raise ValueError(f"unknown format {name!r}; the formats are {', '.join(FORMATS)}")
+    return FORMATS[name]
 
 
 def detect_format(
@@ -21,38 +37,62 @@ def detect_format(
 
     `markers` are the vocabulary's added tokens, and `model_type` is that of `config.json`.
     """
-    if all(marker in markers for marker in _HARMONY_MARKERS):
-        return "harmony"
-    if template is None:
-        return _from_architecture(markers, (model_type or "").removesuffix("_text"))
-    if "<｜Assistant｜>" in template and "<｜Assistant｜>" in markers:
-        return _deepseek(template)
-    if "<|im_start|>" in template and "<|im_start|>" in markers:
-        return _chatml(template)
+    evidence = Evidence(template, markers, (model_type or "").removesuffix("_text"))
+    for family in _FAMILIES:
+        if names := [format.name for format in family if format.detect(evidence)]:
+            return names[0] if len(names) == 1 else None
     return None
 
 
-def _deepseek(template: str) -> str:
-    if "DSML" not in template:
-        unfenced = "<｜tool▁sep｜>" in template and "```json" not in template
-        return "deepseek_v3_1" if unfenced else "deepseek_r1"
-    if "function_calls" in template:
-        return "deepseek_v3_2"
-    return "deepseek_v4_1" if " calls>" in template else "deepseek_v4"
+def stop_tokens(format: str, vocabulary: Vocabulary) -> tuple[int, ...]:
+    """The tokens that end a turn, the usual one first."""
+    stops = format_named(format).stops
+    return tuple(vocabulary.markers[stop] for stop in stops if stop in vocabulary.markers)
 
 
-def _chatml(template: str) -> str | None:
-    if "<tool_call>" in template:
-        return "qwen3_xml" if "<function=" in template else "qwen3"
-    # Other families use ChatML with calls of their own, which we would pass on as text.
-    has_other_calls = any(word in template for word in ("tools", "tool_call", "function_call"))
-    return None if has_other_calls else "qwen3"
+def marker_tokens(format: str, vocabulary: Vocabulary) -> dict[str, int]:
+    """Every token that the format's parser knows by id, stop tokens included, by its text."""
+    known = format_named(format)
+    texts = (*map(spell, known.markers), *known.stops)
+    return {text: vocabulary.markers[text] for text in texts if text in vocabulary.markers}
 
 
-def _from_architecture(markers: Collection[str], model_type: str) -> str | None:
-    if "<｜Assistant｜>" in markers:
-        # R1 and V3.1 share both architecture and vocabulary, so only a template tells them apart.
-        return _DSML_MODEL_TYPES.get(model_type) if "｜DSML｜" in markers else None
-    if "<|im_start|>" in markers:
-        return "qwen3_xml" if model_type.startswith("qwen3_5") else "qwen3"
-    return None
+def prompt_writer(
+    format: str,
+    vocabulary: Vocabulary,
+    *,
+    template: str | None = None,
+    override: str | None = None,
+    variables: Mapping[str, Any] | None = None,
+) -> PromptWriter:
+    """Raises `ValueError` if the template or the vocabulary cannot serve the format.
+
+    `template` is the checkpoint's chat template, `override` is one to use in its place, and
+    `variables` are what templates expect to find, such as `bos_token`.
+    """
+    templates = Templates(template, override, variables or {})
+    return PromptWriter(format_named(format).renderer(vocabulary, templates), vocabulary)
+
+
+def turn_grammar(
+    format: str, vocabulary: Vocabulary, requirements: Requirements, position: Position
+) -> str:
+    """The grammar of every way to finish a turn from `position` that meets the requirements."""
+    requirements = replace(requirements, answer_schema=restated(requirements.answer_schema))
+    rest = format_named(format).grammar(Alphabet(vocabulary), requirements).rest(position)
+    tag = {"type": "structural_tag", "format": rest}
+    return json.dumps(tag, ensure_ascii=False, separators=(",", ":"))
+
+
+def close_reasoning(
+    format: str, vocabulary: Vocabulary, position: Position
+) -> tuple[list[int], Position]:
+    """The tokens that close the reasoning, if it is open, and the position after them."""
+    if position not in (Position.REASONING, Position.CLOSING):
+        return [], Position.ANSWER if position is Position.START else position
+    closer = format_named(format).closer
+    if vocabulary.can_encode:
+        return vocabulary.encode(spell(closer)), Position.ANSWER
+    # A tape's vocabulary has the markers, and they are enough for the parser.
+    markers = (vocabulary.markers.get(spell(character)) for character in closer)
+    return [token for token in markers if token is not None], Position.ANSWER

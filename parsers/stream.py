@@ -1,19 +1,19 @@
 """Token ids in, events out.
 
-A token takes one of two paths. In running text it is looked up in a lane (`reading/fast_path`).
-Otherwise it is decoded, given to the lexer, and the format's reader is resumed. The path depends
-on the tokens before it and never on where a burst ends, and both cost amortised O(1).
+A token takes one of two paths. In running text it is looked up in `reading/fast_path`. Otherwise it
+is decoded, given to the lexer, and the format's reader is resumed. The path depends on the tokens
+before it and never on where a burst ends, and both cost amortised O(1).
 """
 
 import codecs
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from parsers import registry
 from parsers.conversation import Tool
 from parsers.events import CallStart, Content, Event, Finish, FinishReason, Reasoning
-from parsers.families import format as formats
 from parsers.position import Position, ResumePoint
-from parsers.reading.fast_path import CLOSED, shared_lanes
+from parsers.reading.fast_path import CLOSED, shared_fast_path
 from parsers.reading.lexer import Lexer
 from parsers.reading.state import Delta, ReadState
 from parsers.vocabulary import Vocabulary
@@ -44,8 +44,8 @@ class StreamParser:
         stop_tokens: Iterable[int] = (),
         ignore_eos: bool = False,
     ) -> None:
-        known = formats.format_named(format)
-        stops = frozenset((*formats.stop_tokens(format, vocabulary), *stop_tokens))
+        known = registry.format_named(format)
+        stops = frozenset((*registry.stop_tokens(format, vocabulary), *stop_tokens))
         self.tokens = 0
         """How many tokens have been read: the stop token counts, and what follows it does not."""
         self.stopped = False
@@ -54,12 +54,12 @@ class StreamParser:
         """Whether the reasoning is open."""
 
         self._vocabulary, self._ignore_eos = vocabulary, ignore_eos
-        self._lanes = shared_lanes(vocabulary, known.markers, stops)
-        self._lane = CLOSED
+        self._fast_path = shared_fast_path(vocabulary, known.markers, stops)
+        self._node = CLOSED
         self._delta: Delta = Content
-        self._lexer = Lexer(self._lanes.spelling)
-        self._turn = ReadState(self._lexer, tools or (), in_reasoning, json_answer)
-        self._reader = known.reader(self._turn)
+        self._lexer = Lexer(self._fast_path.spelling)
+        self._state = ReadState(self._lexer, tools or (), in_reasoning, json_answer)
+        self._reader = known.reader(self._state)
         self._partial = b""  # the first bytes of a character
         self._partial_start = 0  # the token with which they began
         self._reasoning_tokens = 0  # up to the latest token that the lexer read
@@ -68,8 +68,8 @@ class StreamParser:
     @property
     def reasoning_tokens(self) -> int:
         """How many tokens were read while the reasoning was open, its closer included."""
-        in_lane = self.tokens - self.stopped - self._turn.tokens
-        return self._reasoning_tokens + (in_lane if self.in_reasoning else 0)
+        unseen = self.tokens - self.stopped - self._state.tokens
+        return self._reasoning_tokens + (unseen if self.in_reasoning else 0)
 
     @property
     def mid_character(self) -> bool:
@@ -78,24 +78,24 @@ class StreamParser:
 
     def feed(self, tokens: Sequence[int]) -> list[Event]:
         """Read a burst, and return the events that it makes certain."""
-        lane = first = self._lane
+        node = first = self._node
         text = ""
         try:
             for token in tokens:
-                piece, lane = lane.steps[token]
+                piece, node = node.steps[token]
                 text += piece
         except KeyError:
             return self._feed_mixed(tokens)
-        self._lane = lane
+        self._node = node
         start = self.tokens
         self.tokens = end = start + len(tokens)
-        return [self._delta(text, start - first.behind, end - lane.silent)] if text else []
+        return [self._delta(text, start - first.behind, end - node.silent)] if text else []
 
     def finish(self, reason: FinishReason) -> list[Event]:
         """End the turn, and return all that was held back and then one `Finish`."""
         if reason not in ("stop", "length"):
             raise ValueError(f"a turn finishes with 'stop' or 'length', not {reason!r}")
-        turn = self._turn
+        state = self._state
         reason = "stop" if self.stopped else reason
         if self._last_point is None:
             self._last_point = self.resume_point()
@@ -105,10 +105,10 @@ class StreamParser:
                 next(self._reader, None)
                 self._discount_held_calls()
             else:
-                turn.cut()  # half a character at the limit is no text, and is left out
+                state.cut()  # half a character at the limit is no text, and is left out
             self._reader.close()
-        turn.emit(Finish(reason, reason == "length" and turn.in_calls, turn.tokens, self.tokens))
-        events, turn.events = turn.events, []
+        state.emit(Finish(reason, reason == "length" and state.in_calls, state.tokens, self.tokens))
+        events, state.events = state.events, []
         return events
 
     def resume_point(self, call: int | None = None) -> ResumePoint:
@@ -118,52 +118,54 @@ class StreamParser:
         `finish`. The one exception is text that came after the `call` asked for.
         """
         if call is not None:
-            point = self._turn.call_starts[call]
+            point = self._state.call_starts[call]
             follows_call = point.position is Position.AFTER_CALL
             return replace(point, position=Position.NEXT_CALL) if follows_call else point
         if self._last_point:
             return self._last_point
-        self._leave_lane()
-        return self._turn.resume_point(self._partial_start if self._partial else self._turn.tokens)
+        self._leave_fast_path()
+        return self._state.resume_point(
+            self._partial_start if self._partial else self._state.tokens
+        )
 
     def _feed_mixed(self, tokens: Sequence[int]) -> list[Event]:
-        """Read a burst in which some token is new to its lane, or needs the lexer."""
+        """Read a burst in which some token is new to its node, or needs the lexer."""
         events: list[Event] = []
         at = 0
         while at < len(tokens) and not self.stopped and not self._last_point:
-            reach = self._lanes.reach(self._lane, tokens, at)
+            reach = self._fast_path.reach(self._node, tokens, at)
             if reach > at:
                 events += self.feed(tokens[at:reach])
             if reach < len(tokens):
                 self._read(tokens[reach])
-                events += self._turn.events
-                self._turn.events.clear()
+                events += self._state.events
+                self._state.events.clear()
             at = reach + 1
         return events
 
     def _read(self, token: int) -> None:
-        turn = self._turn
-        self._leave_lane()
+        state = self._state
+        self._leave_fast_path()
         self.tokens += 1
-        is_stop = token in self._lanes.stops
+        is_stop = token in self._fast_path.stops
         if is_stop and not self._ignore_eos:
             self.stopped = True
-            turn.stop = self._vocabulary.decode([token])
+            state.stop = self._vocabulary.decode([token])
             return
-        turn.tokens = self.tokens
+        state.tokens = self.tokens
         self._reasoning_tokens += self.in_reasoning
-        if marker := self._lanes.marker_of.get(token):
+        if marker := self._fast_path.marker_of.get(token):
             self._push(b"", final=True)
             self._lexer.push(marker, (self.tokens - 1, self.tokens))
         elif not is_stop:
             self._push(self._vocabulary.piece(token))
         next(self._reader, None)
-        self.in_reasoning = turn.phase is Reasoning
-        self._enter_lane()
+        self.in_reasoning = state.phase is Reasoning
+        self._enter_fast_path()
 
     def _push(self, piece: bytes, final: bool = False) -> None:
         """Give the lexer the characters that `piece` completes."""
-        now = self._turn.tokens
+        now = self._state.tokens
         start = self._partial_start if self._partial else now - 1
         data = self._partial + piece
         text, used = codecs.utf_8_decode(data, "replace", final)
@@ -171,25 +173,25 @@ class StreamParser:
         self._lexer.push(text[1:], (now - 1, now))
         self._partial, self._partial_start = data[used:], now - 1 if used else start
 
-    def _enter_lane(self) -> None:
-        if self._turn.running and not self._partial:
+    def _enter_fast_path(self) -> None:
+        if self._state.running and not self._partial:
             held = self._lexer.held_by(self.tokens - 1)
             if held is not None:
-                mode, self._delta = self._turn.running
-                self._lane = self._lanes.lane(mode, held)
+                mode, self._delta = self._state.running
+                self._node = self._fast_path.node(mode, held)
 
-    def _leave_lane(self) -> None:
-        """Tell the lexer and the turn what the lanes have done in their place."""
-        lane, self._lane, turn = self._lane, CLOSED, self._turn
-        if lane is not CLOSED and turn.tokens < self.tokens:
+    def _leave_fast_path(self) -> None:
+        """Tell the lexer and the state what the fast path has done in their place."""
+        node, self._node, state = self._node, CLOSED, self._state
+        if node is not CLOSED and state.tokens < self.tokens:
             self._reasoning_tokens = self.reasoning_tokens
-            turn.tokens = self.tokens
-            self._lexer.skip(lane.held, self.tokens - lane.silent, self.tokens)
-            if turn.call is None:
-                turn.released = self.tokens - lane.silent
+            state.tokens = self.tokens
+            self._lexer.skip(node.held, self.tokens - node.silent, self.tokens)
+            if state.call is None:
+                state.released = self.tokens - node.silent
 
     def _discount_held_calls(self) -> None:
         """Calls in a think block that never closed were counted as reasoning until now."""
-        starts = [event.start for event in self._turn.events if isinstance(event, CallStart)]
+        starts = [event.start for event in self._state.events if isinstance(event, CallStart)]
         if self.in_reasoning and starts:
-            self._reasoning_tokens -= self._turn.tokens - starts[0]
+            self._reasoning_tokens -= self._state.tokens - starts[0]

@@ -26,7 +26,7 @@ def values_of(schema: Mapping[str, Any]) -> list[Any]:
     return [schema["const"]] if "const" in schema else _listed(schema, "enum")
 
 
-class Signature:
+class ToolSchema:
     def __init__(self, schema: Any) -> None:
         self.schema: Mapping[str, Any] = schema if isinstance(schema, Mapping) else {}
         self._types: dict[int, frozenset[str]] = {}
@@ -125,9 +125,9 @@ class Signature:
                 waiting += (branch for keyword in keywords for branch in _listed(part, keyword))
 
 
-def signatures(tools: Sequence[Tool]) -> dict[str, Signature]:
+def tool_schemas(tools: Sequence[Tool]) -> dict[str, ToolSchema]:
     functions = (tool.get("function") or {} for tool in tools)
-    return {f["name"]: Signature(f.get("parameters")) for f in functions if "name" in f}
+    return {f["name"]: ToolSchema(f.get("parameters")) for f in functions if "name" in f}
 
 
 def _listed(schema: Mapping[str, Any], keyword: str) -> list[Any]:

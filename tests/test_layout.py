@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from parsers.families.format import FORMATS
+from parsers.registry import FORMATS
 from tests.support.settings_page import page
 
 ROOT = Path(__file__).parents[1]

@@ -13,9 +13,8 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from engine_adapter.context_length import context_length
 from engine_adapter.protocol import Sampling
-from parsers.families.format import FORMATS, stop_tokens
 from parsers.prompts import PromptWriter
-from parsers.registry import detect_format
+from parsers.registry import FORMATS, detect_format, prompt_writer, stop_tokens
 from parsers.vocabulary import Vocabulary
 
 # The vocabulary is fetched last, so a cache that holds it holds all the others too.
@@ -83,7 +82,7 @@ def load_checkpoint(
         stops = [*stop_tokens(format, vocabulary)]
         if not stops:
             raise ValueError(f"its vocabulary lacks the token that ends a {format} turn")
-        prompts = PromptWriter(
+        prompts = prompt_writer(
             format,
             vocabulary,
             template=template,

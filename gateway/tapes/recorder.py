@@ -10,8 +10,8 @@ from pathlib import Path
 from engine_adapter.errors import StartupError
 from gateway.tapes.tape import Header, Tape, write_tape
 from gateway.turn.turn import Turn
-from parsers.families.format import marker_tokens
 from parsers.position import Position
+from parsers.registry import marker_tokens
 
 log = logging.getLogger("burstgate")
 

@@ -7,8 +7,8 @@ from engine_adapter.protocol import Engine, Grammar, Sampling
 from gateway.turn.verdict import Rules, checks_schemas
 from parsers import StreamParser, Vocabulary
 from parsers.conversation import Requirements, Tool
-from parsers.grammar import turn_grammar
 from parsers.position import Position
+from parsers.registry import turn_grammar
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,8 +24,8 @@ from gateway.turn.transcript import Transcript
 from gateway.turn.verdict import Verdict, checks_schemas, judge
 from parsers.conversation import Requirements
 from parsers.events import FinishReason, Reasoning
-from parsers.grammar import close_reasoning
 from parsers.position import Position, ResumePoint
+from parsers.registry import close_reasoning
 
 ANSWER_RESERVE = 1024  # with recovery on, the most tokens that reasoning must leave to the answer
 LAST_WORD = 0.05  # seconds to wait, after a stop token, for a finish that reports cached tokens

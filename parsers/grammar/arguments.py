@@ -5,11 +5,11 @@ that Qwen's own template writes, and bind DSML's marker as text. So the paramete
 object are laid out here, and xgrammar's styles take only the schemas that are not one.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from parsers.conversation import Requirements
-from parsers.families.format import Layout
 from parsers.grammar.elements import (
     NEWLINES,
     Alphabet,
@@ -23,8 +23,7 @@ from parsers.grammar.elements import (
     text_without,
 )
 from parsers.grammar.schemas import DEFINITIONS, references, restated, unescaped_pattern
-from parsers.markers import DSML, spell
-from parsers.tool_schema import ANY_TYPE, Signature, signatures, type_of, values_of
+from parsers.tool_schema import ANY_TYPE, ToolSchema, tool_schemas, type_of, values_of
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _NOT_ORDINARY = (
@@ -35,37 +34,44 @@ _KNOWN_FORMATS = (  # to xgrammar
     *("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"),
     *("uri", "uri-reference", "uri-template", "json-pointer", "relative-json-pointer"),
 )
-# What a string of bounded length is counted in. Neither can spell the tag that closes it.
-# XML's counts a `<` together with what follows it, and leaves the exact length to the verdict.
-_XML_CHARACTER = "([^<]|<[^/]|</[^p]|</p[^a])"
-_DSML_CHARACTER = "[^｜]"
-_XML_TAGS = ("</parameter>", "\n<parameter=", "<function=")  # each could end a value early
 _LONGEST_COUNTED = 1000  # beyond this, only the verdict checks a length
-_PYTHON_SPELLINGS = {"boolean": ("True", "False"), "null": ("None",)}
 
 
-def callable_tools(demand: Requirements) -> dict[str, Signature]:
+def callable_tools(requirements: Requirements) -> dict[str, ToolSchema]:
     """The tools that the turn may call, by name."""
-    if demand.choice == "none":
+    if requirements.choice == "none":
         return {}
     return {
-        name: Signature(
+        name: ToolSchema(
             restated({**tool.schema, "type": "object"} if tool.schema else _NO_PARAMETERS)
         )
-        for name, tool in signatures(demand.tools).items()
-        if demand.name in (None, name)
+        for name, tool in tool_schemas(requirements.tools).items()
+        if requirements.name in (None, name)
     }
 
 
-class TaggedArguments:
-    """The parameters of one tool, in Qwen's XML or in DSML, each on its own line."""
+def json_arguments(alphabet: Alphabet, tool: ToolSchema) -> Element:
+    return json_value(tool.schema)
 
-    def __init__(self, alphabet: Alphabet, layout: Layout, tool: Signature) -> None:
-        self._alphabet, self._layout, self._tool = alphabet, layout, tool
-        self._xml = layout.arguments == "xml"
-        self._style = "qwen_xml" if self._xml else "deepseek_xml"
-        if layout.tag.endswith(" "):
-            self._style = "deepseek_v4_1_xml"
+
+class TaggedArguments(ABC):
+    """The parameters of one tool, each in tags on its own line. A family spells the tags."""
+
+    _value_ends: ClassVar[tuple[str, ...]]  # what a string cannot hold, as it could end it early
+
+    def __init__(self, alphabet: Alphabet, tool: ToolSchema, style: str) -> None:
+        """`style` is xgrammar's name for this spelling."""
+        self._alphabet, self._tool, self._style = alphabet, tool, style
+
+    @abstractmethod
+    def _tagged(
+        self, key: str, schema: Any, strings: list[Element], others: list[Element]
+    ) -> Element:
+        """A parameter whose value is one of these strings, or of these values in JSON."""
+
+    @abstractmethod
+    def _character(self, longest: int | None) -> str:
+        """The pattern in which a string is counted. No run of it may spell one of `_value_ends`."""
 
     def grammar(self) -> Element:
         schema = self._tool.schema
@@ -108,26 +114,12 @@ class TaggedArguments:
                 others.append(self._other(branch, types))
         if not strings and not others:
             others.append(json_value(self._with_definitions(schema)))
-        if self._xml:
-            if not strings:
-                others += map(const, self._python_spellings(schema))
-            value = either(*strings, *others)
-            return sequence(const(f"<parameter={key}>\n"), value, const("\n</parameter>\n"))
-        tag, markup = self._layout.tag, self._alphabet.markup
-        return sequence(
-            markup(f"<{tag}parameter"),
-            const(f' name="{key}" string="'),
-            either(
-                sequence(const('true">'), either(*strings)) if strings else None,
-                sequence(const('false">'), either(*others)) if others else None,
-            ),
-            markup(f"</{tag}parameter>\n"),
-        )
+        return self._tagged(key, schema, strings, others)
 
     def _types(self, schema: Mapping[str, Any]) -> frozenset[str]:
         """The types that JSON Schema allows. OpenAPI's `nullable` adds none."""
         if schema.get("nullable"):
-            return Signature(self._tool.schema).types_of({**schema, "nullable": False})
+            return ToolSchema(self._tool.schema).types_of({**schema, "nullable": False})
         return self._tool.types_of(schema)
 
     def _string(self, schema: Mapping[str, Any]) -> Element:
@@ -137,14 +129,11 @@ class TaggedArguments:
             return regex(unescaped_pattern(pattern))
         shortest, longest = int(schema.get("minLength", 0)), schema.get("maxLength")
         # `any_text` can be bounded too, but that makes each mask of the turn take 100 ms.
-        character = _XML_CHARACTER if self._xml else _DSML_CHARACTER
         if longest is not None and longest <= _LONGEST_COUNTED:
-            if longest < min(map(len, _XML_TAGS)) and self._xml:
-                character = r"[\s\S]"  # no tag fits
-            return regex(f"{character}{{{shortest},{int(longest)}}}")
-        tags = _XML_TAGS if self._xml else (spell(DSML),)
+            return regex(f"{self._character(longest)}{{{shortest},{int(longest)}}}")
+        character = self._character(None)
         first = regex(f"{character}{{{min(shortest, _LONGEST_COUNTED)}}}") if shortest else None
-        return sequence(first, text_without(*tags))
+        return sequence(first, text_without(*self._value_ends))
 
     def _other(self, schema: Mapping[str, Any], types: frozenset[str]) -> Element:
         if values := values_of(schema):
@@ -153,11 +142,6 @@ class TaggedArguments:
             names = sorted(types - {"string"} - ({"integer"} if "number" in types else set()))
             schema = {**schema, "type": names if len(names) > 1 else names[0]}
         return json_value(self._with_definitions(schema))
-
-    def _python_spellings(self, schema: Any) -> Iterator[str]:
-        for branch in self._tool.branches(schema):
-            for name in sorted(self._types(branch)) if not values_of(branch) else ():
-                yield from _PYTHON_SPELLINGS.get(name, ())
 
     def _with_definitions(self, schema: Mapping[str, Any]) -> Mapping[str, Any]:
         if not references(schema):

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from parsers.conversation import Requirements
-from parsers.families.format import Layout
-from parsers.grammar.arguments import TaggedArguments, callable_tools
+from parsers.grammar.arguments import callable_tools
 from parsers.grammar.elements import (
     NEWLINES,
     WHITESPACE,
@@ -18,19 +17,20 @@ from parsers.grammar.elements import (
     sequence,
     star,
     text_without,
-    token,
 )
+from parsers.grammar.layout import Layout
 from parsers.markers import THINK, THINK_END, spell
 from parsers.position import Position
-from parsers.tool_schema import Signature
 
 
 class ThinkGrammar:
-    def __init__(self, alphabet: Alphabet, demand: Requirements, layout: Layout) -> None:
-        self._alphabet, self._demand, self._layout = alphabet, demand, layout
+    def __init__(self, alphabet: Alphabet, requirements: Requirements, layout: Layout) -> None:
+        self._alphabet, self._requirements, self._layout = alphabet, requirements, layout
         self._markup = alphabet.markup
-        self._tools = callable_tools(demand)
-        self._may_write_prose = demand.choice != "required" and demand.answer_schema is None
+        self._tools = callable_tools(requirements)
+        self._may_write_prose = (
+            requirements.choice != "required" and requirements.answer_schema is None
+        )
         # A token like `.<` joins the text before an opener to its start. So where an opener begins
         # with a plain `<`, that is left to the text, and the calls take over after it.
         opener = layout.section[0] or layout.call[0]
@@ -66,11 +66,11 @@ class ThinkGrammar:
         return sequence(text, self._markup(THINK_END))
 
     def _answer(self) -> Element:
-        demand, calls = self._demand, self._calls()
-        if calls and demand.choice == "required":
+        requirements, calls = self._requirements, self._calls()
+        if calls and requirements.choice == "required":
             return sequence(WHITESPACE, self._bracket, calls)
-        if demand.answer_schema is not None:
-            content = json_value(demand.answer_schema)
+        if requirements.answer_schema is not None:
+            content = json_value(requirements.answer_schema)
             return sequence(WHITESPACE, either(content, calls and sequence(self._bracket, calls)))
         content = sequence(self._alphabet.visible_token(), self._text(), optional(calls))
         # The `<` of an opener is a visible token too, so those calls need no branch of their own.
@@ -79,33 +79,21 @@ class ThinkGrammar:
     def _text(self) -> Element:
         """Content in which the parser finds no marker."""
         if not self._text_opener and self._alphabet.has_token(THINK):
-            reads_bare_calls = self._layout.arguments == "xml" and self._demand.tools
-            return self._prose_without_function() if reads_bare_calls else self._alphabet.prose()
+            return self._prose()
         markers = [THINK, (self._layout.section[0] or self._layout.call[0])[0]]
         ends = (spell(marker)[1:] for marker in markers if not self._alphabet.has_token(marker))
         return text_without(*filter(None, ends), *self._alphabet.vocabulary.markers)
 
-    def _prose_without_function(self) -> Element:
-        """Ordinary tokens, but not `<`, `function`, `=` in a row, which can begin a call.
-
-        A model that is denied `<tool_call>` writes the call without it.
-        """
-        alphabet = self._alphabet
-        words = alphabet.tokens_like("function")
-        if not words:
-            return alphabet.prose()
-        word = either(*map(token, words))
-        no_bracket = alphabet.token_but(*alphabet.tokens_like(".*<"))
-        no_equals = alphabet.token_but(*alphabet.tokens_like("=.*"))
-        harmless = either(sequence(no_bracket, word), sequence(word, no_equals))
-        return star(either(alphabet.token_but(*words), harmless))
+    def _prose(self) -> Element:
+        """Content, where every marker has a token."""
+        return self._alphabet.prose()
 
     def _calls(self) -> Element | None:
         """One call or more, from just after the `<` that they may begin with."""
         if not self._tools:
             return None
         layout, opener, call = self._layout, self._markup(self._opener), self._call()
-        many = plus if self._demand.parallel else sequence
+        many = plus if self._requirements.parallel else sequence
         if layout.section[0]:
             calls = many(sequence(self._markup(layout.call[0]), call))
             return sequence(opener, calls, self._markup(layout.section[1]))
@@ -115,20 +103,16 @@ class ThinkGrammar:
 
     def _later_calls(self, many: Callable[[Element], Element]) -> Element:
         calls = None
-        if self._tools and self._demand.parallel:
+        if self._tools and self._requirements.parallel:
             calls = many(sequence(self._markup(self._layout.call[0]), self._call()))
         return sequence(NEWLINES, calls, self._markup(self._layout.section[1]))
 
     def _call(self) -> Element:
         """A call from its name on, and the newlines after it."""
         _, after_name, closer = self._layout.call
+        arguments = self._layout.arguments
         named = (
-            sequence(const(name), self._markup(after_name), self._arguments(tool))
+            sequence(const(name), self._markup(after_name), arguments(self._alphabet, tool))
             for name, tool in self._tools.items()
         )
         return sequence(either(*named), self._markup(closer), NEWLINES)
-
-    def _arguments(self, tool: Signature) -> Element:
-        if self._layout.arguments == "json":
-            return json_value(tool.schema)
-        return TaggedArguments(self._alphabet, self._layout, tool).grammar()

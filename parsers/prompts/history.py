@@ -17,7 +17,7 @@ _NO_RESULT = "(no result)"
 
 
 @dataclass(slots=True)
-class _Step:
+class _Entry:
     """A message, and the results of its calls by their place."""
 
     message: Message
@@ -26,34 +26,34 @@ class _Step:
 
 
 def tidy(messages: Iterable[Message]) -> list[Message]:
-    steps: list[_Step] = []
-    waiting: dict[str, deque[tuple[_Step, int]]] = {}
+    entries: list[_Entry] = []
+    waiting: dict[str, deque[tuple[_Entry, int]]] = {}
     known: dict[str, PastCall] = {}
     for message in messages:
         if message.role == "assistant":
-            step = _Step(_tidy_turn(message))
-            steps.append(step)
+            entry = _Entry(_tidy_turn(message))
+            entries.append(entry)
             if not message.calls:
                 # Moving a result back past an answer would rewrite what the model knew then.
                 waiting.clear()
             # Some clients number the calls of every turn from zero, so the newest call owns an id.
             waiting.update({call.id: deque() for call in message.calls})
-            for place, call in enumerate(step.message.calls):
-                waiting[call.id].append((step, place))
+            for place, call in enumerate(entry.message.calls):
+                waiting[call.id].append((entry, place))
                 known[call.id] = call
         elif message.role != "tool":
             role = "system" if message.role == "developer" else message.role
-            steps.append(_Step(Message(role, message.content)))
+            entries.append(_Entry(Message(role, message.content)))
         elif waiting.get(message.call_id):
-            step, place = waiting[message.call_id].popleft()
-            step.results[place] = message
+            entry, place = waiting[message.call_id].popleft()
+            entry.results[place] = message
         elif message.call_id in known:
-            steps.append(_Step(replace(message, calls=(known[message.call_id],))))
-        elif steps and steps[-1].message.role == "assistant":
-            steps[-1].unmatched.append(message)
+            entries.append(_Entry(replace(message, calls=(known[message.call_id],))))
+        elif entries and entries[-1].message.role == "assistant":
+            entries[-1].unmatched.append(message)
         else:
-            steps.append(_Step(replace(message, calls=())))
-    return [message for step in steps for message in (step.message, *_results(step))]
+            entries.append(_Entry(replace(message, calls=())))
+    return [message for entry in entries for message in (entry.message, *_results(entry))]
 
 
 def _tidy_turn(message: Message) -> Message:
@@ -69,16 +69,16 @@ def _tidy_turn(message: Message) -> Message:
     return Message("assistant", content, reasoning, calls)
 
 
-def _results(step: _Step) -> list[Message]:
-    """A step's results in call order. One with an unknown id answers the first call left open."""
-    calls, unmatched = step.message.calls, deque(step.unmatched)
+def _results(entry: _Entry) -> list[Message]:
+    """An entry's results in call order. One with an unknown id answers the first call left open."""
+    calls, unmatched = entry.message.calls, deque(entry.unmatched)
     for place in range(len(calls)):
-        if unmatched and place not in step.results:
-            step.results[place] = unmatched.popleft()
+        if unmatched and place not in entry.results:
+            entry.results[place] = unmatched.popleft()
     ordered = []
-    for place, call in enumerate(calls[: max(step.results, default=-1) + 1]):
+    for place, call in enumerate(calls[: max(entry.results, default=-1) + 1]):
         # Without a stand-in, the results after a gap would be read as answers to the wrong calls.
-        content = step.results[place].content if place in step.results else _NO_RESULT
+        content = entry.results[place].content if place in entry.results else _NO_RESULT
         ordered.append(Message("tool", content, calls=(call,), call_id=call.id))
     return ordered + [replace(message, calls=()) for message in unmatched]
 

@@ -2,25 +2,22 @@
 
 Templates are not recognised by name. Each is tried on a few small conversations when it is loaded,
 and what it drops or refuses there is done for it on every request. So a fine-tune's edited template
-gets the same care as the maker's, and a template that needs no help gets none.
+gets the same care as the maker's, and a template that needs no help gets none. What holds for a
+whole family, whatever its template, is in that family's subclass.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
-from parsers.conversation import Conversation, Message, PastCall
-from parsers.families.deepseek.dsml_prompt import DSML_RENDERERS
+from parsers.conversation import EFFORTS, Conversation, Message, PastCall
 from parsers.position import Position
 from parsers.prompts import history, seal
-from parsers.prompts.draft import Draft
 from parsers.prompts.errors import PromptError
 from parsers.prompts.jinja import ChatTemplate, Refusal
-from parsers.prompts.tool_text import SPELLINGS
+from parsers.prompts.renderer import Rendered, Templates
+from parsers.prompts.tool_text import ToolText
 from parsers.vocabulary import Vocabulary
-
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-_NAMED_PARAMETERS = ("qwen3_xml", *DSML_RENDERERS)
 
 _SYSTEM, _LATE = Message("system", "probe-system"), Message("system", "probe-late")
 _USER, _ANSWER = Message("user", "probe-user"), Message("assistant", "probe-answer")
@@ -34,41 +31,33 @@ _TOOL = {
 
 
 class TemplateRenderer:
-    def __init__(
-        self,
-        format: str,
-        vocabulary: Vocabulary,
-        template: str | None,
-        override: str | None,
-        variables: Mapping[str, Any],
-    ) -> None:
-        self._format = format
+    _tool_text_type: ClassVar[type[ToolText] | None] = None  # for a template that ignores tools
+    _json_calls: ClassVar[bool] = True  # so a template may be given the arguments as they came
+
+    def __init__(self, vocabulary: Vocabulary, templates: Templates) -> None:
+        """Raises `ValueError` if the template cannot serve."""
         self._seal = seal.Seal(vocabulary)
-        spelling = SPELLINGS.get(format)
-        source = override if override is not None else template
+        source = templates.source
         if source is None:
-            if spelling is None:
-                raise ValueError(f"the format {format} has no chat template")
-            source = spelling.template
-        self._template = ChatTemplate(source, self._seal, variables)
+            if self._tool_text_type is None:
+                raise ValueError("there is no chat template")
+            source = self._tool_text_type.template
+        self._template = ChatTemplate(source, self._seal, templates.variables)
         self._check(vocabulary)
 
         # Instruct models have the think tokens too, so only a template shows that a model reasons.
-        has_tokens = "</think>" in vocabulary.markers
-        self._reasons = "think>" in (template or "") + (override or "") or (
-            has_tokens and template is None
+        self._reasons = "think>" in (templates.own or "") + (templates.override or "") or (
+            "</think>" in vocabulary.markers and templates.own is None
         )
-        self._thinks_in_text = format == "qwen3" and not has_tokens and not self._reasons
-
-        self._raw_arguments = format not in _NAMED_PARAMETERS  # on trial in the next line
+        self._raw_arguments = self._json_calls  # on trial in the next line
         self._raw_arguments &= _CALL.arguments in self._try(_LOOP, tools=[_TOOL])
-        self._spelling = None
+        self._tool_text = None
         if "probe_tool" not in self._try([_USER], tools=[_TOOL]):
-            if spelling is None:
+            if self._tool_text_type is None:
                 raise ValueError(
-                    f"the chat template ignores tools, which {format} needs it to list"
+                    "the chat template ignores tools, which this format needs it to list"
                 )
-            self._spelling = spelling(self._seal, self._try(_LOOP))
+            self._tool_text = self._tool_text_type(self._seal, self._try(_LOOP))
         late = self._try([_SYSTEM, _USER, _LATE, _USER])
         self._takes_late_system = _SYSTEM.content in late and _LATE.content in late
         self._needs_user = not self._try([_SYSTEM])
@@ -76,7 +65,7 @@ class TemplateRenderer:
         self._may_greet = bool(greeting) and _SYSTEM.content + _ANSWER.content not in greeting
         self._efforts = _nearest([each for each in EFFORTS if self._try([_USER], effort=each)])
 
-    def render(self, conversation: Conversation) -> Draft:
+    def render(self, conversation: Conversation) -> Rendered:
         if conversation.thinking is None and conversation.effort and self._reasons:
             conversation = replace(conversation, thinking=True)
         conversation = replace(
@@ -90,9 +79,7 @@ class TemplateRenderer:
             blameless = self._try([_USER], template_options=conversation.template_options)
             param = "messages" if blameless else "chat_template_kwargs"
             raise PromptError(f"The chat template refused {param}: {refusal}", param) from None
-        if self._thinks_in_text and conversation.thinking:
-            text += "<think>\n"
-        return Draft([text], self._position(text))
+        return Rendered([text], self._position(text))
 
     def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
         """The same history, in an order and with roles that the template takes."""
@@ -110,53 +97,36 @@ class TemplateRenderer:
             or (self._needs_user and history.last_index(rest, "user") < 0)
         ):
             rest.insert(0, Message("user"))
-        if self._format == "harmony":
-            rest = history.one_call_a_turn(rest)
-        if self._thinks_in_text:
-            question = history.last_index(rest, "user")
-            rest[question + 1 :] = map(_think_in_content, rest[question + 1 :])
         return system + rest
 
     def _write(self, conversation: Conversation) -> str:
-        if self._spelling:
-            text = self._spelling.write(conversation, self._run)
-        else:
-            text = self._run(conversation)
-        roles = [each.role for each in conversation.messages if each.role != "system"]
-        if self._format.startswith("deepseek") and roles[-1:] != ["tool"]:
-            # These templates open the assistant's turn only after a user's.
-            assistant = self._seal("<｜Assistant｜>")
-            _, found, ending = text.rpartition(assistant)
-            if not found or self._seal("<｜end▁of▁sentence｜>") in ending:
-                usual = self._run(replace(conversation, messages=[_USER], tools=()))
-                text += usual.rpartition(_USER.content)[2]
-        return text
+        if self._tool_text:
+            return self._tool_text.write(conversation, self._run)
+        return self._run(conversation)
+
+    def _new_turn(self, conversation: Conversation) -> str:
+        """What the template writes after a user's message, to open the model's turn."""
+        usual = self._run(replace(conversation, messages=[_USER], tools=()))
+        return usual.rpartition(_USER.content)[2]
 
     def _position(self, text: str) -> Position:
-        if self._format == "harmony":
-            return Position.START
         ending = text[-200:].rstrip()
         if ending.endswith(self._seal("<think>")):
             return Position.REASONING
         closed = ending.endswith(self._seal("</think>"))
-        # V3.1 never opens its own reasoning, and its template does not open one after results.
-        if closed or not self._reasons or self._format == "deepseek_v3_1":
-            return Position.ANSWER
-        return Position.START
+        return Position.ANSWER if closed or not self._reasons else Position.START
 
     def _run(self, conversation: Conversation) -> str:
-        messages = [self._message(message) for message in conversation.messages]
-        if conversation.answer_schema is not None and self._format in DSML_RENDERERS:
-            if messages[0]["role"] != "system":
-                messages.insert(0, {"role": "system", "content": ""})
-            messages[0]["response_format"] = conversation.answer_schema
-        variables = {**conversation.template_options, "messages": messages}
+        variables = {**conversation.template_options, "messages": self._messages(conversation)}
         variables |= {"tools": conversation.tools or None, "add_generation_prompt": True}
         if conversation.thinking is not None:
             variables["enable_thinking"] = variables["thinking"] = conversation.thinking
         if conversation.effort is not None:
             variables["reasoning_effort"] = conversation.effort
         return self._template.render(variables)
+
+    def _messages(self, conversation: Conversation) -> list[dict[str, Any]]:
+        return [self._message(message) for message in conversation.messages]
 
     def _message(self, message: Message) -> dict[str, Any]:
         fields: dict[str, Any] = {"role": message.role, "content": message.content}
@@ -165,10 +135,6 @@ class TemplateRenderer:
             fields["name"] = message.calls[0].name if message.calls else ""
         elif message.role == "assistant":
             fields["reasoning_content"] = message.reasoning
-            # The gpt-oss template refuses a call that has both reasoning and content.
-            both = message.calls and message.content
-            if self._format == "harmony" and message.reasoning and not both:
-                fields["thinking"] = message.reasoning
             if message.calls:
                 fields["tool_calls"] = [self._call(call) for call in message.calls]
         return fields
@@ -195,13 +161,6 @@ class TemplateRenderer:
         plain = "\n".join(seal.split(text)[::2])
         if pieced := next((marker for marker in vocabulary.markers if marker in plain), None):
             raise ValueError(f"the chat template builds {pieced} from pieces; spell it out whole")
-
-
-def _think_in_content(message: Message) -> Message:
-    if not message.reasoning:
-        return message
-    block = f"<think>\n{message.reasoning}\n</think>\n\n"
-    return replace(message, content=block + message.content, reasoning="")
 
 
 def _nearest(accepted: Sequence[str]) -> dict[str | None, str]:

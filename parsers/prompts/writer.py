@@ -3,18 +3,14 @@
 import functools
 import sys
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from parsers.conversation import Conversation
-from parsers.families.deepseek.dsml_prompt import DSML_RENDERERS
-from parsers.families.harmony.prompt import HarmonyRenderer
+from parsers.conversation import EFFORTS, Conversation
 from parsers.position import Position
 from parsers.prompts import history, seal
-from parsers.prompts.draft import Draft, Renderer
 from parsers.prompts.errors import PromptError, PromptTooLong
-from parsers.prompts.templated import EFFORTS, TemplateRenderer
+from parsers.prompts.renderer import Rendered, Renderer
 from parsers.vocabulary import Vocabulary
 
 # System prompts, tool lists and earlier turns come again and again, so short runs are remembered.
@@ -34,33 +30,11 @@ class Prompt:
 
 
 class PromptWriter:
-    """Writes the prompts of one checkpoint. It is safe to share between threads.
+    """Writes the prompts of one checkpoint. It is safe to share between threads."""
 
-    `template` is the checkpoint's chat template, `override` is one to use in its place, and
-    `variables` are what templates expect to find, such as `bos_token`. Raises `ValueError` if the
-    template or the vocabulary cannot serve the format.
-    """
-
-    def __init__(
-        self,
-        format: str,
-        vocabulary: Vocabulary,
-        *,
-        template: str | None = None,
-        override: str | None = None,
-        variables: Mapping[str, Any] | None = None,
-    ) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, renderer: Renderer, vocabulary: Vocabulary) -> None:
+        self._renderer, self._vocabulary = renderer, vocabulary
         self._remembered = functools.lru_cache(_REMEMBERED_RUNS)(self._pack)
-        self._renderer: Renderer
-        if format == "harmony" and override is None:
-            self._renderer = HarmonyRenderer(vocabulary)
-        elif format in DSML_RENDERERS and override is None and template is None:
-            self._renderer = DSML_RENDERERS[format](vocabulary)
-        else:
-            self._renderer = TemplateRenderer(
-                format, vocabulary, template, override, variables or {}
-            )
 
     def write(self, conversation: Conversation, limit: int | None = None) -> Prompt:
         """The prompt for the next assistant turn.
@@ -76,14 +50,14 @@ class PromptWriter:
         if characters > limit * self._vocabulary.longest:
             raise PromptTooLong(limit)
         try:
-            draft = self._renderer.render(conversation)
+            rendered = self._renderer.render(conversation)
         except RecursionError:
             raise PromptError("A schema or a call is nested too deeply.", "tools") from None
-        return Prompt(self._tokenise(draft, limit), draft.position)
+        return Prompt(self._tokenise(rendered, limit), rendered.position)
 
-    def _tokenise(self, draft: Draft, limit: int) -> list[int]:
+    def _tokenise(self, rendered: Rendered, limit: int) -> list[int]:
         tokens: list[int] = []
-        for part in draft.parts:
+        for part in rendered.parts:
             if not isinstance(part, str):
                 tokens += part
                 continue

@@ -1,4 +1,4 @@
-"""How the think formats write calls: one module for each family, and two for what they share."""
+"""What a family with a think block supplies, for its calls to be read."""
 
 from typing import Protocol
 
@@ -15,11 +15,11 @@ class CallSyntax(Protocol):
     def bare_openers(self) -> tuple[str, ...]:
         """Plain text with which a call begins when the model has left its opener out."""
 
-    def read_call(self, turn: ReadState, opener: str, start: int) -> Step[bool]:
+    def read_call(self, state: ReadState, opener: str, start: int) -> Step[bool]:
         """Read one call, whose `opener` has been read from the offset `start`.
 
         Returns whether the call's own closer ended it. Raises `NoCall` if there is no call.
         """
 
-    def read_trailer(self, turn: ReadState) -> Step[bool]:
+    def read_trailer(self, state: ReadState) -> Step[bool]:
         """Read markup that only counts after a call, such as a closer. False if there is none."""

@@ -1,9 +1,10 @@
 """The fast path: what the lexer does with a token in running text, remembered.
 
 Nearly every token of a turn only lengthens some reasoning, content or string. What it releases
-depends on the mode and on the few characters held back before it, and on nothing else. A `Lane` is
-one such state, with a table from token to released text and next lane. The tables fill as tokens
-are met and are shared by all turns, so in a warm process a token costs one dictionary look-up.
+depends on the mode and on the few characters held back before it, and on nothing else. So this is
+a lazy DFA over tokens: a `Node` is one such state, with a table from token to released text and
+next node. The tables fill as tokens are met and are shared by all turns, so in a warm process a
+token costs one dictionary look-up.
 """
 
 from collections.abc import Sequence
@@ -16,22 +17,22 @@ from parsers.vocabulary import Vocabulary
 
 
 @dataclass(eq=False, slots=True)
-class Lane:
+class Node:
     """A state of running text. What it holds back always lies within the latest token."""
 
     mode: Mode | None
     held: str = ""
     behind: int = 0  # 1 if text is held, so that the next delta starts a token earlier
     silent: int = 0  # 1 if all of the latest token is held, so that the delta ends a token earlier
-    steps: dict[int, tuple[str, "Lane"]] = field(default_factory=dict)
+    steps: dict[int, tuple[str, "Node"]] = field(default_factory=dict)
 
 
-CLOSED = Lane(None)
+CLOSED = Node(None)
 """Where a parser is while every token needs the lexer."""
 
 
-class Lanes:
-    """The lanes of one vocabulary, for one set of markers and stop tokens."""
+class FastPath:
+    """The nodes of one vocabulary, for one set of markers and stop tokens."""
 
     def __init__(self, vocabulary: Vocabulary, markers: str, stops: frozenset[int]) -> None:
         ids = {marker: vocabulary.markers.get(spell(marker)) for marker in markers}
@@ -39,48 +40,48 @@ class Lanes:
         self.spelling = Spelling(marker for marker, token in ids.items() if token is None)
         self.stops = stops
         self._vocabulary = proxy(vocabulary)  # or the cache below would keep its own key alive
-        self._lanes: dict[tuple[Mode, str, bool], Lane] = {}
+        self._nodes: dict[tuple[Mode, str, bool], Node] = {}
 
-    def lane(self, mode: Mode, held: str, silent: bool = False) -> Lane:
+    def node(self, mode: Mode, held: str, silent: bool = False) -> Node:
         key = mode, held, silent
-        if key not in self._lanes:
-            self._lanes[key] = Lane(mode, held, int(bool(held)), int(silent))
-        return self._lanes[key]
+        if key not in self._nodes:
+            self._nodes[key] = Node(mode, held, int(bool(held)), int(silent))
+        return self._nodes[key]
 
-    def reach(self, lane: Lane, tokens: Sequence[int], start: int) -> int:
+    def reach(self, node: Node, tokens: Sequence[int], start: int) -> int:
         """The index of the first token from `start` on that needs the lexer."""
         for at in range(start, len(tokens)):
-            step = lane.steps.get(tokens[at]) or self._learn(lane, tokens[at])
+            step = node.steps.get(tokens[at]) or self._learn(node, tokens[at])
             if step is None:
                 return at
-            lane = step[1]
+            node = step[1]
         return len(tokens)
 
-    def _learn(self, lane: Lane, token: int) -> tuple[str, Lane] | None:
-        if lane.mode is None or token in self.marker_of or token in self.stops:
+    def _learn(self, node: Node, token: int) -> tuple[str, Node] | None:
+        if node.mode is None or token in self.marker_of or token in self.stops:
             return None
         try:
             piece = self._vocabulary.piece(token).decode()
         except UnicodeDecodeError:
             return None
-        text = lane.held + piece
-        found = self.spelling.pattern(lane.mode).match(text)
+        text = node.held + piece
+        found = self.spelling.pattern(node.mode).match(text)
         if not piece or not found or found["marker"]:
             return None
         certain = found.end("text")
-        if lane.held and certain <= len(lane.held):
+        if node.held and certain <= len(node.held):
             return None
-        after = self.lane(lane.mode, text[certain:], silent=not certain)
-        step = lane.steps[token] = lane.mode.render(text[:certain]), after
+        after = self.node(node.mode, text[certain:], silent=not certain)
+        step = node.steps[token] = node.mode.render(text[:certain]), after
         return step
 
 
-_SHARED: WeakKeyDictionary[Vocabulary, dict[tuple[str, frozenset[int]], Lanes]]
+_SHARED: WeakKeyDictionary[Vocabulary, dict[tuple[str, frozenset[int]], FastPath]]
 _SHARED = WeakKeyDictionary()
 
 
-def shared_lanes(vocabulary: Vocabulary, markers: str, stops: frozenset[int]) -> Lanes:
+def shared_fast_path(vocabulary: Vocabulary, markers: str, stops: frozenset[int]) -> FastPath:
     known = _SHARED.setdefault(vocabulary, {})
     if (markers, stops) not in known:
-        known[markers, stops] = Lanes(vocabulary, markers, stops)
+        known[markers, stops] = FastPath(vocabulary, markers, stops)
     return known[markers, stops]

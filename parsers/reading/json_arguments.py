@@ -39,7 +39,7 @@ def read_arguments(call: CallReader, mode: Mode) -> Step[bool]:
         # The object comes as a string, the way that OpenAI's API shows it.
         text = yield from read_string(lexer, '"')
         if text and text.strip():
-            call.turn.repair("quoted_arguments")
+            call.state.repair("quoted_arguments")
             call.write(text.strip())
         return text is not None
     yield from lexer.accept("null")
@@ -54,7 +54,7 @@ def skip_braces(lexer: Lexer) -> Step[int]:
 def skip_rest(call: CallReader) -> Step[None]:
     """Read what may stand after the arguments: spare braces, a code fence and whitespace."""
     if (yield from skip_braces(call.lexer)):
-        call.turn.repair("unbalanced_braces")
+        call.state.repair("unbalanced_braces")
     yield from call.lexer.accept("```")
     yield from call.lexer.take(SPACE)
 
@@ -79,10 +79,10 @@ def _read_object(call: CallReader, mode: Mode) -> Step[bool]:
         if marker == ",":
             yield from lexer.take(SPACE)
             if (yield from lexer.peek("}", "]")):
-                call.turn.repair("trailing_comma")
+                call.state.repair("trailing_comma")
                 continue
         if marker == "'" or marker in CONSTANTS:
-            call.turn.repair("value_spelling")
+            call.state.repair("value_spelling")
             call.write(CONSTANTS.get(marker, '"'), lexer.span(start))
         else:
             call.copy(mode, start)
@@ -104,7 +104,7 @@ def _relay_string(call: CallReader, quote: str) -> Step[bool]:
                 break
             continue
         if not repaired and (marker in _CONTROLS or quote == '"'):
-            call.turn.repair("control_character" if marker in _CONTROLS else "value_spelling")
+            call.state.repair("control_character" if marker in _CONTROLS else "value_spelling")
             repaired = True
         call.write(_RESPELLED[quote][marker])
     else:

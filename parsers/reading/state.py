@@ -17,7 +17,7 @@ from parsers.events import CallArguments, CallEnd, CallStart, Content, Event, Re
 from parsers.markers import THINK_END, spell
 from parsers.position import Position, ResumePoint
 from parsers.reading.lexer import REST_OF_STRING, Lexer, Mode, Span, Step
-from parsers.tool_schema import Signature, signatures
+from parsers.tool_schema import ToolSchema, tool_schemas
 
 Phase: TypeAlias = type[Reasoning] | type[Content]
 Delta: TypeAlias = Callable[[str, int, int], Event]
@@ -38,7 +38,7 @@ class ReadState:
         self, lexer: Lexer, tools: Sequence[Tool], in_reasoning: bool, json_answer: bool
     ) -> None:
         self.lexer = lexer
-        self.tools = signatures(tools)
+        self.tools = tool_schemas(tools)
         self._json_answer = json_answer
         self.events: list[Event] = []
         self.tokens = 0  # read so far, without the stop token
@@ -48,7 +48,7 @@ class ReadState:
         self.in_calls = False
         self.call: CallReader | None = None
         self.held: list[Event] | None = None  # the events of calls that may yet prove to be text
-        self.running: tuple[Mode, Delta] | None = None  # set while lanes may stand in for the lexer
+        self.running: tuple[Mode, Delta] | None = None  # set while the fast path may take over
 
         self.position = Position.REASONING if in_reasoning else Position.START
         self.decided = 0
@@ -171,16 +171,16 @@ class ReadState:
 class CallReader:
     """The call being read. Arguments that come before its name wait for the name."""
 
-    def __init__(self, turn: ReadState, start: int) -> None:
-        self.turn, self.lexer = turn, turn.lexer
+    def __init__(self, state: ReadState, start: int) -> None:
+        self.state, self.lexer = state, state.lexer
         self.name: str | None = None
-        self.index = turn.begin(self)
-        self._first_token = turn.lexer.span(start)[0]
+        self.index = state.begin(self)
+        self._first_token = state.lexer.span(start)[0]
         self._arguments: list[str] = []
 
     @property
-    def signature(self) -> Signature:
-        return self.turn.tools.get(self.name or "") or Signature({})
+    def tool(self) -> ToolSchema:
+        return self.state.tools.get(self.name or "") or ToolSchema({})
 
     @property
     def has_arguments(self) -> bool:
@@ -188,18 +188,18 @@ class CallReader:
 
     def identify(self, name: str) -> None:
         written = spell(name)
-        name = self.name = self.turn.tool_meant(written) or written
+        name = self.name = self.state.tool_meant(written) or written
         if name != written:
-            self.turn.repair("tool_name")
+            self.state.repair("tool_name")
         span = self.lexer.last_span()
-        self.turn.emit(CallStart(self.index, name, self._first_token, span[1]))
+        self.state.emit(CallStart(self.index, name, self._first_token, span[1]))
         if self._arguments:
-            self.turn.emit(CallArguments(self.index, "".join(self._arguments), *span))
+            self.state.emit(CallArguments(self.index, "".join(self._arguments), *span))
 
     def write(self, text: str, span: Span | None = None) -> None:
         event = self._delta(text, *(span or self.lexer.last_span()))
         if self.name is not None:
-            self.turn.emit(event)
+            self.state.emit(event)
 
     def copy(self, mode: Mode, start: int, end: int | None = None) -> None:
         """Add characters to the arguments."""
@@ -207,23 +207,23 @@ class CallReader:
 
     def relay(self, mode: Mode) -> Step[str | None]:
         """Add running text to the arguments as it arrives, and return the marker that ends it."""
-        if self.name is not None and self.turn.held is None:
-            self.turn.running = mode, self._delta
+        if self.name is not None and self.state.held is None:
+            self.state.running = mode, self._delta
         marker = yield from self.lexer.scan(mode, lambda start, end: self.copy(mode, start, end))
-        self.turn.running = None
+        self.state.running = None
         return marker
 
     def finish(self, readable: bool = True) -> None:
         """End a call whose markup is whole. It is sound if it has a name and a JSON object."""
-        if self.name and not self._arguments and not self.signature.required:
-            self.turn.repair("missing_arguments")
+        if self.name and not self._arguments and not self.tool.required:
+            self.state.repair("missing_arguments")
             self.write("{}")
         sound = self.name and is_json(text := "".join(self._arguments)) and text.startswith("{")
         self.end(None if sound and readable else "malformed")
 
     def abandon(self, rest: Mode) -> Step[str | None]:
         """End a call whose markup is broken, at the marker returned, keeping its raw text."""
-        if self.turn.held is not None:
+        if self.state.held is not None:
             raise NoCall
         marker = yield from self.relay(rest)
         self.end("malformed")
@@ -232,8 +232,8 @@ class CallReader:
     def end(self, problem: Literal["truncated", "malformed"] | None) -> None:
         if self.name is None:
             self.identify("")
-        self.turn.emit(CallEnd(self.index, problem, *self.lexer.last_span()))
-        self.turn.call = None
+        self.state.emit(CallEnd(self.index, problem, *self.lexer.last_span()))
+        self.state.call = None
 
     def _delta(self, text: str, start: int, end: int) -> CallArguments:
         self._arguments.append(text)

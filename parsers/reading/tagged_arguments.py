@@ -96,7 +96,7 @@ class Parameters:
 
     def __init__(self, call: CallReader, markup: Markup) -> None:
         self._call, self._lexer, self._markup = call, call.lexer, markup
-        self._signature = call.signature
+        self._tool = call.tool
         self._seen: set[str] = set()
         self.readable = True  # every value has had a reading
         self.closed = False  # the call's own closer was there
@@ -105,14 +105,14 @@ class Parameters:
         """Read what follows the call's own tag. False if the markup breaks off."""
         call, lexer = self._call, self._lexer
         if opener.empty:
-            call.turn.repair("self_closed_call")
+            call.state.repair("self_closed_call")
             call.write("{}")
             self.closed = True
             return True
         start = lexer.offset
         yield from lexer.take(SPACE)
         if (yield from lexer.peek("{")):
-            call.turn.repair("other_syntax")
+            call.state.repair("other_syntax")
             whole = yield from read_arguments(call, self._markup.object)
             start = lexer.offset
             return whole and self._close((yield from next_tag(lexer, self._markup)), start, True)
@@ -126,7 +126,7 @@ class Parameters:
             start = lexer.offset
         # With no closer, only the schema can tell that the model had finished.
         begun = bool(self._seen) or tag.kind is Kind.SECTION_END
-        if not self._close(tag, start, begun and self._signature.required <= self._seen):
+        if not self._close(tag, start, begun and self._tool.required <= self._seen):
             return False
         call.write("}" if self._seen else "{}")
         return True
@@ -138,15 +138,15 @@ class Parameters:
             self._lexer.rewind(start)
             if not complete or tag.kind not in (Kind.SECTION_END, *_NEXT_CALL):
                 return False
-            self._call.turn.repair("missing_closer")
+            self._call.state.repair("missing_closer")
         return True
 
     def _read_value(self, tag: Tag) -> Step[bool]:
         call, lexer = self._call, self._lexer
         if self._markup.padded:
             yield from lexer.accept("\n")
-        types = _STRING if tag.string else self._signature.types(tag.name)
-        choices = self._signature.choices(tag.name) if types > _STRING else None
+        types = _STRING if tag.string else self._tool.types(tag.name)
+        choices = self._tool.choices(tag.name) if types > _STRING else None
         if tag.string is None and "string" in types and choices is None:
             others = (first for name in types - _STRING for first in _FIRST_CHARACTERS[name])
             is_string = not (yield from lexer.peek(*others))
@@ -205,7 +205,7 @@ class Parameters:
             # Only Qwen's tags are plain text, which a string may well quote within a line.
             apart = own_line or "string" not in types or not self._markup.padded
             if (yield from self._replaces_closer(tag, apart)):
-                call.turn.repair("missing_closer")
+                call.state.repair("missing_closer")
                 lexer.rewind(end)
                 return end
             lexer.rewind(end)
@@ -223,7 +223,7 @@ class Parameters:
     def _replaces_closer(self, tag: Tag, apart: bool) -> Step[bool]:
         """Whether a tag ends a value that was left open, rather than being quoted in it."""
         if tag.kind is Kind.PARAMETER:
-            declared = self._signature.properties
+            declared = self._tool.properties
             return apart and tag.name not in self._seen and (tag.name in declared or not declared)
         closers = 0
         for closer in (Kind.CALL_END, Kind.SECTION_END):
@@ -246,16 +246,16 @@ class Parameters:
         if is_json(text):
             value = json.loads(text)
             if "string" not in types and isinstance(value, str) and _fits(value, types):
-                self._call.turn.repair("value_spelling")
+                self._call.state.repair("value_spelling")
                 return value
             return text if type_of(value) in types - _STRING or not may_be_string else quoted
         if may_be_string:
             return quoted
         if (repaired := _from_python(text)) is not None:
-            self._call.turn.repair("value_spelling")
+            self._call.state.repair("value_spelling")
             return repaired
         if "string" in types and types != ANY_TYPE:
-            self._call.turn.repair("value_spelling")
+            self._call.state.repair("value_spelling")
         else:
             self.readable = False
         return quoted

@@ -29,23 +29,23 @@ class ThinkReader:
         # An opener that needs a line of its own has one at the start of the answer, too.
         self._first_openers = tuple(opener.lstrip("\n") for opener in self._content.markers)
 
-    def __call__(self, turn: ReadState) -> Step[None]:
-        if turn.phase is Reasoning:
-            yield from self._read_reasoning(turn)
-        while marker := (yield from self._read_think_marker(turn)):
+    def __call__(self, state: ReadState) -> Step[None]:
+        if state.phase is Reasoning:
+            yield from self._read_reasoning(state)
+        while marker := (yield from self._read_think_marker(state)):
             if marker == THINK:
-                yield from self._read_reasoning(turn)
+                yield from self._read_reasoning(state)
             else:
-                turn.repair("repeated_marker")
-                yield from _enter(turn, Position.ANSWER)
-        if turn.tools:
-            yield from self._read_answer(turn)
+                state.repair("repeated_marker")
+                yield from _enter(state, Position.ANSWER)
+        if state.tools:
+            yield from self._read_answer(state)
         else:
-            yield from turn.relay(_CONTENT)
+            yield from state.relay(_CONTENT)
 
-    def _read_think_marker(self, turn: ReadState) -> Step[str | None]:
+    def _read_think_marker(self, state: ReadState) -> Step[str | None]:
         """Read a think marker that nothing but whitespace comes before."""
-        lexer = turn.lexer
+        lexer = state.lexer
         while True:
             start = lexer.offset
             yield from lexer.take(NEWLINES)
@@ -54,55 +54,55 @@ class ThinkReader:
             if not lexer.take_arrived(_BLANKS):
                 lexer.rewind(start)
                 return None
-            turn.say(start)
+            state.say(start)
 
-    def _read_reasoning(self, turn: ReadState) -> Step[None]:
-        lexer = turn.lexer
-        yield from _enter(turn, Position.REASONING)
+    def _read_reasoning(self, state: ReadState) -> Step[None]:
+        lexer = state.lexer
+        yield from _enter(state, Position.REASONING)
         while (yield from lexer.accept(THINK)):
-            turn.repair("repeated_marker")
-            yield from _enter(turn, Position.REASONING)
-        while marker := (yield from turn.relay(self._reasoning if turn.tools else _REASONING)):
+            state.repair("repeated_marker")
+            yield from _enter(state, Position.REASONING)
+        while marker := (yield from state.relay(self._reasoning if state.tools else _REASONING)):
             if marker == THINK_END:
-                yield from _enter(turn, Position.ANSWER)
+                yield from _enter(state, Position.ANSWER)
                 return
-            yield from self._read_held_calls(turn, marker)
+            yield from self._read_held_calls(state, marker)
 
-    def _read_held_calls(self, turn: ReadState, opener: str | None) -> Step[None]:
+    def _read_held_calls(self, state: ReadState, opener: str | None) -> Step[None]:
         """Read calls inside the reasoning. They count only if the turn stops right after them."""
-        lexer = turn.lexer
+        lexer = state.lexer
         start = lexer.edge
-        turn.hold()
+        state.hold()
         lexer.fence = THINK_END
         try:
             while opener:
-                yield from self._calls.read_call(turn, opener, _opener_start(turn, opener))
-                yield from self._read_trailers(turn)
+                yield from self._calls.read_call(state, opener, _opener_start(state, opener))
+                yield from self._read_trailers(state)
                 yield from lexer.take(SPACE)
                 opener = yield from lexer.accept(*self._first_openers)
             if lexer.unread:
                 raise NoCall
-            turn.repair("unclosed_reasoning")
-            turn.confirm()
+            state.repair("unclosed_reasoning")
+            state.confirm()
         except NoCall:
-            _release(turn, start)
+            _release(state, start)
         lexer.fence = ""
 
-    def _read_answer(self, turn: ReadState) -> Step[None]:
-        lexer = turn.lexer
+    def _read_answer(self, state: ReadState) -> Step[None]:
+        lexer = state.lexer
         start = lexer.offset
         opener = yield from lexer.accept(*self._first_openers)
         while True:
             if not opener:
-                turn.in_calls = False
-                opener = yield from turn.relay_answer(self._content)
+                state.in_calls = False
+                opener = yield from state.relay_answer(self._content)
                 start = lexer.edge
             if not opener:
                 return
             try:
-                yield from self._read_call(turn, opener)
+                yield from self._read_call(state, opener)
             except NoCall:
-                _release(turn, start)
+                _release(state, start)
                 opener = None
                 continue
             yield from lexer.take(NEWLINES)
@@ -112,45 +112,45 @@ class ThinkReader:
             if not opener and lexer.unread:
                 lexer.rewind(start)
 
-    def _read_call(self, turn: ReadState, opener: str) -> Step[None]:
+    def _read_call(self, state: ReadState, opener: str) -> Step[None]:
         if opener in self._calls.openers:
-            turn.in_calls = True
+            state.in_calls = True
         else:
-            turn.hold()
-        closed = yield from self._calls.read_call(turn, opener, _opener_start(turn, opener))
-        turn.confirm()
+            state.hold()
+        closed = yield from self._calls.read_call(state, opener, _opener_start(state, opener))
+        state.confirm()
         # Another leg can start here only if these tokens alone show that the call is over.
-        if closed and not turn.lexer.unread.strip():
-            turn.settle(Position.AFTER_CALL)
-        yield from self._read_trailers(turn)
+        if closed and not state.lexer.unread.strip():
+            state.settle(Position.AFTER_CALL)
+        yield from self._read_trailers(state)
 
-    def _read_trailers(self, turn: ReadState) -> Step[None]:
-        lexer = turn.lexer
+    def _read_trailers(self, state: ReadState) -> Step[None]:
+        lexer = state.lexer
         while True:
             start = lexer.offset
             yield from lexer.take(SPACE)
-            if turn.phase is Content and (yield from lexer.accept(THINK_END)):
-                turn.repair("repeated_marker")
-            elif not (yield from self._calls.read_trailer(turn)):
+            if state.phase is Content and (yield from lexer.accept(THINK_END)):
+                state.repair("repeated_marker")
+            elif not (yield from self._calls.read_trailer(state)):
                 lexer.rewind(start)
                 return
 
 
-def _enter(turn: ReadState, position: Position) -> Step[None]:
+def _enter(state: ReadState, position: Position) -> Step[None]:
     """Begin the phase that follows a think marker, and drop the newlines that touch it."""
-    turn.phase = Reasoning if position is Position.REASONING else Content
-    turn.settle(position)
-    while (yield from turn.lexer.next_character()) == "\n":
-        turn.lexer.take_arrived(NEWLINES)
-        turn.settle(position)
+    state.phase = Reasoning if position is Position.REASONING else Content
+    state.settle(position)
+    while (yield from state.lexer.next_character()) == "\n":
+        state.lexer.take_arrived(NEWLINES)
+        state.settle(position)
 
 
-def _opener_start(turn: ReadState, opener: str) -> int:
-    return turn.lexer.offset - len(turn.lexer.spelling.of(opener))
+def _opener_start(state: ReadState, opener: str) -> int:
+    return state.lexer.offset - len(state.lexer.spelling.of(opener))
 
 
-def _release(turn: ReadState, start: int) -> None:
+def _release(state: ReadState, start: int) -> None:
     """Release what was taken for a call as text, but for newlines that may touch a marker."""
-    turn.discard()
-    turn.lexer.rewind(start + len(turn.lexer.text(start).rstrip("\n")))
-    turn.say(start)
+    state.discard()
+    state.lexer.rewind(start + len(state.lexer.text(start).rstrip("\n")))
+    state.say(start)

@@ -2,7 +2,7 @@
 
 import os
 
-from parsers.families.format import marker_tokens
+from parsers.registry import marker_tokens
 from tests.parsers.folding import Result, encode, syntax, vocabulary
 from tests.support.turns import answer, closer, opener, tool
 

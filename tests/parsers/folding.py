@@ -93,9 +93,9 @@ class Result:
         self.verdict = self.verdict or ("tool_calls" if self.calls else "stop")
 
 
-def result_of(events, demand):
+def result_of(events, requirements):
     transcript = fold(events)
-    verdict = judge(transcript, Rules(demand))
+    verdict = judge(transcript, Rules(requirements))
     calls = [(call.name, json.loads(call.arguments)) for call in verdict.calls]
     repairs = [repair.kind for repair in transcript.repairs]
     return Result(transcript.reasoning, transcript.content, calls, verdict.code, repairs)

@@ -7,7 +7,7 @@ import pytest
 
 from parsers import CallArguments, CallEnd, CallStart, Finish, StreamParser, Vocabulary
 from parsers.conversation import Requirements
-from parsers.families.format import marker_tokens, stop_tokens
+from parsers.registry import marker_tokens, stop_tokens
 from tests.parsers.chance import CHANCE_TOOLS, SCALE, damaged, random_turn, soup
 from tests.parsers.folding import (
     PLAIN,

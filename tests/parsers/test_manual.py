@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from parsers.families.format import FORMATS
+from parsers.registry import FORMATS
 from tests.support.checkpoints import folder
 
 ROOT = Path(__file__).parents[2]

@@ -18,8 +18,8 @@ from gateway.models.opening import open_checkpoint, open_pool, replay_path
 from gateway.settings import BackendSettings
 from gateway.tapes.playback import open_tape
 from gateway.tapes.tape import TapeError
-from parsers.families.format import FORMATS, marker_tokens
 from parsers.markers import spell
+from parsers.registry import FORMATS, marker_tokens
 
 
 def doctor(settings: BackendSettings, passed_on: Sequence[str]) -> bool:

@@ -22,9 +22,9 @@ from gateway.commands.doctor.round_trip import round_trip
 from gateway.commands.inspector.view import describe_sizes
 from gateway.models.checkpoint import Checkpoint
 from parsers.conversation import Conversation, Message
-from parsers.grammar import close_reasoning
 from parsers.position import Position
 from parsers.prompts import Prompt
+from parsers.registry import close_reasoning
 
 COPIED_TOKENS = 48
 _SENTENCE = "The ferry leaves the north pier at seven, and returns before the evening tide. "

@@ -6,7 +6,13 @@ name, the separator and the object. Each is met in the other's output, so both a
 
 import re
 
-from parsers.markers import CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END, SEPARATOR
+from parsers.families.deepseek.markers import (
+    CALL_BEGIN,
+    CALL_END,
+    CALLS_BEGIN,
+    CALLS_END,
+    SEPARATOR,
+)
 from parsers.reading.json_arguments import FENCES, object_mode, read_arguments, skip_rest
 from parsers.reading.lexer import SPACE, Mode, Step
 from parsers.reading.state import CallReader, NoCall, ReadState
@@ -22,8 +28,8 @@ class DeepSeekCalls:
     openers = (CALLS_BEGIN, CALL_BEGIN)
     bare_openers = ()
 
-    def read_call(self, turn: ReadState, opener: str, start: int) -> Step[bool]:
-        lexer, openers = turn.lexer, [opener]
+    def read_call(self, state: ReadState, opener: str, start: int) -> Step[bool]:
+        lexer, openers = state.lexer, [opener]
         yield from lexer.take(SPACE)
         while another := (yield from lexer.accept(*self.openers)):
             openers.append(another)
@@ -32,30 +38,30 @@ class DeepSeekCalls:
         yield from lexer.take(SPACE)
         separated = yield from lexer.accept(SEPARATOR)
         # Between calls an opener can only be one. Elsewhere it may be quoted.
-        in_section = opener == CALL_BEGIN and bool(turn.call_starts)
-        if not (separated or in_section or name in turn.tools or (name and len(openers) > 1)):
+        in_section = opener == CALL_BEGIN and bool(state.call_starts)
+        if not (separated or in_section or name in state.tools or (name and len(openers) > 1)):
             raise NoCall
         if separated and name == "function":
             yield from lexer.take(SPACE)
             name = (yield from lexer.take(_NAME, 256)) or name
 
-        call = CallReader(turn, start)
+        call = CallReader(state, start)
         if openers != [CALLS_BEGIN, CALL_BEGIN] and not in_section:
-            turn.repair("missing_opener" if len(openers) == 1 else "repeated_marker")
+            state.repair("missing_opener" if len(openers) == 1 else "repeated_marker")
         if not separated:
-            turn.repair("missing_separator")
+            state.repair("missing_separator")
         call.identify(name)
         return (yield from _read_body(call))
 
-    def read_trailer(self, turn: ReadState) -> Step[bool]:
-        lexer, start = turn.lexer, turn.lexer.offset
+    def read_trailer(self, state: ReadState) -> Step[bool]:
+        lexer, start = state.lexer, state.lexer.offset
         if (yield from lexer.accept(CALLS_END, CALL_END)):
             return True
         if not (yield from lexer.take(_NAME, 256)) or not (yield from lexer.peek(SEPARATOR)):
             return False
-        turn.repair("missing_opener")
+        state.repair("missing_opener")
         lexer.rewind(start)
-        yield from self.read_call(turn, CALL_BEGIN, start)
+        yield from self.read_call(state, CALL_BEGIN, start)
         return True
 
 
@@ -70,7 +76,7 @@ def _read_body(call: CallReader) -> Step[bool]:
             call.finish()
             return True
         if (yield from lexer.peek(*_BOUNDS)) or (not lexer.unread and call.has_arguments):
-            call.turn.repair("missing_closer")
+            call.state.repair("missing_closer")
             call.finish()
             return False
 

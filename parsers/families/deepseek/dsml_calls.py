@@ -7,7 +7,8 @@ an engine's grammar may bind it as text.
 
 import re
 
-from parsers.markers import DSML, spell
+from parsers.families.deepseek.markers import DSML
+from parsers.markers import spell
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
 from parsers.reading.state import CallReader, NoCall, ReadState
 from parsers.reading.tagged_arguments import Kind, Markup, Parameters, Tag, next_tag, peek_tag
@@ -53,28 +54,28 @@ class DsmlCalls:
     openers = (f"<{DSML}", DSML)
     bare_openers = ()
 
-    def read_call(self, turn: ReadState, opener: str, start: int) -> Step[bool]:
-        lexer = turn.lexer
+    def read_call(self, state: ReadState, opener: str, start: int) -> Step[bool]:
+        lexer = state.lexer
         tag = yield from _finish_tag(lexer, closing=False)
         if opener == DSML and tag.kind is Kind.CALL and not tag.name:
             raise NoCall  # the end of a stray `</｜DSML｜invoke>`
-        in_section = tag.kind is Kind.SECTION or bool(turn.call_starts)
+        in_section = tag.kind is Kind.SECTION or bool(state.call_starts)
         while tag.kind is Kind.SECTION:
             yield from lexer.take(SPACE)
             opens = yield from lexer.peek(_OPENING[0])
             tag = yield from next_tag(lexer, _DSML)
             if opens and tag.kind in (Kind.PARAMETER, Kind.TEXT):
                 return (
-                    yield from _abandon(CallReader(turn, start))
+                    yield from _abandon(CallReader(state, start))
                 )  # its invoke is lost or broken
         if tag.kind is not Kind.CALL:
             raise NoCall
         if not in_section:
             if not tag.empty and (yield from peek_tag(lexer, _DSML)).kind in (Kind.TEXT, Kind.STOP):
                 raise NoCall
-            turn.repair("missing_opener")
+            state.repair("missing_opener")
 
-        call = CallReader(turn, start)
+        call = CallReader(state, start)
         call.identify(tag.name)
         parameters = Parameters(call, _DSML)
         if (yield from parameters.read(tag)):
@@ -82,10 +83,10 @@ class DsmlCalls:
             return parameters.closed
         return (yield from _abandon(call))
 
-    def read_trailer(self, turn: ReadState) -> Step[bool]:
-        if not (yield from turn.lexer.accept(*_CLOSING)):
+    def read_trailer(self, state: ReadState) -> Step[bool]:
+        if not (yield from state.lexer.accept(*_CLOSING)):
             return False
-        return (yield from _finish_tag(turn.lexer, closing=True)).kind is not Kind.TEXT
+        return (yield from _finish_tag(state.lexer, closing=True)).kind is not Kind.TEXT
 
 
 def _abandon(call: CallReader) -> Step[bool]:

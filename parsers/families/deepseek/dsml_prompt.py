@@ -6,13 +6,14 @@ The instructions here are the maker's, to the letter, since the models learnt th
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from parsers.conversation import Conversation, Message, PastCall, Tool
+from parsers.families.deepseek.prompt import DeepSeekRenderer
 from parsers.position import Position
 from parsers.prompts import history
-from parsers.prompts.draft import Draft
 from parsers.prompts.history import to_json
+from parsers.prompts.renderer import Rendered
 from parsers.prompts.seal import Seal
 from parsers.vocabulary import Vocabulary
 
@@ -111,7 +112,7 @@ _V4_EFFORTS: dict[str | None, str] = {"minimal": "", "low": "", "max": _V4_MAX}
 _V4_1_EFFORTS: dict[str | None, int] = {"minimal": 50, "low": 50, "max": 100}
 
 
-class _Dsml(ABC):
+class _DsmlRenderer(ABC):
     _tag: ClassVar[str] = "｜DSML｜"
     _calls: ClassVar[str]
     _no_parameters: ClassVar[str] = "\n"
@@ -119,12 +120,12 @@ class _Dsml(ABC):
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._seal = Seal(vocabulary)
 
-    def render(self, conversation: Conversation) -> Draft:
+    def render(self, conversation: Conversation) -> Rendered:
         thinking = conversation.thinking
         if thinking is None:
             thinking = self._thinks_unasked(conversation)
         text = self._seal(_BEGIN) + "".join(self._parts(conversation, thinking))
-        return Draft([text], Position.REASONING if thinking else Position.ANSWER)
+        return Rendered([text], Position.REASONING if thinking else Position.ANSWER)
 
     def _thinks_unasked(self, conversation: Conversation) -> bool:
         return True
@@ -158,7 +159,7 @@ class _Dsml(ABC):
         return f'<{tag}invoke name="{call.name}">\n{lines or self._no_parameters}</{tag}invoke>\n'
 
 
-class _V32(_Dsml):
+class V32Renderer(_DsmlRenderer):
     _calls = "｜DSML｜function_calls"
 
     def _thinks_unasked(self, conversation: Conversation) -> bool:
@@ -191,7 +192,7 @@ class _V32(_Dsml):
         return f"{self._seal(_V3_2_TOOLS)}{listed}\n</functions>\n"
 
 
-class _V4(_Dsml):
+class V4Renderer(_DsmlRenderer):
     _calls = "｜DSML｜tool_calls"
     _no_parameters = ""
     _keeps_reasoning_when_off = True
@@ -227,7 +228,7 @@ class _V4(_Dsml):
         return instructions + listed + _V4_AFTER_TOOLS
 
 
-class _V41(_V4):
+class V41Renderer(V4Renderer):
     _tag = "｜DSML｜ "
     _calls = "｜DSML｜ calls"
     _no_parameters = "\n"
@@ -255,8 +256,15 @@ def _user_block(message: Message) -> str:
     return f"<tool_result>{message.content}</tool_result>" if is_result else message.content
 
 
-DSML_RENDERERS: dict[str, type[_Dsml]] = {
-    "deepseek_v3_2": _V32,
-    "deepseek_v4": _V4,
-    "deepseek_v4_1": _V41,
-}
+class DsmlTemplateRenderer(DeepSeekRenderer):
+    """For a checkpoint that does have a template."""
+
+    _json_calls = False
+
+    def _messages(self, conversation: Conversation) -> list[dict[str, Any]]:
+        messages = super()._messages(conversation)
+        if conversation.answer_schema is not None:
+            if messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": ""})
+            messages[0]["response_format"] = conversation.answer_schema
+        return messages

@@ -1,6 +1,7 @@
 """The grammar of Harmony: reasoning, perhaps a preamble, and then a final message or one call."""
 
 from parsers.conversation import Requirements
+from parsers.families.harmony.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from parsers.grammar.arguments import callable_tools
 from parsers.grammar.elements import (
     WHITESPACE,
@@ -12,16 +13,15 @@ from parsers.grammar.elements import (
     optional,
     sequence,
 )
-from parsers.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from parsers.position import Position
 
 
 class HarmonyGrammar:
-    def __init__(self, alphabet: Alphabet, demand: Requirements) -> None:
-        self._alphabet, self._demand = alphabet, demand
+    def __init__(self, alphabet: Alphabet, requirements: Requirements) -> None:
+        self._alphabet, self._requirements = alphabet, requirements
         self._markup = alphabet.markup
-        self._tools = callable_tools(demand)
-        self._must_call = demand.choice == "required" and bool(self._tools)
+        self._tools = callable_tools(requirements)
+        self._must_call = requirements.choice == "required" and bool(self._tools)
         self._next_message = self._markup(f"{END}{START}assistant")
         self._rest_of_message = sequence(alphabet.prose(), self._next_message)
         constraint = sequence(optional(const(" ")), self._markup(f"{CONSTRAIN}json"))
@@ -49,7 +49,7 @@ class HarmonyGrammar:
 
     def _answer(self) -> Element:
         # A preamble is content, so it would spoil an answer that has to be JSON.
-        may_announce = self._tools and self._demand.answer_schema is None
+        may_announce = self._tools and self._requirements.answer_schema is None
         preamble = optional(self._message("commentary")) if may_announce else None
         return sequence(preamble, self._last_message())
 
@@ -61,8 +61,8 @@ class HarmonyGrammar:
     def _content(self) -> Element | None:
         if self._must_call:
             return None
-        if self._demand.answer_schema is not None:
-            return sequence(WHITESPACE, json_value(self._demand.answer_schema))
+        if self._requirements.answer_schema is not None:
+            return sequence(WHITESPACE, json_value(self._requirements.answer_schema))
         return sequence(WHITESPACE, self._alphabet.visible_token(), self._alphabet.prose())
 
     def _call(self) -> Element | None:

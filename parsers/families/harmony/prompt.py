@@ -12,6 +12,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import openai_harmony as library  # type: ignore[import-untyped, unused-ignore]
 
@@ -19,8 +20,9 @@ from parsers.conversation import Conversation, Message
 from parsers.families.harmony.tool_text import Signatures
 from parsers.position import Position
 from parsers.prompts import history
-from parsers.prompts.draft import Draft
 from parsers.prompts.errors import PromptError
+from parsers.prompts.renderer import Rendered
+from parsers.prompts.templated import TemplateRenderer
 from parsers.vocabulary import Vocabulary
 
 _MARKERS = ("<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|constrain|>", "<|call|>")
@@ -49,7 +51,7 @@ class HarmonyRenderer:
             library.Conversation(), library.Role.ASSISTANT
         )
 
-    def render(self, conversation: Conversation) -> Draft:
+    def render(self, conversation: Conversation) -> Rendered:
         effort = _EFFORTS.get(conversation.effort, "High")
         if conversation.thinking is False:
             effort = "Low"  # gpt-oss cannot stop reasoning
@@ -62,7 +64,7 @@ class HarmonyRenderer:
         answered = max((at for at, each in enumerate(messages) if _is_answer(each)), default=-1)
         for at, message in enumerate(messages):
             parts += self._parts(message, with_reasoning=at > answered)
-        return Draft([*parts, self._new_turn], Position.START)
+        return Rendered([*parts, self._new_turn], Position.START)
 
     def _brief(self, conversation: Conversation, instructions: str) -> str:
         sections = [f"# Instructions\n\n{instructions}"] if instructions else []
@@ -120,6 +122,23 @@ class HarmonyRenderer:
             library.RenderOptions(conversation_has_function_tools=has_tools),
         )
         return tokens
+
+
+class HarmonyTemplateRenderer(TemplateRenderer):
+    """For an operator who gives a template."""
+
+    def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
+        return history.one_call_a_turn(super()._arrange(tidy))
+
+    def _position(self, text: str) -> Position:
+        return Position.START
+
+    def _message(self, message: Message) -> dict[str, Any]:
+        fields = super()._message(message)
+        # The gpt-oss template refuses a call that has both reasoning and content.
+        if message.reasoning and not (message.calls and message.content):
+            fields["thinking"] = message.reasoning
+        return fields
 
 
 def _is_answer(message: Message) -> bool:

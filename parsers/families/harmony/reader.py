@@ -11,7 +11,8 @@ import re
 from dataclasses import dataclass, field
 
 from parsers.events import Content, Reasoning
-from parsers.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START, spell
+from parsers.families.harmony.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
+from parsers.markers import spell
 from parsers.position import Position
 from parsers.reading.json_arguments import FENCES, object_mode, read_arguments, skip_rest
 from parsers.reading.lexer import SPACE, Mode, Step
@@ -51,14 +52,14 @@ class _Header:
     author: str = "assistant"
     tool: str | None = None  # the name of the tool that the message calls
 
-    def note(self, word: str, turn: ReadState) -> None:
+    def note(self, word: str, state: ReadState) -> None:
         if word in _CHANNELS:
             self.channel = word
         elif word in _OTHER_AUTHORS and not self.channel:
             self.author = word
         elif word.startswith("functions.") or (
             # On the final channel, a bare word names the answer's format.
-            word in turn.tools and word not in _HEADER_WORDS and self.channel != "final"
+            word in state.tools and word not in _HEADER_WORDS and self.channel != "final"
         ):
             self.address(word)
 
@@ -73,31 +74,31 @@ class _Header:
         return is_result or (self.author in _OTHER_AUTHORS and not self.channel)
 
 
-def read_harmony(turn: ReadState) -> Step[None]:
-    lexer = turn.lexer
-    if turn.phase is Reasoning:
-        yield from _read_text(turn, Position.REASONING)
-        yield from _read_between(turn)
-    turn.phase = None
+def read_harmony(state: ReadState) -> Step[None]:
+    lexer = state.lexer
+    if state.phase is Reasoning:
+        yield from _read_text(state, Position.REASONING)
+        yield from _read_between(state)
+    state.phase = None
     while (yield from lexer.next_character()):
-        header = yield from _read_header(turn)
+        header = yield from _read_header(state)
         if header.is_invented():
-            turn.repair("invented_message")
+            state.repair("invented_message")
             if (yield from lexer.scan(_BODY)) != END:
                 lexer.rewind(lexer.edge)
         elif header.tool is not None:
-            yield from _read_call(turn, header, header.tool)
+            yield from _read_call(state, header, header.tool)
         else:
-            turn.in_calls = False
-            yield from _read_message(turn, header)
-        yield from _read_between(turn)
+            state.in_calls = False
+            yield from _read_message(state, header)
+        yield from _read_between(state)
 
 
-def _read_between(turn: ReadState) -> Step[None]:
+def _read_between(state: ReadState) -> Step[None]:
     """Pass over what follows a message, up to the next header."""
-    lexer = turn.lexer
+    lexer = state.lexer
     start = lexer.offset
-    turn.phase = None
+    state.phase = None
     marker = yield from lexer.scan(_BETWEEN)
     stray = lexer.text(start, lexer.edge)
     words = stray.replace(END, " ").split()
@@ -106,77 +107,79 @@ def _read_between(turn: ReadState) -> Step[None]:
         tail = stray[-_LONGEST_NAME:] if marker != START else ""
         found = _HEADER_START.search(tail)
         lexer.rewind(lexer.edge - (len(found[0]) if found else 0))
-    elif words and words != ["assistant"] and turn.position is Position.REASONING:
+    elif words and words != ["assistant"] and state.position is Position.REASONING:
         # No header came, so this was the answer.
-        turn.repair("missing_header")
-        turn.phase = Content
+        state.repair("missing_header")
+        state.phase = Content
         first = start + len(stray) - len(stray.lstrip(END))
-        turn.say(first, start + len(stray.rstrip(END)))
+        state.say(first, start + len(stray.rstrip(END)))
         return
     if stray:
-        turn.repair("stray_text")
+        state.repair("stray_text")
 
 
-def _read_header(turn: ReadState) -> Step[_Header]:
-    lexer = turn.lexer
+def _read_header(state: ReadState) -> Step[_Header]:
+    lexer = state.lexer
     header = _Header(lexer.offset)
     marker: str | None = None
     while marker != MESSAGE:
         if marker == START and (yield from lexer.accept("assistant")):
-            turn.settle(Position.ANSWER if turn.position is not Position.START else Position.START)
-        elif marker in (CHANNEL, CONSTRAIN) and (yield from _read_label(turn, header, marker)):
+            state.settle(
+                Position.ANSWER if state.position is not Position.START else Position.START
+            )
+        elif marker in (CHANNEL, CONSTRAIN) and (yield from _read_label(state, header, marker)):
             marker = None  # it has its word, so those that follow are free
-        marker = yield from _read_words(turn, header, marker)
+        marker = yield from _read_words(state, header, marker)
         if marker is None:
             break
     text = lexer.text(header.start)
     if not _WELL_FORMED.fullmatch(text) or text.startswith(START) != bool(header.start):
-        turn.repair("broken_header" if lexer.offset > header.start else "missing_header")
+        state.repair("broken_header" if lexer.offset > header.start else "missing_header")
     return header
 
 
-def _read_label(turn: ReadState, header: _Header, marker: str) -> Step[bool]:
+def _read_label(state: ReadState, header: _Header, marker: str) -> Step[bool]:
     """Read the word that belongs to a channel or constrain marker. False if there is none."""
-    lexer = turn.lexer
+    lexer = state.lexer
     yield from lexer.take(SPACE)
     word = yield from lexer.accept(*_CHANNELS, "json")
     # On the final channel, any other word may be the first of the answer.
     is_type = not word and marker == CONSTRAIN and header.channel != "final"
     if is_type and not (yield from lexer.peek("to=")):
         word = yield from lexer.take(_WORD, _LONGEST_NAME)
-    header.note(word or "", turn)
+    header.note(word or "", state)
     return bool(word)
 
 
-def _read_words(turn: ReadState, header: _Header, after: str | None) -> Step[str | None]:
+def _read_words(state: ReadState, header: _Header, after: str | None) -> Step[str | None]:
     """Read words and the next header marker. None if the body begins with no marker."""
-    lexer = turn.lexer
+    lexer = state.lexer
     prose = lexer.offset  # where the body starts, if these words turn out to be prose
     words: list[str] = []
     while True:
         yield from lexer.take(SPACE)
         if marker := (yield from lexer.accept(*_HEADER_MARKERS)):
-            turn.phase = None
+            state.phase = None
             if after == CHANNEL and words:
                 header.channel = words[0].lower()  # misspelt, or it would have been read as a label
             for word in words:
-                header.note(word, turn)
+                header.note(word, state)
             return marker
         if prefix := (yield from lexer.accept("to=")) or (yield from lexer.peek("functions.")):
-            turn.phase = None
-            was_in_calls, turn.in_calls = turn.in_calls, True
+            state.phase = None
+            was_in_calls, state.in_calls = state.in_calls, True
             recipient = yield from lexer.take(_WORD, _LONGEST_NAME)
             if prefix != "to=" and after == START and not header.recipients:
                 header.author = recipient
             header.address(recipient)
-            turn.in_calls = was_in_calls or header.tool is not None
+            state.in_calls = was_in_calls or header.tool is not None
             prose = lexer.offset
             continue
         # Before any channel, one stray word is forgiven. More than that is an answer.
         if len(words) > (3 if header.channel or header.recipients or after == CHANNEL else 0):
             break
         if header.start == prose == 0:
-            turn.phase = Content
+            state.phase = Content
         word = yield from lexer.take(_WORD, _LONGEST_WORD)
         if not word:
             break
@@ -192,54 +195,54 @@ def _read_words(turn: ReadState, header: _Header, after: str | None) -> Step[str
     return None
 
 
-def _read_message(turn: ReadState, header: _Header) -> Step[None]:
-    lexer = turn.lexer
+def _read_message(state: ReadState, header: _Header) -> Step[None]:
+    lexer = state.lexer
     if header.channel.startswith("analy"):
         position = Position.REASONING
     elif header.channel.startswith("comment"):
         position = Position.PREAMBLE
     else:
         position = Position.BLANK_FINAL
-    turn.settle(position)
+    state.settle(position)
     while (yield from lexer.accept(MESSAGE)):
-        turn.repair("repeated_marker")
-        turn.settle(position)
-    if position is Position.PREAMBLE and turn.tools and (yield from lexer.peek(*_OBJECT_STARTS)):
+        state.repair("repeated_marker")
+        state.settle(position)
+    if position is Position.PREAMBLE and state.tools and (yield from lexer.peek(*_OBJECT_STARTS)):
         # Only the stop token can tell JSON for the user from a call that lost its recipient.
-        start, turn.phase = lexer.offset, Content
-        if not (yield from lexer.scan(_BODY)) and turn.stop == "<|call|>":
-            call = CallReader(turn, header.start)
+        start, state.phase = lexer.offset, Content
+        if not (yield from lexer.scan(_BODY)) and state.stop == "<|call|>":
+            call = CallReader(state, header.start)
             call.write(spell(lexer.text(start)))
             call.finish()
             return
         lexer.rewind(start)
-    yield from _read_text(turn, position)
+    yield from _read_text(state, position)
 
 
-def _read_text(turn: ReadState, position: Position) -> Step[None]:
+def _read_text(state: ReadState, position: Position) -> Step[None]:
     """Read a body and its end marker."""
-    lexer = turn.lexer
-    phase = turn.phase = Reasoning if position is Position.REASONING else Content
-    relay = turn.relay_answer if position is Position.BLANK_FINAL else turn.relay
+    lexer = state.lexer
+    phase = state.phase = Reasoning if position is Position.REASONING else Content
+    relay = state.relay_answer if position is Position.BLANK_FINAL else state.relay
     while (marker := (yield from relay(_BODY))) and marker != END:
-        start, turn.phase = lexer.edge, None
+        start, state.phase = lexer.edge, None
         if (yield from lexer.peek(*_HEADER_GOES_ON[marker])):
-            turn.repair("missing_closer")
+            state.repair("missing_closer")
             lexer.rewind(start)
             return
-        turn.phase = phase
-        turn.say(start)
+        state.phase = phase
+        state.say(start)
 
 
-def _read_call(turn: ReadState, header: _Header, name: str) -> Step[None]:
-    lexer = turn.lexer
-    turn.in_calls = True
-    call = CallReader(turn, header.start)
+def _read_call(state: ReadState, header: _Header, name: str) -> Step[None]:
+    lexer = state.lexer
+    state.in_calls = True
+    call = CallReader(state, header.start)
     call.identify(name)
     while (yield from lexer.accept(MESSAGE)):
-        turn.repair("repeated_marker")
+        state.repair("repeated_marker")
     if (yield from lexer.accept(*FENCES)):
-        turn.repair("code_fence")
+        state.repair("code_fence")
     if (yield from read_arguments(call, _OBJECT)):
         yield from skip_rest(call)
         if not lexer.unread or (yield from lexer.accept(END)) or (yield from lexer.peek(*_BOUNDS)):

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 
 from parsers.events import Content
-from parsers.markers import TOOL_CALL, TOOL_CALL_END
+from parsers.families.qwen.markers import TOOL_CALL, TOOL_CALL_END
 from parsers.reading.json_arguments import (
     FENCES,
     QUOTES,
@@ -64,23 +64,23 @@ class QwenCalls:
     def bare_openers(self) -> tuple[str, ...]:
         return (_FUNCTION,) if self.xml else ('\n{"name"',)
 
-    def read_call(self, turn: ReadState, opener: str, start: int) -> Step[bool]:
-        lexer, bare = turn.lexer, opener != TOOL_CALL
+    def read_call(self, state: ReadState, opener: str, start: int) -> Step[bool]:
+        lexer, bare = state.lexer, opener != TOOL_CALL
         if bare:
             lexer.rewind(start)
         yield from lexer.take(SPACE)
         while (yield from lexer.accept(TOOL_CALL)):
-            turn.repair("repeated_marker")
+            state.repair("repeated_marker")
             yield from lexer.take(SPACE)
         if fenced := (yield from lexer.accept(*FENCES)):
-            turn.repair("code_fence")
+            state.repair("code_fence")
             yield from lexer.take(SPACE)
-        is_json = yield from _open_json(turn)
-        tag = None if is_json else (yield from _open_xml(turn))
+        is_json = yield from _open_json(state)
+        tag = None if is_json else (yield from _open_xml(state))
         if is_json == self.xml:
-            turn.repair("other_syntax")
+            state.repair("other_syntax")
 
-        call = CallReader(turn, start)
+        call = CallReader(state, start)
         whole, readable = yield from _read_xml(call, tag, bare) if tag else _read_json(call, bare)
         if not whole:
             return (yield from _abandon(call))
@@ -96,21 +96,21 @@ class QwenCalls:
             if bare and (is_json or not last):
                 raise NoCall
             lexer.rewind(end)
-            turn.repair("missing_closer")
+            state.repair("missing_closer")
         if bare:
-            turn.repair("missing_opener")
+            state.repair("missing_opener")
         call.finish(readable)
         return closed
 
-    def read_trailer(self, turn: ReadState) -> Step[bool]:
-        return bool((yield from turn.lexer.accept(TOOL_CALL_END, "</function>")))
+    def read_trailer(self, state: ReadState) -> Step[bool]:
+        return bool((yield from state.lexer.accept(TOOL_CALL_END, "</function>")))
 
 
-def _open_json(turn: ReadState) -> Step[bool]:
+def _open_json(state: ReadState) -> Step[bool]:
     """Read the brace that begins a call in JSON. False if the call is not JSON."""
-    lexer = turn.lexer
+    lexer = state.lexer
     if (yield from lexer.peek('"name"')):
-        turn.repair("unbalanced_braces")
+        state.repair("unbalanced_braces")
         return True
     if not (yield from lexer.accept("{")):
         return False
@@ -122,9 +122,9 @@ def _open_json(turn: ReadState) -> Step[bool]:
     return True
 
 
-def _open_xml(turn: ReadState) -> Step[Tag]:
+def _open_xml(state: ReadState) -> Step[Tag]:
     """Read the tag that begins a call in XML. It is `TEXT` if the call has lost that tag."""
-    lexer = turn.lexer
+    lexer = state.lexer
     if (yield from lexer.peek("<parameter=")):
         return Tag(Kind.TEXT)
     if not (opener := (yield from lexer.accept(_FUNCTION, _FUNCTION[1:]))):
@@ -133,15 +133,15 @@ def _open_xml(turn: ReadState) -> Step[Tag]:
     if tag.kind is Kind.CALL and (yield from lexer.peek("`")):
         raise NoCall  # the end of a quotation
     if opener != _FUNCTION:
-        turn.repair("missing_opener")
+        state.repair("missing_opener")
     return tag
 
 
 def _identify(call: CallReader, name: str, bare: bool) -> None:
     if bare:
-        if name not in call.turn.tools:
+        if name not in call.state.tools:
             raise NoCall
-        call.turn.in_calls = call.turn.phase is Content
+        call.state.in_calls = call.state.phase is Content
     call.identify(name)
 
 
@@ -194,5 +194,5 @@ def _read_json(call: CallReader, bare: bool) -> Step[tuple[bool, bool]]:
         at_end = not lexer.unread or (yield from lexer.peek(TOOL_CALL, TOOL_CALL_END))
         whole = has_arguments and bool(at_end) and call.has_arguments
     if whole and braces != 1:
-        call.turn.repair("unbalanced_braces")
+        call.state.repair("unbalanced_braces")
     return whole, True

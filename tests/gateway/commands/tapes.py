@@ -1,7 +1,7 @@
 """Constructed tapes, in the real vocabularies."""
 
 from gateway.tapes.tape import Header, Tape, TapeLeg
-from parsers.families.format import marker_tokens, stop_tokens
+from parsers.registry import marker_tokens, stop_tokens
 from tests.support import turns
 from tests.support.checkpoints import vocabulary
 

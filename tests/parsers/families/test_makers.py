@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from parsers.conversation import Conversation
-from parsers.prompts import PromptWriter
+from parsers.registry import prompt_writer
 from parsers.vocabulary import Vocabulary
 from tests.parsers.prompts import samples
 from tests.parsers.prompts.samples import HISTORIES, assistant, call, result, system, user, writer
@@ -140,7 +140,7 @@ def dsml(request, tmp_path_factory):
     if request.param == "deepseek_v4_1":
         encoding = recipe.DeepseekV41Encoding
     theirs = encoding().with_tokenizer(recipe.Tokenizer.from_file(str(path)))
-    return PromptWriter(request.param, Vocabulary.from_file(path)), theirs
+    return prompt_writer(request.param, Vocabulary.from_file(path)), theirs
 
 
 ODD_HISTORIES = {

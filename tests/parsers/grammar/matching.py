@@ -5,9 +5,8 @@ import functools
 import numpy
 import xgrammar
 
-from parsers.families.format import stop_tokens
-from parsers.grammar import turn_grammar
 from parsers.position import Position
+from parsers.registry import stop_tokens, turn_grammar
 from tests.parsers.folding import syntax, vocabulary
 from tests.support.turns import opens_reasoning, tool
 
@@ -48,16 +47,16 @@ def _compiler(words, stops):
     return xgrammar.GrammarCompiler(info, max_threads=1)
 
 
-def matcher_for(format, demand, position):
+def matcher_for(format, requirements, position):
     words = vocabulary(format)
     compiler = _compiler(words, stop_tokens(syntax(format), words))
-    tag = turn_grammar(syntax(format), words, demand, position)
+    tag = turn_grammar(syntax(format), words, requirements, position)
     return xgrammar.GrammarMatcher(compiler.compile_structural_tag(tag))
 
 
-def allows(format, demand, position, tokens):
+def allows(format, requirements, position, tokens):
     """Whether the tokens, which end in a stop token, are a whole sentence of the grammar."""
-    matcher = matcher_for(format, demand, position)
+    matcher = matcher_for(format, requirements, position)
     return all(map(matcher.accept_token, tokens)) and matcher.is_terminated()
 
 
@@ -86,9 +85,9 @@ def _encoded(words, text):
     return words.encode(text)
 
 
-def walk(format, demand, position, chance):
+def walk(format, requirements, position, chance):
     """A random sentence of the grammar, or None if the walk does not end soon."""
-    words, matcher = vocabulary(format), matcher_for(format, demand, position)
+    words, matcher = vocabulary(format), matcher_for(format, requirements, position)
     bitmask = xgrammar.allocate_token_bitmask(1, len(words))
     telling = _telling_tokens(words)
     tokens, script = [], []

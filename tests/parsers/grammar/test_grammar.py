@@ -5,9 +5,8 @@ import json
 import pytest
 
 from parsers.conversation import Requirements
-from parsers.families.format import stop_tokens
-from parsers.grammar import turn_grammar
 from parsers.position import Position
+from parsers.registry import stop_tokens, turn_grammar
 from tests.parsers.folding import PLAIN, Spelled, encode, events_of, result_of, syntax, vocabulary
 from tests.parsers.grammar.matching import DEGREES, FREE, RING, SURVEY, allows, start
 from tests.support.checkpoints import FORMATS
@@ -16,25 +15,27 @@ from tests.support.turns import TOOLS, WEATHER, WRITE, answer, closer, opener, s
 every_format = pytest.mark.parametrize("format", [*FORMATS, PLAIN])
 
 
-def fits(format, demand, content="", calls=()):
+def fits(format, requirements, content="", calls=()):
     name = syntax(format)
     output = opener(name) + "Hm." + closer(name) + answer(name, content, calls)
-    return allows(format, demand, start(format), encode(format, output))
+    return allows(format, requirements, start(format), encode(format, output))
 
 
 @every_format
 def test_a_turn_ends_in_content_or_in_calls_that_fit_their_schemas(format):
-    demand, name = Requirements(TOOLS), syntax(format)
-    assert fits(format, demand, "<b>Rain</b> 🦦")
-    assert fits(format, demand, calls=[WRITE])
-    assert fits(format, demand, "Looking.", [WEATHER])
-    assert not fits(format, demand)
-    assert not fits(format, demand, " \n")
-    assert not fits(format, demand, calls=[("get_tide", WEATHER[1])])
-    assert not fits(format, demand, calls=[("get_weather", {"unit": "celsius"})])
-    assert not fits(format, demand, calls=[("get_weather", {"city": "Oslo", "unit": "rankine"})])
+    requirements, name = Requirements(TOOLS), syntax(format)
+    assert fits(format, requirements, "<b>Rain</b> 🦦")
+    assert fits(format, requirements, calls=[WRITE])
+    assert fits(format, requirements, "Looking.", [WEATHER])
+    assert not fits(format, requirements)
+    assert not fits(format, requirements, " \n")
+    assert not fits(format, requirements, calls=[("get_tide", WEATHER[1])])
+    assert not fits(format, requirements, calls=[("get_weather", {"unit": "celsius"})])
+    assert not fits(
+        format, requirements, calls=[("get_weather", {"city": "Oslo", "unit": "rankine"})]
+    )
     assert not allows(
-        format, demand, start(format), encode(format, opener(name), "Hm.", stop(name))
+        format, requirements, start(format), encode(format, opener(name), "Hm.", stop(name))
     )
 
 
@@ -51,9 +52,13 @@ def test_tool_choice_and_parallel_calls_are_enforced(format):
 
 @every_format
 def test_an_answer_schema_allows_json_or_a_call_after_free_reasoning(format):
-    demand = Requirements(TOOLS, answer_schema=DEGREES)
-    assert fits(format, demand, '{\n  "degrees": 4\n}') and fits(format, demand, calls=[WEATHER])
-    assert not fits(format, demand, "Four.") and not fits(format, demand, '{"degrees": "4"}')
+    requirements = Requirements(TOOLS, answer_schema=DEGREES)
+    assert fits(format, requirements, '{\n  "degrees": 4\n}') and fits(
+        format, requirements, calls=[WEATHER]
+    )
+    assert not fits(format, requirements, "Four.") and not fits(
+        format, requirements, '{"degrees": "4"}'
+    )
     any_object = Requirements(answer_schema={"type": "object"})
     assert fits(format, any_object, '{"a": [1, {}]}') and not fits(format, any_object, "[1]")
     assert not fits(format, any_object, "{" + " " * 200 + "}")
@@ -61,13 +66,13 @@ def test_an_answer_schema_allows_json_or_a_call_after_free_reasoning(format):
 
 @every_format
 def test_references_unions_and_missing_parameters_are_understood(format):
-    demand = Requirements([SURVEY, RING, FREE], "required")
+    requirements = Requirements([SURVEY, RING, FREE], "required")
     whole = {"depth": 7, "wet": True, "soil": None, "plot": "B2", "mark": "<x", "layers": ["clay"]}
     for call in [("survey", whole), ("ring", {}), ("free", {}), ("free", {"a": "b", "c": [1]})]:
-        assert fits(format, demand, calls=[call]), call
+        assert fits(format, requirements, calls=[call]), call
     for slip in [{"depth": 51}, {"soil": "sand"}, {"plot": "Z"}, {"mark": "five!"}, {"wet": 1}]:
-        assert not fits(format, demand, calls=[("survey", whole | slip)]), slip
-    assert not fits(format, demand, calls=[("ring", {"loud": True})])
+        assert not fits(format, requirements, calls=[("survey", whole | slip)]), slip
+    assert not fits(format, requirements, calls=[("ring", {"loud": True})])
 
 
 @pytest.mark.parametrize("format", ["qwen3", "qwen3_xml", "deepseek_v4"])
@@ -85,30 +90,30 @@ def test_a_schema_means_to_the_grammar_what_it_means_to_a_validator(format):
     schema |= {"required": [], "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}
     unlisted = tool("unlisted")
     unlisted["function"]["parameters"] = {"type": "object", "required": ["a"]}
-    demand = Requirements([fetch, either, unlisted], "required")
+    requirements = Requirements([fetch, either, unlisted], "required")
 
     whole = {"url": "https://a.b/c", "file": "a b.py", "note": "hi", "path": "/a", "size": 7}
     for call in [("fetch", whole), ("either", {"b": 1}), ("unlisted", {"a": 1})]:
-        assert fits(format, demand, calls=[call]), call
+        assert fits(format, requirements, calls=[call]), call
     for slip in [{"url": "ftp://a"}, {"file": "a.c"}, {"size": 3}, {"size": "big"}]:
-        assert not fits(format, demand, calls=[("fetch", whole | slip)]), slip
+        assert not fits(format, requirements, calls=[("fetch", whole | slip)]), slip
     for name in ("either", "unlisted"):
-        assert not fits(format, demand, calls=[(name, {})]), name
+        assert not fits(format, requirements, calls=[(name, {})]), name
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_markers_are_bound_by_id_and_no_stop_token_is_required(format):
-    words, demand = vocabulary(format), Requirements(TOOLS, "required")
+    words, requirements = vocabulary(format), Requirements(TOOLS, "required")
     tokens = encode(format, opener(format), "Hm.", closer(format), answer(format, calls=[WEATHER]))
     for at, token in enumerate(tokens[:-1]):
         if token in words.markers.values():
             spelled = words.encode_text(words.decode([token]))
             assert not allows(
-                format, demand, start(format), tokens[:at] + spelled + tokens[at + 1 :]
+                format, requirements, start(format), tokens[:at] + spelled + tokens[at + 1 :]
             )
     quoting = Spelled(closer(format) + stop(format))
     output = opener(format), quoting, closer(format), answer(format, calls=[WEATHER])
-    assert allows(format, demand, start(format), encode(format, *output))
+    assert allows(format, requirements, start(format), encode(format, *output))
     for position in Position:
         tag = json.dumps(json.loads(turn_grammar(format, words, Requirements(TOOLS), position)))
         assert not any(f'"token": {token}}}' in tag for token in stop_tokens(format, words))

@@ -10,8 +10,8 @@ import pytest
 
 from gateway.turn.verdict import Rules, judge
 from parsers.conversation import Requirements
-from parsers.grammar import close_reasoning
 from parsers.position import Position
+from parsers.registry import close_reasoning
 from tests.parsers.chance import CHANCE_TOOLS, SCALE, damaged, random_turn
 from tests.parsers.folding import PLAIN, events_of, fold, parser_for, syntax, vocabulary
 from tests.parsers.grammar.matching import DEGREES, FREE, RING, SURVEY, allows, start, walk
@@ -20,7 +20,7 @@ from tests.support.turns import TOOLS
 
 pytestmark = pytest.mark.parametrize("format", [*FORMATS, PLAIN])
 
-DEMANDS = {
+REQUIREMENTS = {
     "auto": Requirements(TOOLS, strict=True),
     "none": Requirements(TOOLS, "none"),
     "single": Requirements(TOOLS, "required", parallel=False, strict=True),
@@ -29,13 +29,13 @@ DEMANDS = {
 }
 
 
-def options(format, demand):
-    return {"tools": demand.tools, "in_reasoning": start(format) is Position.REASONING}
+def options(format, requirements):
+    return {"tools": requirements.tools, "in_reasoning": start(format) is Position.REASONING}
 
 
-def assert_good(format, demand, tokens):
-    transcript = fold(events_of(format, tokens, 3, **options(format, demand)))
-    verdict = judge(transcript, Rules(demand))
+def assert_good(format, requirements, tokens):
+    transcript = fold(events_of(format, tokens, 3, **options(format, requirements)))
+    verdict = judge(transcript, Rules(requirements))
     assert verdict.code in ("stop", "tool_calls"), repr(vocabulary(format).decode(tokens))
     return transcript
 
@@ -53,38 +53,40 @@ def shown(format, kept, position, rest):
     return f"{vocabulary(format).decode(kept)!r} {position} {vocabulary(format).decode(rest)!r}"
 
 
-def walks(format, demand, count):
+def walks(format, requirements, count):
     for seed in range(count * SCALE):
         chance = random.Random(seed)
-        if tokens := walk(format, demand, start(format), chance):
+        if tokens := walk(format, requirements, start(format), chance):
             yield tokens, chance
 
 
-def one_cut_for_each_position(format, demand, tokens, chance):
-    parser, cuts = parser_for(format, **options(format, demand)), {}
+def one_cut_for_each_position(format, requirements, tokens, chance):
+    parser, cuts = parser_for(format, **options(format, requirements)), {}
     for token in tokens[:-1]:
         parser.feed([token])
         cuts.setdefault(parser.resume_point().position, []).append(parser.tokens)
     return [chance.choice(among) for among in cuts.values()]
 
 
-@pytest.mark.parametrize("demand", DEMANDS.values(), ids=DEMANDS)
-def test_any_walk_through_a_grammar_gets_a_good_verdict(format, demand):
-    ended = [assert_good(format, demand, tokens) for tokens, _ in walks(format, demand, 6)]
+@pytest.mark.parametrize("requirements", REQUIREMENTS.values(), ids=REQUIREMENTS)
+def test_any_walk_through_a_grammar_gets_a_good_verdict(format, requirements):
+    ended = [
+        assert_good(format, requirements, tokens) for tokens, _ in walks(format, requirements, 6)
+    ]
     assert len(ended) >= 2
 
 
 def test_any_walk_from_a_resume_point_goes_on_from_what_was_sent(format):
     positions = set()
-    for demand in (DEMANDS["auto"], DEMANDS["single"]):
-        for tokens, chance in walks(format, demand, 6):
-            for cut in one_cut_for_each_position(format, demand, tokens, chance):
-                parser = parser_for(format, **options(format, demand))
+    for requirements in (REQUIREMENTS["auto"], REQUIREMENTS["single"]):
+        for tokens, chance in walks(format, requirements, 6):
+            for cut in one_cut_for_each_position(format, requirements, tokens, chance):
+                parser = parser_for(format, **options(format, requirements))
                 sent = fold(parser.feed(tokens[:cut]))
                 close = parser.in_reasoning and chance.random() < 0.5
                 kept, position = resume(format, tokens, parser.resume_point(), close)
-                if rest := walk(format, demand, position, chance):
-                    whole = assert_good(format, demand, kept + rest)
+                if rest := walk(format, requirements, position, chance):
+                    whole = assert_good(format, requirements, kept + rest)
                     assert whole.reasoning.startswith(sent.reasoning)
                     assert whole.content.startswith(sent.content)
                     positions.add(position)
@@ -92,40 +94,40 @@ def test_any_walk_from_a_resume_point_goes_on_from_what_was_sent(format):
 
 
 def test_a_sound_turn_can_go_on_as_it_would_have_from_any_resume_point(format):
-    demand, checked = Requirements(CHANCE_TOOLS), 0
+    requirements, checked = Requirements(CHANCE_TOOLS), 0
     for seed in range(4 * SCALE):
         tokens, _ = random_turn(format, random.Random(seed))
-        if not allows(format, demand, start(format), tokens):
+        if not allows(format, requirements, start(format), tokens):
             continue  # its keys are in another order than the schema's, or a value quotes a tag
-        parser, points = parser_for(format, **options(format, demand)), set()
+        parser, points = parser_for(format, **options(format, requirements)), set()
         for token in tokens[:-1]:
             parser.feed([token])
             points.add(parser.resume_point())
         for point in points:
             kept, position = resume(format, tokens, point, close=False)
             rest = tokens[point.keep :]
-            assert allows(format, demand, position, rest), shown(format, kept, position, rest)
+            assert allows(format, requirements, position, rest), shown(format, kept, position, rest)
         checked += 1
     assert checked
 
 
 def test_any_walk_recovers_a_turn_that_ended_silent_or_in_a_bad_call(format):
-    demand, recovered = Requirements(CHANCE_TOOLS), set()
+    requirements, recovered = Requirements(CHANCE_TOOLS), set()
     for seed in range(30 * SCALE):
         chance = random.Random(seed)
         tokens = damaged(format, chance)
-        parser = parser_for(format, **options(format, demand))
+        parser = parser_for(format, **options(format, requirements))
         events = parser.feed(tokens)
-        point, wanted = parser.resume_point(), demand
-        verdict = judge(fold(events + parser.finish("stop")), Rules(demand))
+        point, wanted = parser.resume_point(), requirements
+        verdict = judge(fold(events + parser.finish("stop")), Rules(requirements))
         if verdict.bad_call is not None:
             point = parser.resume_point(verdict.bad_call)
-            wanted = replace(demand, choice="required")
+            wanted = replace(requirements, choice="required")
         elif verdict.code not in ("reasoning_without_output", "empty_output"):
             continue
         kept, position = resume(format, tokens, point, close=True)
         if rest := walk(format, wanted, position, chance):
-            events = events_of(format, kept + rest, **options(format, demand))
+            events = events_of(format, kept + rest, **options(format, requirements))
             again = judge(fold(events), Rules(wanted))
             # An earlier call may be at fault too, and gets a recovery of its own.
             earlier = again.bad_call is not None and again.bad_call < point.calls

@@ -4,7 +4,7 @@ import functools
 import json
 
 from parsers.conversation import Message, PastCall
-from parsers.prompts import PromptWriter
+from parsers.registry import prompt_writer
 from parsers.vocabulary import Vocabulary
 from tests.support import checkpoints
 from tests.support.turns import WEATHER, WRITE
@@ -57,7 +57,7 @@ def vocabulary_of(kind):
 @functools.cache
 def writer(kind):
     source = checkpoints.template(kind) if kind in TEMPLATES else None
-    return PromptWriter(
+    return prompt_writer(
         format_of(kind),
         vocabulary_of(kind),
         variables={"bos_token": BOS, "strftime_now": lambda _: "2025-08-05"},

@@ -9,7 +9,8 @@ import pytest
 
 from parsers.conversation import Conversation
 from parsers.position import Position
-from parsers.prompts import PromptError, PromptTooLong, PromptWriter
+from parsers.prompts import PromptError, PromptTooLong
+from parsers.registry import prompt_writer
 from tests.parsers.prompts.samples import (
     LONG_LOOP,
     ONE_ROUND,
@@ -109,7 +110,7 @@ def test_a_refusal_names_the_field_to_blame():
 
     picky = "{% if messages[1] %}{{ raise_exception('No <think> twice') }}{% endif %}" + CHATML
     with pytest.raises(PromptError, match=r"No <think> twice$") as refusal:
-        PromptWriter("qwen3", vocabulary("qwen3"), template=picky).write(Conversation(ONE_ROUND))
+        prompt_writer("qwen3", vocabulary("qwen3"), template=picky).write(Conversation(ONE_ROUND))
     assert refusal.value.param == "messages"
 
 
@@ -126,7 +127,7 @@ def test_a_refusal_names_the_field_to_blame():
 )
 def test_a_template_that_cannot_serve_is_refused_when_it_is_loaded(source, complaint):
     with pytest.raises(ValueError, match=complaint):
-        PromptWriter("qwen3", vocabulary("qwen3"), template=source)
+        prompt_writer("qwen3", vocabulary("qwen3"), template=source)
 
 
 def test_training_tags_and_escaped_markers_in_a_template_are_understood():
@@ -134,7 +135,7 @@ def test_training_tags_and_escaped_markers_in_a_template_are_understood():
         "<|im_end|>", "{% generation %}{{ '\\u003c|im_end|>' }}{% endgeneration %}\n"
     )
     prompts = [
-        PromptWriter("qwen3", vocabulary("qwen3"), template=each).write(Conversation(QUESTION))
+        prompt_writer("qwen3", vocabulary("qwen3"), template=each).write(Conversation(QUESTION))
         for each in (source, CHATML)
     ]
     assert prompts[0] == prompts[1]
@@ -260,10 +261,10 @@ def test_a_harmony_template_given_as_an_override_shows_every_parallel_call():
 def test_harmony_leaves_the_environment_as_it_was(monkeypatch):
     monkeypatch.setenv("TIKTOKEN_ENCODINGS_BASE", "the user's own")
     before = dict(os.environ)
-    PromptWriter("harmony", vocabulary("harmony"))
+    prompt_writer("harmony", vocabulary("harmony"))
     assert dict(os.environ) == before
 
 
 def test_harmony_refuses_another_vocabulary():
     with pytest.raises(ValueError, match="not that of gpt-oss"):
-        PromptWriter("harmony", vocabulary("qwen3_xml"))
+        prompt_writer("harmony", vocabulary("qwen3_xml"))

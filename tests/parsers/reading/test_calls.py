@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from parsers.families.format import marker_tokens, stop_tokens
+from parsers.registry import marker_tokens, stop_tokens
 from tests.parsers.folding import (
     DSML_FORMATS,
     JSON_FORMATS,

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from parsers.conversation import Requirements
-from parsers.families.format import marker_tokens
+from parsers.registry import marker_tokens
 from tests.parsers.folding import (
     PLAIN,
     THINK_FORMATS,

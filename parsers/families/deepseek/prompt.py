@@ -1,0 +1,170 @@
+"""Prompts from DeepSeek's templates, and tools in text for those of R1 and V3.1, which ignore them.
+
+The tool instructions of V3.1 are the maker's, to the letter, since the models learnt them.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import ClassVar
+
+from parsers.conversation import Conversation, Message, PastCall, Tool
+from parsers.position import Position
+from parsers.prompts.history import to_json
+from parsers.prompts.seal import BOOKMARK
+from parsers.prompts.templated import TemplateRenderer
+from parsers.prompts.tool_text import Run, ToolText
+
+# DeepSeek's templates end every assistant message, but results take no such marker after them.
+_UNENDED = BOOKMARK + "unended"
+# They also cut a message at `</think>`, which V3.1's turns begin with. So that goes in afterwards.
+_NEXT_TURN = BOOKMARK + "next"
+
+
+class _ToolText(ToolText):
+    """All that stands between two user messages goes to the template as one assistant message."""
+
+    _next_turn: ClassVar[str]
+    _between_calls: ClassVar[str]
+    _how_to_call: ClassVar[str]
+
+    def write(self, conversation: Conversation, run: Run) -> str:
+        end = self._seal("<｜end▁of▁sentence｜>")
+        # These templates gather system messages at the top, so theirs do not end a stretch.
+        messages = [each for each in conversation.messages if each.role == "system"]
+        others = [each for each in conversation.messages if each.role != "system"]
+        for are_users, group in groupby(others, lambda each: each.role == "user"):
+            if are_users:
+                messages += group
+                continue
+            stretch = self._stretch(list(group))
+            ended = stretch.endswith(end)
+            content = stretch.removesuffix(end) if ended else stretch + _UNENDED
+            messages.append(Message("assistant", content))
+        if conversation.tools:
+            system = messages.pop(0).content if messages[0].role == "system" else ""
+            messages.insert(0, Message("system", f"{system}\n\n{self._tools(conversation.tools)}"))
+        text = run(replace(conversation, messages=messages, tools=()))
+        if others and others[-1].role == "tool":
+            text = text.rpartition(_UNENDED)[0]
+        text = text.replace(_UNENDED + end, "").replace(_UNENDED, "")
+        return text.replace(_NEXT_TURN, self._seal(self._next_turn))
+
+    def _stretch(self, messages: Sequence[Message]) -> str:
+        parts = []
+        for role, group in groupby(messages, lambda each: each.role):
+            if role == "tool":
+                begin, end = self._marker("output▁begin"), self._marker("output▁end")
+                parts.append(self._results([begin + each.content + end for each in group]))
+            else:
+                parts.append(_NEXT_TURN.join(map(self._turn, group)))
+        return "".join(parts)
+
+    def _turn(self, message: Message) -> str:
+        begin, end = self._marker("call▁begin"), self._marker("call▁end")
+        calls = self._between_calls.join(begin + self._call(each) + end for each in message.calls)
+        if calls:
+            calls = self._marker("calls▁begin") + calls + self._marker("calls▁end")
+        return message.content + calls + self._seal("<｜end▁of▁sentence｜>")
+
+    def _tools(self, tools: Sequence[Tool]) -> str:
+        listed = "".join(
+            f"### {function['name']}\nDescription: {function.get('description', '')}\n\n"
+            f"Parameters: {to_json(function.get('parameters', {}))}\n\n"
+            for function in (tool["function"] for tool in tools)
+        )
+        how = self._seal(self._how_to_call)
+        return f"## Tools\nYou have access to the following tools:\n\n{listed}{how}"
+
+    def _marker(self, name: str) -> str:
+        return self._seal(f"<｜tool▁{name}｜>")
+
+    @abstractmethod
+    def _call(self, call: PastCall) -> str: ...
+
+    @abstractmethod
+    def _results(self, results: list[str]) -> str: ...
+
+
+def _template(past_turn: str, new_turn: str) -> str:
+    return (
+        "<｜begin▁of▁sentence｜>"
+        "{{ messages | selectattr('role', 'eq', 'system') | join('\\n\\n', 'content') }}"
+        "{% for message in messages %}"
+        "{% if message.role == 'user' %}<｜User｜>{{ message.content }}"
+        "{% elif message.role == 'assistant' %}"
+        + past_turn
+        + "{{ message.content }}<｜end▁of▁sentence｜>{% endif %}{% endfor %}"
+        + new_turn
+    )
+
+
+def _instructions(call: str, chaining: str) -> str:
+    return (
+        "IMPORTANT: ALWAYS adhere to this exact format for tool use:\n"
+        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>"
+        "{additional_tool_calls}<｜tool▁calls▁end｜>\n\nWhere:\n"
+        "- `tool_call_name` must be an exact match to one of the available tools\n"
+        "- `tool_call_arguments` must be valid JSON that strictly follows the tool's "
+        f"Parameters Schema\n- For multiple tool calls, {chaining}"
+    )
+
+
+class _R1ToolText(_ToolText):
+    _next_turn = "<｜Assistant｜>"
+    _between_calls = "\n"
+    _how_to_call = _instructions(
+        "function<｜tool▁sep｜>tool_call_name\n```json\ntool_call_arguments\n```",
+        "put each on a new line",
+    )
+    template = _template(_next_turn, "<｜Assistant｜>{{ '<think>\\n' }}")
+
+    def _call(self, call: PastCall) -> str:
+        return f"function{self._marker('sep')}{call.name}\n```json\n{call.arguments}\n```"
+
+    def _results(self, results: list[str]) -> str:
+        # The first R1 has nothing between results. Its successors and the distills have a newline.
+        between = "\n" if self._marker("output▁end") + "\n" in self._sample else ""
+        return self._marker("outputs▁begin") + between.join(results) + self._marker("outputs▁end")
+
+
+class _V31ToolText(_ToolText):
+    _next_turn = "<｜Assistant｜></think>"
+    _between_calls = ""
+    _how_to_call = _instructions(
+        "tool_call_name<｜tool▁sep｜>tool_call_arguments",
+        "chain them directly without separators or spaces",
+    )
+    template = _template(_next_turn, "<｜Assistant｜>{{ '<think>' if thinking else '</think>' }}")
+
+    def _call(self, call: PastCall) -> str:
+        return call.name + self._marker("sep") + call.arguments
+
+    def _results(self, results: list[str]) -> str:
+        return "".join(results)
+
+
+class DeepSeekRenderer(TemplateRenderer):
+    def _write(self, conversation: Conversation) -> str:
+        text = super()._write(conversation)
+        roles = [each.role for each in conversation.messages if each.role != "system"]
+        if roles[-1:] != ["tool"]:
+            # These templates open the assistant's turn only after a user's.
+            _, found, ending = text.rpartition(self._seal("<｜Assistant｜>"))
+            if not found or self._seal("<｜end▁of▁sentence｜>") in ending:
+                text += self._new_turn(conversation)
+        return text
+
+
+class R1Renderer(DeepSeekRenderer):
+    _tool_text_type = _R1ToolText
+
+
+class V31Renderer(DeepSeekRenderer):
+    _tool_text_type = _V31ToolText
+
+    def _position(self, text: str) -> Position:
+        # V3.1 never opens its own reasoning, and its template does not open one after results.
+        position = super()._position(text)
+        return Position.ANSWER if position is Position.START else position

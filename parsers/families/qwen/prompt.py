@@ -1,0 +1,121 @@
+"""Qwen's prompts: the checkpoint's template, and tools in text for one that ignores them.
+
+The tool instructions of Qwen3 are the maker's, to the letter, since the models learnt them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from parsers.conversation import Conversation, Message, PastCall, Tool
+from parsers.prompts.history import last_index, parameters, to_json
+from parsers.prompts.renderer import Templates
+from parsers.prompts.templated import TemplateRenderer
+from parsers.prompts.tool_text import Run, ToolText
+from parsers.vocabulary import Vocabulary
+
+
+class _JsonToolText(ToolText):
+    template = (
+        "{% set last = namespace(question=0) %}{% for message in messages %}"
+        "{% if message.role == 'user' and not message.content.startswith('<tool_response>') %}"
+        "{% set last.question = loop.index %}{% endif %}{% endfor %}"
+        "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' }}"
+        "{% if message.reasoning_content and loop.index > last.question %}"
+        "{{ '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}{% endif %}"
+        "{{ message.content + '<|im_end|>\\n' }}"
+        "{% endfor %}{{ '<|im_start|>assistant\\n' }}"
+        "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"
+    )
+    _how_to_call = (
+        "For each function call, return a json object with function name and arguments within "
+        "<tool_call></tool_call> XML tags:\n"
+        '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>'
+    )
+    _before_calls = "\n"
+
+    def write(self, conversation: Conversation, run: Run) -> str:
+        messages = []
+        for are_results, group in groupby(conversation.messages, lambda each: each.role == "tool"):
+            if are_results:
+                blocks = (self._block("tool_response", result.content) for result in group)
+                messages.append(Message("user", "\n".join(blocks)))
+            else:
+                messages += map(self._turn, group)
+        if conversation.tools:
+            tools = self._tools(conversation.tools)
+            if messages[0].role == "system":
+                tools = f"{messages.pop(0).content}\n\n{tools}"
+            messages.insert(0, Message("system", tools))
+        return run(replace(conversation, messages=messages, tools=()))
+
+    def _tools(self, tools: Sequence[Tool]) -> str:
+        listed = "\n".join(map(to_json, tools))
+        return (
+            "# Tools\n\nYou may call one or more functions to assist with the user query.\n\n"
+            "You are provided with function signatures within <tools></tools> XML tags:\n"
+            f"<tools>\n{listed}\n</tools>\n\n{self._seal(self._how_to_call)}"
+        )
+
+    def _turn(self, message: Message) -> Message:
+        if not message.calls:
+            return message
+        calls = "\n".join(self._block("tool_call", self._call(call)) for call in message.calls)
+        gap = self._before_calls if message.content and message.content[-1] != "\n" else ""
+        return replace(message, content=message.content + gap + calls, calls=())
+
+    def _call(self, call: PastCall) -> str:
+        return f'{{"name": "{call.name}", "arguments": {call.arguments}}}'
+
+    def _block(self, tag: str, text: str) -> str:
+        return f"{self._seal(f'<{tag}>')}\n{text}\n{self._seal(f'</{tag}>')}"
+
+
+class _XmlToolText(_JsonToolText):
+    _how_to_call = (
+        "Write each call in this form, with one parameter block for each argument:\n"
+        "<tool_call>\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n"
+        "</tool_call>"
+    )
+    _before_calls = "\n\n"
+
+    def _call(self, call: PastCall) -> str:
+        blocks = "".join(
+            f"<parameter={key}>\n{value if isinstance(value, str) else to_json(value)}\n"
+            "</parameter>\n"
+            for key, value in parameters(call).items()
+        )
+        return f"<function={call.name}>\n{blocks}</function>"
+
+
+class JsonRenderer(TemplateRenderer):
+    """Serves plain ChatML models too, which can be led to think in a block that is only text."""
+
+    _tool_text_type = _JsonToolText
+
+    def __init__(self, vocabulary: Vocabulary, templates: Templates) -> None:
+        super().__init__(vocabulary, templates)
+        self._thinks_in_text = "</think>" not in vocabulary.markers and not self._reasons
+
+    def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
+        messages = super()._arrange(tidy)
+        if self._thinks_in_text:
+            question = last_index(messages, "user")
+            messages[question + 1 :] = map(_think_in_content, messages[question + 1 :])
+        return messages
+
+    def _write(self, conversation: Conversation) -> str:
+        opener = "<think>\n" if self._thinks_in_text and conversation.thinking else ""
+        return super()._write(conversation) + opener
+
+
+class XmlRenderer(TemplateRenderer):
+    _tool_text_type = _XmlToolText
+    _json_calls = False
+
+
+def _think_in_content(message: Message) -> Message:
+    if not message.reasoning:
+        return message
+    block = f"<think>\n{message.reasoning}\n</think>\n\n"
+    return replace(message, content=block + message.content, reasoning="")

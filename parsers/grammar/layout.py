@@ -1,0 +1,17 @@
+"""How a format with a think block lays its calls out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from parsers.grammar.arguments import json_arguments
+from parsers.grammar.elements import Alphabet, Element
+from parsers.tool_schema import ToolSchema
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """The one spelling that grammars ask for. Readers accept many more."""
+
+    call: tuple[str, str, str]  # before the name, between it and the arguments, and after them
+    arguments: Callable[[Alphabet, ToolSchema], Element] = json_arguments
+    section: tuple[str, str] = ("", "")  # around all the calls

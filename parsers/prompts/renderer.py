@@ -1,0 +1,32 @@
+"""What writes a conversation in a format, up to the tokenising."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from parsers.conversation import Conversation
+from parsers.position import Position
+
+
+@dataclass(frozen=True, slots=True)
+class Templates:
+    """The chat templates that there are for a checkpoint."""
+
+    own: str | None = None
+    override: str | None = None  # the operator's, to use in its place
+    variables: Mapping[str, Any] = field(default_factory=dict)  # such as `bos_token`
+
+    @property
+    def source(self) -> str | None:
+        return self.own if self.override is None else self.override
+
+
+@dataclass(frozen=True, slots=True)
+class Rendered:
+    parts: Sequence[str | Sequence[int]]  # sealed text, or tokens that are already known
+    position: Position
+
+
+class Renderer(Protocol):
+    def render(self, conversation: Conversation) -> Rendered:
+        """Write a tidy conversation, up to where the model's turn begins."""

@@ -1,0 +1,64 @@
+"""A family is one folder, and what is shared knows none of them."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+from parsers.registry import FORMATS
+
+ROOT = Path(__file__).parents[2]
+FAMILIES = [path.parent.name for path in ROOT.glob("parsers/families/*/formats.py")]
+ROWS = [
+    ["events", "vocabulary", "conversation", "position", "markers", "tool_schema"],
+    ["reading"],
+    ["grammar"],
+    ["prompts"],
+    ["families.format"],
+    [f"families.{family}" for family in FAMILIES],
+    ["registry", "stream"],
+]
+ROW_OF = {f"parsers.{part}.": row for row, parts in enumerate(ROWS) for part in parts}
+
+
+def nodes(path, kind):
+    return (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, kind))
+
+
+def part_of(module):
+    (part,) = (part for part in ROW_OF if f"{module}.".startswith(part))
+    return part
+
+
+def test_a_row_imports_only_from_those_above_and_no_family_from_another():
+    facades = {ROOT / "parsers/__init__.py", ROOT / "parsers/families/__init__.py"}
+    for path in set(ROOT.glob("parsers/**/*.py")) - facades:
+        own = part_of(".".join(path.relative_to(ROOT).with_suffix("").parts))
+        for node in nodes(path, ast.ImportFrom):
+            if node.module.partition(".")[0] == "parsers":
+                other = part_of(f"{node.module}.{node.names[0].name}")
+                beside = ROW_OF[other] == ROW_OF[own] and "families" not in own
+                assert other == own or beside or ROW_OF[other] < ROW_OF[own], (path, other)
+
+
+def test_shared_code_names_no_format_and_no_family():
+    paths = [*ROOT.glob("gateway/**/*.py"), *ROOT.glob("parsers/**/*.py")]
+    for path in paths:
+        if path.parent.parent == ROOT / "parsers/families":
+            continue
+        for node in nodes(path, ast.Constant):
+            if isinstance(node.value, str):
+                assert node.value not in FORMATS and node.value not in FAMILIES, (path, node.lineno)
+        if path != ROOT / "parsers/registry.py":
+            for node in nodes(path, ast.ImportFrom):
+                assert not {*node.module.split(".")} & {*FAMILIES}, (path, node.lineno)
+
+
+def test_reading_needs_only_tokenizers_and_orjson():
+    code = (
+        "import sys, orjson, tokenizers; before = {*sys.modules}; import parsers; "
+        "print(*{name.partition('.')[0] for name in {*sys.modules} - before} "
+        "- sys.stdlib_module_names)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+    assert output.split() == ["parsers"]
