@@ -44,6 +44,8 @@ class Vocabulary:
         try:
             markers = {token["content"]: token["id"] for token in spec.get("added_tokens") or ()}
             bare = spec | {"added_tokens": [], "truncation": None, "padding": None}
+            for stage in ("normalizer", "pre_tokenizer"):
+                bare[stage] = _without_prefix(spec.get(stage))
             tokenizer = Tokenizer.from_str(orjson.dumps(bare).decode())
         except Exception as error:  # tokenizers raises nothing more specific
             raise ValueError(f"the vocabulary {path} is not a tokenizer.json: {error}") from error
@@ -83,7 +85,7 @@ class Vocabulary:
         return first
 
     def encode_text(self, text: str) -> list[int]:
-        """Tokenise any text with ordinary tokens only, whatever it spells."""
+        """Tokenise any text with ordinary tokens only, whatever it spells. No space is added."""
         return self._encode_all([text])[0]
 
     def _encode_all(self, texts: list[str]) -> list[list[int]]:
@@ -94,6 +96,25 @@ class Vocabulary:
         # Unlike `encode`, the batch call releases the GIL.
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
+
+
+def _without_prefix(stage: Any) -> Any:
+    """A normalizer or pre-tokenizer that puts no space before a text, as SentencePiece's do.
+
+    A prompt is tokenised in runs, between its markers, and none of them is the start of a text.
+    """
+    match stage:
+        case {"type": "Prepend"}:
+            return {"type": "Sequence", "normalizers": []}
+        case {"normalizers": parts}:
+            return stage | {"normalizers": [*map(_without_prefix, parts)]}
+        case {"pretokenizers": [{"type": "WhitespaceSplit"}, *_]}:
+            return stage  # it drops the spaces between words, and the prefix puts them back
+        case {"pretokenizers": parts}:
+            return stage | {"pretokenizers": [*map(_without_prefix, parts)]}
+        case {"type": "Metaspace" | "ByteLevel"}:
+            return stage | {"add_prefix_space": False, "prepend_scheme": "never"}
+    return stage
 
 
 def _speller(decoder: Any) -> Callable[[str], bytes]:
