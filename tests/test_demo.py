@@ -34,8 +34,9 @@ def test_the_demo_shows_its_three_turns_with_no_model_and_no_torch(tmp_path):
     assert "Leg 2: recovery" in result.stdout
 
 
-def test_the_recovered_tape_holds_what_the_gateway_does_today(service, scripted):
+def test_the_recovered_tape_holds_what_the_gateway_does_today(gateway, scripted):
     """A replay starts no leg, so this is what keeps the third scene true."""
+    service = gateway("qwen3", "--api-key", KEY)
     tape = read_tape(ROOT / "demo" / "tapes" / "3-recovered.jsonl")
     first, second = ([token for _, burst in leg.bursts for token in burst] for leg in tape.legs)
     scripted.play(Script(first), Script(second))
