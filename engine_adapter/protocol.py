@@ -2,7 +2,10 @@
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeAlias
+
+Ending: TypeAlias = Literal["stop", "length", "repetition"]
+"""Why a leg ended. With `repetition`, it was cut short for going round in a loop."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +61,7 @@ class Burst:
     """The tokens of one engine message. The last burst of a leg, alone, has a `finish`."""
 
     tokens: list[int]
-    finish: Literal["stop", "length"] | None = None
+    finish: Ending | None = None
     logprobs: list[Logprob] | None = None
     cached_tokens: int | None = None  # prompt tokens that came from the prefix cache
 

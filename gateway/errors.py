@@ -16,6 +16,7 @@ log = logging.getLogger("burstgate")
 RETRYABLE_STATUS = {
     "reasoning_without_output": 502,
     "reasoning_truncated": 502,
+    "reasoning_loop": 502,
     "empty_output": 502,
     "truncated_tool_call": 502,
     "malformed_tool_call": 502,

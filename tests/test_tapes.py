@@ -31,9 +31,11 @@ def test_parse_prints_utf_8_in_any_locale():
     assert "Tromsø" in json.loads(result.stdout)["reasoning"]
 
 
-def test_the_manuals_example_of_version_1_opens(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_manuals_example_opens(tmp_path, version):
     page = (Path(__file__).parents[1] / "docs/tapes.md").read_text(encoding="utf-8")
     example = tmp_path / "example.jsonl"
-    example.write_text(page.split("```json")[1].split("```")[0], encoding="utf-8")
+    text = page.split("```json")[1].split("```")[0]
+    example.write_text(text.replace('"tape":2', f'"tape":{version}'), encoding="utf-8")
     turn = {"reasoning": "Easy.", "content": "Otter 🦦", "tool_calls": [], "verdict": "stop"}
     assert play(open_tape(example)).to_json() == turn

@@ -113,10 +113,8 @@ class Vllm(Adapter):
             return Burst([], cached_tokens=details.get("cached_tokens")) if details else None
         choice = choices[0]
         tokens, finish = choice["token_ids"] or [], choice.get("finish_reason")
-        if finish not in (None, "stop", "length"):
-            if finish != "repetition":
-                raise EngineFailed("The engine aborted the request.")
-            finish = "length"  # cut short by the engine, and not by the model
+        if finish not in (None, "stop", "length", "repetition"):
+            raise EngineFailed("The engine aborted the request.")
         if leg.sampling.logprobs is None or not tokens:
             return Burst(tokens, finish)
         return Burst(tokens, finish, _logprobs(tokens, choice["logprobs"], leg.sampling.logprobs))

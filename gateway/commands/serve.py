@@ -12,10 +12,11 @@ import uvloop
 from engine_adapter.errors import StartupError
 from gateway.models.checkpoint import Checkpoint
 from gateway.models.opening import open_checkpoint, open_pool, replay_path
-from gateway.models.served import Backend, ModelBackend, ReplayBackend
+from gateway.models.served import Backend, ModelBackend
 from gateway.process.supervisor import Workers
 from gateway.process.worker import Server, listen, on_signals
 from gateway.settings import Settings
+from gateway.tapes.backend import ReplayBackend
 from gateway.tapes.recorder import make_folder
 
 log = logging.getLogger("burstgate")

@@ -7,7 +7,7 @@ from gateway.errors import GatewayError
 from gateway.request.request import TurnRequest
 from gateway.settings import Settings
 from gateway.turn.outcome import Outcome, Usage
-from gateway.turn.release import Part
+from gateway.turn.parts import Part
 
 
 class Writer(Protocol):

@@ -1,24 +1,21 @@
-"""What the dialects' requests and frames have in common."""
+"""What the dialects' requests have in common."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-import orjson
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from gateway import limits
 from gateway.errors import RequestError
 from gateway.request.request import Policy, TurnRequest
-from gateway.turn.release import TokenLogprob
 from parsers.conversation import Conversation, Message, Requirements, Tool
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TokenCount: TypeAlias = Annotated[int, Field(ge=1, lt=1 << 63)]
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 def _joined(content: object) -> object:
@@ -119,11 +116,11 @@ class SharedFields(Wire):
             thinking, effort = False, None
         return Conversation(messages, tools, thinking, effort, answer_schema, options)
 
-    def plain_order(self, conversation: Conversation, demand: Requirements) -> TurnRequest:
-        """The order as far as these fields settle it."""
+    def plain_request(self, conversation: Conversation, requirements: Requirements) -> TurnRequest:
+        """The request as far as these fields settle it."""
         return TurnRequest(
             conversation,
-            demand,
+            requirements,
             stream=bool(self.stream),
             sampling=self.sampling(),
             thinking_budget=self.thinking_token_budget,
@@ -167,36 +164,8 @@ def function_tool(
 
 
 def narrowed(
-    demand: Requirements, names: Collection[str], mode: Literal["auto", "required"]
+    requirements: Requirements, names: Collection[str], mode: Literal["auto", "required"]
 ) -> Requirements:
     """OpenAI's allowed tools. The prompt still lists all, so only a grammar keeps to these."""
-    allowed = [tool for tool in demand.tools if tool["function"]["name"] in names]
-    return replace(demand, tools=allowed, choice=mode, strict=True)
-
-
-def logprob_entries(scores: Sequence[TokenLogprob]) -> list[dict[str, Any]]:
-    def entry(piece: bytes, logprob: float) -> dict[str, Any]:
-        token = piece.decode(errors="replace")
-        return {"token": token, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(piece)}
-
-    return [
-        entry(score.piece, score.logprob) | {"top_logprobs": [entry(*top) for top in score.top]}
-        for score in scores
-    ]
-
-
-def dumps(value: object) -> bytes:
-    """JSON that stays on one line even for readers that split at Unicode's line separators."""
-    data = orjson.dumps(value)
-    if data.isascii():
-        return data
-    return (
-        data.replace(b"\xe2\x80\xa8", b"\\u2028")
-        .replace(b"\xe2\x80\xa9", b"\\u2029")
-        .replace(b"\xc2\x85", b"\\u0085")
-    )
-
-
-def frame(data: object, event: str | None = None) -> bytes:
-    name = b"" if event is None else b"event: %b\n" % event.encode()
-    return b"%bdata: %b\n\n" % (name, dumps(data))
+    allowed = [tool for tool in requirements.tools if tool["function"]["name"] in names]
+    return replace(requirements, tools=allowed, choice=mode)

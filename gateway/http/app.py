@@ -16,7 +16,7 @@ from gateway.http.body import decode_body
 from gateway.http.endpoint import Endpoint, Gateway, error_response, json_response
 from gateway.http.guard import Guard
 from gateway.http.playground import playground
-from gateway.request.tools import check_demand
+from gateway.request.tools import check_request
 
 DIALECTS: dict[str, Dialect] = {
     "/v1/chat/completions": chat,
@@ -53,9 +53,9 @@ def create_app(gateway: Gateway) -> ASGIApp:
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
         def count(data: bytes) -> int:
-            order = messages.read_count(decode_body(data))
-            check_demand(order.demand)
-            return backend.count_tokens(order)
+            asked = messages.read_count(decode_body(data))
+            check_request(asked)
+            return backend.count_tokens(asked)
 
         try:
             with gateway.admission.slot():

@@ -12,20 +12,20 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from gateway.dialects.frames import dumps
 from gateway.dialects.protocol import Dialect, Writer
-from gateway.dialects.wire import dumps
 from gateway.errors import GatewayError, for_client
 from gateway.http.admission import Admission
 from gateway.http.body import decode_body, receive_body
 from gateway.http.metrics import Metrics
 from gateway.models.served import Backend
 from gateway.request.request import TurnRequest
-from gateway.request.tools import check_demand
+from gateway.request.tools import check_request
 from gateway.settings import Settings
 from gateway.tapes.recorder import Recorder
 from gateway.turn.exchange import Exchange
+from gateway.turn.parts import merged
 from gateway.turn.plan import Plan
-from gateway.turn.release import merged
 from gateway.turn.turn import Turn
 
 
@@ -62,15 +62,15 @@ class Endpoint:
         async with contextlib.AsyncExitStack() as owned:
             try:
                 owned.enter_context(gateway.admission.slot())
-                order, writer, plan = await asyncio.to_thread(
+                request, writer, plan = await asyncio.to_thread(
                     self._prepare, await gateway.body_of(Request(scope, receive))
                 )
-                exchange = self._start(plan, order, scope["request_id"])
+                exchange = self._start(plan, request, scope["request_id"])
                 owned.push_async_callback(exchange.aclose)
                 owned.enter_context(gateway.admission.watching(exchange))
-                if order.stream:
+                if request.stream:
                     owned.enter_context(_heartbeats(exchange, gateway.settings.heartbeat))
-                response = await self._respond(exchange, writer, order.stream, receive, send)
+                response = await self._respond(exchange, writer, request.stream, receive, send)
             except ClientDisconnect:
                 return
             except Exception as error:
@@ -78,12 +78,12 @@ class Endpoint:
             await response(scope, receive, send)
 
     def _prepare(self, data: bytes) -> tuple[TurnRequest, Writer, Plan]:
-        backend = self._gateway.backend
-        order, writer = self._dialect.read(decode_body(data), backend.name, self._gateway.settings)
-        check_demand(order.demand)
-        return order, writer, backend.plan(order)
+        backend, settings = self._gateway.backend, self._gateway.settings
+        request, writer = self._dialect.read(decode_body(data), backend.name, settings)
+        check_request(request, strict=settings.strict_tools)
+        return request, writer, backend.plan(request)
 
-    def _start(self, plan: Plan, order: TurnRequest, request_id: str) -> Exchange:
+    def _start(self, plan: Plan, request: TurnRequest, request_id: str) -> Exchange:
         metrics, recorder = self._gateway.metrics, self._gateway.recorder
 
         def report(turn: Turn, verdict: str) -> None:
@@ -93,8 +93,8 @@ class Endpoint:
 
         return Exchange(
             plan,
-            order.choices,
-            stream=order.stream,
+            request.choices,
+            stream=request.stream,
             client_timeout=self._gateway.settings.client_timeout,
             record=recorder is not None,
             report=report,

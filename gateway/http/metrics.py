@@ -14,6 +14,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
+from gateway.turn.legs import Cause
 from gateway.turn.turn import Turn
 
 log = logging.getLogger("burstgate.turn")
@@ -40,10 +41,10 @@ class Metrics:
         self._repairs = counter("repairs", "Slips of the model that were repaired.", "kind")
         self._bursts = counter("bursts", "Engine messages, by their number of tokens.", "size")
         self._tokens = counter("tokens", "Tokens of prompts and completions.", "kind")
-        self._legs = {
-            "recovery": counter("recoveries", "Legs started to recover a turn."),
-            "failover": counter("failovers", "Legs started after an engine was lost."),
-            "budget": counter("budget_closings", "Legs started by a thinking budget."),
+        self._legs: dict[str, Counter] = {
+            Cause.RECOVERY: counter("recoveries", "Legs started to recover a turn."),
+            Cause.FAILOVER: counter("failovers", "Legs started after an engine was lost."),
+            Cause.BUDGET: counter("budget_closings", "Legs started by a thinking budget."),
         }
         self._first_token = histogram(
             "time_to_first_token_seconds", "From a turn's start to its first token.", _SECONDS

@@ -22,7 +22,7 @@ class Policy(BaseModel, extra="forbid"):
 @dataclass(frozen=True, slots=True)
 class TurnRequest:
     conversation: Conversation
-    demand: Requirements
+    requirements: Requirements
     stream: bool = False
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Sampling` it sets
     max_tokens: int | None = None
@@ -30,3 +30,5 @@ class TurnRequest:
     stop: Sequence[str] = ()
     choices: int = 1
     policy: Policy = field(default_factory=Policy)
+    parses_arguments: bool = False  # the client does so as they stream, and crashes on bad JSON
+    probe: bool = False  # it is known to be one, as that of a tape may be

@@ -6,11 +6,11 @@ proportion to its size, and running it has a deadline. Either can be slow, so ca
 
 import contextvars
 import functools
+import json
 import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, cast
 
-import orjson
 import regex
 from jsonschema import Draft4Validator, Draft7Validator, Draft202012Validator, validators
 from jsonschema.exceptions import SchemaError, ValidationError
@@ -20,6 +20,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012, specification_with
 
 from gateway import limits
+from gateway.json_text import json_bytes
 
 _deadline = contextvars.ContextVar[float]("deadline")
 _Keyword = Callable[[Any, Any, Any, Any], Iterator[ValidationError] | None]
@@ -27,7 +28,7 @@ _Keyword = Callable[[Any, Any, Any, Any], Iterator[ValidationError] | None]
 
 def flaw(schema: object, *, enforced: bool) -> str | None:
     """Why a schema is unusable. One that is `enforced` also needs working patterns and `$ref`s."""
-    text = orjson.dumps(schema)
+    text = json_bytes(schema)
     if len(text) > limits.SCHEMA_BYTES:
         return f"it has {len(text):,} bytes, and the limit is {limits.SCHEMA_BYTES:,}"
     try:
@@ -43,7 +44,7 @@ def flaw(schema: object, *, enforced: bool) -> str | None:
 
 def violation(value: object, schema: object) -> str | None:
     """How a value breaks a schema that has no `flaw`, or None if it fits."""
-    draft = _draft(orjson.dumps(schema))
+    draft = _draft(json_bytes(schema))
     _deadline.set(time.monotonic() + limits.SCHEMA_CHECK_SECONDS)
     # An empty registry has no way to retrieve anything.
     checker = _bounded(draft)(_unversioned(without_nullable(schema)), registry=Registry())
@@ -60,10 +61,10 @@ def violation(value: object, schema: object) -> str | None:
 
 def without_nullable(schema: Any) -> Any:
     """The schema with OpenAPI's `nullable: true` put as JSON Schema puts it."""
-    text = orjson.dumps(schema)
+    text = json_bytes(schema)
     if b'"nullable":true' not in text:
         return schema
-    schema = orjson.loads(text)
+    schema = json.loads(text)
     for node in list(_subschemas(schema)):
         if node.pop("nullable", None) is True:
             _allow_null(node)
@@ -86,7 +87,7 @@ def _allow_null(node: dict[str, Any]) -> None:
 @functools.lru_cache(maxsize=512)  # an agent sends the same tools on every turn
 def _draft(text: bytes) -> Any:
     """The newest draft under which a schema is valid. Its `$schema` is too often wrong."""
-    schema, errors = orjson.loads(text), []
+    schema, errors = json.loads(text), []
     for draft in (Draft202012Validator, Draft7Validator, Draft4Validator):
         error = next(_metaschema_checker(draft).iter_errors(schema), None)
         if error is None:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-import orjson
-
 from gateway import limits
 from gateway.errors import RequestError
+from gateway.json_text import json_bytes
+from gateway.request.request import TurnRequest
 from gateway.request.schemas import flaw, without_nullable
 from parsers.conversation import Requirements, Tool
 
@@ -15,33 +15,41 @@ from parsers.conversation import Requirements, Tool
 _NAME = re.compile(rf'[^\s\x00-\x1f"<>\\]{{1,{limits.TOOL_NAME}}}')
 
 
-def check_demand(demand: Requirements) -> None:
-    check_tools(demand.tools, strict=demand.strict)
-    if demand.choice == "required" and not demand.tools:
+def check_request(request: TurnRequest, *, strict: bool = False) -> None:
+    """Every declared tool is checked, since the prompt lists those that cannot be called too."""
+    requirements = request.requirements
+    _check_tools(request.conversation.tools, strict=strict or requirements.strict)
+    if requirements.choice == "required" and not requirements.tools:
         raise RequestError("tool_choice requires a call, but there are no tools.", "tool_choice")
-    if demand.name is not None and all(t["function"]["name"] != demand.name for t in demand.tools):
-        message = f"tool_choice names {demand.name[:80]!r}, which is not among the tools."
+    if requirements.name is not None and all(
+        t["function"]["name"] != requirements.name for t in requirements.tools
+    ):
+        message = f"tool_choice names {requirements.name[:80]!r}, which is not among the tools."
         raise RequestError(message, "tool_choice")
-    if demand.answer_schema is not None and (why := flaw(demand.answer_schema, enforced=True)):
+    if requirements.answer_schema is not None and (
+        why := flaw(requirements.answer_schema, enforced=True)
+    ):
         raise RequestError(f"The response format's schema is invalid: {why}.", "response_format")
 
 
-def in_json_schema(demand: Requirements) -> Requirements:
-    """The same demand, with none of OpenAPI's `nullable`, which grammars do not know."""
+def in_json_schema(requirements: Requirements) -> Requirements:
+    """The same requirements, with none of OpenAPI's `nullable`, which grammars do not know."""
     tools: list[Tool] = []
-    for tool in demand.tools:
+    for tool in requirements.tools:
         if schema := tool["function"].get("parameters"):
             function = {**tool["function"], "parameters": without_nullable(schema)}
             tools.append({**tool, "function": function})
         else:
             tools.append(tool)
-    return replace(demand, tools=tools, answer_schema=without_nullable(demand.answer_schema))
+    return replace(
+        requirements, tools=tools, answer_schema=without_nullable(requirements.answer_schema)
+    )
 
 
-def check_tools(tools: Sequence[Tool], *, strict: bool) -> None:
+def _check_tools(tools: Sequence[Tool], *, strict: bool) -> None:
     if len(tools) > limits.TOOLS:
         raise RequestError(f"There are more than {limits.TOOLS} tools.", "tools")
-    if len(orjson.dumps(tools)) > limits.ALL_SCHEMAS_BYTES:
+    if len(json_bytes(tools)) > limits.ALL_SCHEMAS_BYTES:
         raise RequestError(f"The tools take more than {limits.ALL_SCHEMAS_BYTES:,} bytes.", "tools")
     seen = set()
     for tool in tools:

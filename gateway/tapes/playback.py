@@ -1,23 +1,28 @@
 """Reading a tape as the gateway would read the engine that it came from."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from engine_adapter.protocol import Sampling
 from gateway.errors import RequestError
-from gateway.request.tools import check_demand
-from gateway.tapes.replay import ReplayEngine
+from gateway.request.request import Policy, TurnRequest
+from gateway.request.tools import check_request
+from gateway.settings import Settings
+from gateway.tapes.replay import DESCRIPTION, ReplayEngine
 from gateway.tapes.tape import Tape, TapeError, read_tape
 from gateway.turn.plan import Plan
+from gateway.turn.planner import Source, plan_turn
 from gateway.turn.release import Release
 from gateway.turn.transcript import Transcript
-from gateway.turn.verdict import Rules, Verdict, judge
+from gateway.turn.verdict import Verdict, judge
 from parsers import Vocabulary
-from parsers.conversation import Requirements
+from parsers.conversation import Conversation, Requirements
 from parsers.events import Event
 from parsers.position import Position
+
+NO_FLAGS = Settings.model_construct()  # the defaults, whatever the variables say
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,9 +46,10 @@ def open_tape(path: Path) -> Tape:
     """Read a tape, and make sure that its header describes a turn that can be played."""
     tape = read_tape(path)
     try:
-        plan = plan_of(tape)
-        check_demand(plan.rules.demand)
-        plan.parser()
+        request = request_of(tape)
+        # The first release did not check the tools that could not be called, and taped them.
+        check_request(replace(request, conversation=Conversation((), request.requirements.tools)))
+        plan_of(tape).parser()
     except (RequestError, ValueError) as error:
         raise TapeError(f"{path}, line 1: {error}") from None
     except (KeyError, TypeError):
@@ -51,9 +57,10 @@ def open_tape(path: Path) -> Tape:
     return tape
 
 
-def plan_of(tape: Tape) -> Plan:
+def request_of(tape: Tape) -> TurnRequest:
+    """A request that asks for what the tape's own did. It has no messages."""
     header = tape.header
-    demand = Requirements(
+    requirements = Requirements(
         [tool for tool in header.tools if _allowed(tool, header.allowed_tools)],
         header.tool_choice,
         header.tool_name,
@@ -61,20 +68,35 @@ def plan_of(tape: Tape) -> Plan:
         header.strict_tools,
         header.answer_schema,
     )
-    probe = header.max_tokens == 1 or header.ignore_eos
-    return Plan(
+    return TurnRequest(
+        Conversation((), header.tools),
+        requirements,
+        stream=True,
+        sampling={"ignore_eos": header.ignore_eos},
+        stop=header.stop,
+        policy=Policy(**header.model_dump(include=set(Policy.model_fields))),
+        probe=header.probe,
+    )
+
+
+def source_of(tape: Tape) -> Source:
+    header = tape.header
+    return Source(
         engine=ReplayEngine(tape),
+        unsupported=DESCRIPTION.unsupported,
         format=header.format,
         vocabulary=Vocabulary.from_pieces(tape.pieces, tape.markers),
-        tools=header.tools,
+        stop_tokens=header.stop_tokens,
+        sampling=Sampling(),
         prompt=header.prompt or (),
         position=Position.REASONING if header.in_reasoning else Position.START,
-        stop_tokens=header.stop_tokens,
-        sampling=Sampling(ignore_eos=header.ignore_eos),
-        max_tokens=header.max_tokens or sys.maxsize,
-        rules=Rules(demand, header.on_truncation, header.invalid_calls, probe),
-        stop=header.stop,
+        room=header.max_tokens or sys.maxsize,
+        steerable=False,
     )
+
+
+def plan_of(tape: Tape) -> Plan:
+    return plan_turn(request_of(tape), source_of(tape), NO_FLAGS)
 
 
 def play(tape: Tape, burst: int | None = None) -> Playback:
@@ -84,10 +106,10 @@ def play(tape: Tape, burst: int | None = None) -> Playback:
         bursts = [tokens for _, tokens in tape.bursts()]
     else:
         bursts = [tokens[at : at + burst] for at in range(0, len(tokens), burst)]
-    parser, release = plan.parser(), Release(plan.stop)
+    parser, release = plan.parser(), Release(plan.stop, plan.eager)
     events = [event for each in bursts for event in parser.feed(each)]
     if tape.finish is not None:
-        events += parser.finish(tape.finish)
+        events += release.end(parser, tape.finish)
     release.take(events)
     if release.transcript.finish is None:
         verdict = Verdict(tape.verdict or "engine_failed", cause="The turn was never finished.")

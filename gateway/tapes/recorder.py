@@ -54,8 +54,8 @@ class Recorder:
             self._room.release()
 
     def _tape(self, turn: Turn, verdict: str, request_id: str) -> Tape:
-        plan, demand = turn.plan, turn.plan.rules.demand
-        allowed = [tool["function"]["name"] for tool in demand.tools]
+        plan, requirements = turn.plan, turn.plan.rules.requirements
+        allowed = [tool["function"]["name"] for tool in requirements.tools]
         header = Header(
             origin="recorded",
             format=plan.format,
@@ -64,14 +64,18 @@ class Recorder:
             engine=self._engine,
             request_id=request_id,
             tools=[dict(tool) for tool in plan.tools],
-            tool_choice=demand.choice,
-            tool_name=demand.name,
+            tool_choice=requirements.choice,
+            tool_name=requirements.name,
             allowed_tools=allowed if len(allowed) < len(plan.tools) else None,
-            parallel_tool_calls=demand.parallel,
-            strict_tools=demand.strict,
-            answer_schema=None if demand.answer_schema is None else dict(demand.answer_schema),
+            parallel_tool_calls=requirements.parallel,
+            strict_tools=requirements.strict,
+            answer_schema=None
+            if requirements.answer_schema is None
+            else dict(requirements.answer_schema),
             on_truncation=plan.rules.on_truncation,
             invalid_calls=plan.rules.invalid_calls,
+            tool_deltas="eager" if plan.eager else "held",
+            probe=plan.rules.probe,
             max_tokens=plan.max_tokens,
             ignore_eos=plan.sampling.ignore_eos,
             stop=list(plan.stop),
@@ -83,5 +87,4 @@ class Recorder:
         pieces = {token: plan.vocabulary.piece(token) for token in used}
         markers = marker_tokens(plan.format, plan.vocabulary)
         markers |= {text: token for text, token in plan.vocabulary.markers.items() if token in used}
-        finish = turn.transcript.finish
-        return Tape(header, markers, pieces, turn.legs, finish.reason if finish else None, verdict)
+        return Tape(header, markers, pieces, turn.legs, turn.transcript.ending, verdict)

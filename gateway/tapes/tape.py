@@ -5,18 +5,23 @@ is the specification. Tapes outlive releases: a change to these models needs a n
 a migration from the old one.
 """
 
-import codecs
 import contextlib
+import io
+import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-VERSION = 1
+from engine_adapter.protocol import Ending
+from gateway import limits
+from gateway.json_text import json_bytes, read_json
+from gateway.turn.legs import LegRecord
+
+VERSION = 2
 
 Token = Annotated[int, Field(ge=0, lt=1 << 32, strict=True)]
 Byte = Annotated[int, Field(ge=0, le=255)]
@@ -48,6 +53,8 @@ class Header(_Line):
     answer_schema: dict[str, Any] | None = None
     on_truncation: Literal["error", "length"] = "error"
     invalid_calls: Literal["error", "forward"] = "error"
+    tool_deltas: Literal["held", "eager"] = "held"
+    probe: bool = False
     max_tokens: int | None = None
     ignore_eos: bool = False
     stop: list[Annotated[str, Field(min_length=1)]] = []
@@ -71,17 +78,9 @@ class _Burst(_Line):
     tokens: list[Token]
 
 
-class _Ending(_Line):
-    finish: Literal["stop", "length"] | None
+class _LastLine(_Line):
+    finish: Ending | None
     verdict: str | None = None
-
-
-@dataclass(slots=True)
-class TapeLeg:
-    cause: str = "start"  # or what began it: "failover", "recovery", "budget"
-    keep: int = 0  # how many of the turn's earlier tokens it starts from
-    injected: list[int] = field(default_factory=list)
-    bursts: list[tuple[float, list[int]]] = field(default_factory=list)  # ms since the start, ids
 
 
 @dataclass(slots=True)
@@ -89,8 +88,8 @@ class Tape:
     header: Header
     markers: dict[str, int]
     pieces: dict[int, bytes]
-    legs: list[TapeLeg]
-    finish: Literal["stop", "length"] | None  # None if the engine or the client was lost first
+    legs: list[LegRecord]
+    finish: Ending | None  # None if the engine or the client was lost first
     verdict: str | None = None  # the one given at the time
 
     def bursts(self) -> list[tuple[float, list[int]]]:
@@ -116,7 +115,7 @@ def write_tape(tape: Tape, path: Path) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
-            file.writelines(orjson.dumps(line) + b"\n" for line in _lines(tape))
+            file.writelines(json_bytes(line) + b"\n" for line in _lines(tape))
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -146,8 +145,8 @@ def _readable(piece: bytes) -> str | list[int]:
 def read_tape(path: Path) -> Tape:
     lines = _Lines(path)
     if not lines.has("tape"):
-        raise lines.error('this is not a tape, whose first line starts with {"tape": 1')
-    if (version := lines.current["tape"]) != VERSION:
+        raise lines.error('this is not a tape, whose first line starts with {"tape":')
+    if (version := lines.current["tape"]) not in (1, VERSION):
         raise lines.error(f"tape version {version!r} is unknown to this burstgate; upgrade it")
     header = lines.take(Header)
     vocabulary = lines.take(_Vocabulary)
@@ -156,7 +155,7 @@ def read_tape(path: Path) -> Tape:
         for token, piece in vocabulary.pieces.items()
     }
     known = {*pieces, *vocabulary.markers.values()}
-    legs: list[TapeLeg] = []
+    legs: list[LegRecord] = []
     count = 0
     while not (legs and lines.has("finish")):
         line = lines.number
@@ -164,7 +163,7 @@ def read_tape(path: Path) -> Tape:
             start = lines.take(_LegStart)
             if start.keep > count:
                 raise lines.error(f"the leg keeps {start.keep} tokens of {count}", line)
-            legs.append(TapeLeg(start.leg, start.keep, start.inject))
+            legs.append(LegRecord(start.leg, start.keep, start.inject))
             count, tokens = start.keep, start.inject
         else:
             burst = lines.take(_Burst)
@@ -173,10 +172,20 @@ def read_tape(path: Path) -> Tape:
         if missing := set(tokens) - known:
             raise lines.error(f"token {min(missing)} has no bytes on this tape", line)
         count += len(tokens)
-    ending = lines.take(_Ending)
+    ending = lines.take(_LastLine)
     if not lines.done:
         raise lines.error("a line follows the ending; a tape holds one turn")
+    if version == 1:
+        header = _from_version_1(header, ending.verdict)
     return Tape(header, vocabulary.markers, pieces, legs, ending.finish, ending.verdict)
+
+
+def _from_version_1(header: Header, verdict: str | None) -> Header:
+    """It did not say whether a turn was a probe. Its `max_tokens` is 1 as well when one token of
+    context was left, but a probe never ends in an error for its limit."""
+    cut = verdict in ("reasoning_truncated", "truncated_tool_call")
+    probe = header.ignore_eos or (header.max_tokens == 1 and not cut)
+    return header.model_copy(update={"tape": VERSION, "probe": probe})
 
 
 _L = TypeVar("_L", bound=_Line)
@@ -189,13 +198,13 @@ class _Lines:
         self._path = path
         try:
             data = path.read_bytes()
-            if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                data = data.decode("utf-16").encode()  # what PowerShell's > writes
+            text = data.decode(json.detect_encoding(data))  # as `json.loads` does
         except OSError as error:
             raise TapeError(f"{path}: {error.strerror}") from None
-        except UnicodeError:
-            raise TapeError(f"{path}, line 1: this is not text") from None
-        numbered = enumerate(data.removeprefix(codecs.BOM_UTF8).splitlines(), 1)
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise TapeError(f"{path}, line {line}: this is not text") from None
+        numbered = enumerate(io.StringIO(text, newline=None), 1)
         self._rest = ((number, line) for number, line in numbered if line.strip())
         self.number, self.done = 1, False
         self.current: dict[str, Any] = {}
@@ -219,11 +228,11 @@ class _Lines:
         return TapeError(f"{self._path}, line {line or self.number}: {message}")
 
     def _advance(self) -> None:
-        self.number, text = next(self._rest, (self.number, b""))
+        self.number, text = next(self._rest, (self.number, ""))
         self.done = not text
         try:
-            self.current = orjson.loads(text or b"{}")
-        except orjson.JSONDecodeError as error:
-            raise self.error(f"this is not JSON ({error.msg})") from None
+            self.current = read_json(text or "{}", 2 * limits.NESTING)
+        except ValueError as error:
+            raise self.error(f"this is not JSON ({getattr(error, 'msg', error)})") from None
         if not isinstance(self.current, dict):
             raise self.error("this is not a JSON object")

@@ -11,8 +11,8 @@ from dataclasses import replace
 from gateway import limits
 from gateway.errors import GatewayError, RequestError, for_client
 from gateway.turn.outcome import Outcome, Usage
+from gateway.turn.parts import Part, merged
 from gateway.turn.plan import Plan
-from gateway.turn.release import Part, merged
 from gateway.turn.turn import Turn
 from gateway.turn.verdict import Verdict
 
@@ -124,7 +124,7 @@ class Exchange:
         try:
             verdict = self._verdicts[turn.choice] = await turn.run()
         except Exception as error:
-            has_format = self._plan.rules.demand.answer_schema is not None
+            has_format = self._plan.rules.requirements.answer_schema is not None
             self.fail(for_client(error, "response_format" if has_format else "tools"))
             return
         self.begun = True
@@ -139,9 +139,9 @@ class Exchange:
             verdict = self._verdicts[turn.choice]
             if calls := turn.held(verdict):
                 self.put(turn.choice, calls)
-            scores = None if turn.scores is None else turn.scores.sent
+            logprobs = None if turn.logprobs is None else turn.logprobs.sent
             parts = merged(self._kept[turn.choice]) if self._kept else []
-            self.outcomes.append(Outcome(turn.transcript, verdict, scores, parts))
+            self.outcomes.append(Outcome(turn.transcript, verdict, logprobs, parts))
         self._end()
 
     def _end(self) -> None:

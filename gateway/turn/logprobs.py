@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from engine_adapter.protocol import Logprob
-from gateway.turn.release import Part, ScoredContent, TokenLogprob
+from gateway.turn.parts import LogprobContent, Part, TokenLogprob
 from parsers import Vocabulary
 from parsers.events import Content
 
 
-class Scores:
+class Logprobs:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.sent: list[TokenLogprob] = []
         self._vocabulary = vocabulary
@@ -21,16 +21,16 @@ class Scores:
         self._waiting = {at: logprob for at, logprob in self._waiting.items() if at < keep}
 
     def attach(self, parts: list[Part]) -> list[Part]:
-        return [self._scored(part) if isinstance(part, Content) else part for part in parts]
+        return [self._with_logprobs(part) if isinstance(part, Content) else part for part in parts]
 
-    def _scored(self, content: Content) -> ScoredContent:
+    def _with_logprobs(self, content: Content) -> LogprobContent:
         piece = self._vocabulary.piece
-        # A token that two deltas share is scored with the first.
-        logprobs = (self._waiting.pop(at, None) for at in range(content.start, content.end))
-        scores = [
+        # A token that two deltas share goes with the first.
+        found = (self._waiting.pop(at, None) for at in range(content.start, content.end))
+        logprobs = [
             TokenLogprob(piece(each.token), each.logprob, [(piece(id_), p) for id_, p in each.top])
-            for each in logprobs
+            for each in found
             if each is not None
         ]
-        self.sent += scores
-        return ScoredContent(content.text, scores)
+        self.sent += logprobs
+        return LogprobContent(content.text, logprobs)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gateway.turn.release import Part, TokenLogprob
+from gateway.turn.parts import Part, TokenLogprob
 from gateway.turn.transcript import Transcript
 from gateway.turn.verdict import Verdict
 
@@ -14,7 +14,7 @@ class Outcome:
 
     transcript: Transcript
     verdict: Verdict
-    scores: Sequence[TokenLogprob] | None = None
+    logprobs: Sequence[TokenLogprob] | None = None
     parts: Sequence[Part] = ()  # if there was no stream, what it would have carried
 
 

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine_adapter.protocol import Engine, Grammar, Sampling
-from gateway.turn.verdict import Rules, checks_schemas
+from gateway.turn.verdict import Rules
 from parsers import StreamParser, Vocabulary
-from parsers.conversation import Requirements, Tool
+from parsers.conversation import Tool
 from parsers.position import Position
-from parsers.registry import turn_grammar
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,22 +35,7 @@ class Plan:
             self.vocabulary,
             tools=self.tools,
             in_reasoning=self.position is Position.REASONING,
-            json_answer=self.rules.demand.answer_schema is not None,
+            json_answer=self.rules.requirements.answer_schema is not None,
             stop_tokens=self.stop_tokens,
             ignore_eos=self.sampling.ignore_eos,
         )
-
-
-def needs_grammar(demand: Requirements) -> bool:
-    limits_calls = demand.choice != "auto" or not demand.parallel
-    return checks_schemas(demand) or (bool(demand.tools) and limits_calls)
-
-
-def leg_grammar(
-    format: str, vocabulary: Vocabulary, requirements: Requirements, position: Position
-) -> Grammar:
-    """For a leg that starts at `position`. With many tools this takes a while."""
-    whole = turn_grammar(format, vocabulary, requirements, position)
-    if position not in (Position.REASONING, Position.CLOSING):
-        return Grammar(whole)
-    return Grammar(whole, turn_grammar(format, vocabulary, requirements, Position.ANSWER))

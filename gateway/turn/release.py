@@ -5,46 +5,16 @@ even when an error follows it; eager mode gives that up to stream the arguments.
 """
 
 import copy
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from dataclasses import replace
 
+from engine_adapter.protocol import Ending
+from gateway.turn.parts import CallOpened, Part
 from gateway.turn.stops import StopStrings
 from gateway.turn.transcript import Call, Transcript
+from parsers import StreamParser
 from parsers.events import CallArguments, CallStart, Content, Event, Finish, Reasoning
 from parsers.position import ResumePoint
-
-
-@dataclass(slots=True)
-class CallOpened:
-    """A new call. A held one comes with all its arguments, and an eager one with none."""
-
-    index: int
-    id: str
-    name: str
-    arguments: str
-
-
-@dataclass(frozen=True, slots=True)
-class TokenLogprob:
-    """A token's log probability, and those of the likeliest tokens in its place."""
-
-    piece: bytes
-    logprob: float
-    top: Sequence[tuple[bytes, float]]
-
-
-@dataclass(slots=True)
-class ScoredContent:
-    """What `Content` becomes when the request asks for logprobs."""
-
-    text: str
-    scores: list[TokenLogprob]
-
-
-Delta: TypeAlias = Reasoning | Content | CallArguments
-Part: TypeAlias = Delta | CallOpened | ScoredContent
 
 
 class Release:
@@ -70,6 +40,13 @@ class Release:
                 case CallStart() if self._eager:
                     parts.append(CallOpened(event.index, transcript.calls[-1].id, event.name, ""))
         return parts
+
+    def end(self, parser: StreamParser, ending: Ending) -> list[Event]:
+        """The last events of a turn whose last leg ended so. They are still to be taken."""
+        if self.transcript.stop_string is not None:
+            return []
+        self.transcript.ending = ending
+        return parser.finish("stop" if ending == "stop" else "length")
 
     def held(self, calls: Sequence[Call]) -> list[Part]:
         """The parts that were waiting for the verdict which passed these calls."""
@@ -101,7 +78,7 @@ class Release:
             self._unsent += (event,)
             kept += self._let_go(stops.feed(event.text))
             if stops.matched is not None:
-                self.transcript.stop_string = stops.matched
+                self.transcript.stop_string, self.transcript.ending = stops.matched, "stop"
                 return [*kept, Finish("stop", False, event.end, event.end)]
         return kept
 
@@ -116,16 +93,3 @@ class Release:
             sent.append(first)
             left -= len(first.text)
         return sent
-
-
-def merged(parts: list[Part]) -> list[Part]:
-    """The same parts, with each run of deltas of one kind as a single delta."""
-    result: list[Part] = []
-    for _, group in itertools.groupby(parts, type):
-        run = list(group)
-        deltas = [part for part in run if isinstance(part, Delta)]
-        if len(deltas) > 1:
-            text = "".join(delta.text for delta in deltas)
-            run = [replace(deltas[0], text=text, end=deltas[-1].end)]
-        result += run
-    return result

@@ -1,8 +1,10 @@
 """A turn so far: the fold of its events."""
 
+import copy
 import secrets
 from dataclasses import dataclass, field
 
+from engine_adapter.protocol import Ending
 from parsers.events import (
     CallArguments,
     CallEnd,
@@ -36,6 +38,7 @@ class Transcript:
         self.repairs: list[Repair] = []
         self.finish: Finish | None = None
         self.stop_string: str | None = None  # the one that ended the turn
+        self.ending: Ending | None = None  # why its last leg ended
 
     @property
     def reasoning(self) -> str:
@@ -66,11 +69,11 @@ class Transcript:
         """Forget the calls after this point. Text stays, because the client already has it."""
         del self.calls[point.calls :]
         self.repairs = [repair for repair in self.repairs if repair.end <= point.keep]
-        self.finish = self.stop_string = None
+        self.finish = self.stop_string = self.ending = None
 
     def copy(self) -> "Transcript":
-        twin = Transcript()
+        twin = copy.copy(self)
         twin._reasoning, twin._content = [*self._reasoning], [*self._content]
         twin.calls = [Call(call.name, call.id, [*call.pieces], call.problem) for call in self.calls]
-        twin.repairs, twin.finish, twin.stop_string = [*self.repairs], self.finish, self.stop_string
+        twin.repairs = [*self.repairs]
         return twin

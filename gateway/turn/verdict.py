@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-import orjson
-
+from gateway import limits
 from gateway.errors import TurnError
+from gateway.json_text import read_json
 from gateway.request.schemas import violation
 from gateway.turn.transcript import Call, Transcript
 from parsers.conversation import Requirements
@@ -16,10 +16,11 @@ _RECOVER = "With --recover 1 the gateway continues such a turn to an answer."
 
 @dataclass(frozen=True, slots=True)
 class Rules:
-    demand: Requirements = field(default_factory=Requirements)
+    requirements: Requirements = field(default_factory=Requirements)
     on_truncation: Literal["error", "length"] = "error"
     invalid_calls: Literal["error", "forward"] = "error"
     probe: bool = False  # the client set out to reach the token limit, and wants no error for it
+    barred: frozenset[str] = frozenset()  # declared tools that tool_choice leaves out
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,33 +47,39 @@ def judge(transcript: Transcript, rules: Rules) -> Verdict:
         return Verdict("length", [call for call in calls if not _faulty_call([call], rules)])
     if cut_in_calls or (cut and not has_content and not calls):
         if rules.on_truncation == "error":
-            return _truncation(cut_in_calls)
+            return _truncation(cut_in_calls, looped=transcript.ending == "repetition")
         whole = [call for call in calls if call.problem != "truncated"]
         return _faulty_call(whole, rules) or Verdict("length", whole)
     if not has_content and not calls and transcript.stop_string is None:
         return _silence(reasoned=bool(transcript.reasoning.strip()))
     if fault := _faulty_call(calls, rules):
         return fault
-    if rules.demand.choice == "required" and not calls:
+    if rules.requirements.choice == "required" and not calls:
         return _invalid("The model answered without the call that tool_choice requires.")
     if cut:
         return Verdict("length", calls)
     if calls:
         return Verdict("tool_calls", calls)
-    if transcript.stop_string is None and (fault := _faulty_answer(transcript, rules.demand)):
+    if transcript.stop_string is None and (fault := _faulty_answer(transcript, rules.requirements)):
         return fault
     return Verdict("stop")
 
 
-def checks_schemas(demand: Requirements) -> bool:
+def checks_schemas(requirements: Requirements) -> bool:
     return (
-        demand.answer_schema is not None
-        or demand.strict
-        or any(tool["function"].get("strict") for tool in demand.tools)
+        requirements.answer_schema is not None
+        or requirements.strict
+        or any(tool["function"].get("strict") for tool in requirements.tools)
     )
 
 
-def _truncation(in_calls: bool) -> Verdict:
+def _truncation(in_calls: bool, looped: bool) -> Verdict:
+    if in_calls and looped:
+        cause = "The model was stopped for repeating itself inside a tool call."
+        return Verdict("truncated_tool_call", cause=cause)
+    if looped:
+        cause = f"The model was stopped for repeating itself in its reasoning. {_RECOVER}"
+        return Verdict("reasoning_loop", cause=cause)
     if in_calls:
         cause = "The model reached the token limit inside a tool call. Allow more tokens."
         return Verdict("truncated_tool_call", cause=cause)
@@ -95,8 +102,8 @@ def _invalid(cause: str, call: int | None = None) -> Verdict:
 
 
 def _faulty_call(calls: Sequence[Call], rules: Rules) -> Verdict | None:
-    demand = rules.demand
-    declared = {tool["function"]["name"]: tool["function"] for tool in demand.tools}
+    requirements = rules.requirements
+    declared = {tool["function"]["name"]: tool["function"] for tool in requirements.tools}
     if rules.invalid_calls == "error":
         for index, call in enumerate(calls):
             if call.problem:
@@ -107,29 +114,30 @@ def _faulty_call(calls: Sequence[Call], rules: Rules) -> Verdict | None:
                 cause = f"The model called {_quoted(call)}, which is not among the tools."
                 return Verdict("unknown_tool", cause=cause, bad_call=index)
     for index, call in enumerate(calls):
-        if demand.choice == "none" or demand.name not in (None, call.name):
+        barred = call.name in rules.barred or requirements.name not in (None, call.name)
+        if barred or requirements.choice == "none":
             return _invalid(f"The model called {_quoted(call)} against tool_choice.", index)
-        if index and not demand.parallel:
+        if index and not requirements.parallel:
             return _invalid("The model made several calls against parallel_tool_calls.", index)
         function = declared.get(call.name)
-        if function is None or call.problem or not (demand.strict or function.get("strict")):
+        if function is None or call.problem or not (requirements.strict or function.get("strict")):
             continue
         if reason := _breach(call.arguments, function.get("parameters") or {}):
             return _invalid(f"The arguments of {_quoted(call)} break its schema: {reason}.", index)
     return None
 
 
-def _faulty_answer(transcript: Transcript, demand: Requirements) -> Verdict | None:
-    if demand.answer_schema is None:
+def _faulty_answer(transcript: Transcript, requirements: Requirements) -> Verdict | None:
+    if requirements.answer_schema is None:
         return None
-    reason = _breach(transcript.content, demand.answer_schema)
+    reason = _breach(transcript.content, requirements.answer_schema)
     return _invalid(f"The answer breaks the response format: {reason}.") if reason else None
 
 
 def _breach(text: str, schema: object) -> str | None:
     try:
-        return violation(orjson.loads(text), schema)
-    except orjson.JSONDecodeError:
+        return violation(read_json(text, limits.NESTING * 2), schema)
+    except ValueError:
         return "it is not JSON"
 
 

@@ -14,7 +14,7 @@ from parsers.prompts.seal import Seal
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 
 
-class Refusal(Exception):
+class TemplateRefusal(Exception):
     """The template failed on these variables."""
 
 
@@ -51,7 +51,7 @@ class ChatTemplate:
         except RecursionError:
             raise
         except Exception as error:  # a template is a program, and may fail as any program does
-            raise Refusal(self._seal.undo(str(error))[:300]) from None
+            raise TemplateRefusal(self._seal.undo(str(error))[:300]) from None
 
 
 def _raise(message: str) -> NoReturn:

@@ -14,7 +14,7 @@ from parsers.conversation import EFFORTS, Conversation, Message, PastCall
 from parsers.position import Position
 from parsers.prompts import history, seal
 from parsers.prompts.errors import PromptError
-from parsers.prompts.jinja import ChatTemplate, Refusal
+from parsers.prompts.jinja import ChatTemplate, TemplateRefusal
 from parsers.prompts.renderer import Rendered, Templates
 from parsers.prompts.tool_text import ToolText
 from parsers.vocabulary import Vocabulary
@@ -75,7 +75,7 @@ class TemplateRenderer:
         )
         try:
             text = self._write(conversation)
-        except Refusal as refusal:
+        except TemplateRefusal as refusal:
             blameless = self._try([_USER], template_options=conversation.template_options)
             param = "messages" if blameless else "chat_template_kwargs"
             raise PromptError(f"The chat template refused {param}: {refusal}", param) from None
@@ -148,13 +148,13 @@ class TemplateRenderer:
         """What the template writes for this, or nothing if it refuses."""
         try:
             return self._run(Conversation(messages, **settings))
-        except Refusal:
+        except TemplateRefusal:
             return ""
 
     def _check(self, vocabulary: Vocabulary) -> None:
         try:
             text = self._run(Conversation([_USER]))
-        except (Refusal, RecursionError) as refusal:
+        except (TemplateRefusal, RecursionError) as refusal:
             raise ValueError(f"the chat template fails on one user message: {refusal}") from None
         if _USER.content not in text:
             raise ValueError("the chat template leaves out the user's message")

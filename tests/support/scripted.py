@@ -21,6 +21,7 @@ class Script:
     """What the engine does with one request: send `tokens` in bursts, and then `end`.
 
     stop, length  a proper finish, with the last burst (a token limit cuts any script to `length`)
+    repetition    the finish of a loop that the engine has noticed
     drop          cut the connection
     error         an error event, as from an engine whose worker has died
     abort         the finish of a request that somebody else aborted
@@ -32,9 +33,9 @@ class Script:
 
     tokens: Sequence[int] = ()
     burst: int | Sequence[int] = 3  # a size, or sizes to cycle through
-    end: Literal["stop", "length", "drop", "error", "abort", "eof", "hang", "garbage", "refuse"] = (
-        "stop"
-    )
+    end: Literal[
+        "stop", "length", "repetition", "drop", "error", "abort", "eof", "hang", "garbage", "refuse"
+    ] = "stop"
     pause: float = 0  # seconds before each burst
     cached: int | None = None  # the prompt tokens to report as cached
     gate: threading.Event | None = None  # if given, the request is queued until it is set
@@ -175,7 +176,7 @@ class ScriptedEngine:
             await asyncio.sleep(0.01)
         tokens = script.tokens[:max_tokens][: self.context_length - len(asked["prompt"])]
         end = script.end if len(tokens) == len(script.tokens) else "length"
-        finishes = end in ("stop", "length")
+        finishes = end in ("stop", "length", "repetition")
         bursts, sent = grouped(tokens, script.burst), []
         last = bursts.pop() if finishes and bursts else []
         for burst in bursts:
@@ -184,7 +185,7 @@ class ScriptedEngine:
             self.generated += len(burst)
             await response.write(self.burst(asked, burst, sent, None))
         match end:
-            case "stop" | "length" | "abort":
+            case "stop" | "length" | "repetition" | "abort":
                 await asyncio.sleep(script.pause)
                 sent += last
                 self.generated += len(last)

@@ -66,9 +66,6 @@ def _markers(checkpoint: Checkpoint) -> Finding:
         f"{text} {token}{' (stop)' * (token in checkpoint.stop_tokens)}"
         for text, token in tokens.items()
     )
-    if not checkpoint.stop_tokens:
-        advice = "Set eos_token_id in generation_config.json, or check --format."
-        return Finding(Status.FAIL, f"No token ends a turn. Markers: {listed or 'none'}.", advice)
     spellings = map(spell, FORMATS[checkpoint.format].markers)
     if as_text := [text for text in spellings if text not in tokens]:
         saw = f"{listed}. These have no token, and are matched as text: {', '.join(as_text)}."

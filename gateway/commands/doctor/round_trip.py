@@ -37,15 +37,15 @@ _QUESTION = Message("user", "What is the weather like in Paris?")
 async def round_trip(checkpoint: Checkpoint, pool: Pool, patience: float) -> Finding:
     backend = ModelBackend(checkpoint, pool, Settings.model_construct())
 
-    async def ask(demand: Requirements, *messages: Message) -> Outcome:
-        order = TurnRequest(
+    async def ask(requirements: Requirements, *messages: Message) -> Outcome:
+        request = TurnRequest(
             Conversation(messages, _TOOLS),
-            demand,
+            requirements,
             sampling={"temperature": 0.0},
             max_tokens=MAX_TOKENS,
             thinking_budget=THINKING_BUDGET,
         )
-        plan = replace(backend.plan(order), failovers=0)  # which would hide a failing engine
+        plan = replace(backend.plan(request), failovers=0)  # which would hide a failing engine
         exchange = Exchange(
             plan, 1, stream=True, client_timeout=patience, record=False, report=lambda *_: None
         )

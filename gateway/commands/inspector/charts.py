@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gateway.commands.inspector.view import Burst, Phase, View, counted, describe_time
+from gateway.commands.inspector.view import BurstView, Phase, TapeView, counted, describe_time
 
 COLUMNS = 200
 SIZE_BARS = 12
@@ -33,7 +33,7 @@ class Timeline:
     repairs: list[tuple[float, int]]  # where each is, and its row
 
 
-def timeline(view: View, bursts: Iterable[tuple[int, Burst]]) -> Timeline:
+def timeline(view: TapeView, bursts: Iterable[tuple[int, BurstView]]) -> Timeline:
     """`bursts` are the view's, each with the number of its row."""
     span = max(view.duration, 1.0)
     # Few bursts get wide columns, but never so wide that two of them hide in one.
@@ -48,7 +48,7 @@ def timeline(view: View, bursts: Iterable[tuple[int, Burst]]) -> Timeline:
         """Crowded columns stand on a grid, and others at their burst's own time."""
         return place(ms) if count < COLUMNS else round(ms / span * (count - 1)) * 100 / count
 
-    slices: dict[int, list[tuple[int, Burst]]] = defaultdict(list)
+    slices: dict[int, list[tuple[int, BurstView]]] = defaultdict(list)
     repairs: dict[int, tuple[float, int]] = {}
     for row, burst in bursts:
         number = round(burst.ms / span * (count - 1))
@@ -87,7 +87,7 @@ def histogram(sizes: Counter[int]) -> list[tuple[str, int]]:
     ]
 
 
-def _column(left: float, width: float, members: list[tuple[int, Burst]]) -> Column:
+def _column(left: float, width: float, members: list[tuple[int, BurstView]]) -> Column:
     phases = Counter(token.phase for _, burst in members for token in burst.tokens)
     row, first = members[0]
     tokens, bursts = counted(phases.total(), "token"), counted(len(members), "burst")

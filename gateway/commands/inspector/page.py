@@ -12,10 +12,10 @@ import jinja2
 from gateway.commands.inspector.charts import histogram, timeline
 from gateway.commands.inspector.view import (
     SPOKEN,
-    Burst,
-    Leg,
+    BurstView,
+    LegView,
     Phase,
-    View,
+    TapeView,
     describe_sizes,
     describe_time,
 )
@@ -28,11 +28,11 @@ SCREEN_TOKENS = 600  # a longer turn gets links to its start and its end
 class _Row:
     number: int
     label: str
-    bursts: list[Burst]
+    bursts: list[BurstView]
     tokens: int = 0
 
 
-def page_of(view: View) -> str:
+def page_of(view: TapeView) -> str:
     numbers = itertools.count()
     legs = [(leg, _rows(leg, numbers)) for leg in view.legs]
     bursts = [(row.number, burst) for _, rows in legs for row in rows for burst in row.bursts]
@@ -58,7 +58,7 @@ def page_of(view: View) -> str:
     )
 
 
-def _rows(leg: Leg, numbers: Iterator[int]) -> list[_Row]:
+def _rows(leg: LegView, numbers: Iterator[int]) -> list[_Row]:
     """A burst is never split, so one that crosses into another phase begins that phase's row."""
     rows: list[_Row] = []
     for burst in leg.bursts:

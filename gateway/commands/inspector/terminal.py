@@ -10,7 +10,14 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 from rich.text import Text
 
-from gateway.commands.inspector.view import Leg, Phase, Token, View, describe_sizes, describe_time
+from gateway.commands.inspector.view import (
+    LegView,
+    Phase,
+    TapeView,
+    TokenView,
+    describe_sizes,
+    describe_time,
+)
 
 _BOUNDARY = Segment("│", Style(dim=True))
 _MARGIN = 22  # cells for the time and the phase
@@ -36,7 +43,7 @@ class _Line:
     segments: list[Segment] = field(default_factory=list)
 
 
-def print_view(view: View, console: Console) -> None:
+def print_view(view: TapeView, console: Console) -> None:
     # Text objects only: given a string, rich would read markup and emoji codes in it.
     def say(*parts: str | tuple[str, str]) -> None:
         console.print(Text.assemble(*parts), soft_wrap=True)
@@ -59,7 +66,7 @@ def print_view(view: View, console: Console) -> None:
         say(f"         {remark}")
 
 
-def print_legs(view: View, console: Console) -> None:
+def print_legs(view: TapeView, console: Console) -> None:
     for number, leg in enumerate(view.legs, 1):
         title = Text.assemble((f"Leg {number}: {leg.cause}", "bold"), (f"  {leg.summary}", "dim"))
         title.rstrip()
@@ -74,7 +81,7 @@ def print_legs(view: View, console: Console) -> None:
         console.print(Segments(segments), soft_wrap=True, end="")
 
 
-def _lines(leg: Leg, width: int) -> Iterator[_Line]:
+def _lines(leg: LegView, width: int) -> Iterator[_Line]:
     """Lines break wherever the phase changes, and at the width: between bursts if they can."""
     line = None
     for burst in leg.bursts:
@@ -98,12 +105,12 @@ def _lines(leg: Leg, width: int) -> Iterator[_Line]:
         yield line
 
 
-def _cells_in_phase(tokens: list[Token]) -> int:
+def _cells_in_phase(tokens: list[TokenView]) -> int:
     """The width of these tokens, as far as they share the first one's phase."""
     _, run = next(itertools.groupby(tokens, lambda token: token.phase))
     return sum(cell_len(token.text) for token in run)
 
 
-def _style(token: Token, colour: Style) -> Style:
+def _style(token: TokenView, colour: Style) -> Style:
     style = colour + _MARKER if token.marker else colour
     return style + _REPAIRED if token.repaired else style

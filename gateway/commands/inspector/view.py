@@ -9,7 +9,8 @@ from enum import StrEnum
 
 from gateway.commands.visible import visible
 from gateway.tapes.playback import Playback, play
-from gateway.tapes.tape import Tape, TapeLeg
+from gateway.tapes.tape import Tape
+from gateway.turn.legs import LegRecord
 from parsers.events import CallEnd, CallStart, Content, Reasoning
 
 PART_OF_A_CHARACTER = "◌"
@@ -30,7 +31,7 @@ SPOKEN = (Phase.REASONING, Phase.CONTENT, Phase.CALL)
 
 
 @dataclass(slots=True)
-class Token:
+class TokenView:
     id: int
     text: str
     phase: Phase
@@ -40,9 +41,9 @@ class Token:
 
 
 @dataclass(frozen=True, slots=True)
-class Burst:
+class BurstView:
     ms: float
-    tokens: list[Token]
+    tokens: list[TokenView]
     injected: bool = False  # the gateway wrote these tokens, and no engine sent them
 
     @property
@@ -52,36 +53,36 @@ class Burst:
 
 
 @dataclass(frozen=True, slots=True)
-class Leg:
+class LegView:
     cause: str
     summary: str
-    bursts: list[Burst]
+    bursts: list[BurstView]
 
 
 @dataclass(frozen=True, slots=True)
-class Repair:
+class RepairView:
     kind: str
     index: int  # of its first token
     excerpt: str
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class CallView:
     name: str
     arguments: str
     remark: str  # why the client does not get it, if it does not
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class TapeView:
     name: str
     facts: dict[str, str]
     note: str
-    legs: list[Leg]
-    repairs: list[Repair]
+    legs: list[LegView]
+    repairs: list[RepairView]
     reasoning: list[str]  # in lines, as is the content
     content: list[str]
-    calls: list[Call]
+    calls: list[CallView]
     verdict: str
     failed: bool
     remarks: list[str]  # on the verdict
@@ -89,7 +90,7 @@ class View:
     duration: float  # in ms, up to the last burst
 
 
-def view_of(tape: Tape, name: str) -> View:
+def view_of(tape: Tape, name: str) -> TapeView:
     # Token by token, each event has its tightest span. The turn is the same in any bursts.
     playback, header = play(tape, burst=1), tape.header
     transcript, verdict = playback.transcript, playback.verdict
@@ -104,7 +105,7 @@ def view_of(tape: Tape, name: str) -> View:
         for token in span:
             token.repaired = True
         excerpt = "".join(token.text for token in span[:16]) + "…" * (len(span) > 16)
-        repairs.append(Repair(visible(repair.kind), start, excerpt))
+        repairs.append(RepairView(visible(repair.kind), start, excerpt))
     remarks = [verdict.cause] if verdict.cause else []
     if transcript.stop_string is not None:
         remarks.append(f'The stop string "{transcript.stop_string}" ended the turn.')
@@ -119,7 +120,7 @@ def view_of(tape: Tape, name: str) -> View:
     }
     passed = {call.id for call in verdict.calls}
     bursts = [burst for leg in tape.legs for burst in leg.bursts]
-    return View(
+    return TapeView(
         name=visible(name),
         facts={key: visible(value) for key, value in facts.items() if value},
         note=visible(header.note or ""),
@@ -128,7 +129,7 @@ def view_of(tape: Tape, name: str) -> View:
         reasoning=_lines(transcript.reasoning),
         content=_lines(transcript.content),
         calls=[
-            Call(
+            CallView(
                 visible(call.name),
                 visible(call.arguments),
                 call.problem or ("" if call.id in passed else "withheld"),
@@ -191,7 +192,7 @@ def _phases(playback: Playback, count: int) -> list[Phase]:
     return phases
 
 
-def _legs(tape: Tape, phases: Sequence[Phase]) -> Iterator[Leg]:
+def _legs(tape: Tape, phases: Sequence[Phase]) -> Iterator[LegView]:
     spellings = {token: text for text, token in tape.markers.items()}
     # A token stands if it lies before the point from which every later leg starts.
     keeps = [len(phases), *(leg.keep for leg in tape.legs[:0:-1])]
@@ -212,13 +213,13 @@ def _legs(tape: Tape, phases: Sequence[Phase]) -> Iterator[Leg]:
                 else:
                     text = decoder.decode(tape.pieces[token]) or PART_OF_A_CHARACTER
                 phase, place = (phases[index], index) if index < limit else (Phase.REWOUND, None)
-                tokens.append(Token(token, visible(text), phase, marker, place, repaired=False))
+                tokens.append(TokenView(token, visible(text), phase, marker, place, repaired=False))
                 index += 1
             if tokens:
-                bursts.append(Burst(ms, tokens, injected=ids is leg.injected))
-        yield Leg(visible(leg.cause), summary, bursts)
+                bursts.append(BurstView(ms, tokens, injected=ids is leg.injected))
+        yield LegView(visible(leg.cause), summary, bursts)
 
 
-def _summary(leg: TapeLeg, rewound: int) -> str:
+def _summary(leg: LegRecord, rewound: int) -> str:
     counts = {"keeps": leg.keep, "rewinds": rewound, "injects": len(leg.injected)}
     return ", ".join(f"{verb} {counted(count, 'token')}" for verb, count in counts.items() if count)

@@ -12,11 +12,12 @@ from gateway.settings import Settings
 
 
 def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequest, Writer]:
-    request = validated(ChatRequest, body)
-    order = request.order()
-    with_usage = bool(request.stream_options and request.stream_options.include_usage)
-    field = request.burstgate.reasoning_field if request.burstgate else None
-    return order, ChatWriter(model, order.choices, field or settings.reasoning_field, with_usage)
+    fields = validated(ChatRequest, body)
+    request = fields.turn_request()
+    with_usage = bool(fields.stream_options and fields.stream_options.include_usage)
+    chosen = fields.burstgate.reasoning_field if fields.burstgate else None
+    writer = ChatWriter(model, request.choices, chosen or settings.reasoning_field, with_usage)
+    return request, writer
 
 
 def error_body(error: GatewayError) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A Chat Completions request, and the order that it stands for."""
+"""A Chat Completions request, and the turn request that it stands for."""
 
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -110,7 +110,7 @@ class ChatRequest(SharedFields):
     audio: Any = None
     functions: Any = None
 
-    def order(self) -> TurnRequest:
+    def turn_request(self) -> TurnRequest:
         if self.audio:
             raise refusal("audio", "only text is supported")
         if set(self.modalities or ()) - {"text"}:
@@ -125,37 +125,39 @@ class ChatRequest(SharedFields):
         if self.logit_bias:
             sampling["logit_bias"] = self.logit_bias
         tools = [_tool(tool, index) for index, tool in enumerate(self.tools or ())]
-        demand = self._demand(tools)
+        requirements = self._requirements(tools)
         conversation = self.conversation(
             [message.message() for message in self.messages],
             tools,
             effort=self.reasoning_effort,
-            answer_schema=demand.answer_schema,
+            answer_schema=requirements.answer_schema,
         )
         return replace(
-            self.plain_order(conversation, demand),
+            self.plain_request(conversation, requirements),
             sampling=sampling,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             stop=self.stop,
             choices=self.n or 1,
         )
 
-    def _demand(self, tools: list[Tool]) -> Requirements:
-        demand = Requirements(
+    def _requirements(self, tools: list[Tool]) -> Requirements:
+        requirements = Requirements(
             tools,
             parallel=self.parallel_tool_calls is not False,
             answer_schema=self.response_format.answer_schema() if self.response_format else None,
         )
         match self.tool_choice:
             case None:
-                return demand
+                return requirements
             case "auto" | "required" | "none" as choice:
-                return replace(demand, choice=choice)
+                return replace(requirements, choice=choice)
             case {"type": "allowed_tools", "allowed_tools": listed}:
                 allowed = validated(_AllowedTools, listed, "tool_choice", "allowed_tools")
-                return narrowed(demand, {t.function.name for t in allowed.tools}, allowed.mode)
+                return narrowed(
+                    requirements, {t.function.name for t in allowed.tools}, allowed.mode
+                )
             case {"function": {"name": str(name)}}:
-                return replace(demand, choice="required", name=name)
+                return replace(requirements, choice="required", name=name)
         reason = 'must be "auto", "required", "none", a function or allowed tools'
         raise refusal("tool_choice", reason)
 

@@ -9,10 +9,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from gateway.dialects.wire import dumps, frame, logprob_entries
+from gateway.dialects.frames import dumps, frame, logprob_entries
 from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
-from gateway.turn.release import CallOpened, Part, ScoredContent, TokenLogprob
+from gateway.turn.parts import CallOpened, LogprobContent, Part, TokenLogprob
 from parsers.events import CallArguments, Content, Reasoning
 
 _DONE = b"data: [DONE]\n\n"
@@ -44,8 +44,10 @@ class ChatWriter:
                 return self._reasoning % (choice, dumps(part.text))
             case Content():
                 return self._content % (choice, dumps(part.text))
-            case ScoredContent():
-                return self._chunk(choice, {"content": part.text}, logprobs=_logprobs(part.scores))
+            case LogprobContent():
+                return self._chunk(
+                    choice, {"content": part.text}, logprobs=_logprobs(part.logprobs)
+                )
             case CallOpened():
                 call = {"index": part.index, **_call(part.id, part.name, part.arguments)}
                 return self._chunk(choice, {"tool_calls": [call]})
@@ -73,7 +75,7 @@ class ChatWriter:
             {
                 "index": choice,
                 "message": self._message(outcome),
-                "logprobs": None if outcome.scores is None else _logprobs(outcome.scores),
+                "logprobs": None if outcome.logprobs is None else _logprobs(outcome.logprobs),
                 "finish_reason": outcome.verdict.code,
             }
             for choice, outcome in enumerate(outcomes)
@@ -104,8 +106,8 @@ def _call(id_: str, name: str, arguments: str) -> dict[str, Any]:
     return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _logprobs(scores: Sequence[TokenLogprob]) -> dict[str, Any]:
-    return {"content": logprob_entries(scores), "refusal": None}
+def _logprobs(logprobs: Sequence[TokenLogprob]) -> dict[str, Any]:
+    return {"content": logprob_entries(logprobs), "refusal": None}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

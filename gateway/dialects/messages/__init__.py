@@ -21,12 +21,12 @@ _ERROR_TYPES = {
 
 
 def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequest, Writer]:
-    return validated(MessagesRequest, body).order(settings), MessagesWriter(model)
+    return validated(MessagesRequest, body).turn_request(), MessagesWriter(model)
 
 
 def read_count(body: dict[str, Any]) -> TurnRequest:
-    """The order whose prompt `count_tokens` is asked to measure."""
-    return validated(CountRequest, body).prompt_order()
+    """The request whose prompt `count_tokens` is asked to measure."""
+    return validated(CountRequest, body).prompt_request()
 
 
 def error_body(error: GatewayError) -> dict[str, Any]:

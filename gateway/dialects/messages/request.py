@@ -1,4 +1,4 @@
-"""A Messages request, and the order that it stands for."""
+"""A Messages request, and the turn request that it stands for."""
 
 from dataclasses import replace
 from typing import Any, Literal
@@ -19,7 +19,6 @@ from gateway.dialects.wire import (
 )
 from gateway.errors import RequestError
 from gateway.request.request import TurnRequest
-from gateway.settings import Settings
 from parsers.conversation import Requirements, Tool
 
 
@@ -71,7 +70,7 @@ class CountRequest(SharedFields):
     output_format: _Format | None = None  # where `output_config.format` stood in its beta
     thread: _Thread | None = None
 
-    def prompt_order(self) -> TurnRequest:
+    def prompt_request(self) -> TurnRequest:
         if self.thread and self.thread.previous_message_id:
             message = "thread: this server stores nothing, so send the whole history in messages."
             raise RequestError(message, "thread", "not_found")
@@ -79,31 +78,31 @@ class CountRequest(SharedFields):
         if not messages:
             raise refusal("messages", "there is no message to answer")
         config = self.output_config or _OutputConfig()
-        demand = self._demand(config.format or self.output_format)
+        requirements = self._requirements(config.format or self.output_format)
         conversation = self.conversation(
             messages,
-            demand.tools,
+            requirements.tools,
             effort=config.effort,
             thinking=None if self.thinking is None else self.thinking.type != "disabled",
-            answer_schema=demand.answer_schema,
+            answer_schema=requirements.answer_schema,
         )
-        return self.plain_order(conversation, demand)
+        return self.plain_request(conversation, requirements)
 
-    def _demand(self, answer: _Format | None) -> Requirements:
+    def _requirements(self, answer: _Format | None) -> Requirements:
         choice = self.tool_choice or _ToolChoice()
-        demand = Requirements(
+        requirements = Requirements(
             self._tools(),
             parallel=not choice.disable_parallel_tool_use,
             answer_schema=None if answer is None else answer.schema_,
         )
         match choice.type:
             case "any":
-                return replace(demand, choice="required")
+                return replace(requirements, choice="required")
             case "tool" if choice.name is None:
                 raise refusal("tool_choice.name", "Field required")
             case "tool":
-                return replace(demand, choice="required", name=choice.name)
-        return replace(demand, choice=choice.type)
+                return replace(requirements, choice="required", name=choice.name)
+        return replace(requirements, choice=choice.type)
 
     def _tools(self) -> list[Tool]:
         """Those with a type of their own are skipped: only Anthropic has their schemas."""
@@ -119,14 +118,13 @@ class MessagesRequest(CountRequest):
     max_tokens: TokenCount
     stop_sequences: Stops = Field(default_factory=list)
 
-    def order(self, settings: Settings) -> TurnRequest:
-        order = self.prompt_order()
-        if self.messages[-1].role == order.conversation.messages[-1].role == "assistant":
+    def turn_request(self) -> TurnRequest:
+        request = self.prompt_request()
+        if self.messages[-1].role == request.conversation.messages[-1].role == "assistant":
             reason = "an assistant message cannot be continued (prefill); end with a user message"
             raise refusal("messages", reason)
-        if order.thinking_budget is None and self.thinking and self.thinking.type != "disabled":
-            order = replace(order, thinking_budget=self.thinking.budget_tokens)
-        if (order.policy.invalid_calls or settings.invalid_calls) == "forward":
-            # The SDKs parse arguments as they arrive, and crash on those that are not JSON.
-            order = replace(order, policy=order.policy.model_copy(update={"tool_deltas": "held"}))
-        return replace(order, max_tokens=self.max_tokens, stop=self.stop_sequences)
+        if request.thinking_budget is None and self.thinking and self.thinking.type != "disabled":
+            request = replace(request, thinking_budget=self.thinking.budget_tokens)
+        return replace(
+            request, max_tokens=self.max_tokens, stop=self.stop_sequences, parses_arguments=True
+        )

@@ -8,10 +8,10 @@ from typing import Any
 
 import orjson
 
-from gateway.dialects.wire import dumps, frame
+from gateway.dialects.frames import dumps, frame
 from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
-from gateway.turn.release import CallOpened, Part, ScoredContent
+from gateway.turn.parts import CallOpened, LogprobContent, Part
 from parsers.events import Content, Reasoning
 
 # Nothing checks it, but clients send back only the thinking that has a signature.
@@ -64,7 +64,7 @@ class MessagesWriter:
         match part:
             case Reasoning() if self._kind != "thinking":
                 start = self._start({"type": "thinking", "thinking": "", "signature": ""})
-            case Content() | ScoredContent() if self._kind != "text":
+            case Content() | LogprobContent() if self._kind != "text":
                 start = self._start({"type": "text", "text": ""})
             case CallOpened():
                 start = self._start(_tool_use(part, {}))

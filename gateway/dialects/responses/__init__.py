@@ -2,22 +2,27 @@
 
 from typing import Any
 
+import orjson
+
 from gateway.dialects.protocol import Writer
 from gateway.dialects.responses.request import ResponsesRequest
 from gateway.dialects.responses.tools import Toolbox
 from gateway.dialects.responses.writer import ResponsesWriter, error_object
 from gateway.dialects.wire import validated
 from gateway.errors import GatewayError
+from gateway.json_text import json_bytes
 from gateway.request.request import TurnRequest
 from gateway.settings import Settings
 
 
 def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequest, Writer]:
-    request = validated(ResponsesRequest, body)
-    toolbox = Toolbox(request.tools or ())
-    order = request.order(toolbox)
-    echo = {"model": model, "tools": toolbox.echo, **request.echo()}
-    return order, ResponsesWriter(echo, toolbox.targets, request.wants_summary())
+    fields = validated(ResponsesRequest, body)
+    toolbox = Toolbox(fields.tools or ())
+    request = fields.turn_request(toolbox)
+    echo = {"model": model, "tools": toolbox.echo, **fields.echo()}
+    # Written once, and by a library that keeps a schema's integers whatever their size.
+    echo = {name: orjson.Fragment(json_bytes(value)) for name, value in echo.items()}
+    return request, ResponsesWriter(echo, toolbox.targets, fields.wants_summary())
 
 
 def error_body(error: GatewayError) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A Responses request, and the order that it stands for."""
+"""A Responses request, and the turn request that it stands for."""
 
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -85,7 +85,7 @@ class ResponsesRequest(SharedFields):
     prompt: Any = None
     background: Any = None
 
-    def order(self, toolbox: Toolbox) -> TurnRequest:
+    def turn_request(self, toolbox: Toolbox) -> TurnRequest:
         stated = self.model_dump(include={*_NEEDS_STORAGE, "conversation_"}, by_alias=True)
         for name, advice in _NEEDS_STORAGE.items():
             if stated[name]:
@@ -95,18 +95,18 @@ class ResponsesRequest(SharedFields):
             messages.insert(0, Message("system", self.instructions))
         if not messages:
             raise refusal("input", "there is no message to answer")
-        demand = self._demand(toolbox)
+        requirements = self._requirements(toolbox)
         conversation = self.conversation(
             messages,
             toolbox.tools,
             effort=self.reasoning.effort if self.reasoning else None,
-            answer_schema=demand.answer_schema,
+            answer_schema=requirements.answer_schema,
         )
         sampling = self.sampling()
         if self.top_logprobs or "message.output_text.logprobs" in (self.include or ()):
             sampling["logprobs"] = self.top_logprobs or 0
-        order = self.plain_order(conversation, demand)
-        return replace(order, sampling=sampling, max_tokens=self.max_output_tokens)
+        request = self.plain_request(conversation, requirements)
+        return replace(request, sampling=sampling, max_tokens=self.max_output_tokens)
 
     def wants_summary(self) -> bool:
         options = self.reasoning or _ReasoningOptions()
@@ -141,24 +141,24 @@ class ResponsesRequest(SharedFields):
     def _format(self) -> _Format:
         return (self.text and self.text.format) or _Format(type="text")
 
-    def _demand(self, toolbox: Toolbox) -> Requirements:
-        demand = Requirements(
+    def _requirements(self, toolbox: Toolbox) -> Requirements:
+        requirements = Requirements(
             toolbox.tools,
             parallel=self.parallel_tool_calls is not False,
             answer_schema=self._format().answer_schema(),
         )
         match self.tool_choice:
             case None:
-                return demand
+                return requirements
             case "auto" | "required" | "none" as choice:
-                return replace(demand, choice=choice)
+                return replace(requirements, choice=choice)
             case {"type": "allowed_tools"}:
                 allowed = validated(_AllowedTools, self.tool_choice, "tool_choice")
-                return narrowed(demand, _names(allowed.tools, toolbox), allowed.mode)
+                return narrowed(requirements, _names(allowed.tools, toolbox), allowed.mode)
             case {"type": "function" | "custom", "name": str()}:
                 named = validated(_Named, self.tool_choice, "tool_choice")
                 name = flat_name(named.name, named.namespace)
-                return replace(demand, choice="required", name=name)
+                return replace(requirements, choice="required", name=name)
         reason = 'must be "auto", "required", "none", a function, a custom tool or allowed tools'
         raise refusal("tool_choice", f"{reason}; hosted tools are not available")
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from gateway.dialects.frames import dumps, frame, logprob_entries
 from gateway.dialects.responses.items import (
     CallItem,
     CustomCallItem,
@@ -21,10 +22,9 @@ from gateway.dialects.responses.items import (
     TextItem,
 )
 from gateway.dialects.responses.tools import Target
-from gateway.dialects.wire import dumps, frame, logprob_entries
 from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
-from gateway.turn.release import CallOpened, Part, ScoredContent
+from gateway.turn.parts import CallOpened, LogprobContent, Part
 from parsers.events import CallArguments, Content, Reasoning
 
 # The core names the fields of Chat Completions.
@@ -70,8 +70,8 @@ class ResponsesWriter:
                 return self._write_text(self._reasoning_kind, part.text)
             case Content():
                 return self._write_text(MessageItem, part.text)
-            case ScoredContent():
-                return self._write_scored(part)
+            case LogprobContent():
+                return self._write_with_logprobs(part)
             case CallOpened():
                 return self._open_call(part)
             case CallArguments():
@@ -127,12 +127,12 @@ class ResponsesWriter:
         item.pieces.append(text)
         return frames + self._delta % (next(self._sequence), dumps(text))
 
-    def _write_scored(self, part: ScoredContent) -> bytes:
+    def _write_with_logprobs(self, part: LogprobContent) -> bytes:
         item, frames = self._text, b""
         if not isinstance(item, MessageItem):
             item = MessageItem(len(self._items))
             frames = self._open_text(item)
-        logprobs = logprob_entries(part.scores)
+        logprobs = logprob_entries(part.logprobs)
         item.pieces.append(part.text)
         item.logprobs += logprobs
         fields = {**item.place, "delta": part.text, "logprobs": logprobs}

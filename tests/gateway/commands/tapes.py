@@ -1,6 +1,7 @@
 """Constructed tapes, in the real vocabularies."""
 
-from gateway.tapes.tape import Header, Tape, TapeLeg
+from gateway.tapes.tape import Header, Tape
+from gateway.turn.legs import LegRecord
 from parsers.registry import marker_tokens, stop_tokens
 from tests.support import turns
 from tests.support.checkpoints import vocabulary
@@ -12,8 +13,8 @@ def timed(bursts, start=0.0, step=20.0):
 
 def construct(format, legs, finish="stop", verdict=None, **header):
     """A tape of these legs. In their place, a list of tokens makes one leg of mixed bursts."""
-    if not (legs and isinstance(legs[0], TapeLeg)):
-        legs = [TapeLeg(bursts=timed(turns.bursts(legs, "mixed")))]
+    if not (legs and isinstance(legs[0], LegRecord)):
+        legs = [LegRecord(bursts=timed(turns.bursts(legs, "mixed")))]
     words = vocabulary(format)
     used = {
         token for leg in legs for _, burst in [(0, leg.injected), *leg.bursts] for token in burst

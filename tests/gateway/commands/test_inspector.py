@@ -13,7 +13,8 @@ from gateway.commands.inspector.page import page_of
 from gateway.commands.inspector.terminal import print_view
 from gateway.commands.inspector.view import view_of
 from gateway.tapes.playback import open_tape
-from gateway.tapes.tape import TapeError, TapeLeg, write_tape
+from gateway.tapes.tape import TapeError, write_tape
+from gateway.turn.legs import LegRecord
 from tests.gateway.commands.tapes import construct, timed
 from tests.support import turns
 from tests.support.checkpoints import vocabulary
@@ -57,8 +58,8 @@ def printed(view, **options):
 def recovered():
     first, second = encode("<think>\nHmm.<|im_end|>"), encode("Hello.<|im_end|>")
     legs = [
-        TapeLeg(bursts=timed(turns.bursts(first, 3))),
-        TapeLeg("recovery", len(first) - 1, encode("\n</think>\n\n"), timed([second], start=90)),
+        LegRecord(bursts=timed(turns.bursts(first, 3))),
+        LegRecord("recovery", len(first) - 1, encode("\n</think>\n\n"), timed([second], start=90)),
     ]
     return view_of(construct("qwen3", legs), "recovered")
 
@@ -67,7 +68,10 @@ def recovered():
 def hostile():
     """Every string that a tape can hold is an attack."""
     tokens = turns.turn("qwen3", HOSTILE, HOSTILE, [(HOSTILE, {"city": HOSTILE})])
-    legs = [TapeLeg(HOSTILE, bursts=[(1, tokens[:3])]), TapeLeg(HOSTILE, 3, [], [(2, tokens[3:])])]
+    legs = [
+        LegRecord(HOSTILE, bursts=[(1, tokens[:3])]),
+        LegRecord(HOSTILE, 3, [], [(2, tokens[3:])]),
+    ]
     facts = dict.fromkeys(("model", "engine", "request_id", "note"), HOSTILE)
     tape = construct("qwen3", legs, verdict=HOSTILE, **facts)
     tape.pieces[tokens[2]] = HOSTILE.encode()
@@ -88,7 +92,7 @@ def test_each_token_has_the_phase_that_the_parser_gave_it():
 def test_phases_do_not_depend_on_bursts_and_one_that_crosses_them_is_marked(format):
     tokens = turns.turn(format, "Think on.", "Say so.", [turns.WEATHER])
     single, whole = (
-        view_of(construct(format, [TapeLeg(bursts=timed(turns.bursts(tokens, size)))]), "")
+        view_of(construct(format, [LegRecord(bursts=timed(turns.bursts(tokens, size)))]), "")
         for size in (1, len(tokens))
     )
     assert text_by_phase(single) == text_by_phase(whole)
@@ -115,9 +119,9 @@ def test_a_later_leg_shows_what_it_rewound_and_injected(recovered):
 def test_a_leg_can_rewind_past_the_start_of_the_leg_before_it():
     a, b, c, d, e = encode(" a b c d e")
     legs = [
-        TapeLeg(bursts=[(1, [a, b, c])]),
-        TapeLeg("failover", 3, [], [(2, [d])]),
-        TapeLeg("recovery", 1, [], [(3, [e])]),
+        LegRecord(bursts=[(1, [a, b, c])]),
+        LegRecord("failover", 3, [], [(2, [d])]),
+        LegRecord("recovery", 1, [], [(3, [e])]),
     ]
     assert text_by_phase(view_of(construct("qwen3", legs), "")) == {
         "content": " a e",
@@ -156,10 +160,10 @@ def test_nothing_on_a_tape_can_drive_the_terminal(hostile):
 @pytest.mark.parametrize(
     ("legs", "finish", "verdict"),
     [
-        ([TapeLeg()], "stop", "empty_output"),
-        ([TapeLeg(bursts=[(0, [])]), TapeLeg("failover")], None, "engine_failed"),
-        ([TapeLeg(bursts=[(9, [64]), (0, [65] * 500), (1e300, [66])])], "length", "length"),
-        ([TapeLeg("budget", 0, [64])], "length", "length"),
+        ([LegRecord()], "stop", "empty_output"),
+        ([LegRecord(bursts=[(0, [])]), LegRecord("failover")], None, "engine_failed"),
+        ([LegRecord(bursts=[(9, [64]), (0, [65] * 500), (1e300, [66])])], "length", "length"),
+        ([LegRecord("budget", 0, [64])], "length", "length"),
     ],
 )
 def test_an_odd_tape_is_shown_too(legs, finish, verdict):

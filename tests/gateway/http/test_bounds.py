@@ -81,7 +81,7 @@ def test_max_tokens_is_cut_to_what_the_context_leaves(gateway, scripted):
     assert len(leg["prompt"]) + leg["max_tokens"] == scripted.context_length
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_a_body_with_a_bom_crlf_and_half_an_emoji_is_read(gateway, scripted, encoding):
     scripted.play(Script(GOOD))
     text = json.dumps({"messages": [{"role": "user", "content": "\\ud83d 🦦 \ud83d!"}]}, indent=1)

@@ -20,7 +20,7 @@ KEEPS_REASONING = [
 
 def conversation(*messages, tools=turns.TOOLS):
     body = {"messages": messages, "tools": tools, "chat_template_kwargs": {"thinking": True}}
-    return ChatRequest.model_validate(body).order().conversation
+    return ChatRequest.model_validate(body).turn_request().conversation
 
 
 def calling(arguments='{"city": "Oslo"}', **fields):

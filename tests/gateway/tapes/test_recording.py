@@ -78,7 +78,7 @@ def test_a_tape_holds_no_prompt_unless_asked_and_a_bad_disk_fails_no_turn(
         assert list(tapes.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_a_tape_saved_with_a_bom_crlf_and_blank_lines_reads_the_same(recorded, tmp_path, encoding):
     original, saved = recorded[0][0], tmp_path / "saved.jsonl"
     text = "\n" + original.read_text(encoding="utf-8").replace("\n", "\r\n \r\n")
@@ -90,7 +90,7 @@ def test_a_tape_saved_with_a_bom_crlf_and_blank_lines_reads_the_same(recorded, t
     ("line", "text", "words"),
     [
         (1, '{"hello": 1}', "not a tape"),
-        (1, '{"tape": 2}', "upgrade"),
+        (1, '{"tape": 99}', "upgrade"),
         (1, '{"tape": 1, "origin": "recorded", "format": "klingon"}', "klingon"),
         (1, '{"tape": 1, "origin": "recorded", "format": "qwen3", "tools": [{}]}', "tools"),
         (3, '{"leg": "start", "keep": 9}', "keeps 9"),

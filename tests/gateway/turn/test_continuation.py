@@ -66,6 +66,12 @@ def test_a_stop_after_closed_reasoning_is_recovered(gateway, scripted, format):
     assert ask(gateway(format), **RECOVER) == Reply(WHY, "Dry.", [], "stop")
 
 
+def test_a_loop_that_the_engine_ends_is_recovered(gateway, scripted):
+    looping = Script(stops_in_reasoning("qwen3", WHY)[:-1], end="repetition")
+    answers_when_closed(scripted, "qwen3", looping)
+    assert ask(gateway("qwen3"), **RECOVER) == Reply(WHY, "Dry.", [], "stop")
+
+
 def test_text_that_was_held_at_the_stop_is_sent_once(gateway, scripted):
     answers_when_closed(scripted, "deepseek_v4", Script(stops_in_reasoning("deepseek_v4", "a <")))
     assert ask(gateway("deepseek_v4"), **RECOVER) == Reply("a <", "Dry.", [], "stop")

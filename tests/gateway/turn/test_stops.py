@@ -1,6 +1,6 @@
 import random
 
-from gateway.turn.release import CallOpened, merged
+from gateway.turn.parts import CallOpened, merged
 from gateway.turn.stops import StopStrings
 from parsers import CallArguments, Content, Reasoning
 

@@ -18,15 +18,18 @@ BROKEN = ("get_weather", '{"city": }')
 UNKNOWN = ("launch", {})
 
 
-def verdict_on(content="", calls=(), demand=AUTO, cut=0, stop=(), **policies):
+def verdict_on(content="", calls=(), requirements=AUTO, cut=0, stop=(), **policies):
     """`cut` is how many tokens before its end the turn reaches the token limit."""
     tokens = vocabulary("qwen3").encode(
         "<think>\nHm.\n</think>\n\n" + answer("qwen3", content, calls)
     )
-    parser, release = StreamParser("qwen3", vocabulary("qwen3"), tools=demand.tools), Release(stop)
+    parser, release = (
+        StreamParser("qwen3", vocabulary("qwen3"), tools=requirements.tools),
+        Release(stop),
+    )
     events = parser.feed(tokens[: len(tokens) - cut]) + parser.finish("length" if cut else "stop")
     release.take(events)
-    verdict = judge(release.transcript, Rules(demand, **policies))
+    verdict = judge(release.transcript, Rules(requirements, **policies))
     return verdict.code, [call.name for call in verdict.calls]
 
 
@@ -38,19 +41,22 @@ def verdict_on(content="", calls=(), demand=AUTO, cut=0, stop=(), **policies):
         ({"calls": [WEATHER], "cut": 1}, "truncated_tool_call"),
         ({"calls": [BROKEN, WRITE], "cut": 9}, "truncated_tool_call"),
         ({"calls": [UNKNOWN, BROKEN]}, "malformed_tool_call"),
-        ({"calls": [KELVIN, UNKNOWN], "demand": replace(AUTO, strict=True)}, "unknown_tool"),
-        ({"calls": [KELVIN], "demand": replace(AUTO, strict=True)}, "invalid_output"),
-        ({"calls": [WEATHER], "demand": replace(AUTO, choice="none")}, "invalid_output"),
-        ({"content": "No.", "demand": replace(AUTO, choice="required")}, "invalid_output"),
+        ({"calls": [KELVIN, UNKNOWN], "requirements": replace(AUTO, strict=True)}, "unknown_tool"),
+        ({"calls": [KELVIN], "requirements": replace(AUTO, strict=True)}, "invalid_output"),
+        ({"calls": [WEATHER], "requirements": replace(AUTO, choice="none")}, "invalid_output"),
+        ({"content": "No.", "requirements": replace(AUTO, choice="required")}, "invalid_output"),
         (
-            {"calls": [WRITE], "demand": Requirements(TOOLS, "required", "get_weather")},
+            {"calls": [WRITE], "requirements": Requirements(TOOLS, "required", "get_weather")},
             "invalid_output",
         ),
-        ({"calls": [WRITE, WRITE], "demand": replace(AUTO, parallel=False)}, "invalid_output"),
-        ({"content": '{"c": "mild"}', "demand": DEGREES}, "invalid_output"),
-        ({"content": "Mild.", "demand": DEGREES}, "invalid_output"),
-        ({"content": '{"c": 18}', "demand": DEGREES}, "stop"),
-        ({"content": '{"c": 18}', "demand": DEGREES, "cut": 3}, "length"),
+        (
+            {"calls": [WRITE, WRITE], "requirements": replace(AUTO, parallel=False)},
+            "invalid_output",
+        ),
+        ({"content": '{"c": "mild"}', "requirements": DEGREES}, "invalid_output"),
+        ({"content": "Mild.", "requirements": DEGREES}, "invalid_output"),
+        ({"content": '{"c": 18}', "requirements": DEGREES}, "stop"),
+        ({"content": '{"c": 18}', "requirements": DEGREES, "cut": 3}, "length"),
         ({"content": "END of it", "stop": ["END"]}, "stop"),
     ],
 )

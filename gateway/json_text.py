@@ -1,0 +1,48 @@
+"""JSON as clients and their files have it: in any Unicode encoding, with integers of any size.
+
+orjson, which the per-token path uses, reads only UTF-8, and rounds or refuses beyond 64 bits.
+"""
+
+import json
+import math
+from typing import Any
+
+
+def read_json(data: bytes | str, levels: int) -> Any:
+    """Raises `ValueError` unless it is JSON, with no more than so many `levels`."""
+    try:
+        outer = [json.loads(data, parse_float=_finite, parse_constant=_finite)]
+        _mend(outer, levels)
+    except RecursionError:
+        raise ValueError(f"it is nested more than {levels} levels deep") from None
+    return outer[0]
+
+
+def json_bytes(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def _finite(spelling: str) -> float:
+    if not math.isfinite(number := float(spelling)):
+        raise ValueError(f"{spelling[:40]} is not a finite number")
+    return number
+
+
+def _mend(node: Any, levels: int) -> None:
+    """Put U+FFFD for each half emoji, such as JavaScript's `slice` leaves: it has no UTF-8."""
+    if levels < 0:
+        raise RecursionError
+    if type(node) is dict and not all(map(str.isascii, node)):
+        items = [(_whole(key), child) for key, child in node.items()]
+        node.clear()
+        node.update(items)
+    for key, child in node.items() if type(node) is dict else enumerate(node):
+        if type(child) is str:
+            if not child.isascii():
+                node[key] = _whole(child)
+        elif child and type(child) in (dict, list):
+            _mend(child, levels - 1)
+
+
+def _whole(text: str) -> str:
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,0 +1,55 @@
+"""`--engine replay=PATH`: tapes in the place of a model."""
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+
+from gateway.errors import RequestError
+from gateway.request.request import Policy, TurnRequest
+from gateway.settings import Settings
+from gateway.tapes.playback import NO_FLAGS, open_tape, request_of, source_of
+from gateway.tapes.tape import TapeError
+from gateway.turn.plan import Plan
+from gateway.turn.planner import plan_turn
+
+
+class ReplayBackend:
+    """Tapes, played in turn and over again. Each is read and judged as it was when recorded."""
+
+    context_length = None
+
+    def __init__(self, path: Path, settings: Settings) -> None:
+        paths = sorted(path.glob("*.jsonl")) if path.is_dir() else [path]
+        if not paths:
+            raise TapeError(f"{path}: the folder holds no .jsonl tape")
+        tapes = [open_tape(each) for each in paths]
+        self.name = settings.served_model_name or "replay"
+        self.format = ", ".join(sorted({tape.header.format for tape in tapes}))
+        self._turns = itertools.cycle([(request_of(tape), source_of(tape)) for tape in tapes])
+        self._flags = settings.model_dump(include=set(Policy.model_fields), exclude_unset=True)
+
+    def plan(self, request: TurnRequest) -> Plan:
+        taped, source = next(self._turns)
+        overrides = self._flags | request.policy.model_dump(exclude_none=True)
+        mixed = replace(
+            request,
+            conversation=taped.conversation,
+            requirements=taped.requirements,
+            sampling={**request.sampling, **taped.sampling},
+            stop=request.stop or taped.stop,
+            policy=taped.policy.model_copy(update=overrides),
+            probe=taped.probe,
+        )
+        return plan_turn(mixed, source, NO_FLAGS)
+
+    def count_tokens(self, request: TurnRequest) -> int:
+        raise RequestError("Tapes hold no tokenizer, so a replay cannot count tokens.", "model")
+
+    async def ready(self) -> bool:
+        return True
+
+    def health(self) -> list[bool]:
+        return [True]
+
+    async def engine_metrics(self) -> dict[int, str]:
+        return {}

@@ -1,0 +1,69 @@
+"""The grammar that a turn is under, as it changes from leg to leg."""
+
+import asyncio
+from dataclasses import replace
+
+from engine_adapter.protocol import Grammar
+from gateway.turn.plan import Plan
+from parsers import Vocabulary
+from parsers.conversation import Requirements
+from parsers.position import Position
+from parsers.registry import turn_grammar
+
+
+class Binding:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._requirements = plan.rules.requirements if plan.grammar else None  # None is unbound
+        self._position, self._start = plan.position, 0  # where in the turn the grammar begins
+        self._grammar = plan.grammar  # None until it is built
+        self._written = 0
+
+    async def grammar(self) -> Grammar | None:
+        """That of the next leg."""
+        plan = self._plan
+        if self._requirements is None:
+            return None
+        if self._grammar is None:
+            self._grammar = await asyncio.to_thread(
+                leg_grammar, plan.format, plan.vocabulary, self._requirements, self._position
+            )
+        if self._written:
+            return replace(self._grammar, answer=None, already_written=self._written)
+        return self._grammar
+
+    def move(self, requirements: Requirements | None, position: Position, tokens: int) -> None:
+        """The next leg starts after so many tokens. With no `requirements`, the old ones hold."""
+        in_json = self._plan.rules.requirements.answer_schema is not None
+        if not requirements and in_json and position is Position.CONTENT and tokens >= self._start:
+            # No grammar describes the second half of some JSON, so the one that began it goes on.
+            self._written = tokens - self._start
+            return
+        self._requirements = requirements or self._requirements
+        self._position, self._start, self._grammar, self._written = position, tokens, None, 0
+
+    def give_up(self) -> bool:
+        """An engine refuses the grammar. Drop it, unless the client's request is what it refuses.
+
+        The output is checked all the same.
+        """
+        if self._requirements is None or (self._plan.grammar and not self._written):
+            return False
+        self._requirements = None
+        return True
+
+
+def leg_grammar(
+    format: str, vocabulary: Vocabulary, requirements: Requirements, position: Position
+) -> Grammar:
+    """For a leg that starts at `position`. With many tools this takes a while."""
+    whole = turn_grammar(format, vocabulary, requirements, position)
+    if position not in (Position.REASONING, Position.CLOSING):
+        return Grammar(whole)
+    return Grammar(whole, turn_grammar(format, vocabulary, requirements, Position.ANSWER))
+
+
+def prepare_grammars(format: str, vocabulary: Vocabulary) -> None:
+    """A format's first grammar searches the whole vocabulary. Do that before any stream runs."""
+    tools = [{"type": "function", "function": {"name": "any"}}]
+    turn_grammar(format, vocabulary, Requirements(tools), Position.START)

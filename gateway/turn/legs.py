@@ -1,0 +1,21 @@
+"""What a turn remembers of each of its legs, for the log, the metrics and the tape."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Cause(StrEnum):
+    """What began a leg."""
+
+    START = "start"
+    BUDGET = "budget"
+    RECOVERY = "recovery"
+    FAILOVER = "failover"
+
+
+@dataclass(slots=True)
+class LegRecord:
+    cause: str = Cause.START  # a tape may name any other
+    keep: int = 0  # how many of the turn's earlier tokens it starts from
+    injected: list[int] = field(default_factory=list)
+    bursts: list[tuple[float, list[int]]] = field(default_factory=list)  # ms since the start, ids

@@ -1,0 +1,52 @@
+"""The parts of a reply, which a dialect writes as its frames."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from parsers.events import CallArguments, Content, Reasoning
+
+
+@dataclass(slots=True)
+class CallOpened:
+    """A new call. A held one comes with all its arguments, and an eager one with none."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """A token's log probability, and those of the likeliest tokens in its place."""
+
+    piece: bytes
+    logprob: float
+    top: Sequence[tuple[bytes, float]]
+
+
+@dataclass(slots=True)
+class LogprobContent:
+    """What `Content` becomes when the request asks for logprobs."""
+
+    text: str
+    logprobs: list[TokenLogprob]
+
+
+Delta: TypeAlias = Reasoning | Content | CallArguments
+Part: TypeAlias = Delta | CallOpened | LogprobContent
+
+
+def merged(parts: list[Part]) -> list[Part]:
+    """The same parts, with each run of deltas of one kind as a single delta."""
+    result: list[Part] = []
+    for _, group in itertools.groupby(parts, type):
+        run = list(group)
+        deltas = [part for part in run if isinstance(part, Delta)]
+        if len(deltas) > 1:
+            text = "".join(delta.text for delta in deltas)
+            run = [replace(deltas[0], text=text, end=deltas[-1].end)]
+        result += run
+    return result

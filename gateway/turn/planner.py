@@ -1,0 +1,105 @@
+"""From a request to a plan. Live, replayed and parsed turns all come through here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from engine_adapter.protocol import Engine, Sampling
+from gateway import limits
+from gateway.errors import RequestError
+from gateway.request.request import TurnRequest
+from gateway.request.tools import in_json_schema
+from gateway.settings import Settings
+from gateway.turn.binding import leg_grammar
+from gateway.turn.plan import Plan
+from gateway.turn.verdict import Rules, checks_schemas
+from parsers import Vocabulary
+from parsers.position import Position
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Where a turn's tokens come from: a model that has been given its prompt, or a tape."""
+
+    engine: Engine
+    unsupported: frozenset[str]  # the fields of `Sampling` that it cannot honour
+    format: str
+    vocabulary: Vocabulary
+    stop_tokens: Sequence[int]
+    sampling: Sampling  # for what the request leaves out
+    prompt: Sequence[int]
+    position: Position
+    room: int  # the most tokens that can follow the prompt
+    steerable: bool = True  # a tape is not: it takes no grammar, and no second leg
+
+
+def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
+    """The request has passed `check_request`. This can take a while, so call it in a thread."""
+    sampling = _sampling(request, source)
+    rules = _rules(request, sampling, settings)
+    plan = Plan(
+        engine=source.engine,
+        format=source.format,
+        vocabulary=source.vocabulary,
+        tools=request.conversation.tools,
+        prompt=source.prompt,
+        position=source.position,
+        stop_tokens=source.stop_tokens,
+        sampling=sampling,
+        max_tokens=min(request.max_tokens or source.room, source.room),
+        rules=rules,
+        stop=request.stop,
+        eager=_is_eager(request, rules, settings),
+    )
+    if not source.steerable:
+        return plan
+    grammar = None
+    if _needs_grammar(rules):
+        grammar = leg_grammar(plan.format, plan.vocabulary, rules.requirements, plan.position)
+    recoveries, budget = request.policy.recover, request.thinking_budget
+    return replace(
+        plan,
+        grammar=grammar,
+        recoveries=0 if rules.probe else settings.recover if recoveries is None else recoveries,
+        failovers=limits.FAILOVERS,
+        thinking_budget=settings.thinking_budget if budget is None else budget,
+    )
+
+
+def _sampling(request: TurnRequest, source: Source) -> Sampling:
+    for name, value in request.sampling.items():
+        if name in source.unsupported and value != getattr(Sampling(), name):
+            raise RequestError(f"The engine behind this gateway does not support {name}.", name)
+    sampling = replace(source.sampling, **request.sampling)
+    if source.steerable and any(token >= len(source.vocabulary) for token in sampling.logit_bias):
+        raise RequestError("logit_bias names a token outside the vocabulary.", "logit_bias")
+    return sampling
+
+
+def _rules(request: TurnRequest, sampling: Sampling, settings: Settings) -> Rules:
+    requirements, policy = request.requirements, request.policy
+    declared, allowed = (
+        frozenset(tool["function"]["name"] for tool in tools)
+        for tools in (request.conversation.tools, requirements.tools)
+    )
+    return Rules(
+        in_json_schema(replace(requirements, strict=requirements.strict or settings.strict_tools)),
+        policy.on_truncation or settings.on_truncation,
+        policy.invalid_calls or settings.invalid_calls,
+        # It is the client's wish that counts, and not how little of the context is left.
+        probe=request.probe or request.max_tokens == 1 or sampling.ignore_eos,
+        barred=declared - allowed,
+    )
+
+
+def _is_eager(request: TurnRequest, rules: Rules, settings: Settings) -> bool:
+    if request.parses_arguments and rules.invalid_calls == "forward":
+        return False
+    return request.stream and (request.policy.tool_deltas or settings.tool_deltas) == "eager"
+
+
+def _needs_grammar(rules: Rules) -> bool:
+    requirements = rules.requirements
+    limits_calls = requirements.choice != "auto" or not requirements.parallel
+    return checks_schemas(requirements) or bool(
+        rules.barred or (requirements.tools and limits_calls)
+    )
