@@ -16,7 +16,7 @@ ENTRYPOINT ["burstgate"]
 
 FROM base AS source
 WORKDIR /source
-COPY pyproject.toml README.md ./
+COPY pyproject.toml README.md NOTICE ./
 COPY engine_adapter engine_adapter
 COPY gateway gateway
 COPY parsers parsers

@@ -2,12 +2,28 @@
 PYTHON ?= $(shell for python in python3 python3.11 python3.12 python3.13 python3.14; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --quiet --constraint constraints.txt
+PIP := -m pip install --disable-pip-version-check --quiet
+INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
+RESOLVE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate \
+	--custom-compile-command 'make pins'
+SYSTEM := $(shell uname -s)
+
+ENGINE ?= hosted
+# Name a vllm command of your own, and none is installed.
+VLLM ?= .venv/vllm/bin/vllm
 
 .PHONY: serve demo test lint test-clients test-engines docs pins
 
+ifeq ($(ENGINE),hosted)
 serve: .venv/engine.stamp  # make serve MODEL=Qwen/Qwen3-8B ARGS="--recover 1"
 	@exec $(BIN)/burstgate serve $(MODEL) $(ARGS)
+else ifeq ($(ENGINE),vllm)
+serve: .venv/gateway.stamp $(VLLM)  # make serve ENGINE=vllm MODEL=openai/gpt-oss-20b
+	@exec $(BIN)/python -m deploy.serve_vllm '$(VLLM)' '$(MODEL)' $(ARGS)
+else
+serve: .venv/gateway.stamp  # make serve ENGINE=sglang=http://127.0.0.1:8001
+	@exec $(BIN)/burstgate serve $(MODEL) --engine '$(ENGINE)' $(ARGS)
+endif
 
 demo: .venv/gateway.stamp
 	@$(BIN)/python -m demo
@@ -31,9 +47,12 @@ test-engines: .venv/dev.stamp
 docs: .venv/dev.stamp  # rewrites docs/settings.md from gateway/settings.py
 	$(BIN)/python -m tests.support.settings_page > docs/settings.md
 
-pins:  # rewrites constraints.txt from what is installed
-	{ echo '# The tested versions. `make pins` rewrites this file.'; \
-	  $(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.txt
+# The pins are resolved for every platform, since what is installed here may not suit another.
+# Those that still fit are kept. To move one:  make pins ARGS="--upgrade-package torch"
+pins: | $(BIN)/python
+	$(INSTALL) uv
+	$(RESOLVE) pyproject.toml requirements-dev.txt --all-extras --output-file constraints.txt $(ARGS)
+	echo 'vllm; sys_platform == "linux"' | $(RESOLVE) - --output-file constraints-vllm.txt $(ARGS)
 
 $(BIN)/python:
 	$(if $(PYTHON),,$(error burstgate needs Python 3.11 or later. Name one with PYTHON=))
@@ -41,15 +60,29 @@ $(BIN)/python:
 
 .venv/gateway.stamp: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing the gateway into .venv"
-	@$(INSTALL) --editable . openai
+	@$(INSTALL) --editable . openai python-dotenv
 	@touch $@
 
 .venv/engine.stamp: .venv/gateway.stamp
 	@echo "Installing torch and the hosted engine's other libraries, which takes a few minutes"
+ifneq ($(TORCH_INDEX),)
+	@$(INSTALL) --no-deps --index-url '$(TORCH_INDEX)' torch
+else ifeq ($(SYSTEM),Linux)
+	@echo "PyPI's torch brings about 3 GB of CUDA libraries. With no NVIDIA card you can skip them:"
+	@echo "press Ctrl-C, and add TORCH_INDEX=URL, the index URL that pytorch.org gives for the CPU."
+endif
 	@$(INSTALL) --editable '.[engine]'
 	@touch $@
 
 .venv/dev.stamp: .venv/engine.stamp requirements-dev.txt
 	@echo "Installing the test tools"
 	@$(INSTALL) --requirement requirements-dev.txt
+	@touch $@
+
+# vLLM pins its own torch and much else, so it cannot share the gateway's environment.
+.venv/vllm/bin/vllm: constraints-vllm.txt | $(BIN)/python
+	$(if $(filter Linux,$(SYSTEM)),,$(error PyPI's vLLM needs Linux. Name a build of your own with VLLM=PATH))
+	@echo "Installing vLLM into .venv/vllm. It is several gigabytes, and needs an NVIDIA GPU"
+	@$(BIN)/python -m venv .venv/vllm
+	@.venv/vllm/bin/python $(PIP) --constraint constraints-vllm.txt vllm
 	@touch $@

@@ -1,0 +1,81 @@
+"""`make serve ENGINE=vllm`: the gateway with a vLLM of its own, set up as Compose would set it.
+
+    python -m deploy.serve_vllm VLLM MODEL [the gateway's flags] [-- vLLM's flags]
+
+The model's preset is used if it has one. Variables and flags override it.
+"""
+
+import argparse
+import json
+import os
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dotenv import dotenv_values
+
+from gateway.models.files import CheckpointError, locate
+from gateway.models.opening import default_model
+
+PRESETS = Path(__file__).parent / "presets"
+NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}
+MTP = {"method": "mtp", "num_speculative_tokens": 1}
+FLAGS = ["--enable-prompt-tokens-details", "--structured-outputs-config", '{"backend": "xgrammar"}']
+
+
+def preset_for(model: str) -> dict[str, str]:
+    for path in sorted(PRESETS.glob("vllm-*.env")):
+        preset = {name: value or "" for name, value in dotenv_values(path).items()}
+        if preset["BURSTGATE_MODEL"].lower() == model.lower():
+            print(f"Using the preset deploy/presets/{path.name}", file=sys.stderr)
+            return preset
+    return {}
+
+
+def speculation_for(config: Mapping[str, Any]) -> str:
+    """On recurrent layers, vLLM's n-gram drafts have been reported to corrupt the output."""
+    config = {**config, **config.get("text_config", {})}
+    if config.get("mtp_num_hidden_layers") or config.get("num_nextn_predict_layers"):
+        return json.dumps(MTP)
+    layers = {*(config.get("layer_types") or ())}
+    if layers & {"linear_attention", "mamba", "conv"} or "linear_key_head_dim" in config:
+        return "off"
+    return json.dumps(NGRAM)
+
+
+def main(vllm: str, model: str, *arguments: str) -> None:
+    at = arguments.index("--") if "--" in arguments else len(arguments)
+    ours, theirs = arguments[:at], arguments[at + 1 :]
+    given = {name: value for name, value in os.environ.items() if value}
+    model = model or given.get("BURSTGATE_MODEL") or default_model()
+    environment = {**os.environ, **preset_for(model), **given}
+    speculation = environment.pop("VLLM_SPECULATION", "")
+    flags = [*FLAGS, *shlex.split(environment.pop("VLLM_ARGUMENTS", "")), *theirs]
+    if not any(flag.startswith("--speculative") for flag in flags):
+        speculation = speculation or speculation_for(_config(model, ours))
+        print(f"vLLM's speculation: {speculation}", file=sys.stderr)
+        if speculation != "off":
+            flags += ["--speculative-config", speculation]
+    # vLLM also runs the tools that were installed beside it.
+    environment["PATH"] = f"{Path(vllm).absolute().parent}{os.pathsep}{environment['PATH']}"
+    burstgate = str(Path(sys.executable).with_name("burstgate"))
+    command = [burstgate, "serve", model, "--engine", "vllm", *ours, "--", *flags]
+    os.execve(burstgate, command, environment)
+
+
+def _config(model: str, arguments: tuple[str, ...]) -> Any:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--revision", default=os.environ.get("BURSTGATE_REVISION") or None)
+    try:
+        folder = locate(model, parser.parse_known_args(arguments)[0].revision)
+        return json.loads((folder / "config.json").read_bytes())
+    except CheckpointError as error:
+        sys.exit(f"burstgate: {error}")
+    except (OSError, ValueError) as error:
+        sys.exit(f"burstgate: Cannot read the config.json of {model}: {error}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

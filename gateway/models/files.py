@@ -1,0 +1,110 @@
+"""Finds a checkpoint's small files: in a folder, on the Hub, or in the Hub's cache."""
+
+import logging
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    HfHubHTTPError,
+    HFValidationError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils.tqdm import tqdm
+
+log = logging.getLogger("burstgate")
+
+_ALWAYS = ("tokenizer.json", "config.json", "tokenizer_config.json")
+_OFTEN = ("generation_config.json", "chat_template.jinja")
+_FILES = [*_ALWAYS, *_OFTEN, "special_tokens_map.json", "chat_template.json"]
+_HUB_TIMEOUT = 10.0
+
+
+class CheckpointError(Exception):
+    """The checkpoint cannot be served. The message is one line, and says what to change."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(message.splitlines()))
+
+
+class HubRefused(CheckpointError):
+    """The model is not in the cache, and the Hub refused it or could not be reached."""
+
+
+def locate(model: str, revision: str | None = None) -> Path:
+    """The folder that holds them. Weights are never fetched. Raises `CheckpointError`."""
+    folder = Path(model).expanduser()
+    try:
+        if (folder / "tokenizer.json").is_file():
+            if revision:
+                raise CheckpointError(f"--revision is for a Hub id, and {model} is a folder.")
+            return folder
+        if model and folder.is_dir():
+            raise CheckpointError(f"The folder {model} has no tokenizer.json.")
+        if folder.exists() or model.startswith((".", "~")):
+            raise CheckpointError(f"{model!r} is not a folder. Give a checkpoint's, or a Hub id.")
+    except OSError as error:
+        raise CheckpointError(f"Cannot read the folder {model}: {error.strerror}.") from error
+    return _fetch(model, revision)
+
+
+def _fetch(model: str, revision: str | None) -> Path:
+    no_bar: Any = partial(tqdm, disable=True)
+    try:
+        hub.model_info(model, revision=revision, timeout=_HUB_TIMEOUT)  # the next has no timeout
+        folder = hub.snapshot_download(
+            model, revision=revision, allow_patterns=_FILES, tqdm_class=no_bar
+        )
+    except HFValidationError:
+        raise CheckpointError(f"{model!r} is neither a folder nor a Hub id.") from None
+    except RevisionNotFoundError:
+        raise CheckpointError(f"{model} has no revision {revision!r} on the Hub.") from None
+    except Exception as error:  # the Hub's client lets its HTTP library's errors through
+        return _cached(model, revision, error)
+    if not Path(folder, "tokenizer.json").is_file():
+        raise CheckpointError(f"{model} has no tokenizer.json. Name the model it was made from.")
+    return Path(folder)
+
+
+def _cached(model: str, revision: str | None, error: Exception) -> Path:
+    """Any program may have filled the cache, and with only the files that it wanted."""
+    if isinstance(error, HfHubHTTPError):
+        why = f"the Hub refused it with status {error.response.status_code}"
+        advice = "Check the name, and set HF_TOKEN if the model is private or gated."
+    else:
+        why = f"it could not be fetched from the Hub ({error or type(error).__name__})"
+        advice = "Check the network, or give a folder."
+    # A path, or a mark that the Hub has no such file, or None if the cache cannot say.
+    found = {name: hub.try_to_load_from_cache(model, name, revision=revision) for name in _FILES}
+    vocabulary = found["tokenizer.json"]
+    if not isinstance(vocabulary, str):
+        if commits := _cached_commits(model):
+            advice = f"To use what the cache holds, give --revision {' or '.join(commits)}."
+        raise HubRefused(f"{model} is not a folder, and {why}. {advice}") from error
+    unknown = [name for name, place in found.items() if place is None]
+    try:
+        listed = {file.path for file in hub.get_cached_repo_tree(model, revision=revision)}
+        lacking, doubtful = [name for name in unknown if name in listed], []
+    except CachedRepoTreeNotFoundError:
+        lacking = [name for name in unknown if name in _ALWAYS]
+        doubtful = [name for name in unknown if name in _OFTEN]
+    if lacking:
+        raise CheckpointError(
+            f"The cache lacks {', '.join(lacking)} of {model}, and {why}. {advice}"
+        ) from error
+    if doubtful:
+        log.warning(
+            "%s is read from the cache, since %s. The cache has no %s, and cannot say whether "
+            "the model does. If so, its sampling or its template is not being used.",
+            *(model, why, " or ".join(doubtful)),
+        )
+    return Path(vocabulary).parent
+
+
+def _cached_commits(model: str) -> list[str]:
+    """A download by commit leaves no record of which branch that commit is on."""
+    place = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=model, repo_type="model"))
+    return sorted(path.parent.name for path in place.glob("snapshots/*/tokenizer.json"))

@@ -1,0 +1,115 @@
+"""What `make serve` installs and runs. Here pip only takes notes, so no index is contacted."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from deploy.serve_vllm import MTP, NGRAM, speculation_for
+from tests.deploy.stack import ROOT
+
+INDEX = "http://127.0.0.1:9/cpu"
+NOTE_TAKER = """#!/bin/sh
+echo "ran $0 $*"
+if [ "$2" = venv ]; then mkdir -p "$3/bin" && cp "$0" "$3/bin/python"; fi
+"""
+
+
+@pytest.fixture
+def make(tmp_path):
+    """make(*arguments): the lines that it prints, in a clone with an empty environment."""
+    for name in ("Makefile", "pyproject.toml", "constraints.txt", "constraints-vllm.txt"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    for name in ("python", "burstgate"):
+        (tmp_path / ".venv/bin" / name).write_text(NOTE_TAKER)
+        (tmp_path / ".venv/bin" / name).chmod(0o755)
+
+    def make(*arguments):
+        command, bare = ["make", "SYSTEM=Linux", *arguments], {"PATH": os.environ["PATH"]}
+        return subprocess.check_output(command, cwd=tmp_path, env=bare, text=True).splitlines()
+
+    return make
+
+
+def place(words, lines):
+    return next((at for at, line in enumerate(lines) if words in line), None)
+
+
+def test_the_way_round_cuda_is_mentioned_before_the_download_and_not_taken(make):
+    lines = make("serve")
+    assert place("TORCH_INDEX", lines) < place(".[engine]", lines)
+    assert place("--index-url", lines) is None
+
+
+def test_a_mac_hears_nothing_of_cuda(make):
+    assert place("CUDA", make("serve", "SYSTEM=Darwin")) is None
+
+
+def test_torch_alone_comes_from_the_index_that_is_named(make):
+    lines = make("serve", f"TORCH_INDEX={INDEX}")
+    [line] = [line for line in lines if INDEX in line]
+    assert line.endswith(f"--constraint constraints.txt --no-deps --index-url {INDEX} torch")
+    assert lines.index(line) < place(".[engine]", lines) and place("CUDA", lines) is None
+
+
+def test_vllm_is_installed_once_and_apart_and_the_gateway_gets_no_torch(make):
+    lines = make("serve", "ENGINE=vllm", "MODEL=maker/model")
+    installing = lines[place("constraints-vllm.txt vllm", lines)]
+    assert installing.startswith("ran .venv/vllm/bin/python -m pip install")
+    assert place(".[engine]", lines) is None
+    assert lines[-1].endswith("deploy.serve_vllm .venv/vllm/bin/vllm maker/model")
+    assert make("serve", "ENGINE=vllm", "MODEL=maker/model") == lines[-1:]
+
+
+def test_a_running_engine_needs_only_the_gateway(make):
+    lines = make("serve", "ENGINE=sglang=http://127.0.0.1:9")
+    assert lines[-1].endswith("burstgate serve --engine sglang=http://127.0.0.1:9")
+    assert sum("pip install" in line for line in lines) == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "chosen"),
+    [
+        ({"layer_types": ["sliding_attention", "full_attention"]}, json.dumps(NGRAM)),
+        ({"num_nextn_predict_layers": 1}, json.dumps(MTP)),
+        (
+            {"text_config": {"layer_types": ["linear_attention"], "mtp_num_hidden_layers": 1}},
+            json.dumps(MTP),
+        ),
+        ({"layer_types": ["linear_attention", "full_attention"]}, "off"),
+        ({"linear_key_head_dim": 128}, "off"),
+    ],
+)
+def test_a_recurrent_model_never_gets_ngram_drafts_on_vllm(config, chosen):
+    assert speculation_for(config) == chosen
+
+
+def launched(model, *arguments, **variables):
+    """The command and the environment that the gateway would be started with."""
+    program = (
+        "import json, os, sys; from deploy.serve_vllm import main\n"
+        "os.execve = lambda _, *rest: print(json.dumps(rest)); main(*sys.argv[1:])"
+    )
+    command = [sys.executable, "-c", program, "/opt/vllm/bin/vllm", model, *arguments]
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | variables))
+
+
+def test_a_model_with_a_preset_gets_it_and_the_user_has_the_last_word():
+    flags = ["--port", "9", "--", "--max-model-len", "99"]
+    command, environment = launched("Qwen/Qwen3.5-9B", *flags, BURSTGATE_RECOVER="2")
+    assert command[1:8] == ["serve", "Qwen/Qwen3.5-9B", "--engine", "vllm", *flags[:3]]
+    assert command[-6:-1] == ["--max-model-len", "32768", *flags[3:], "--speculative-config"]
+    assert json.loads(command[-1])["method"] == "mtp"
+    assert environment["BURSTGATE_RECOVER"] == "2"
+    assert environment["PATH"].startswith("/opt/vllm/bin:")
+
+
+def test_speculation_is_on_for_any_model_until_it_is_turned_off(tmp_path):
+    for name in ("tokenizer.json", "config.json"):
+        (tmp_path / name).write_text("{}")
+    assert launched(tmp_path)[0][-2:] == ["--speculative-config", json.dumps(NGRAM)]
+    assert "--speculative-config" not in launched(tmp_path, VLLM_SPECULATION="off")[0]
