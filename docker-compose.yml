@@ -24,6 +24,7 @@ x-hosted: &hosted
   command: [engine, --host, 0.0.0.0, --port, "8000"]
   environment:
     BURSTGATE_MODEL:
+    BURSTGATE_REVISION:
     BURSTGATE_API_KEY: ${BURSTGATE_ENGINE_API_KEY:-}
     # Not auto: a GPU that cannot be used should be an error, and not a slow service.
     BURSTGATE_DEVICE: cuda
@@ -64,6 +65,7 @@ services:
     ports: ["${GATEWAY_ADDRESS:-127.0.0.1}:${GATEWAY_PORT:-8000}:8000"]
     environment:
       BURSTGATE_MODEL:
+      BURSTGATE_REVISION:
       BURSTGATE_API_KEY:
       BURSTGATE_ENGINE: ${BURSTGATE_ENGINE:-hosted=http://engine:8000}
       BURSTGATE_ENGINE_API_KEY:
@@ -129,10 +131,12 @@ services:
       --enable-scale-out --enable-prompt-tokens-details
       --structured-outputs-config '{"backend": "xgrammar"}'
       --speculative-config '${VLLM_SPECULATION:-{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}}'
+      ${BURSTGATE_REVISION:+--revision '${BURSTGATE_REVISION}' --tokenizer-revision '${BURSTGATE_REVISION}'}
       ${VLLM_ARGUMENTS:-}
     environment:
       VLLM_API_KEY: ${BURSTGATE_ENGINE_API_KEY:-}
       VLLM_NO_USAGE_STATS: "1"
+      VLLM_XGRAMMAR_CACHE_MB:
       HF_TOKEN:
 
   sglang:
@@ -145,6 +149,7 @@ services:
       --incremental-streaming-output --grammar-backend xgrammar
       ${BURSTGATE_ENGINE_API_KEY:+--api-key='${BURSTGATE_ENGINE_API_KEY}'}
       ${SGLANG_SPECULATION:---speculative-algorithm NGRAM}
+      ${BURSTGATE_REVISION:+--revision '${BURSTGATE_REVISION}'}
       ${SGLANG_ARGUMENTS:-}
     environment:
       HF_TOKEN:

@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic_core import PydanticCustomError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gateway import limits
@@ -26,6 +27,16 @@ class _Environment(BaseSettings):
     model: str | None = Field(
         None, description=f"A Hub id or a folder. The default is {DEFAULT_MODEL}."
     )
+    revision: str | None = Field(
+        None, min_length=1, description="The branch, tag or commit of MODEL on the Hub."
+    )
+
+    @field_validator("revision")
+    @classmethod
+    def _has_a_model(cls, revision: str | None, info: ValidationInfo) -> str | None:
+        if revision and not info.data.get("model"):
+            raise PydanticCustomError("revision", "Name the MODEL that it is a revision of")
+        return revision
 
 
 class _Listening(_Environment):

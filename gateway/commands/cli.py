@@ -95,7 +95,7 @@ def main() -> None:
     try:
         app(arguments, prog_name="burstgate", obj=passed_on)
     except Exception as error:
-        from gateway.models.checkpoint import CheckpointError
+        from gateway.models.files import CheckpointError
         from gateway.tapes.tape import TapeError
 
         if not isinstance(error, (StartupError, CheckpointError, TapeError)):

@@ -8,26 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-
 from engine_adapter.context_length import context_length
 from engine_adapter.protocol import Sampling
+from gateway.models.files import CheckpointError, locate
 from parsers.prompts import PromptWriter
 from parsers.registry import FORMATS, detect_format, prompt_writer, stop_tokens
 from parsers.vocabulary import Vocabulary
 
-# The vocabulary is fetched last, so a cache that holds it holds all the others too.
-_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "tokenizer.json",
-)
-_HUB_TIMEOUT = 10.0
 _SAMPLING_RANGES = {
     "temperature": (0, math.inf),
     "top_p": (0, 1),
@@ -37,17 +24,6 @@ _SAMPLING_RANGES = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0, math.inf),
 }
-
-
-class CheckpointError(Exception):
-    """The checkpoint cannot be served. The message is one line, and says what to change."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(" ".join(message.splitlines()))
-
-
-class HubRefused(CheckpointError):
-    """The model is not in the cache, and the Hub refused it or could not be reached."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,13 +39,17 @@ class Checkpoint:
 
 
 def load_checkpoint(
-    model: str, *, format: str | None = None, chat_template: Path | None = None
+    model: str,
+    *,
+    revision: str | None = None,
+    format: str | None = None,
+    chat_template: Path | None = None,
 ) -> Checkpoint:
     """Load a folder, or a model from the Hub or its cache. Raises `CheckpointError`."""
     if format is not None and format not in FORMATS:
         raise CheckpointError(f"Unknown --format {format!r}. Choose from {', '.join(FORMATS)}.")
     override = None if chat_template is None else _read_text(chat_template)
-    folder = _locate(model)
+    folder = locate(model, revision)
     config = _read_json(folder / "config.json")
     generation = _read_json(folder / "generation_config.json")
     tokenizer = _read_json(folder / "tokenizer_config.json")
@@ -104,43 +84,6 @@ def load_checkpoint(
         stop_tokens=tuple(dict.fromkeys(stops)),
         context_length=context_length(config),
     )
-
-
-def _locate(model: str) -> Path:
-    folder = Path(model).expanduser()
-    try:
-        if (folder / "tokenizer.json").is_file():
-            return folder
-        if model and folder.is_dir():
-            raise CheckpointError(f"The folder {model} has no tokenizer.json.")
-        if folder.exists() or model.startswith((".", "~")):
-            raise CheckpointError(f"{model!r} is not a folder. Give a checkpoint's, or a Hub id.")
-    except OSError as error:
-        raise CheckpointError(f"Cannot read the folder {model}: {error.strerror}.") from error
-    return _fetch(model)
-
-
-def _fetch(model: str) -> Path:
-    try:
-        listing = hub.model_info(model, timeout=_HUB_TIMEOUT).siblings or ()
-        present = {file.rfilename for file in listing}
-        paths = [hub.hf_hub_download(model, name) for name in _FILES if name in present]
-    except HFValidationError:
-        raise CheckpointError(f"{model!r} is neither a folder nor a Hub id.") from None
-    except Exception as error:  # the Hub's client lets its HTTP library's errors through
-        cached = hub.try_to_load_from_cache(model, "tokenizer.json")
-        if isinstance(cached, str):
-            return Path(cached).parent
-        if isinstance(error, HfHubHTTPError):
-            why = f"the Hub refused it with status {error.response.status_code}"
-            advice = "Check the name, and set HF_TOKEN if the model is private or gated."
-        else:
-            why = f"it could not be fetched from the Hub ({error or type(error).__name__})"
-            advice = "Check the network, or give a folder."
-        raise HubRefused(f"{model} is not a folder, and {why}. {advice}") from error
-    if "tokenizer.json" not in present:
-        raise CheckpointError(f"{model} has no tokenizer.json. Name the model it was made from.")
-    return Path(paths[-1]).parent
 
 
 def _read_text(path: Path) -> str:

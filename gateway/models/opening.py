@@ -9,7 +9,8 @@ from pathlib import Path
 from engine_adapter.errors import StartupError
 from engine_adapter.pool.connect import Program, connect
 from engine_adapter.pool.pool import Pool
-from gateway.models.checkpoint import Checkpoint, HubRefused, load_checkpoint
+from gateway.models.checkpoint import Checkpoint, load_checkpoint
+from gateway.models.files import HubRefused, locate
 from gateway.settings import DEFAULT_MODEL, FALLBACK_MODEL, BackendSettings, HostedSettings
 
 log = logging.getLogger("burstgate")
@@ -37,7 +38,7 @@ def require_engine_extra() -> None:
 def default_model() -> str:
     """The model to serve when the user names none."""
     try:
-        load_checkpoint(DEFAULT_MODEL)
+        locate(DEFAULT_MODEL)
     except HubRefused:
         log.warning("The Hub refused %s, so this serves %s.", DEFAULT_MODEL, FALLBACK_MODEL)
         return FALLBACK_MODEL
@@ -48,8 +49,17 @@ def open_checkpoint(settings: BackendSettings) -> tuple[str, Checkpoint]:
     """The model that is served, as an engine should be told it, and its checkpoint."""
     if "hosted" in settings.engine:
         require_engine_extra()
-    model, template = settings.model or default_model(), settings.chat_template
-    return model, load_checkpoint(model, format=settings.format, chat_template=template)
+    model = settings.model or default_model()
+    return model, checkpoint_of(model, settings)
+
+
+def checkpoint_of(model: str, settings: BackendSettings) -> Checkpoint:
+    return load_checkpoint(
+        model,
+        revision=settings.revision,
+        format=settings.format,
+        chat_template=settings.chat_template,
+    )
 
 
 async def open_pool(
@@ -61,7 +71,9 @@ async def open_pool(
         raise StartupError("The gateway starts one kind of engine. Give the other by its URL.")
     if passed_on and not children:
         raise StartupError("Arguments after -- are for an engine that the gateway starts.")
-    flags = _hosted_flags(settings) if "hosted" in children else []
+    if any(argument.partition("=")[0] == "--revision" for argument in passed_on):
+        log.warning("After --, --revision misses the gateway's tokenizer. Give it before the --.")
+    flags = _hosted_flags(settings) if "hosted" in children else _vllm_flags(settings)
     return await connect(
         settings.engine,
         model=model,
@@ -84,3 +96,8 @@ def _hosted_flags(settings: HostedSettings) -> list[str]:
     chosen = settings.model_dump(include=set(HostedSettings.model_fields), exclude_none=True)
     chosen.pop("model", None)
     return [f"--{name.replace('_', '-')}={value}" for name, value in chosen.items()]
+
+
+def _vllm_flags(settings: HostedSettings) -> list[str]:
+    flags = ("--revision", "--tokenizer-revision") if settings.revision else ()
+    return [f"{flag}={settings.revision}" for flag in flags]

@@ -21,7 +21,7 @@ import uvloop
 from engine_adapter.pool.connect import attach
 from engine_adapter.pool.pool import Address
 from gateway.http.metrics import SHARED_FOLDER
-from gateway.models.checkpoint import load_checkpoint
+from gateway.models.opening import checkpoint_of
 from gateway.models.served import ModelBackend
 from gateway.process.prepare import prepare_process
 from gateway.process.worker import Server
@@ -101,7 +101,5 @@ def _work(
     parent = multiprocessing.parent_process()
     assert parent is not None and settings.model is not None
     parent_gone = parent.sentinel
-    checkpoint = load_checkpoint(
-        settings.model, format=settings.format, chat_template=settings.chat_template
-    )
+    checkpoint = checkpoint_of(settings.model, settings)
     uvloop.run(serve())

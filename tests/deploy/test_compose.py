@@ -106,12 +106,21 @@ def test_engines_get_the_engine_key_and_never_the_clients():
         assert "inner" in json.dumps(stack[name]) and "outer" not in json.dumps(stack[name])
 
 
+def test_a_revision_reaches_the_gateway_and_every_engine():
+    stack = services("BURSTGATE_REVISION=refs/pr/7\n", *EVERYTHING)
+    for name in ("gateway", "engine", "engine-2"):
+        assert environment_of(stack[name])["BURSTGATE_REVISION"] == "refs/pr/7"
+    for name in ("vllm", "sglang"):
+        assert value_of("--revision", stack[name]) == "refs/pr/7"
+        assert "--revision" not in services("", *EVERYTHING)[name]["command"]
+
+
 def test_every_setting_reaches_its_container():
     """Those left out name an address or a file inside the container."""
     fixed = {"host", "port", "chat_template", "record", "record_prompts"}
     hosted = HostedSettings.model_fields.keys()
     wanted = {
-        "gateway": Settings.model_fields.keys() - hosted - fixed | {"model"},
+        "gateway": Settings.model_fields.keys() - hosted - fixed | {"model", "revision"},
         "engine": hosted | {"api_key"},
     }
     for name, settings in wanted.items():

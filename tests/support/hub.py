@@ -8,13 +8,15 @@ import shutil
 import threading
 from urllib.parse import urlsplit
 
-_COMMIT = "1" * 40
+COMMIT = "1" * 40
+OLD_COMMIT = "2" * 40
 
 
 class Hub(http.server.ThreadingHTTPServer):
     """`with Hub({"maker/model": folder}) as hub:` serves those, and refuses every other model.
 
     `asked` lists the paths of the requests so far. Set `failure` to a status to fail them all.
+    A folder named "maker/model@old" is that model's branch `old`, which is at `OLD_COMMIT`.
     """
 
     def __init__(self, models):
@@ -45,15 +47,21 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if self.server.failure or model not in self.server.models:
             self._head(self.server.failure or 403, 0)
             return
-        files = {file.name: file for file in self.server.models[model].iterdir()}
+        revision = parts[3] if parts[3:] else "main"
+        old = revision in ("old", OLD_COMMIT) and f"{model}@old" in self.server.models
+        if not old and revision not in ("main", COMMIT):
+            self._head(404, 0, {"X-Error-Code": "RevisionNotFound"})
+            return
+        folder, commit = self.server.models[model + "@old" * old], OLD_COMMIT if old else COMMIT
+        files = {file.name: file for file in folder.iterdir()}
         match parts[2:]:
             case ["resolve", _, name] if name in files:
-                self._file(files[name])
+                self._file(files[name], commit)
             case ["tree", *_]:
                 self._json([_entry(file) for file in files.values()])
             case [] | ["revision", _]:
                 siblings = [{"rfilename": name} for name in files]
-                self._json({"id": model, "sha": _COMMIT, "siblings": siblings})
+                self._json({"id": model, "sha": commit, "siblings": siblings})
             case _:
                 self._head(404, 0)
 
@@ -62,9 +70,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def _file(self, file):
+    def _file(self, file, commit):
         entry = _entry(file)
-        self._head(200, entry["size"], {"X-Repo-Commit": _COMMIT, "ETag": f'"{entry["oid"]}"'})
+        self._head(200, entry["size"], {"X-Repo-Commit": commit, "ETag": f'"{entry["oid"]}"'})
         if self.command == "GET":
             with file.open("rb") as source:
                 shutil.copyfileobj(source, self.wfile)
@@ -82,5 +90,5 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 def _entry(file):
-    oid = hashlib.sha1(file.name.encode()).hexdigest()
+    oid = hashlib.sha1(str(file).encode()).hexdigest()
     return {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": oid}

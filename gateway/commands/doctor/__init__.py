@@ -13,7 +13,8 @@ from engine_adapter.pool.connect import CHILDREN
 from gateway.commands.doctor.findings import Finding, Report, Status
 from gateway.commands.doctor.replica import examine
 from gateway.commands.inspector.view import describe_sizes, view_of
-from gateway.models.checkpoint import Checkpoint, CheckpointError, load_checkpoint
+from gateway.models.checkpoint import Checkpoint, load_checkpoint
+from gateway.models.files import CheckpointError
 from gateway.models.opening import open_checkpoint, open_pool, replay_path
 from gateway.settings import BackendSettings
 from gateway.tapes.playback import open_tape

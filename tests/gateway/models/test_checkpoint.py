@@ -7,12 +7,13 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from engine_adapter.protocol import Sampling
-from gateway.models.checkpoint import CheckpointError, load_checkpoint
+from gateway.models.checkpoint import load_checkpoint
+from gateway.models.files import CheckpointError
 from parsers.conversation import Conversation
 from parsers.position import Position
 from tests.parsers.prompts.samples import ONE_ROUND, QUESTION
 from tests.support import checkpoints, tiny, turns
-from tests.support.hub import Hub
+from tests.support.hub import OLD_COMMIT, Hub
 
 
 @pytest.fixture
@@ -149,21 +150,25 @@ def test_a_wrong_path_or_flag_is_named_in_one_line(folder, tmp_path):
     assert "has no tokenizer.json" in complaint(tmp_path)
     assert "Choose from harmony" in complaint(folder, format="qwen4")
     assert "ends a deepseek_v4 turn" in complaint(folder, format="deepseek_v4")
+    assert "--revision is for a Hub id" in complaint(folder, revision="v1")
     assert "absent.jinja" in complaint(folder, chat_template=tmp_path / "absent.jinja")
 
 
 @pytest.fixture
-def hub(folder):
+def hub(folder, tmp_path):
+    old = shutil.copytree(folder, tmp_path / "old")
+    (old / "chat_template.jinja").write_text(checkpoints.template("qwen3_coder"))
+    (old / "generation_config.json").unlink()
     (folder / "model.safetensors").write_bytes(b"weights")
-    with Hub({"maker/model": folder}) as running:
+    with Hub({"maker/model": folder, "maker/model@old": old}) as running:
         yield running
 
 
-def load_from(hub, home, model, **variables):
+def load_from(hub, home, model, revision=None, **variables):
     """The format or the error. It takes a new process: the Hub client reads its settings once."""
     program = (
         "import sys; from gateway.models.checkpoint import *\n"
-        "try: print(load_checkpoint(sys.argv[1]).format)\n"
+        f"try: print(load_checkpoint(sys.argv[1], revision={revision!r}).format)\n"
         "except CheckpointError as error: print(type(error).__name__, error)"
     )
     command, environment = [sys.executable, "-c", program, model], hub.environment(home) | variables
@@ -184,3 +189,26 @@ def test_a_refusal_by_the_hub_and_its_absence_are_told_apart(hub, tmp_path):
     )
     offline = load_from(hub, tmp_path, "maker/model", HF_HUB_OFFLINE="1")
     assert offline.startswith("HubRefused") and "could not be fetched" in offline
+
+
+def test_a_revision_is_read_and_a_cache_that_was_filled_by_commit_is_found(hub, tmp_path, capfd):
+    assert "has no revision 'v9'" in load_from(hub, tmp_path, "maker/model", "v9")
+    assert load_from(hub, tmp_path, "maker/model", OLD_COMMIT) == "qwen3_xml"
+    hub.failure = 503
+    assert load_from(hub, tmp_path, "maker/model", OLD_COMMIT) == "qwen3_xml"
+    assert f"give --revision {OLD_COMMIT}." in load_from(hub, tmp_path, "maker/model")
+    assert "cache has no" not in capfd.readouterr().err  # it knows that this one has no sampling
+
+
+def test_a_cache_that_lacks_files_is_never_served_in_silence(hub, tmp_path, capfd):
+    assert load_from(hub, tmp_path, "maker/model") == "qwen3"
+    hub.failure = 503
+    [snapshot] = tmp_path.glob("hub/*/snapshots/*")
+    (snapshot / "generation_config.json").unlink()
+    assert "cache lacks generation_config.json" in load_from(hub, tmp_path, "maker/model")
+    # Programs that download single files leave no list of the others.
+    shutil.rmtree(snapshot.parents[1] / "trees")
+    assert load_from(hub, tmp_path, "maker/model") == "qwen3"
+    assert "cache has no generation_config.json" in capfd.readouterr().err
+    (snapshot / "tokenizer_config.json").unlink()
+    assert "cache lacks tokenizer_config.json" in load_from(hub, tmp_path, "maker/model")
