@@ -25,16 +25,21 @@ _NEUTRAL = dataclasses.asdict(Sampling())
 class Adapter(ABC):
     """One running engine. No wait in here has a timeout: the pool owns those."""
 
-    def __init__(self, link: Link, vocabulary: Codec) -> None:
+    def __init__(self, link: Link, vocabulary: Codec, model: str) -> None:
         self.link = link
         self.vocabulary = vocabulary
+        self.model = model  # the gateway's name for what the engine should be serving
 
     @abstractmethod
     async def describe(self) -> Description:
         """Check the engine's health and ask what it serves, without generating anything."""
 
+    async def caveat(self) -> str | None:
+        """What the operator should know, as the rest of a sentence about the engine."""
+        return None
+
     async def tokenize(self, text: str) -> Sequence[int] | None:
-        """The engine's own tokens for `text`, if it has a route for that."""
+        """The engine's own tokens for `text`, markers included, if it has a route for that."""
         answer = await self.link.ask("/tokenize", {"prompt": text, "add_special_tokens": False})
         return list(answer["tokens"]) if answer else None
 
@@ -101,3 +106,9 @@ def sampling_params(leg: Leg) -> dict[str, Any]:
 
 def length_or_none(value: object) -> int | None:
     return value if isinstance(value, int) and value > 0 else None
+
+
+def is_before(version: str, release: str) -> bool:
+    """Whether a version, such as 0.32.0+cpu, is from before a release. False if it is no number."""
+    have, want = (tuple(map(int, re.findall(r"\d+", each)[:3])) for each in (version, release))
+    return bool(have) and have < want

@@ -4,7 +4,8 @@ Token ids mean nothing across vocabularies, and no engine can notice the mix-up 
 """
 
 import re
-from contextlib import suppress
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from engine_adapter.adapters.base import Adapter
 from engine_adapter.adapters.stream import SHAPE_FAULTS
@@ -12,32 +13,61 @@ from engine_adapter.errors import EngineError
 
 _SAMPLE = "The gateway weighs 12345 tokens: 날씨, 天气, {'naïve': true}"
 
+# What a name may say of how the weights are stored, without naming another model.
+_PACKAGING = re.compile(
+    r"[-_.:](gguf|hf|mlx|awq|gptq|bnb|marlin|quantized|dynamic|ud|unsloth|\d+-?bit|\d+-of-\d+"
+    r"|(b?f|fp|int|mxfp|nvfp)(4|8|16|32)(_moe)?|w\d+a\d+|[it]?q\d(_[0-9a-z]{1,3}){0,2})$"
+)
+_IN_HUB_CACHE = re.compile(r"models--[^/]+?--([^/]+)")
 
-async def mismatch(adapter: Adapter, served: str | None, model: str) -> str | None:
-    """What the operator should be told, as the rest of a sentence about the engine."""
-    with suppress(EngineError, *SHAPE_FAULTS):
-        theirs = await adapter.tokenize(_SAMPLE)
-        if theirs is not None and list(theirs) != list(adapter.vocabulary.encode_text(_SAMPLE)):
-            return (
-                f"serves {served!r}, which has another tokenizer than {model!r}. "
-                "Its output will be nonsense until both name the same model."
-            )
-    if served and not same_name(served, model):
-        return (
-            f"serves {served!r}, but the gateway's tokenizer is that of {model!r}. "
-            "Make sure that these are the same model."
-        )
-    return None
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    difference: str | None  # None if the tokenizers agree
+
+
+async def compare_tokenizers(adapter: Adapter, markers: Mapping[str, int]) -> Comparison | None:
+    """None if the engine will not say. `markers` are those that the gateway relies on.
+
+    The engine's ids have to spell the sample, and need not be the gateway's own: it is sent ids,
+    so how it would cut a text up, or where it would put a space, makes no difference.
+    """
+    try:
+        theirs = await adapter.tokenize(".".join([_SAMPLE, *markers]))
+        spelt = b"".join(map(adapter.vocabulary.piece, theirs or ())).replace(b" ", b"")
+    except (EngineError, *SHAPE_FAULTS):
+        return None
+    if not theirs:
+        return None
+    if _SAMPLE.replace(" ", "").encode() not in spelt:
+        return Comparison("its ids spell other text")
+    # In order, since two markers may have changed places.
+    remaining = iter(theirs)
+    for marker, token in markers.items():
+        if token not in remaining:
+            return Comparison(f"its id for {marker} is not {token}")
+    return Comparison(None)
 
 
 def same_name(served: str, model: str) -> bool:
-    """A Hub id, a folder, a cache snapshot and a quantised GGUF can all be one model."""
-    return _stem(model) in _letters(served) or _stem(served) in _letters(model)
+    """A Hub id, a folder, a cache snapshot and a quantised GGUF can all be one model.
+
+    A name that only contains the other is a sibling, whose template or format may differ.
+    """
+    return not _stems(served).isdisjoint(_stems(model))
 
 
-def _stem(name: str) -> str:
-    return _letters(name.rstrip("/").rpartition("/")[2].removesuffix(".gguf"))
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+def _stems(name: str) -> set[str]:
+    name = name.lower().replace("\\", "/").rstrip("/")
+    *folders, last = name.split("/")
+    names = {last, *_IN_HUB_CACHE.findall(name)}
+    if folders and re.match(r"(ggml-)?model\b", last):  # only the folder names such a file
+        names.add(folders[-1])
+    stems = set()
+    for stem in names:
+        while found := _PACKAGING.search(stem):
+            stem = stem[: found.start()]
+        # A GGUF is often named MAKER_MODEL.
+        after_maker = stem.rpartition("_")[2]
+        stems |= {stem, after_maker} if "-" in after_maker else {stem}
+    return {re.sub(r"[\W_]", "", stem) for stem in stems}

@@ -4,29 +4,43 @@ The server ignores stop token ids, so the adapter applies them. And it leaves ou
 every token that ends in the middle of a character, so the adapter spells those characters again.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
+from urllib.parse import urlencode
 
 from engine_adapter.adapters.base import Adapter, length_or_none, stop_tokens
+from engine_adapter.adapters.identity import same_name
+from engine_adapter.adapters.link import Link
 from engine_adapter.adapters.stream import Reader, Stream
 from engine_adapter.errors import EngineUnavailable
-from engine_adapter.protocol import Burst, Description, Leg
+from engine_adapter.protocol import Burst, Codec, Description, Leg
 
 # It reports no logprobs for drafted tokens, nor for those that it leaves out.
 _UNSUPPORTED = frozenset({"logprobs"})
 # The order that other engines use. Naming it also turns off the server's further samplers.
 _SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 _RANDOM_SEED = 0xFFFFFFFF
+_LONGEST_WINDOW = 1 << 22  # it allocates the whole of it
 _BYTE_TOKENS_BELOW = 4096  # vocabularies begin with their special tokens and single bytes
 
 
 class LlamaCpp(Adapter):
+    def __init__(self, link: Link, vocabulary: Codec, model: str) -> None:
+        super().__init__(link, vocabulary, model)
+        self._routing: dict[str, str] = {}  # what a router needs in every request
+
     async def describe(self) -> Description:
         await self.link.ask("/health")
         properties = await self.link.ask("/props")
         if properties is None:
             raise EngineUnavailable("The engine has no /props route. Is it llama.cpp?")
+        if properties.get("role") == "router":  # the rest of what it says of itself is a dummy
+            self._routing = {"model": await self._choose_model()}
+            properties = await self.link.ask(f"/props?{urlencode(self._routing)}")
+        else:
+            self._routing = {}
         model = properties.get("model_path")
         return Description(
             model=str(model) if model else None,
@@ -35,8 +49,19 @@ class LlamaCpp(Adapter):
             unsupported=_UNSUPPORTED,
         )
 
+    async def _choose_model(self) -> str:
+        names = [str(card["id"]) for card in (await self.link.ask("/v1/models"))["data"]]
+        fitting = [name for name in names if same_name(name, self.model)] or names
+        if len(fitting) != 1:
+            raise EngineUnavailable(
+                "The engine is a llama.cpp router, and not exactly one of its models is named "
+                "like the gateway's. Rename one, or start llama-server with --model."
+            )
+        return fitting[0]
+
     async def tokenize(self, text: str) -> Sequence[int] | None:
-        answer = await self.link.ask("/tokenize", {"content": text, "add_special": False})
+        body = {"content": text, "add_special": False, "parse_special": True, **self._routing}
+        answer = await self.link.ask("/tokenize", body)
         return list(answer["tokens"]) if answer else None
 
     async def open(self, leg: Leg) -> Stream:
@@ -55,9 +80,12 @@ class LlamaCpp(Adapter):
             "presence_penalty": sampling.presence_penalty,
             "frequency_penalty": sampling.frequency_penalty,
             "repeat_penalty": sampling.repetition_penalty,
-            "logit_bias": list(sampling.logit_bias.items()),
+            # The default is 64, which a longer loop escapes. Newer servers refuse -1 for "all".
+            "repeat_last_n": min(len(leg.prompt) + leg.max_tokens, _LONGEST_WINDOW),
+            "logit_bias": list(_biases(leg).items()),
             "seed": _RANDOM_SEED if sampling.seed is None else sampling.seed % _RANDOM_SEED,
             "ignore_eos": sampling.ignore_eos,
+            **self._routing,
         }
         return await self.accept(await self.link.send("/completion", body), leg, self._reader(leg))
 
@@ -105,3 +133,12 @@ class LlamaCpp(Adapter):
     def _byte_tokens(self) -> dict[int, int]:
         pieces = ((self.vocabulary.piece(token), token) for token in range(_BYTE_TOKENS_BELOW))
         return {piece[0]: token for piece, token in pieces if len(piece) == 1}
+
+
+def _biases(leg: Leg) -> dict[int, float]:
+    """Its frequency penalty counts the prompt too, and would forbid every common word of one."""
+    biases = dict(leg.sampling.logit_bias)
+    if penalty := leg.sampling.frequency_penalty:
+        for token, count in Counter(leg.prompt).items():
+            biases[token] = biases.get(token, 0.0) + count * penalty
+    return biases

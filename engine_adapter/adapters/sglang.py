@@ -1,17 +1,29 @@
 """SGLang's native `/generate`."""
 
+import json
+from collections.abc import Sequence
 from typing import Any
 
-from engine_adapter.adapters.base import Adapter, length_or_none, sampling_params
+from engine_adapter.adapters.base import (
+    Adapter,
+    is_before,
+    length_or_none,
+    sampling_params,
+    stop_tokens,
+)
 from engine_adapter.adapters.link import Link
 from engine_adapter.adapters.stream import Reader, Stream
 from engine_adapter.errors import EngineFailed, EngineUnavailable
 from engine_adapter.protocol import Burst, Codec, Description, Leg, Logprob
 
+# Earlier releases pin an xgrammar whose cache takes grammars that differ only in token ids for one.
+SOUND_GRAMMAR_CACHE = "1.0.1"
+
 
 class Sglang(Adapter):
-    def __init__(self, link: Link, vocabulary: Codec) -> None:
-        super().__init__(link, vocabulary)
+    def __init__(self, link: Link, vocabulary: Codec, model: str) -> None:
+        super().__init__(link, vocabulary, model)
+        self._version = ""
         self._description: Description | None = None
 
     async def describe(self) -> Description:
@@ -25,6 +37,7 @@ class Sglang(Adapter):
         if self._description is None:  # asked once for each start, since it waits on the scheduler
             card = (await self.link.ask("/v1/models"))["data"][0]
             server = await self.link.ask("/server_info") or {}
+            self._version = str(server.get("version", ""))
             # The last is the tightest: it leaves out the room that drafts are given.
             limits = [
                 card.get("max_model_len"),
@@ -38,6 +51,15 @@ class Sglang(Adapter):
                 and server.get("grammar_backend") in (None, "xgrammar"),
             )
         return self._description
+
+    async def caveat(self) -> str | None:
+        if not is_before(self._version, SOUND_GRAMMAR_CACHE):
+            return None
+        return (
+            f"is SGLang {self._version[:40]!r}, which can mix up token ids between grammars, so "
+            f"that reasoning cannot end. Move to {SOUND_GRAMMAR_CACHE}. burstgate doctor tells "
+            "whether it is affected."
+        )
 
     async def open(self, leg: Leg) -> Stream:
         body = {
@@ -62,7 +84,7 @@ class Sglang(Adapter):
         if sampling.seed is not None:
             fields["sampling_seed"] = sampling.seed
         if leg.grammar and description.grammar and not leg.grammar.already_written:
-            fields["structural_tag"] = leg.grammar.whole
+            fields["structural_tag"] = _with_stops(leg.grammar.whole, stop_tokens(leg))
         return fields
 
     def _reader(self, leg: Leg) -> Reader:
@@ -80,6 +102,10 @@ class Sglang(Adapter):
                 if ending.get("status_code"):
                     raise self.fault(ending, leg, ending["status_code"])
                 raise EngineFailed("The engine aborted the request.")
+            if ending and isinstance(ending.get("matched"), str):
+                # No stop strings are sent. This is how it says that it sampled an id outside the
+                # vocabulary, as from NaN logits, and wrote a stop token in its place.
+                raise EngineFailed("The engine had a numerical failure.")
             # The count is a running total in both modes, so an event with that many ids is
             # cumulative. It may even have more: the server sends a list that it is still filling.
             ids, total = event["output_ids"], meta["completion_tokens"]
@@ -92,6 +118,17 @@ class Sglang(Adapter):
             return Burst(tokens, finish, logprobs, meta.get("cached_tokens") if finish else None)
 
         return read
+
+
+def _with_stops(tag: str, stops: Sequence[int]) -> str:
+    """SGLang ends a grammar only on the stop tokens that the checkpoint's config declares."""
+    if not stops:
+        return tag
+    document = json.loads(tag)  # orjson would round a schema's large integers
+    any_stop = {"type": "or", "elements": [{"type": "token", "token": stop} for stop in stops]}
+    elements = [document["format"], {"type": "optional", "content": any_stop}]
+    document["format"] = {"type": "sequence", "elements": elements}
+    return json.dumps(document, ensure_ascii=False, separators=(",", ":"))
 
 
 def _logprobs(tokens: list[int], meta: Any, new: slice) -> list[Logprob]:

@@ -15,7 +15,7 @@ from typing import Any
 
 import orjson
 
-from engine_adapter.adapters.base import Adapter, length_or_none, sampling_params
+from engine_adapter.adapters.base import Adapter, is_before, length_or_none, sampling_params
 from engine_adapter.adapters.link import Link
 from engine_adapter.adapters.stream import Stream
 from engine_adapter.errors import EngineFailed, EngineUnavailable
@@ -23,14 +23,17 @@ from engine_adapter.protocol import Burst, Codec, Description, Grammar, Leg, Log
 
 log = logging.getLogger("burstgate")
 
+# Earlier releases pin an xgrammar whose cache takes grammars that differ only in token ids for one.
+SOUND_GRAMMAR_CACHE = "0.35"
+
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _ROUTE_IS_OFF = (403, 404, 405, 501)
 _ALMOST_ALL = 0.9999999  # a top_p that is not 1 in 32 bits, and cuts nothing that matters
 
 
 class Vllm(Adapter):
-    def __init__(self, link: Link, vocabulary: Codec) -> None:
-        super().__init__(link, vocabulary)
+    def __init__(self, link: Link, vocabulary: Codec, model: str) -> None:
+        super().__init__(link, vocabulary, model)
         self._served_name: str | None = None
         self._token_route = True
         self._defers_grammars: bool | None = None  # on /v1/completions; None until it is known
@@ -50,6 +53,18 @@ class Vllm(Adapter):
         self._served_name, self._owner = card["id"], card.get("owned_by")
         return Description(
             str(card.get("root") or card["id"]), length_or_none(card.get("max_model_len"))
+        )
+
+    async def caveat(self) -> str | None:
+        if self._owner != "vllm":
+            return None
+        version = str((await self.link.ask("/version") or {}).get("version", ""))
+        if not is_before(version, SOUND_GRAMMAR_CACHE):
+            return None
+        return (
+            f"is vLLM {version[:40]!r}, which mixes up token ids between grammars, so that "
+            "reasoning cannot end. Unless it runs with VLLM_XGRAMMAR_CACHE_MB=0, set that or move "
+            f"to {SOUND_GRAMMAR_CACHE}. burstgate doctor tells whether it is affected."
         )
 
     async def open(self, leg: Leg) -> Stream:

@@ -1,6 +1,6 @@
 """From `--engine` values to a `Pool`.
 
-    pool = await connect(["vllm"], model=..., vocabulary=..., api_key=None, stall_timeout=120)
+    pool = await connect(["vllm"], model=..., vocabulary=..., markers=..., ...)
     ...
     await pool.aclose()
 
@@ -13,12 +13,8 @@ child keeps its address across restarts.
 import asyncio
 import os
 import secrets
-import shutil
 import socket
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 
 import httpx
 
@@ -28,12 +24,13 @@ from engine_adapter.adapters.llamacpp import LlamaCpp
 from engine_adapter.adapters.sglang import Sglang
 from engine_adapter.adapters.vllm import Vllm
 from engine_adapter.children.child import Child
+from engine_adapter.children.programs import Program, vllm_program
 from engine_adapter.errors import StartupError
 from engine_adapter.pool.pool import Address, Pool
 from engine_adapter.pool.replica import Replica
 from engine_adapter.protocol import Codec
 
-ADAPTERS: dict[str, Callable[[Link, Codec], Adapter]] = {
+ADAPTERS: dict[str, Callable[[Link, Codec, str], Adapter]] = {
     "hosted": Vllm,
     "vllm": Vllm,
     "sglang": Sglang,
@@ -44,20 +41,12 @@ CHILDREN = ("hosted", "vllm")
 FIRST_CHECK_WAIT = 2.0  # so that what a running engine says is known, and reported, at start
 
 
-@dataclass(frozen=True, slots=True)
-class Program:
-    """How a child is run. It has to take `--host` and `--port`."""
-
-    command: Sequence[str]
-    key_variable: str  # not a flag, because any user of the machine can read a command line
-    environment: Mapping[str, str] = field(default_factory=dict)  # on top of this process's
-
-
 async def connect(
     specs: Sequence[str],
     *,
     model: str,
     vocabulary: Codec,
+    markers: Mapping[str, int],
     api_key: str | None,
     stall_timeout: float,
     hosted: Program | None = None,
@@ -65,6 +54,7 @@ async def connect(
 ) -> Pool:
     """Returns once every child answers. An engine given by URL may still be down.
 
+    `markers` are the tokens, by their text, for which an engine must have the same ids.
     Raises `StartupError` for a bad spec, or a child that exits before it has answered.
     """
     if not specs:
@@ -81,23 +71,34 @@ async def connect(
     for spec in specs:
         if spec in remotes:
             kind, url = remotes[spec]
-            replicas.append(Replica(kind, ADAPTERS[kind](Link(url, api_key), vocabulary), model))
+            adapter = ADAPTERS[kind](Link(url, api_key), vocabulary, model)
+            replicas.append(Replica(kind, adapter, markers, reports=True))
         else:
             program, port, key = programs[spec], next(ports), secrets.token_urlsafe(32)
             environment = {**os.environ, **program.environment, program.key_variable: key}
             command = [*program.command, "--host", "127.0.0.1", "--port", str(port)]
-            adapter = ADAPTERS[spec](Link(f"http://127.0.0.1:{port}", key), vocabulary)
+            adapter = ADAPTERS[spec](Link(f"http://127.0.0.1:{port}", key), vocabulary, model)
             child = Child(spec, [*command, *child_arguments], environment)
-            replicas.append(Replica(spec, adapter, model, child))
+            replicas.append(Replica(spec, adapter, None, child=child))
     return await _start(replicas, stall_timeout)
 
 
-async def attach(addresses: Iterable[Address], *, vocabulary: Codec, stall_timeout: float) -> Pool:
-    """A pool over another process's engines. That process makes the reports about them."""
+async def attach(
+    addresses: Iterable[Address],
+    *,
+    model: str,
+    vocabulary: Codec,
+    markers: Mapping[str, int] | None,
+    stall_timeout: float,
+) -> Pool:
+    """A pool over another process's engines. That process makes the reports about them.
+
+    With no `markers`, no engine is turned away for its tokenizer.
+    """
     replicas = []
     for spec, key in addresses:
         kind, url = _parse(spec)
-        replicas.append(Replica(kind, ADAPTERS[kind](Link(url, key), vocabulary), None))
+        replicas.append(Replica(kind, ADAPTERS[kind](Link(url, key), vocabulary, model), markers))
     return await _start(replicas, stall_timeout)
 
 
@@ -144,16 +145,10 @@ def _program(kind: str, model: str, arguments: Sequence[str], hosted: Program | 
                 f"The gateway sets its own engine's {flag}. To choose it, start the engine "
                 f"yourself and use --engine {kind}=URL."
             )
-    if kind == "hosted":
-        assert hosted, "whoever asks for a hosted child says how it is run"
-        return hosted
-    # The gateway's environment may hold vLLM without having been activated.
-    vllm = shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
-    if vllm is None:
-        raise StartupError(
-            "--engine vllm needs the vllm command. Install vLLM, or use --engine vllm=URL."
-        )
-    return Program([vllm, "serve", model, "--enable-scale-out"], "VLLM_API_KEY")
+    if kind == "vllm":
+        return vllm_program(model)
+    assert hosted, "whoever asks for a hosted child says how it is run"
+    return hosted
 
 
 def _free_ports(count: int) -> list[int]:

@@ -170,6 +170,8 @@ class Pool:
 async def _begin(watch: _Watch, leg: Leg) -> tuple[Stream, list[Burst]]:
     try:
         async with asyncio.timeout(None) as watch.queue:
+            if not watch.replica.up:  # whatever answers there now may be another model
+                await watch.replica.verify()
             watch.stream = await watch.replica.adapter.open(leg)
             return watch.stream, await watch.stream.read()
     except TimeoutError:

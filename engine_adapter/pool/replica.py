@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
+from contextlib import suppress
 
 from engine_adapter.adapters.base import Adapter
-from engine_adapter.adapters.identity import mismatch
+from engine_adapter.adapters.identity import compare_tokenizers, same_name
 from engine_adapter.adapters.stream import SHAPE_FAULTS
 from engine_adapter.children.child import Child
 from engine_adapter.errors import EngineError, EngineFailed, EngineStalled, EngineUnavailable
@@ -23,9 +25,15 @@ FIRST_REST, LONGEST_REST = 2.0, 60.0  # how long a replica is avoided after it f
 
 class Replica:
     def __init__(
-        self, kind: str, adapter: Adapter, model: str | None, child: Child | None = None
+        self,
+        kind: str,
+        adapter: Adapter,
+        markers: Mapping[str, int] | None,
+        *,
+        reports: bool = False,
+        child: Child | None = None,
     ) -> None:
-        """`model` is the gateway's, to compare with the engine's. None skips that report."""
+        """With no `markers`, its tokenizer is taken on trust. `reports` logs any oddity."""
         self.name = f"{kind}={adapter.link.url}"
         self.adapter = adapter
         self.child = child
@@ -36,7 +44,10 @@ class Replica:
         self.heard = 0  # reads that brought tokens, for any leg
         self.chosen_at = self.failed_at = 0.0
         self.recent = RecentPrompts()
-        self._model = model
+        self._markers = markers
+        self._reports = reports
+        self._difference: str | None = None  # of its tokenizer, until it is seen to agree again
+        self._reported: list[str] = []
         self._heard_at_stall = -1
         self._rest = 0.0
         self._rest_until = self._checked_at = 0.0
@@ -75,6 +86,21 @@ class Replica:
             self._check = asyncio.create_task(self._run_check())
         return self._check
 
+    async def verify(self) -> None:
+        """Raises `EngineUnavailable` if its tokenizer is known to differ from the gateway's."""
+        if self._markers is None:
+            return
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CHECK_TIMEOUT):
+                if comparison := await compare_tokenizers(self.adapter, self._markers):
+                    self._difference = comparison.difference
+        if self._difference:
+            self.description = None  # its limits are those of another model
+            raise EngineUnavailable(
+                f"The engine has another tokenizer than the gateway: {self._difference}. "
+                "It gets no requests until both have the same model."
+            )
+
     async def monitor(self) -> None:
         while True:
             await asyncio.shield(self.check())
@@ -93,6 +119,7 @@ class Replica:
         try:
             async with asyncio.timeout(CHECK_TIMEOUT):
                 description = await self.adapter.describe()
+            await self.verify()  # each time, since a restart can fall between two checks
         except TimeoutError:
             if self.heard == heard:  # an engine that sends tokens is only busy
                 self._eject(EngineUnavailable("The engine does not answer health checks."))
@@ -117,19 +144,26 @@ class Replica:
 
     async def _admit(self, description: Description) -> None:
         known, self.description = self.description, description
-        if description != known and self._model is not None and self.child is None:
-            await self._report(description, self._model)
+        if self._reports and (description != known or not self.up):
+            await self._report(description)
         if not self.up and self.trouble and (known or self.child is None):
             log.info("The engine %s %s.", self.name, "has returned" if known else "is up")
         self.up, self.trouble = True, None
 
-    async def _report(self, description: Description, model: str) -> None:
+    async def _report(self, description: Description) -> None:
+        findings = []
         if not description.grammar:
-            log.warning("The engine %s cannot enforce grammars, and is sent none.", self.name)
-        try:
+            findings.append("cannot enforce grammars, and is sent none.")
+        if description.model and not same_name(description.model, self.adapter.model):
+            findings.append(
+                f"serves {description.model!r}, but the gateway's tokenizer is that of "
+                f"{self.adapter.model!r}. Make sure that these are the same model."
+            )
+        with suppress(TimeoutError, EngineError, *SHAPE_FAULTS):
             async with asyncio.timeout(CHECK_TIMEOUT):
-                finding = await mismatch(self.adapter, description.model, model)
-        except TimeoutError:
-            return
-        if finding:
-            log.warning("The engine %s %s", self.name, finding)
+                if caveat := await self.adapter.caveat():
+                    findings.append(caveat)
+        for finding in findings:
+            if finding not in self._reported:
+                log.warning("The engine %s %s", self.name, finding)
+        self._reported = findings

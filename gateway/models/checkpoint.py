@@ -12,7 +12,7 @@ from engine_adapter.context_length import context_length
 from engine_adapter.protocol import Sampling
 from gateway.models.files import CheckpointError, locate
 from parsers.prompts import PromptWriter
-from parsers.registry import FORMATS, detect_format, prompt_writer, stop_tokens
+from parsers.registry import FORMATS, detect_format, marker_tokens, prompt_writer, stop_tokens
 from parsers.vocabulary import Vocabulary
 
 _SAMPLING_RANGES = {
@@ -36,6 +36,13 @@ class Checkpoint:
     sampling: Sampling
     stop_tokens: tuple[int, ...]
     context_length: int | None
+
+    @property
+    def markers(self) -> dict[str, int]:
+        """The tokens that the gateway knows by id, the format's and the stops, by their text."""
+        added = self.vocabulary.markers.items()
+        stops = {text: token for text, token in added if token in self.stop_tokens}
+        return marker_tokens(self.format, self.vocabulary) | stops
 
 
 def load_checkpoint(

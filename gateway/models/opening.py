@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from engine_adapter.children.programs import Program
 from engine_adapter.errors import StartupError
-from engine_adapter.pool.connect import Program, connect
+from engine_adapter.pool.connect import connect
 from engine_adapter.pool.pool import Pool
 from gateway.models.checkpoint import Checkpoint, load_checkpoint
 from gateway.models.files import HubRefused, locate
@@ -78,6 +79,7 @@ async def open_pool(
         settings.engine,
         model=model,
         vocabulary=checkpoint.vocabulary,
+        markers=checkpoint.markers,
         api_key=settings.engine_api_key,
         stall_timeout=settings.stall_timeout,
         hosted=_hosted_program(model),

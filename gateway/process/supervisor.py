@@ -85,8 +85,13 @@ def _work(
     worker: int,
 ) -> None:
     async def serve() -> None:
-        vocabulary, stall_timeout = checkpoint.vocabulary, settings.stall_timeout
-        pool = await attach(addresses, vocabulary=vocabulary, stall_timeout=stall_timeout)
+        pool = await attach(
+            addresses,
+            model=checkpoint.name,
+            vocabulary=checkpoint.vocabulary,
+            markers=checkpoint.markers,
+            stall_timeout=settings.stall_timeout,
+        )
         async with contextlib.aclosing(pool):
             server = Server(settings, ModelBackend(checkpoint, pool, settings), counts, worker)
             loop = asyncio.get_running_loop()

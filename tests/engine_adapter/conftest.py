@@ -30,7 +30,10 @@ async def pool_of(start):  # `start` is named so that the engines outlast the po
         async def pool_of(*engines, **options):
             specs = [e if isinstance(e, str) else f"{e.kind}={e.url}" for e in engines]
             defaults = {"model": SMALL_MODEL, "api_key": None, "stall_timeout": 120}
-            pool = await connect(specs, **defaults | {"vocabulary": small_vocabulary()} | options)
+            words = options.setdefault("vocabulary", small_vocabulary())
+            known = {"<|im_start|>", "<|im_end|>", "</think>"}
+            markers = {text: token for text, token in words.markers.items() if text in known}
+            pool = await connect(specs, markers=markers, **defaults | options)
             stack.push_async_callback(pool.aclose)
             return pool
 

@@ -1,6 +1,7 @@
 """Scripted engines that speak the other wire protocols, traps included.
 
-vLLM's and llama.cpp's follow the responses in `captures/`. SGLang's follows the source of 1.0.1.
+vLLM's and llama.cpp's follow the responses in `captures/`. SGLang's follows 1.0.1. The contract
+suite holds each to what the real engine does.
 """
 
 import codecs
@@ -139,7 +140,7 @@ class LlamaCpp(ScriptedEngine):
 
     async def tokenize(self, request):
         text = (await request.json())["content"]
-        return web.json_response({"tokens": self.vocabulary.encode_text(text)})
+        return web.json_response({"tokens": self.vocabulary.encode(text)})
 
     async def generate(self, request):
         asked = await request.json()

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import orjson
 
+from engine_adapter.adapters import sglang, vllm
 from engine_adapter.adapters.base import Adapter
-from engine_adapter.adapters.identity import same_name
+from engine_adapter.adapters.identity import compare_tokenizers, same_name
 from engine_adapter.adapters.link import Link
-from engine_adapter.adapters.stream import SHAPE_FAULTS
-from engine_adapter.errors import EngineError
+from engine_adapter.errors import EngineError, EngineFailed
 from engine_adapter.pool.connect import ADAPTERS, attach
 from engine_adapter.pool.pool import Address, Pool
 from engine_adapter.protocol import Grammar, Leg, Sampling
@@ -41,6 +41,11 @@ _TO_ENFORCE = {
     "--tokens-only or --skip-tokenizer-init.",
     "sglang": "Start SGLang with --grammar-backend xgrammar, and without --skip-tokenizer-init.",
 }
+_TO_UNMIX = {
+    "vllm": "Start vLLM with VLLM_XGRAMMAR_CACHE_MB=0, or move to "
+    f"{vllm.SOUND_GRAMMAR_CACHE} or later.",
+    "sglang": f"Move to SGLang {sglang.SOUND_GRAMMAR_CACHE} or later.",
+}
 _NAMES = {"hosted": "burstgate engine", "vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}
 
 
@@ -56,14 +61,16 @@ async def examine(
 ) -> None:
     name, key = address
     kind, _, url = name.partition("=")
-    vocabulary = checkpoint.vocabulary
+    vocabulary, model = checkpoint.vocabulary, checkpoint.name
+    # With no markers, the pool lets an engine with another tokenizer be examined too.
+    attaching = attach(
+        [address], model=model, vocabulary=vocabulary, markers=None, stall_timeout=patience
+    )
     async with (
+        contextlib.aclosing(await attaching) as pool,
         contextlib.aclosing(Link(url, key)) as link,
-        contextlib.aclosing(
-            await attach([address], vocabulary=vocabulary, stall_timeout=patience)
-        ) as pool,
     ):
-        engine = _Engine(kind, pool, ADAPTERS[kind](link, vocabulary), checkpoint, patience)
+        engine = _Engine(kind, pool, ADAPTERS[kind](link, vocabulary, model), checkpoint, patience)
         see_log = "Read the engine's log."
         to_start = f"Check that {_NAMES.get(kind, kind)} is running at {url}."
         # Each with its advice if the engine gives an error, and whether later checks need it.
@@ -104,19 +111,18 @@ class _Engine:
 
     async def model(self) -> Finding:
         served, model = self.pool.description.model, self.checkpoint.name
-        agrees = None
-        with contextlib.suppress(EngineError, *SHAPE_FAULTS):  # a proxy may not offer the route
-            async with asyncio.timeout(self.patience):
-                if (theirs := await self.adapter.tokenize(_SENTENCE)) is not None:
-                    agrees = list(theirs) == self.checkpoint.vocabulary.encode_text(_SENTENCE)
+        async with asyncio.timeout(self.patience):
+            await self.adapter.describe()  # which tells an adapter how to address the model
+            compared = await compare_tokenizers(self.adapter, self.checkpoint.markers)
         serves = f"It serves {served}" if served else "It does not name its model"
         advice = "Give the gateway, as MODEL, the checkpoint that the engine has loaded."
-        if agrees is False:
-            return Finding(Status.FAIL, f"{serves}, with another tokenizer than {model}.", advice)
-        evidence = "The tokenizers agree." if agrees else "It has no /tokenize to compare with."
+        if compared and compared.difference:
+            saw = f"{serves}, with another tokenizer than {model}: {compared.difference}."
+            return Finding(Status.FAIL, saw, advice)
+        evidence = "The tokenizers agree." if compared else "It has no /tokenize to compare with."
         if served and same_name(served, model):
             return Finding(Status.OK, f"{serves}. {evidence}")
-        if agrees or not served:
+        if compared or not served:
             return Finding(Status.NOTE, f"{serves}. {evidence}", f"Make sure that it is {model}.")
         return Finding(Status.FAIL, f"{serves}, not {model}. {evidence}", advice)
 
@@ -159,6 +165,13 @@ class _Engine:
             return Finding(Status.FAIL, saw, advice) if advice else Finding(Status.NOTE, saw)
         format, vocabulary = self.checkpoint.format, self.checkpoint.vocabulary
         prompt = self._prompt("What is 2 + 2?", thinking=True)
+        # This comes first, because the next grammar could spoil such a cache for real traffic.
+        if await self._mixes_grammars_up(prompt.tokens):
+            saw = (
+                "Under a second grammar, it kept to a token id of the first. Its cache mixes "
+                "grammars up, and that can keep reasoning from ending."
+            )
+            return Finding(Status.FAIL, saw, _TO_UNMIX.get(self.kind, "Read the engine's log."))
         # No model writes this by itself, and no cache holds it.
         secret = vocabulary.encode_text(f"zq{secrets.token_hex(3)}")
         closing, _ = close_reasoning(format, vocabulary, Position.REASONING)
@@ -182,9 +195,22 @@ class _Engine:
         conversation = Conversation([Message("user", text)], thinking=thinking)
         return self.checkpoint.prompts.write(conversation, _LONGEST_PROMPT)
 
-    async def _forced(self, prompt: Sequence[int], tokens: list[int]) -> list[int]:
-        """What the engine writes under a grammar that allows only these tokens."""
-        elements = [{"type": "token", "token": token} for token in tokens]
+    async def _mixes_grammars_up(self, prompt: Sequence[int]) -> bool:
+        """Two grammars that differ only in an id. Their text keeps them apart from all others."""
+        first, second = (self.checkpoint.vocabulary.encode_text(each)[-1:] for each in "~^")
+        text = secrets.token_hex(8)
+        if await self._forced(prompt, first, text) != first:
+            return False
+        try:
+            return await self._forced(prompt, second, text) == first
+        except EngineFailed:  # its mask allowed the first token, and its matcher then did not
+            return True
+
+    async def _forced(self, prompt: Sequence[int], tokens: list[int], then: str = "") -> list[int]:
+        """What the engine writes under a grammar that allows only these tokens to begin with."""
+        elements: list[object] = [{"type": "token", "token": token} for token in tokens]
+        if then:
+            elements.append({"type": "const_string", "value": then})
         tag = {"type": "structural_tag", "format": {"type": "sequence", "elements": elements}}
         return await self._tokens(prompt, len(tokens), Grammar(orjson.dumps(tag).decode()))
 

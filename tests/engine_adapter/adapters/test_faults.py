@@ -81,7 +81,9 @@ async def test_every_sampling_value_reaches_the_engine(pool_of, engine):
         "llamacpp": {"n_predict": 300, "repeat_penalty": 1.1, "seed": 11},
     }[engine.kind]
     assert own.items() <= asked.items()
-    assert asked["logit_bias"] == ([[7, -2.0]] if engine.kind == "llamacpp" else {"7": -2.0})
+    # llama.cpp's second bias takes back its frequency penalty on the prompt.
+    biases = [[7, -2.0], [1, 0.2]] if engine.kind == "llamacpp" else {"7": -2.0}
+    assert asked["logit_bias"] == biases
 
 
 @pytest.mark.parametrize("name", [name for name in FAKES if name != "llamacpp"])

@@ -13,9 +13,13 @@ import psutil
 import pytest
 
 from engine_adapter.children import child as process
+from engine_adapter.children.programs import vllm_program
 from engine_adapter.errors import EngineUnavailable, StartupError
 from engine_adapter.pool import replica
+from gateway.models.opening import open_checkpoint, open_pool
+from gateway.settings import BackendSettings
 from tests.engine_adapter.legs import outcome, until
+from tests.support.checkpoints import SMALL_MODEL
 
 pytestmark = pytest.mark.anyio
 
@@ -28,7 +32,8 @@ from engine_adapter.pool.connect import connect
 async def main():
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGINT, lambda: print("drains", flush=True))
-    await connect(["vllm"], model=sys.argv[1], vocabulary=None, api_key=None, stall_timeout=9)
+    unused = {"vocabulary": None, "markers": {}, "api_key": None}
+    await connect(["vllm"], model=sys.argv[1], stall_timeout=9, **unused)
     print("ready", flush=True)
     await asyncio.Event().wait()
 
@@ -165,6 +170,33 @@ async def test_a_bad_setting_is_one_line_and_starts_nothing(pool_of, folder, spe
         await pool_of(*specs, model=str(folder), **options)
     assert words in str(refusal.value) and not re.search("\n|hunter2", str(refusal.value))
     assert not starts(folder)
+
+
+@pytest.mark.parametrize(
+    ("version", "cache"), [(None, "0"), ("0.32.0+cpu", "0"), ("0.34.1", "0"), ("0.35.0", None)]
+)
+def test_a_vllm_caches_grammars_only_if_that_is_known_to_be_sound(
+    tmp_path, monkeypatch, version, cache
+):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/vllm").touch(0o755)
+    if version:
+        about = tmp_path / f"lib/python3.12/site-packages/vllm-{version}.dist-info"
+        about.mkdir(parents=True)
+        (about / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    assert vllm_program("model").environment.get("VLLM_XGRAMMAR_CACHE_MB") == cache
+
+
+def test_a_revision_reaches_a_child(folder, monkeypatch):
+    monkeypatch.setenv("BURSTGATE_REVISION", "main")
+    settings = BackendSettings(model=SMALL_MODEL, engine=["vllm"])
+
+    async def start():
+        await (await open_pool(settings, str(folder), open_checkpoint(settings)[1])).aclose()
+
+    asyncio.run(start())
+    assert starts(folder)[0]["argv"][-2:] == ["--revision=main", "--tokenizer-revision=main"]
 
 
 async def test_a_missing_vllm_is_named(pool_of, monkeypatch, tmp_path):

@@ -11,7 +11,6 @@ import pytest
 from aiohttp import web
 from httpx_aiohttp import AiohttpTransport
 
-from engine_adapter.adapters.identity import same_name
 from engine_adapter.errors import EngineRefused, EngineStalled, EngineUnavailable
 from engine_adapter.pool import affinity, replica
 from engine_adapter.pool import pool as pool_module
@@ -19,7 +18,7 @@ from engine_adapter.pool.connect import attach
 from engine_adapter.protocol import Description, Leg
 from tests.engine_adapter.fakes import LlamaCpp
 from tests.engine_adapter.legs import LEG, outcome, small_vocabulary, until
-from tests.support.checkpoints import SMALL_MODEL, vocabulary
+from tests.support.checkpoints import SMALL_MODEL
 from tests.support.scripted import Script, ScriptedEngine
 from tests.support.service import unused_port
 
@@ -322,43 +321,13 @@ async def test_a_worker_attaches_to_the_same_engines(pool_of, start):
     engine = start(key="secret")
     engine.play(GOOD)
     addresses = json.dumps((await pool_of(engine, api_key="secret")).addresses())
-    worker = await attach(json.loads(addresses), vocabulary=small_vocabulary(), stall_timeout=60)
+    options = {"model": SMALL_MODEL, "vocabulary": small_vocabulary(), "markers": {}}
+    worker = await attach(json.loads(addresses), stall_timeout=60, **options)
     async with aclosing(worker):
         assert await outcome(worker) == DONE
-
-
-async def test_a_matching_engine_draws_no_report(pool_of, start, caplog):
-    await pool_of(start())
-    assert not caplog.records
-
-
-async def test_an_engine_with_another_model_is_reported(pool_of, start, caplog):
-    await pool_of(start(model="Qwen/Qwen3-8B"))
-    assert "serves 'Qwen/Qwen3-8B'" in caplog.text and SMALL_MODEL in caplog.text
-
-
-async def test_another_tokenizer_is_reported_whatever_the_name(pool_of, start, caplog):
-    await pool_of(start(LlamaCpp, vocabulary=vocabulary("qwen3")))
-    assert "another tokenizer" in caplog.text
 
 
 async def test_a_refused_key_is_reported_once_and_never_shown(pool_of, start, caplog):
     pool = await pool_of(start(key="right-key"), api_key="wrong-key")
     assert not await pool.healthy() and not await pool.healthy()
     assert caplog.text.count("--engine-api-key") == 1 and "wrong-key" not in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("served", "same"),
-    [
-        ("Qwen/Qwen3-8B", True),
-        ("/models/qwen3-8b/", True),
-        ("Qwen3-8B-Q4_K_M.gguf", True),
-        ("/cache/models--Qwen--Qwen3-8B/snapshots/0c2f", True),
-        ("Qwen/Qwen3-0.6B", False),
-        ("Qwen/Qwen3.5-8B", False),
-        ("openai/gpt-oss-20b", False),
-    ],
-)
-def test_one_model_has_many_names(served, same):
-    assert same_name(served, "Qwen/Qwen3-8B") is same

@@ -1,7 +1,6 @@
 """Each check is shown to fail on an engine that is wrong in that way, and in that way only."""
 
 import contextlib
-import json
 import logging
 import re
 import shutil
@@ -31,11 +30,22 @@ class Tokenizing(ScriptedEngine):
 
     async def tokenize(self, request):
         text = (await request.json())["prompt"]
-        return web.json_response({"tokens": vocabulary(self.format).encode_text(text)})
+        return web.json_response({"tokens": vocabulary(self.format).encode(text)})
 
 
 class OtherTokenizer(Tokenizing):
     format = "deepseek_r1"
+
+
+class OtherMarkers(ScriptedEngine):
+    """As Qwen2.5 is to Qwen3: the same words, and no token for a think tag."""
+
+    def routes(self):
+        return [*super().routes(), web.post("/tokenize", self.tokenize)]
+
+    async def tokenize(self, request):
+        text = (await request.json())["prompt"].replace("<think>", "< think>")
+        return web.json_response({"tokens": vocabulary("qwen3").encode(text)})
 
 
 class NullIds(ScriptedEngine):
@@ -54,9 +64,9 @@ class SglangWithoutGrammars(Sglang):
         self.flags = {"skip_tokenizer_init": True}
 
 
-def act(engine, *, enforces="always", calls=(CALL,), burst=3, plain=None):
+def act(engine, *, enforces="always", calls=(CALL,), burst=3, plain=None, cache="sound"):
     """Have an engine behave as a sensible Qwen3 would, but for what the options change."""
-    words = vocabulary("qwen3")
+    words, seen = vocabulary("qwen3"), {}
 
     def choose(prompt):
         asked, text = engine.requests[-1], words.decode(prompt)
@@ -70,7 +80,13 @@ def act(engine, *, enforces="always", calls=(CALL,), burst=3, plain=None):
         if tag and enforces == "refuses":
             return Script(end="refuse")
         if tag and (enforces == "always" or (enforces == "late" and "</think>" in text)):
-            return Script([each["token"] for each in json.loads(tag)["format"]["elements"]], burst)
+            named = list(map(int, re.findall(r'"token": ?(\d+)', tag)))
+            if cache != "sound":  # it knows a grammar by all but its ids
+                cached = seen.setdefault(re.sub(r'"token": ?\d+', "", tag), named)
+                if cached != named and cache == "mixes, and fails":
+                    return Script(end="error")
+                named = cached
+            return Script(named[: asked.get("max_new_tokens") or asked["max_tokens"]], burst)
         return plain or Script(words.encode("Hello there. " * 20), burst)
 
     engine.act(choose)
@@ -84,6 +100,8 @@ CASES = {
     "wrong key": (ScriptedEngine, {"key": "other"}, {}, ("answers", "FAIL", "--engine-api-key")),
     "another model": (ScriptedEngine, {"model": "llama\x1b[2J"}, {}, ("model", "FAIL", r"a\x1b")),
     "another tokenizer": (OtherTokenizer, {}, {}, ("model", "FAIL", "another tokenizer")),
+    "other markers": (OtherMarkers, {}, {}, ("model", "FAIL", "<think> is not 151667")),
+    "a sibling": (ScriptedEngine, {"model": "qwen3-2507"}, {}, ("model", "FAIL", "qwen3-2507")),
     "another name": (Tokenizing, {"model": "tuned"}, {}, ("model", "note", "tokenizers agree")),
     "null ids": (NullIds, {}, {}, ("token ids", "FAIL", "return_token_ids")),
     "no ids": (TextOnly, {}, {}, ("token ids", "FAIL", "return_token_ids")),
@@ -107,6 +125,13 @@ CASES = {
         {},
         {"enforces": "refuses"},
         ("grammar", "FAIL", "refused"),
+    ),
+    "grammars mixed": (Sglang, {}, {"cache": "mixes"}, ("grammar", "FAIL", "SGLang 1.0.1")),
+    "grammars mixed and rejected": (
+        ScriptedEngine,
+        {},
+        {"cache": "mixes, and fails"},
+        ("grammar", "FAIL", "VLLM_XGRAMMAR_CACHE_MB=0"),
     ),
     "grammars off": (SglangWithoutGrammars, {}, {}, ("grammar", "FAIL", "--skip-tokenizer-init")),
     "no call": (ScriptedEngine, {}, {"calls": ()}, ("tool", "FAIL", "invalid_output")),

@@ -1,0 +1,39 @@
+"""How each kind of child is run."""
+
+import importlib.metadata
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from engine_adapter.adapters.base import is_before
+from engine_adapter.adapters.vllm import SOUND_GRAMMAR_CACHE
+from engine_adapter.errors import StartupError
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """It has to take `--host` and `--port`."""
+
+    command: Sequence[str]
+    key_variable: str  # not a flag, because any user of the machine can read a command line
+    environment: Mapping[str, str] = field(default_factory=dict)  # on top of this process's
+
+
+def vllm_program(model: str) -> Program:
+    # The gateway's environment may hold vLLM without having been activated.
+    vllm = shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
+    if vllm is None:
+        raise StartupError(
+            "--engine vllm needs the vllm command. Install vLLM, or use --engine vllm=URL."
+        )
+    environment = {} if _can_cache_grammars(Path(vllm)) else {"VLLM_XGRAMMAR_CACHE_MB": "0"}
+    return Program([vllm, "serve", model, "--enable-scale-out"], "VLLM_API_KEY", environment)
+
+
+def _can_cache_grammars(command: Path) -> bool:
+    """Only if that is known. `vllm --version` would tell too, after importing all of torch."""
+    places = [str(path) for path in command.resolve().parents[1].glob("lib/python*/*-packages")]
+    found = [each.version for each in importlib.metadata.distributions(name="vllm", path=places)]
+    return bool(found) and not any(is_before(each, SOUND_GRAMMAR_CACHE) for each in found)
