@@ -1,8 +1,9 @@
 """Every setting, once. The flags, the variables and docs/settings.md all come from here."""
 
+import json
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 from pydantic_core import PydanticCustomError
@@ -17,6 +18,13 @@ FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def _split(specs: object) -> object:
     return re.findall(r"[^\s,]+", specs) if isinstance(specs, str) else specs
+
+
+def _decode(text: object) -> object:
+    try:
+        return json.loads(text) if isinstance(text, str) else text
+    except ValueError as error:
+        raise PydanticCustomError("json", "It is not JSON: {why}", {"why": str(error)}) from None
 
 
 class _Environment(BaseSettings):
@@ -80,6 +88,11 @@ class BackendSettings(HostedSettings):
     )
     chat_template: Path | None = Field(
         None, description="A Jinja file to use in place of the checkpoint's template."
+    )
+    request_defaults: Annotated[dict[str, Any], NoDecode, BeforeValidator(_decode)] = Field(
+        {},
+        description="Values for the fields that a request leaves out, over the checkpoint's own, "
+        'such as {"presence_penalty": 1.5}.',
     )
     stall_timeout: float = Field(
         120, gt=0, description="Seconds of silence after which an engine counts as stalled."

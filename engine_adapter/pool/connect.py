@@ -24,9 +24,9 @@ from engine_adapter.adapters.llamacpp import LlamaCpp
 from engine_adapter.adapters.sglang import Sglang
 from engine_adapter.adapters.vllm import Vllm
 from engine_adapter.children.child import Child
-from engine_adapter.children.programs import Program, vllm_program
 from engine_adapter.errors import StartupError
 from engine_adapter.pool.pool import Address, Pool
+from engine_adapter.pool.programs import Program, vllm_program
 from engine_adapter.pool.replica import Replica
 from engine_adapter.protocol import Codec
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 
 import typer
 from pydantic import ValidationError
@@ -25,9 +25,9 @@ def variable_of(name: str) -> str:
 
 def default_of(field: FieldInfo) -> str:
     default = field.default
-    return (
-        " ".join(default) if isinstance(default, list) else "" if default is None else str(default)
-    )
+    if default in (None, {}):
+        return ""
+    return " ".join(default) if isinstance(default, list) else str(default)
 
 
 def with_flags(command: Callable[[typer.Context, _S], None]) -> Callable[..., None]:
@@ -56,6 +56,8 @@ def with_flags(command: Callable[[typer.Context, _S], None]) -> Callable[..., No
 
 
 def _placeholder(name: str, field: FieldInfo) -> str:
+    if get_origin(field.annotation) is dict:
+        return "JSON"
     kinds = get_args(field.annotation) or (field.annotation,)
     if all(isinstance(kind, str) for kind in kinds):
         return "|".join(kinds)
@@ -65,7 +67,7 @@ def _placeholder(name: str, field: FieldInfo) -> str:
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     # Each default is None, so that a flag which is not given leaves the variable in force.
-    annotation: Any = field.annotation
+    annotation: Any = str if get_origin(field.annotation) is dict else field.annotation
     about = field.description or ""
     if annotation is not bool and (default := default_of(field)):
         about += f" Default: {default}."

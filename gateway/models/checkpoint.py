@@ -33,9 +33,13 @@ class Checkpoint:
     format: str
     vocabulary: Vocabulary
     prompts: PromptWriter
-    sampling: Sampling
+    stated_sampling: Mapping[str, Any]  # the fields of `Sampling` that its files set
     stop_tokens: tuple[int, ...]
     context_length: int | None
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(**self.stated_sampling)
 
     @property
     def markers(self) -> dict[str, int]:
@@ -87,7 +91,7 @@ def load_checkpoint(
         format=format,
         vocabulary=vocabulary,
         prompts=prompts,
-        sampling=_sampling(generation, folder / "generation_config.json"),
+        stated_sampling=_sampling(generation, folder / "generation_config.json"),
         stop_tokens=tuple(dict.fromkeys(stops)),
         context_length=context_length(config),
     )
@@ -159,7 +163,7 @@ def _end_tokens(fields: Mapping[str, Any], vocabulary: Vocabulary) -> list[int]:
     return [token for token in tokens if type(token) is int and 0 <= token < len(vocabulary)]
 
 
-def _sampling(generation: Mapping[str, Any], path: Path) -> Sampling:
+def _sampling(generation: Mapping[str, Any], path: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, (lowest, highest) in _SAMPLING_RANGES.items():
         value = generation.get(name)
@@ -168,4 +172,4 @@ def _sampling(generation: Mapping[str, Any], path: Path) -> Sampling:
         if type(value) not in (int, float) or not lowest <= value <= highest:
             raise CheckpointError(f"{name} in {path} has to be a number, {lowest} to {highest}.")
         values[name] = max(int(value), 0) if name == "top_k" else float(value)
-    return Sampling(**values)
+    return values

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from engine_adapter.children.programs import Program
 from engine_adapter.errors import StartupError
 from engine_adapter.pool.connect import connect
 from engine_adapter.pool.pool import Pool
+from engine_adapter.pool.programs import Program
 from gateway.models.checkpoint import Checkpoint, load_checkpoint
+from gateway.models.defaults import RequestDefaults
 from gateway.models.files import HubRefused, locate
 from gateway.settings import DEFAULT_MODEL, FALLBACK_MODEL, BackendSettings, HostedSettings
 
@@ -48,6 +49,7 @@ def default_model() -> str:
 
 def open_checkpoint(settings: BackendSettings) -> tuple[str, Checkpoint]:
     """The model that is served, as an engine should be told it, and its checkpoint."""
+    RequestDefaults(settings.request_defaults)  # a mistake should not wait for a model to load
     if "hosted" in settings.engine:
         require_engine_extra()
     model = settings.model or default_model()

@@ -8,6 +8,7 @@ from typing import Protocol
 from engine_adapter.pool.pool import Pool
 from gateway.errors import RequestError, prompt_too_long
 from gateway.models.checkpoint import Checkpoint
+from gateway.models.defaults import RequestDefaults
 from gateway.request.request import TurnRequest
 from gateway.settings import Settings
 from gateway.turn.binding import prepare_grammars
@@ -51,6 +52,7 @@ class ModelBackend:
         self._checkpoint = checkpoint
         self._pool = pool
         self._settings = settings
+        self._defaults = RequestDefaults(settings.request_defaults)
         prepare_grammars(checkpoint.format, checkpoint.vocabulary)
 
     @property
@@ -60,6 +62,7 @@ class ModelBackend:
 
     def plan(self, request: TurnRequest) -> Plan:
         checkpoint, context = self._checkpoint, self.context_length
+        request = self._defaults.fill(request)
         prompt = self._prompt(request, context - 1)
         source = Source(
             engine=self._pool,
@@ -76,7 +79,7 @@ class ModelBackend:
 
     def count_tokens(self, request: TurnRequest) -> int:
         limit = min(4 * self.context_length, LONGEST_COUNT)
-        return len(self._prompt(request, limit).tokens)
+        return len(self._prompt(self._defaults.fill(request), limit).tokens)
 
     async def ready(self) -> bool:
         return await self._pool.healthy()

@@ -10,11 +10,17 @@ from pathlib import Path
 
 import pytest
 
+from gateway.models.defaults import RequestDefaults
 from gateway.settings import HostedSettings, Settings
 from tests.deploy.stack import DOCKERFILE, NO_GPU, PRESETS, ROOT, environment_of, services
 
 EVERYTHING = ("--profile", "*")
 ENGINES = {"engine", "engine-2", "vllm", "sglang"}
+RECOMMENDED = {
+    "openai/gpt-oss-20b": {"top_p": 1.0},
+    "Qwen/Qwen3.5-9B": {"top_p": 0.95, "top_k": 20, "presence_penalty": 1.5},
+    "deepseek-ai/DeepSeek-V3.2": {"top_p": 0.95},
+}
 
 
 def gpus(service):
@@ -91,6 +97,20 @@ def test_a_presets_engine_speculates_on_the_gateways_model_and_parses_nothing(pr
         assert value_of("--model-path", engine) == model
         assert int(value_of("--speculative-num-draft-tokens", engine)) > 0
     assert not [word for word in engine["command"] if "parser" in word]
+
+
+@pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"replicas"}))
+def test_a_preset_recovers_and_samples_as_its_maker_recommends(preset):
+    gateway = environment_of(services(PRESETS[preset])["gateway"])
+    sampling = RequestDefaults(json.loads(gateway["BURSTGATE_REQUEST_DEFAULTS"])).sampling
+    assert sampling == {"temperature": 1.0, **RECOMMENDED[gateway["BURSTGATE_MODEL"]]}
+    assert gateway["BURSTGATE_RECOVER"] == "1"
+
+
+def test_no_preset_has_what_its_engine_is_known_to_refuse():
+    for name, preset in PRESETS.items():
+        assert "--disable-flashinfer-autotune" not in preset  # vLLM 0.32 exits on it
+        assert not (name.startswith("sglang") and "speculator.eagle3" in preset)  # vLLM's layout
 
 
 def test_two_replicas_take_a_gpu_each():

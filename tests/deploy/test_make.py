@@ -105,6 +105,7 @@ def test_a_model_with_a_preset_gets_it_and_the_user_has_the_last_word():
     assert command[-6:-1] == ["--max-model-len", "32768", *flags[3:], "--speculative-config"]
     assert json.loads(command[-1])["method"] == "mtp"
     assert environment["BURSTGATE_RECOVER"] == "2"
+    assert json.loads(environment["BURSTGATE_REQUEST_DEFAULTS"])["presence_penalty"] == 1.5
     assert environment["PATH"].startswith("/opt/vllm/bin:")
 
 

@@ -14,6 +14,7 @@ from gateway.commands.doctor.findings import Finding, Report, Status
 from gateway.commands.doctor.replica import examine
 from gateway.commands.inspector.view import describe_sizes, view_of
 from gateway.models.checkpoint import Checkpoint, load_checkpoint
+from gateway.models.defaults import RequestDefaults
 from gateway.models.files import CheckpointError
 from gateway.models.opening import open_checkpoint, open_pool, replay_path
 from gateway.settings import BackendSettings
@@ -34,6 +35,7 @@ def doctor(settings: BackendSettings, passed_on: Sequence[str]) -> bool:
             report.section(model)
             report.add("format", _format(checkpoint, given=settings.format is not None))
             report.add("markers", _markers(checkpoint))
+            report.add("sampling", _sampling(checkpoint, settings))
             uvloop.run(_check_engines(settings, model, checkpoint, passed_on, report))
     except CheckpointError as error:
         report.add("format", Finding(Status.FAIL, str(error)))
@@ -74,6 +76,24 @@ def _markers(checkpoint: Checkpoint) -> Finding:
     return Finding(Status.OK, listed)
 
 
+def _sampling(checkpoint: Checkpoint, settings: BackendSettings) -> Finding:
+    given = RequestDefaults(settings.request_defaults).sampling
+    own = {name: value for name, value in checkpoint.stated_sampling.items() if name not in given}
+    sources = [
+        f"{', '.join(f'{name} {value}' for name, value in values.items())}, from {source}."
+        for values, source in ((given, "--request-defaults"), (own, "the checkpoint"))
+        if values
+    ]
+    if sources:
+        return Finding(Status.OK, " ".join(sources))
+    return Finding(
+        Status.NOTE,
+        "The checkpoint has no sampling defaults. A request that sets none runs at temperature 1 "
+        "with no top_p, top_k or penalty, where some models loop in their reasoning.",
+        "Give --request-defaults the values that the model's card recommends.",
+    )
+
+
 async def _check_engines(
     settings: BackendSettings,
     model: str,
@@ -88,7 +108,7 @@ async def _check_engines(
     async with contextlib.aclosing(await open_pool(settings, model, checkpoint, passed_on)) as pool:
         for address in pool.addresses():
             report.section(address[0])
-            await examine(address, checkpoint, settings.stall_timeout, report)
+            await examine(address, checkpoint, settings, report)
 
 
 def _check_tapes(path: Path, report: Report) -> None:

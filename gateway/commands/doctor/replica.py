@@ -21,6 +21,7 @@ from gateway.commands.doctor.findings import Finding, Report, Status
 from gateway.commands.doctor.round_trip import round_trip
 from gateway.commands.inspector.view import describe_sizes
 from gateway.models.checkpoint import Checkpoint
+from gateway.settings import BackendSettings
 from parsers.conversation import Conversation, Message
 from parsers.position import Position
 from parsers.prompts import Prompt
@@ -57,11 +58,11 @@ def _for_token_ids(kind: str) -> str:
 
 
 async def examine(
-    address: Address, checkpoint: Checkpoint, patience: float, report: Report
+    address: Address, checkpoint: Checkpoint, settings: BackendSettings, report: Report
 ) -> None:
     name, key = address
     kind, _, url = name.partition("=")
-    vocabulary, model = checkpoint.vocabulary, checkpoint.name
+    vocabulary, model, patience = checkpoint.vocabulary, checkpoint.name, settings.stall_timeout
     # With no markers, the pool lets an engine with another tokenizer be examined too.
     attaching = attach(
         [address], model=model, vocabulary=vocabulary, markers=None, stall_timeout=patience
@@ -70,7 +71,7 @@ async def examine(
         contextlib.aclosing(await attaching) as pool,
         contextlib.aclosing(Link(url, key)) as link,
     ):
-        engine = _Engine(kind, pool, ADAPTERS[kind](link, vocabulary, model), checkpoint, patience)
+        engine = _Engine(kind, pool, ADAPTERS[kind](link, vocabulary, model), checkpoint, settings)
         see_log = "Read the engine's log."
         to_start = f"Check that {_NAMES.get(kind, kind)} is running at {url}."
         # Each with its advice if the engine gives an error, and whether later checks need it.
@@ -102,7 +103,11 @@ class _Engine:
     pool: Pool
     adapter: Adapter
     checkpoint: Checkpoint
-    patience: float
+    settings: BackendSettings
+
+    @property
+    def patience(self) -> float:
+        return self.settings.stall_timeout
 
     async def answers(self) -> Finding:
         if context := (await self.pool.describe()).context_length:
@@ -189,7 +194,7 @@ class _Engine:
         return Finding(Status.FAIL, f"{saw} It ignores grammars.", advice)
 
     async def tool(self) -> Finding:
-        return await round_trip(self.checkpoint, self.pool, self.patience)
+        return await round_trip(self.checkpoint, self.pool, self.settings)
 
     def _prompt(self, text: str, thinking: bool) -> Prompt:
         conversation = Conversation([Message("user", text)], thinking=thinking)

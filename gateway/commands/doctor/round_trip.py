@@ -8,9 +8,10 @@ from engine_adapter.pool.pool import Pool
 from gateway.commands.doctor.findings import Finding, Status
 from gateway.errors import GatewayError
 from gateway.models.checkpoint import Checkpoint
+from gateway.models.defaults import FIELDS
 from gateway.models.served import ModelBackend
 from gateway.request.request import TurnRequest
-from gateway.settings import Settings
+from gateway.settings import BackendSettings, Settings
 from gateway.turn.exchange import Exchange
 from gateway.turn.outcome import Outcome
 from parsers.conversation import Conversation, Message, PastCall, Requirements
@@ -34,8 +35,10 @@ _TOOLS = [{"type": "function", "function": _FUNCTION}]
 _QUESTION = Message("user", "What is the weather like in Paris?")
 
 
-async def round_trip(checkpoint: Checkpoint, pool: Pool, patience: float) -> Finding:
-    backend = ModelBackend(checkpoint, pool, Settings.model_construct())
+async def round_trip(checkpoint: Checkpoint, pool: Pool, settings: BackendSettings) -> Finding:
+    # With the operator's defaults, since an engine may refuse one of them.
+    serving = Settings.model_construct(request_defaults=settings.request_defaults)
+    backend, patience = ModelBackend(checkpoint, pool, serving), settings.stall_timeout
 
     async def ask(requirements: Requirements, *messages: Message) -> Outcome:
         request = TurnRequest(
@@ -82,6 +85,8 @@ async def round_trip(checkpoint: Checkpoint, pool: Pool, patience: float) -> Fin
 def _advice(error: GatewayError) -> str:
     if error.code.startswith("engine_"):
         return "Read the engine's log."
+    if error.param in FIELDS:
+        return f"Give --request-defaults a value of {error.param} that the engine takes."
     return (
         "Mend any failure above. Then check --format, and that the model was tuned to call tools. "
         "To see such a turn, use serve --record DIR and burstgate inspect."

@@ -205,6 +205,10 @@ def test_it_prints_what_it_saw(findings):
     assert checkpoint["format"][1].startswith("qwen3, detected")
     assert "</think> 151668" in checkpoint["markers"][1]
     assert "<|im_end|> 151645 (stop)" in checkpoint["markers"][1]
+    assert checkpoint["sampling"] == (
+        "ok",
+        "temperature 0.6, top_p 0.95, top_k 20, from the checkpoint.",
+    )
     assert "16 of size 3" in engine["bursts"][1]
     assert "Paris" in engine["tool"][1] and "It is 21 degrees." in engine["tool"][1]
 
@@ -224,6 +228,26 @@ def test_a_hung_engine_and_a_format_against_the_files_are_reported(scripted):
     status, sections = doctor(SMALL_MODEL, *flags)
     assert "the files say qwen3." in sections[SMALL_MODEL]["format"][1]
     assert status == 1 and "No answer in 0.3 seconds" in sections[spec(scripted)]["token ids"][1]
+
+
+def test_a_checkpoint_with_no_sampling_is_noted_until_defaults_are_given():
+    down = ("--engine", f"vllm=http://127.0.0.1:{unused_port()}")
+    status, words = doctor(SMALL_MODEL, *down)[1][SMALL_MODEL]["sampling"]
+    assert status == "note" and "--request-defaults" in words
+    _, sections = doctor(SMALL_MODEL, *down, "--request-defaults", '{"top_k": 20}')
+    assert sections[SMALL_MODEL]["sampling"] == ("ok", "top_k 20, from --request-defaults.")
+
+
+def test_a_default_that_the_engine_refuses_is_found():
+    with Tokenizing(model="qwen3") as engine:
+        engine.act(
+            lambda _: Script(
+                [504], end="refuse" if engine.requests[-1]["min_p"] else "stop", reason="No min_p."
+            )
+        )
+        flags = ("--engine", spec(engine), "--request-defaults", '{"min_p": 0.1}')
+        status, words = doctor(folder("qwen3"), *flags)[1][spec(engine)]["tool"]
+    assert status == "FAIL" and "--request-defaults a value of min_p" in words
 
 
 def test_a_folder_that_is_no_checkpoint_is_a_finding(tmp_path):

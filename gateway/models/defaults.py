@@ -1,0 +1,55 @@
+"""`--request-defaults`: the operator's values for the fields that a request leaves out."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from engine_adapter.errors import StartupError
+from gateway.dialects.chat.request import ChatRequest
+from gateway.dialects.wire import validated
+from gateway.errors import RequestError
+from gateway.request.request import TurnRequest
+
+FIELDS = (
+    *("temperature", "top_p", "top_k", "min_p", "seed"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("max_tokens", "max_completion_tokens"),
+    *("reasoning_effort", "thinking_token_budget", "chat_template_kwargs"),
+)
+
+
+class RequestDefaults:
+    """They have the names and the bounds of Chat Completions, and hold in every dialect."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        """Raises `StartupError`."""
+        for name in fields:
+            if name not in FIELDS:
+                raise StartupError(
+                    f"--request-defaults cannot set {name!r}. It takes {', '.join(FIELDS)}."
+                )
+        body = {**fields, "messages": [{"role": "user"}]}
+        try:
+            self._given = validated(ChatRequest, body).turn_request()
+        except RequestError as error:
+            raise StartupError(f"--request-defaults: {error.message}") from None
+        self.sampling = self._given.sampling
+
+    def fill(self, request: TurnRequest) -> TurnRequest:
+        ours, theirs = self._given.conversation, request.conversation
+        # To ask for an effort is to ask for reasoning, and to turn that off leaves no effort.
+        asked = theirs.thinking is not None or theirs.effort is not None
+        conversation = replace(
+            theirs,
+            thinking=theirs.thinking if asked else ours.thinking,
+            effort=theirs.effort or (None if theirs.thinking is False else ours.effort),
+            template_options={**ours.template_options, **theirs.template_options},
+        )
+        budget = request.thinking_budget
+        return replace(
+            request,
+            conversation=conversation,
+            sampling={**self.sampling, **request.sampling},
+            max_tokens=request.max_tokens or self._given.max_tokens,
+            thinking_budget=self._given.thinking_budget if budget is None else budget,
+        )
