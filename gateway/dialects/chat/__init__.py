@@ -16,8 +16,8 @@ def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequ
     request = fields.turn_request()
     with_usage = bool(fields.stream_options and fields.stream_options.include_usage)
     chosen = fields.burstgate.reasoning_field if fields.burstgate else None
-    writer = ChatWriter(model, request.choices, chosen or settings.reasoning_field, with_usage)
-    return request, writer
+    field = chosen or settings.reasoning_field
+    return request, ChatWriter(model, request.choices, field, with_usage, fields.custom_names())
 
 
 def error_body(error: GatewayError) -> dict[str, Any]:

@@ -6,49 +6,21 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from gateway import limits
+from gateway.dialects.chat.history import WireMessage, read_messages
+from gateway.dialects.custom_tools import custom_tool
 from gateway.dialects.wire import (
-    Arguments,
     Effort,
     SharedFields,
     Stops,
-    Text,
     TokenCount,
     Wire,
+    field_path,
     narrowed,
     refusal,
     validated,
 )
 from gateway.request.request import TurnRequest
-from parsers.conversation import Message, PastCall, Requirements, Role, Tool
-
-
-class _CalledFunction(Wire):
-    name: str
-    arguments: Arguments = ""
-
-
-class _Call(Wire):
-    id: str | None = None
-    function: _CalledFunction
-
-
-class _Message(Wire):
-    role: Role
-    content: Text = ""
-    refusal: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
-    tool_call_id: str | None = None
-
-    def message(self) -> Message:
-        calls = [
-            PastCall(call.id or "", call.function.name, call.function.arguments)
-            for call in self.tool_calls or ()
-        ]
-        content = self.content or self.refusal or ""
-        reasoning = self.reasoning or self.reasoning_content or ""
-        return Message(self.role, content, reasoning, calls, self.tool_call_id or "")
+from parsers.conversation import Requirements, Tool
 
 
 class _Function(Wire):
@@ -58,14 +30,37 @@ class _Function(Wire):
     strict: bool | None = None
 
 
-class _Tool(Wire):
-    type: Literal["function"] = "function"
+class _Kind(Wire):
+    type: Literal["function", "custom"] = "function"
+
+
+class _FunctionTool(Wire):
     function: _Function
+
+
+class _Grammar(Wire):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class _Format(Wire):
+    type: Literal["text", "grammar"]
+    grammar: _Grammar | None = None
+
+
+class _Custom(Wire):
+    name: str
+    description: str | None = None
+    format: _Format | None = None
+
+
+class _CustomTool(Wire):
+    custom: _Custom
 
 
 class _AllowedTools(Wire):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[_Tool]
+    tools: list[dict[str, Any]]
 
 
 class _JsonSchema(Wire):
@@ -92,7 +87,7 @@ _Bias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100
 
 
 class ChatRequest(SharedFields):
-    messages: list[_Message] = Field(min_length=1)
+    messages: list[WireMessage] = Field(min_length=1)
     tools: list[dict[str, Any]] | None = Field(default=None, max_length=limits.TOOLS)
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
@@ -124,21 +119,31 @@ class ChatRequest(SharedFields):
             sampling["logprobs"] = self.top_logprobs or 0
         if self.logit_bias:
             sampling["logit_bias"] = self.logit_bias
-        tools = [_tool(tool, index) for index, tool in enumerate(self.tools or ())]
+        tools = [_tool(tool, "tools", index) for index, tool in enumerate(self.tools or ())]
         requirements = self._requirements(tools)
         conversation = self.conversation(
-            [message.message() for message in self.messages],
+            read_messages(self.messages),
             tools,
             effort=self.reasoning_effort,
             answer_schema=requirements.answer_schema,
         )
+        request = self.plain_request(conversation, requirements)
+        if self.custom_names():  # a chunk has no field for a part of a custom call's input
+            request = replace(
+                request, policy=request.policy.model_copy(update={"tool_deltas": "held"})
+            )
         return replace(
-            self.plain_request(conversation, requirements),
+            request,
             sampling=sampling,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             stop=self.stop,
             choices=self.n or 1,
         )
+
+    def custom_names(self) -> frozenset[str]:
+        """To be called once the tools are known to be sound."""
+        tools = self.tools or ()
+        return frozenset(tool["custom"]["name"] for tool in tools if tool.get("type") == "custom")
 
     def _requirements(self, tools: list[Tool]) -> Requirements:
         requirements = Requirements(
@@ -152,18 +157,25 @@ class ChatRequest(SharedFields):
             case "auto" | "required" | "none" as choice:
                 return replace(requirements, choice=choice)
             case {"type": "allowed_tools", "allowed_tools": listed}:
-                allowed = validated(_AllowedTools, listed, "tool_choice", "allowed_tools")
-                return narrowed(
-                    requirements, {t.function.name for t in allowed.tools}, allowed.mode
-                )
-            case {"function": {"name": str(name)}}:
+                at = ("tool_choice", "allowed_tools")
+                allowed = validated(_AllowedTools, listed, *at)
+                chosen = (_tool(tool, *at, "tools", n) for n, tool in enumerate(allowed.tools))
+                names = {tool["function"]["name"] for tool in chosen}
+                return narrowed(requirements, names, allowed.mode)
+            case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
                 return replace(requirements, choice="required", name=name)
-        reason = 'must be "auto", "required", "none", a function or allowed tools'
+        reason = 'must be "auto", "required", "none", a function, a custom tool or allowed tools'
         raise refusal("tool_choice", reason)
 
 
-def _tool(tool: dict[str, Any], index: int) -> Tool:
-    """The tool with its keys as the client ordered them, because templates print it as it is."""
-    function = validated(_Tool, tool, "tools", index).function.model_dump(exclude_none=True)
+def _tool(tool: dict[str, Any], *at: str | int) -> Tool:
+    if validated(_Kind, tool, *at).type == "custom":
+        custom = validated(_CustomTool, tool, *at).custom
+        grammar = custom.format.grammar if custom.format else None
+        if custom.format and custom.format.type == "grammar" and grammar is None:
+            raise refusal(field_path(*at, "custom", "format", "grammar"), "Field required")
+        return custom_tool(custom.name, custom.description, grammar.definition if grammar else None)
+    # Its keys stay as the client ordered them, because templates print it as it is.
+    function = validated(_FunctionTool, tool, *at).function.model_dump(exclude_none=True)
     ordered = {key: function[key] for key in tool["function"] if key in function}
     return {"type": "function", "function": ordered}

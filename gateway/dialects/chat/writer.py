@@ -6,9 +6,10 @@ first. Null delta fields are left out. An error is never preceded by a finish re
 
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from gateway.dialects.custom_tools import custom_input
 from gateway.dialects.frames import dumps, frame, logprob_entries
 from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
@@ -19,7 +20,16 @@ _DONE = b"data: [DONE]\n\n"
 
 
 class ChatWriter:
-    def __init__(self, model: str, choices: int, reasoning_field: str, with_usage: bool) -> None:
+    def __init__(
+        self,
+        model: str,
+        choices: int,
+        reasoning_field: str,
+        with_usage: bool,
+        custom: Collection[str] = (),
+    ) -> None:
+        """`custom` names the tools whose calls are written as custom calls."""
+        self._custom = custom
         self._head = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
             "object": "chat.completion.chunk",
@@ -49,7 +59,7 @@ class ChatWriter:
                     choice, {"content": part.text}, logprobs=_logprobs(part.logprobs)
                 )
             case CallOpened():
-                call = {"index": part.index, **_call(part.id, part.name, part.arguments)}
+                call = {"index": part.index, **self._call(part.id, part.name, part.arguments)}
                 return self._chunk(choice, {"tool_calls": [call]})
             case CallArguments():
                 call = {"index": part.index, "function": {"arguments": part.text}}
@@ -94,16 +104,18 @@ class ChatWriter:
         if reasoning := transcript.reasoning:
             message[self._reasoning_field] = reasoning
         if calls:
-            message["tool_calls"] = [_call(c.id, c.name, c.arguments or "{}") for c in calls]
+            message["tool_calls"] = [self._call(c.id, c.name, c.arguments or "{}") for c in calls]
         return message
+
+    def _call(self, id_: str, name: str, arguments: str) -> dict[str, Any]:
+        if name in self._custom:
+            custom = {"name": name, "input": custom_input(arguments)}
+            return {"id": id_, "type": "custom", "custom": custom}
+        return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
 
     def _chunk(self, choice: int, delta: dict[str, Any], **more: object) -> bytes:
         entry = {"index": choice, "delta": delta, "finish_reason": None, **more}
         return frame({**self._head, "choices": [entry]})
-
-
-def _call(id_: str, name: str, arguments: str) -> dict[str, Any]:
-    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _logprobs(logprobs: Sequence[TokenLogprob]) -> dict[str, Any]:

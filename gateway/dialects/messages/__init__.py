@@ -21,7 +21,9 @@ _ERROR_TYPES = {
 
 
 def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequest, Writer]:
-    return validated(MessagesRequest, body).turn_request(), MessagesWriter(model)
+    fields = validated(MessagesRequest, body)
+    omitted = fields.thinking is not None and fields.thinking.display == "omitted"
+    return fields.turn_request(), MessagesWriter(model, omits_thinking=omitted)
 
 
 def read_count(body: dict[str, Any]) -> TurnRequest:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
+from gateway.dialects import carried
 from gateway.dialects.history import History
 from gateway.dialects.wire import Arguments, Text, Wire, field_path, refusal, validated
 from parsers.conversation import Message, PastCall
@@ -39,6 +40,7 @@ class _Text(Wire):
 
 class _Thinking(Wire):
     thinking: str
+    signature: str | None = None
 
 
 class _ToolUse(Wire):
@@ -103,7 +105,8 @@ def _read_assistant(blocks: Sequence[object], history: History, at: _At) -> None
     for place, block in enumerate(blocks):
         match kind := validated(_Block, block, *at, place).type:
             case "thinking":
-                history.reasoning.append(validated(_Thinking, block, *at, place).thinking)
+                thought = validated(_Thinking, block, *at, place)
+                history.reasoning.append(thought.thinking or carried.decode(thought.signature))
             case "tool_use":
                 use = validated(_ToolUse, block, *at, place)
                 history.calls.append(PastCall(use.id, use.name, use.input))

@@ -42,6 +42,7 @@ class _ToolChoice(Wire):
 class _Thinking(Wire):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(default=None, ge=0, lt=1 << 63)
+    display: Literal["summarized", "omitted", "updates", "titles"] | None = None
 
 
 class _Format(Wire):

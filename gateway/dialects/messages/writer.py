@@ -4,10 +4,12 @@ import json
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import orjson
 
+from gateway.dialects import carried
 from gateway.dialects.frames import dumps, frame
 from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
@@ -44,7 +46,10 @@ def error_event(error: GatewayError, kind: str | None = None) -> dict[str, Any]:
 
 
 class MessagesWriter:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, omits_thinking: bool = False) -> None:
+        """Thinking that is omitted travels in its block's signature, and so comes back."""
+        self._omits_thinking = omits_thinking
+        self._omitted: list[str] = []  # of the open block
         self._head = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
@@ -61,6 +66,9 @@ class MessagesWriter:
         return _event("message_start", message={**self._head, "content": [], **unended})
 
     def write(self, choice: int, part: Part) -> bytes:
+        if self._omits_thinking and isinstance(part, Reasoning):
+            self._omitted.append(part.text)
+            part = replace(part, text="")  # an empty delta still keeps the stream alive
         match part:
             case Reasoning() if self._kind != "thinking":
                 start = self._start({"type": "thinking", "thinking": "", "signature": ""})
@@ -85,7 +93,7 @@ class MessagesWriter:
         return frame(error_event(error), "error")
 
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
-        content = [_block(part) for part in outcomes[0].parts]
+        content = [_block(part, self._omits_thinking) for part in outcomes[0].parts]
         return {**self._head, "content": content, **_ending(outcomes[0]), "usage": _usage(usage)}
 
     def _start(self, block: dict[str, Any]) -> bytes:
@@ -101,7 +109,9 @@ class MessagesWriter:
         stop = _event("content_block_stop", index=self._index)
         if self._kind != "thinking":
             return stop
-        signature = {"type": "signature_delta", "signature": _SIGNATURE}
+        signed = carried.encode("".join(self._omitted)) if self._omits_thinking else _SIGNATURE
+        self._omitted.clear()
+        signature = {"type": "signature_delta", "signature": signed}
         return _event("content_block_delta", index=self._index, delta=signature) + stop
 
 
@@ -109,8 +119,10 @@ def _event(kind: str, **fields: object) -> bytes:
     return frame({"type": kind, **fields}, kind)
 
 
-def _block(part: Part) -> dict[str, Any]:
+def _block(part: Part, omits_thinking: bool) -> dict[str, Any]:
     match part:
+        case Reasoning() if omits_thinking:
+            return {"type": "thinking", "thinking": "", "signature": carried.encode(part.text)}
         case Reasoning():
             return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
         case CallOpened():

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from gateway.dialects import carried
+from gateway.dialects.custom_tools import custom_arguments
 from gateway.dialects.history import History
-from gateway.dialects.responses import carried
-from gateway.dialects.responses.tools import Toolbox, custom_arguments, flat_name
+from gateway.dialects.responses.tools import Toolbox, flat_name
 from gateway.dialects.wire import Arguments, Text, Wire, refusal, validated
 from parsers.conversation import Message, PastCall
 

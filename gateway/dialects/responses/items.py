@@ -4,8 +4,9 @@ import secrets
 from abc import ABC, abstractmethod
 from typing import Any, TypeAlias
 
-from gateway.dialects.responses import carried
-from gateway.dialects.responses.tools import CustomInputReader, Target, custom_input
+from gateway.dialects import carried
+from gateway.dialects.custom_tools import CustomInputReader, custom_input
+from gateway.dialects.responses.tools import Target
 
 Event: TypeAlias = tuple[str, dict[str, Any]]
 """An event's type, without `response.`, and its fields."""

@@ -4,23 +4,16 @@ A tool in a namespace gets a longer name. A custom tool, whose input is free tex
 function of one string. Hosted tools are skipped, because there is nothing here to run them.
 """
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-import orjson
 from pydantic import model_validator
 
 from gateway import limits
-from gateway.dialects.wire import Wire, arguments_text, function_tool, refusal, validated
+from gateway.dialects.custom_tools import custom_tool
+from gateway.dialects.wire import Wire, function_tool, refusal, validated
 from parsers.conversation import Tool
-
-_CUSTOM_PARAMETERS = {
-    "type": "object",
-    "properties": {"input": {"type": "string", "description": "The tool's whole input, as text."}},
-    "required": ["input"],
-}
 
 
 class _Kind(Wire):
@@ -129,60 +122,10 @@ class Toolbox:
         if len(self._tools) >= limits.TOOLS and name not in self._tools:
             raise refusal("tools", f"there are more than {limits.TOOLS} tools")
         seen.add(name)
-        notes = [preface, tool.description]
+        description = "\n\n".join(filter(None, [preface, tool.description])) or None
         if isinstance(tool, _Function):
-            parameters, strict = tool.parameters, tool.strict
+            self._tools[name] = function_tool(name, description, tool.parameters, tool.strict)
         else:
-            parameters, strict = _CUSTOM_PARAMETERS, False
-            if tool.format and tool.format.definition:
-                notes.append(f"The input follows this grammar:\n{tool.format.definition}")
-        description = "\n\n".join(filter(None, notes)) or None
-        self._tools[name] = function_tool(name, description, parameters, strict)
+            grammar = tool.format.definition if tool.format else None
+            self._tools[name] = custom_tool(name, description, grammar)
         self.targets[name] = Target(tool.name, namespace, isinstance(tool, _Custom))
-
-
-def custom_arguments(text: str) -> str:
-    return arguments_text({"input": text})
-
-
-def custom_input(arguments: str) -> str:
-    """A custom call's input. What has no one reading goes whole, for the tool to object to."""
-    try:
-        value = orjson.loads(arguments)
-    except orjson.JSONDecodeError:
-        return arguments
-    match value:
-        case {"input": str(text)}:
-            return text
-        case dict() if len(value) == 1 and isinstance(text := next(iter(value.values())), str):
-            return text  # a model that knows the tool as a function writes {"patch": ...}
-    return arguments
-
-
-class CustomInputReader:
-    """Reads a custom call's input out of its arguments while they arrive.
-
-    It goes quiet at the end of the string, or at anything but `{"input": "` and sound JSON.
-    """
-
-    _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-    _WHOLE_CHARACTERS = re.compile(
-        r'(?:[^"\\\x00-\x1f]+|\\["\\/bfnrt]'
-        r"|\\u(?i:d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?!d[89a-f])[0-9a-f]{4}))*+"
-    )
-    _PATIENCE = 64  # characters, well over the opening or the longest escape
-
-    def __init__(self) -> None:
-        self._pending = ""
-        self._inside = False
-
-    def feed(self, piece: str) -> str:
-        if len(self._pending) > self._PATIENCE:
-            return ""
-        self._pending += piece
-        if not self._inside and (opening := self._OPENING.match(self._pending)):
-            self._pending, self._inside = self._pending[opening.end() :], True
-        if not self._inside or not (whole := self._WHOLE_CHARACTERS.match(self._pending)):
-            return ""
-        self._pending = self._pending[whole.end() :]
-        return str(orjson.loads(f'"{whole[0]}"'))

@@ -33,6 +33,60 @@ def test_a_stream_adds_up_to_the_whole_completion(qwen, scripted):
     assert calls_of(whole) == [WEATHER, WRITE]
 
 
+GRAMMAR = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "[+-].*"}}
+PATCH = {"type": "custom", "custom": {"name": "patch", "description": "Edits.", "format": GRAMMAR}}
+DIFF = '+ print("雪")\n'
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "auto",
+        {"type": "custom", "custom": {"name": "patch"}},
+        {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [PATCH]}},
+    ],
+)
+def test_a_custom_tool_is_called_with_text_and_its_call_comes_back(qwen, scripted, choice):
+    scripted.play(says("Edit.", "", [("patch", {"input": DIFF})]))
+    create, tools = qwen.client.chat.completions.create, [*TOOLS, PATCH]
+    answer = create(model="m", messages=QUESTION, tools=tools, tool_choice=choice)
+    [call] = (message := answer.choices[0].message).tool_calls
+    assert (call.type, call.custom.name, call.custom.input) == ("custom", "patch", DIFF)
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Done."}
+    create(model="m", messages=[*QUESTION, message, result], tools=tools)
+    written = vocabulary("qwen3").decode(scripted.requests[-1]["prompt"])
+    assert "[+-].*" in written and json.dumps({"input": DIFF}, ensure_ascii=False) in written
+
+
+@pytest.mark.parametrize("deltas", ["held", "eager"])
+def test_a_custom_call_streams_whole_beside_a_function_call(qwen, scripted, deltas):
+    scripted.play(says("Edit.", "", [("patch", {"input": DIFF}), WEATHER], burst=1))
+    options = {"tools": [*TOOLS, PATCH], "extra_body": {"burstgate": {"tool_deltas": deltas}}}
+    chunks = qwen.client.chat.completions.create(
+        model="m", messages=QUESTION, stream=True, **options
+    )
+    custom, function = (c for each in chunks for c in each.choices[0].delta.tool_calls or ())
+    assert (custom.type, custom.custom) == ("custom", {"name": "patch", "input": DIFF})
+    assert (function.function.name, json.loads(function.function.arguments)) == WEATHER
+
+
+def test_a_history_of_the_old_function_calling_gives_the_same_prompt(qwen, scripted):
+    def prompt_of(*messages):
+        scripted.play(says("Hm.", "Dry."))
+        chat(qwen, messages=[*QUESTION, *messages], tools=TOOLS)
+        return scripted.requests[0]["prompt"]
+
+    one, two = ({"name": name, "arguments": json.dumps(args)} for name, args in (WEATHER, WRITE))
+    calls = [{"id": each["name"], "function": each} for each in (one, two)]
+    new = [{"role": "tool", "tool_call_id": name, "content": name} for name, _ in (WEATHER, WRITE)]
+    old = [{"role": "function", "name": name, "content": name} for name, _ in (WEATHER, WRITE)]
+    assert prompt_of({"role": "assistant", "function_call": one}, old[0]) == prompt_of(
+        {"role": "assistant", "tool_calls": calls[:1]}, new[0]
+    )
+    both = {"role": "assistant", "tool_calls": calls}
+    assert prompt_of(both, *reversed(old)) == prompt_of(both, *new)
+
+
 def test_n_runs_separate_turns_with_separate_seeds(qwen, scripted):
     scripted.play(says("A.", "First."), says("B.", "Second."), says("C.", "Third."))
     with qwen.client.chat.completions.stream(model="m", messages=QUESTION, n=3, seed=7) as stream:
@@ -214,7 +268,18 @@ def user_part(**part):
         ({"modalities": ["text", "audio"]}, "modalities", "only text"),
         ({"audio": {"voice": "alloy"}}, "audio", "only text"),
         ({"functions": [{"name": "f"}]}, "functions", "use tools"),
-        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type", "function"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "function"),
+        ({"tools": [{"type": "custom", "name": "f"}]}, "tools[0].custom", "required"),
+        (
+            {"tools": [{"type": "custom", "custom": {"name": "f", "format": {"type": "grammar"}}}]},
+            "tools[0].custom.format.grammar",
+            "required",
+        ),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"id": "c"}]}]},
+            "messages[0].tool_calls[0].function",
+            "required",
+        ),
         ({"top_logprobs": 3}, "top_logprobs", "logprobs"),
         ({"logit_bias": {"99999999": 1}}, "logit_bias", "vocabulary"),
         ({"reasoning_effort": "extreme"}, "reasoning_effort", "xhigh"),

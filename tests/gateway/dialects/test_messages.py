@@ -15,6 +15,7 @@ from tests.gateway.dialects.wire import (
     without_ids,
     writes,
 )
+from tests.support.checkpoints import vocabulary
 from tests.support.scripted import CONTEXT_LENGTH
 from tests.support.service import QUESTION, wait_until
 from tests.support.turns import WEATHER, WRITE, call_text
@@ -308,3 +309,16 @@ def test_the_model_list_is_valid_to_both_sdks(qwen):
     listed = qwen.http.get("/v1/models").json()["data"][0]
     for kind in (type(model), type(same)):
         kind.model_validate(listed)
+
+
+def test_omitted_thinking_is_not_shown_and_still_comes_back(qwen, scripted):
+    scripted.play(says("Ask about 雪.", "", [WEATHER], burst=1))
+    body = {"tools": ANTHROPIC_TOOLS, "thinking": {"type": "adaptive", "display": "omitted"}}
+    whole, stream = message(qwen, **body), message_stream(qwen, **body)
+    assert without_ids(stream.final) == without_ids(whole)
+    thought, _ = whole["content"]
+    assert thought["thinking"] == "" and "Ask" not in json.dumps(stream.events)
+    message(qwen, **body, messages=after_call(thought, content="Dry."))
+    assert "Ask about 雪." in vocabulary("qwen3").decode(scripted.requests[-1]["prompt"])
+    body["thinking"]["display"] = "summarized"
+    assert message(qwen, **body)["content"][0]["thinking"] == "Ask about 雪."

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from gateway.dialects.responses.tools import CustomInputReader
+from gateway.dialects.custom_tools import CustomInputReader
 from tests.gateway.dialects.wire import (
     FUNCTIONS,
     post,

@@ -1,6 +1,6 @@
-"""Reasoning in `encrypted_content`, the one field that every client sends back.
+"""Reasoning in a field that every client sends back: `encrypted_content`, or a `signature`.
 
-Despite that field's name this is only an encoding. The client was shown the same text anyway.
+Despite those names this is only an encoding, and keeps nothing from the client.
 """
 
 import base64

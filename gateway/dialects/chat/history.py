@@ -1,0 +1,66 @@
+"""A Chat Completions request's messages, those of the old function calling included."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from gateway.dialects.custom_tools import custom_arguments
+from gateway.dialects.wire import Arguments, Text, Wire, field_path, refusal
+from parsers.conversation import Message, PastCall, Role
+
+
+class _CalledFunction(Wire):
+    name: str
+    arguments: Arguments = ""
+
+
+class _CalledCustom(Wire):
+    name: str
+    input: str = ""
+
+
+class _Call(Wire):
+    id: str | None = None
+    function: _CalledFunction | None = None
+    custom: _CalledCustom | None = None
+
+    def call(self, *at: str | int) -> PastCall:
+        if self.custom:
+            return PastCall(self.id or "", self.custom.name, custom_arguments(self.custom.input))
+        if self.function is None:
+            raise refusal(field_path(*at, "function"), "Field required")
+        return PastCall(self.id or "", self.function.name, self.function.arguments)
+
+
+class WireMessage(Wire):
+    role: Literal[Role, "function"]
+    content: Text = ""
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+    function_call: _CalledFunction | None = None
+    name: object = None  # read only in the role `function`
+
+
+def read_messages(given: Sequence[WireMessage]) -> list[Message]:
+    messages = []
+    unanswered: list[PastCall] = []
+    for index, message in enumerate(given):
+        content = message.content or message.refusal or ""
+        if message.role == "function":  # such a result names its tool, and has no id
+            call = next((each for each in unanswered if each.name == message.name), None)
+            if call:
+                unanswered.remove(call)
+            messages.append(Message("tool", content, call_id=call.id if call else ""))
+            continue
+        listed = enumerate(message.tool_calls or ())
+        calls = [each.call("messages", index, "tool_calls", place) for place, each in listed]
+        if (old := message.function_call) and not calls:
+            calls = [PastCall("", old.name, old.arguments)]
+        if calls:
+            unanswered = list(calls)
+        reasoning = message.reasoning or message.reasoning_content or ""
+        call_id = message.tool_call_id or ""
+        messages.append(Message(message.role, content, reasoning, calls, call_id))
+    return messages

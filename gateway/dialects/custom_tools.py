@@ -1,0 +1,66 @@
+"""OpenAI's custom tools, whose input is free text. The model sees a function of one string."""
+
+import re
+
+import orjson
+
+from gateway.dialects.wire import arguments_text, function_tool
+from parsers.conversation import Tool
+
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The tool's whole input, as text."}},
+    "required": ["input"],
+}
+
+
+def custom_tool(name: str, description: str | None, grammar: str | None) -> Tool:
+    notes = [description, grammar and f"The input follows this grammar:\n{grammar}"]
+    return function_tool(name, "\n\n".join(filter(None, notes)) or None, _PARAMETERS, False)
+
+
+def custom_arguments(text: str) -> str:
+    return arguments_text({"input": text})
+
+
+def custom_input(arguments: str) -> str:
+    """A custom call's input. What has no one reading goes whole, for the tool to object to."""
+    try:
+        value = orjson.loads(arguments)
+    except orjson.JSONDecodeError:
+        return arguments
+    match value:
+        case {"input": str(text)}:
+            return text
+        case dict() if len(value) == 1 and isinstance(text := next(iter(value.values())), str):
+            return text  # a model that knows the tool as a function writes {"patch": ...}
+    return arguments
+
+
+class CustomInputReader:
+    """Reads a custom call's input out of its arguments while they arrive.
+
+    It goes quiet at the end of the string, or at anything but `{"input": "` and sound JSON.
+    """
+
+    _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+    _WHOLE_CHARACTERS = re.compile(
+        r'(?:[^"\\\x00-\x1f]+|\\["\\/bfnrt]'
+        r"|\\u(?i:d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?!d[89a-f])[0-9a-f]{4}))*+"
+    )
+    _PATIENCE = 64  # characters, well over the opening or the longest escape
+
+    def __init__(self) -> None:
+        self._pending = ""
+        self._inside = False
+
+    def feed(self, piece: str) -> str:
+        if len(self._pending) > self._PATIENCE:
+            return ""
+        self._pending += piece
+        if not self._inside and (opening := self._OPENING.match(self._pending)):
+            self._pending, self._inside = self._pending[opening.end() :], True
+        if not self._inside or not (whole := self._WHOLE_CHARACTERS.match(self._pending)):
+            return ""
+        self._pending = self._pending[whole.end() :]
+        return str(orjson.loads(f'"{whole[0]}"'))
