@@ -1,4 +1,4 @@
-"""Checkpoints that vLLM and llama.cpp can run on a CPU. Each is built once."""
+"""Checkpoints that vLLM, SGLang and llama.cpp can run on a CPU. Each is built once."""
 
 import hashlib
 import json
@@ -96,6 +96,47 @@ def reciter(format, tokens):
 
     digest = hashlib.sha256(json.dumps(tokens).encode()).hexdigest()[:12]
     return checkpoints.cached(f"engines/models/reciter-{format}-{digest}", build)
+
+
+def eagle(model, examples, engine):
+    """An EAGLE head for `model`, as `engine` loads one. It guesses much of the examples' replies.
+
+    Its layer does nothing. That leaves one matrix, from a token and the state before it to the
+    next state, which is fitted to the examples by least squares.
+    """
+
+    def build(into):
+        import torch
+        from safetensors.torch import save_file
+        from transformers import AutoModelForCausalLM, LlamaConfig, LlamaModel
+
+        target = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).model
+        given, wanted = [], []
+        for prompt, reply in examples:
+            tokens = torch.tensor(prompt + reply[:-1])
+            with torch.no_grad():
+                states = target(tokens[None]).last_hidden_state[0]
+                pairs = torch.cat([target.embed_tokens(tokens[1:]), states[:-1]], 1)
+            given.append(pairs[len(prompt) - 1 :])
+            wanted.append(states[len(prompt) :])
+        fitted = torch.linalg.lstsq(torch.cat(given), torch.cat(wanted), driver="gelsd").solution
+
+        names = ["vocab_size", "hidden_size", "max_position_embeddings", "num_attention_heads"]
+        names += ["num_key_value_heads", "head_dim"]
+        shape = {name: getattr(target.config, name) for name in names}
+        config = LlamaConfig(num_hidden_layers=1, intermediate_size=WIDTH, **shape)
+        layers = LlamaModel(config).layers.state_dict(prefix="layers.")
+        weights = {name: 0 * weight for name, weight in layers.items() if "input_lay" not in name}
+        weights["fc.weight"] = fitted.T.contiguous()
+        config.architectures = ["LlamaForCausalLM"]
+        if engine == "sglang":
+            config.architectures = ["LlamaForCausalLMEagle"]
+            weights["fc.bias"] = torch.zeros(config.hidden_size)
+        config.save_pretrained(into)
+        save_file(weights, into / "model.safetensors", {"format": "pt"})
+
+    digest = hashlib.sha256(json.dumps(examples).encode()).hexdigest()[:12]
+    return checkpoints.cached(f"engines/models/eagle-{engine}-{model.name}-{digest}", build)
 
 
 def _save_table(format, embeddings, head, stop, into):

@@ -8,6 +8,7 @@ import tempfile
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import httpx
 import psutil
@@ -47,6 +48,17 @@ VLLM_FLAGS = [
     *("--speculative-config", json.dumps(_NGRAM)),
     *("--structured-outputs-config", json.dumps({"backend": "xgrammar"})),
 ]
+_LAUNCHER = "support/sglang_cpu/launch.py"
+SGLANG_ENVIRONMENT = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "TORCH_COMPILE_DISABLE": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "PYTHONDONTWRITEBYTECODE": "",
+}
 
 
 @dataclass
@@ -65,6 +77,8 @@ class Server:
         """How many requests it is working on, by its own account."""
         if self.kind == "llamacpp":
             return sum(slot["is_processing"] for slot in self._get("/slots").json())
+        if self.kind == "sglang":
+            return sum(each["num_running_reqs"] for each in self._get("/v1/loads").json()["loads"])
         names = {"vllm": "vllm:num_requests_running", "hosted": "burstgate_engine_running_requests"}
         return self.metric(names[self.kind])
 
@@ -76,12 +90,15 @@ class Server:
                 if "id_task" in slot:
                     self._decoded[slot["id_task"]] = slot["next_token"][0]["n_decoded"]
             return sum(self._decoded.values())
+        if self.kind == "sglang":  # its count of finished requests' tokens leaves them out too
+            return self.metric("sglang:realtime_tokens_total", 'mode="decode"')
         prefix = {"vllm": "vllm:generation", "hosted": "burstgate_engine_generated"}[self.kind]
         return self.metric(f"{prefix}_tokens_total")
 
-    def metric(self, name):
+    def metric(self, name, label=""):
         samples = [line.rpartition(" ") for line in self._get("/metrics").text.splitlines()]
-        values = [float(value) for series, _, value in samples if series.split("{")[0] == name]
+        named = [(series, value) for series, _, value in samples if series.split("{")[0] == name]
+        values = [float(value) for series, value in named if label in series]
         assert values, f"the engine has no metric {name}"
         return sum(values)
 
@@ -96,7 +113,8 @@ class Server:
 
     def answers(self):
         try:
-            return self._get("/health").is_success
+            # SGLang's /health generates a token.
+            return self._get("/ready" if self.kind == "sglang" else "/health").is_success
         except httpx.TransportError:
             return False
 
@@ -153,9 +171,26 @@ def hosted(model, *flags):
     return running("hosted", command, {"OMP_NUM_THREADS": "1"})
 
 
-def vllm(model, *flags):
+def vllm(model, *flags, grammar_cache_mb=0):
+    """This version mixes up the grammars that it caches, so the manual has that cache off."""
     command = [installed("vllm/bin/vllm"), "serve", model, *VLLM_FLAGS, *flags]
-    return running("vllm", command, VLLM_ENVIRONMENT)
+    cache = {"VLLM_XGRAMMAR_CACHE_MB": str(grammar_cache_mb)}
+    return running("vllm", command, VLLM_ENVIRONMENT | cache)
+
+
+def sglang(model, context_length, *flags, head=None):
+    """With an EAGLE `head` it drafts, and then only decodes greedily."""
+    command = [installed("sglang/bin/python"), Path(__file__).parents[1] / _LAUNCHER]
+    command += ["--model-path", model, "--context-length", context_length, "--device", "cpu"]
+    command += ["--dtype", "float32", "--max-total-tokens", 16 * context_length]
+    command += ["--max-running-requests", 12, "--disable-overlap-schedule", "--sleep-on-idle"]
+    command += ["--skip-server-warmup", "--enable-metrics"]
+    command += ["--attention-backend", "intel_amx" if head else "torch_native"]
+    if head:
+        command += ["--speculative-algorithm", "EAGLE", "--speculative-draft-model-path", head]
+        command += ["--speculative-num-steps", 3, "--speculative-eagle-topk", 1]
+        command += ["--speculative-num-draft-tokens", 4]
+    return running("sglang", [*command, *flags], SGLANG_ENVIRONMENT)
 
 
 def gguf(model):
@@ -175,3 +210,10 @@ def llama_cpp(model, context_length, slots=2):
     command += ["--spec-type", "ngram-simple"]
     command += ["--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 6]
     return running("llamacpp", command)
+
+
+def llama_cpp_router(folder, context_length):
+    """One server for every GGUF in a folder. It loads each when it is first asked for."""
+    program = installed("llama.cpp/bin/llama-server")
+    command = [program, "--models-dir", folder, "--offline", "--threads", 1]
+    return running("llamacpp", [*command, "--parallel", 1, "--ctx-size", context_length])

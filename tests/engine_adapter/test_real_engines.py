@@ -1,11 +1,11 @@
-"""The whole gateway in front of a real vLLM and a real llama.cpp, with speculation on.
+"""The whole gateway in front of a real vLLM, SGLang and llama.cpp.
 
 With KEEP_TAPES=FOLDER in the environment, the gateways record there.
 """
 
 import asyncio
-import json
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,12 +18,14 @@ from gateway.models.checkpoint import load_checkpoint
 from gateway.turn.binding import leg_grammar
 from parsers.conversation import Conversation, Message, Requirements
 from tests.engine_adapter import models, servers
-from tests.engine_adapter.legs import outcome
-from tests.support import checkpoints, tiny
+from tests.engine_adapter.gateways import asking, examined, gateway_for, recording, tool_loop
+from tests.engine_adapter.legs import outcome, small_vocabulary, until
+from tests.support import checkpoints, tiny, turns
 from tests.support.service import Reply, Service
 
 pytestmark = pytest.mark.engines
 
+ROOT = Path(__file__).parents[2]
 VLLM_FLAGS = ["--max-model-len", "2048"]
 # The formats that one engine can serve, because they share a vocabulary.
 FAMILIES = [
@@ -54,21 +56,15 @@ DEMANDS = [
 ]
 
 
-def recording(name):
-    return ["--record", Path(os.environ["KEEP_TAPES"], name)] if "KEEP_TAPES" in os.environ else []
-
-
-def gateway_for(server, model, name, *flags):
-    engine = ["--engine", server.spec, "--engine-api-key", servers.KEY]
-    return Service("serve", model, *engine, *recording(name), *flags)
-
-
 @contextmanager
 def vllm_as_a_child():
-    path = f"{servers.installed('vllm/bin')}{os.pathsep}{os.environ['PATH']}"
-    flags = [*servers.VLLM_FLAGS, *VLLM_FLAGS, "--reasoning-parser", "qwen3"]
-    arguments = ["serve", models.reasoner(), "--engine", "vllm", *recording("vllm"), "--", *flags]
-    with Service(*arguments, env=os.environ | servers.VLLM_ENVIRONMENT | {"PATH": path}) as service:
+    """As `make serve ENGINE=vllm` starts it, which turns speculation on."""
+    program = (sys.executable, "-m", "deploy.serve_vllm", servers.installed("vllm/bin/vllm"))
+    flags = [*servers.VLLM_ON_A_CPU, *VLLM_FLAGS, "--reasoning-parser", "qwen3"]
+    arguments = [models.reasoner(), *recording("vllm"), "--", *flags]
+    environment = os.environ | servers.VLLM_ENVIRONMENT
+    with Service(*arguments, program=program, env=environment, cwd=ROOT) as service:
+        assert "method='ngram'" in service.log()
         family = service.descendants()
         yield service
         service.process.terminate()
@@ -94,8 +90,14 @@ def reasoning(request):
         assert service.metric("burstgate_failovers_total") == 0
 
 
-def asking(lesson):
-    return [{"role": "user", "content": lesson.question}]
+def test_one_grammar_does_not_spoil_the_next(reasoning):
+    """With vLLM 0.32's cache on, the first of these would mask `</think>` in the second."""
+    strict = turns.tool("get_weather", city={"type": "string"})
+    strict["function"]["strict"] = True
+    reasoning.chat(tools=[strict], thinking=False, max_tokens=1)
+    options = {"temperature": 0, "thinking": True, "max_tokens": 60}
+    reply = reasoning.chat(asking(tiny.OTTER), response_format={"type": "json_object"}, **options)
+    assert reply.reasoning == tiny.OTTER.reasoning
 
 
 def test_reasoning_and_an_answer_arrive_to_the_byte(reasoning):
@@ -105,18 +107,7 @@ def test_reasoning_and_an_answer_arrive_to_the_byte(reasoning):
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_the_sdk_runs_a_tool_loop(reasoning, choice):
-    messages = asking(tiny.FORECAST)
-    options = {"model": "any", "tools": tiny.TOOLS, "temperature": 0}
-    options["extra_body"] = {"chat_template_kwargs": {"enable_thinking": True}}
-    completions = reasoning.client.chat.completions
-    with completions.stream(messages=messages, tool_choice=choice, **options) as stream:
-        message = stream.get_final_completion().choices[0].message
-    [call] = message.tool_calls
-    assert (call.function.name, json.loads(call.function.arguments)) == tiny.CALL
-    messages += [message, {"role": "tool", "tool_call_id": call.id, "content": tiny.RESULT}]
-    final = completions.create(messages=messages, **options)
-    assert final.choices[0].message.content == tiny.FORECAST.answer
-    assert final.usage.prompt_tokens_details.cached_tokens > 0
+    tool_loop(reasoning, choice)
 
 
 def test_a_stop_inside_reasoning_is_an_error_and_can_be_recovered(reasoning):
@@ -137,6 +128,52 @@ def test_smollm2_answers_on_llama_cpp_and_an_unenforced_demand_is_still_checked(
         only_json = {"type": "json_object"}
         reply = service.chat(question, temperature=0, max_tokens=200, response_format=only_json)
         assert reply.verdict == "invalid_output"
+        checks = examined(server, models.small())
+    assert {checks[name][0] for name in ("answers", "model", "token ids")} == {"ok"}
+    assert checks["grammar"][0] == "note"
+
+
+@pytest.mark.anyio
+async def test_llama_cpps_penalties_reach_far_back_and_do_not_count_the_prompt(pool_of):
+    encode = small_vocabulary().encode
+    with servers.llama_cpp(models.small(), 512) as server:
+        pool = await pool_of(server, api_key=servers.KEY)
+        counting = encode(" one two three four five six seven," * 20)
+        sampling = Sampling(temperature=0, frequency_penalty=2)
+        assert await outcome(pool, Leg(counting, 4, sampling)) == (counting[:4], "length")
+        # The answer stands more than 64 tokens back, which is as far as it looks by default.
+        prompt = encode(f"The capital of France is Paris.{' So it is.' * 30} France's capital is")
+        for penalty, names_it in [(1, True), (100, False)]:
+            sampling = Sampling(temperature=0, repetition_penalty=penalty)
+            tokens, _ = await outcome(pool, Leg(prompt, 1, sampling))
+            assert (tokens == encode(" Paris")) is names_it
+
+
+@pytest.mark.anyio
+async def test_a_llama_cpp_router_serves_the_gateways_model_and_no_other(pool_of, tmp_path, caplog):
+    for model in (models.reasoner(), models.small()):
+        (tmp_path / f"{model.name}.gguf").symlink_to(servers.gguf(model))
+    with servers.llama_cpp_router(tmp_path, 512) as server:
+        pool = await pool_of(server, api_key=servers.KEY)
+        await until(lambda: pool.health() == [True])
+        assert pool.description.context_length == 512 and "serves" not in caplog.text
+        prompt = small_vocabulary().encode(" one two three" * 5)
+        assert await outcome(pool, Leg(prompt, 3, Sampling(temperature=0))) == (
+            prompt[:3],
+            "length",
+        )
+        # Told that it is the other model, the gateway finds that it has the wrong tokenizer.
+        pool = await pool_of(server, api_key=servers.KEY, model=models.reasoner().name)
+        await until(lambda: "another tokenizer" in caplog.text)
+
+
+def test_a_vllm_that_mixes_grammars_up_is_warned_of_and_fails_the_doctor():
+    model = models.reasoner()
+    with servers.vllm(model, "--enable-scale-out", *VLLM_FLAGS, grammar_cache_mb=512) as server:
+        with gateway_for(server, model, None) as service:
+            assert "VLLM_XGRAMMAR_CACHE_MB=0" in service.log()
+        status, words = examined(server, model)["grammar"]
+    assert status == "FAIL" and "VLLM_XGRAMMAR_CACHE_MB=0" in words
 
 
 def test_a_vllm_with_a_reasoning_parser_and_no_token_route_keeps_to_the_grammar():
@@ -155,21 +192,37 @@ def test_a_vllm_with_a_reasoning_parser_and_no_token_route_keeps_to_the_grammar(
         assert "has no token route" in service.log()
 
 
-@pytest.fixture(scope="module", params=FAMILIES, ids=lambda family: family[0])
+def wandering_vllm(format):
+    parser = ["--reasoning-parser", "qwen3"] if format.startswith("qwen") else []
+    return servers.vllm(models.wanderer(format), "--enable-scale-out", *VLLM_FLAGS, *parser)
+
+
+def wandering_sglang(format):
+    """With no drafts, since on a CPU it would then not sample."""
+    return servers.sglang(models.wanderer(format), 2048, "--incremental-streaming-output")
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        *((wandering_vllm, family) for family in FAMILIES),
+        *((wandering_sglang, family) for family in FAMILIES[::2]),  # one of each maker's
+    ],
+    ids=lambda pair: f"{pair[0].__name__}-{pair[1][0]}",
+)
 def wandering(request):
-    """vLLM with a model that only a grammar keeps in order, and the formats that it can serve."""
-    family = request.param
-    parser = ["--reasoning-parser", "qwen3"] if family[0].startswith("qwen") else []
-    model = models.wanderer(family[0])
-    with servers.vllm(model, "--enable-scale-out", *VLLM_FLAGS, *parser) as server:
+    """An engine with a model that only a grammar keeps in order, and the formats it can serve."""
+    start, family = request.param
+    with start(family[0]) as server:
         yield server, family
 
 
-def test_every_grammar_holds_under_speculation(wandering):
+def test_every_grammar_holds(wandering):
     server, family = wandering
     for format in family:
         flags = ["--format", format, "--strict-tools"]
-        with gateway_for(server, checkpoints.folder(format), f"vllm-{format}", *flags) as service:
+        name = f"{server.kind}-{format}"
+        with gateway_for(server, checkpoints.folder(format), name, *flags) as service:
 
             def turn(case, service=service, format=format):
                 seed, (demand, verdicts) = case
@@ -181,14 +234,15 @@ def test_every_grammar_holds_under_speculation(wandering):
             with ThreadPoolExecutor(12) as threads:
                 replies = list(threads.map(turn, enumerate(DEMANDS * 2)))
             assert any(reply.reasoning for reply in replies)
-            # A request that vLLM fails on its grammar would be continued, and so look good.
+            # A request that the engine fails on its grammar would be continued, and so look good.
             assert service.metric("burstgate_failovers_total") == 0
-    assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+    if server.kind == "vllm":
+        assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
 
 
 @pytest.mark.anyio
 async def test_each_stop_token_ends_a_leg_with_and_without_a_grammar(wandering, pool_of):
-    """Harmony has two that matter, and vLLM knows only one of them from the checkpoint."""
+    """Harmony has two that matter, and an engine knows only one of them from the checkpoint."""
     server, [format, *_] = wandering
     checkpoint = load_checkpoint(str(checkpoints.folder(format)))
     stops = set(checkpoint.stop_tokens)

@@ -23,6 +23,7 @@ from tests.support.scripted import Script
 pytestmark = pytest.mark.anyio
 
 CONTEXT_LENGTH = 256
+RESERVED = 10  # the most of it that an engine keeps back: SGLang takes 6, and room for its drafts
 LONG = 200  # tokens, of a leg that is left long before its end
 GREEDY = Sampling(temperature=0)
 COUNT = " one two three four five six seven,"
@@ -84,6 +85,12 @@ def small_vllm(*flags):
     return servers.vllm(models.small(), "--max-model-len", CONTEXT_LENGTH, *flags)
 
 
+def small_sglang(*flags):
+    phrase = encode(COUNT)
+    head = models.eagle(models.small(), [(phrase * 5, phrase * 3)], "sglang")
+    return servers.sglang(models.small(), CONTEXT_LENGTH, *flags, head=head)
+
+
 @pytest.fixture(
     scope="module",
     params=[
@@ -93,6 +100,8 @@ def small_vllm(*flags):
         ),
         real("vllm", partial(small_vllm, "--enable-scale-out")),
         real("vllm-completions", small_vllm),
+        real("sglang-incremental", partial(small_sglang, "--incremental-streaming-output")),
+        real("sglang-cumulative", small_sglang),
         real("llamacpp", lambda: servers.llama_cpp(models.small(), CONTEXT_LENGTH)),
     ],
 )
@@ -110,7 +119,7 @@ async def test_it_says_what_it_serves_and_draws_no_false_report(pool_of, engine,
     pool = await pool_of(engine, api_key=servers.KEY)
     description = await pool.describe()
     assert "SmolLM2-135M-Instruct" in description.model
-    assert CONTEXT_LENGTH - 8 <= description.context_length <= CONTEXT_LENGTH
+    assert CONTEXT_LENGTH - RESERVED <= description.context_length <= CONTEXT_LENGTH
     assert "serves" not in caplog.text
     assert ("cannot enforce grammars" in caplog.text) == (engine.kind == "llamacpp")
 
@@ -208,7 +217,8 @@ async def test_an_overlong_prompt_is_refused_as_such(pool):
 async def test_the_end_of_the_context_is_a_length_finish(pool):
     prompt = (encode(COUNT) * CONTEXT_LENGTH)[: CONTEXT_LENGTH - 16]
     tokens, finish = await outcome(pool, Leg(prompt, 100, GREEDY))
-    assert finish == "length" and 8 <= len(tokens) <= 16
+    room = pool.description.context_length - len(prompt)
+    assert finish == "length" and min(room, 8) <= len(tokens) <= 16
 
 
 async def test_closing_the_stream_stops_the_engine(pool, engine):
