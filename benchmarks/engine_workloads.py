@@ -7,12 +7,14 @@ from typing import Any
 from gateway.models.checkpoint import Checkpoint
 from parsers.conversation import Conversation, Message, Requirements
 from parsers.registry import turn_grammar
+from tests.support.checkpoints import CACHE
 
-_SUBJECTS = [
+HEAD = CACHE / "smollm2-eagle3"  # where `benchmarks.train_head` leaves its head
+SUBJECTS = [
     *("beekeeper", "comet", "harbour", "chess match", "night train", "bakery"),
     *("volcano", "library", "fox", "wedding", "submarine", "clock tower"),
 ]
-_NAMES = ["Ada", "Bruno", "Chen", "Dara", "Emeka", "Freya", "Goran", "Hana"]
+NAMES = ["Ada", "Bruno", "Chen", "Dara", "Emeka", "Freya", "Goran", "Hana"]
 _CITIES = ["Lisbon", "Nairobi", "Osaka", "Quito", "Tallinn", "Perth", "Denver", "Hanoi"]
 _NOTICE = (
     "{name} reports that the pump in the {city} depot lost pressure twice on day {day}. The spare "
@@ -92,7 +94,7 @@ class Workloads:
         return self._plain(dice, f"Original: {notice}\n\nExact copy: {start}", 48)
 
     def _story(self, dice: random.Random, tokens: int) -> Job:
-        text = f"A tale of {dice.choice(_NAMES)} and the {dice.choice(_SUBJECTS)}.\n\nOne morning"
+        text = f"A tale of {dice.choice(NAMES)} and the {dice.choice(SUBJECTS)}.\n\nOne morning"
         return self._plain(dice, text, tokens)
 
     def _summary(self, dice: random.Random) -> Job:
@@ -110,4 +112,4 @@ class Workloads:
 
 def _fill(dice: random.Random, text: str) -> str:
     city, other = dice.sample(_CITIES, 2)
-    return text.format(name=dice.choice(_NAMES), city=city, other=other, day=dice.randint(1, 30))
+    return text.format(name=dice.choice(NAMES), city=city, other=other, day=dice.randint(1, 30))

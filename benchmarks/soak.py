@@ -1,8 +1,8 @@
 """Strict tool calls under every pressure at once: `python -m benchmarks.soak [REQUESTS]`.
 
 Tiny models with random weights take the gateway's own whole-turn grammars, in every format, with
-hostile drafts, a cache that is too small, and cancellations. No request may fail, every finished
-turn has to parse to valid calls, and no block may leak. It exits 1 if not.
+a draft head, hostile drafts, a cache that is too small, and cancellations. No request may fail,
+every finished turn has to parse to valid calls, and no block may leak. It exits 1 if not.
 
 Each vocabulary has its format's real markers, but only a few hundred ordinary tokens. That makes
 the run quick, and makes a random model far likelier to pick a marker where it should not.
@@ -29,16 +29,20 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from engine_adapter.hosted.drafting.costs import Costs
 from engine_adapter.hosted.drafting.lookup import Guesser
 from engine_adapter.hosted.drafting.speculator import Speculator
-from engine_adapter.hosted.engine import StepLoop
 from parsers import StreamParser, Vocabulary
 from parsers.conversation import Requirements
 from parsers.events import CallArguments, CallEnd, CallStart
 from parsers.position import Position
 from parsers.registry import marker_tokens, stop_tokens, turn_grammar
-from tests.engine_adapter.hosted import networks, rig
+from tests.engine_adapter.hosted import heads, rig
 from tests.support import checkpoints, turns
 
-ARCHITECTURES = {"harmony": "gpt_oss", "qwen3": "qwen3_moe", "qwen3_xml": "qwen3_5_text"}
+# The kind of head, and the architecture where the head does not decide it. Others are DeepSeek's.
+MODELS = {
+    "harmony": ("peagle", "gpt_oss"),
+    "qwen3": ("speculators", "qwen3_moe"),
+    "qwen3_xml": ("qwen3_5 mtp",),
+}
 IN_FLIGHT, KV_TOKENS, MAX_TOKENS = 48, 2560, 300
 CALLS = [
     ("weather", {"city": "Oslo", "unit": "celsius"}),
@@ -55,7 +59,8 @@ TOOLS = [
 ]
 SCHEMAS = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
 FAULTS = ("Failed", "Invalid", "Leaked blocks")
-COLUMNS = ("Requests", "Valid", "Cancelled", "Cut short", *FAULTS, "Preemptions", "Drafts accepted")
+COLUMNS = ("Requests", "Valid", "Cancelled", "Cut short", *FAULTS, "Preemptions")
+COLUMNS += ("Head's drafts", "Drafts accepted")
 
 
 def small_tokenizer(format):
@@ -81,16 +86,24 @@ def small_tokenizer(format):
 class Hostile:
     """The real drafter, with its guesses spoiled, or run on to the end of a turn and past it."""
 
-    def __init__(self, tokenizer, poison, endings, dice):
+    def __init__(self, tokenizer, source, poison, endings, dice):
         self._honest = Speculator(Guesser(tokenizer), Costs((1, 1000), (1.0, 1.5)))
+        self._head, self.head_drafts = heads.Insistent(source, 3), 0
         self._poison, self._endings, self._dice = poison, endings, dice
-        self.observe, self.forget = self._honest.observe, self._honest.forget
+        self.observe = self._honest.observe
+
+    def forget(self, sequence):
+        self._honest.forget(sequence)
+        self._head.forget(sequence)
 
     def propose(self, limits, load):
         dice, honest = self._dice, self._honest.propose(limits, load)
+        # A random head is seldom right, so the speculator would soon stop asking it.
+        headed = self._head.propose([each for each in limits if dice.random() < 0.25], load)
+        self.head_drafts += sum(map(len, headed.values()))
         proposals = {}
         for sequence in limits:
-            drafts = honest.get(sequence, [])
+            drafts = headed.get(sequence) or honest.get(sequence, [])
             if dice.random() < 0.3:
                 drafts.insert(dice.randint(0, len(drafts)), dice.choice(self._poison))
             ending = dice.choice(self._endings)
@@ -135,10 +148,15 @@ class Soak:
             for call in CALLS
             for stop in self.stops
         ]
-        drafter = Hostile(tokenizer, [*markers, -1, len(vocabulary)], endings, self.dice)
-        model = networks.model(ARCHITECTURES.get(format, "deepseek_v3"), size=len(vocabulary))
-        nudge(model, vocabulary, endings, [*markers, *self.stops])
-        self.engine = StepLoop(model, model.allocate(KV_TOKENS, IN_FLIGHT), drafter)
+        kind, *architecture = MODELS.get(format, ("deepseek mtp",))
+        built = heads.build(kind, folder, *architecture, size=len(vocabulary))
+        poison = [*markers, -1, len(vocabulary)]
+        self.engine = built.engine(
+            lambda source: Hostile(tokenizer, source, poison, endings, self.dice),
+            KV_TOKENS,
+            IN_FLIGHT,
+        )
+        nudge(self.engine.model, vocabulary, endings, [*markers, *self.stops])
 
     def run(self, requests):
         engine, dice, live = self.engine, self.dice, {}
@@ -149,8 +167,9 @@ class Soak:
             engine.step()
             for outcome in [each for each in live if each.error or each.finish]:
                 self.tally[self._judge(outcome, *live.pop(outcome))] += 1
-            if engine.scheduler.running and dice.random() < 0.1:
-                engine.scheduler.preempt(dice.choice(engine.scheduler.running))
+            if engine.scheduler.running and dice.random() < 0.25:
+                engine.scheduler.preempt(victim := dice.choice(engine.scheduler.running))
+                engine.drafter.forget(victim)
                 engine.totals.preemptions += 1
             if (
                 live
@@ -164,6 +183,7 @@ class Soak:
         self.tally["Leaked blocks"] = engine.cache.blocks - engine.cache.available
         self.tally["Preemptions"] = engine.totals.preemptions
         self.tally["Drafts accepted"] = engine.totals.accepted_tokens
+        self.tally["Head's drafts"] = engine.drafter.head_drafts
         return self.tally
 
     def _submit(self, kind):
@@ -217,6 +237,7 @@ def _valid_calls(events, parallel):
 
 def soak(format, requests, seed=0):
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         return Soak(format, Path(folder), seed).run(requests)
 

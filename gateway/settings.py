@@ -60,7 +60,9 @@ class HostedSettings(_Environment):
 
     device: str = Field("auto", description="Hosted engine: auto, cpu, cuda or cuda:N.")
     dtype: str = Field("auto", description="Hosted engine: auto, float32, bfloat16 or float16.")
-    speculate: str = Field("ngram", description="Hosted engine: ngram, off or draft=MODEL.")
+    speculate: str = Field(
+        "ngram", description="Hosted engine: ngram, off, draft=MODEL, eagle=HEAD or mtp."
+    )
     draft_tokens: int | None = Field(
         None, ge=0, description="Hosted engine: the most draft tokens in a step."
     )

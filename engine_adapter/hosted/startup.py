@@ -1,27 +1,35 @@
 """From options to a warm engine, with a cache that fits the machine."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import torch
 
 from engine_adapter.errors import StartupError
-from engine_adapter.hosted.drafting import costs
+from engine_adapter.hosted.drafting.costs import Costs, measure
 from engine_adapter.hosted.drafting.draft_model import DraftModel
+from engine_adapter.hosted.drafting.heads import eagle, mtp
+from engine_adapter.hosted.drafting.heads.head import Head, HeadSource
 from engine_adapter.hosted.drafting.lookup import Guesser
+from engine_adapter.hosted.drafting.source import DraftSource
 from engine_adapter.hosted.drafting.speculator import DEFAULT_DRAFTS, Speculator
 from engine_adapter.hosted.engine import StepLoop
 from engine_adapter.hosted.grammar.compiler import Compiler
-from engine_adapter.hosted.model import loading
+from engine_adapter.hosted.model import devices, graphs, loading
 from engine_adapter.hosted.model.batch import MAX_DRAFTS
+from engine_adapter.hosted.model.layers import PORTABLE
 from engine_adapter.hosted.model.model import Model
+from engine_adapter.hosted.model.runner import Runner
 from engine_adapter.hosted.options import EngineOptions
+from engine_adapter.hosted.scheduling.cache import Cache
+
+log = logging.getLogger("burstgate.engine")
 
 _LEAST_TOKENS = 16
-_GPU_WORKSPACE = 3 << 30  # for activations, logits and the sampler
+_GPU_WORKSPACE = 3 << 30  # for activations, graphs, logits and the sampler
+_HEAD_READS = 4  # times a step's tokens: a head is one layer, where the model is dozens
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,75 +41,125 @@ class Hosted:
     eos: frozenset[int]
 
 
+@dataclass(frozen=True, slots=True)
+class Helper:
+    """A network that drafts. It has been checked against the model, and is yet to be loaded."""
+
+    weights: int
+    load: Callable[[Model], Model | Head | None]
+
+
 @contextmanager
 def start(options: EngineOptions) -> Iterator[Hosted]:
-    draft_name = _check(options)
-    device = loading.choose_device(options.device)
+    _check(options)
+    device = devices.choose_device(options.device)
     if device.type == "cuda":
-        torch.cuda.set_device(device)
+        with loading.explained(f"cannot use {device}"):
+            torch.cuda.set_device(device)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for every new shape
-    dtype = loading.choose_dtype(options.dtype, device)
-    checkpoints = [loading.open_checkpoint(name) for name in (options.model, draft_name) if name]
-    target, size = checkpoints[0], checkpoints[0].vocabulary_size
-    if draft_name and not _same_vocabulary(*checkpoints):
-        raise StartupError(
-            f"the draft model {draft_name} does not share {target.name}'s vocabulary"
-        )
+    dtype = devices.choose_dtype(options.dtype, device)
+    files = loading.open_model(options.model, options.revision)
+    weights = loading.count_weights(files)
+    helper = open_helper(options.speculate, files, weights)
+    devices.check_fit(files.name, weights + helper.weights, device, dtype)
 
-    with closing(Compiler(target.folder / "tokenizer.json", size)) as compiler:
-        with loading.explained(f"cannot start {target.name} on {device}"):
-            models = [
-                Model(loading.load_network(each, device, dtype), size) for each in checkpoints
-            ]
-            engine = assemble(models, Guesser(target.tokenizer), options)
-        yield Hosted(engine, compiler, target.eos)
+    with closing(Compiler(files.folder / "tokenizer.json", files.vocabulary_size)) as compiler:
+        with loading.explained(f"cannot start {files.name} on {device}"):
+            model = Model(loading.load_network(files, device, dtype), files.vocabulary_size)
+            drafting = helper.load(model) if options.draft_tokens != 0 else None
+            engine = assemble(model, drafting, Guesser(files.tokenizer), options)
+        log.info("%s runs on %s, %s.", files.name, devices.describe(device), summary(engine))
+        yield Hosted(engine, compiler, files.eos)
 
 
-def assemble(models: list[Model], guesser: Guesser, options: EngineOptions) -> StepLoop:
-    """An engine on the first model. A second one drafts for it."""
-    step_tokens = 256 if models[0].device.type == "cpu" else 2048
-    tokens, seats = _cache_size(models, options.kv_tokens)
-    caches = [model.allocate(tokens, seats) for model in models]
-    timings = [costs.measure(model, cache) for model, cache in zip(models, caches, strict=True)]
-    drafter = None
+def assemble(
+    model: Model, helper: Model | Head | None, guesser: Guesser, options: EngineOptions
+) -> StepLoop:
+    """An engine on a model, for which a second model or a head may draft."""
+    step_tokens = 256 if model.device.type == "cpu" else 2048
+    tokens, seats = _cache_size([model, helper] if helper else [model], options.kv_tokens)
+    cache = model.allocate(tokens, seats)
+    source: DraftSource | None = None
+    if isinstance(helper, Head):
+        helper.attach(cache)
+        source = HeadSource(helper, cache, _warm(helper, cache), _HEAD_READS * step_tokens)
+    elif helper:
+        own = helper.allocate(tokens, seats)
+        source = DraftModel(helper, own, _warm(helper, own), step_tokens)
+    costs, drafter = _warm(model, cache), None
     if options.speculate != "off" and options.draft_tokens != 0:
-        second = DraftModel(models[1], caches[1], timings[1], step_tokens) if models[1:] else None
-        drafter = Speculator(guesser, timings[0], options.draft_tokens or DEFAULT_DRAFTS, second)
-    return StepLoop(models[0], caches[0], drafter, step_tokens)
+        drafter = Speculator(guesser, costs, options.draft_tokens or DEFAULT_DRAFTS, source)
+    return StepLoop(model, cache, drafter, step_tokens)
 
 
-def _check(options: EngineOptions) -> str | None:
-    """Refuse bad options, and return the draft model's name if there is one."""
-    mode, _, name = options.speculate.partition("=")
-    if options.speculate not in ("ngram", "off") and not (mode == "draft" and name):
-        raise StartupError(
-            f"--speculate must be ngram, off or draft=MODEL, not {options.speculate!r}"
-        )
+def summary(engine: StepLoop) -> str:
+    """Which paths an engine takes, for the log."""
+    model, cache = engine.model, engine.cache
+    attention = "portable attention" if model.kernels is PORTABLE else "Triton's paged attention"
+    replays = f"CUDA graphs of up to {max(model.graphs)} tokens" if model.graphs else "no graphs"
+    return (
+        f"in {str(model.geometry.dtype).removeprefix('torch.')}, with {attention}, {replays} "
+        f"and a cache of {cache.blocks * cache.block_size:,} tokens"
+    )
+
+
+def _warm(runner: Runner, cache: Cache) -> Costs:
+    graphs.capture(runner, cache)
+    return measure(runner, cache)
+
+
+def _check(options: EngineOptions) -> None:
     if not 0 <= (options.draft_tokens or 0) <= MAX_DRAFTS:
         raise StartupError(f"--draft-tokens must be from 0 to {MAX_DRAFTS}")
     if options.kv_tokens is not None and options.kv_tokens < _LEAST_TOKENS:
         raise StartupError(f"--kv-tokens must be at least {_LEAST_TOKENS}")
     if not options.model:
         raise StartupError("name a model: a Hub id or a folder")
-    return name or None
+
+
+def open_helper(speculate: str, target: loading.ModelFiles, weights: int) -> Helper:
+    layer = weights // target.text_config.get("num_hidden_layers", 1)  # about a head's size
+    match speculate.split("=", 1):
+        case ["ngram" | "off"]:
+            return Helper(0, lambda model: None)
+        case ["mtp"]:
+            mtp.check_mtp(target)
+            return Helper(layer, lambda model: Head(mtp.load_mtp(target, model), model))
+        case ["eagle", name] if name:
+            config = eagle.open_eagle(name, target)
+            return Helper(layer, lambda model: Head(eagle.load_eagle(config, model), model))
+        case ["draft", name] if name:
+            if eagle.is_head(loading.read_config(name, loading.fetch(name, ["config.json"]))):
+                raise StartupError(f"{name} is a head, so use --speculate eagle={name}")
+            files = loading.open_model(name)
+            if not _same_vocabulary(target, files):
+                raise StartupError(
+                    f"the draft model {name} does not share {target.name}'s vocabulary"
+                )
+
+            def load(model: Model) -> Model:
+                network = loading.load_network(files, model.device, model.geometry.dtype)
+                return Model(network, target.vocabulary_size)
+
+            return Helper(loading.count_weights(files), load)
+    raise StartupError(
+        f"--speculate must be ngram, off, draft=MODEL, eagle=HEAD or mtp, not {speculate!r}"
+    )
 
 
 def _same_vocabulary(target: loading.ModelFiles, draft: loading.ModelFiles) -> bool:
     """Markers may have other names: a wrong guess at one is only a rejected draft."""
     ours, theirs = (each.tokenizer.get_vocab(with_added_tokens=False) for each in (target, draft))
-    rows = draft.config.get("text_config", draft.config).get("vocab_size", draft.vocabulary_size)
+    rows = draft.text_config.get("vocab_size", draft.vocabulary_size)
     return ours == theirs and rows >= target.vocabulary_size
 
 
-def _cache_size(models: list[Model], asked: int | None) -> tuple[int, int]:
+def _cache_size(models: list[Runner], asked: int | None) -> tuple[int, int]:
     """How many tokens and how many sequences the caches hold."""
-    device = models[0].device
+    free = devices.free_memory(device := models[0].device)
     if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free = torch.cuda.mem_get_info(device)[0]
         budget, seats = max(free * 9 // 10 - _GPU_WORKSPACE, free // 4), 256
     else:
-        free = _free_host_memory()
         budget, seats = free // 4, 64  # the host's memory is everyone's
     per_token = sum(model.footprint.token for model in models)
     if per_seat := sum(model.footprint.seat for model in models):
@@ -116,12 +174,3 @@ def _cache_size(models: list[Model], asked: int | None) -> tuple[int, int]:
     if tokens < _LEAST_TOKENS:
         raise StartupError("the model leaves no memory for a cache; use a smaller one")
     return tokens, seats
-
-
-def _free_host_memory() -> int:
-    free: int = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):  # there is no cgroup, or it has no limit
-        group = Path("/sys/fs/cgroup")
-        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        free = min(free, int((group / "memory.max").read_text()) - int(usage["anon"]))
-    return free

@@ -70,7 +70,7 @@ def trained(format: str) -> Path:
     examples = _examples(format)
     recipe = json.dumps(examples).encode() + Path(__file__).read_bytes()
     name = f"tiny/{format}-{hashlib.sha256(recipe).hexdigest()[:12]}"
-    return checkpoints.cached(name, lambda into: _build(format, examples, into))
+    return checkpoints.cached(name, lambda into: build(format, examples, into))
 
 
 def _examples(format):
@@ -100,7 +100,7 @@ def _examples(format):
     ]
 
 
-def _build(format, examples, into):
+def build(format, examples, into):
     import torch
     from transformers import AutoModelForCausalLM
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from engine_adapter.hosted.model.batch import MAX_DRAFTS, Piece
-from engine_adapter.hosted.model.model import Model
+from engine_adapter.hosted.model.runner import Runner
 from engine_adapter.hosted.scheduling.cache import Cache, Lease
 
 _ROUNDS = 4
@@ -15,46 +15,73 @@ _ENOUGH_SECONDS = 3.0
 
 @dataclass(frozen=True, slots=True)
 class Costs:
-    """Seconds against tokens in the pass: straight lines between two or more points."""
+    """Seconds against tokens in the pass, as straight lines between points, and for the context."""
 
     tokens: tuple[int, ...]
     seconds: tuple[float, ...]
+    per_key: float = 0.0  # for each earlier token of a sequence in the pass
+    per_pair: float = 0.0  # and again for each token that attends to it
 
-    def __call__(self, tokens: int) -> float:
+    def __call__(self, tokens: int, keys: int = 0, pairs: int = 0) -> float:
         right = min(max(bisect_left(self.tokens, tokens), 1), len(self.tokens) - 1)
         low, high = self.tokens[right - 1 : right + 1]
         cheap, dear = self.seconds[right - 1 : right + 1]
-        return cheap + (dear - cheap) * (tokens - low) / (high - low)
+        weights = cheap + (dear - cheap) * (tokens - low) / (high - low)
+        return weights + self.per_key * keys + self.per_pair * pairs
 
 
-def measure(model: Model, cache: Cache) -> Costs:
-    """Time a few passes on an unused cache. This also warms the model up."""
-    on_cpu = model.device.type == "cpu"
-    wanted = (1, 2, 16, 64) if on_cpu else (1, 2, 32, 128, 512)
-    clock = time.thread_time if on_cpu else time.perf_counter  # other processes must not count
-    sizes = tuple(size for size in wanted if size <= cache.blocks * cache.block_size)
-    prompt = [7919 * at % model.vocabulary_size for at in range(sizes[-1])]
+def measure(runner: Runner, cache: Cache) -> Costs:
+    """Time a few passes on an unused cache, with no context and a long one. It warms them up."""
+    on_cpu = runner.device.type == "cpu"
+    wanted, context = ((1, 2, 16, 64), 2048) if on_cpu else ((1, 2, 16, 32, 128, 512), 16384)
+    capacity = cache.blocks * cache.block_size
+    sizes = tuple(size for size in wanted if size <= capacity)
+    context = max(min(context, runner.context_length, capacity) - 16, 0)
+    trials = [(size, 0) for size in sizes] + [(1, context), (16, context)]
+    best = _best_times(runner, cache, trials)
+
+    # Noise only ever adds time, so a larger pass that ran faster corrects a smaller one.
+    seconds = list(accumulate((best[size, 0] for size in reversed(sizes)), min))[::-1]
+    # It may still have flattened the curve, and drafts must never look free.
+    least = seconds[0] / wanted[-1]
+    curve = tuple(max(s, seconds[0] + least * (n - 1)) for n, s in zip(sizes, seconds, strict=True))
+    one, many = (max(best[n, context] - best[n, 0], 0) / max(context, 1) for n in (1, 16))
+    per_pair = max(many - one, 0) / 15
+    return Costs(sizes, curve, max(one - per_pair, 0), per_pair)
+
+
+def _best_times(
+    runner: Runner, cache: Cache, trials: list[tuple[int, int]]
+) -> dict[tuple[int, int], float]:
+    """For each count of tokens, and length of the context before them."""
+    clock = time.thread_time if runner.device.type == "cpu" else time.perf_counter
+    text = [7919 * at % runner.vocabulary_size for at in range(max(map(sum, trials)))]
     lease = Lease()
-    cache.admit(lease, prompt)
+    cache.admit(lease, text)
     assert lease.seat is not None
-    best = dict.fromkeys(sizes, float("inf"))
+    best = dict.fromkeys(trials, float("inf"))
     deadline = time.perf_counter() + _ENOUGH_SECONDS
     for done in range(_ROUNDS):
         if done >= 2 and time.perf_counter() > deadline:
             break
-        for size in sizes:
-            piece = Piece(
-                prompt[:size], 0, max(1, size - MAX_DRAFTS), lease.blocks, lease.seat, size
-            )
-            began = clock()
-            model.forward([piece]).argmax(dim=-1).tolist()
-            best[size] = min(best[size], clock() - began)
+        for count, start in trials:
+            settled = start + max(1, count - MAX_DRAFTS)
+            blocks = lease.blocks[: -(-(start + count) // cache.block_size)]
+            piece = Piece(text[:count], start, settled, blocks, lease.seat, count)
+            runner.pretend(piece)
+            began = clock()  # on a CPU, one that other processes do not move
+            runner.forward(_as_steps_have_them(piece, runner)).argmax(dim=-1).tolist()
+            best[count, start] = min(best[count, start], clock() - began)
     cache.release(lease)
-    # Noise only ever adds time, so a larger pass that ran faster corrects a smaller one.
-    seconds = list(accumulate(reversed(best.values()), min))[::-1]
-    # It may still have flattened the curve, and drafts must never look free.
-    least = seconds[0] / wanted[-1]
-    return Costs(
-        sizes,
-        tuple(max(s, seconds[0] + least * (n - 1)) for n, s in zip(sizes, seconds, strict=True)),
-    )
+    return best
+
+
+def _as_steps_have_them(piece: Piece, runner: Runner) -> list[Piece]:
+    """A step's many drafts come in short pieces, and only those are replayed from graphs."""
+    if not runner.graphs:
+        return [piece]
+    cuts = [
+        (at, piece.tokens[at - piece.start :][:MAX_DRAFTS])
+        for at in range(piece.start, piece.end, MAX_DRAFTS)
+    ]
+    return [Piece(part, at, at + 1, piece.blocks, piece.seat, len(part)) for at, part in cuts]

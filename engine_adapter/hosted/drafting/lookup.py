@@ -29,7 +29,6 @@ PRIORS = {
     "only token": 1.0,
     "forced": 0.9,
     "forced, last": 0.6,
-    "model": 0.7,
 }
 _MATCH_KINDS = [
     f"match {max(n for n in (0, 1, 2, 3, 4, 8, 16) if n <= length)}"

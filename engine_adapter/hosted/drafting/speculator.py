@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from engine_adapter.hosted.drafting.costs import Costs
-from engine_adapter.hosted.drafting.draft_model import DraftModel
 from engine_adapter.hosted.drafting.lookup import PRIORS, Guess, Guesser, Ngrams
+from engine_adapter.hosted.drafting.source import CONFIDENCES, DraftSource
 from engine_adapter.hosted.scheduling.sequence import Sequence
 
 DEFAULT_DRAFTS = 16
@@ -28,7 +28,12 @@ _MOST_IN_STEP = 256  # drafts; each is a row of logits
 _SHARED_RATE = 0.02
 _SHARED_WEIGHT = 4.0  # the shared odds count as this many of a sequence's own guesses
 _OWN_MEMORY = 0.9
-_PROBE_STEPS = 64  # a draft model that is not paying is tried again this often
+_PROBE_STEPS = 32  # a source that is not paying is tried again this often
+_PROBED = 4  # sequences; it has to catch up with each
+
+# Before a source has said how sure it is, all that is known of a guess is its place in the chain.
+_FIRST, _LATER = "source, first", "source, later"
+_DEPTHS = {_FIRST: 0.7, _LATER: 0.6}
 
 
 @dataclass(slots=True)
@@ -59,59 +64,86 @@ class _Chain:
         self.chances.append(odds * (self.chances[-1] if self.chances else 1.0))
 
 
+@dataclass(frozen=True, slots=True)
+class _Step:
+    """The step that drafts would join."""
+
+    costs: Costs
+    load: int  # useful tokens. Those of prompts count, so drafts do not hold up a prefill.
+    keys: int
+
+    def rate(self, drafts: int, pairs: int, gain: float, overhead: float = 0.0) -> float:
+        """Useful tokens per second, if so many drafts attend to `pairs` keys between them."""
+        base = self.costs(self.load, self.keys, self.keys)
+        extra = self.costs(self.load + drafts, self.keys, self.keys + pairs) - base + overhead
+        return (self.load + gain) / (base + _MARGIN * extra)
+
+
 class Speculator:
     def __init__(
         self,
         guesser: Guesser,
         costs: Costs,
         most: int = DEFAULT_DRAFTS,
-        draft_model: DraftModel | None = None,
+        source: DraftSource | None = None,
     ) -> None:
         self._guesser = guesser
         self._costs = costs
         self._most = most
-        self._draft_model = draft_model
-        self._shared = dict(PRIORS)
+        self._source = source
+        self._shared = PRIORS | CONFIDENCES | _DEPTHS
         self._records: dict[Sequence, _Record] = {}
-        self._chains: dict[Sequence, _Chain] = {}  # of the step in progress
-        self._steps_without_model = 0
+        self._looked_up: dict[Sequence, _Chain] = {}  # these two are of the step in progress
+        self._computed: dict[Sequence, _Chain] = {}
+        self._steps_without_source = 0
 
     def propose(self, limits: dict[Sequence, int], load: int) -> dict[Sequence, list[int]]:
+        step = _Step(self._costs, load, sum(len(sequence.tokens) for sequence in limits))
         least = min(_LEAST_CHANCE * len(limits), _ENOUGH_CHANCE)
-        self._chains = {
-            sequence: self._free_chain(sequence, min(limit, self._most), least)
-            for sequence, limit in limits.items()
+        limits = {sequence: min(limit, self._most) for sequence, limit in limits.items()}
+        self._looked_up = {
+            sequence: self._look_up(sequence, limit, least) for sequence, limit in limits.items()
         }
-        if self._draft_model:
-            self._ask_model(self._draft_model, limits, load)
+        self._computed = self._ask(self._source, limits, step) if self._source else {}
+        chains = self._looked_up | {
+            sequence: chain
+            for sequence, chain in self._computed.items()
+            if sum(chain.chances) > sum(self._looked_up[sequence].chances)
+        }
 
         ranked = sorted(
             (
                 (chance, sequence)
-                for sequence, chain in self._chains.items()
+                for sequence, chain in chains.items()
                 for chance in chain.chances
                 if chance >= least
             ),
             key=lambda entry: -entry[0],
         )[:_MOST_IN_STEP]
         drafts: dict[Sequence, list[int]] = {}
-        for _, sequence in ranked[: self._worthwhile([chance for chance, _ in ranked], load)]:
+        for _, sequence in ranked[: _worthwhile(ranked, step)]:
             chosen = drafts.setdefault(sequence, [])
-            chosen.append(self._chains[sequence].guesses[len(chosen)].token)
+            chosen.append(chains[sequence].guesses[len(chosen)].token)
         return drafts
 
     def observe(self, sequence: Sequence, tokens: list[int]) -> None:
-        if chain := self._chains.pop(sequence, None):
-            for guess, token in zip(chain.guesses, tokens, strict=False):
-                self._records[sequence].learn(guess.kind, guess.token == token)
+        for chains in (self._looked_up, self._computed):
+            guesses = chains.pop(sequence).guesses if sequence in chains else []
+            for depth, (guess, token) in enumerate(zip(guesses, tokens, strict=False)):
+                record, right = self._records[sequence], guess.token == token
+                record.learn(guess.kind, right)
+                if chains is self._computed:
+                    record.learn(_LATER if depth else _FIRST, right)
+                if not right:  # the rest followed from this one
+                    break
 
     def forget(self, sequence: Sequence) -> None:
-        self._records.pop(sequence, None)
-        self._chains.pop(sequence, None)
-        if self._draft_model:
-            self._draft_model.forget(sequence)
+        for kept in (self._records, self._looked_up, self._computed):
+            kept.pop(sequence, None)
+        if self._source:
+            self._source.forget(sequence)
 
-    def _free_chain(self, sequence: Sequence, limit: int, least: float) -> _Chain:
+    def _look_up(self, sequence: Sequence, limit: int, least: float) -> _Chain:
         if (record := self._records.get(sequence)) is None:
             record = self._records[sequence] = _Record(Ngrams(sequence.tokens), self._shared)
         record.ngrams.catch_up()
@@ -124,41 +156,64 @@ class Speculator:
                     break
         return chain
 
-    def _rate(self, load: int, drafts: int, gain: float, overhead: float = 0.0) -> float:
-        """Useful tokens per second. Prompt tokens count, so drafts do not hold up a prefill."""
-        base = self._costs(load)
-        return (load + gain) / (base + _MARGIN * (self._costs(load + drafts) - base + overhead))
-
-    def _worthwhile(self, chances: list[float], load: int) -> int:
-        """How many of these drafts, likeliest first, to send."""
-        best, best_rate, gain = 0, self._rate(load, 0, 0.0), 0.0
-        for count, chance in enumerate(chances, 1):
-            gain += chance
-            if (rate := self._rate(load, count, gain)) > best_rate:
-                best, best_rate = count, rate
-        return best
-
-    def _ask_model(self, model: DraftModel, limits: dict[Sequence, int], load: int) -> None:
-        """Replace the chains that the draft model is likely to better, if its passes would pay."""
+    def _ask(
+        self, source: DraftSource, limits: dict[Sequence, int], step: _Step
+    ) -> dict[Sequence, _Chain]:
+        """The source's chains, where it is likely to do better and its passes would pay."""
+        records = self._records
         odds = {
-            sequence: chance
-            for sequence, chain in self._chains.items()
-            if limits[sequence]
-            and (chance := self._records[sequence].odds("model")) > max(chain.chances, default=0.0)
+            sequence: (first, records[sequence].odds(_LATER))
+            for sequence, chain in self._looked_up.items()
+            if limits[sequence] and source.follows(sequence)
+            if (first := records[sequence].odds(_FIRST)) > max(chain.chances, default=0.0)
         }
-        if not odds:
-            return
+        keys = sum(len(sequence.tokens) for sequence in odds)
 
-        def rate(count: int) -> float:
-            gain = sum(chance**depth for chance in odds.values() for depth in range(1, count + 1))
-            return self._rate(load, count * len(odds), gain, count * model.costs(len(odds)))
+        def rate(count: int, gain: float) -> float:
+            seconds = source.seconds(len(odds), keys, count)
+            return step.rate(count * len(odds), count * keys, gain, seconds)
 
-        count = max(range(self._most + 1), key=rate)
-        self._steps_without_model += 1
-        if count == 0 and self._steps_without_model < _PROBE_STEPS:
-            return
-        self._steps_without_model = 0
-        for sequence, tokens in model.guess(list(odds), max(count, 1)).items():
-            chain = self._chains[sequence] = _Chain()
-            for token in tokens[: limits[sequence]]:
-                chain.add(Guess(token, "model"), odds[sequence])
+        count, best, gain = 0, rate(0, 0.0), 0.0
+        for depth in range(self._most if odds else 0):
+            gain += sum(first * later**depth for first, later in odds.values())
+            if (found := rate(depth + 1, gain)) > best:
+                count, best = depth + 1, found
+        if count:
+            # One that can stop after any guess goes on for as long as it is sure of them.
+            asked, count = list(odds), self._most if source.stepwise else count
+        else:
+            asked, count = self._probe(source, limits), 1
+
+        chains: dict[Sequence, _Chain] = {}
+        most = min(count, max((limits[sequence] for sequence in asked), default=0))
+        for depth, guesses in enumerate(source.guesses(asked, most) if asked else (), 1):
+            for sequence, guess in guesses.items():
+                if depth <= limits[sequence]:
+                    chain = chains.setdefault(sequence, _Chain())
+                    chain.add(guess, records[sequence].odds(guess.kind))
+            if source.stepwise and depth < most:
+                gain = sum(sum(chain.chances) for chain in chains.values())
+                more = sum(chain.chances[-1] * odds[each][1] for each, chain in chains.items())
+                if rate(depth + 1, gain + more) <= rate(depth, gain):
+                    break
+        if chains:
+            self._steps_without_source = 0
+        return chains
+
+    def _probe(self, source: DraftSource, limits: dict[Sequence, int]) -> list[Sequence]:
+        """Whom to guess for, now and then, only to learn whether the source would pay again."""
+        self._steps_without_source += 1
+        if self._steps_without_source < _PROBE_STEPS:
+            return []
+        able = (sequence for sequence in limits if limits[sequence] and source.follows(sequence))
+        return list(islice(able, _PROBED))
+
+
+def _worthwhile(ranked: list[tuple[float, Sequence]], step: _Step) -> int:
+    """How many of these drafts, likeliest first, to send."""
+    best, best_rate, gain, pairs = 0, step.rate(0, 0, 0.0), 0.0, 0
+    for count, (chance, sequence) in enumerate(ranked, 1):
+        gain, pairs = gain + chance, pairs + len(sequence.tokens)
+        if (rate := step.rate(count, pairs, gain)) > best_rate:
+            best, best_rate = count, rate
+    return best

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+BLOCK_SIZE = 16
 MAX_DRAFTS = 32
 
 
@@ -25,10 +26,22 @@ class Piece:
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    @property
+    def short(self) -> bool:
+        """Whether it is no longer than one token and its drafts."""
+        return len(self.tokens) <= 1 + MAX_DRAFTS
+
+    def slots(self, shift: int = 0) -> list[int]:
+        """Where each token is in a memory of blocks laid end to end, or its neighbour is."""
+        positions = (max(at + shift, 0) for at in range(self.start, self.end))
+        return [self.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in positions]
+
+
+def staged(values: ArrayLike, device: torch.device, dtype: Any = np.int64) -> torch.Tensor:
+    """Host data, ready for a copy to the device that does not wait for all queued GPU work."""
+    tensor = torch.from_numpy(np.asarray(values, dtype=dtype))
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
 
 def upload(values: ArrayLike, device: torch.device, dtype: Any = np.int64) -> torch.Tensor:
-    """Move host data to the device. An ordinary copy would wait for all queued GPU work."""
-    tensor = torch.from_numpy(np.asarray(values, dtype=dtype))
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
+    return staged(values, device, dtype).to(device, non_blocking=True)

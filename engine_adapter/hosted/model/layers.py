@@ -4,6 +4,8 @@ A step of a few tokens is bound by reading weights and by the count of calls, so
 input become one matrix, and a chain of small operations becomes fewer.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from engine_adapter.hosted.model.attention import Attention
+from engine_adapter.hosted.model.gathered import Gathered
 
 # These share Llama's layers. Qwen3.5's norms multiply by one plus their weight, so it does not.
 _PLAIN = ("Llama", "Qwen2", "Qwen3", "Qwen3Moe")
@@ -18,22 +21,52 @@ _SMALL = 1 << 16  # weights in a matrix that is not worth packing
 _PACKED_FOR_ROWS = 16
 
 
-def streamline(parent: nn.Module) -> None:
+@dataclass(frozen=True, slots=True)
+class Kernels:
+    """The operations that have a portable form, and one for a GPU."""
+
+    attention: type[Attention]
+    rotate: Callable[[Tensor, Tensor | None, float, Tensor, Tensor], None]
+    gate: Callable[[Tensor], Tensor]
+
+
+def _rotate(heads: Tensor, gains: Tensor | None, epsilon: float, cos: Tensor, sin: Tensor) -> None:
+    """Normalise (tokens, heads, width) if there are gains, and apply RoPE, in place."""
+    count, _, width = heads.shape
+    source = heads if gains is None else functional.rms_norm(heads, (width,), eps=epsilon) * gains
+    low, high = source.chunk(2, dim=-1)
+    turned = torch.cat((-high, low), dim=-1)
+    torch.addcmul(source * cos.view(count, 1, width), turned, sin.view(count, 1, width), out=heads)
+
+
+def _gate(wide: Tensor) -> Tensor:
+    gates, values = wide.chunk(2, dim=-1)
+    return functional.silu(gates) * values
+
+
+PORTABLE = Kernels(Gathered, _rotate, _gate)
+
+
+def streamline(parent: nn.Module, kernels: Kernels) -> None:
     """Replace layers one at a time, so that no more than one is ever in memory twice."""
     for name, child in parent.named_children():
-        if (replacement := _stand_in(child)) is None:
-            streamline(child)
+        if (replacement := _stand_in(child, kernels)) is None:
+            streamline(child, kernels)
         else:
             setattr(parent, name, replacement)
 
 
-def _stand_in(layer: Any) -> nn.Module | None:
+def _stand_in(layer: Any, kernels: Kernels) -> nn.Module | None:
+    def plain(kind: str) -> bool:
+        return type(layer).__name__ in (family + kind for family in _PLAIN)
+
     if type(layer) is nn.Linear:
         return _Linear(layer)
-    for suffix, kind in (("RMSNorm", _Norm), ("MLP", _Mlp), ("Attention", _SelfAttention)):
-        if type(layer).__name__ in (family + suffix for family in _PLAIN):
-            return kind(layer)
-    return None
+    if plain("RMSNorm"):
+        return _Norm(layer)
+    if plain("MLP") and layer.config.hidden_act == "silu":
+        return _Mlp(layer, kernels)
+    return _SelfAttention(layer, kernels) if plain("Attention") else None
 
 
 class _Linear(nn.Module):
@@ -88,22 +121,23 @@ class _Norm(nn.Module):
 
 
 class _Mlp(nn.Module):
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, kernels: Kernels) -> None:
         super().__init__()
         self.widen = _Linear(layer.gate_proj, layer.up_proj)
         self.narrow = _Linear(layer.down_proj)
-        self.activation = layer.act_fn
+        self.gate = kernels.gate
 
     def forward(self, hidden: Tensor) -> Tensor:
-        gate, up = self.widen.forward(hidden).chunk(2, dim=-1)
-        return self.narrow.forward(self.activation(gate) * up)
+        return self.narrow.forward(self.gate(self.widen.forward(hidden)))
 
 
 class _SelfAttention(nn.Module):
     """Queries and keys are normalised and rotated together, as so many heads."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, kernels: Kernels) -> None:
         super().__init__()
+        self.rotate = kernels.rotate
+        self.epsilon: float = layer.config.rms_norm_eps
         self.index: int = layer.layer_idx
         self.width: int = layer.head_dim
         self.scale: float = layer.scaling
@@ -116,7 +150,6 @@ class _SelfAttention(nn.Module):
         if hasattr(layer, "q_norm"):
             gains = [layer.q_norm.weight] * self.heads + [layer.k_norm.weight] * self.key_heads
             self.gains = torch.stack(gains)
-            self.epsilon: float = layer.q_norm.variance_epsilon
 
     def forward(
         self,
@@ -127,12 +160,7 @@ class _SelfAttention(nn.Module):
     ) -> tuple[Tensor, None]:
         count, turning = hidden_states.shape[1], self.heads + self.key_heads
         heads = self.project.forward(hidden_states).view(count, -1, self.width)
-        both, value = heads[:, :turning], heads[:, turning:]
-        if self.gains is not None:
-            both = functional.rms_norm(both, (self.width,), eps=self.epsilon) * self.gains
-        cos, sin = (part.view(count, 1, self.width) for part in position_embeddings)
-        low, high = both.chunk(2, dim=-1)
-        both = torch.addcmul(both * cos, torch.cat((-high, low), dim=-1), sin)
-        query, key = both[:, : self.heads], both[:, self.heads :]
-        output = attention(self.index, query, key, value, self.scale, self.window, None)
+        self.rotate(heads[:, :turning], self.gains, self.epsilon, *position_embeddings)
+        query, entries = heads[:, : self.heads], heads[:, self.heads :]
+        output = attention(self.index, query, entries, self.scale, self.window, None)
         return self.merge.forward(output.reshape(1, count, -1)), None

@@ -1,5 +1,6 @@
 """A checkpoint's files, and its weights on the device. Every failure is one line."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import orjson
 import torch
+from safetensors import safe_open
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from engine_adapter.errors import StartupError
@@ -21,18 +23,28 @@ ARCHITECTURES = frozenset({
     "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text",
 })  # fmt: skip
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _ELSEWHERE = "serve it with --engine vllm"
 
 
 @dataclass(frozen=True, slots=True)
 class ModelFiles:
     name: str
+    revision: str | None
     folder: Path
     config: dict[str, Any]
     tokenizer: Tokenizer
     vocabulary_size: int  # ids that are both a token and a row of the model
     eos: frozenset[int]
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        return dict(self.config.get("text_config", self.config))
+
+    def weights(self) -> Path:
+        """The folder that has them, once they are downloaded."""
+        wanted = ["*.safetensors", "*.safetensors.index.json"]
+        # gpt-oss keeps a second copy of its weights in folders.
+        return fetch(self.name, wanted, ["*/*"], self.revision)
 
 
 @contextmanager
@@ -47,41 +59,16 @@ def explained(what: str) -> Iterator[None]:
         raise StartupError(f"{what}: {lines[0] if lines else type(error).__name__}") from error
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, colon, index = name.partition(":")
-    if name == "cpu":
-        return torch.device(name)
-    if kind != "cuda" or (colon and not index.isdecimal()):
-        raise StartupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    if int(index or 0) >= (count := torch.cuda.device_count()):
-        raise StartupError(f"--device {name} is not there: torch sees {count} CUDA devices")
-    return torch.device(kind, int(index or 0))
-
-
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        if device.type == "cpu":
-            return torch.float32  # most CPUs only emulate bfloat16
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if native else torch.float16
-    if name not in _DTYPES:
-        raise StartupError(f"--dtype must be one of auto, {', '.join(_DTYPES)}, not {name!r}")
-    return _DTYPES[name]
-
-
-def open_checkpoint(name: str) -> ModelFiles:
+def open_model(name: str, revision: str | None = None) -> ModelFiles:
     """Read all but the weights, so that a model is refused before they are downloaded."""
-    folder = _fetch(name, ["config.json", "generation_config.json", "tokenizer.json"])
-    if not (folder / "config.json").is_file():
-        raise StartupError(f"{name} has no config.json, so it is not a model")
+    wanted = ["config.json", "generation_config.json", "tokenizer.json"]
+    folder = fetch(name, wanted, revision=revision)
+    config = read_config(name, folder)
     with explained(f"cannot read the configuration of {name}"):
-        config = orjson.loads((folder / "config.json").read_bytes())
         _check_supported(name, config)
         text = config.get("text_config", config)
         extra = folder / "generation_config.json"
-        generation = orjson.loads(extra.read_bytes()) if extra.is_file() else {}
+        generation = json.loads(extra.read_bytes()) if extra.is_file() else {}
         listed = [source.get("eos_token_id") for source in (generation, config, text)]
         eos = {token for ids in listed for token in (ids if isinstance(ids, list) else [ids])}
     with explained(f"cannot read the tokenizer.json of {name}"):
@@ -89,34 +76,67 @@ def open_checkpoint(name: str) -> ModelFiles:
         size = max(tokenizer.get_vocab().values()) + 1
         size = min(size, text.get("vocab_size", size))
     stops = frozenset(token for token in eos if isinstance(token, int) and 0 <= token < size)
-    return ModelFiles(name, folder, config, tokenizer, size, stops)
+    return ModelFiles(name, revision, folder, config, tokenizer, size, stops)
 
 
-def load_network(checkpoint: ModelFiles, device: torch.device, dtype: torch.dtype) -> Any:
-    # gpt-oss keeps a second copy of its weights in folders.
-    folder = _fetch(checkpoint.name, ["*.safetensors", "*.safetensors.index.json"], ["*/*"])
-    if not any(folder.glob("*.safetensors")):
-        raise StartupError(f"{checkpoint.name} has no weights in the safetensors format")
-    options: dict[str, Any] = {}
+def read_config(name: str, folder: Path) -> dict[str, Any]:
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"{name} has no config.json, so it is not a model")
+    with explained(f"cannot read the configuration of {name}"):
+        return dict(json.loads((folder / "config.json").read_bytes()))
+
+
+def count_weights(files: ModelFiles) -> int:
+    """From the configuration alone. Quantised weights are widened, so each counts as any other."""
+    with explained(f"cannot read the configuration of {files.name}"), torch.device("meta"):
+        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
+        text = config.get_text_config()
+        network = AutoModelForCausalLM.from_config(text)  # type: ignore[no-untyped-call]
+        return int(network.num_parameters())
+
+
+def load_network(files: ModelFiles, device: torch.device, dtype: torch.dtype) -> Any:
+    if not any((folder := files.weights()).glob("*.safetensors")):
+        raise StartupError(f"{files.name} has no weights in the safetensors format")
+    options = {"use_safetensors": True, "trust_remote_code": False}
+    return _load(files, AutoModelForCausalLM, folder, dtype=dtype, device_map=device, **options)
+
+
+def load_part(
+    files: ModelFiles,
+    config: Any,
+    weights: dict[str, Tensor],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Any:
+    """Another network from some of a checkpoint's weights, which are in its own layout."""
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if packing := files.config.get("quantization_config"):  # which widening took off the config
+        config.quantization_config = dict(packing)
+    options = {"config": config, "state_dict": weights}
+    return _load(files, kind, None, dtype=dtype, device_map=device, **options)
+
+
+def read_weights(folder: Path, prefix: str = "") -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            keys = file.keys()
+            weights |= {key: file.get_tensor(key) for key in keys if key.startswith(prefix)}
+    return weights
+
+
+def _load(files: ModelFiles, kind: Any, folder: Path | None, **options: Any) -> Any:
     # The packed kernels for these come from the Hub at run time, and have no parity test.
-    match checkpoint.config.get("quantization_config", {}).get("quant_method"):
-        case "mxfp4":
+    match files.config.get("quantization_config", {}):
+        case {"quant_method": "mxfp4"}:
             options["quantization_config"] = Mxfp4Config(dequantize=True)
-        case "fp8":
+        case {"quant_method": "fp8"}:
             options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
-    with explained(f"cannot load {checkpoint.name}"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            device_map=device,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            **options,
-        )
-    network, report = loaded
+    with explained(f"cannot load {files.name}"):
+        network, report = kind.from_pretrained(folder, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
-        raise StartupError(f"{checkpoint.name} lacks {len(missing)} weights, such as {missing[0]}")
+        raise StartupError(f"{files.name} lacks {len(missing)} weights, such as {missing[0]}")
     return network
 
 
@@ -135,12 +155,16 @@ def _check_supported(name: str, config: dict[str, Any]) -> None:
         raise StartupError(f"the hosted engine does not run {scaling} RoPE scaling; {_ELSEWHERE}")
 
 
-def _fetch(name: str, wanted: list[str], unwanted: list[str] | None = None) -> Path:
+def fetch(
+    name: str, wanted: list[str], unwanted: list[str] | None = None, revision: str | None = None
+) -> Path:
     if (path := Path(name).expanduser()).is_dir():
         return path
     if name.startswith((".", "/", "~")) or path.exists():
         raise StartupError(f"the model folder {name} does not exist")
     with explained(f"{name} is not a folder, and the Hub did not give it"):
         return Path(
-            huggingface_hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=unwanted)
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted
+            )
         )

@@ -1,69 +1,63 @@
 """A transformers decoder, run over ragged batches with a paged memory."""
 
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
 
-from engine_adapter.hosted.model import attention
-from engine_adapter.hosted.model.batch import Piece, upload
-from engine_adapter.hosted.model.layers import streamline
+from engine_adapter.context_length import context_length
+from engine_adapter.hosted.model.attention import IMPLEMENTATION, Geometry
+from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece
+from engine_adapter.hosted.model.layers import Kernels, streamline
 from engine_adapter.hosted.model.recurrent import DeltaNet, Recurrence, Seats
-from engine_adapter.hosted.scheduling.cache import PADDING_BLOCK, Cache
+from engine_adapter.hosted.model.runner import Batch, Footprint, Runner
+from engine_adapter.hosted.scheduling.cache import Cache
 
-_ATTENTION = "burstgate_paged"
-AttentionInterface.register(_ATTENTION, attention.paged_attention)
+NORMED = -1  # as a tap: the state after the final norm
 
-
-@dataclass(frozen=True, slots=True)
-class Footprint:
-    """Bytes of memory that a sequence takes."""
-
-    token: int
-    seat: int
+# Experts and recurrent layers choose their work on the host, or by the values.
+_DENSE = ("llama", "qwen2", "qwen3")
 
 
-class Model:
-    def __init__(self, network: Any, vocabulary_size: int | None = None) -> None:
+class Tap(Protocol):
+    """Takes hidden states out of every pass, within the pass's graph."""
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The states that enter these layers. One past the last is what leaves the last."""
+
+    def keep(self, states: list[Tensor], slots: Tensor) -> None: ...
+
+
+class Model(Runner):
+    def __init__(
+        self, network: Any, vocabulary_size: int | None = None, kernels: Kernels | None = None
+    ) -> None:
         """Take over a causal language model. Ids from `vocabulary_size` on are never produced."""
-        config = network.config
-        network.eval().requires_grad_(False).set_attn_implementation(_ATTENTION)
-        self.device: torch.device = network.device
-        self.context_length = _context_length(config)
+        self.config = config = network.config
+        network.eval().requires_grad_(False).set_attn_implementation(IMPLEMENTATION)
+        self.context_length = context_length(config.to_dict()) or config.max_position_embeddings
         # Checkpoints pad their embeddings with rows that are no token.
-        self.vocabulary_size: int = min(config.vocab_size, vocabulary_size or config.vocab_size)
+        self.vocabulary_size = min(config.vocab_size, vocabulary_size or config.vocab_size)
+        self.replayable = config.model_type in _DENSE
+        self.tap: Tap | None = None
         self._decoder = network.model
+        self.embedding: torch.nn.Module = self._decoder.embed_tokens
 
-        self._attending: dict[int, int] = {}
+        attending = []
         self._recurrent: list[Any] = []
         for index, layer in enumerate(self._decoder.layers):
             if hasattr(layer, "linear_attn"):
                 self._recurrent.append(layer.linear_attn)
                 layer.linear_attn = DeltaNet(layer.linear_attn, len(self._recurrent) - 1)
             else:
-                self._attending[index] = len(self._attending)
-
-        sample = self._decoder.layers[min(self._attending)].self_attn
-        heads = config.num_attention_heads
-        if hasattr(sample, "qk_head_dim"):  # latent attention, which arrives here expanded
-            shape = heads, sample.qk_head_dim
-        else:
-            shape = config.num_key_value_heads, sample.head_dim
-        self._key = self._decoder.embed_tokens.weight.new_empty(shape)
-        self.flash = self.device.type == "cuda" and attention.flash_works(
-            self._key, heads, getattr(config, "sliding_window", None), hasattr(sample, "sinks")
+                attending.append(index)
+        super().__init__(
+            Geometry.of(self._decoder.layers[attending[0]].self_attn), attending, kernels
         )
-        streamline(network)
+        streamline(network, self.kernels)
         self._head = network.lm_head
-        self._memory = torch.empty(0)
         self._seats: Seats | None = None
-
-    @property
-    def block_size(self) -> int:
-        return attention.FLASH_BLOCK_SIZE if self.flash else 16
 
     @property
     def footprint(self) -> Footprint:
@@ -71,52 +65,43 @@ class Model:
         if self._recurrent:
             one = Seats(self._recurrent, 1, torch.device("meta"))
             seat = one.states.nbytes + one.inputs.nbytes
-        return Footprint(2 * len(self._attending) * self._key.nbytes, seat)
+        return Footprint(super().footprint.token, seat)
 
     def allocate(self, tokens: int, seats: int) -> Cache:
         """Make the memory for at least `tokens` tokens of up to `seats` sequences."""
-        blocks, (heads, width) = -(-tokens // self.block_size), self._key.shape
-        # Left uninitialised, so that on a CPU only the part in use takes real memory.
-        self._memory = self._key.new_empty(
-            (len(self._attending), blocks + 1, self.block_size, 2 * heads, width)
-        )
-        self._memory[:, PADDING_BLOCK].zero_()
         self._seats = Seats(self._recurrent, seats, self.device) if self._recurrent else None
-        return Cache(blocks, self.block_size, seats, self._seats.copy if self._seats else None)
+        copy_seat = self._seats.copy if self._seats else None
+        self.attach(cache := Cache(-(-tokens // BLOCK_SIZE), BLOCK_SIZE, seats, copy_seat))
+        return cache
 
-    @torch.inference_mode()
-    def forward(self, pieces: list[Piece], tokens: Tensor | None = None) -> Tensor:
-        """The wanted logits of each piece, in order, in float32. Nothing here waits for the GPU.
-
-        `tokens` replaces the pieces' own ids with ones that are already on the device.
-        """
-        if tokens is None:
-            tokens = upload([token for piece in pieces for token in piece.tokens], self.device)
-        positions = [at for piece in pieces for at in range(piece.start, piece.end)]
-        ends = accumulate(len(piece.tokens) for piece in pieces)
-        wanted = [
-            row
-            for piece, end in zip(pieces, ends, strict=True)
-            for row in range(end - piece.wanted, end)
-        ]
-        kernel = attention.Flash if self.flash else attention.Gathered
-        shared: dict[str, object] = {"attention": kernel(self._memory, self._attending, pieces)}
+    def pretend(self, piece: Piece) -> None:
         if self._seats:
-            shared["recurrence"] = Recurrence(self._seats, pieces)
+            self._seats.clear(piece.seat, piece.start)
+        super().pretend(piece)
 
-        hidden = self._decoder.embed_tokens(tokens)[None]
-        rotation = self._decoder.rotary_emb(hidden, upload([positions], self.device))
-        for layer in self._decoder.layers:
-            hidden = layer(hidden, position_embeddings=rotation, **shared)
-        hidden = hidden[0].index_select(0, upload(wanted, self.device))
-        logits: Tensor = self._head(self._decoder.norm(hidden))
+    def prepare(self, pieces: list[Piece], size: int | None = None) -> Batch:
+        batch = super().prepare(pieces, size)
+        if self._seats:
+            batch.extras["recurrence"] = Recurrence(self._seats, pieces)
+        return batch
+
+    def run(self, batch: Batch) -> Tensor:
+        decoder, taps = self._decoder, self.tap.taps if self.tap else ()
+        hidden = decoder.embed_tokens(batch.tokens)[None]
+        rotation = decoder.rotary_emb(hidden, batch.positions[None])
+        states = {}
+        for index, layer in enumerate(decoder.layers):
+            if index in taps:
+                states[index] = hidden
+            hidden = layer(
+                hidden, position_embeddings=rotation, attention=batch.attention, **batch.extras
+            )
+        normed: Tensor = decoder.norm(hidden)
+        if self.tap:
+            states |= {len(decoder.layers): hidden, NORMED: normed}
+            self.tap.keep([states[index][0] for index in taps], batch.slots)
+        return normed[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._head(hidden)
         return logits[:, : self.vocabulary_size].float()
-
-
-def _context_length(config: Any) -> int:
-    length: int = config.max_position_embeddings
-    # Qwen's recipe for a longer context adds YaRN, and leaves that field as it was.
-    match config.rope_parameters:
-        case {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": base}:
-            return max(length, int(base * factor))
-    return length

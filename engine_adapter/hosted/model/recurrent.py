@@ -19,6 +19,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 from engine_adapter.hosted.model.batch import MAX_DRAFTS, Piece, upload
 
 _CHUNK = 64  # the delta rule's own chunk size
+_WIDTHS = (1, 8, _CHUNK)  # pieces are padded only among those up to the same one of these
 
 
 class Seats:
@@ -49,10 +50,10 @@ class Seats:
         self.inputs[:, target] = self.inputs[:, source]
         self.folded[target] = self.folded[source]
 
-    def clear(self, seat: int) -> None:
+    def clear(self, seat: int, folded: int = 0) -> None:
         self.states[:, seat].zero_()
         self.inputs[:, seat].zero_()
-        self.folded[seat] = 0
+        self.folded[seat] = folded
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,17 +77,17 @@ class Recurrence:
 
     def __init__(self, seats: Seats, pieces: list[Piece]) -> None:
         self.seats = seats
-        short: list[tuple[int, Piece]] = []
-        batches, row = [short], 0
+        # Padding costs as much as tokens do, and each group costs a round of launches.
+        alike: dict[tuple[str, int], list[tuple[int, Piece]]] = {}
+        row = 0
         for piece in pieces:
             if piece.start == 0:
                 seats.clear(piece.seat)
-            if len(piece.tokens) <= _CHUNK:
-                short.append((row, piece))
-            else:
-                batches.append([(row, piece)])
+            columns = piece.end - seats.folded[piece.seat]
+            kind = next((("up to", n) for n in _WIDTHS if columns <= n), ("alone", row))
+            alike.setdefault(kind, []).append((row, piece))
             row += len(piece.tokens)
-        self.groups = [self._group(batch) for batch in batches if batch]
+        self.groups = [self._group(batch) for batch in alike.values()]
 
     def _group(self, batch: list[tuple[int, Piece]]) -> _Group:
         seats = self.seats
@@ -180,11 +181,9 @@ class DeltaNet(nn.Module):
 def _delta_rule(columns: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
     query, key, value, decay, beta = columns
     length = query.shape[1]
-    rule: Any = qwen3_5.torch_chunk_gated_delta_rule
-    if length == 1:
-        rule = qwen3_5.torch_recurrent_gated_delta_rule
-    elif query.is_cpu:  # where padding a few drafts to a whole chunk would be most of the work
-        rule = partial(rule, chunk_size=min(length, _CHUNK))
+    rule: Any = qwen3_5.torch_recurrent_gated_delta_rule
+    if length > 1:  # padding a few drafts to a whole chunk would be most of the work
+        rule = partial(qwen3_5.torch_chunk_gated_delta_rule, chunk_size=min(length, _CHUNK))
     output, state = rule(
         query,
         key,

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
-PADDING_BLOCK = 0  # all zeros and never leased
+PADDING_BLOCK = 0  # never leased: padding reads it, or writes to it
 
 # Chat templates end a prompt with a few tokens that the next turn's prompt does not repeat.
 _VOLATILE_TAIL = 8

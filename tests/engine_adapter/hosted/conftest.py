@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.engine_adapter.hosted import networks, rig
+from tests.engine_adapter.hosted import networks, rehearsal, rig
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -20,3 +20,10 @@ def tiny_folder(tmp_path_factory):
     networks.network(size=128, eos_token_id=rig.STOP).save_pretrained(folder)
     rig.tokenizer().save(str(folder / "tokenizer.json"))
     return folder
+
+
+@pytest.fixture
+def kernels():
+    """Triton's kernels and CUDA graphs, rehearsed on the CPU."""
+    with rehearsal.gpu_paths() as found:
+        yield found

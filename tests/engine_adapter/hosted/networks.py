@@ -77,7 +77,21 @@ QWEN3_8B = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
     "tie_word_embeddings": False,
 }
-# What stands in for it where the GPU's tests and benchmark are rehearsed on a CPU.
+QWEN3_5_9B = {
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "max_position_embeddings": 262144,
+}
+GPT_OSS_20B = {"num_hidden_layers": 24, "num_local_experts": 32}
+LARGE = {"qwen3": QWEN3_8B, "qwen3_5_text": QWEN3_5_9B, "gpt_oss": GPT_OSS_20B}
+# What stands in for Qwen3-8B where the GPU's tests and benchmark are rehearsed on a CPU.
 UNDERSTUDY = QWEN3_8B | {
     "vocab_size": 512,
     "hidden_size": 64,
@@ -110,14 +124,19 @@ def network(architecture="qwen3", size=SIZE, seed=0, **changes):
     return built
 
 
-def model(architecture="qwen3", **arguments):
-    return Model(network(architecture, **arguments))
+def model(architecture="qwen3", kernels=None, **arguments):
+    return Model(network(architecture, **arguments), kernels=kernels)
 
 
-def large_network(device):
-    """Qwen3-8B's shape with random weights in bfloat16, which is 16 GB. On a CPU, a small one."""
+def large_network(device, architecture="qwen3"):
+    """A published shape with random weights in bfloat16. On a CPU, a small one."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model("qwen3", **(UNDERSTUDY if device == "cpu" else QWEN3_8B))
+    if device != "cpu":
+        config = AutoConfig.for_model(architecture, **LARGE[architecture])
+    elif architecture == "qwen3":
+        config = AutoConfig.for_model(architecture, **UNDERSTUDY)
+    else:
+        config = configuration(architecture)
     with torch.device(device):
         built = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     return built.eval().requires_grad_(False)

@@ -1,13 +1,14 @@
 """The CUDA path. `pytest -m gpu` runs it on a GPU with 20 GB free, and downloads nothing.
 
-Without one, as much as possible is rehearsed. On the CPU the same tests run on a small model, with
-the flash kernel written out plainly. On the meta device, where a tensor has no values to read, a
-step shows that it never waits for one.
+Without one, the tests of a large model run on a small one on the CPU. On the meta device, where a
+tensor has no values to read, a step shows that it never waits for one.
 """
 
 import json
+import logging
 import random
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,16 +19,20 @@ from benchmarks import engine_gpu
 from engine_adapter.hosted import startup
 from engine_adapter.hosted.engine import StepLoop
 from engine_adapter.hosted.grammar.constraint import Constraint
-from engine_adapter.hosted.model import attention
+from engine_adapter.hosted.model import graphs, trial
+from engine_adapter.hosted.model.attention import Geometry
 from engine_adapter.hosted.model.batch import Piece
+from engine_adapter.hosted.model.layers import PORTABLE
 from engine_adapter.hosted.model.model import Model
 from engine_adapter.hosted.model.sampler import draw_on_device, sample
 from engine_adapter.hosted.options import EngineOptions
 from engine_adapter.hosted.scheduling.scheduler import Work
 from engine_adapter.hosted.scheduling.sequence import Sequence
 from engine_adapter.protocol import Sampling
-from tests.engine_adapter.hosted import networks, rig
-from tests.engine_adapter.hosted.model.test_model import check_parity, documented_flash
+from tests.engine_adapter.hosted import heads, networks, rig
+from tests.engine_adapter.hosted.drafting.test_heads import check_following
+from tests.engine_adapter.hosted.model.test_kernels import CASES, RAGGED, SMALL, check_attention
+from tests.engine_adapter.hosted.model.test_model import check_parity
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 ON_CUDA = pytest.mark.parametrize("device", [pytest.param("cuda", marks=NEEDS_GPU)])
@@ -42,20 +47,18 @@ CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "r
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
-def built(request):
+def large(request):
     """The model, and the logits that transformers gave for `TEXT` before it was taken over."""
     network = networks.large_network(request.param)
     expected = network(torch.tensor([TEXT], device=request.param)).logits[0].float()
     return Model(network), expected
 
 
-@pytest.fixture
-def large(built, monkeypatch):
-    model, _ = built
-    if model.device.type == "cpu":
-        monkeypatch.setattr(attention.varlen, "varlen_attn", documented_flash)
-        model.flash = True
-    return built
+def allocated(model, tokens, seats):
+    """A cache, with graphs where the engine would have them."""
+    graphs.capture(model, cache := model.allocate(tokens, seats))
+    assert bool(model.graphs) == (model.replayable and model.device.type == "cuda")
+    return cache
 
 
 def letters(size):
@@ -72,16 +75,32 @@ def works_of_every_kind(size):
     return works
 
 
-def test_the_flash_kernel_passes_its_trial(large):
-    model, _ = large
-    if model.device.type != "cuda" or torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("FlashAttention needs Ampere or later")
-    assert model.flash
+@ON_CUDA
+@pytest.mark.parametrize("case", CASES)
+def test_the_kernel_computes_attention_as_it_is_defined(case, device):
+    geometry = replace(SMALL, device=torch.device(device), **CASES[case])
+    check_attention(trial.triton_kernels(), geometry)
+
+
+@ON_CUDA
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(32, 8, 128, None, False), (16, 4, 256, None, False), (64, 8, 64, 128, True)],
+    ids=["Qwen3-8B", "Qwen3.5-9B", "gpt-oss"],
+)
+def test_it_does_so_at_real_sizes_and_passes_its_trial(shape, dtype, device):
+    geometry = Geometry(*shape[:3], dtype, torch.device(device), *shape[3:])
+    kernels = trial.tried(geometry)
+    assert kernels is not PORTABLE
+    for spans in (RAGGED, [(30000, 5), (4000, 1), (3000, 600)], [(n * 97, 1) for n in range(64)]):
+        check_attention(kernels, geometry, spans)
+        check_attention(kernels, replace(geometry, window=None), spans)
 
 
 def test_bfloat16_logits_follow_transformers_across_a_page_and_a_rollback(large):
     model, expected = large
-    blocks = list(range(model.allocate(512, 1).blocks, 0, -1))
+    blocks = list(range(allocated(model, 512, 1).blocks, 0, -1))
     found = []
     for start, end, drafts in ((0, 250, 0), (250, 251, 12), (251, 252, 0), (252, 300, 3)):
         tokens = TEXT[start:end] + [7] * drafts
@@ -96,7 +115,7 @@ def test_strict_calls_survive_hostile_drafts_and_preemption(large):
     drafts = [*rig.encode('{"city":"Oslo"}'), rig.STOP, rig.CALL]
     # A few at a time, or each call could end in one step, before the others need its blocks.
     drafter = rig.Scripted(lambda each: drafts[len(each.tokens) - each.prompt_length :][:4])
-    engine = StepLoop(model, model.allocate(1024, 8), drafter, step_tokens=2048)
+    engine = StepLoop(model, allocated(model, 1040, 8), drafter, step_tokens=2048)
     options = {"temperature": 1, "seed": 0, "logit_bias": {0: -100, 1: -100}}  # no white space
     outcomes = [rig.submit(engine, TEXT[n : n + 255], 40, grammar, **options) for n in range(4)]
     rig.drain(engine)
@@ -109,7 +128,7 @@ def test_a_step_waits_for_the_gpu_once(large):
     model, _ = large
     if model.device.type != "cuda":
         pytest.skip("rehearsed on the meta device")
-    engine = StepLoop(model, model.allocate(4096, 8), rig.Scripted(lambda _: rig.encode("abc")))
+    engine = StepLoop(model, allocated(model, 4096, 8), rig.Scripted(lambda _: rig.encode("abc")))
     grammar = letters(model.vocabulary_size)
     for index, settings in enumerate(SETTINGS * 2):
         held = grammar if index % 2 else None
@@ -130,7 +149,33 @@ def test_a_step_waits_for_the_gpu_once(large):
 @pytest.mark.parametrize("architecture", networks.SHAPES)
 def test_every_architecture_matches_transformers(architecture, device):
     model = Model(networks.network(architecture).to(device))
-    check_parity(model, networks.network(architecture), tolerance=2e-3)
+    assert model.kernels is not PORTABLE
+    check_parity(model, networks.network(architecture), tolerance=2e-3, allocate=allocated)
+
+
+@ON_CUDA
+@pytest.mark.parametrize("kind", heads.KINDS)
+def test_every_head_drafts_what_it_should(kind, device, tmp_path, caplog):
+    check_following(heads.build(kind, tmp_path), device=device)
+    assert not [each for each in caplog.records if each.name.startswith("burstgate")]
+
+
+@ON_CUDA
+def test_a_request_gets_the_same_logits_whatever_is_beside_it(large, device):
+    """The fault of torch's paged kernel: with split keys, one row's attention lands in another."""
+    model, _ = large
+    if model.device.type != device:
+        pytest.skip("the CPU does not split keys")
+    allocated(model, 16384, 4)
+    dice, pieces = random.Random(0), []
+    for seat, count in enumerate((3, 1, 6)):
+        text, blocks = dice.choices(range(10**5), k=4000 + count), range(1 + seat * 300, 1000)
+        model.forward([Piece(text[:4000], 0, 4000, [*blocks], seat, 0)])
+        pieces.append(Piece(text[4000:], 4000, 4001, [*blocks], seat, count))
+    alone = torch.cat([model.forward([piece]) for piece in pieces])
+    together = model.forward(pieces)
+    assert torch.cosine_similarity(together, alone).min() > 0.98
+    assert all(torch.equal(model.forward(pieces), together) for _ in range(20)), "a race"
 
 
 @ON_CUDA
@@ -143,11 +188,18 @@ def test_the_gpu_draws_what_the_cpu_draws(device):
 
 
 @ON_CUDA
-def test_an_engine_starts_on_the_gpu_in_half_precision(tiny_folder, device):
-    options = EngineOptions(str(tiny_folder), speculate=f"draft={tiny_folder}", kv_tokens=1024)
+@pytest.mark.parametrize("kind", ["draft", "speculators", "qwen3_5 mtp"])
+def test_an_engine_starts_on_the_gpu_and_says_which_paths_it_takes(kind, device, tmp_path, caplog):
+    built = heads.build("speculators" if kind == "draft" else kind, tmp_path)
+    speculate = f"draft={built.model}" if kind == "draft" else built.speculate
+    caplog.set_level(logging.INFO, "burstgate")
+    options = EngineOptions(str(built.model), speculate=speculate, kv_tokens=1024)
     with startup.start(options) as hosted:
         assert hosted.engine.model.device.type == device
         assert len(rig.generate(hosted.engine, TEXT, 40, stops=()).tokens) == 40
+    assert "in bfloat16, with Triton's paged attention" in caplog.text
+    assert ("CUDA graphs of up to" in caplog.text) == (kind != "qwen3_5 mtp")
+    assert "failed" not in caplog.text
 
 
 class NoStrayTensors(TorchDispatchMode):
@@ -160,10 +212,8 @@ class NoStrayTensors(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("architecture", networks.SHAPES)
-@pytest.mark.parametrize("flash", [True, False], ids=["flash", "gathered"])
-def test_nothing_before_the_one_transfer_reads_a_value(architecture, flash):
+def test_nothing_before_the_one_transfer_reads_a_value(architecture):
     model = Model(networks.network(architecture).to("meta", torch.bfloat16))
-    model.flash = flash
     model.allocate(4096, seats=8)
     works = works_of_every_kind(networks.SIZE)
     pieces = [
@@ -175,12 +225,17 @@ def test_nothing_before_the_one_transfer_reads_a_value(architecture, flash):
     assert table.is_meta and len(table) == sum(piece.wanted for piece in pieces)
 
 
-def test_the_large_shape_is_qwen3_8b():
-    network = networks.large_network("meta")
-    assert network.num_parameters() == 8_190_735_360
-    assert Model(network).footprint.token == 144 << 10
+@pytest.mark.parametrize(
+    ("architecture", "billions", "token_kib"),
+    [("qwen3", 8.19, 144), ("qwen3_5_text", 8.95, 32), ("gpt_oss", 20.91, 48)],
+)
+def test_the_large_shapes_are_the_published_ones(architecture, billions, token_kib):
+    network = networks.large_network("meta", architecture)
+    assert round(network.num_parameters() / 1e9, 2) == billions
+    assert Model(network).footprint.token == token_kib << 10
 
 
 def test_the_benchmark_runs(capsys):
-    engine_gpu.run("cpu", tokens=6, prompt=24, crowd=3, rounds=1)
-    assert "| Forced text, alone |" in capsys.readouterr().out
+    engine_gpu.run("cpu", engine_gpu.Sizes(steps=3, prompt=8, crowd=3, context=40, longest=300))
+    printed = capsys.readouterr().out
+    assert "| Forced text |" in printed and "| gpt-oss-20b |" in printed

@@ -11,3 +11,4 @@ def test_strict_calls_survive_hostile_drafts_preemption_and_cancellation(format)
     assert {fault: tally[fault] for fault in FAULTS if tally[fault]} == {}
     assert tally["Valid"] >= 15  # a third of the XML turns ramble on to their limit
     assert tally["Cancelled"] and tally["Preemptions"] and tally["Drafts accepted"]
+    assert tally["Head's drafts"] > 100

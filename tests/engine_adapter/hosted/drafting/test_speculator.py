@@ -80,7 +80,7 @@ def test_a_draft_model_that_agrees_is_nearly_always_right(architecture):
     prompts, options = rig.prompts(3), {"stops": ()}
     expected = [rig.generate(rig.engine(architecture), each, 60, **options) for each in prompts]
     twin = draft_model(architecture)
-    engine = rig.engine(architecture, speculator(draft_model=twin))
+    engine = rig.engine(architecture, speculator(source=twin))
     outcomes = [rig.submit(engine, prompt, 60, **options) for prompt in prompts]
     rig.drain(engine)
     assert [each.tokens for each in outcomes] == [each.tokens for each in expected]
@@ -91,12 +91,10 @@ def test_a_draft_model_that_agrees_is_nearly_always_right(architecture):
 def test_a_draft_model_that_disagrees_is_soon_left_alone():
     stranger, asked = draft_model(seed=1), []
     stranger.costs = Costs((1, 64), (0.2, 0.3))
-    guess = stranger.guess
-    stranger.guess = lambda *arguments: asked.append(1) or guess(*arguments)
+    guesses = stranger.guesses
+    stranger.guesses = lambda *arguments: asked.append(1) or guesses(*arguments)
     options = {"stops": (), "temperature": 2, "seed": 0}
-    outcome = rig.generate(
-        rig.engine(drafter=speculator(draft_model=stranger)), [1], 300, **options
-    )
+    outcome = rig.generate(rig.engine(drafter=speculator(source=stranger)), [1], 300, **options)
     assert outcome.tokens == rig.generate(rig.engine(), [1], 300, **options).tokens
     assert 2 < len(asked) < 75
 
@@ -105,7 +103,7 @@ def test_a_draft_model_with_a_full_cache_only_drafts_less():
     prompts = rig.prompts(4)
     expected = [rig.generate(rig.engine(), prompt, 40).tokens for prompt in prompts]
     cramped = draft_model(kv_tokens=64)
-    engine = rig.engine(drafter=speculator(draft_model=cramped), kv_tokens=128)
+    engine = rig.engine(drafter=speculator(source=cramped), kv_tokens=128)
     outcomes = [rig.submit(engine, prompt, 40) for prompt in prompts]
     rig.drain(engine)
     assert [outcome.tokens for outcome in outcomes] == expected

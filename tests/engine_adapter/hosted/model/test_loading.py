@@ -28,7 +28,7 @@ def publish(network, folder):
 
 
 def load(folder, dtype=torch.float32):
-    checkpoint = loading.open_checkpoint(str(folder))
+    checkpoint = loading.open_model(str(folder))
     return Model(loading.load_network(checkpoint, torch.device("cpu"), dtype))
 
 
@@ -61,7 +61,7 @@ def test_qwen3_5_loads_from_its_multimodal_checkpoint(architecture, tmp_path):
     folder = publish(whole, tmp_path)
     (folder / "generation_config.json").unlink()  # the small Qwen3.5 models have none
     assert "model.language_model.norm.weight" in load_file(folder / "model.safetensors")
-    assert loading.open_checkpoint(str(folder)).eos == {rig.STOP}
+    assert loading.open_model(str(folder)).eos == {rig.STOP}
     check_parity(load(folder), text, steps=3)
 
 

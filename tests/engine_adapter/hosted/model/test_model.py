@@ -6,17 +6,20 @@ import weakref
 import pytest
 import torch
 
-from engine_adapter.hosted.model import attention, layers
+from engine_adapter.hosted.model import gathered, layers
 from engine_adapter.hosted.model.batch import Piece
 from engine_adapter.hosted.model.loading import ARCHITECTURES
+from engine_adapter.hosted.model.model import Model
 from engine_adapter.hosted.scheduling.cache import Lease
 from tests.engine_adapter.hosted import networks
 
 
-def check_parity(model, reference, tolerance=2e-4, lengths=(150, 41, 7), steps=12):
+def check_parity(
+    model, reference, tolerance=2e-4, lengths=(150, 41, 7), steps=12, allocate=Model.allocate
+):
     """Ragged batches of prompt chunks and drafts, of which a random part is rolled back."""
     dice = random.Random(0)
-    cache = model.allocate(4096, seats=len(lengths))
+    cache = allocate(model, 4096, len(lengths))
     texts = [dice.choices(range(networks.SIZE), k=length) for length in lengths]
     leases = [Lease() for _ in texts]
     for lease, text in zip(leases, texts, strict=True):
@@ -69,7 +72,7 @@ def test_the_layers_that_are_replaced_give_their_memory_back():
 
 
 def test_logits_match_when_a_piece_is_split_to_bound_its_mask(monkeypatch):
-    monkeypatch.setattr(attention, "_MAX_PAIRS", 500)
+    monkeypatch.setattr(gathered, "_MAX_PAIRS", 500)
     check_parity(networks.model("gpt_oss"), networks.network("gpt_oss"), steps=4)
 
 
@@ -79,56 +82,22 @@ def test_what_a_block_held_before_cannot_reach_its_next_user():
     weights = networks.network()
     poisoned = torch.full((32,), networks.SIZE - 1)
     model.forward([Piece([1] * 32, 0, 32, [1, 2], 0, 0)])
-    model._decoder.embed_tokens.weight[-1] = torch.nan
+    model.embedding.weight[-1] = torch.nan
     assert model.forward([Piece(poisoned.tolist(), 0, 32, [1, 2], 0, 1)]).isnan().all()
     logits = model.forward([Piece([3, 4], 0, 2, [1], 0, 2), Piece([5], 0, 1, [2], 1, 0)])
     expected = weights(torch.tensor([[3, 4]])).logits[0]
     torch.testing.assert_close(logits[:, :-1], expected[:, :-1], atol=1e-4, rtol=0)
 
 
-def documented_flash(query, keys, values, bounds, _, longest, longest_keys, **options):
-    """What torch says that `varlen_attn` computes, written plainly. The kernel needs CUDA."""
-    assert keys.shape[1] % 256 == 0 and query.shape[-1] % 8 == 0
-    assert all(each.stride(-1) == 1 for each in (query, keys, values))
-    tables = bounds, options["seqused_k"], options["block_table"]
-    assert all(each.dtype == torch.int32 and each.is_contiguous() for each in tables)
-    outputs, totals = [], []
-    for index, length in enumerate(options["seqused_k"].tolist()):
-        queries = query[bounds[index] : bounds[index + 1]]
-        assert len(queries) <= longest and length <= longest_keys
-        own_keys, own_values = (
-            pages[options["block_table"][index]]
-            .flatten(0, 1)[:length]
-            .repeat_interleave(query.shape[1] // pages.shape[2], dim=1)
-            for pages in (keys, values)
-        )
-        behind = torch.arange(length - len(queries), length)[:, None] - torch.arange(length)
-        left, right = options["window_size"]
-        hidden = (behind < -right) | (behind > (left if left >= 0 else length))
-        scores = torch.einsum("qhd,khd->hqk", queries, own_keys) * options["scale"]
-        scores = scores.float().masked_fill(hidden, -torch.inf)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1).to(query), own_values))
-        totals.append(scores.logsumexp(-1))
-    return torch.cat(outputs), torch.cat(totals, dim=1)
+def test_logits_match_when_masks_are_too_many_to_keep(monkeypatch):
+    monkeypatch.setattr(gathered, "_KEPT_PAIRS", 500)
+    check_parity(networks.model("gpt_oss"), networks.network("gpt_oss"), steps=4)
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "gpt_oss", "deepseek_v3"])
-def test_the_flash_path_asks_its_kernel_for_the_right_thing(architecture, monkeypatch):
-    monkeypatch.setattr(attention.varlen, "varlen_attn", documented_flash)
-    model = networks.model(architecture)
-    model.flash = True
-    check_parity(model, networks.network(architecture), lengths=(280, 41, 7), steps=10)
-
-
-def test_the_flash_kernel_is_used_only_if_it_runs_and_agrees(monkeypatch):
-    def without_window(*tensors, **options):
-        return documented_flash(*tensors, **{**options, "window_size": (-1, 0)})
-
-    def works():
-        return attention.flash_works(torch.empty(2, 16), heads=4, window=12, sinks=True)
-
-    assert not works()  # the real one refuses a CPU
-    monkeypatch.setattr(attention.varlen, "varlen_attn", without_window)
-    assert not works()
-    monkeypatch.setattr(attention.varlen, "varlen_attn", documented_flash)
-    assert works()
+def test_a_recurrent_layer_pads_no_decode_to_the_length_of_another_piece():
+    model = networks.model("qwen3_5_text")
+    model.allocate(1024, seats=34)
+    decodes = [Piece([1], 0, 1, [1 + seat], seat, 1) for seat in range(32)]
+    drafting, reading = Piece([1] * 3, 0, 1, [33], 32, 3), Piece([1] * 64, 0, 64, [34] * 4, 33, 1)
+    groups = model.prepare([*decodes, drafting, reading]).extras["recurrence"].groups
+    assert sum(group.real.numel() for group in groups) == 32 + 3 + 64

@@ -1,0 +1,1 @@
+"""Draft heads: small networks that guess from the model's own hidden states."""

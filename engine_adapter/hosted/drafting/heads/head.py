@@ -1,0 +1,168 @@
+"""A head in the engine. It pairs the model's state at one token with the next token, and guesses.
+
+Each pair is kept at its *token's* position, so all that a head has in a block follows from the
+tokens up to that block's end, as the model's keys do. The head therefore uses the model's own
+blocks, and is shared, preempted and evicted with them. Position 0 has no pair, and is hidden.
+
+Every pass of the model leaves its states in those blocks. The head reads them when it is next asked
+to guess, so it builds on true states only. Beyond them it writes states of its own, which the
+model overwrites when it gets there.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from engine_adapter.hosted.drafting.costs import Costs
+from engine_adapter.hosted.drafting.source import DraftSource
+from engine_adapter.hosted.model.attention import Attention, Geometry
+from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece, upload
+from engine_adapter.hosted.model.layers import Kernels, streamline
+from engine_adapter.hosted.model.model import Model
+from engine_adapter.hosted.model.runner import Batch, Footprint, Runner
+from engine_adapter.hosted.scheduling.cache import Cache
+from engine_adapter.hosted.scheduling.sequence import Sequence
+
+
+class HeadNetwork(nn.Module, ABC):
+    """What a kind of head computes."""
+
+    taps: tuple[int, ...]  # the model's states that it takes
+    width: int  # of a state, once condensed
+    layers: Any  # transformers' decoder layers
+    replayable = False
+    # A head that makes all its guesses in one pass reads these in place of its earlier guesses.
+    mask: tuple[int, Tensor] | None = None
+
+    @abstractmethod
+    def condense(self, states: list[Tensor]) -> Tensor: ...
+
+    @abstractmethod
+    def forward(
+        self, tokens: Tensor, states: Tensor, positions: Tensor, attention: Attention
+    ) -> Tensor:
+        """For each pair, the state that gives its logits and goes into the next pair."""
+
+    @abstractmethod
+    def logits(self, states: Tensor) -> Tensor: ...
+
+    def token_ids(self, columns: Tensor) -> Tensor:
+        return columns
+
+
+class Head(Runner):
+    looks_back = True
+
+    def __init__(self, network: HeadNetwork, model: Model, kernels: Kernels | None = None) -> None:
+        """Take over a head's network, and tap the model for it."""
+        geometry = Geometry.of(network.layers[0].self_attn, origin=1)
+        super().__init__(geometry, list(range(len(network.layers))), kernels)
+        streamline(network.eval().requires_grad_(False), self.kernels)
+        self.context_length, self.vocabulary_size = model.context_length, model.vocabulary_size
+        self.replayable, self.taps = network.replayable, network.taps
+        self.mask_token = network.mask[0] if network.mask else None
+        self._network = network
+        self._states = torch.empty(0)
+        model.tap = self
+
+    @property
+    def footprint(self) -> Footprint:
+        state = self._network.width * self.geometry.dtype.itemsize
+        return Footprint(super().footprint.token + state, 0)
+
+    def attach(self, cache: Cache) -> None:
+        super().attach(cache)
+        shape = (cache.blocks + 1) * BLOCK_SIZE, self._network.width
+        self._states = torch.empty(shape, dtype=self.geometry.dtype, device=self.device)
+        self._states[:BLOCK_SIZE] = 0
+
+    def pretend(self, piece: Piece) -> None:
+        self._states.view(-1, BLOCK_SIZE, self._network.width)[piece.blocks] = 0
+        super().pretend(piece)
+
+    def keep(self, states: list[Tensor], slots: Tensor) -> None:
+        self._states.index_copy_(0, slots, self._network.condense(states))
+
+    def prepare(self, pieces: list[Piece], size: int | None = None) -> Batch:
+        if self._network.mask:
+            masked = [
+                slot for each in pieces for slot in each.slots(-1)[each.settled - each.start :]
+            ]
+            self._states[upload(masked, self.device)] = self._network.mask[1]
+        return super().prepare(pieces, size)
+
+    def run(self, batch: Batch) -> Tensor:
+        states = self._states.index_select(0, batch.earlier)
+        return self._network.forward(batch.tokens, states, batch.positions, batch.attention)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._network.logits(hidden).float()
+
+    def token_ids(self, columns: Tensor) -> Tensor:
+        return self._network.token_ids(columns)
+
+    def _finish(self, hidden: Tensor, batch: Batch, rows: Tensor) -> Tensor:
+        self._states.index_copy_(0, batch.slots.index_select(0, rows), hidden)
+        return self.logits(hidden)
+
+
+class HeadSource(DraftSource):
+    """Keeps the books of what a head has read, in the model's cache."""
+
+    def __init__(self, head: Head, cache: Cache, costs: Costs, step_tokens: int) -> None:
+        super().__init__(head, costs, step_tokens)
+        self._cache = cache
+        self._mask_token = head.mask_token
+        self.stepwise &= head.mask_token is None
+        self._read: dict[Sequence, int] = {}
+        self._complete: dict[int, bytes] = {}  # the prefix that the head has read into each block
+
+    def follows(self, sequence: Sequence) -> bool:
+        return sequence.pending == 1 and sequence.lease.computed > 0
+
+    def seconds(self, sequences: int, keys: int, count: int) -> float:
+        if self._mask_token is None or not count:
+            return super().seconds(sequences, keys, count)
+        return self.costs(sequences * count, keys, keys * count)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._read.pop(sequence, None)
+
+    def _unread(self, sequence: Sequence, count: int, budget: int) -> Piece | None:
+        tokens, lease = sequence.tokens, sequence.lease
+        assert lease.seat is not None and self.follows(sequence)
+        start = min(self._read.get(sequence, 0), lease.computed)
+        for index in range(start // BLOCK_SIZE, lease.computed // BLOCK_SIZE):
+            if self._complete.get(lease.blocks[index]) != lease.digests[index]:
+                break
+            start = (index + 1) * BLOCK_SIZE
+
+        if len(tokens) - start > budget:  # others may share these blocks, so leave none half read
+            end = (start + budget) // BLOCK_SIZE * BLOCK_SIZE
+            written, masks, wanted = lease.blocks[start // BLOCK_SIZE : end // BLOCK_SIZE], [], 0
+        else:
+            end = len(tokens)
+            if self._cache.grow(lease, end + count) < end + count:
+                return None
+            masks = [] if self._mask_token is None else [self._mask_token] * (count - 1)
+            written, wanted = lease.blocks[start // BLOCK_SIZE :], 1 + len(masks)
+        if end <= start:
+            return None
+        for block in written:
+            self._complete.pop(block, None)
+        return Piece(tokens[start:end] + masks, start, end, lease.blocks, lease.seat, wanted)
+
+    def _have_read(self, sequence: Sequence, piece: Piece) -> None:
+        self._read[sequence], lease = piece.settled, sequence.lease
+        # The block before may have been read to its end before the model had committed that.
+        first = max(piece.start - 1, 0) // BLOCK_SIZE
+        for index in range(first, min(piece.settled, lease.computed) // BLOCK_SIZE):
+            self._complete[lease.blocks[index]] = lease.digests[index]
+
+    def _rounds(self, logits: Tensor, pieces: list[Piece], count: int) -> Iterator[Tensor]:
+        if self._mask_token is None:
+            return super()._rounds(logits, pieces, count)
+        return iter(self._pick(logits).view(2, len(pieces), count).unbind(dim=2))

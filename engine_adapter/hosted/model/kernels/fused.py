@@ -1,0 +1,75 @@
+"""One launch each for two chains of small operations. `layers.py` has their plain forms.
+
+Even in a CUDA graph a launch takes a few microseconds, and a layer of Qwen3 would make ten here.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_HEADS_AT_ONCE = 8
+_GATES_AT_ONCE = 1024
+
+
+@triton.jit
+def rotate_heads(
+    heads: tl.tensor,
+    gains: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    epsilon: tl.float32,
+    STRIDE: tl.constexpr,
+    COUNT: tl.constexpr,
+    HALF: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    head = (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    real, offset = (head < COUNT) & (column < HALF), head * 2 * HALF + column
+    heads += token * STRIDE + offset
+    low = tl.load(heads, real, 0.0).to(tl.float32)
+    high = tl.load(heads + HALF, real, 0.0).to(tl.float32)
+    if gains is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
+        low *= scale * tl.load(gains + offset, real, 0.0).to(tl.float32)
+        high *= scale * tl.load(gains + offset + HALF, real, 0.0).to(tl.float32)
+    cos = tl.load(cosines + token * 2 * HALF + column, column < HALF, 0.0).to(tl.float32)
+    sin = tl.load(sines + token * 2 * HALF + column, column < HALF, 0.0).to(tl.float32)
+    tl.store(heads, low * cos - high * sin, real)
+    tl.store(heads + HALF, high * cos + low * sin, real)
+
+
+@triton.jit
+def gate_columns(
+    wide: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    token = tl.program_id(0)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    wide += token * 2 * WIDTH + column
+    gates = tl.load(wide, column < WIDTH, 0.0).to(tl.float32)
+    values = tl.load(wide + WIDTH, column < WIDTH, 0.0).to(tl.float32)
+    tl.store(output + token * WIDTH + column, gates * tl.sigmoid(gates) * values, column < WIDTH)
+
+
+def rotate(heads: Tensor, gains: Tensor | None, epsilon: float, cos: Tensor, sin: Tensor) -> None:
+    tokens, count, width = heads.shape
+    rotate_heads[tokens, triton.cdiv(count, _HEADS_AT_ONCE)](
+        *(heads, gains, cos.contiguous(), sin.contiguous(), epsilon),
+        STRIDE=heads.stride(0),
+        COUNT=count,
+        HALF=width // 2,
+        ROWS=_HEADS_AT_ONCE,
+        COLUMNS=triton.next_power_of_2(width // 2),
+    )
+
+
+def gate(wide: Tensor) -> Tensor:
+    width = wide.shape[-1] // 2
+    output = torch.empty((*wide.shape[:-1], width), dtype=wide.dtype, device=wide.device)
+    gate_columns[output.numel() // width, triton.cdiv(width, _GATES_AT_ONCE)](
+        wide.contiguous(), output, WIDTH=width, COLUMNS=_GATES_AT_ONCE
+    )
+    return output
