@@ -9,7 +9,7 @@ RESOLVE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-
 SYSTEM := $(shell uname -s)
 
 ENGINE ?= hosted
-# Name a vllm command of your own, and none is installed.
+# Give the path of a vllm of your own, and none is installed.
 VLLM ?= .venv/vllm/bin/vllm
 
 .PHONY: serve demo test lint test-clients test-engines docs pins
@@ -19,7 +19,7 @@ serve: .venv/engine.stamp  # make serve MODEL=Qwen/Qwen3-8B ARGS="--recover 1"
 	@exec $(BIN)/burstgate serve $(MODEL) $(ARGS)
 else ifeq ($(ENGINE),vllm)
 serve: .venv/gateway.stamp $(VLLM)  # make serve ENGINE=vllm MODEL=openai/gpt-oss-20b
-	@exec $(BIN)/python -m deploy.serve_vllm '$(VLLM)' '$(MODEL)' $(ARGS)
+	@exec $(BIN)/python -m deploy.serve_vllm $(VLLM) $(or $(MODEL),'') $(ARGS)
 else
 serve: .venv/gateway.stamp  # make serve ENGINE=sglang=http://127.0.0.1:8001
 	@exec $(BIN)/burstgate serve $(MODEL) --engine '$(ENGINE)' $(ARGS)

@@ -36,7 +36,7 @@ def preset_for(model: str) -> dict[str, str]:
 
 def speculation_for(config: Mapping[str, Any]) -> str:
     """On recurrent layers, vLLM's n-gram drafts have been reported to corrupt the output."""
-    config = {**config, **config.get("text_config", {})}
+    config = {**config, **(config.get("text_config") or {})}
     if config.get("mtp_num_hidden_layers") or config.get("num_nextn_predict_layers"):
         return json.dumps(MTP)
     layers = {*(config.get("layer_types") or ())}
@@ -46,6 +46,8 @@ def speculation_for(config: Mapping[str, Any]) -> str:
 
 
 def main(vllm: str, model: str, *arguments: str) -> None:
+    if Path(vllm).name != "vllm" or not Path(vllm).is_file():
+        sys.exit(f"burstgate: VLLM has to be the path of a command named vllm, and is {vllm}.")
     at = arguments.index("--") if "--" in arguments else len(arguments)
     ours, theirs = arguments[:at], arguments[at + 1 :]
     given = {name: value for name, value in os.environ.items() if value}

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from deploy.serve_vllm import MTP, NGRAM, speculation_for
+from deploy.serve_vllm import MTP, NGRAM, main, speculation_for
 from tests.deploy.stack import ROOT
 
 INDEX = "http://127.0.0.1:9/cpu"
@@ -88,17 +88,28 @@ def test_a_recurrent_model_never_gets_ngram_drafts_on_vllm(config, chosen):
     assert speculation_for(config) == chosen
 
 
-def launched(model, *arguments, **variables):
-    """The command and the environment that the gateway would be started with."""
+@pytest.fixture
+def launched(tmp_path):
+    """launched(model, *arguments, **variables): the gateway's command and its environment."""
+    (tmp_path / "vllm").touch()
     program = (
         "import json, os, sys; from deploy.serve_vllm import main\n"
         "os.execve = lambda _, *rest: print(json.dumps(rest)); main(*sys.argv[1:])"
     )
-    command = [sys.executable, "-c", program, "/opt/vllm/bin/vllm", model, *arguments]
-    return json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | variables))
+
+    def launched(model, *arguments, **variables):
+        command = [sys.executable, "-c", program, tmp_path / "vllm", model, *arguments]
+        return json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | variables))
+
+    return launched
 
 
-def test_a_model_with_a_preset_gets_it_and_the_user_has_the_last_word():
+def test_another_vllm_is_never_run_in_place_of_the_one_that_is_named(tmp_path):
+    with pytest.raises(SystemExit, match="the path of a command named vllm"):
+        main(str(tmp_path), "maker/model")
+
+
+def test_a_model_with_a_preset_gets_it_and_the_user_has_the_last_word(launched, tmp_path):
     flags = ["--port", "9", "--", "--max-model-len", "99"]
     command, environment = launched("Qwen/Qwen3.5-9B", *flags, BURSTGATE_RECOVER="2")
     assert command[1:8] == ["serve", "Qwen/Qwen3.5-9B", "--engine", "vllm", *flags[:3]]
@@ -106,10 +117,10 @@ def test_a_model_with_a_preset_gets_it_and_the_user_has_the_last_word():
     assert json.loads(command[-1])["method"] == "mtp"
     assert environment["BURSTGATE_RECOVER"] == "2"
     assert json.loads(environment["BURSTGATE_REQUEST_DEFAULTS"])["presence_penalty"] == 1.5
-    assert environment["PATH"].startswith("/opt/vllm/bin:")
+    assert environment["PATH"].startswith(f"{tmp_path}:")
 
 
-def test_speculation_is_on_for_any_model_until_it_is_turned_off(tmp_path):
+def test_speculation_is_on_for_any_model_until_it_is_turned_off(launched, tmp_path):
     for name in ("tokenizer.json", "config.json"):
         (tmp_path / name).write_text("{}")
     assert launched(tmp_path)[0][-2:] == ["--speculative-config", json.dumps(NGRAM)]
