@@ -21,7 +21,7 @@ from itertools import pairwise, product, repeat
 from multiprocessing import get_context
 from pathlib import Path
 
-import jsonschema
+import jsonschema_rs
 import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -229,8 +229,8 @@ def _valid_calls(events, parallel):
                 return False
     try:
         for name, arguments in calls:
-            jsonschema.Draft202012Validator(SCHEMAS[name]).validate(json.loads(arguments))
-    except (KeyError, ValueError, jsonschema.ValidationError):
+            jsonschema_rs.Draft202012Validator(SCHEMAS[name]).validate(json.loads(arguments))
+    except (KeyError, ValueError):
         return False
     return len(calls) == 1 or (parallel and len(calls) > 1)
 

@@ -22,6 +22,7 @@ RETRYABLE_STATUS = {
     "malformed_tool_call": 502,
     "unknown_tool": 502,
     "invalid_output": 502,
+    "unchecked_output": 502,
     "engine_failed": 502,
     "engine_unavailable": 503,
     "engine_timeout": 504,

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
 from parsers.conversation import Requirements
@@ -11,7 +10,6 @@ from parsers.families.format import Evidence, Format
 from parsers.families.harmony.formats import HARMONY
 from parsers.families.qwen.formats import QWEN
 from parsers.grammar.elements import Alphabet
-from parsers.grammar.schemas import restated
 from parsers.markers import spell
 from parsers.position import Position
 from parsers.prompts.renderer import Templates
@@ -78,7 +76,6 @@ def turn_grammar(
     format: str, vocabulary: Vocabulary, requirements: Requirements, position: Position
 ) -> str:
     """The grammar of every way to finish a turn from `position` that meets the requirements."""
-    requirements = replace(requirements, answer_schema=restated(requirements.answer_schema))
     rest = format_named(format).grammar(Alphabet(vocabulary), requirements).rest(position)
     tag = {"type": "structural_tag", "format": rest}
     return json.dumps(tag, ensure_ascii=False, separators=(",", ":"))

@@ -16,19 +16,18 @@ _NAME = re.compile(rf'[^\s\x00-\x1f"<>\\]{{1,{limits.TOOL_NAME}}}')
 
 
 def check_request(request: TurnRequest, *, strict: bool = False) -> None:
-    """Every declared tool is checked, since the prompt lists those that cannot be called too."""
-    requirements = request.requirements
-    _check_tools(request.conversation.tools, strict=strict or requirements.strict)
-    if requirements.choice == "required" and not requirements.tools:
-        raise RequestError("tool_choice requires a call, but there are no tools.", "tool_choice")
-    if requirements.name is not None and all(
-        t["function"]["name"] != requirements.name for t in requirements.tools
-    ):
-        message = f"tool_choice names {requirements.name[:80]!r}, which is not among the tools."
-        raise RequestError(message, "tool_choice")
-    if requirements.answer_schema is not None and (
-        why := flaw(requirements.answer_schema, enforced=True)
-    ):
+    """Every declared tool is checked, since the prompt lists those that cannot be called too.
+
+    Only a schema that is enforced can be refused. Any other is read as far as it can be.
+    """
+    requirements, tools = request.requirements, request.conversation.tools
+    check_names(tools, requirements)
+    for function in (tool["function"] for tool in tools):
+        enforced = strict or requirements.strict or function.get("strict")
+        if enforced and (why := flaw(function.get("parameters") or {})):
+            message = f"The schema of the tool {function['name']!r} is invalid: {why}."
+            raise RequestError(message, "tools")
+    if requirements.answer_schema is not None and (why := flaw(requirements.answer_schema)):
         raise RequestError(f"The response format's schema is invalid: {why}.", "response_format")
 
 
@@ -46,7 +45,7 @@ def in_json_schema(requirements: Requirements) -> Requirements:
     )
 
 
-def _check_tools(tools: Sequence[Tool], *, strict: bool) -> None:
+def check_names(tools: Sequence[Tool], requirements: Requirements) -> None:
     if len(tools) > limits.TOOLS:
         raise RequestError(f"There are more than {limits.TOOLS} tools.", "tools")
     if len(json_bytes(tools)) > limits.ALL_SCHEMAS_BYTES:
@@ -64,6 +63,10 @@ def _check_tools(tools: Sequence[Tool], *, strict: bool) -> None:
         if name in seen:
             raise RequestError(f"Two tools are named {name!r}.", "tools")
         seen.add(name)
-        enforced = strict or bool(function.get("strict"))
-        if why := flaw(function.get("parameters") or {}, enforced=enforced):
-            raise RequestError(f"The schema of the tool {name!r} is invalid: {why}.", "tools")
+    if requirements.choice == "required" and not requirements.tools:
+        raise RequestError("tool_choice requires a call, but there are no tools.", "tool_choice")
+    if requirements.name not in (None, *seen):
+        message = (
+            f"tool_choice names {str(requirements.name)[:80]!r}, which is not among the tools."
+        )
+        raise RequestError(message, "tool_choice")

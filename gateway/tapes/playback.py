@@ -1,14 +1,14 @@
 """Reading a tape as the gateway would read the engine that it came from."""
 
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from engine_adapter.protocol import Sampling
 from gateway.errors import RequestError
 from gateway.request.request import Policy, TurnRequest
-from gateway.request.tools import check_request
+from gateway.request.tools import check_names
 from gateway.settings import Settings
 from gateway.tapes.replay import DESCRIPTION, ReplayEngine
 from gateway.tapes.tape import Tape, TapeError, read_tape
@@ -46,9 +46,9 @@ def open_tape(path: Path) -> Tape:
     """Read a tape, and make sure that its header describes a turn that can be played."""
     tape = read_tape(path)
     try:
-        request = request_of(tape)
-        # The first release did not check the tools that could not be called, and taped them.
-        check_request(replace(request, conversation=Conversation((), request.requirements.tools)))
+        # No more is checked than a turn needs, so that no later check can shut an old tape.
+        requirements = request_of(tape).requirements
+        check_names(requirements.tools, requirements)
         plan_of(tape).parser()
     except (RequestError, ValueError) as error:
         raise TapeError(f"{path}, line 1: {error}") from None

@@ -1,14 +1,22 @@
 """The grammar that a turn is under, as it changes from leg to leg."""
 
 import asyncio
-from dataclasses import replace
+import threading
+from collections.abc import Hashable
+from dataclasses import fields, replace
+from hashlib import blake2b
+
+from cachetools import LRUCache, cached
 
 from engine_adapter.protocol import Grammar
+from gateway.json_text import json_bytes
 from gateway.turn.plan import Plan
 from parsers import Vocabulary
 from parsers.conversation import Requirements
 from parsers.position import Position
 from parsers.registry import turn_grammar
+
+_CACHE_BYTES = 32 << 20
 
 
 class Binding:
@@ -53,6 +61,19 @@ class Binding:
         return True
 
 
+def _key(
+    format: str, vocabulary: Vocabulary, requirements: Requirements, position: Position
+) -> Hashable:
+    values = [getattr(requirements, field.name) for field in fields(requirements)]
+    return format, vocabulary, blake2b(json_bytes(values)).digest(), position
+
+
+def _size_of(grammar: Grammar) -> int:
+    return len(grammar.whole) + len(grammar.answer or "")
+
+
+# An agent sends the same tools on every turn.
+@cached(LRUCache(_CACHE_BYTES, _size_of), _key, threading.Lock())
 def leg_grammar(
     format: str, vocabulary: Vocabulary, requirements: Requirements, position: Position
 ) -> Grammar:

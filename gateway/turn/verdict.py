@@ -7,6 +7,7 @@ from typing import Literal
 from gateway import limits
 from gateway.errors import TurnError
 from gateway.json_text import read_json
+from gateway.request.bounded_validator import Unchecked
 from gateway.request.schemas import violation
 from gateway.turn.transcript import Call, Transcript
 from parsers.conversation import Requirements
@@ -37,6 +38,14 @@ class Verdict:
 
 def judge(transcript: Transcript, rules: Rules) -> Verdict:
     """The verdict on a finished turn. Checking a schema takes a while: see `checks_schemas`."""
+    try:
+        return _judge(transcript, rules)
+    except Unchecked as why:
+        cause = f"The output could not be checked against its schema: {why}."
+        return Verdict("unchecked_output", cause=cause)
+
+
+def _judge(transcript: Transcript, rules: Rules) -> Verdict:
     finish, calls = transcript.finish, transcript.calls
     assert finish is not None, "only a finished turn can be judged"
     cut = finish.reason == "length"
@@ -136,9 +145,10 @@ def _faulty_answer(transcript: Transcript, requirements: Requirements) -> Verdic
 
 def _breach(text: str, schema: object) -> str | None:
     try:
-        return violation(read_json(text, limits.NESTING * 2), schema)
-    except ValueError:
-        return "it is not JSON"
+        value = read_json(text, limits.NESTING)
+    except ValueError as error:
+        return f"it cannot be read as JSON ({getattr(error, 'msg', error)})"
+    return violation(value, schema)
 
 
 def _quoted(call: Call) -> str:

@@ -1,40 +1,21 @@
 """The grammar of a call's arguments, from its tool's schema.
 
-xgrammar has styles for tagged parameters, but they let whitespace into values, refuse the `True`
-that Qwen's own template writes, and bind DSML's marker as text. So the parameters of an ordinary
-object are laid out here, and xgrammar's styles take only the schemas that are not one.
+If no object fits the schema, any is allowed: the request is still served, and the verdict decides.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from parsers.conversation import Requirements
-from parsers.grammar.elements import (
-    NEWLINES,
-    Alphabet,
-    Element,
-    const,
-    either,
-    json_value,
-    optional,
-    regex,
-    sequence,
-    text_without,
-)
-from parsers.grammar.schemas import DEFINITIONS, references, restated, unescaped_pattern
-from parsers.tool_schema import ANY_TYPE, ToolSchema, tool_schemas, type_of, values_of
+from parsers.grammar.ebnf import NOTHING, Ebnf, literal, spelled
+from parsers.grammar.elements import Alphabet
+from parsers.grammar.shapes import ANY_SHAPE, Shape
+from parsers.grammar.strings import name_other_than, name_quoting, tag_quoting, text
+from parsers.grammar.values import JsonValues, listed, members_of
+from parsers.tool_schema import ToolSchema, tool_schemas, type_of
 
-_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-_NOT_ORDINARY = (
-    *("$ref", "allOf", "anyOf", "oneOf"),
-    *("additionalProperties", "patternProperties", "minProperties", "maxProperties"),
-)
-_KNOWN_FORMATS = (  # to xgrammar
-    *("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"),
-    *("uri", "uri-reference", "uri-template", "json-pointer", "relative-json-pointer"),
-)
-_LONGEST_COUNTED = 1000  # beyond this, only the verdict checks a length
+_NO_PARAMETERS = ToolSchema({"additionalProperties": False})
 
 
 def callable_tools(requirements: Requirements) -> dict[str, ToolSchema]:
@@ -42,109 +23,73 @@ def callable_tools(requirements: Requirements) -> dict[str, ToolSchema]:
     if requirements.choice == "none":
         return {}
     return {
-        name: ToolSchema(
-            restated({**tool.schema, "type": "object"} if tool.schema else _NO_PARAMETERS)
-        )
+        name: tool if tool.schema else _NO_PARAMETERS
         for name, tool in tool_schemas(requirements.tools).items()
         if requirements.name in (None, name)
     }
 
 
-def json_arguments(alphabet: Alphabet, tool: ToolSchema) -> Element:
-    return json_value(tool.schema)
+def json_arguments(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
+    values = JsonValues(ebnf, tool)
+    choices = [each for shape in values.shapes([tool.schema]) for each in values.objects(shape)]
+    return ebnf.rule(*choices or values.objects(ANY_SHAPE))
 
 
 class TaggedArguments(ABC):
     """The parameters of one tool, each in tags on its own line. A family spells the tags."""
 
-    _value_ends: ClassVar[tuple[str, ...]]  # what a string cannot hold, as it could end it early
+    _not_in_values: ClassVar[tuple[str, ...]]  # the first of them is a part of the closer
+    _not_in_keys: ClassVar[str]
 
-    def __init__(self, alphabet: Alphabet, tool: ToolSchema, style: str) -> None:
-        """`style` is xgrammar's name for this spelling."""
-        self._alphabet, self._tool, self._style = alphabet, tool, style
+    def __init__(
+        self, ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema, tags: tuple[str, str, str]
+    ) -> None:
+        """`tags` are the markup before a key, that after it, and that after a value."""
+        self._ebnf, self._tool, self._values = ebnf, tool, JsonValues(ebnf, tool)
+        opener, self._after_key, closer = tags
+        self._opener = ebnf.rule(spelled(alphabet.markup(opener)))
+        self._closer = spelled(alphabet.markup(closer))
+        self._quoting = tag_quoting(ebnf, self._closer, closer[0], self._not_in_values)
 
     @abstractmethod
-    def _tagged(
-        self, key: str, schema: Any, strings: list[Element], others: list[Element]
-    ) -> Element:
-        """A parameter whose value is one of these strings, or of these values in JSON."""
+    def _value(self, strings: list[str], others: list[str], types: set[str]) -> list[str]:
+        """What follows a key: one of these strings, or of these values in JSON, with the closer."""
 
-    @abstractmethod
-    def _character(self, longest: int | None) -> str:
-        """The pattern in which a string is counted. No run of it may spell one of `_value_ends`."""
+    def rule(self) -> str:
+        choices = [*filter(None, map(self._parameters, self._values.shapes([self._tool.schema])))]
+        return self._ebnf.rule(*choices or filter(None, [self._parameters(ANY_SHAPE)]))
 
-    def grammar(self) -> Element:
-        schema = self._tool.schema
-        if not self._is_ordinary(schema):
-            return sequence(json_value(schema, self._style), NEWLINES)
-        parameters: list[Element | None] = []
-        for key, value in schema["properties"].items():
-            if value is not False:
-                parameter = self._parameter(key, value)
-                parameters.append(parameter if key in self._tool.required else optional(parameter))
+    def _parameters(self, shape: Shape) -> str | None:
+        ebnf = self._ebnf
+
+        def parameter(key: str | None, declared: list[str], schemas: Iterable[Any]) -> str | None:
+            if not (choices := self._choices(self._values.shapes(schemas))):
+                return None
+            if key is None:
+                quoting = name_quoting(ebnf, literal(self._after_key), self._not_in_keys)
+                name = name_other_than(ebnf, declared, quoting)
+            else:
+                name = literal(key + self._after_key)
+            return ebnf.rule(f"{self._opener} {ebnf.rule(name)} {ebnf.rule(*choices)}")
+
+        rule = members_of(ebnf, shape, parameter, "", NOTHING)
         # Some of DeepSeek's encoders leave a blank line in a call with no arguments.
-        return sequence(*parameters, None if self._tool.required else optional(const("\n")))
+        return rule if rule is None or shape.required() else ebnf.rule(rule, literal("\n"))
 
-    def _is_ordinary(self, schema: Mapping[str, Any]) -> bool:
-        """Whether the schema only lists properties, each of which can stand alone."""
-        properties = schema.get("properties")
-        homes = tuple(f"#/{name}/" for name in DEFINITIONS)
-        return (
-            isinstance(properties, Mapping)
-            and self._tool.required <= properties.keys()
-            and not any(schema.get(keyword) for keyword in _NOT_ORDINARY)
-            and all(path.startswith(homes) for path in references(schema))
+    def _choices(self, shapes: list[Shape]) -> list[str]:
+        ebnf = self._ebnf
+        strings: list[str] = []
+        others: list[str] = []
+        types: set[str] = set()
+        for shape in shapes:
+            if (values := listed(shape)) is not None:
+                words = [literal(value) for value in values if isinstance(value, str)]
+                strings += [f"{ebnf.rule(*words)} {self._closer}"] if words else []
+                types |= {*map(type_of, values)} - {"boolean"}
+            else:
+                strings += [text(ebnf, shape, self._quoting)] if "string" in shape.types() else []
+                types |= shape.types()
+            others += self._values.choices(shape, strings=False)
+        return self._value(
+            strings, [f"{ebnf.rule(*others)} {self._closer}"] if others else [], types
         )
-
-    def _parameter(self, key: str, schema: Any) -> Element:
-        strings, others = [], []
-        for branch in self._tool.branches(schema):
-            types = self._types(branch)
-            if (
-                "string" in types
-                and branch.get("format") in _KNOWN_FORMATS
-                and "enum" not in branch
-            ):
-                # Only xgrammar knows what a format allows.
-                alone = {"type": "object", "properties": {key: schema}, "required": [key]}
-                return sequence(json_value(self._with_definitions(alone), self._style, 1), NEWLINES)
-            if "string" in types:
-                strings.append(self._string(branch))
-            if types - {"string"}:
-                others.append(self._other(branch, types))
-        if not strings and not others:
-            others.append(json_value(self._with_definitions(schema)))
-        return self._tagged(key, schema, strings, others)
-
-    def _types(self, schema: Mapping[str, Any]) -> frozenset[str]:
-        """The types that JSON Schema allows. OpenAPI's `nullable` adds none."""
-        if schema.get("nullable"):
-            return ToolSchema(self._tool.schema).types_of({**schema, "nullable": False})
-        return self._tool.types_of(schema)
-
-    def _string(self, schema: Mapping[str, Any]) -> Element:
-        if values := values_of(schema):
-            return either(*(const(value) for value in values if isinstance(value, str)))
-        if pattern := schema.get("pattern"):
-            return regex(unescaped_pattern(pattern))
-        shortest, longest = int(schema.get("minLength", 0)), schema.get("maxLength")
-        # `any_text` can be bounded too, but that makes each mask of the turn take 100 ms.
-        if longest is not None and longest <= _LONGEST_COUNTED:
-            return regex(f"{self._character(longest)}{{{shortest},{int(longest)}}}")
-        character = self._character(None)
-        first = regex(f"{character}{{{min(shortest, _LONGEST_COUNTED)}}}") if shortest else None
-        return sequence(first, text_without(*self._value_ends))
-
-    def _other(self, schema: Mapping[str, Any], types: frozenset[str]) -> Element:
-        if values := values_of(schema):
-            return json_value({"enum": [value for value in values if type_of(value) != "string"]})
-        if types != ANY_TYPE and len(types) > 1:
-            names = sorted(types - {"string"} - ({"integer"} if "number" in types else set()))
-            schema = {**schema, "type": names if len(names) > 1 else names[0]}
-        return json_value(self._with_definitions(schema))
-
-    def _with_definitions(self, schema: Mapping[str, Any]) -> Mapping[str, Any]:
-        if not references(schema):
-            return schema
-        whole = self._tool.schema
-        return {**schema, **{name: whole[name] for name in DEFINITIONS if name in whole}}

@@ -1,7 +1,6 @@
 """The pieces of xgrammar's structural tags that turns are built from, as plain JSON."""
 
 import re
-from collections.abc import Mapping
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -11,7 +10,6 @@ from parsers.vocabulary import Vocabulary
 Element: TypeAlias = dict[str, Any]
 
 # Every run of whitespace has a bound, because a small model that may write spaces for ever does.
-_INDENT = 32
 NEWLINES: Element = {"type": "regex", "pattern": r"\n{0,2}"}
 WHITESPACE: Element = {"type": "regex", "pattern": r"[ \t\r\n]{0,8}"}
 
@@ -59,15 +57,6 @@ def plus(element: Element) -> Element:
 
 def text_without(*excluded: str) -> Element:
     return {"type": "any_text", "excludes": excluded}
-
-
-def json_value(schema: Mapping[str, Any], style: str = "json", indent: int = _INDENT) -> Element:
-    return {
-        "type": "json_schema",
-        "json_schema": dict(schema),
-        "style": style,
-        "max_whitespace_cnt": indent,
-    }
 
 
 class Alphabet:

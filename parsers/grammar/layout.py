@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from parsers.grammar.arguments import json_arguments
-from parsers.grammar.elements import Alphabet, Element
+from parsers.grammar.ebnf import Ebnf
+from parsers.grammar.elements import Alphabet
 from parsers.tool_schema import ToolSchema
 
 
@@ -13,5 +14,5 @@ class Layout:
     """The one spelling that grammars ask for. Readers accept many more."""
 
     call: tuple[str, str, str]  # before the name, between it and the arguments, and after them
-    arguments: Callable[[Alphabet, ToolSchema], Element] = json_arguments
+    arguments: Callable[[Ebnf, Alphabet, ToolSchema], str] = json_arguments
     section: tuple[str, str] = ("", "")  # around all the calls

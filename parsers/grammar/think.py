@@ -1,9 +1,11 @@
 """The grammar of the formats that put their reasoning in a think block."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 from parsers.conversation import Requirements
 from parsers.grammar.arguments import callable_tools
+from parsers.grammar.ebnf import Ebnf, literal, spelled
 from parsers.grammar.elements import (
     NEWLINES,
     WHITESPACE,
@@ -11,7 +13,6 @@ from parsers.grammar.elements import (
     Element,
     const,
     either,
-    json_value,
     optional,
     plus,
     sequence,
@@ -19,6 +20,7 @@ from parsers.grammar.elements import (
     text_without,
 )
 from parsers.grammar.layout import Layout
+from parsers.grammar.values import json_value
 from parsers.markers import THINK, THINK_END, spell
 from parsers.position import Position
 
@@ -92,7 +94,7 @@ class ThinkGrammar:
         """One call or more, from just after the `<` that they may begin with."""
         if not self._tools:
             return None
-        layout, opener, call = self._layout, self._markup(self._opener), self._call()
+        layout, opener, call = self._layout, self._markup(self._opener), self._call
         many = plus if self._requirements.parallel else sequence
         if layout.section[0]:
             calls = many(sequence(self._markup(layout.call[0]), call))
@@ -104,15 +106,17 @@ class ThinkGrammar:
     def _later_calls(self, many: Callable[[Element], Element]) -> Element:
         calls = None
         if self._tools and self._requirements.parallel:
-            calls = many(sequence(self._markup(self._layout.call[0]), self._call()))
+            calls = many(sequence(self._markup(self._layout.call[0]), self._call))
         return sequence(NEWLINES, calls, self._markup(self._layout.section[1]))
 
+    @cached_property
     def _call(self) -> Element:
-        """A call from its name on, and the newlines after it."""
+        """A call from its name on, and the newlines after it. All tools share their rules."""
+        ebnf, arguments = Ebnf(), self._layout.arguments
         _, after_name, closer = self._layout.call
-        arguments = self._layout.arguments
-        named = (
-            sequence(const(name), self._markup(after_name), arguments(self._alphabet, tool))
+        between = spelled(self._markup(after_name))
+        named = [
+            f"{literal(name)} {between} {arguments(ebnf, self._alphabet, tool)}"
             for name, tool in self._tools.items()
-        )
-        return sequence(either(*named), self._markup(closer), NEWLINES)
+        ]
+        return sequence(ebnf.element(*named), self._markup(closer), NEWLINES)

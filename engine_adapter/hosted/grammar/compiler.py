@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import blake2b
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import orjson
 import xgrammar
+from cachetools import LRUCache, TTLCache
 from tokenizers import Tokenizer
 
 from engine_adapter.hosted.grammar import compiler_process
@@ -24,6 +24,8 @@ COMPILE_SECONDS = 20.0
 
 _PARALLEL = 8
 _CACHE_BYTES = 512 << 20
+_FAILURES = 4096
+_FAILURE_SECONDS = 600.0  # a tag may have run out of time only because the machine was busy
 _START_SECONDS = 120.0  # for the process to import its libraries, on a busy machine
 
 
@@ -32,8 +34,8 @@ class Compiler:
         self._arguments = [str(tokenizer_file), str(size), str(seconds)]
         self._size, self._seconds = size, seconds
         self._lock = threading.Lock()
-        self._cached: OrderedDict[bytes, tuple[CompiledTag, int]] = OrderedDict()
-        self._cached_bytes = 0
+        self._cached = LRUCache[bytes, CompiledTag](_CACHE_BYTES, _size_of)
+        self._failed: TTLCache[bytes, str] = TTLCache(_FAILURES, _FAILURE_SECONDS)
         self._pending: dict[bytes, Future[CompiledTag]] = {}
         self._closed = False
         self._process, self._jobs = self._start()
@@ -47,14 +49,16 @@ class Compiler:
         text = tag.encode(errors="replace")
         key = blake2b(text, digest_size=16).digest()
         with self._lock:
+            known: Future[CompiledTag] = Future()
             if key in self._cached:
-                self._cached.move_to_end(key)
-                done: Future[CompiledTag] = Future()
-                done.set_result(self._cached[key][0])
-                return done
-            if key not in self._pending:
-                self._pending[key] = self._threads.submit(self._compile_and_keep, key, text)
-            return self._pending[key]
+                known.set_result(self._cached[key])
+            elif reason := self._failed.get(key):
+                known.set_exception(GrammarError(reason))
+            elif key in self._pending:
+                known = self._pending[key]
+            else:
+                known = self._pending[key] = self._threads.submit(self._compile_and_keep, key, text)
+            return known
 
     def close(self) -> None:
         with self._lock:
@@ -65,13 +69,13 @@ class Compiler:
     def _compile_and_keep(self, key: bytes, tag: bytes) -> CompiledTag:
         try:
             grammar = self._compile(tag)
-            size = grammar.compiled.memory_size_bytes
             with self._lock:
-                self._cached[key] = grammar, size
-                self._cached_bytes += size
-                while self._cached_bytes > _CACHE_BYTES:
-                    self._cached_bytes -= self._cached.popitem(last=False)[1][1]
+                self._cached[key] = grammar
             return grammar
+        except GrammarError as error:
+            with self._lock:
+                self._failed[key] = str(error)
+            raise
         finally:
             with self._lock:
                 del self._pending[key]
@@ -140,3 +144,7 @@ class Compiler:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+
+
+def _size_of(tag: CompiledTag) -> int:
+    return min(tag.compiled.memory_size_bytes, _CACHE_BYTES)  # a cache refuses what is larger

@@ -79,7 +79,7 @@ _FENCED = f"{CALL_BEGIN}function{SEPARATOR}", "\n```json\n", f"\n```{CALL_END}"
 DEEPSEEK = (
     _format(_R1, *_JSON, Layout(_FENCED, section=_SECTION), closer=f"\n{THINK_END}\n\n"),
     _format(_V3_1, *_JSON, Layout((CALL_BEGIN, SEPARATOR, CALL_END), section=_SECTION)),
-    _format(_V3_2, *_DSML, dsml_layout(DSML, "function_calls", "deepseek_xml")),
-    _format(_V4, *_DSML, dsml_layout(DSML, "tool_calls", "deepseek_xml")),
-    _format(_V4_1, *_DSML, dsml_layout(f"{DSML} ", "calls", "deepseek_v4_1_xml")),
+    _format(_V3_2, *_DSML, dsml_layout(DSML, "function_calls")),
+    _format(_V4, *_DSML, dsml_layout(DSML, "tool_calls")),
+    _format(_V4_1, *_DSML, dsml_layout(f"{DSML} ", "calls")),
 )

@@ -2,17 +2,18 @@
 
 from parsers.conversation import Requirements
 from parsers.families.harmony.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
-from parsers.grammar.arguments import callable_tools
+from parsers.grammar.arguments import callable_tools, json_arguments
+from parsers.grammar.ebnf import Ebnf, spelled
 from parsers.grammar.elements import (
     WHITESPACE,
     Alphabet,
     Element,
     const,
     either,
-    json_value,
     optional,
     sequence,
 )
+from parsers.grammar.values import json_value
 from parsers.position import Position
 
 
@@ -67,9 +68,10 @@ class HarmonyGrammar:
 
     def _call(self) -> Element | None:
         channel = self._markup(f"{CHANNEL}commentary")
-        calls = []
+        ebnf, calls = Ebnf(), []
+        body = ebnf.rule(spelled(self._body))
         for name, tool in self._tools.items():
             recipient = const(f" to=functions.{name}")
             header = either(sequence(channel, recipient), sequence(recipient, channel))
-            calls.append(sequence(header, self._body, json_value(tool.schema)))
-        return either(*calls) if calls else None
+            calls.append(f"{spelled(header)} {body} {json_arguments(ebnf, self._alphabet, tool)}")
+        return ebnf.element(*calls) if calls else None

@@ -1,12 +1,10 @@
 """The grammar of Qwen's XML."""
 
-from collections.abc import Iterator
-from typing import Any
-
 from parsers.grammar.arguments import TaggedArguments
-from parsers.grammar.elements import Alphabet, Element, const, either, sequence, star, token
+from parsers.grammar.ebnf import Ebnf, literal
+from parsers.grammar.elements import Alphabet, Element, either, sequence, star, token
 from parsers.grammar.think import ThinkGrammar
-from parsers.tool_schema import ToolSchema, values_of
+from parsers.tool_schema import ToolSchema
 
 _PYTHON_SPELLINGS = {"boolean": ("True", "False"), "null": ("None",)}
 
@@ -28,27 +26,19 @@ class XmlGrammar(ThinkGrammar):
         return star(either(alphabet.token_but(*words), harmless))
 
 
-def xml_arguments(alphabet: Alphabet, tool: ToolSchema) -> Element:
-    return _XmlArguments(alphabet, tool, "qwen_xml").grammar()
+def xml_arguments(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
+    return _XmlArguments(ebnf, alphabet, tool, ("<parameter=", ">\n", "\n</parameter>\n")).rule()
 
 
 class _XmlArguments(TaggedArguments):
-    _value_ends = ("</parameter>", "\n<parameter=", "<function=")
+    _not_in_values = ("\n</parameter>", "\n<parameter=", "<function=", "</parameter>\n</function>")
+    _not_in_keys = "<>\n"
 
-    def _tagged(
-        self, key: str, schema: Any, strings: list[Element], others: list[Element]
-    ) -> Element:
-        constants = () if strings else map(const, self._python_spellings(schema))
-        value = either(*strings, *others, *constants)
-        return sequence(const(f"<parameter={key}>\n"), value, const("\n</parameter>\n"))
-
-    def _character(self, longest: int | None) -> str:
-        if longest is not None and longest < min(map(len, self._value_ends)):
-            return r"[\s\S]"  # no tag fits
-        # A `<` counts together with what follows it, which leaves the exact length to the verdict.
-        return "([^<]|<[^/]|</[^p]|</p[^a])"
-
-    def _python_spellings(self, schema: Any) -> Iterator[str]:
-        for branch in self._tool.branches(schema):
-            for name in sorted(self._types(branch)) if not values_of(branch) else ():
-                yield from _PYTHON_SPELLINGS.get(name, ())
+    def _value(self, strings: list[str], others: list[str], types: set[str]) -> list[str]:
+        if self._quoting.free in strings:
+            return [self._quoting.free]
+        # Qwen's own template writes Python's constants.
+        words = [
+            word for name, words in _PYTHON_SPELLINGS.items() if name in types for word in words
+        ]
+        return [*strings, *others, *(f"{literal(word)} {self._closer}" for word in words)]

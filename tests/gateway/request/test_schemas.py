@@ -1,11 +1,20 @@
 """A client's schema is checked properly, and can neither hang the gateway nor make it fetch."""
 
+import contextlib
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from gateway import limits
+from gateway.request.bounded_validator import Unchecked
 from gateway.request.schemas import flaw, violation
+from gateway.turn.transcript import Transcript
+from gateway.turn.verdict import Rules, judge
+from parsers import Content, Finish
+from parsers.conversation import Requirements
+from tests.support.scripted import Script
+from tests.support.turns import turn
 
 TREE = {
     "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -23,11 +32,11 @@ def short_deadline(monkeypatch):
 
 
 def test_a_value_is_checked_through_refs_and_patterns():
-    assert flaw(TREE, enforced=True) is None
+    assert flaw(TREE) is None
     assert violation({"name": "Åse", "n_1": 1, "kids": [{"name": "Bo"}]}, TREE) is None
     assert "$.kids[0].name" in violation({"kids": [{"name": "xo"}]}, TREE)
     assert "integer" in violation({"n_1": "one"}, TREE)
-    assert "'age' is not allowed" in violation({"age": 3}, TREE)
+    assert "'age' was unexpected" in violation({"age": 3}, TREE)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +44,7 @@ def test_a_value_is_checked_through_refs_and_patterns():
     [({"items": [{"type": "string"}]}, [1]), ({"minimum": 0, "exclusiveMinimum": True}, 0)],
 )
 def test_schemas_of_older_drafts_work(schema, bad):
-    assert flaw(schema, enforced=True) is None
+    assert flaw(schema) is None
     assert violation(bad, schema)
 
 
@@ -50,12 +59,12 @@ def test_schemas_of_older_drafts_work(schema, bad):
     ],
 )
 def test_a_flaw_is_named(schema, why):
-    assert why in flaw(schema, enforced=True)
+    assert why in flaw(schema)
 
 
 def test_a_property_named_like_a_keyword_is_no_keyword():
     schema = {"properties": {"pattern": {"type": "string"}, "$ref": {"const": {"pattern": "("}}}}
-    assert flaw(schema, enforced=True) is None
+    assert flaw(schema) is None
 
 
 @pytest.mark.parametrize(
@@ -77,34 +86,105 @@ def test_nullable_allows_null_and_nothing_more(field):
     assert violation({"a": None}, schema(nullable=False))
 
 
-def doubling(depth):
-    twice = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(depth)}
-    return {"$defs": {**twice, f"d{depth}": {}}, "$ref": "#/$defs/d0"}
+def chain(depth, keyword, copies, last):
+    links = {f"d{n}": {keyword: [{"$ref": f"#/$defs/d{n + 1}"}] * copies} for n in range(depth)}
+    return {"$defs": {**links, f"d{depth}": last}, "$ref": "#/$defs/d0"}
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else 1
+
+
+OLD = {"minimum": 0, "exclusiveMinimum": True}
+EITHER_WAY = {"anyOf": [{"items": {"$ref": "#"}, "type": "array", "title": t} for t in "ab"]}
 
 
 @pytest.mark.parametrize(
-    ("schema", "value"),
+    ("schema", "value", "fits"),
     [
-        ({"pattern": SLOW}, BAIT),
-        ({"patternProperties": {SLOW: {}}}, {BAIT: 1}),
-        ({"additionalProperties": False, "patternProperties": {SLOW: {}}}, {BAIT: 1}),
-        ({"$schema": TREE["$schema"], "pattern": SLOW, "items": {"$ref": "#"}}, [BAIT]),
-        (doubling(50), 1),
+        ({"pattern": SLOW}, BAIT, False),
+        ({"pattern": r"^(a|a)+(?=b)\1$"}, BAIT, False),
+        ({"additionalProperties": False, "patternProperties": {SLOW: {}}}, {BAIT: 1}, False),
+        (chain(50, "allOf", 2, {"minimum": 0}), 1, True),
+        (chain(50, "anyOf", 2, {"minimum": 2}), 1, False),
+        (chain(50, "oneOf", 2, {"minimum": 2}) | OLD, 1, False),
+        (EITHER_WAY, nested(60), False),
+    ],
+    ids=range(7),
+)
+def test_a_schema_that_would_never_finish_gets_the_right_answer_or_none(schema, value, fits):
+    assert flaw(schema) is None
+    with contextlib.suppress(Unchecked):
+        assert (violation(value, schema) is None) == fits
+
+
+def test_running_out_of_time_is_not_invalid_output(monkeypatch):
+    transcript, requirements = Transcript(), Requirements(answer_schema=TREE)
+    transcript.add(Content('{"name": "Bo"}', 0, 1))
+    transcript.add(Finish("stop", False, 1, 2))
+    assert judge(transcript, Rules(requirements)).code == "stop"
+    monkeypatch.setattr(limits, "SCHEMA_CHECK_SECONDS", -1)
+    assert judge(transcript, Rules(requirements)).error.code == "unchecked_output"
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$ref": "#"},
+        {"$ref": "#/const", "const": {"$ref": "#/const"}},
+        chain(150, "allOf", 1, {}),
+        chain(5000, "allOf", 1, {}),
+    ],
+    ids=range(4),
+)
+def test_references_that_could_use_up_the_stack_are_refused(schema):
+    assert flaw(schema)
+
+
+def test_the_longest_chain_allowed_fits_a_threads_stack_at_every_level_of_a_value():
+    schema = chain(99, "anyOf", 1, {"type": "array", "items": {"$ref": "#/$defs/d0"}})
+    with ThreadPoolExecutor() as threads, contextlib.suppress(Unchecked):
+        assert flaw(schema) is None
+        assert threads.submit(violation, nested(limits.NESTING), schema).result()
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"multipleOf": 0.01}, 19.99, 19.995),
+        ({"maximum": 10**20}, 10**20, 10**20 + 1),
+        ({"pattern": r"^[\w-.]+$"}, "a-b.c", "a,b"),
+        ({"pattern": r"\A{x}a{,2}\Z"}, "{x}aa", "{x}aaa"),
+        ({"$id": "Node", "type": "array", "items": {"$ref": "Node"}}, [[]], [1]),
     ],
 )
-def test_a_schema_that_would_never_finish_is_given_up_on(schema, value):
-    assert "took more than" in violation(value, schema)
+def test_a_schema_is_read_as_its_writer_meant_it(schema, good, bad):
+    assert violation(good, schema) is None and violation(bad, schema)
 
 
-def test_a_ref_to_itself_ends():
-    assert "$ref" in violation(1, {"$ref": "#"})
+def test_a_long_answer_with_a_wide_union_is_checked_in_time():
+    kinds = [{"properties": {"k": {"const": n}}, "required": ["k"]} for n in range(100)]
+    assert violation([{"k": 7}] * 3000, {"items": {"oneOf": kinds}}) is None
+
+
+@pytest.mark.parametrize("format", ["qwen3", "qwen3_xml", "harmony", "deepseek_v4"])
+def test_only_a_strict_tool_is_refused_for_its_schema(gateway, scripted, format):
+    properties = {"n": {"type": "int", "enum": None}, "m": "text", "k": {"type": None, "items": 1}}
+    function = {"name": "count", "parameters": {"properties": properties, "required": None}}
+    scripted.play(Script(turn(format, "Go.", calls=[("count", {"m": "x"})])))
+    reply = gateway(format).chat(
+        tools=[{"function": function}], tool_choice="required", thinking=True
+    )
+    assert reply.calls == [("count", {"m": "x"})], reply.error
+    assert (
+        gateway(format).post(tools=[{"function": function | {"strict": True}}]).status_code == 400
+    )
 
 
 def test_a_remote_ref_is_never_fetched():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         schema = {"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json"}
-        assert "none is fetched" in flaw(schema, enforced=True)
-        assert "$ref" in violation(1, schema)
+        assert "none is fetched" in flaw(schema)
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
@@ -115,10 +195,12 @@ def test_many_objects_are_not_compared_in_pairs(keyword):
     """That would take this test a quarter of an hour."""
     objects = [{"k": n} for n in range(20_000)]
     schema = {"properties": {"a": {keyword: objects}}, "minimum": 0, "exclusiveMinimum": True}
-    assert (flaw(schema, enforced=True) is None) == (keyword == "enum")
+    assert (flaw(schema) is None) == (keyword == "enum")
     assert violation(objects, {"uniqueItems": True}) is None
 
 
 def test_items_are_unique_as_json_counts_them():
     assert violation([1, True, [0], [False], {"a": 1}, "1"], {"uniqueItems": True}) is None
-    assert "repeated" in violation([{"a": 1, "b": []}, {"b": [], "a": 1.0}], {"uniqueItems": True})
+    assert "non-unique" in violation(
+        [{"a": 1, "b": []}, {"b": [], "a": 1.0}], {"uniqueItems": True}
+    )

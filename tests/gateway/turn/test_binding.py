@@ -1,6 +1,7 @@
 """Building a grammar never holds the event loop, and so never holds another stream."""
 
 import asyncio
+import copy
 import threading
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from parsers import Vocabulary
 from parsers.conversation import Requirements
 from parsers.position import Position
 from tests.support.checkpoints import folder
+from tests.support.checkpoints import vocabulary as words
 from tests.support.turns import TOOLS
 
 
@@ -35,3 +37,13 @@ def test_once_prepared_no_grammar_searches_the_vocabulary(monkeypatch):
         for choice in ("auto", "required", "none"):
             requirements = Requirements(TOOLS, choice)
             assert binding.leg_grammar("qwen3_xml", vocabulary, requirements, position).whole
+
+
+def test_a_grammar_is_built_once_for_the_same_requirements():
+    def grammar(*arguments):
+        return binding.leg_grammar(
+            "qwen3", words("qwen3"), Requirements(*arguments), Position.START
+        )
+
+    assert grammar(TOOLS) is grammar(copy.deepcopy(TOOLS))
+    assert len({grammar(TOOLS), grammar(TOOLS[:1]), grammar(TOOLS, "required")}) == 3

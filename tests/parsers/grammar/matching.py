@@ -41,7 +41,7 @@ def start(format):
 
 
 @functools.cache
-def _compiler(words, stops):
+def compiler_for(words, stops):
     pieces = [words.piece(token) for token in range(len(words))]
     info = xgrammar.TokenizerInfo(pieces, xgrammar.VocabType.RAW, stop_token_ids=list(stops))
     return xgrammar.GrammarCompiler(info, max_threads=1)
@@ -49,7 +49,7 @@ def _compiler(words, stops):
 
 def matcher_for(format, requirements, position):
     words = vocabulary(format)
-    compiler = _compiler(words, stop_tokens(syntax(format), words))
+    compiler = compiler_for(words, stop_tokens(syntax(format), words))
     tag = turn_grammar(syntax(format), words, requirements, position)
     return xgrammar.GrammarMatcher(compiler.compile_structural_tag(tag))
 

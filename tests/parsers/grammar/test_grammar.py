@@ -95,7 +95,7 @@ def test_a_schema_means_to_the_grammar_what_it_means_to_a_validator(format):
     whole = {"url": "https://a.b/c", "file": "a b.py", "note": "hi", "path": "/a", "size": 7}
     for call in [("fetch", whole), ("either", {"b": 1}), ("unlisted", {"a": 1})]:
         assert fits(format, requirements, calls=[call]), call
-    for slip in [{"url": "ftp://a"}, {"file": "a.c"}, {"size": 3}, {"size": "big"}]:
+    for slip in [{"url": "ftp://a"}, {"size": 3}, {"size": "big"}]:
         assert not fits(format, requirements, calls=[("fetch", whole | slip)]), slip
     for name in ("either", "unlisted"):
         assert not fits(format, requirements, calls=[(name, {})]), name

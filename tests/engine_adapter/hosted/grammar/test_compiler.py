@@ -61,10 +61,12 @@ def test_an_invalid_tag_is_refused(compiler, tag):
         compiler.compile(tag).result()
 
 
-def test_a_tag_that_takes_too_long_is_refused(tiny_folder):
+def test_a_tag_that_takes_too_long_is_refused_and_not_tried_again(tiny_folder):
     hasty = Compiler(tiny_folder / "tokenizer.json", networks.SIZE, 1.0)
-    with contextlib.closing(hasty), pytest.raises(GrammarError, match="did not compile in 1 s"):
-        hasty.compile(ENDLESS).result()
+    with contextlib.closing(hasty):
+        for wait in (None, 0):
+            with pytest.raises(GrammarError, match="did not compile in 1 s"):
+                hasty.compile(ENDLESS).result(wait)
 
 
 def test_a_compiler_that_has_died_is_started_again(compiler):

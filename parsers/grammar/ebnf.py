@@ -1,0 +1,91 @@
+"""Rules in xgrammar's EBNF, for what a structural tag cannot say: sharing and recursion.
+
+xgrammar works out a mask for every state of every rule. Where nearly any token may follow, as
+within a string, one such mask takes it about 50 ms. So equal rules are written once, and a rule
+that adds such states has to be afforded. Whoever cannot afford one writes a looser rule instead.
+"""
+
+import json
+from collections.abc import Callable, Hashable, Iterable
+
+from parsers.grammar.elements import Element
+
+NOTHING = '""'
+OPEN_STATE = 50.0  # the unit of cost is a millisecond of compiling, with 250,000 tokens
+_ALLOWANCE = 1600.0
+_MOST_STEPS = 200_000  # far more than real tools take, so that no schema can take for ever
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def one_of(characters: Iterable[str], *, negated: bool = False) -> str:
+    codes = "".join(c if c.isalnum() else f"\\U{ord(c):08x}" for c in sorted(characters))
+    return f"[{'^' * negated}{codes}]"
+
+
+def spelled(element: Element | None) -> str:
+    """A format's markup as an expression."""
+    match element:
+        case None:
+            return NOTHING
+        case {"type": "const_string", "value": text}:
+            return literal(text)
+        case {"type": "token", "token": token}:
+            return f"Token({token})"
+        case {"type": "optional", "content": content}:
+            return f"({spelled(content)})?"
+    joint = {"sequence": " ", "or": " | "}[element["type"]]
+    return f"({joint.join(map(spelled, element['elements']))})"
+
+
+class Ebnf:
+    """An expression is a `str`, and so is the name of a rule."""
+
+    def __init__(self) -> None:
+        self._bodies: list[str] = []
+        self._names: dict[Hashable, str] = {}
+        self._allowance = _ALLOWANCE
+        self._steps = 0
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether so much is written that what remains should be left to the verdict."""
+        return self._steps > _MOST_STEPS
+
+    def rule(self, *choices: str) -> str:
+        body = " | ".join(dict.fromkeys(choices))
+        return body if body.isidentifier() else self.recursive(body, lambda _: [body])
+
+    def recursive(self, key: Hashable, choices: Callable[[str], Iterable[str]]) -> str:
+        """The one rule for this key. `choices` is given its name."""
+        self._steps += 1
+        if key not in self._names:
+            name = self._names[key] = self.reserve()
+            self.define(name, choices(name))
+        return self._names[key]
+
+    def reserve(self) -> str:
+        self._bodies.append(NOTHING)
+        return f"r{len(self._bodies) - 1}"
+
+    def define(self, name: str, choices: Iterable[str]) -> None:
+        self._bodies[int(name[1:])] = " | ".join(dict.fromkeys(choices))
+
+    def text_without(self, *excluded: str) -> str:
+        listed = ", ".join(map(literal, excluded))
+        return self.rule(f"TagDispatch(loop_after_dispatch=false, excludes=({listed}))")
+
+    def afford(self, cost: float, what: Hashable) -> bool:
+        """Whether the grammar can take this on. The same thing is paid for once."""
+        if ("paid", what) not in self._names:
+            if cost > self._allowance:
+                return False
+            self._allowance -= cost
+            self._names["paid", what] = ""
+        return True
+
+    def element(self, *choices: str) -> Element:
+        rules = "".join(f"r{number} ::= {body}\n" for number, body in enumerate(self._bodies))
+        return {"type": "grammar", "grammar": f"root ::= {' | '.join(choices)}\n{rules}"}

@@ -1,0 +1,148 @@
+"""The JSON values of a schema. The rules may be looser than the schema, and are never tighter."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from parsers.grammar.ebnf import Ebnf, literal
+from parsers.grammar.elements import Element
+from parsers.grammar.members import members
+from parsers.grammar.numbers import integer, number
+from parsers.grammar.shapes import ANY_SHAPE, Shape, shapes_of
+from parsers.grammar.strings import json_quoting, name_other_than, text
+from parsers.tool_schema import ToolSchema
+
+# Every run of whitespace has a bound, because a small model that may write spaces for ever does.
+_INDENT = 32
+_DEEPEST = 24  # below this, a value is any JSON
+_MOST_LISTED, _MOST_KEYS, _MOST_ITEMS = 1000, 500, 50
+
+
+def json_value(schema: Any) -> Element:
+    ebnf = Ebnf()
+    values = JsonValues(ebnf, ToolSchema(schema))
+    return ebnf.element(values.of([schema]) or values.anything())
+
+
+class JsonValues:
+    """For one schema, and all that it holds. No rule, or None, means that no value fits."""
+
+    def __init__(self, ebnf: Ebnf, root: ToolSchema) -> None:
+        self._ebnf, self._root = ebnf, root
+        self._quoting = json_quoting(ebnf)
+        self._space = ebnf.rule(rf"[ \t\r\n]{{0,{_INDENT}}}")
+        self._known: dict[tuple[int, ...], str | None] = {}
+        self._open: dict[tuple[int, ...], str | None] = {}  # with a name, once one refers to itself
+
+    def shapes(self, schemas: Iterable[Any]) -> list[Shape]:
+        return [ANY_SHAPE] if self._ebnf.exhausted else shapes_of([*schemas], self._root)
+
+    def of(self, schemas: Iterable[Any]) -> str | None:
+        """A value that fits all these schemas."""
+        limits = [each for each in schemas if each is False or (each and isinstance(each, dict))]
+        key = tuple(map(id, limits))
+        if key in self._open:
+            self._open[key] = self._open[key] or self._ebnf.reserve()
+            return self._open[key]
+        if key not in self._known:
+            if not limits or len(self._open) > _DEEPEST or self._ebnf.exhausted:
+                return self.anything()
+            self._open[key] = None
+            choices = [each for shape in self.shapes(limits) for each in self.choices(shape)]
+            if name := self._open.pop(key):
+                self._ebnf.define(name, choices or [self.anything()])
+            self._known[key] = name or (self._ebnf.rule(*choices) if choices else None)
+        return self._known[key]
+
+    def anything(self) -> str:
+        return self._ebnf.recursive("any", lambda _: self.choices(ANY_SHAPE))
+
+    def choices(self, shape: Shape, *, strings: bool = True) -> Iterator[str]:
+        if (values := listed(shape)) is not None:
+            yield from (self._exactly(each) for each in values if strings or type(each) is not str)
+            return
+        ebnf, types = self._ebnf, shape.types()
+        if "string" in types and strings:
+            yield rf'"\"" {text(ebnf, shape, self._quoting)}'
+        if "number" in types:
+            yield from number(ebnf, shape)
+        elif "integer" in types:
+            yield from integer(ebnf, shape)
+        if "boolean" in types:
+            yield from ('"true"', '"false"')
+        if "null" in types:
+            yield '"null"'
+        if "array" in types:
+            yield from self._array(shape)
+        if "object" in types:
+            yield from self.objects(shape)
+
+    def objects(self, shape: Shape) -> Iterator[str]:
+        ebnf, space = self._ebnf, self._space
+        colon = ebnf.rule(f'{space} ":" {space}')
+
+        def member(key: str | None, declared: list[str], schemas: Iterable[Any]) -> str | None:
+            if (value := self.of(schemas)) is None:
+                return None
+            if key is None:
+                name = rf'"\"" {name_other_than(ebnf, declared, self._quoting)}'
+            else:
+                name = self._exactly(key)
+            return ebnf.rule(f"{name} {colon} {value} {space}")
+
+        if rest := members_of(ebnf, shape, member, ebnf.rule(f'"," {space}'), ebnf.rule('"}"')):
+            yield f'"{{" {space} {rest}'
+
+    def _array(self, shape: Shape) -> Iterator[str]:
+        ebnf, space = self._ebnf, self._space
+        least, most = shape.counts("Items")
+        if (leading := shape.leading_items()) > _MOST_ITEMS:
+            shape, leading = ANY_SHAPE, 0
+        least, bounded = min(least, _MOST_ITEMS), most <= _MOST_ITEMS
+        counted = int(most) if bounded else max(least, leading, 1)
+        comma, rest = ebnf.rule(f'"," {space}'), ['"]"'] * (counted >= least)
+        if not bounded and (item := self.of(shape.of_item(leading))):
+            step = f"{comma} {item} {space}"
+            rest = [ebnf.recursive((step,), lambda more: ['"]"', f"{step} {more}"])]
+        for index in reversed(range(counted)):
+            item = self.of(shape.of_item(index)) if rest else None
+            more = [f"{comma if index else ''} {item} {space} {ebnf.rule(*rest)}"] if item else []
+            rest = more + ['"]"'] * (index >= least)
+        if rest:
+            yield f'"[" {space} {ebnf.rule(*rest)}'
+
+    def _exactly(self, value: Any) -> str:
+        space = self._space
+        if isinstance(value, dict):
+            pairs = (map(self._exactly, pair) for pair in value.items())
+            inner, ends = [f' {space} ":" {space} '.join(pair) for pair in pairs], ('"{"', '"}"')
+        elif isinstance(value, list):
+            inner, ends = [*map(self._exactly, value)], ('"["', '"]"')
+        else:
+            return literal(json.dumps(value, ensure_ascii=False))
+        items = f'"," {space} '.join(f"{each} {space} " for each in inner)
+        return f"{ends[0]} {space} {items}{ends[1]}"
+
+
+def listed(shape: Shape) -> list[Any] | None:
+    """A shape's `enum`, unless it is too long to compile quickly."""
+    values = shape.values()
+    return values if values is None or len(values) <= _MOST_LISTED else None
+
+
+def members_of(
+    ebnf: Ebnf,
+    shape: Shape,
+    member: Callable[[str | None, list[str], Iterable[Any]], str | None],
+    separator: str,
+    closer: str,
+) -> str | None:
+    """`member` is given a key, or None for any other, the declared keys, and its schemas."""
+    if ebnf.exhausted or len(shape.declared()) > _MOST_KEYS:
+        shape = ANY_SHAPE
+    keys, required = shape.declared(), shape.required()
+    declared = {key: rule for key in keys if (rule := member(key, keys, shape.of_key(key)))}
+    if not declared.keys() >= {*required}:
+        return None
+    undeclared = member(None, keys, shape.of_key(None))
+    return members(ebnf, declared, required, undeclared, separator, closer)
