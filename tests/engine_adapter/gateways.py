@@ -32,6 +32,7 @@ def asking(lesson):
 
 
 def tool_loop(service, choice):
+    """A call, its result and the answer. Returns the last turn's usage."""
     messages = asking(tiny.FORECAST)
     options = {"model": "any", "tools": tiny.TOOLS, "temperature": 0}
     options["extra_body"] = {"chat_template_kwargs": {"enable_thinking": True}}
@@ -43,4 +44,4 @@ def tool_loop(service, choice):
     messages += [message, {"role": "tool", "tool_call_id": call.id, "content": tiny.RESULT}]
     final = completions.create(messages=messages, **options)
     assert final.choices[0].message.content == tiny.FORECAST.answer
-    assert final.usage.prompt_tokens_details.cached_tokens > 0
+    return final.usage

@@ -42,10 +42,12 @@ def service(server):
 
 
 def test_the_sdk_runs_a_tool_loop_under_a_strict_grammar(server, tmp_path):
-    flags = ["--strict-tools", "--record", tmp_path]
+    flags = ["--strict-tools", "--record", tmp_path, "--served-model-name", "tiny-test-model"]
     with gateway_for(server, models.reasoner(), None, *flags) as service:
         for choice in ("auto", "required"):
-            tool_loop(service, choice)
+            cached = tool_loop(service, choice).prompt_tokens_details.cached_tokens
+            # With EAGLE, vLLM computes the last cached block again, and this prompt fills only one.
+            assert cached > 0 or server.kind == "vllm"
         assert service.metric("burstgate_failovers_total") == 0
     tapes = [open_tape(path) for path in tmp_path.glob("*.jsonl")]
     verdicts = sorted(play(tape).to_json()["verdict"] for tape in tapes)
@@ -74,7 +76,8 @@ def test_a_value_that_the_engine_refuses_is_a_400_that_names_it(server, service)
         assert (response.status_code, response.json()["error"]["param"]) == (400, name)
 
 
-def test_the_doctor_finds_it_sound(server):
+def test_the_doctor_finds_the_engine_sound(server):
+    """The model knows only its lessons, so it has no answer to the result of the doctor's tool."""
     checks = examined(server, models.reasoner())
     assert {checks[name][0] for name in ("answers", "model", "token ids", "grammar")} == {"ok"}
-    assert "tokenizers agree" in checks["model"][1]
+    assert "tokenizers agree" in checks["model"][1] and "It called get_weather" in checks["tool"][1]

@@ -107,7 +107,7 @@ def test_reasoning_and_an_answer_arrive_to_the_byte(reasoning):
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_the_sdk_runs_a_tool_loop(reasoning, choice):
-    tool_loop(reasoning, choice)
+    assert tool_loop(reasoning, choice).prompt_tokens_details.cached_tokens > 0
 
 
 def test_a_stop_inside_reasoning_is_an_error_and_can_be_recovered(reasoning):
