@@ -31,7 +31,7 @@ class _Call(Wire):
         return PastCall(self.id or "", self.function.name, self.function.arguments)
 
 
-class WireMessage(Wire):
+class ChatMessage(Wire):
     role: Literal[Role, "function"]
     content: Text = ""
     refusal: str | None = None
@@ -43,7 +43,7 @@ class WireMessage(Wire):
     name: object = None  # read only in the role `function`
 
 
-def read_messages(given: Sequence[WireMessage]) -> list[Message]:
+def read_messages(given: Sequence[ChatMessage]) -> list[Message]:
     messages = []
     unanswered: list[PastCall] = []
     for index, message in enumerate(given):

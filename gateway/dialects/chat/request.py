@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from gateway import limits
-from gateway.dialects.chat.history import WireMessage, read_messages
+from gateway.dialects.chat.history import ChatMessage, read_messages
 from gateway.dialects.custom_tools import custom_tool
 from gateway.dialects.wire import (
     Effort,
@@ -87,7 +87,7 @@ _Bias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100
 
 
 class ChatRequest(SharedFields):
-    messages: list[WireMessage] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1)
     tools: list[dict[str, Any]] | None = Field(default=None, max_length=limits.TOOLS)
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None

@@ -23,6 +23,10 @@ GUARDED = ("qwen3", "--api-key", "hunter2", "--max-concurrency", "2", "--client-
 KEY = {"authorization": "Bearer hunter2"}
 
 
+def strict(declared):
+    return {"function": declared["function"] | {"strict": True}}
+
+
 def nested(depth):
     return {"a": nested(depth - 1)} if depth else 1
 
@@ -37,10 +41,11 @@ def nested(depth):
         ({"stop": ["x"] * (limits.STOP_STRINGS + 1)}, "stop"),
         ({"stop": "x" * (limits.STOP_STRING + 1)}, "stop[0]"),
         ({"tools": [tool(f"t{n}") for n in range(limits.TOOLS + 1)]}, "tools"),
-        ({"tools": [tool("big", a={"description": "x" * limits.SCHEMA_BYTES})]}, "tools"),
+        ({"tools": [strict(tool("big", a={"description": "x" * limits.SCHEMA_BYTES}))]}, "tools"),
         ({"tools": [tool("a b")]}, "tools"),
         ({"tools": [tool("twin"), tool("twin")]}, "tools"),
-        ({"tools": [tool("odd", a={"type": "wheel"})]}, "tools"),
+        ({"tools": [strict(tool("odd", a={"type": "wheel"}))]}, "tools"),
+        ({"tools": [tool("big", a={"description": "x" * limits.ALL_SCHEMAS_BYTES})]}, "tools"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "launch"}}}, "tool_choice"),
         ({"logit_bias": {"99999999": 1}}, "logit_bias"),
