@@ -2,7 +2,8 @@
 
 All run SmolLM2-135M in float32, greedily, taking turns at each batch, because a machine's speed
 drifts. Each figure and each ratio is a median over the batches. It exits 1 if a target is
-missed. llama.cpp joins in once `tests/engine_adapter/install_engines.sh` has installed it.
+missed. The engine with a draft head joins in once `benchmarks.train_head` has trained one, and
+llama.cpp once `tests/engine_adapter/install_engines.sh` has installed it.
 """
 
 import argparse
@@ -21,13 +22,13 @@ import torch
 import transformers
 from transformers.generation.streamers import BaseStreamer
 
-from benchmarks.engine_workloads import TOOLS, Workloads
+from benchmarks.engine_workloads import HEAD, TOOLS, Workloads
 from gateway.models.checkpoint import load_checkpoint
 from tests.engine_adapter import models, servers
 from tests.support.checkpoints import SMALL_MODEL
 from tests.support.service import Service
 
-ON, OFF, GENERATE = "Speculating", "No speculation", "`generate`"
+ON, HEADED, OFF, GENERATE = "N-grams", "With a head", "No speculation", "`generate`"
 # workload: the least speed beside no speculation, and beside `generate`
 TARGETS = {
     "Copy-heavy": (2, 0),
@@ -36,6 +37,7 @@ TARGETS = {
     "Prose, 8 at once": (0.95, 1),
     "Mixed, 16 at once": (0.95, 0),
 }
+LEAST_WITH_A_HEAD = {"Prose, alone": 1.25}
 MIXED, MOST_DELAY = "Mixed, 16 at once", 1.2
 
 
@@ -165,12 +167,18 @@ def timed(rival, jobs):
     return Timing(sum(counts) / seconds, np.percentile(firsts, 99) - began)
 
 
-def start_rivals(stack):
+def start_rivals(stack, peers):
     rivals = {}
-    for name, mode in ((ON, "ngram"), (OFF, "off")):
+    modes = {ON: "ngram", HEADED: f"eagle={HEAD}", OFF: "off"}
+    if not (HEAD / "model.safetensors").exists():
+        print("There is no head to time. Run python -m benchmarks.train_head.", file=sys.stderr)
+        del modes[HEADED]
+    for name, mode in modes.items():
         flags = "--device", "cpu", "--dtype", "float32", "--speculate", mode
         service = Service("engine", SMALL_MODEL, *flags, ready="/health")
         rivals[name] = Hosted(stack.enter_context(service))
+    if not peers:
+        return rivals
     rivals[GENERATE] = Generate()
     rivals["Continuous batching"] = batching = ContinuousBatching()
     stack.callback(batching.model.destroy_cached_continuous_batching_manager)
@@ -189,26 +197,28 @@ def race(rivals, rounds):
             timed(rival, warming[name][0])
 
     timings, totals = defaultdict(list), defaultdict(int)
+    own = [name for name in rivals if isinstance(rivals[name], Hosted)]
     for number in range(1, rounds + 1):
         print(f"round {number} of {rounds}", file=sys.stderr)
         # The peers are slower, and no ratio to them is close, so they sit some rounds out.
-        peers = list(rivals)[2:] if number <= (rounds + 2) // 3 else []
+        peers = list(rivals)[len(own) :] if number <= (rounds + 2) // 3 else []
         for workload, batches in workloads.round(number).items():
-            before = rivals[ON].totals()
+            before = {name: rivals[name].totals() for name in own}
             for jobs in batches:
-                pair = [OFF, ON] if len(timings[workload, ON]) % 2 else [ON, OFF]
-                for name in pair + peers:
+                first = len(timings[workload, ON]) % len(own)
+                for name in own[first:] + own[:first] + peers:
                     if timing := timed(rivals[name], jobs):
                         timings[workload, name].append(timing)
-            totals[workload] += rivals[ON].totals() - before
+            for name in own:
+                totals[workload, name] += rivals[name].totals() - before[name]
     return timings, totals
 
 
 def report(names, timings, totals):
     """Print the tables, and return the targets that were missed."""
 
-    def ratio(workload, rival, field):
-        pairs = zip(timings[workload, ON], timings[workload, rival], strict=False)
+    def ratio(workload, name, rival, field):
+        pairs = zip(timings[workload, name], timings[workload, rival], strict=False)
         return median(getattr(ours, field) / getattr(theirs, field) for ours, theirs in pairs)
 
     def cells(workload, field, form):
@@ -224,29 +234,34 @@ def report(names, timings, totals):
     for workload in TARGETS:
         row(workload, *cells(workload, "rate", "{:.0f}"))
     row("Mixed: p99 to first token", *cells(MIXED, "delay", "{:.2f} s"))
-    print()
-    row("Speculating", "× no speculation", "Target", "Drafts accepted", "Forward pass in a step")
-    row(*["---"] * 5)
-    for workload, (least, least_to_generate) in TARGETS.items():
-        forward, step, accepted, drafted = totals[workload]
-        gain = ratio(workload, OFF, "rate")
-        share = f"{accepted:.0f} of {drafted:.0f}"
-        row(workload, f"{gain:.2f}", f"≥ {least}", share, f"{forward / step:.0%}")
-        if gain < least or (least_to_generate and ratio(workload, GENERATE, "rate") < 1):
-            missed.append(workload)
-    delay = ratio(MIXED, OFF, "delay")
-    row("Mixed: p99 to first token", f"{delay:.2f}", f"≤ {MOST_DELAY}", "", "")
-    return missed + ["time to first token"] * bool(delay > MOST_DELAY)
+    for name in [name for name in names if name in (ON, HEADED)]:
+        print()
+        row(name, "× no speculation", "Target", "Drafts accepted", "Forward pass in a step")
+        row(*["---"] * 5)
+        for workload, (least, least_to_generate) in TARGETS.items():
+            least = LEAST_WITH_A_HEAD.get(workload, least) if name == HEADED else least
+            forward, step, accepted, drafted = totals[workload, name]
+            gain = ratio(workload, name, OFF, "rate")
+            share = f"{accepted:.0f} of {drafted:.0f}"
+            row(workload, f"{gain:.2f}", f"≥ {least}", share, f"{forward / step:.0%}")
+            compared = least_to_generate and GENERATE in names
+            if gain < least or (compared and ratio(workload, name, GENERATE, "rate") < 1):
+                missed.append(f"{workload} ({name})")
+        delay = ratio(MIXED, name, OFF, "delay")
+        row("Mixed: p99 to first token", f"{delay:.2f}", f"≤ {MOST_DELAY}", "", "")
+        missed += [f"time to first token ({name})"] * bool(delay > MOST_DELAY)
+    return missed
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
     with ExitStack() as stack:
-        rivals = start_rivals(stack)
+        rivals = start_rivals(stack, options.peers)
         missed = report(list(rivals), *race(rivals, options.rounds))
     if missed:
         sys.exit(f"missed: {'; '.join(missed)}")

@@ -15,7 +15,7 @@ import random
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
@@ -128,13 +128,15 @@ def row(*cells):
 def time_shapes(device, sizes):
     """Prints a table, and returns the targets that were missed."""
     speed, missed = bandwidth(device), []
-    print(f"A large copy moves {speed / 1e12:.2f} TB/s.\n")
+    print(f"\nA large copy moves {speed / 1e12:.2f} TB/s.\n")
     crowd = f"{sizes.crowd} streams at {sizes.context:,} tokens"
     row("Shape", "One stream", crowd, f"A prompt of {sizes.longest:,}", "Runs")
     row(*["---"] * 5)
     for name, architecture in SHAPES.items():
         try:
-            bench = Bench(networks.large_network(device, architecture), sizes)
+            # The others' steps are many times slower, and the whole has to end in a few minutes.
+            own = sizes if architecture == "qwen3" else replace(sizes, steps=sizes.steps // 8 + 1)
+            bench = Bench(networks.large_network(device, architecture), own)
         except (torch.OutOfMemoryError, startup.StartupError):
             row(name, "It does not fit this card.")
             missed += [f"{name} did not run"] * (architecture == "qwen3")
@@ -188,9 +190,9 @@ def time_drafts(device, sizes):
 
 def run(device, sizes):
     transformers.logging.set_verbosity_error()
-    missed = time_shapes(device, sizes)
     time_drafts(device, sizes)
-    return missed
+    gc.collect()
+    return time_shapes(device, sizes)
 
 
 if __name__ == "__main__":

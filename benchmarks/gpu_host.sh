@@ -16,13 +16,14 @@ pack() {
     --platform manylinux_2_28_x86_64 --platform manylinux_2_27_x86_64 \
     --platform manylinux2014_x86_64 --constraint constraints.txt --dest $wheels \
     xgrammar apache-tvm-ffi pydantic pydantic_core annotated-types typing-inspection \
-    typing_extensions orjson transformers huggingface_hub httpx2 httpcore2 truststore kernels tomlkit
+    typing_extensions orjson transformers huggingface_hub httpx2 httpcore2 truststore kernels tomlkit \
+    cachetools
 }
 
 run() {
-  local logs=${1:-.cache/gpu-logs} failed=0 select=(-m gpu --numprocesses 3) site
+  local logs=${1:-.cache/gpu-logs} failed=0 select=(-m gpu --numprocesses 4) site
   mkdir -p "$logs"
-  export PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+  export PYTHONUNBUFFERED=1
   if [ -d $wheels ] && python3 -c 'import sys; sys.exit(sys.version_info[:2] != (3, 12))'; then
     site=$(mktemp -d)
     python3 -m pip install --quiet --no-index --no-deps --no-compile --target "$site" $wheels/*.whl
@@ -30,7 +31,7 @@ run() {
   fi
   python3 -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || select=()
   # The folders above have fixtures that need the gateway's libraries.
-  python3 -m pytest -q --tb=short -p no:cacheprovider --confcutdir tests/engine_adapter/hosted \
+  python3 -m pytest -q --tb=short -p no:cacheprovider -p no:benchmark --confcutdir tests/engine_adapter/hosted \
     "${select[@]}" tests/engine_adapter/hosted/test_gpu.py 2>&1 | tee "$logs/tests.log" || failed=1
   python3 -m benchmarks.engine_gpu 2>&1 | tee "$logs/benchmark.log" || failed=1
   return $failed

@@ -4,9 +4,13 @@ Under strict tools, Qwen3.5's own MTP layer drafts `[\\n, </think>]`. In vLLM th
 grammar that was meant to start after the reasoning, and the request failed.
 """
 
+import hashlib
 import json
+import shutil
 import sys
+import tempfile
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 from torch.nn import functional
@@ -54,6 +58,18 @@ def teach_mtp_layer(folder, given, written):
     raise AssertionError("the layer did not learn the turn")
 
 
+def trained(given, written):
+    def build(into):
+        with tempfile.TemporaryDirectory() as scratch:
+            tiny.build(FORMAT, [(given, written)], folder := Path(scratch, "model"))
+            teach_mtp_layer(folder, given, written)
+            shutil.copytree(folder, into, dirs_exist_ok=True)
+
+    sources = (Path(path).read_bytes() for path in (__file__, tiny.__file__, heads.__file__))
+    recipe = hashlib.sha256(json.dumps([given, written]).encode() + b"".join(sources))
+    return checkpoints.cached(f"tiny/mtp-{recipe.hexdigest()[:12]}", build)
+
+
 def test_an_mtp_burst_crosses_the_end_of_the_reasoning_and_the_call_is_valid(tmp_path):
     checkpoint = load_checkpoint(str(checkpoints.folder(FORMAT)))
     asked = Conversation([Message("user", QUESTION)], TOOLS, thinking=True)
@@ -62,8 +78,7 @@ def test_an_mtp_burst_crosses_the_end_of_the_reasoning_and_the_call_is_valid(tmp
     boundary = tuple(checkpoint.vocabulary.encode("\n</think>"))
     assert len(boundary) == 2 and boundary in pairwise(written)
     assert boundary[1] not in given, "n-grams could draft it"
-    tiny.build(FORMAT, [(given, written)], model := tmp_path / "model")
-    teach_mtp_layer(model, given, written)
+    model = trained(given, written)
 
     flags = "--device", "cpu", "--kv-tokens", 1024, "--speculate", "mtp"
     program = sys.executable, "-c", AS_IF_LARGE

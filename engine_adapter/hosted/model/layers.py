@@ -26,8 +26,13 @@ class Kernels:
     """The operations that have a portable form, and one for a GPU."""
 
     attention: type[Attention]
+    norm: Callable[[Tensor, Tensor, float], Tensor]
     rotate: Callable[[Tensor, Tensor | None, float, Tensor, Tensor], None]
     gate: Callable[[Tensor], Tensor]
+
+
+def _norm(hidden: Tensor, gains: Tensor, epsilon: float) -> Tensor:
+    return functional.rms_norm(hidden, gains.shape, gains, epsilon)
 
 
 def _rotate(heads: Tensor, gains: Tensor | None, epsilon: float, cos: Tensor, sin: Tensor) -> None:
@@ -44,7 +49,7 @@ def _gate(wide: Tensor) -> Tensor:
     return functional.silu(gates) * values
 
 
-PORTABLE = Kernels(Gathered, _rotate, _gate)
+PORTABLE = Kernels(Gathered, _norm, _rotate, _gate)
 
 
 def streamline(parent: nn.Module, kernels: Kernels) -> None:
@@ -63,7 +68,7 @@ def _stand_in(layer: Any, kernels: Kernels) -> nn.Module | None:
     if type(layer) is nn.Linear:
         return _Linear(layer)
     if plain("RMSNorm"):
-        return _Norm(layer)
+        return _Norm(layer, kernels)
     if plain("MLP") and layer.config.hidden_act == "silu":
         return _Mlp(layer, kernels)
     return _SelfAttention(layer, kernels) if plain("Attention") else None
@@ -111,13 +116,14 @@ def _worth_packing(weight: Tensor) -> bool:
 
 
 class _Norm(nn.Module):
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, kernels: Kernels) -> None:
         super().__init__()
+        self.norm = kernels.norm
         self.weight: Tensor = layer.weight.detach()
         self.epsilon: float = layer.variance_epsilon
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return functional.rms_norm(hidden, self.weight.shape, self.weight, self.epsilon)
+        return self.norm(hidden, self.weight, self.epsilon)
 
 
 class _Mlp(nn.Module):

@@ -134,7 +134,10 @@ def _load(files: ModelFiles, kind: Any, folder: Path | None, **options: Any) -> 
         case {"quant_method": "fp8"}:
             options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
     with explained(f"cannot load {files.name}"):
-        network, report = kind.from_pretrained(folder, output_loading_info=True, **options)
+        # On CUDA transformers would otherwise download kernels from the Hub, and run them.
+        network, report = kind.from_pretrained(
+            folder, output_loading_info=True, use_kernels=False, **options
+        )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
         raise StartupError(f"{files.name} lacks {len(missing)} weights, such as {missing[0]}")
     return network

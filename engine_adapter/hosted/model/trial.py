@@ -27,7 +27,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 def triton_kernels() -> Kernels:
     from engine_adapter.hosted.model.kernels import fused, paged
 
-    return Kernels(paged.InPlace, fused.rotate, fused.gate)
+    return Kernels(paged.InPlace, fused.norm, fused.rotate, fused.gate)
 
 
 @cache
@@ -102,12 +102,15 @@ def _compare_fused(kernels: Kernels, geometry: Geometry) -> None:
     noise, count, width = _Noise(geometry), geometry.heads + geometry.key_heads, geometry.width
     wide = noise(1, 3, 2400)
     _agree("the gate", kernels.gate(wide), PORTABLE.gate(wide.float()))
+    gains = noise(2400)
+    expected = PORTABLE.norm(wide.float(), gains.float(), 1e-6)
+    _agree("the norm", kernels.norm(wide, gains, 1e-6), expected)
     angles = noise(1, 3, width // 2).repeat(1, 1, 2)
-    for gains in (None, noise(count, width)):
+    for each_gain in (None, noise(count, width)):
         found = noise(3, count + geometry.key_heads, width)
         expected = found.to(torch.float32, copy=True)
         for each, heads in ((kernels, found), (PORTABLE, expected)):
-            each.rotate(heads[:, :count], gains, 1e-6, angles.cos(), angles.sin())
+            each.rotate(heads[:, :count], each_gain, 1e-6, angles.cos(), angles.sin())
         _agree("the rotation", found, expected)
 
 

@@ -120,6 +120,7 @@ def eagle(kind, target, folder):
         "num_key_value_heads": target.num_key_value_heads,
         "head_dim": target.head_dim,
         "max_position_embeddings": 2048,
+        "hidden_act": "silu",
         "rms_norm_eps": 1e-5,
         "rope_theta": 500.0,
         "tie_word_embeddings": False,

@@ -1,6 +1,6 @@
-"""One launch each for two chains of small operations. `layers.py` has their plain forms.
+"""The small operations of a dense layer, in one launch each. `layers.py` has their plain forms.
 
-Even in a CUDA graph a launch takes a few microseconds, and a layer of Qwen3 would make ten here.
+Even in a CUDA graph a launch takes a few microseconds. torch's own norm takes six for one token.
 """
 
 import torch
@@ -10,6 +10,23 @@ from torch import Tensor
 
 _HEADS_AT_ONCE = 8
 _GATES_AT_ONCE = 1024
+
+
+@triton.jit
+def norm_rows(
+    hidden: tl.tensor,
+    gains: tl.tensor,
+    output: tl.tensor,
+    epsilon: tl.float32,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    column = tl.arange(0, COLUMNS)
+    offset = tl.program_id(0) * WIDTH + column
+    values = tl.load(hidden + offset, column < WIDTH, 0.0).to(tl.float32)
+    gain = tl.load(gains + column, column < WIDTH, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values, 0) / WIDTH + epsilon)
+    tl.store(output + offset, values * scale * gain, column < WIDTH)
 
 
 @triton.jit
@@ -52,6 +69,15 @@ def gate_columns(
     gates = tl.load(wide, column < WIDTH, 0.0).to(tl.float32)
     values = tl.load(wide + WIDTH, column < WIDTH, 0.0).to(tl.float32)
     tl.store(output + token * WIDTH + column, gates * tl.sigmoid(gates) * values, column < WIDTH)
+
+
+def norm(hidden: Tensor, gains: Tensor, epsilon: float) -> Tensor:
+    hidden, width = hidden.contiguous(), len(gains)
+    output = torch.empty_like(hidden)
+    norm_rows[(hidden.numel() // width,)](
+        hidden, gains, output, epsilon, width, triton.next_power_of_2(width), num_warps=8
+    )
+    return output
 
 
 def rotate(heads: Tensor, gains: Tensor | None, epsilon: float, cos: Tensor, sin: Tensor) -> None:

@@ -145,7 +145,6 @@ class Tiling:
 
     rows: int
     keys: int  # in one turn of the loop
-    warps: int
     stages: int
     queries: int  # in a job
     shares: int  # about so many jobs fill the device
@@ -160,13 +159,16 @@ def tilings(geometry: Geometry) -> tuple[Tiling, Tiling]:
     if geometry.device.type == "cuda":
         processors = torch.cuda.get_device_properties(geometry.device).multi_processor_count
 
-    def tiling(rows: int, warps: int, waves: int) -> Tiling:
-        rows = max(rows, 16, triton.next_power_of_2(group))
-        keys = min(max((16 << 10) // head_bytes, 16), 64)
-        shares = triton.cdiv(waves * processors, geometry.key_heads)
-        return Tiling(rows, keys, warps, 2, rows // group, shares)
+    def fitting(kib: int) -> int:
+        return min(max((kib << 10) // head_bytes, 16), 128)
 
-    return tiling(16, 4, 4), tiling(min((32 << 10) // head_bytes, 128), 8, 2)
+    def tiling(rows: int, keys: int, stages: int, waves: int) -> Tiling:
+        rows = max(rows, triton.next_power_of_2(group))
+        shares = triton.cdiv(waves * processors, geometry.key_heads)
+        return Tiling(rows, keys, stages, rows // group, shares)
+
+    # The best of a sweep on Hopper, at Qwen3-8B's shape.
+    return tiling(16, fitting(32), 2, 4), tiling(fitting(32), fitting(8), 3, 2)
 
 
 class InPlace(Attention):
@@ -222,7 +224,6 @@ class InPlace(Attention):
                 BLOCK=BLOCK_SIZE,
                 ROWS=tiling.rows,
                 KEYS=tiling.keys,
-                num_warps=tiling.warps,
                 num_stages=tiling.stages,
             )
         output = query.new_empty((rows, heads, width))

@@ -15,12 +15,21 @@ from tests.engine_adapter.hosted import heads, rig
 
 pytestmark = pytest.mark.engines
 
-PROMPT = [7 * at % 90 for at in range(21)]
+KINDS = [*heads.EAGLES, "deepseek mtp"]
 DENSE = {"hidden_size": 64, "head_dim": 32, "tie_word_embeddings": False}
 # vLLM's kernel for latent attention takes only the published sizes.
 LATENT = {"hidden_size": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}
 LATENT |= {"qk_nope_head_dim": 128, "v_head_dim": 128, "moe_intermediate_size": 32}
-LATENT |= {"initializer_range": 0.08, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+LATENT |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+
+
+def requests(kind):
+    """The prompts, and how many tokens each gets."""
+    if kind not in heads.MTPS:
+        return [[7 * at % 90 for at in range(21)]], 20
+    # With latent attention, the tokens of vLLM for the CPU part from transformers' once it has
+    # verified a draft. So only the chain that follows a prompt is compared.
+    return rig.prompts(12, longest=40), 1
 
 
 class Noting(heads.Insistent):
@@ -34,26 +43,36 @@ class Noting(heads.Insistent):
         return {}
 
 
-@pytest.mark.parametrize("kind", [*heads.EAGLES, "deepseek mtp"])
-def test_the_chains_are_vllms(kind, tmp_path):
-    if kind in heads.MTPS:
-        built, speculation = heads.build(kind, tmp_path, **LATENT), {"method": "mtp"}
-    else:
-        built = heads.build(kind, tmp_path, **DENSE)
-        speculation = {"method": "eagle3", "model": str(tmp_path / "head")}
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """The head of each kind, and vLLM's log. What vLLM drafted lies beside each model."""
+    built, jobs = {}, []
+    for kind in KINDS:
+        folder = tmp_path_factory.mktemp("head")
+        built[kind] = heads.build(kind, folder, **LATENT if kind in heads.MTPS else DENSE)
+        speculation = {"method": "eagle3", "model": str(folder / "head")}
         speculation["parallel_drafting"] = kind.startswith("peagle")
-    script, output = Path(__file__).with_name("vllm_drafts.py"), tmp_path / "drafts.json"
-    arguments = built.model, json.dumps(speculation), json.dumps(PROMPT), output
+        speculation = {"method": "mtp"} if kind in heads.MTPS else speculation
+        jobs.append((str(built[kind].model), speculation, *requests(kind)))
     done = subprocess.run(
-        [servers.installed("vllm/bin/python"), "-P", script, *arguments],
+        [servers.installed("vllm/bin/python"), "-P", Path(__file__).with_name("vllm_drafts.py")],
         env=os.environ | servers.VLLM_ENVIRONMENT,
+        input=json.dumps(jobs),
         capture_output=True,
         text=True,
     )
-    assert output.exists(), done.stdout[-3000:] + done.stderr[-3000:]
-    theirs = json.loads(output.read_text())
+    return built, done.stderr
 
-    engine = built.engine(Noting)
-    assert rig.generate(engine, PROMPT, 24, stops=()).tokens[:20] == theirs["tokens"]
-    assert len(theirs["steps"]) >= 12
-    assert [[at, engine.drafter.chains[at]] for at, _ in theirs["steps"]] == theirs["steps"]
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_chains_are_vllms(recorded, kind):
+    built, log = recorded[0][kind], recorded[1]
+    output = built.model.with_name("vllm.json")
+    assert output.exists(), log[-4000:]
+    engine, compared = built.engine(Noting), 0
+    prompts, count = requests(kind)
+    for prompt, theirs in zip(prompts, json.loads(output.read_text()), strict=True):
+        assert rig.generate(engine, prompt, count + 4, stops=()).tokens[:count] == theirs["tokens"]
+        assert [[at, engine.drafter.chains[at]] for at, _ in theirs["steps"]] == theirs["steps"]
+        compared += len(theirs["steps"])
+    assert compared >= 12

@@ -56,6 +56,7 @@ def main():
         inputs = empty(64, heads, width), empty(64, 2 * key_heads, width)
         trial.attend(kernels, memory, pieces, *inputs, None, empty(heads) if sinks else None)
     kernels.rotate(empty(2, 48, 128)[:, :40], empty(40, 128), 1e-6, empty(2, 128), empty(2, 128))
+    kernels.norm(empty(2, 4096), empty(4096), 1e-6)
     kernels.gate(empty(2, 24576))
 
 

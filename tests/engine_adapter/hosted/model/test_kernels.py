@@ -109,7 +109,13 @@ def test_the_kernels_compile_for_a_gpu_and_fit_its_shared_memory(capability, sha
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     built = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {each["name"] for each in built} == {"attend", "merge", "rotate_heads", "gate_columns"}
+    assert {each["name"] for each in built} == {
+        "attend",
+        "merge",
+        "norm_rows",
+        "rotate_heads",
+        "gate_columns",
+    }
     assert all(each["bytes"] > 0 and each["shared"] <= shared << 10 for each in built)
     assert all(each["tensor cores"] for each in built if each["name"] == "attend")
 
