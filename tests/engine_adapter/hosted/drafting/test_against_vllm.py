@@ -21,15 +21,17 @@ DENSE = {"hidden_size": 64, "head_dim": 32, "tie_word_embeddings": False}
 LATENT = {"hidden_size": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64}
 LATENT |= {"qk_nope_head_dim": 128, "v_head_dim": 128, "moe_intermediate_size": 32}
 LATENT |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
-
-
-def requests(kind):
-    """The prompts, and how many tokens each gets."""
-    if kind not in heads.MTPS:
-        return [[7 * at % 90 for at in range(21)]], 20
-    # With latent attention, the tokens of vLLM for the CPU part from transformers' once it has
-    # verified a draft. So only the chain that follows a prompt is compared.
-    return rig.prompts(12, longest=40), 1
+# The published RoPE too. With the plain one, vLLM for the CPU parts from transformers in a prompt.
+YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
+YARN |= {
+    "rope_theta": 1e4,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+LATENT |= {"rope_parameters": YARN, "max_position_embeddings": 163840}
+PROMPTS, COUNT = [[7 * at % 90 for at in range(21)], [5, 3, 8, 1]], 12
 
 
 class Noting(heads.Insistent):
@@ -53,7 +55,7 @@ def recorded(tmp_path_factory):
         speculation = {"method": "eagle3", "model": str(folder / "head")}
         speculation["parallel_drafting"] = kind.startswith("peagle")
         speculation = {"method": "mtp"} if kind in heads.MTPS else speculation
-        jobs.append((str(built[kind].model), speculation, *requests(kind)))
+        jobs.append((str(built[kind].model), speculation, PROMPTS, COUNT))
     done = subprocess.run(
         [servers.installed("vllm/bin/python"), "-P", Path(__file__).with_name("vllm_drafts.py")],
         env=os.environ | servers.VLLM_ENVIRONMENT,
@@ -70,9 +72,8 @@ def test_the_chains_are_vllms(recorded, kind):
     output = built.model.with_name("vllm.json")
     assert output.exists(), log[-4000:]
     engine, compared = built.engine(Noting), 0
-    prompts, count = requests(kind)
-    for prompt, theirs in zip(prompts, json.loads(output.read_text()), strict=True):
-        assert rig.generate(engine, prompt, count + 4, stops=()).tokens[:count] == theirs["tokens"]
+    for prompt, theirs in zip(PROMPTS, json.loads(output.read_text()), strict=True):
+        assert rig.generate(engine, prompt, COUNT + 4, stops=()).tokens[:COUNT] == theirs["tokens"]
         assert [[at, engine.drafter.chains[at]] for at, _ in theirs["steps"]] == theirs["steps"]
         compared += len(theirs["steps"])
     assert compared >= 12
