@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length"]
+Problem: TypeAlias = Literal["truncated", "malformed"]
 
 
 @dataclass(slots=True)
@@ -54,14 +55,17 @@ class CallEnd:
     """A call is over. Every `CallStart` gets one, with the `problem` if it is not sound."""
 
     index: int
-    problem: Literal["truncated", "malformed"] | None
+    problem: Problem | None
     start: int
     end: int
 
 
 @dataclass(slots=True)
 class Repair:
-    """The model slipped in a way that has one reading, and the parser took that reading."""
+    """The model slipped in a way that has one reading, and the parser took that reading.
+
+    The span is the tokens that slipped, or the one that stands where something is missing.
+    """
 
     kind: str
     start: int

@@ -15,6 +15,9 @@ class Position(StrEnum):
     # Where `</think>` is plain text: in the reasoning, after a token like `.</`, up to its slash.
     CLOSING = "closing"
 
+    # The marker that opens the calls has to stay, because it released some text that was held.
+    OPENED = "opened"
+
     # Harmony only.
     BLANK_FINAL = "blank_final"  # in a final message that holds no content yet
     PREAMBLE = "preamble"  # in a commentary message to the user

@@ -29,8 +29,9 @@ class StreamParser:
 
     `tools` are Chat Completions tool objects, and `in_reasoning` says that the prompt has opened
     the reasoning. `json_answer` says that content has to be JSON, so a marker in one of its strings
-    is text. `stop_tokens` end the turn as the format's own do. With `ignore_eos`, all of them are
-    skipped instead.
+    is text. `past_calls` says that the prompt holds calls, so calls are read even with no tools.
+    `stop_tokens` end the turn as the format's own do. With `ignore_eos`, all of them are skipped
+    instead.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class StreamParser:
         tools: Sequence[Tool] | None = None,
         in_reasoning: bool = False,
         json_answer: bool = False,
+        past_calls: bool = False,
         stop_tokens: Iterable[int] = (),
         ignore_eos: bool = False,
     ) -> None:
@@ -49,7 +51,7 @@ class StreamParser:
         self.tokens = 0
         """How many tokens have been read: the stop token counts, and what follows it does not."""
         self.stopped = False
-        """Whether a stop token has been read. The turn's last events still come from `finish`."""
+        """Whether a stop token or a made-up result has ended the turn. `finish` is still due."""
         self.in_reasoning = in_reasoning
         """Whether the reasoning is open."""
 
@@ -58,7 +60,7 @@ class StreamParser:
         self._node = CLOSED
         self._delta: Delta = Content
         self._lexer = Lexer(self._fast_path.spelling)
-        self._state = ReadState(self._lexer, tools or (), in_reasoning, json_answer)
+        self._state = ReadState(self._lexer, tools or (), in_reasoning, json_answer, past_calls)
         self._reader = known.reader(self._state)
         self._partial = b""  # the first bytes of a character
         self._partial_start = 0  # the token with which they began
@@ -161,6 +163,7 @@ class StreamParser:
             self._push(self._vocabulary.piece(token))
         next(self._reader, None)
         self.in_reasoning = state.phase is Reasoning
+        self.stopped = state.over and not self._ignore_eos
         self._enter_fast_path()
 
     def _push(self, piece: bytes, final: bool = False) -> None:

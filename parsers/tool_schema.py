@@ -56,6 +56,31 @@ class ToolSchema:
         lists = [values_of(branch) for branch in branches if "string" in self.types_of(branch)]
         return [value for values in lists for value in values] if lists and all(lists) else None
 
+    def takes(self, key: str, blank: str | None) -> bool:
+        """Whether a parameter may be null, or this empty string."""
+        if type_of(blank) not in self.types(key):
+            return False
+        return blank is None or any(
+            "string" in self.types_of(branch)
+            and not branch.get("minLength")
+            and blank in (values_of(branch) or [blank])
+            for schema in self._schemas(key)
+            for branch in self.branches(schema)
+        )
+
+    def spares(self, key: str, blank: str | None) -> bool:
+        """Whether null, or this empty string, can only mean that a parameter is not given."""
+        return key in self.properties and key not in self.required and not self.takes(key, blank)
+
+    def is_foreign(self, key: str) -> bool:
+        """Whether the tool lists its parameters, and this is not one."""
+        return bool(self.properties) and key not in self.properties
+
+    @property
+    def takes_text(self) -> bool:
+        """Whether this is a tool of free text, which clients declare as one string `input`."""
+        return self.properties.keys() == {"input"} and self.types("input") == {"string"}
+
     def branches(self, schema: Any) -> Iterator[Mapping[str, Any]]:
         """The alternatives of a schema, with the references and unions at its top opened."""
         waiting, seen = [schema], set()

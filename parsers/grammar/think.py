@@ -54,7 +54,12 @@ class ThinkGrammar:
                 return sequence(either(end, self._reasoning()), self._answer())
             case Position.CONTENT if self._tools and not self._may_write_prose:
                 return sequence(WHITESPACE, optional(self._bracket), self._calls())
-            case Position.CONTENT:
+            case Position.OPENED if self._tools:
+                opener = self._markup(self._opener[1:])
+                if self._layout.section[0]:
+                    opener = sequence(opener, self._markup(self._layout.call[0]))
+                return sequence(opener, self._call, self._later_calls(star))
+            case Position.CONTENT | Position.OPENED:
                 return sequence(self._text(), optional(self._calls()))
             case Position.AFTER_CALL | Position.NEXT_CALL:
                 return self._later_calls(plus if position is Position.NEXT_CALL else star)

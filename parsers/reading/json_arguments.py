@@ -1,15 +1,16 @@
 """Arguments that the model writes as JSON. They pass through byte for byte, as they arrive.
 
-Only strings and braces are followed here, to find where the object ends and where a marker is
-literal text. Whether it is valid is asked once, when the call ends.
+Only strings, brackets and the outer keys are followed here, to find where each value ends and where
+a marker is literal text. Whether it is valid is asked once, when the call ends.
 """
 
 import json
 import re
 
 from parsers.markers import spell
+from parsers.reading.call import CallReader
 from parsers.reading.lexer import REST_OF_STRING, SPACE, Lexer, Mode, Step
-from parsers.reading.state import CallReader
+from parsers.reading.mending import CONSTANTS, quoted
 
 QUOTES = ('"', "'")
 FENCES = ("```json", "```JSON", "```")
@@ -17,10 +18,15 @@ FENCES = ("```json", "```JSON", "```")
 # Models that write a file forget to escape its newlines and tabs.
 _CONTROLS = {chr(code): json.dumps(chr(code))[1:-1] for code in range(0x20)}
 # Some write the object as Python would print it.
-CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _RESPELLED = {'"': {**_CONTROLS, "\\'": "'"}, "'": {**_CONTROLS, '"': '\\"', "\\'": "'"}}
-_STRINGS = {quote: Mode((quote, *_RESPELLED[quote]), escapes=True) for quote in QUOTES}
-_STRUCTURE = ("{", "}", ",", *QUOTES, *CONSTANTS)
+_STRINGS = {
+    quote: Mode((quote, *_RESPELLED[quote], "\\"), escapes=r'["\\/bfnrt]') for quote in QUOTES
+}
+_SLIPS = {"\\": "backslash", "\\'": "value_spelling", '"': "value_spelling"}
+_STRUCTURE = (*"{}[],", *QUOTES, *CONSTANTS)
+_FENCE_END = re.compile(r"[\s`]*")
+_HEX = re.compile("[0-9a-fA-F]*")
+_ESCAPE = re.compile(r"\\.")
 _BRACES = re.compile(r"[\s}]*")
 
 
@@ -33,17 +39,36 @@ def read_arguments(call: CallReader, mode: Mode) -> Step[bool]:
     """Read the arguments, if there are any. False if they break off."""
     lexer = call.lexer
     yield from lexer.take(SPACE)
+    start = lexer.offset
     if (yield from lexer.peek("{")):
         return (yield from _read_object(call, mode))
     if (yield from lexer.accept('"')):
-        # The object comes as a string, the way that OpenAI's API shows it.
         text = yield from read_string(lexer, '"')
-        if text and text.strip():
-            call.state.repair("quoted_arguments")
+        is_object = text is not None and text.lstrip().startswith("{")
+        if text and text.strip() and (is_object or not call.write_text(text, start, lexer.offset)):
+            # The object comes as a string, the way that OpenAI's API shows it.
+            call.state.repair("quoted_arguments", start)
+            call.withhold_all()
             call.write(text.strip())
         return text is not None
     yield from lexer.accept("null")
     return True
+
+
+def read_text(call: CallReader, rest: Mode) -> Step[bool]:
+    """Read raw text in place of the arguments, up to a marker, if the tool takes that."""
+    lexer = call.lexer
+    if not call.tool.takes_text:
+        return False
+    start = lexer.offset
+    yield from lexer.take(SPACE)
+    if not (yield from lexer.peek("{", '"', *FENCES[:2])):
+        yield from lexer.scan(rest)
+        if call.write_text(spell(lexer.text(start, lexer.edge)), start, lexer.edge):
+            lexer.rewind(lexer.edge)
+            return True
+    lexer.rewind(start)
+    return False
 
 
 def skip_braces(lexer: Lexer) -> Step[int]:
@@ -53,16 +78,16 @@ def skip_braces(lexer: Lexer) -> Step[int]:
 
 def skip_rest(call: CallReader) -> Step[None]:
     """Read what may stand after the arguments: spare braces, a code fence and whitespace."""
+    start = call.lexer.offset
     if (yield from skip_braces(call.lexer)):
-        call.state.repair("unbalanced_braces")
-    yield from call.lexer.accept("```")
-    yield from call.lexer.take(SPACE)
+        call.state.repair("unbalanced_braces", start)
+    yield from call.lexer.take(_FENCE_END)
 
 
 def read_string(lexer: Lexer, quote: str) -> Step[str | None]:
     """Read and decode the rest of a string. None if it is broken."""
     start = lexer.offset
-    if (yield from lexer.scan(_STRINGS[quote])) != quote:
+    if (yield from lexer.scan(REST_OF_STRING[quote])) != quote:
         return None
     try:
         text: str = json.loads(f'"{spell(lexer.text(start, lexer.edge))}"')
@@ -73,54 +98,106 @@ def read_string(lexer: Lexer, quote: str) -> Step[str | None]:
 
 
 def _read_object(call: CallReader, mode: Mode) -> Step[bool]:
-    lexer, depth = call.lexer, 0
+    lexer, braces, brackets = call.lexer, 0, 0
     while (marker := (yield from call.relay(mode))) and marker in _STRUCTURE:
-        start = lexer.edge
+        start, is_outer = lexer.edge, braces == 1 and brackets <= 0
+        if is_outer and marker in (",", "}"):
+            call.end_member()
         if marker == ",":
             yield from lexer.take(SPACE)
             if (yield from lexer.peek("}", "]")):
-                call.state.repair("trailing_comma")
+                call.state.repair("trailing_comma", start, start + 1)
+                continue
+            if is_outer and (yield from _begin_member(call, start)):
                 continue
         if marker == "'" or marker in CONSTANTS:
-            call.state.repair("value_spelling")
+            call.state.repair("value_spelling", start)
             call.write(CONSTANTS.get(marker, '"'), lexer.span(start))
         else:
             call.copy(mode, start)
         if marker in QUOTES and not (yield from _relay_string(call, marker)):
             return False
-        depth += (marker == "{") - (marker == "}")
-        if depth == 0:
+        braces += (marker == "{") - (marker == "}")
+        brackets += (marker == "[") - (marker == "]")
+        if braces == 0:
             return True
+        if braces == 1 and marker == "{":
+            yield from _begin_member(call, lexer.offset)
     lexer.rewind(lexer.edge)
     return False
 
 
+def _begin_member(call: CallReader, start: int) -> Step[bool]:
+    """Read a key and its colon, where the label began at `start`. If there is none, nothing."""
+    lexer, tool = call.lexer, call.tool
+    cursor = lexer.offset
+    yield from lexer.take(SPACE)
+    key_start = lexer.offset
+    quote = yield from lexer.accept(*QUOTES)
+    key = (yield from read_string(lexer, quote)) if quote else None
+    key_end = lexer.offset
+    yield from lexer.take(SPACE)
+    if key is None or not (yield from lexer.accept(":")):
+        lexer.rewind(cursor)
+        return False
+    yield from lexer.take(SPACE)
+    label = spell(lexer.text(start))
+    if quote == "'":
+        call.state.repair("value_spelling", key_start, key_end)
+        label = lexer.text(start, key_start) + quoted(key) + lexer.text(key_end)
+
+    first = yield from lexer.next_character()
+    plain = first in ("{", "[")
+    if first in QUOTES and "string" in tool.types(key) and tool.choices(key) is None:
+        plain = not (tool.spares(key, "") and (yield from lexer.peek(first * 2)))
+    call.begin_member(key, label, plain)
+    return True
+
+
 def _relay_string(call: CallReader, quote: str) -> Step[bool]:
-    lexer, repaired = call.lexer, False
-    fence = lexer.fence
+    """Read the rest of a string, and respell what JSON would not take."""
+    lexer, first_piece, barrier = call.lexer, len(call.pieces), call.lexer.barrier
+    repaired: set[str] = set()
+    added = 0  # escapes that the model did not write
     while (marker := (yield from call.relay(_STRINGS[quote]))) != quote:
+        start = lexer.edge
         if marker is None:
-            if not (yield from _passes_fence(lexer, quote)):
+            if not (yield from _passes_barrier(lexer, quote)):
                 break
-            continue
-        if not repaired and (marker in _CONTROLS or quote == '"'):
-            call.state.repair("control_character" if marker in _CONTROLS else "value_spelling")
-            repaired = True
-        call.write(_RESPELLED[quote][marker])
+        elif marker == "\\" and (yield from _is_unicode_escape(lexer)):
+            call.copy(_STRINGS[quote], start)
+        else:
+            kind = _SLIPS.get(marker, "control_character")
+            if kind not in repaired and (kind != "value_spelling" or quote == '"'):
+                call.state.repair(kind, start)
+            repaired.add(kind)
+            added += -1 if marker == "\\'" else 1
+            call.write(_RESPELLED[quote].get(marker, "\\\\"))
     else:
         call.write('"')
-    lexer.fence = fence
+    if "backslash" in repaired:
+        # In `C:\new\dir` or `\d+\n`, nothing says which backslashes stand for themselves.
+        call.doubtful |= len(_ESCAPE.findall("".join(call.pieces[first_piece:]))) > added
+    lexer.barrier = barrier
     return marker is not None
 
 
-def _passes_fence(lexer: Lexer, quote: str) -> Step[bool]:
-    """Lift the fence if the string that it stands in closes on this line, and the JSON goes on.
+def _is_unicode_escape(lexer: Lexer) -> Step[bool]:
+    start = lexer.offset
+    if (yield from lexer.accept("u")) and len((yield from lexer.take(_HEX, 4))) == 4:
+        return True
+    lexer.rewind(start)
+    return False
+
+
+def _passes_barrier(lexer: Lexer, quote: str) -> Step[bool]:
+    """Lift the barrier if the string that it stands in closes on this line, and the JSON goes on.
 
     Otherwise the call was half a draft, and the `</think>` is real.
     """
-    if not lexer.fence:
+    if not lexer.barrier:
         return False
-    start, lexer.fence = lexer.offset, ""
+    start, lexer.barrier = lexer.offset, ""
     closes = (yield from lexer.scan(REST_OF_STRING[quote])) == quote
     if closes:
         yield from lexer.take(SPACE)

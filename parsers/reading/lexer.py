@@ -4,8 +4,8 @@ Readers are generators that read like ordinary recursive descent. Each `yield fr
 method returns as soon as the text decides it, and suspends the reader until the next token if it
 does not. Readers are resumed once per token, never per burst, so bursts cannot matter.
 
-A reader may look ahead and `rewind`, but only over whitespace and a few tags. So each character is
-read a bounded number of times, and cost is linear.
+A reader may look ahead and `rewind`, but only over whitespace and a few tags, or once over a piece
+of code. So each character is read a bounded number of times, and cost is linear.
 """
 
 import re
@@ -23,7 +23,6 @@ Span: TypeAlias = tuple[int, int]
 
 SPACE = re.compile(r"\s*")
 NEWLINES = re.compile(r"\n*")
-_NEVER_HIDDEN = r"<\ud800-\udfff"  # a stray backslash must not cost the `</think>` after it
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -32,11 +31,14 @@ class Mode:
 
     markers: tuple[str, ...]
     gap: bool = False  # the newlines before a marker go with the marker
-    escapes: bool = False  # a backslash hides the next character
+    escapes: str = ""  # a class of the characters that a backslash hides
     render: Callable[[str], str] = spell
 
 
-REST_OF_STRING = {quote: Mode((quote, "\n"), escapes=True) for quote in ('"', "'")}
+ANYTHING = Mode(())
+
+# A stray backslash must not cost the `</think>` after it.
+REST_OF_STRING = {quote: Mode((quote, "\n"), escapes=r"[^<\ud800-\udfff]") for quote in "\"'"}
 """Ends at the closing quote, or at a raw newline, which shows that there was no string."""
 
 
@@ -50,22 +52,24 @@ class Spelling:
     def of(self, literal: str) -> str:
         return literal.translate(self._texts) if self._texts else literal
 
-    def pattern(self, mode: Mode, fence: str = "") -> re.Pattern[str]:
+    def pattern(self, mode: Mode, barrier: str = "") -> re.Pattern[str]:
         """Splits any text into certain `text`, a `gap`, and a `marker` or the start of one."""
-        if (mode, fence) not in self._patterns:
-            markers = [self.of(marker) for marker in (*mode.markers, fence) if marker]
+        if (mode, barrier) not in self._patterns:
+            markers = [self.of(marker) for marker in (*mode.markers, barrier) if marker]
             starts = {marker[:size] for marker in markers for size in range(1, len(marker))}
-            unit = "."
+            unit, found = ".", _any_of(marker for marker in markers if marker != "\\")
             if mode.escapes:
-                unit = rf"(?:[^\\]|\\[^{_NEVER_HIDDEN}]|\\(?=[{_NEVER_HIDDEN}]))"
+                stray = rf"\\(?!{mode.escapes}|\Z)"
+                unit = rf"(?:[^\\]|\\{mode.escapes}|{stray})"
+                found += f"|{stray}" if "\\" in markers else ""
                 starts.add("\\")
             gap = r"(?:(?<!\n)\n+)?" if mode.gap else ""
-            self._patterns[mode, fence] = re.compile(
+            self._patterns[mode, barrier] = re.compile(
                 rf"(?P<text>{unit}*?)(?P<gap>{gap})"
-                rf"(?:(?P<marker>{_any_of(markers)})|(?:{_any_of(starts)})?\Z)",
+                rf"(?:(?P<marker>{found})|(?:{_any_of(starts)})?\Z)",
                 re.DOTALL,
             )
-        return self._patterns[mode, fence]
+        return self._patterns[mode, barrier]
 
 
 def _any_of(literals: Iterable[str]) -> str:
@@ -81,7 +85,7 @@ class Lexer:
         self.edge = 0  # where the running text of the latest `scan` ends
         self.unread = ""  # what has arrived beyond the cursor
         self.ended = False  # the turn has stopped, so no more will
-        self.fence = ""  # a marker that no `scan` passes
+        self.barrier = ""  # a marker that no `scan` passes
         self._characters: list[str] = []
         self._spans: list[Span] = []
         self._skipped: Span = (0, 0)
@@ -116,6 +120,10 @@ class Lexer:
         """The tokens of the character before the cursor."""
         return max(self._spans[self.offset - 1], self._skipped) if self.offset else self._skipped
 
+    def span_at(self, offset: int) -> Span:
+        """The tokens of the character at `offset`, or of the last if none has come there."""
+        return self._spans[offset] if offset < len(self._spans) else self.last_span()
+
     def advance(self, count: int) -> None:
         self.offset += count
         self.unread = self.unread[count:]
@@ -148,6 +156,10 @@ class Lexer:
             self.advance(len(self.spelling.of(literal)))
         return literal
 
+    def start_of(self, literal: str) -> int:
+        """The offset of a literal that has just been read."""
+        return self.offset - len(self.spelling.of(literal))
+
     def take_arrived(self, run: re.Pattern[str]) -> bool:
         """Read as much of a run as has arrived, without waiting. False if there is none."""
         found = run.match(self.unread)
@@ -166,11 +178,11 @@ class Lexer:
             yield
 
     def scan(self, mode: Mode, send: Callable[[int, int], None] | None = None) -> Step[str | None]:
-        """Read running text and the marker that ends it. None at the turn's end or the fence.
+        """Read running text and the marker that ends it. None at the turn's end or the barrier.
 
         `send` gets the offsets of each stretch as soon as it is certain to be text.
         """
-        pattern = self.spelling.pattern(mode, self.fence)
+        pattern = self.spelling.pattern(mode, self.barrier)
         self.edge = self.offset
         while True:
             found = pattern.match(self.unread)
@@ -182,7 +194,7 @@ class Lexer:
                 return None
             if certain := found.end("text"):
                 self._release(self.offset + certain, send)
-            if marker == self.spelling.of(self.fence):
+            if marker == self.spelling.of(self.barrier):
                 self.advance(found.start("marker"))
                 return None
             if marker:

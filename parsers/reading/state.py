@@ -6,18 +6,18 @@ the token limit must still release and where another leg can take over.
 """
 
 import functools
-import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal, NoReturn, TypeAlias
+from typing import Protocol, TypeAlias
 
 from parsers.conversation import Tool
-from parsers.events import CallArguments, CallEnd, CallStart, Content, Event, Reasoning, Repair
+from parsers.events import Content, Event, Problem, Reasoning, Repair
 from parsers.markers import THINK_END, spell
 from parsers.position import Position, ResumePoint
-from parsers.reading.lexer import REST_OF_STRING, Lexer, Mode, Span, Step
-from parsers.tool_schema import ToolSchema, tool_schemas
+from parsers.reading.lexer import ANYTHING, REST_OF_STRING, Lexer, Mode, Step
+from parsers.reading.prose import Prose
+from parsers.tool_schema import tool_schemas
 
 Phase: TypeAlias = type[Reasoning] | type[Content]
 Delta: TypeAlias = Callable[[str, int, int], Event]
@@ -25,29 +25,42 @@ Delta: TypeAlias = Callable[[str, int, int], Event]
 _BEFORE_CONTENT = frozenset(Position) - {Position.CONTENT, Position.PREAMBLE}
 _LONGEST_NAME = 256
 # Quotes, Harmony's namespace, and the next word of a header that has lost a space or a marker.
-_BEFORE_NAME = re.compile(r"""\A[\s"']*(?:functions?[./:])*""")
+_BEFORE_NAME = re.compile(r"""\A[\s"'=.]*(?:functions?[./:])*""")
 _AFTER_NAME = re.compile(r"\W*(?:json|commentary|analysis)?\W*\Z")
 
 
 class NoCall(Exception):
-    """What looked like the start of a call is text."""
+    """No call can be read here. That is text in the reasoning, and an error in the answer."""
+
+
+class OpenCall(Protocol):
+    def end(self, problem: Problem) -> None: ...
 
 
 class ReadState:
     def __init__(
-        self, lexer: Lexer, tools: Sequence[Tool], in_reasoning: bool, json_answer: bool
+        self,
+        lexer: Lexer,
+        tools: Sequence[Tool],
+        in_reasoning: bool,
+        json_answer: bool,
+        past_calls: bool,
     ) -> None:
         self.lexer = lexer
         self.tools = tool_schemas(tools)
+        self.reads_calls = bool(self.tools) or past_calls
+        self.prose = Prose()
         self._json_answer = json_answer
         self.events: list[Event] = []
         self.tokens = 0  # read so far, without the stop token
         self.stop = ""  # the text of the stop token
+        self.over = False  # the model has begun to speak for a tool, which ends its turn
 
         self.phase: Phase | None = Reasoning if in_reasoning else Content  # of undecided text
         self.in_calls = False
-        self.call: CallReader | None = None
+        self.call: OpenCall | None = None
         self.held: list[Event] | None = None  # the events of calls that may yet prove to be text
+        self.draft: list[str] | None = None  # the reasoning since a call in it came to nothing
         self.running: tuple[Mode, Delta] | None = None  # set while the fast path may take over
 
         self.position = Position.REASONING if in_reasoning else Position.START
@@ -60,15 +73,23 @@ class ReadState:
     def emit(self, event: Event) -> None:
         (self.events if self.held is None else self.held).append(event)
 
-    def repair(self, kind: str) -> None:
-        self.emit(Repair(kind, *self.lexer.last_span()))
+    def repair(self, kind: str, start: int, end: int | None = None) -> None:
+        """Report the characters that slipped. For what is missing, the one in its place."""
+        end = self.lexer.offset if end is None else end
+        span = self.lexer.span(start, end) if start < end else self.lexer.span_at(start)
+        self.emit(Repair(kind, *span))
 
     def tool_meant(self, written: str) -> str | None:
-        """The declared tool that a name gives in full, whatever is stuck to its ends."""
+        """The one declared tool that a name gives, in any case and with anything at its ends."""
         if written in self.tools:
             return written
         name = _BEFORE_NAME.sub("", written[:_LONGEST_NAME])
-        return next((n for n in (name, _AFTER_NAME.sub("", name)) if n in self.tools), None)
+        for each in (name, _AFTER_NAME.sub("", name)):
+            if each in self.tools:
+                return each
+            if alike := [tool for tool in self.tools if tool.lower() == each.lower()]:
+                return alike[0] if len(alike) == 1 else None
+        return None
 
     def settle(self, position: Position) -> None:
         """All that is read is decided, and leaves the turn at `position`."""
@@ -77,9 +98,10 @@ class ReadState:
 
     def say(self, start: int, end: int | None = None) -> bool:
         """Release characters as text of the current phase. False if they are blank."""
-        assert self.phase
         text = spell(self.lexer.text(start, end))
-        self.events.append(self.phase(text, *self.lexer.span(start, end)))
+        if self.phase is Content:
+            text = self.prose.joined(text)
+        self.events.append(self._delta()(text, *self.lexer.span(start, end)))
         self.decided = self.lexer.offset if end is None else end
         self.released, self._whole_calls = self.tokens, len(self.call_starts)
         if text.isspace():
@@ -92,8 +114,8 @@ class ReadState:
         """Release running text as it arrives, and return the marker that ends it."""
 
         def send(start: int, end: int) -> None:
-            if self.say(start, end) and self.phase:
-                self.running = mode, self.phase
+            if self.say(start, end):
+                self.running = mode, self._delta()
 
         marker = yield from self.lexer.scan(mode, send)
         self.running = None
@@ -111,11 +133,16 @@ class ReadState:
                 self.lexer.rewind(self.lexer.edge)
         return marker
 
-    def begin(self, call: "CallReader") -> int:
+    def drop_rest(self) -> Step[None]:
+        """End the turn here."""
+        self.over, self.phase, self.in_calls = True, None, False
+        yield from self.lexer.scan(ANYTHING)
+
+    def begin(self, call: OpenCall, with_previous: bool) -> int:
         """Note where a call starts, and return its number."""
         self.call, starts = call, self.call_starts
         # With nothing decided since the previous call, this one starts where that one did.
-        undecided = len(starts) > self._whole_calls
+        undecided = len(starts) > self._whole_calls or (with_previous and starts)
         starts.append(starts[-1] if undecided else self.resume_point(self.tokens))
         return len(starts) - 1
 
@@ -155,9 +182,25 @@ class ReadState:
             # A token like `.</` has to stay, and brings the start of a marker with it.
             if position is Position.REASONING and self._keeps_start_of_closer(undecided, keep):
                 position = Position.CLOSING
+            elif self.in_calls and self._keeps_marker(undecided, keep):
+                position = Position.OPENED
             elif position is Position.ANSWER:
                 position = Position.CONTENT
         return ResumePoint(keep, position if keep else Position.START, self._whole_calls)
+
+    def _delta(self) -> Delta:
+        if self.phase is Content:
+            return self.prose.delta
+        return Reasoning if self.draft is None else self._drafted
+
+    def _drafted(self, text: str, start: int, end: int) -> Reasoning:
+        assert self.draft is not None
+        self.draft.append(text)
+        return Reasoning(text, start, end)
+
+    def _keeps_marker(self, start: int, keep: int) -> bool:
+        first = self.lexer.text(start, start + 1)
+        return spell(first) != first and self.lexer.span_at(start)[1] == keep
 
     def _keeps_start_of_closer(self, start: int, keep: int) -> bool:
         lexer = self.lexer
@@ -168,90 +211,6 @@ class ReadState:
         )
 
 
-class CallReader:
-    """The call being read. Arguments that come before its name wait for the name."""
-
-    def __init__(self, state: ReadState, start: int) -> None:
-        self.state, self.lexer = state, state.lexer
-        self.name: str | None = None
-        self.index = state.begin(self)
-        self._first_token = state.lexer.span(start)[0]
-        self._arguments: list[str] = []
-
-    @property
-    def tool(self) -> ToolSchema:
-        return self.state.tools.get(self.name or "") or ToolSchema({})
-
-    @property
-    def has_arguments(self) -> bool:
-        return bool(self._arguments)
-
-    def identify(self, name: str) -> None:
-        written = spell(name)
-        name = self.name = self.state.tool_meant(written) or written
-        if name != written:
-            self.state.repair("tool_name")
-        span = self.lexer.last_span()
-        self.state.emit(CallStart(self.index, name, self._first_token, span[1]))
-        if self._arguments:
-            self.state.emit(CallArguments(self.index, "".join(self._arguments), *span))
-
-    def write(self, text: str, span: Span | None = None) -> None:
-        event = self._delta(text, *(span or self.lexer.last_span()))
-        if self.name is not None:
-            self.state.emit(event)
-
-    def copy(self, mode: Mode, start: int, end: int | None = None) -> None:
-        """Add characters to the arguments."""
-        self.write(mode.render(self.lexer.text(start, end)), self.lexer.span(start, end))
-
-    def relay(self, mode: Mode) -> Step[str | None]:
-        """Add running text to the arguments as it arrives, and return the marker that ends it."""
-        if self.name is not None and self.state.held is None:
-            self.state.running = mode, self._delta
-        marker = yield from self.lexer.scan(mode, lambda start, end: self.copy(mode, start, end))
-        self.state.running = None
-        return marker
-
-    def finish(self, readable: bool = True) -> None:
-        """End a call whose markup is whole. It is sound if it has a name and a JSON object."""
-        if self.name and not self._arguments and not self.tool.required:
-            self.state.repair("missing_arguments")
-            self.write("{}")
-        sound = self.name and is_json(text := "".join(self._arguments)) and text.startswith("{")
-        self.end(None if sound and readable else "malformed")
-
-    def abandon(self, rest: Mode) -> Step[str | None]:
-        """End a call whose markup is broken, at the marker returned, keeping its raw text."""
-        if self.state.held is not None:
-            raise NoCall
-        marker = yield from self.relay(rest)
-        self.end("malformed")
-        return marker
-
-    def end(self, problem: Literal["truncated", "malformed"] | None) -> None:
-        if self.name is None:
-            self.identify("")
-        self.state.emit(CallEnd(self.index, problem, *self.lexer.last_span()))
-        self.state.call = None
-
-    def _delta(self, text: str, start: int, end: int) -> CallArguments:
-        self._arguments.append(text)
-        return CallArguments(self.index, text, start, end)
-
-
 @functools.cache
 def _with_quote(mode: Mode) -> Mode:
     return replace(mode, markers=(*mode.markers, '"'))
-
-
-def is_json(text: str) -> bool:
-    try:
-        json.loads(text, parse_constant=_refuse)
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")

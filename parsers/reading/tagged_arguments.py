@@ -1,62 +1,24 @@
 """Arguments that the model writes as tagged parameters, turned into JSON as they arrive.
 
 Qwen's XML and DSML spell their tags differently and share these rules. Values are not escaped, so
-a tag inside one ends it only if what follows makes sense as the rest of the call.
+a tag inside one ends it only if what follows makes sense as the rest of the call. A tag that does
+not end it is text if it could be: within a line, or in an element that the value has opened.
+Anything else puts the call in doubt.
 """
 
-import ast
 import json
 import re
-import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
-from enum import Enum, auto
 
 from parsers.markers import spell
-from parsers.reading.json_arguments import CONSTANTS, QUOTES, object_mode, read_arguments
-from parsers.reading.lexer import REST_OF_STRING, SPACE, Lexer, Mode, Step
-from parsers.reading.state import CallReader, is_json
+from parsers.reading.call import CallReader
+from parsers.reading.json_arguments import QUOTES, read_arguments
+from parsers.reading.lexer import REST_OF_STRING, SPACE, Step
+from parsers.reading.literals import from_python
+from parsers.reading.mending import CONSTANTS, is_json, quoted
+from parsers.reading.tags import Gap, Kind, Markup, Tag, read_gap, read_next
 from parsers.tool_schema import ANY_TYPE, type_of
 
-
-class Kind(Enum):
-    CALL = auto()
-    PARAMETER = auto()
-    PARAMETER_END = auto()
-    CALL_END = auto()
-    SECTION = auto()  # the element around calls
-    SECTION_END = auto()
-    STOP = auto()  # the end of the turn
-    TEXT = auto()  # no tag at all
-
-
-@dataclass(frozen=True, slots=True)
-class Tag:
-    kind: Kind
-    name: str = ""
-    string: bool | None = None  # whether a parameter says that its value is a string
-    empty: bool = False  # it closes itself
-
-
-class Markup:
-    """How one family spells its tags.
-
-    `read_tag` may leave the cursor anywhere in a line if it finds only text. `tag_starts` begin
-    the tags that can end a value. If `padded`, a newline on each side of a value is layout.
-    """
-
-    def __init__(
-        self, read_tag: Callable[[Lexer], Step[Tag]], tag_starts: tuple[str, ...], padded: bool
-    ) -> None:
-        self.read_tag, self.padded = read_tag, padded
-        self.value = Mode((*(f"\n{start}" for start in tag_starts), *tag_starts), render=_escape)
-        self.container = Mode((*self.value.markers, *QUOTES))
-        self.object = object_mode(*tag_starts)
-
-
-_NEXT_CALL = (Kind.CALL, Kind.SECTION, Kind.STOP)
-_NUMBER = re.compile(r"[-+]?(?:[0-9]+(\.[0-9]*)?|(\.[0-9]+))([eE][-+]?[0-9]+)?")
-_SURROGATE = re.compile("[\ud800-\udfff]")  # an escape can name half a pair
+_CALL_OVER = (Kind.SECTION_END, Kind.SECTION, Kind.CALL, Kind.STOP)
 _STRING = frozenset({"string"})
 _FIRST_CHARACTERS = {
     "null": ("null", "None"),
@@ -67,28 +29,11 @@ _FIRST_CHARACTERS = {
     "object": ("{",),
 }
 
-
-def _escape(text: str) -> str:
-    return json.dumps(spell(text), ensure_ascii=False)[1:-1]
-
-
-def next_tag(lexer: Lexer, markup: Markup) -> Step[Tag]:
-    """Read whitespace and a tag. If there is only text, nothing is read."""
-    start = lexer.offset
-    yield from lexer.take(SPACE)
-    if not (yield from lexer.next_character()):
-        return Tag(Kind.STOP)
-    tag = yield from markup.read_tag(lexer)
-    if tag.kind is Kind.TEXT:
-        lexer.rewind(start)
-    return tag
-
-
-def peek_tag(lexer: Lexer, markup: Markup) -> Step[Tag]:
-    start = lexer.offset
-    tag = yield from next_tag(lexer, markup)
-    lexer.rewind(start)
-    return tag
+_MARKUP_IN_KEY = re.compile(r"""[="]|\A/|\A\s|\s\Z| string\Z""")
+# Where a tag is not whole, part of it may have gone into the edge of the value beside it.
+_BROKEN_START = re.compile(r"""\s*(?:["=]?>|(?:true|false)?">)""")
+_BROKEN_END = re.compile(r"(?:[<>]|</|parameter|function|DSML\W*)\s*\Z")
+_BROKEN_LINE = re.compile(r"(?:</|\nparameter>?|</(?:parameter)?>?)\Z")
 
 
 class Parameters:
@@ -98,82 +43,119 @@ class Parameters:
         self._call, self._lexer, self._markup = call, call.lexer, markup
         self._tool = call.tool
         self._seen: set[str] = set()
-        self.readable = True  # every value has had a reading
+        self._slips: set[str] = set()
         self.closed = False  # the call's own closer was there
 
     def read(self, opener: Tag) -> Step[bool]:
         """Read what follows the call's own tag. False if the markup breaks off."""
-        call, lexer = self._call, self._lexer
+        call, lexer, markup = self._call, self._lexer, self._markup
         if opener.empty:
-            call.state.repair("self_closed_call")
+            call.state.repair("self_closed_call", opener.start)
             call.write("{}")
             self.closed = True
             return True
         start = lexer.offset
         yield from lexer.take(SPACE)
         if (yield from lexer.peek("{")):
-            call.state.repair("other_syntax")
-            whole = yield from read_arguments(call, self._markup.object)
-            start = lexer.offset
-            return whole and self._close((yield from next_tag(lexer, self._markup)), start, True)
+            call.state.repair("other_syntax", lexer.offset)
+            whole = yield from read_arguments(call, markup.object)
+            return whole and self._close((yield from read_gap(lexer, markup)), complete=True)
 
         lexer.rewind(start)
-        while (tag := (yield from next_tag(lexer, self._markup))).kind is Kind.PARAMETER:
-            call.write(f'{", " if self._seen else "{"}"{_escape(tag.name)}": ')
-            self._seen.add(tag.name)
-            if not (yield from self._read_value(tag)):
+        gap = yield from read_gap(lexer, markup)
+        if self._tool.takes_text and not gap.tags and gap.next.kind is Kind.TEXT:
+            whole = yield from self._read_text()
+            return whole and self._close((yield from read_gap(lexer, markup)), complete=False)
+        while gap.next.kind is Kind.PARAMETER and not gap.count(Kind.CALL_END):
+            self._account(gap)
+            read_next(lexer, gap)
+            if not (yield from self._read_value(gap.next)):
                 return False
-            start = lexer.offset
+            gap = yield from read_gap(lexer, markup)
         # With no closer, only the schema can tell that the model had finished.
-        begun = bool(self._seen) or tag.kind is Kind.SECTION_END
-        if not self._close(tag, start, begun and self._tool.required <= self._seen):
+        begun = bool(self._seen or gap.tags) or gap.next.kind is Kind.SECTION_END
+        if not self._close(gap, begun and self._tool.required <= self._seen):
             return False
         call.write("}" if self._seen else "{}")
         return True
 
-    def _close(self, tag: Tag, start: int, complete: bool) -> bool:
-        """Whether the tag read from `start` ends the call. It stays read if it is the closer."""
-        self.closed = tag.kind is Kind.CALL_END
+    def _close(self, gap: Gap, complete: bool) -> bool:
+        """Whether the call ends with this gap."""
+        self.closed = bool(gap.count(Kind.CALL_END))
+        if gap.next.kind is Kind.PARAMETER or gap.ends_twice:
+            return False
+        if not self.closed and not (complete and gap.next.kind in _CALL_OVER):
+            return False
+        self._account(gap, Kind.CALL_END)
         if not self.closed:
-            self._lexer.rewind(start)
-            if not complete or tag.kind not in (Kind.SECTION_END, *_NEXT_CALL):
-                return False
-            self._call.state.repair("missing_closer")
+            self._call.state.repair("missing_closer", gap.next.start)
         return True
 
+    def _account(self, gap: Gap, due: Kind | None = None) -> None:
+        gap.account(self._call.state, due)
+        if gap.count(Kind.PARAMETER_END) or gap.count(Kind.CALL_END) > 1:
+            self._note("spare")
+
+    def _note(self, slip: str) -> None:
+        """A closer too few and then one too many is also what a value that quotes them gives."""
+        self._slips.add(slip)
+        self._call.doubtful |= len(self._slips) > 1
+
+    def _read_text(self) -> Step[bool]:
+        """Read raw text that has the call's closer after it, and no other tag in it."""
+        lexer = self._lexer
+        yield from lexer.accept("\n")
+        start = lexer.offset
+        yield from lexer.scan(self._markup.value)
+        lexer.rewind(lexer.edge)
+        return self._call.write_text(spell(lexer.text(start)), start, lexer.offset)
+
     def _read_value(self, tag: Tag) -> Step[bool]:
-        call, lexer = self._call, self._lexer
-        if self._markup.padded:
-            yield from lexer.accept("\n")
-        types = _STRING if tag.string else self._tool.types(tag.name)
-        choices = self._tool.choices(tag.name) if types > _STRING else None
+        call, lexer, tool, key = self._call, self._lexer, self._tool, tag.name
+        if tag.slip:
+            call.state.repair(tag.slip, tag.start)
+        if not self._seen:
+            call.write("{")
+        self._seen.add(key)
+        padded = self._markup.padded and bool((yield from lexer.accept("\n")))
+        # A tag that is not quite the format's may have lost the end of its key.
+        loose = bool(tag.slip) or (not padded if self._markup.padded else tag.string is None)
+        if tool.is_foreign(key) and loose:
+            call.doubtful |= bool(tag.slip) or key.startswith((*tool.properties,))
+        call.doubtful |= key not in tool.properties and bool(_MARKUP_IN_KEY.search(key))
+
+        types, choices = tool.types(key), tool.choices(key)
+        is_empty = padded and bool((yield from lexer.peek(*self._markup.closers)))
+        may_be_empty = tool.spares(key, "") and (yield from lexer.peek(*self._markup.value.markers))
+        is_string = bool(tag.string)
         if tag.string is None and "string" in types and choices is None:
             others = (first for name in types - _STRING for first in _FIRST_CHARACTERS[name])
             is_string = not (yield from lexer.peek(*others))
-        else:
-            is_string = bool(tag.string)
+        plain = is_string and "string" in types and choices is None and not may_be_empty
+        call.begin_member(key, f", {quoted(key)}: ", plain)
 
+        start, first_piece = lexer.offset, len(call.pieces)
         if is_string:
             call.write('"')
-            if (yield from self._find_end(types, live=True)) is None:
-                return False
-            call.write('"')
-            return True
-
-        start = lexer.offset
-        if (yield from lexer.peek("{", "[")):
+        elif (yield from lexer.peek("{", "[")):
             yield from self._skip_strings()
-        end = yield from self._find_end(types, live=False)
-        raw = spell(lexer.text(start, end))
+        end, edge = yield from self._find_end(types, is_string, padded, is_empty)
         if end is None:
-            if raw:
+            if not is_string and (raw := spell(lexer.text(start))):
                 call.write(raw)
             return False
-        if tag.string is None and raw in (choices or ()):
-            call.write(f'"{_escape(raw)}"')
+        if is_string:
+            call.write('"')
         else:
-            may_be_string = "string" in types and tag.string is None and choices is None
-            call.write(self._typed(raw, types, may_be_string))
+            call.write(self._typed(tag, start, end), lexer.span(start, max(end, start + 1)))
+        if call.pieces[first_piece].startswith('"'):
+            text = json.loads("".join(call.pieces[first_piece:]))
+            call.doubtful |= (
+                bool(loose and _BROKEN_START.match(text))
+                or bool(edge and edge.search(text[-64:]))
+                or self._markup.has_remains(text, tool)
+            )
+        call.end_member()
         return True
 
     def _skip_strings(self) -> Step[None]:
@@ -186,113 +168,126 @@ class Parameters:
                 return
         lexer.rewind(lexer.edge)
 
-    def _find_end(self, types: frozenset[str], live: bool) -> Step[int | None]:
-        """Read a value and its closer, and return the offset at which the value ends."""
-        call, lexer, mode = self._call, self._lexer, self._markup.value
+    def _find_end(
+        self, types: frozenset[str], live: bool, padded: bool, own_line: bool
+    ) -> Step[tuple[int | None, re.Pattern[str] | None]]:
+        """Read a value and its closer, where `own_line` says that a closer comes first.
+
+        Returns the offset at which the value ends, and what it must not end in.
+        """
+        call, lexer, markup, mode = self._call, self._lexer, self._markup, self._markup.value
+        opened: list[Tag] = []  # the elements within the value that a closer would belong to
         while (yield from call.relay(mode) if live else lexer.scan(mode)):
             end, past_marker = lexer.edge, lexer.offset
             lexer.rewind(end)
-            own_line = bool((yield from lexer.accept("\n")))
-            tag = yield from self._markup.read_tag(lexer)
-            past_tag = lexer.offset
-            if tag.kind is Kind.PARAMETER_END and (yield from self._call_goes_on()):
-                if own_line and not self._markup.padded:
-                    if live:
-                        call.copy(mode, end, end + 1)
-                    end += 1
-                lexer.rewind(past_tag)
-                return end
-            # Only Qwen's tags are plain text, which a string may well quote within a line.
-            apart = own_line or "string" not in types or not self._markup.padded
-            if (yield from self._replaces_closer(tag, apart)):
-                call.state.repair("missing_closer")
+            newline = bool((yield from lexer.accept("\n")))
+            own_line |= newline
+            tag = yield from markup.read_tag(lexer)
+            tag.apart = (own_line or "string" not in types) if markup.padded else tag.token
+            if tag.kind is Kind.PARAMETER_END:
+                tag.apart |= markup.padded and not padded
+                if (yield from self._is_closer(tag, opened)):
+                    if newline and not markup.padded:
+                        if live:
+                            call.copy(mode, end, end + 1)
+                        end += 1
+                    lexer.rewind(tag.end)
+                    if tag.slip:
+                        call.state.repair(tag.slip, tag.start)
+                        return end, _BROKEN_END
+                    return end, _BROKEN_LINE if markup.padded and not own_line else None
+            elif (yield from self._replaces_closer(tag, opened)):
+                call.state.repair("missing_closer", tag.start, tag.start)
+                self._note("missing")
                 lexer.rewind(end)
-                return end
+                return end, _BROKEN_END
+            lexer.rewind(tag.end)
+            tag.apart &= newline or not own_line  # a value may begin with a closer
+            call.doubtful |= not (yield from self._is_text(tag, opened))
             lexer.rewind(end)
             lexer.advance(past_marker - end)
+            own_line = False
             if live:
                 call.copy(mode, end)
-        return None
+        return None, None
 
-    def _call_goes_on(self) -> Step[bool]:
-        tag = yield from next_tag(self._lexer, self._markup)
-        if tag.kind is Kind.SECTION_END:
-            return (yield from self._replaces_closer(tag, False))
-        return tag.kind in (Kind.PARAMETER, Kind.CALL_END) or (yield from self._is_next_call(tag))
+    def _is_closer(self, tag: Tag, opened: list[Tag]) -> Step[bool]:
+        """Whether the rest of a call follows a parameter's closing tag."""
+        if opened and not tag.token and (opened[-1].apart or not tag.apart):
+            return False
+        gap = yield from read_gap(self._lexer, self._markup)
+        after, ends_call = gap.next, bool(gap.count(Kind.CALL_END))
+        if tag.token or (tag.apart and not opened):
+            if after.kind is Kind.PARAMETER and not ends_call:
+                return tag.token or not after.slip or not self._tool.is_foreign(after.name)
+            return ends_call or after.kind in _CALL_OVER
+        # It could be text, so only the format's own way to go on counts.
+        if len(gap.tags) > ends_call:
+            return False
+        if after.kind is not Kind.PARAMETER:
+            return after.kind in _CALL_OVER or (ends_call and gap.tags[0].token)
+        if tag.apart or not self._markup.padded:
+            return not after.slip
+        return not after.slip and self._is_due(after) and "\n" in self._between(tag, after)
 
-    def _replaces_closer(self, tag: Tag, apart: bool) -> Step[bool]:
+    def _replaces_closer(self, tag: Tag, opened: list[Tag]) -> Step[bool]:
         """Whether a tag ends a value that was left open, rather than being quoted in it."""
         if tag.kind is Kind.PARAMETER:
-            declared = self._tool.properties
-            return apart and tag.name not in self._seen and (tag.name in declared or not declared)
-        closers = 0
-        for closer in (Kind.CALL_END, Kind.SECTION_END):
-            if tag.kind is closer:
-                closers += 1
-                tag = yield from next_tag(self._lexer, self._markup)
-        return closers > 0 and (yield from self._is_next_call(tag))
+            return tag.apart and (tag.token or not (tag.slip or opened)) and self._is_due(tag)
+        if tag.kind not in (Kind.CALL_END, Kind.SECTION_END):
+            return False
+        gap = yield from read_gap(self._lexer, self._markup, Kind.SECTION_END)
+        if not (tag.token or tag.apart or gap.next.token or gap.next.kind is Kind.STOP):
+            return False
+        return gap.next.kind in _CALL_OVER and not gap.count(Kind.PARAMETER_END)
 
-    def _is_next_call(self, tag: Tag) -> Step[bool]:
-        """Whether the next call begins with this tag, or the turn ends."""
-        if tag.kind is Kind.SECTION:
-            tag = yield from next_tag(self._lexer, self._markup)
-        return tag.kind in (Kind.CALL, Kind.STOP)
+    def _is_text(self, tag: Tag, opened: list[Tag]) -> Step[bool]:
+        """Whether a tag that does not end a value can be part of it."""
+        if tag.token:
+            return not tag.apart
+        after = yield from self._lexer.next_character()
+        if tag.kind is Kind.PARAMETER_END:
+            return bool(opened and opened.pop()) or not tag.apart or after == " "
+        if tag.kind in (Kind.PARAMETER, Kind.NAMESAKE) and not tag.empty:
+            is_own = tag.kind is Kind.PARAMETER and tag.slip != "name_attribute"
+            lost_line = is_own and not tag.apart and after == "\n" and self._is_due(tag)
+            # The next closer is this tag's, come what may, if the format itself spells it so.
+            tag.apart = is_own and (tag.apart or not self._markup.padded)
+            opened.append(tag)
+            return not (lost_line and self._markup.padded)
+        return True
 
-    def _typed(self, raw: str, types: frozenset[str], may_be_string: bool) -> str:
+    def _is_due(self, tag: Tag) -> bool:
+        return tag.name not in self._seen and not self._tool.is_foreign(tag.name)
+
+    def _between(self, tag: Tag, later: Tag) -> str:
+        return self._lexer.text(tag.end, later.start)
+
+    def _typed(self, tag: Tag, start: int, end: int) -> str:
         """The JSON for a value that may be something other than a string."""
-        text, quoted = raw.strip(), f'"{_escape(raw)}"'
+        call, raw = self._call, spell(self._lexer.text(start, end))
+        types, choices = self._tool.types(tag.name), self._tool.choices(tag.name)
+        text = raw.strip()
+        if tag.string is None and (raw in (choices or ()) or types == _STRING):
+            return quoted(raw)
+        if not text and self._tool.spares(tag.name, ""):
+            return '""'
+        may_be_string = "string" in types and tag.string is None and choices is None
         if self._markup.padded:  # Qwen's own templates write Python's constants
             text = CONSTANTS.get(text, text)
         if is_json(text):
-            value = json.loads(text)
-            if "string" not in types and isinstance(value, str) and _fits(value, types):
-                self._call.state.repair("value_spelling")
-                return value
-            return text if type_of(value) in types - _STRING or not may_be_string else quoted
+            written = type_of(json.loads(text))
+            if types == _STRING and written in ("integer", "number"):
+                call.state.repair("value_type", start, end)
+                return quoted(raw)
+            return text if written in types - _STRING or not may_be_string else quoted(raw)
         if may_be_string:
-            return quoted
-        if (repaired := _from_python(text)) is not None:
-            self._call.state.repair("value_spelling")
+            return quoted(raw)
+        if (repaired := from_python(text)) is not None:
+            call.state.repair("value_spelling", start, end)
             return repaired
         if "string" in types and types != ANY_TYPE:
-            self._call.state.repair("value_spelling")
+            call.state.repair("value_type", start, end)
         else:
-            self.readable = False
-        return quoted
-
-
-def _fits(text: str, types: frozenset[str]) -> bool:
-    """Whether the contents of a string are the JSON of one of these types."""
-    return not _SURROGATE.search(text) and is_json(text) and type_of(json.loads(text)) in types
-
-
-def _from_python(text: str) -> str | None:
-    """The JSON for a loose number, a Python literal, or JSON with raw newlines in its strings."""
-    if text.lower() in ("true", "false", "null"):
-        return text.lower()
-    for decode in (json.JSONDecoder(strict=False).decode, _literal):
-        try:
-            written = json.dumps(decode(text), ensure_ascii=False, allow_nan=False)
-            return written.encode().decode()  # an escape can name half a surrogate pair
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, OverflowError):
-            continue
-    return None
-
-
-class _JsonConstants(ast.NodeTransformer):
-    """Lets a Python literal spell its constants as JSON does."""
-
-    def visit_Name(self, node: ast.Name) -> ast.AST:
-        known = node.id in ("true", "false", "null")
-        return ast.Constant(json.loads(node.id)) if known else node
-
-
-def _literal(text: str) -> object:
-    if number := _NUMBER.fullmatch(text):
-        return float(text) if any(number.groups()) else int(text)
-    with warnings.catch_warnings(action="ignore"):  # the compiler warns of odd escapes
-        value = ast.literal_eval(_JsonConstants().visit(ast.parse(text, mode="eval")))
-    # Python would also read `1,000` as a pair, and `3 # days` as a number.
-    if text != "None" and not (isinstance(value, list | dict) and text.endswith(("]", "}"))):
-        raise ValueError("not a list, a dict or None")
-    return value
+            call.doubtful = True
+        return quoted(raw)

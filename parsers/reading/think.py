@@ -1,10 +1,11 @@
 """Reads the formats that put their reasoning in a think block: Qwen's and DeepSeek's.
 
     turn   = [<think>] reasoning </think> answer
-    answer = (content | call)*
+    answer = (content | call [<think> reasoning </think>])*
 
-Newlines that touch a think marker or the outside of a call are layout, and are dropped. Once the
-answer has begun, a think marker is text, but for a `</think>` straight after a call.
+Newlines that touch a think marker or the outside of a call are layout, and are dropped. In the
+reasoning, markup that makes no call is text. In the answer it is text only where it is talked
+about (`mentions.py`). Anywhere else it is a call that has failed, and takes the rest of the turn.
 """
 
 import re
@@ -12,22 +13,28 @@ import re
 from parsers.events import Content, Reasoning
 from parsers.markers import THINK, THINK_END
 from parsers.position import Position
+from parsers.reading.call import CallReader
 from parsers.reading.call_syntax import CallSyntax
-from parsers.reading.lexer import NEWLINES, SPACE, Mode, Step
+from parsers.reading.lexer import NEWLINES, SPACE, Lexer, Mode, Step
+from parsers.reading.mentions import read_mention
 from parsers.reading.state import NoCall, ReadState
 
 _BLANKS = re.compile(r"[^\S\n]*")
+_TAIL = 8  # deltas
 _REASONING = Mode((THINK_END,), gap=True)
-_CONTENT = Mode(())
+_CONTENT = Mode((THINK_END,))
 
 
 class ThinkReader:
     def __init__(self, calls: CallSyntax) -> None:
         self._calls = calls
-        self._content = Mode((*calls.openers, *calls.bare_openers), gap=True)
-        self._reasoning = Mode((THINK_END, *self._content.markers), gap=True)
+        openers = (*calls.openers, *calls.bare_openers)
+        self._reasoning = Mode((THINK_END, *openers), gap=True)
+        self._content = Mode((*calls.strays, *openers, THINK_END), gap=True)
+        self._later_content = Mode((*self._content.markers, THINK, *calls.results), gap=True)
         # An opener that needs a line of its own has one at the start of the answer, too.
-        self._first_openers = tuple(opener.lstrip("\n") for opener in self._content.markers)
+        self._first_openers = tuple(opener.lstrip("\n") for opener in openers)
+        self._markers = (*calls.strays, *self._first_openers, THINK_END, THINK, *calls.results)
 
     def __call__(self, state: ReadState) -> Step[None]:
         if state.phase is Reasoning:
@@ -36,12 +43,9 @@ class ThinkReader:
             if marker == THINK:
                 yield from self._read_reasoning(state)
             else:
-                state.repair("repeated_marker")
+                state.repair("repeated_marker", state.lexer.start_of(marker))
                 yield from _enter(state, Position.ANSWER)
-        if state.tools:
-            yield from self._read_answer(state)
-        else:
-            yield from state.relay(_CONTENT)
+        yield from self._read_answer(state)
 
     def _read_think_marker(self, state: ReadState) -> Step[str | None]:
         """Read a think marker that nothing but whitespace comes before."""
@@ -57,67 +61,131 @@ class ThinkReader:
             state.say(start)
 
     def _read_reasoning(self, state: ReadState) -> Step[None]:
-        lexer = state.lexer
+        lexer, after = state.lexer, Position.AFTER_CALL if state.call_starts else Position.ANSWER
+        mode = self._reasoning if state.reads_calls else _REASONING
+        state.draft = None
         yield from _enter(state, Position.REASONING)
         while (yield from lexer.accept(THINK)):
-            state.repair("repeated_marker")
+            state.repair("repeated_marker", lexer.start_of(THINK))
             yield from _enter(state, Position.REASONING)
-        while marker := (yield from state.relay(self._reasoning if state.tools else _REASONING)):
+        while marker := (yield from state.relay(mode)):
             if marker == THINK_END:
-                yield from _enter(state, Position.ANSWER)
+                yield from _enter(state, after)
                 return
             yield from self._read_held_calls(state, marker)
 
-    def _read_held_calls(self, state: ReadState, opener: str | None) -> Step[None]:
+    def _read_held_calls(self, state: ReadState, first: str) -> Step[None]:
         """Read calls inside the reasoning. They count only if the turn stops right after them."""
         lexer = state.lexer
-        start = lexer.edge
+        start, at, past_opener = lexer.edge, lexer.start_of(first.lstrip("\n")), lexer.offset
+        opener: str | None = first.lstrip("\n")
         state.hold()
-        lexer.fence = THINK_END
+        lexer.barrier = THINK_END
+        lexer.rewind(at)
         try:
             while opener:
-                yield from self._calls.read_call(state, opener, _opener_start(state, opener))
+                yield from self._calls.read_call(state, opener)
                 yield from self._read_trailers(state)
                 yield from lexer.take(SPACE)
-                opener = yield from lexer.accept(*self._first_openers)
+                opener = yield from lexer.peek(*self._first_openers)
             if lexer.unread:
                 raise NoCall
-            state.repair("unclosed_reasoning")
+            state.repair("unclosed_reasoning", at, past_opener)
+            if state.draft and "".join(state.draft[-_TAIL:]).rstrip().endswith(">"):
+                CallReader(state, at).end("malformed")  # a broken call came right before these
             state.confirm()
         except NoCall:
-            _release(state, start)
-        lexer.fence = ""
+            state.draft = []
+            _release(state, start, past_opener)
+        lexer.barrier = ""
 
     def _read_answer(self, state: ReadState) -> Step[None]:
         lexer = state.lexer
         start = lexer.offset
-        opener = yield from lexer.accept(*self._first_openers)
+        marker = (yield from lexer.peek(*self._first_openers)) if state.reads_calls else None
         while True:
-            if not opener:
+            if not marker:
                 state.in_calls = False
-                opener = yield from state.relay_answer(self._content)
+                mode = self._later_content if state.call_starts else self._content
+                marker = yield from state.relay_answer(mode if state.reads_calls else _CONTENT)
+                if not marker:
+                    return
                 start = lexer.edge
-            if not opener:
-                return
-            try:
-                yield from self._read_call(state, opener)
-            except NoCall:
-                _release(state, start)
-                opener = None
-                continue
-            yield from lexer.take(NEWLINES)
-            start = lexer.offset
-            yield from lexer.take(SPACE)
-            opener = yield from lexer.accept(*self._first_openers)
-            if not opener and lexer.unread:
-                lexer.rewind(start)
+                lexer.rewind(lexer.start_of(marker := marker.lstrip("\n")))
+            is_syntax = yield from self._read_marker(state, marker, start)
+            start, marker = lexer.offset, None
+            if is_syntax:
+                state.prose.interrupt()
+                yield from lexer.take(NEWLINES)
+                start = lexer.offset
+                yield from lexer.take(SPACE)
+                if state.call_starts:
+                    marker = yield from lexer.peek(*self._markers)
+                elif state.reads_calls:
+                    marker = yield from lexer.peek(*self._first_openers)
+                if not marker and (lexer.unread or not state.call_starts):
+                    lexer.rewind(start)
 
-    def _read_call(self, state: ReadState, opener: str) -> Step[None]:
-        if opener in self._calls.openers:
-            state.in_calls = True
+    def _read_marker(self, state: ReadState, marker: str, start: int) -> Step[bool]:
+        """Read the marker at the cursor, and all that it begins. False if that was text.
+
+        The whitespace before it, which goes with it, begins at `start`.
+        """
+        lexer, calls = state.lexer, self._calls
+        at = lexer.offset
+        past_marker = at + len(lexer.spelling.of(marker))
+        state.prose.catch_up()
+        if "\n" in lexer.text(start):
+            state.prose.end_line()
+        is_bare = marker in self._first_openers and marker not in calls.openers
+        if (yield from read_mention(state, self._read_markup, is_call=marker in calls.openers)):
+            _release(state, start, past_marker)
+            return False
+        if marker in (*self._first_openers, *calls.strays):
+            try:
+                yield from self._read_call(state, marker, is_bare)
+                return True
+            except NoCall:
+                if is_bare and not self._has_closer(lexer, at):
+                    _release(state, start, past_marker)
+                    return False
+                state.discard()
+                lexer.rewind(at)
+        lexer.advance(past_marker - at)
+        if marker == THINK_END:
+            state.repair("repeated_marker", at)
+            state.in_calls = False
+        elif marker == THINK:
+            state.repair("reopened_reasoning", at)
+            state.in_calls = False
+            yield from self._read_reasoning(state)
+        elif marker in calls.results:
+            state.repair("invented_message", at)
+            yield from state.drop_rest()
         else:
+            # A closer that comes late may be that of the call before, which then ended too soon.
+            state.in_calls = True
+            call = CallReader(state, at, with_previous=marker in calls.strays)
+            lexer.rewind(at)
+            yield from call.abandon()
+        return True
+
+    def _has_closer(self, lexer: Lexer, start: int) -> bool:
+        """Whether text has run over the end of a call, as a string with no end does."""
+        closers = "|".join(re.escape(lexer.spelling.of(stray)) for stray in self._calls.strays)
+        return bool(re.search(rf"(?:{closers})(?:\n|\Z)", lexer.text(start)))
+
+    def _read_markup(self, lexer: Lexer) -> Step[bool]:
+        if marker := (yield from lexer.accept(*self._markers)):
+            yield from self._calls.read_tag_end(lexer, marker)
+        return bool(marker)
+
+    def _read_call(self, state: ReadState, opener: str, is_bare: bool) -> Step[None]:
+        if is_bare:
             state.hold()
-        closed = yield from self._calls.read_call(state, opener, _opener_start(state, opener))
+        else:
+            state.in_calls = True
+        closed = yield from self._calls.read_call(state, opener)
         state.confirm()
         # Another leg can start here only if these tokens alone show that the call is over.
         if closed and not state.lexer.unread.strip():
@@ -130,7 +198,7 @@ class ThinkReader:
             start = lexer.offset
             yield from lexer.take(SPACE)
             if state.phase is Content and (yield from lexer.accept(THINK_END)):
-                state.repair("repeated_marker")
+                state.repair("repeated_marker", lexer.start_of(THINK_END))
             elif not (yield from self._calls.read_trailer(state)):
                 lexer.rewind(start)
                 return
@@ -145,12 +213,10 @@ def _enter(state: ReadState, position: Position) -> Step[None]:
         state.settle(position)
 
 
-def _opener_start(state: ReadState, opener: str) -> int:
-    return state.lexer.offset - len(state.lexer.spelling.of(opener))
-
-
-def _release(state: ReadState, start: int) -> None:
-    """Release what was taken for a call as text, but for newlines that may touch a marker."""
+def _release(state: ReadState, start: int, at_least: int) -> None:
+    """Release what was taken for markup as text, but for newlines that may touch a marker."""
+    lexer = state.lexer
     state.discard()
-    state.lexer.rewind(start + len(state.lexer.text(start).rstrip("\n")))
+    lexer.advance(max(0, at_least - lexer.offset))
+    lexer.rewind(start + len(lexer.text(start).rstrip("\n")))
     state.say(start)

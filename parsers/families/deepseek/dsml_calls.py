@@ -1,92 +1,103 @@
 """The calls of DeepSeek V3.2, V4 and V4.1: DSML elements.
 
 The versions differ in the name of the outer element and in a space before each name. Models mix
-them up, so all are always read. Inside an invoke, `｜DSML｜` counts in ordinary tokens too, because
-an engine's grammar may bind it as text.
+them up, so all are always read.
 """
 
 import re
 
+from parsers.events import Content
+from parsers.families.deepseek.calls import DeepSeekCalls
+from parsers.families.deepseek.dsml_tags import CLOSING, INSIDE, MARKUP, OPENING, TAG_STARTS
 from parsers.families.deepseek.markers import DSML
-from parsers.markers import spell
+from parsers.reading.call import CallReader
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
-from parsers.reading.state import CallReader, NoCall, ReadState
-from parsers.reading.tagged_arguments import Kind, Markup, Parameters, Tag, next_tag, peek_tag
+from parsers.reading.state import NoCall, ReadState
+from parsers.reading.tagged_arguments import Parameters
+from parsers.reading.tags import Kind, read_gap, read_next
 
-_OPENING = (f"<{DSML}", spell(f"<{DSML}"))
-_CLOSING = (f"</{DSML}", spell(f"</{DSML}"))
-_INSIDE = re.compile(r"[^<>\n\ud800-\udfff]*")
-_ELEMENT = re.compile(r"\s*(invoke|parameter|\w*calls?|tools?)\b(.*?)(/?)")
-_ATTRIBUTE = re.compile(r"""(\w+)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s"']+))""")
-_KINDS = {"invoke": (Kind.CALL, Kind.CALL_END), "parameter": (Kind.PARAMETER, Kind.PARAMETER_END)}
-_REST = Mode((*_OPENING, *_CLOSING), gap=True)
-
-
-def _read_tag(lexer: Lexer) -> Step[Tag]:
-    start = yield from lexer.accept(*_OPENING, *_CLOSING)
-    return (yield from _finish_tag(lexer, start in _CLOSING)) if start else Tag(Kind.TEXT)
-
-
-def _finish_tag(lexer: Lexer, closing: bool) -> Step[Tag]:
-    """Read what follows `｜DSML｜` in a tag."""
-    inside = yield from lexer.take(_INSIDE, 512)
-    element = _ELEMENT.fullmatch("parameter" if closing and not inside else inside)
-    if not element:
-        return Tag(Kind.TEXT)
-    if not (yield from lexer.accept(">")):
-        # The end of the line serves as well, after a whole attribute or a closer's name.
-        whole = bool(inside) if closing else inside.endswith('"') and inside.count('"') % 2 == 0
-        if not whole or lexer.unread[:1] not in ("", "\n"):
-            return Tag(Kind.TEXT)
-    kind = _KINDS.get(element[1], (Kind.SECTION, Kind.SECTION_END))[closing]
-    attributes = {key: "".join(value) for key, *value in _ATTRIBUTE.findall(element[2])}
-    string = {"true": True, "false": False}.get(attributes.get("string", "").lower())
-    if kind is Kind.PARAMETER and "name" not in attributes:
-        return Tag(Kind.TEXT)
-    return Tag(kind, attributes.get("name", ""), string, empty=bool(element[3]))
-
-
-_DSML = Markup(_read_tag, (*_OPENING, *_CLOSING), padded=False)
+_REST = Mode(TAG_STARTS, gap=True)
+_BARE_INVOKE = '<invoke name="'
+_BARE_SECTIONS = ("<function_calls>", "<tool_calls>", "< calls>")
+_SECTIONS = ("function_calls", "tool_calls", "calls")
+_NAME = re.compile(r'[^"\n<]*')
+_ELEMENTS = ("invoke", "parameter", "function", "tool", " invoke", " parameter", " calls")
+# Content that ends like this, before calls with no proper opener, holds what is left of that.
+_REMAINS = re.compile(r"(?:<[ \w]*|>|(?:tool|function|_c|alls|inv)[ \w]{0,8})\s*\Z")
 
 
 class DsmlCalls:
     # The `<` merges into the text before it, so a grammar cannot always insist on it.
-    openers = (f"<{DSML}", DSML)
-    bare_openers = ()
+    openers = (OPENING, DSML)
+    bare_openers = (_BARE_INVOKE, *_BARE_SECTIONS)
+    strays = (CLOSING, *DeepSeekCalls.openers, *DeepSeekCalls.strays)
+    results = ("<function_results>", "<tool_result>", *DeepSeekCalls.results)
 
-    def read_call(self, state: ReadState, opener: str, start: int) -> Step[bool]:
-        lexer = state.lexer
-        tag = yield from _finish_tag(lexer, closing=False)
-        if opener == DSML and tag.kind is Kind.CALL and not tag.name:
-            raise NoCall  # the end of a stray `</｜DSML｜invoke>`
-        in_section = tag.kind is Kind.SECTION or bool(state.call_starts)
-        while tag.kind is Kind.SECTION:
-            yield from lexer.take(SPACE)
-            opens = yield from lexer.peek(_OPENING[0])
-            tag = yield from next_tag(lexer, _DSML)
-            if opens and tag.kind in (Kind.PARAMETER, Kind.TEXT):
-                return (
-                    yield from _abandon(CallReader(state, start))
-                )  # its invoke is lost or broken
-        if tag.kind is not Kind.CALL:
+    def read_call(self, state: ReadState, opener: str) -> Step[bool]:
+        lexer, start = state.lexer, state.lexer.offset
+        if bare_section := (yield from lexer.accept(*_BARE_SECTIONS)):
+            state.repair("broken_tag", start)
+        gap = yield from read_gap(lexer, MARKUP, Kind.SECTION, Kind.SECTION_END)
+        # A section may open with a slash. Any other closer ends a call that went unseen.
+        slashed = [tag.kind for tag in (*gap.tags, gap.next)] == [Kind.SECTION_END, Kind.CALL]
+        closers = gap.count(Kind.PARAMETER_END, Kind.CALL_END, Kind.SECTION_END)
+        if (closers or opener in self.strays) and not slashed:
             raise NoCall
-        if not in_section:
-            if not tag.empty and (yield from peek_tag(lexer, _DSML)).kind in (Kind.TEXT, Kind.STOP):
+        tag, in_section = gap.next, bool(bare_section or gap.tags or state.call_starts)
+        if opener in self.bare_openers and not tag.token:
+            yield from lexer.take(SPACE)
+            return (yield from _refuse_bare_call(state, start))
+        if tag.kind is not Kind.CALL:
+            if not (in_section and tag.token):
                 raise NoCall
-            state.repair("missing_opener")
+            return (yield from _abandon(CallReader(state, start)))  # its invoke is lost or broken
+        state.in_calls = state.phase is Content
+        gap.account(state, Kind.SECTION)
+        read_next(lexer, gap)
+        if not in_section:
+            state.repair("missing_opener", start, start)
+        if tag.slip:
+            state.repair(tag.slip, tag.start)
 
         call = CallReader(state, start)
-        call.identify(tag.name)
-        parameters = Parameters(call, _DSML)
+        if not bare_section and not (gap.tags and gap.tags[0].name in _SECTIONS):
+            call.doubtful = bool(_REMAINS.search(state.prose.last_line))
+        if bare_section and state.phase is Content:
+            state.confirm()
+        call.identify(tag.name, tag.start)
+        parameters = Parameters(call, MARKUP)
         if (yield from parameters.read(tag)):
-            call.finish(parameters.readable)
+            call.finish()
             return parameters.closed
         return (yield from _abandon(call))
 
     def read_trailer(self, state: ReadState) -> Step[bool]:
-        if not (yield from state.lexer.accept(*_CLOSING)):
+        gap = yield from read_gap(state.lexer, MARKUP, Kind.SECTION_END)
+        if gap.count(Kind.PARAMETER_END) and gap.count(Kind.CALL_END):
             return False
-        return (yield from _finish_tag(state.lexer, closing=True)).kind is not Kind.TEXT
+        gap.account(state, Kind.SECTION_END)
+        return bool(gap.tags)
+
+    def read_tag_end(self, lexer: Lexer, marker: str) -> Step[None]:
+        if marker == _BARE_INVOKE or (DSML in marker and (yield from lexer.peek(*_ELEMENTS))):
+            yield from lexer.take(INSIDE, 512)
+            yield from lexer.accept(">")
+
+
+def _refuse_bare_call(state: ReadState, start: int) -> Step[bool]:
+    """An invoke of a declared tool that has lost its tokens is no answer, and no call either."""
+    lexer = state.lexer
+    if not (yield from lexer.accept(_BARE_INVOKE)) or state.phase is not Content:
+        raise NoCall
+    name_start = lexer.offset
+    if (name := (yield from lexer.take(_NAME, 256))) not in state.tools:
+        raise NoCall
+    state.in_calls = True
+    state.confirm()
+    call = CallReader(state, start)
+    call.identify(name, name_start)
+    yield from call.abandon()
+    return False
 
 
 def _abandon(call: CallReader) -> Step[bool]:
@@ -95,7 +106,8 @@ def _abandon(call: CallReader) -> Step[bool]:
     marker = yield from call.abandon(_REST)
     while marker:
         start = lexer.edge
-        kind = (yield from _finish_tag(lexer, marker in _CLOSING)).kind
+        lexer.rewind(lexer.start_of(marker))
+        kind = (yield from MARKUP.read_tag(lexer)).kind
         if kind is Kind.CALL_END:
             return True
         if kind in (Kind.CALL, Kind.SECTION, Kind.SECTION_END):

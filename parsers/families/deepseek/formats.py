@@ -12,6 +12,8 @@ from parsers.families.deepseek.markers import (
     CALLS_BEGIN,
     CALLS_END,
     DSML,
+    OUTPUT_BEGIN,
+    OUTPUTS_BEGIN,
     SEPARATOR,
 )
 from parsers.families.format import Evidence, Format
@@ -71,8 +73,12 @@ def _format(
     )
 
 
-_JSON = CALLS_BEGIN + CALLS_END + CALL_BEGIN + CALL_END + SEPARATOR, ThinkReader(DeepSeekCalls())
-_DSML = DSML, ThinkReader(DsmlCalls())
+# The later vocabularies keep these tokens, and their models still write them at times.
+_MARKERS = (
+    CALLS_BEGIN + CALLS_END + CALL_BEGIN + CALL_END + SEPARATOR + OUTPUTS_BEGIN + OUTPUT_BEGIN
+)
+_JSON = _MARKERS, ThinkReader(DeepSeekCalls())
+_DSML = DSML + _MARKERS, ThinkReader(DsmlCalls())
 _SECTION = CALLS_BEGIN, CALLS_END
 _FENCED = f"{CALL_BEGIN}function{SEPARATOR}", "\n```json\n", f"\n```{CALL_END}"
 

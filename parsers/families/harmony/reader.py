@@ -14,17 +14,21 @@ from parsers.events import Content, Reasoning
 from parsers.families.harmony.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from parsers.markers import spell
 from parsers.position import Position
-from parsers.reading.json_arguments import FENCES, object_mode, read_arguments, skip_rest
-from parsers.reading.lexer import SPACE, Mode, Step
-from parsers.reading.state import CallReader, ReadState
+from parsers.reading.call import CallReader
+from parsers.reading.json_arguments import FENCES, object_mode, read_arguments, read_text, skip_rest
+from parsers.reading.lexer import SPACE, Lexer, Mode, Step
+from parsers.reading.mentions import read_mention
+from parsers.reading.state import ReadState
 
 _HEADER_MARKERS = (MESSAGE, CHANNEL, CONSTRAIN, START)
 _CHANNELS = ("analysis", "commentary", "final")
 _OTHER_AUTHORS = ("user", "system", "developer")
+_CALL = "<|call|>"
 _TYPES = ("json", "code")
 _HEADER_WORDS = ("assistant", *_TYPES, *_OTHER_AUTHORS)
 _BOUNDS = (END, START, CHANNEL)
 _BODY = Mode(_BOUNDS)
+_CONTENT = Mode((*_BOUNDS, CONSTRAIN, MESSAGE))
 _BETWEEN = Mode(_HEADER_MARKERS)
 _HEADER_START = re.compile(r"\b(?:to=\S+(?: +\w+)?|analysis|final)\s*\Z")
 _HEADER_GOES_ON = {
@@ -51,6 +55,8 @@ class _Header:
     recipients: list[str] = field(default_factory=list)
     author: str = "assistant"
     tool: str | None = None  # the name of the tool that the message calls
+    whole: bool = False  # it ends in its marker
+    broken: bool = False
 
     def note(self, word: str, state: ReadState) -> None:
         if word in _CHANNELS:
@@ -79,23 +85,31 @@ def read_harmony(state: ReadState) -> Step[None]:
     if state.phase is Reasoning:
         yield from _read_text(state, Position.REASONING)
         yield from _read_between(state)
-    state.phase = None
+    state.phase, slipped = None, False
     while (yield from lexer.next_character()):
         header = yield from _read_header(state)
+        slipped |= header.broken and header.channel != "final"
         if header.is_invented():
-            state.repair("invented_message")
-            if (yield from lexer.scan(_BODY)) != END:
+            state.repair("invented_message", header.start)
+            if state.call_starts:
+                yield from state.drop_rest()
+            elif (yield from lexer.scan(_BODY)) != END:
                 lexer.rewind(lexer.edge)
         elif header.tool is not None:
             yield from _read_call(state, header, header.tool)
         else:
             state.in_calls = False
             yield from _read_message(state, header)
-        yield from _read_between(state)
+        state.prose.interrupt()
+        slipped |= yield from _read_between(state)
+    said = state.position in (Position.CONTENT, Position.PREAMBLE)
+    if slipped and said and state.reads_calls and state.stop == _CALL and not state.call_starts:
+        # The model has stopped as it does after a call, so what slipped was a call's header.
+        CallReader(state, lexer.offset - 1).end("malformed")
 
 
-def _read_between(state: ReadState) -> Step[None]:
-    """Pass over what follows a message, up to the next header."""
+def _read_between(state: ReadState) -> Step[bool]:
+    """Pass over what follows a message, up to the next header. True if that was some words."""
     lexer = state.lexer
     start = lexer.offset
     state.phase = None
@@ -109,13 +123,14 @@ def _read_between(state: ReadState) -> Step[None]:
         lexer.rewind(lexer.edge - (len(found[0]) if found else 0))
     elif words and words != ["assistant"] and state.position is Position.REASONING:
         # No header came, so this was the answer.
-        state.repair("missing_header")
+        state.repair("missing_header", start, start)
         state.phase = Content
         first = start + len(stray) - len(stray.lstrip(END))
         state.say(first, start + len(stray.rstrip(END)))
-        return
+        return True
     if stray:
-        state.repair("stray_text")
+        state.repair("stray_text", start, start + len(stray))
+    return bool(words)
 
 
 def _read_header(state: ReadState) -> Step[_Header]:
@@ -134,7 +149,10 @@ def _read_header(state: ReadState) -> Step[_Header]:
             break
     text = lexer.text(header.start)
     if not _WELL_FORMED.fullmatch(text) or text.startswith(START) != bool(header.start):
-        state.repair("broken_header" if lexer.offset > header.start else "missing_header")
+        kind = "broken_header" if lexer.offset > header.start else "missing_header"
+        state.repair(kind, header.start)
+        header.broken = True
+    header.whole = marker == MESSAGE
     return header
 
 
@@ -205,12 +223,12 @@ def _read_message(state: ReadState, header: _Header) -> Step[None]:
         position = Position.BLANK_FINAL
     state.settle(position)
     while (yield from lexer.accept(MESSAGE)):
-        state.repair("repeated_marker")
+        state.repair("repeated_marker", lexer.start_of(MESSAGE))
         state.settle(position)
     if position is Position.PREAMBLE and state.tools and (yield from lexer.peek(*_OBJECT_STARTS)):
         # Only the stop token can tell JSON for the user from a call that lost its recipient.
         start, state.phase = lexer.offset, Content
-        if not (yield from lexer.scan(_BODY)) and state.stop == "<|call|>":
+        if not (yield from lexer.scan(_BODY)) and state.stop == _CALL:
             call = CallReader(state, header.start)
             call.write(spell(lexer.text(start)))
             call.finish()
@@ -224,26 +242,42 @@ def _read_text(state: ReadState, position: Position) -> Step[None]:
     lexer = state.lexer
     phase = state.phase = Reasoning if position is Position.REASONING else Content
     relay = state.relay_answer if position is Position.BLANK_FINAL else state.relay
-    while (marker := (yield from relay(_BODY))) and marker != END:
+    mode = _CONTENT if phase is Content and state.reads_calls else _BODY
+    while (marker := (yield from relay(mode))) and marker != END:
         start, state.phase = lexer.edge, None
-        if (yield from lexer.peek(*_HEADER_GOES_ON[marker])):
-            state.repair("missing_closer")
+        if (yield from lexer.peek(*_HEADER_GOES_ON.get(marker, ()))):
+            state.repair("missing_closer", start, start)
             lexer.rewind(start)
             return
         state.phase = phase
+        if mode is _CONTENT:
+            lexer.rewind(start)
+            state.prose.catch_up()
+            if not (yield from read_mention(state, _read_marker, is_call=False)):
+                # Part of a header, whose start has gone out as content.
+                state.in_calls = True
+                lexer.advance(1)
+                yield from CallReader(state, start).abandon()
+                return
         state.say(start)
+
+
+def _read_marker(lexer: Lexer) -> Step[bool]:
+    return bool((yield from lexer.accept(*_HEADER_MARKERS)))
 
 
 def _read_call(state: ReadState, header: _Header, name: str) -> Step[None]:
     lexer = state.lexer
     state.in_calls = True
     call = CallReader(state, header.start)
-    call.identify(name)
+    call.identify(name, header.start)
+    call.doubtful = '":' in lexer.text(header.start)  # the header has run into the arguments
     while (yield from lexer.accept(MESSAGE)):
-        state.repair("repeated_marker")
-    if (yield from lexer.accept(*FENCES)):
-        state.repair("code_fence")
-    if (yield from read_arguments(call, _OBJECT)):
+        state.repair("repeated_marker", lexer.start_of(MESSAGE))
+    whole = header.whole and (yield from read_text(call, _BODY))
+    if not whole and (fence := (yield from lexer.accept(*FENCES))):
+        state.repair("code_fence", lexer.start_of(fence))
+    if whole or (yield from read_arguments(call, _OBJECT)):
         yield from skip_rest(call)
         if not lexer.unread or (yield from lexer.accept(END)) or (yield from lexer.peek(*_BOUNDS)):
             call.finish()

@@ -7,7 +7,10 @@ import re
 from dataclasses import dataclass
 
 from parsers.events import Content
-from parsers.families.qwen.markers import TOOL_CALL, TOOL_CALL_END
+from parsers.families.qwen.markers import TOOL_CALL, TOOL_CALL_END, TOOL_RESPONSE
+from parsers.families.qwen.tags import FUNCTION, XML
+from parsers.markers import THINK, THINK_END
+from parsers.reading.call import CallReader
 from parsers.reading.json_arguments import (
     FENCES,
     QUOTES,
@@ -17,100 +20,109 @@ from parsers.reading.json_arguments import (
     skip_braces,
 )
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
-from parsers.reading.state import CallReader, NoCall, ReadState
-from parsers.reading.tagged_arguments import Kind, Markup, Parameters, Tag
+from parsers.reading.state import NoCall, ReadState
+from parsers.reading.tagged_arguments import Parameters
+from parsers.reading.tags import Kind, Tag, read_gap, read_next
 
-_FUNCTION = "<function="
-_TAGS = {
-    _FUNCTION: Kind.CALL,
-    "<parameter=": Kind.PARAMETER,
-    "</parameter>": Kind.PARAMETER_END,
-    "</function>": Kind.CALL_END,
-    TOOL_CALL: Kind.SECTION,
-    TOOL_CALL_END: Kind.SECTION_END,
-}
-_NAME = re.compile(r"[^<>\n\ud800-\udfff]*")
+_NAME_KEY = '{"name"'
 _PLACEHOLDER = re.compile(r"[\w.…]*")
 _COMMA = re.compile(r"[\s,]*")
+_OTHER_END = re.compile(r"</(?!function>|parameter>)[\w:]+>\Z")
+_KEYS = ("name", "arguments", "parameters", "id", "type")
+_BEFORE_KEY, _AFTER_KEY = re.compile(r"""[\s{"']*"""), re.compile(r"[\s:]*")
+_WHOLE_KEY = re.compile(r"""(["'])\w+\1\s*:\s*""")
 _OBJECT = object_mode(TOOL_CALL, TOOL_CALL_END)
 _REST = Mode((TOOL_CALL, TOOL_CALL_END), gap=True)
-
-
-def _read_tag(lexer: Lexer) -> Step[Tag]:
-    kind = _TAGS.get((yield from lexer.accept(*_TAGS)) or "", Kind.TEXT)
-    if kind not in (Kind.CALL, Kind.PARAMETER):
-        return Tag(kind)
-    return (yield from _finish_tag(lexer, kind))
-
-
-def _finish_tag(lexer: Lexer, kind: Kind) -> Step[Tag]:
-    """Read what follows the `=` in a tag."""
-    name = yield from lexer.take(_NAME, 256)
-    # A newline serves as well as the `>`, which models drop.
-    if (yield from lexer.accept(">")) or (yield from lexer.peek("\n")):
-        return Tag(kind, name.removesuffix("/").strip(" \"'"), empty=name.endswith("/"))
-    return Tag(Kind.TEXT)
-
-
-_XML = Markup(_read_tag, ("</parameter>", "<parameter=", "</function>", TOOL_CALL_END), padded=True)
+_AFTER_CALL = (_NAME_KEY, TOOL_RESPONSE, THINK, THINK_END)
 
 
 @dataclass(frozen=True)
 class QwenCalls:
     xml: bool
     openers = (TOOL_CALL,)
+    strays = (TOOL_CALL_END,)
+    results = (TOOL_RESPONSE,)
 
     @property
     def bare_openers(self) -> tuple[str, ...]:
-        return (_FUNCTION,) if self.xml else ('\n{"name"',)
+        return (FUNCTION,) if self.xml else (f"\n{_NAME_KEY}",)
 
-    def read_call(self, state: ReadState, opener: str, start: int) -> Step[bool]:
-        lexer, bare = state.lexer, opener != TOOL_CALL
-        if bare:
-            lexer.rewind(start)
+    def read_call(self, state: ReadState, opener: str) -> Step[bool]:
+        lexer, start = state.lexer, state.lexer.offset
+        bare = not (yield from lexer.accept(TOOL_CALL, TOOL_CALL_END))
         yield from lexer.take(SPACE)
+        if opener == TOOL_CALL_END:
+            if state.call_starts or not (yield from lexer.peek(_NAME_KEY, FUNCTION)):
+                raise NoCall
+            state.repair("broken_tag", start)
         while (yield from lexer.accept(TOOL_CALL)):
-            state.repair("repeated_marker")
+            state.repair("repeated_marker", lexer.start_of(TOOL_CALL))
             yield from lexer.take(SPACE)
         if fenced := (yield from lexer.accept(*FENCES)):
-            state.repair("code_fence")
+            state.repair("code_fence", lexer.start_of(fenced))
             yield from lexer.take(SPACE)
+        body = lexer.offset
         is_json = yield from _open_json(state)
         tag = None if is_json else (yield from _open_xml(state))
         if is_json == self.xml:
-            state.repair("other_syntax")
+            state.repair("other_syntax", body)
 
         call = CallReader(state, start)
-        whole, readable = yield from _read_xml(call, tag, bare) if tag else _read_json(call, bare)
-        if not whole:
+        if not (yield from _read_xml(call, tag, bare) if tag else _read_json(call, bare)):
+            if bare and tag and call.name and state.phase is Content:
+                state.confirm()  # nothing but a call names a tool like that
             return (yield from _abandon(call))
 
         if fenced:
             yield from lexer.accept("```")
-        end = lexer.offset
-        yield from lexer.take(SPACE)
-        closed = bool((yield from lexer.accept(TOOL_CALL_END)))
-        if not closed:
-            # With neither marker, JSON is just JSON, and XML that prose follows is an example.
-            last = not lexer.unread or (yield from lexer.peek(TOOL_CALL, _FUNCTION))
-            if bare and (is_json or not last):
+        gap = yield from read_gap(lexer, XML)
+        closed = gap.next.kind is Kind.SECTION_END
+        # With neither marker, JSON is just JSON, and XML that prose follows is an example.
+        if bare and not closed:
+            is_framed = _OTHER_END.search(lexer.text(start)[-40:])
+            if is_json or is_framed or gap.next.kind is Kind.TEXT:
                 raise NoCall
-            lexer.rewind(end)
-            state.repair("missing_closer")
+        if gap.next.kind is Kind.PARAMETER or not (yield from _may_follow(lexer, gap.next)):
+            return (yield from _abandon(call))
+        gap.account(state)
         if bare:
-            state.repair("missing_opener")
-        call.finish(readable)
+            state.repair("missing_opener", start, start)
+        if closed:
+            read_next(lexer, gap)
+            call.finish()
+        else:
+            call.finish_unclosed(TOOL_CALL_END)
         return closed
 
     def read_trailer(self, state: ReadState) -> Step[bool]:
-        return bool((yield from state.lexer.accept(TOOL_CALL_END, "</function>")))
+        gap = yield from read_gap(state.lexer, XML, Kind.SECTION_END)
+        if gap.count(Kind.PARAMETER_END) and gap.count(Kind.CALL_END):
+            return False  # the call may have ended inside a value, so its closer is a stray
+        gap.account(state)
+        return bool(gap.tags)
+
+    def read_tag_end(self, lexer: Lexer, marker: str) -> Step[None]:
+        if marker == FUNCTION:
+            lexer.rewind(lexer.start_of(marker))
+            yield from XML.read_tag(lexer)
+
+
+def _may_follow(lexer: Lexer, tag: Tag) -> Step[bool]:
+    """Whether what stands after a call is not more of it. Prose has to begin with a letter."""
+    if tag.kind not in (Kind.TEXT, Kind.NAMESAKE):
+        return True
+    start = lexer.offset
+    yield from lexer.take(SPACE)
+    follows = (yield from lexer.peek(*_AFTER_CALL)) or (yield from lexer.next_character()).isalpha()
+    lexer.rewind(start)
+    return bool(follows)
 
 
 def _open_json(state: ReadState) -> Step[bool]:
     """Read the brace that begins a call in JSON. False if the call is not JSON."""
     lexer = state.lexer
     if (yield from lexer.peek('"name"')):
-        state.repair("unbalanced_braces")
+        state.repair("unbalanced_braces", lexer.offset)
         return True
     if not (yield from lexer.accept("{")):
         return False
@@ -123,26 +135,26 @@ def _open_json(state: ReadState) -> Step[bool]:
 
 
 def _open_xml(state: ReadState) -> Step[Tag]:
-    """Read the tag that begins a call in XML. It is `TEXT` if the call has lost that tag."""
-    lexer = state.lexer
-    if (yield from lexer.peek("<parameter=")):
-        return Tag(Kind.TEXT)
-    if not (opener := (yield from lexer.accept(_FUNCTION, _FUNCTION[1:]))):
+    """Read the tag that begins a call in XML. A parameter's, if that is lost, stays unread."""
+    gap = yield from read_gap(state.lexer, XML)
+    tag = gap.next
+    if tag.kind is Kind.PARAMETER:
+        return tag
+    if tag.kind is not Kind.CALL:
         raise NoCall
-    tag = yield from _finish_tag(lexer, Kind.CALL)
-    if tag.kind is Kind.CALL and (yield from lexer.peek("`")):
-        raise NoCall  # the end of a quotation
-    if opener != _FUNCTION:
-        state.repair("missing_opener")
+    gap.account(state)
+    read_next(state.lexer, gap)
+    if tag.slip:
+        state.repair(tag.slip, tag.start)
     return tag
 
 
-def _identify(call: CallReader, name: str, bare: bool) -> None:
+def _identify(call: CallReader, name: str, start: int, bare: bool) -> None:
     if bare:
         if name not in call.state.tools:
             raise NoCall
         call.state.in_calls = call.state.phase is Content
-    call.identify(name)
+    call.identify(name, start)
 
 
 def _abandon(call: CallReader) -> Step[bool]:
@@ -152,47 +164,57 @@ def _abandon(call: CallReader) -> Step[bool]:
     return marker == TOOL_CALL_END
 
 
-def _read_xml(call: CallReader, tag: Tag, bare: bool) -> Step[tuple[bool, bool]]:
-    """Read a function element. Returns whether it is whole, and whether its values are readable."""
+def _read_xml(call: CallReader, tag: Tag, bare: bool) -> Step[bool]:
+    """Read a function element. False if it breaks off."""
     if tag.kind is not Kind.CALL:
-        return False, False
-    _identify(call, tag.name, bare)
-    parameters = Parameters(call, _XML)
-    return (yield from parameters.read(tag)), parameters.readable
+        return False
+    _identify(call, tag.name, tag.start, bare)
+    return (yield from Parameters(call, XML).read(tag))
 
 
-def _read_json(call: CallReader, bare: bool) -> Step[tuple[bool, bool]]:
+def _read_key(call: CallReader) -> Step[str | None]:
+    """Read a key of the outer object. There are only a few, so its punctuation may have slipped."""
+    lexer, start = call.lexer, call.lexer.offset
+    yield from lexer.take(_BEFORE_KEY, 8)
+    if not (key := (yield from lexer.accept(*_KEYS))):
+        lexer.rewind(start)
+        return None
+    yield from lexer.accept(*QUOTES)
+    yield from lexer.take(_AFTER_KEY)
+    if not _WHOLE_KEY.fullmatch(lexer.text(start)):
+        call.state.repair("broken_tag", start)
+    return key
+
+
+def _read_json(call: CallReader, bare: bool) -> Step[bool]:
     """Read the rest of `{"name": ..., "arguments": ...}`, whose members may come in any order."""
     lexer, has_arguments = call.lexer, False
     while True:
         yield from lexer.take(_COMMA)
-        if not (quote := (yield from lexer.accept(*QUOTES))):
+        if not (key := (yield from _read_key(call))):
             break
-        key = yield from read_string(lexer, quote)
-        yield from lexer.take(SPACE)
-        if not (yield from lexer.accept(":")):
-            return False, False
-        yield from lexer.take(SPACE)
+        start = lexer.offset
         if key in ("arguments", "parameters") and not has_arguments:
             has_arguments = True
             if not (yield from read_arguments(call, _OBJECT)):
-                return False, False
+                return False
         elif key in ("name", "id", "type") and (quote := (yield from lexer.accept(*QUOTES))):
             value = yield from read_string(lexer, quote)
             if value is None or (key == "name" and call.name is not None):
-                return False, False
+                return False
             if key == "name":
-                _identify(call, value, bare)
+                _identify(call, value, start, bare)
         else:
-            return False, False
+            return False
 
+    start = lexer.offset
     braces = yield from skip_braces(lexer)
     if braces:
         # A brace that came too early leaves arguments outside the object.
         whole = not (yield from lexer.peek(",", "]", *QUOTES))
     else:
         at_end = not lexer.unread or (yield from lexer.peek(TOOL_CALL, TOOL_CALL_END))
-        whole = has_arguments and bool(at_end) and call.has_arguments
+        whole = has_arguments and bool(at_end) and bool(call.pieces)
     if whole and braces != 1:
-        call.state.repair("unbalanced_braces")
-    return whole, True
+        call.state.repair("unbalanced_braces", start)
+    return whole

@@ -6,7 +6,7 @@ from functools import partial
 from parsers.families.format import Evidence, Format
 from parsers.families.qwen.calls import QwenCalls
 from parsers.families.qwen.grammar import XmlGrammar, xml_arguments
-from parsers.families.qwen.markers import TOOL_CALL, TOOL_CALL_END
+from parsers.families.qwen.markers import TOOL_CALL, TOOL_CALL_END, TOOL_RESPONSE
 from parsers.grammar.layout import Layout
 from parsers.grammar.think import ThinkGrammar
 from parsers.markers import THINK, THINK_END
@@ -41,7 +41,7 @@ _XML_LAYOUT = Layout(
 _JSON = Format(
     name="qwen3",
     detect=partial(_detect, xml=False),
-    markers=THINK + THINK_END + TOOL_CALL + TOOL_CALL_END,
+    markers=THINK + THINK_END + TOOL_CALL + TOOL_CALL_END + TOOL_RESPONSE,
     stops=("<|im_end|>", "<|endoftext|>"),
     closer=f"\n{THINK_END}\n\n",
     reader=ThinkReader(QwenCalls(xml=False)),

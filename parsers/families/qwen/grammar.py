@@ -31,7 +31,10 @@ def xml_arguments(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
 
 
 class _XmlArguments(TaggedArguments):
-    _not_in_values = ("\n</parameter>", "\n<parameter=", "<function=", "</parameter>\n</function>")
+    _not_in_values = (
+        *("\n</parameter>", "\n<parameter=", "<function=", "</parameter>\n</function>"),
+        *("\n<tool_call>", "\n</tool_call>"),
+    )
     _not_in_keys = "<>\n"
 
     def _value(self, strings: list[str], others: list[str], types: set[str]) -> list[str]:

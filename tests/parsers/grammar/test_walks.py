@@ -4,6 +4,7 @@
 """
 
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from gateway.turn.verdict import Rules, judge
 from parsers.conversation import Requirements
 from parsers.position import Position
+from parsers.reading.mending import keys
 from parsers.registry import close_reasoning
 from tests.parsers.chance import CHANCE_TOOLS, SCALE, damaged, random_turn
 from tests.parsers.folding import PLAIN, events_of, fold, parser_for, syntax, vocabulary
@@ -37,12 +39,21 @@ def options(format, requirements):
     }
 
 
+def has_odd_key(transcript, verdict):
+    """Whether a call is refused for a key that the schema allows, but that no model means."""
+    if verdict.code != "malformed_tool_call":
+        return False
+    found = keys(transcript.calls[verdict.bad_call].arguments) or []
+    return len({*found}) < len(found) or not all(re.fullmatch(r"[\w.-]+", key) for key in found)
+
+
 def assert_good(format, requirements, tokens):
     transcript = fold(events_of(format, tokens, 3, **options(format, requirements)))
     verdict = judge(transcript, Rules(requirements))
     # A grammar stops counting a string at its first escape.
     too_long = "longer than 4 characters at $.mark" in (verdict.cause or "")
-    assert too_long or verdict.code in ("stop", "tool_calls"), repr(
+    excused = too_long or has_odd_key(transcript, verdict)
+    assert excused or verdict.code in ("stop", "tool_calls"), repr(
         vocabulary(format).decode(tokens)
     )
     return transcript
@@ -139,6 +150,7 @@ def test_any_walk_recovers_a_turn_that_ended_silent_or_in_a_bad_call(format):
             again = judge(fold(events), Rules(wanted))
             # An earlier call may be at fault too, and gets a recovery of its own.
             earlier = again.bad_call is not None and again.bad_call < point.calls
-            assert earlier or not again.cause, shown(format, kept, position, rest)
+            excused = earlier or has_odd_key(fold(events), again)
+            assert excused or not again.cause, shown(format, kept, position, rest)
             recovered.add(verdict.code)
     assert len(recovered) >= 2

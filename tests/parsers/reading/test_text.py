@@ -58,6 +58,13 @@ def test_calls_that_prose_or_the_closer_follows_are_reasoning(format):
 
 
 @think_formats
+def test_a_broken_call_in_an_unclosed_think_block_is_not_lost_beside_a_sound_one(format):
+    both = markup(format, WEATHER, WRITE).replace('"city"', "city").replace("=city", "")
+    both = both.replace("name=city", "")
+    assert thinking(format, "Look.\n", both).verdict == "malformed_tool_call"
+
+
+@think_formats
 def test_half_a_call_drafted_in_the_reasoning_does_not_swallow_the_answer(format):
     draft = markup(format, WEATHER).partition("sø")[0]
     assert thinking(format, draft, closer(syntax(format)), "Rain.") == Result(draft, "Rain.")
@@ -97,13 +104,12 @@ def test_markers_in_ordinary_tokens_are_text(format):
 
 
 @think_formats
-def test_an_opener_that_no_call_follows_is_text(format):
+def test_an_opener_in_a_sentence_is_text(format):
     first = markup(format, WEATHER).partition(">")[0] + ">"
     for text in [
         f"Use `{first}` here.",
         f"It ends in {first}",
         f"Like {first}{{...}} or so.",
-        first * 2,
     ]:
         assert read(format, text) == Result(content=text)
         assert thinking(format, text, closer(syntax(format)), "Rain.") == Result(text, "Rain.")
@@ -164,7 +170,7 @@ def test_a_turn_with_no_answer_says_why(format):
     [
         ("qwen3", "Write `<tool_call>{name, arguments}</tool_call>`."),
         ("qwen3_xml", "Write `<tool_call><function=get_weather>` first."),
-        ("deepseek_v4", "Write </｜DSML｜invoke>\n</｜DSML｜tool_calls>"),
+        ("deepseek_v4", "Write </｜DSML｜invoke> and then </｜DSML｜tool_calls>"),
     ],
 )
 def test_a_sketch_of_a_call_is_text(format, text):

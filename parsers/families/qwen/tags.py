@@ -1,0 +1,91 @@
+"""The tags of Qwen's XML. All but the two around a call are plain text."""
+
+import re
+
+from parsers.families.qwen.markers import TOOL_CALL, TOOL_CALL_END
+from parsers.reading.lexer import Lexer, Step
+from parsers.reading.tags import Kind, Markup, Tag
+from parsers.tool_schema import ToolSchema
+
+FUNCTION = "<function="
+_MARKERS = {TOOL_CALL: Kind.SECTION, TOOL_CALL_END: Kind.SECTION_END}
+_OPENERS = {"function": Kind.CALL, "parameter": Kind.PARAMETER}
+_CLOSERS = {"function": Kind.CALL_END, "parameter": Kind.PARAMETER_END}
+_WORD = re.compile(r"[\w:]*")
+_INSIDE = re.compile(r"[^<>\n\ud800-\udfff]*")
+_ATTRIBUTE = re.compile(r"""\s+name\s*=\s*(["'])([^"']*)\1\s*(/?)""")
+_LONGEST = 256
+
+# From one value to the next there are these pieces, and then the key. A slip loses one or two.
+_SEAM = ("\n", "</", "parameter", ">", "\n", "<", "parameter", "=")
+_PIECE = re.compile(r"</|parameter|[<>=\n]")
+_PIECES = re.compile(rf"(?:{_PIECE.pattern}){{4,}}")
+_KEY = re.compile(r"[\w.-]{1,64}[>\n]")
+
+
+def _read_tag(lexer: Lexer) -> Step[Tag]:
+    if marker := (yield from lexer.accept(*_MARKERS)):
+        return Tag(_MARKERS[marker], token=True)
+    bracket = yield from lexer.accept("</", "<", ">")
+    if bracket == ">":
+        return Tag(Kind.DEBRIS)
+    if bracket == "</":
+        start = lexer.offset
+        if (name := (yield from lexer.take(_WORD, 32))) == "think":
+            return Tag(Kind.TEXT)
+        if (yield from lexer.accept(">")):
+            return Tag(_CLOSERS.get(name, Kind.OTHER_END))
+        lexer.rewind(start)
+    elif word := (yield from lexer.accept(*_OPENERS)):
+        if (yield from lexer.accept("=")):
+            return (yield from _finish_opener(lexer, _OPENERS[word], bool(bracket)))
+        if bracket and (yield from lexer.peek(">", " ", "\n", "\r")):
+            return (yield from _finish_element(lexer, _OPENERS[word]))
+        return Tag(Kind.DEBRIS)
+    return Tag(Kind.DEBRIS if bracket else Kind.TEXT)
+
+
+def _finish_opener(lexer: Lexer, kind: Kind, bracket: bool) -> Step[Tag]:
+    """Read what follows the `=` in a tag."""
+    name = yield from lexer.take(_INSIDE, _LONGEST)
+    # A newline serves as well as the `>`, which models drop.
+    whole = bool((yield from lexer.accept(">")))
+    if not whole and not (yield from lexer.peek("\n")):
+        return Tag(Kind.TEXT)
+    slip = "" if whole and bracket else "broken_tag"
+    return Tag(kind, name.removesuffix("/").strip(" \"'"), empty=name.endswith("/"), slip=slip)
+
+
+def _finish_element(lexer: Lexer, kind: Kind) -> Step[Tag]:
+    """Read the attributes of an element, as other formats and ordinary XML write them."""
+    inside = yield from lexer.take(_INSIDE, _LONGEST)
+    if (yield from lexer.accept(">")) and (found := _ATTRIBUTE.fullmatch(inside)):
+        return Tag(kind, found[2], empty=bool(found[3]), slip="name_attribute")
+    return Tag(Kind.NAMESAKE if kind is Kind.PARAMETER else Kind.TEXT, empty=inside.endswith("/"))
+
+
+def _has_remains(text: str, tool: ToolSchema) -> bool:
+    """Whether most of a seam is in the text, and more of it than a document would have."""
+    if "parameter" not in text and "</>" not in text:
+        return False
+    text, keys = f"\n{text}\n", (*tool.properties,)
+    for found in _PIECES.finditer(text):
+        run, end = found[0], found.end()
+        pieces = _PIECE.findall(run)
+        kept = sum(min(pieces.count(piece), _SEAM.count(piece)) for piece in {*_SEAM})
+        if kept < 5 or "\n" not in run or run.endswith("\n<parameter="):
+            continue  # a whole opener is judged as a tag
+        has_key = text.startswith(keys, end) if keys else bool(_KEY.match(text, end))
+        if "=" in run and "parameter" in run and (kept > 5 or has_key or _KEY.match(text, end)):
+            return True
+        if has_key and (run.endswith("parameter") or ("=" in run and "</" in run)):
+            return True
+    return False
+
+
+XML = Markup(
+    _read_tag,
+    ("</parameter>", "<parameter", "</function>", *_MARKERS),
+    padded=True,
+    has_remains=_has_remains,
+)

@@ -1,0 +1,124 @@
+"""Repairs that only a tool's schema can justify, on arguments that are JSON already.
+
+Each takes the one reading that the schema leaves, and keeps every other byte as it was written.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import NoReturn, TypeAlias
+
+from parsers.tool_schema import ToolSchema, type_of
+
+Report: TypeAlias = Callable[[str], None]
+"""Takes the kind of each repair."""
+
+CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as Python prints them
+_SURROGATE = re.compile("[\ud800-\udfff]")  # an escape can name half a pair
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse)
+_PAIRS = json.JSONDecoder(parse_constant=_refuse, object_pairs_hook=list)
+
+
+def is_json(text: str) -> bool:
+    try:
+        _DECODER.decode(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def keys(text: str) -> list[str] | None:
+    """The keys of an object, with any that are repeated. None if the text is no object."""
+    try:
+        return [key for key, _ in _PAIRS.decode(text)] if text.startswith("{") else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def members(text: str) -> list[tuple[str, str]] | None:
+    """The keys of an object, in order, each with the JSON of its value. None if it is no object."""
+    return [*_members(text)] if text.startswith("{") and is_json(text) else None
+
+
+def _members(text: str) -> Iterator[tuple[str, str]]:
+    at = 1
+    while text[at := _past_punctuation(text, at)] != "}":
+        key, at = _DECODER.raw_decode(text, at)
+        _, at = _DECODER.raw_decode(text, start := _past_punctuation(text, at))
+        yield key, text[start:at]
+
+
+def _past_punctuation(text: str, at: int) -> int:
+    while text[at] in " \t\r\n:,":
+        at += 1
+    return at
+
+
+def mended_value(tool: ToolSchema, key: str, text: str, report: Report) -> str | None:
+    """The JSON that a parameter's value stands for, or None if it stands for no value."""
+    if key not in tool.properties or not is_json(text):
+        return text
+    value, types = json.loads(text), tool.types(key)
+    meant = text
+    if isinstance(value, str) and not _SURROGATE.search(value):
+        choices, inner = tool.choices(key), CONSTANTS.get(value.strip(), value.strip())
+        if "string" not in types or (choices is not None and value not in choices):
+            if not inner:
+                value = ""
+            elif inner == "null" or (is_json(inner) and _is_typed(inner, types)):
+                value = json.loads(inner)
+                meant = inner if type_of(value) in types else text
+    if value in (None, "") and tool.spares(key, value):
+        report("empty_value")
+        return None
+    if meant != text:
+        report("value_type")
+    return meant
+
+
+def _is_typed(text: str, types: frozenset[str]) -> bool:
+    return type_of(json.loads(text)) in types - {"string"}
+
+
+def mended_object(tool: ToolSchema, name: str, text: str, report: Report) -> str:
+    """The JSON that some whole arguments stand for."""
+    if not (written := members(text)):
+        return text
+    if (meant := _unwrapped(tool, name, written)) is not None:
+        report("wrapped_arguments")
+    values = (
+        (key, mended_value(tool, key, value, report))
+        for key, value in (written if meant is None else meant)
+    )
+    kept = [(key, value) for key, value in values if value is not None]
+    if kept == written:
+        return text
+    return "{" + ", ".join(f"{quoted(key)}: {value}" for key, value in kept) + "}"
+
+
+def _unwrapped(
+    tool: ToolSchema, name: str, written: list[tuple[str, str]]
+) -> list[tuple[str, str]] | None:
+    """The arguments within one key that the tool does not have, if they fit the tool."""
+    if not all(tool.is_foreign(key) for key, _ in written):
+        return None
+    if tool.schema.get("additionalProperties") and not tool.required:
+        return None  # the tool takes them as they are, too
+    match [value for key, value in written if (key, value) != ("name", quoted(name))]:
+        case [text]:
+            inner = members(json.loads(text).strip() if text.startswith('"') else text)
+        case _:
+            return None
+    if inner is None or any(_SURROGATE.search(value) for _, value in inner):
+        return None
+    return inner if tool.required <= {key for key, _ in inner} <= tool.properties.keys() else None
+
+
+def quoted(text: str) -> str:
+    return _SURROGATE.sub(lambda half: f"\\u{ord(half[0]):x}", json.dumps(text, ensure_ascii=False))
