@@ -92,6 +92,7 @@ def source_of(tape: Tape) -> Source:
         position=Position.REASONING if header.in_reasoning else Position.START,
         room=header.max_tokens or sys.maxsize,
         steerable=False,
+        past_calls=header.past_calls,
     )
 
 

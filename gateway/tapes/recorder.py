@@ -64,6 +64,7 @@ class Recorder:
             engine=self._engine,
             request_id=request_id,
             tools=[dict(tool) for tool in plan.tools],
+            past_calls=plan.past_calls,
             tool_choice=requirements.choice,
             tool_name=requirements.name,
             allowed_tools=allowed if len(allowed) < len(plan.tools) else None,

@@ -45,6 +45,7 @@ class Header(_Line):
     request_id: str | None = None
     note: str | None = None
     tools: list[dict[str, Any]] = []
+    past_calls: bool = False  # there are no tools, but the prompt showed calls
     tool_choice: Literal["auto", "required", "none"] = "auto"
     tool_name: str | None = None
     allowed_tools: list[str] | None = None

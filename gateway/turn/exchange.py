@@ -137,8 +137,8 @@ class Exchange:
         # Only now may a call go out: until every choice has passed, an error could follow it.
         for turn in self._turns:
             verdict = self._verdicts[turn.choice]
-            if calls := turn.held(verdict):
-                self.put(turn.choice, calls)
+            if held := turn.held(verdict):
+                self.put(turn.choice, held)
             logprobs = None if turn.logprobs is None else turn.logprobs.sent
             parts = merged(self._kept[turn.choice]) if self._kept else []
             self.outcomes.append(Outcome(turn.transcript, verdict, logprobs, parts))

@@ -24,6 +24,7 @@ class Plan:
     rules: Rules
     stop: Sequence[str] = ()
     eager: bool = False
+    past_calls: bool = False  # no tools are declared, but the prompt shows calls
     grammar: Grammar | None = None  # for the first leg
     recoveries: int = 0
     failovers: int = 0
@@ -36,6 +37,7 @@ class Plan:
             tools=self.tools,
             in_reasoning=self.position is Position.REASONING,
             json_answer=self.rules.requirements.answer_schema is not None,
+            past_calls=self.past_calls,
             stop_tokens=self.stop_tokens,
             ignore_eos=self.sampling.ignore_eos,
         )

@@ -13,6 +13,7 @@ from gateway.turn.binding import leg_grammar
 from gateway.turn.plan import Plan
 from gateway.turn.verdict import Rules, checks_schemas
 from parsers import Vocabulary
+from parsers.conversation import Conversation
 from parsers.position import Position
 
 
@@ -30,6 +31,7 @@ class Source:
     position: Position
     room: int  # the most tokens that can follow the prompt
     steerable: bool = True  # a tape is not: it takes no grammar, and no second leg
+    past_calls: bool = False  # a tape has no messages to show it
 
 
 def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
@@ -49,6 +51,7 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
         rules=rules,
         stop=request.stop,
         eager=_is_eager(request, rules, settings),
+        past_calls=source.past_calls or _has_lost_its_tools(request.conversation),
     )
     if not source.steerable:
         return plan
@@ -89,6 +92,10 @@ def _rules(request: TurnRequest, sampling: Sampling, settings: Settings) -> Rule
         probe=request.probe or request.max_tokens == 1 or sampling.ignore_eos,
         barred=declared - allowed,
     )
+
+
+def _has_lost_its_tools(conversation: Conversation) -> bool:
+    return not conversation.tools and any(message.calls for message in conversation.messages)
 
 
 def _is_eager(request: TurnRequest, rules: Rules, settings: Settings) -> bool:

@@ -1,7 +1,8 @@
 """What of a turn's events the client sees, and when.
 
 Reasoning and content go out live. Calls wait for a good verdict, because some clients run a call
-even when an error follows it; eager mode gives that up to stream the arguments.
+even when an error follows it; eager mode gives that up to stream the arguments. Text that comes
+after a held call waits with it, so that a recovery can take both back.
 """
 
 import copy
@@ -25,6 +26,7 @@ class Release:
         self._stops = StopStrings(stop) if stop else None
         self._unsent: tuple[Content, ...] = ()  # what `_stops` holds, with the spans that it had
         self._eager = eager
+        self._waiting: list[tuple[int, Reasoning | Content]] = []  # each after so many calls
 
     def take(self, events: list[Event]) -> list[Part]:
         """The parts to send. A stop string finishes the transcript, and nothing follows it."""
@@ -33,6 +35,8 @@ class Release:
         for event in events if self._stops is None else self._until_stop(events, self._stops):
             transcript.add(event)
             match event:
+                case Reasoning() | Content() if transcript.calls and not self._eager:
+                    self._waiting.append((len(transcript.calls), event))
                 case Reasoning() | Content():
                     parts.append(event)
                 case CallArguments() if self._eager:
@@ -52,25 +56,30 @@ class Release:
         """The parts that were waiting for the verdict which passed these calls."""
         if self._eager:
             return []
-        return [
+        parts: list[Part] = [text for _, text in self._waiting]
+        return parts + [
             CallOpened(index, call.id, call.name, call.arguments or "{}")
             for index, call in enumerate(calls)
         ]
 
     def rewind(self, point: ResumePoint) -> None:
+        loses_calls = len(self.transcript.calls) > point.calls
         self.transcript.rewind(point)
-        if self._stops is not None and self._stops.matched is not None:
+        self._waiting = [(calls, text) for calls, text in self._waiting if calls <= point.calls]
+        if self._stops is not None and (loses_calls or self._stops.matched is not None):
+            self._stops.flush()
             self._stops.matched, self._unsent = None, ()
 
     def copy(self) -> "Release":
         twin = copy.copy(self)
         twin.transcript, twin._stops = self.transcript.copy(), copy.copy(self._stops)
+        twin._waiting = [*self._waiting]
         return twin
 
     def _until_stop(self, events: list[Event], stops: StopStrings) -> list[Event]:
         kept: list[Event] = []
         for event in events:
-            if isinstance(event, Finish) or (self._eager and isinstance(event, CallStart)):
+            if isinstance(event, Finish | CallStart):
                 kept += self._let_go(stops.flush())
             if not isinstance(event, Content):
                 kept.append(event)

@@ -35,6 +35,7 @@ class Transcript:
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self.calls: list[Call] = []
+        self._before_calls: list[tuple[int, int]] = []  # how much of each text there was
         self.repairs: list[Repair] = []
         self.finish: Finish | None = None
         self.stop_string: str | None = None  # the one that ended the turn
@@ -58,6 +59,7 @@ class Transcript:
                 self.calls[event.index].pieces.append(event.text)
             case CallStart():
                 self.calls.append(Call(event.name))
+                self._before_calls.append((len(self._reasoning), len(self._content)))
             case CallEnd():
                 self.calls[event.index].problem = event.problem
             case Repair():
@@ -66,8 +68,11 @@ class Transcript:
                 self.finish = event
 
     def rewind(self, point: ResumePoint) -> None:
-        """Forget the calls after this point. Text stays, because the client already has it."""
-        del self.calls[point.calls :]
+        """Forget the calls after this point, and the text that was held with them."""
+        if point.calls < len(self.calls):
+            reasoning, content = self._before_calls[point.calls]
+            del self._reasoning[reasoning:], self._content[content:]
+            del self.calls[point.calls :], self._before_calls[point.calls :]
         self.repairs = [repair for repair in self.repairs if repair.end <= point.keep]
         self.finish = self.stop_string = self.ending = None
 
@@ -75,5 +80,5 @@ class Transcript:
         twin = copy.copy(self)
         twin._reasoning, twin._content = [*self._reasoning], [*self._content]
         twin.calls = [Call(call.name, call.id, [*call.pieces], call.problem) for call in self.calls]
-        twin.repairs = [*self.repairs]
+        twin.repairs, twin._before_calls = [*self.repairs], [*self._before_calls]
         return twin

@@ -94,7 +94,7 @@ class Turn:
             failed = verdict
 
     def held(self, verdict: Verdict) -> list[Part]:
-        return self._release.held(verdict.calls)
+        return self._scored(self._release.held(verdict.calls))
 
     async def _run_leg(self) -> Ending | None:
         """Read one leg. None means that it was ended early, and the next is set up."""
@@ -164,9 +164,10 @@ class Turn:
     def _send(self, parts: list[Part]) -> None:
         if self.first_content is None and not isinstance(parts[-1], Reasoning):
             self.first_content = time.monotonic()
-        self._outbox.put(
-            self.choice, parts if self.logprobs is None else self.logprobs.attach(parts)
-        )
+        self._outbox.put(self.choice, self._scored(parts))
+
+    def _scored(self, parts: list[Part]) -> list[Part]:
+        return parts if self.logprobs is None else self.logprobs.attach(parts)
 
     async def _conclude(self, ending: Ending) -> tuple[Verdict, bool]:
         """Judge the turn, and say whether a recovery is set up instead of sending that verdict."""

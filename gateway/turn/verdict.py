@@ -115,7 +115,7 @@ def _faulty_call(calls: Sequence[Call], rules: Rules) -> Verdict | None:
     declared = {tool["function"]["name"]: tool["function"] for tool in requirements.tools}
     if rules.invalid_calls == "error":
         for index, call in enumerate(calls):
-            if call.problem:
+            if call.problem and declared:
                 cause = f"The model's call to {_quoted(call)} cannot be read."
                 return Verdict("malformed_tool_call", cause=cause, bad_call=index)
         for index, call in enumerate(calls):
