@@ -96,6 +96,9 @@ class Engine(Protocol):
 class Codec(Protocol):
     """The little that an adapter needs of the gateway's vocabulary."""
 
+    def __len__(self) -> int:
+        """One more than the highest id."""
+
     def piece(self, token: int, /) -> bytes:
         """The bytes of one token."""
 

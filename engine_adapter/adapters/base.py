@@ -50,7 +50,9 @@ class Adapter(ABC):
     async def accept(self, response: httpx.Response, leg: Leg, reader: Reader) -> Stream:
         """The stream in `response`, unless it is an HTTP error."""
         if response.status_code == 200:
-            return Stream(response, reader)
+            # A load test may run on dummy weights, which also draw the ids that pad a vocabulary.
+            ids = 1 << 31 if leg.sampling.ignore_eos else len(self.vocabulary)
+            return Stream(response, reader, ids)
         document = await read_document(response)
         if isinstance(document, dict):
             document = document.get("error") or document.get("detail") or document

@@ -33,11 +33,13 @@ Reader: TypeAlias = Callable[[Any], Burst | None]
 
 
 class Stream:
-    def __init__(self, response: httpx.Response, reader: Reader) -> None:
+    def __init__(self, response: httpx.Response, reader: Reader, ids: int) -> None:
+        """Every token has to be below `ids`."""
         assert isinstance(response.stream, httpx.AsyncByteStream)
         self._body = response.stream
         self._chunks = aiter(response.stream)
         self._reader = reader
+        self._ids = ids
         self._partial = bytearray()  # the start of a line whose end has not come
         self._started = False
         self._last: Burst | None = None
@@ -96,8 +98,10 @@ class Stream:
                 if self._last or not (burst.tokens or burst.finish):
                     continue
                 for token in burst.tokens:
-                    if type(token) is not int or not 0 <= token < 1 << 31:
+                    if type(token) is not int:
                         raise ValueError("not a token")
+                    if not 0 <= token < self._ids:
+                        raise EngineFailed("The engine sent a token outside the vocabulary.")
                 bursts.append(burst)
                 self._started = True
                 if burst.finish:

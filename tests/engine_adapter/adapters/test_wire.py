@@ -167,7 +167,7 @@ async def read_in(chunks):
         for chunk in chunks:
             yield chunk
 
-    stream = Stream(httpx.Response(200, content=body()), lambda fields: Burst(**fields))
+    stream = Stream(httpx.Response(200, content=body()), lambda fields: Burst(**fields), 1 << 31)
     bursts = []
     try:
         while not bursts or not bursts[-1].finish:
