@@ -56,7 +56,7 @@ class Model(Runner):
             Geometry.of(self._decoder.layers[attending[0]].self_attn), attending, kernels
         )
         streamline(network, self.kernels)
-        self._head = network.lm_head
+        self.lm_head: torch.nn.Module = network.lm_head
         self._seats: Seats | None = None
 
     @property
@@ -103,5 +103,5 @@ class Model(Runner):
         return normed[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self._head(hidden)
+        logits: Tensor = self.lm_head(hidden)
         return logits[:, : self.vocabulary_size].float()

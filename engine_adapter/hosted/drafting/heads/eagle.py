@@ -127,7 +127,7 @@ class Eagle(HeadNetwork):
             wide = nn.Linear(2 * self.width, narrow.out_features, narrow.bias is not None)
             setattr(first.self_attn, name, wide)
         self.norm = norm(self.width)
-        self.lm_head = nn.Linear(self.width, config.draft_vocabulary, bias=False)
+        self.lm_head: nn.Module = nn.Linear(self.width, config.draft_vocabulary, bias=False)
         self.d2t: Tensor = nn.Buffer(torch.zeros(config.draft_vocabulary, dtype=torch.int64))
         with torch.device("cpu"):  # it has no weights to load, so it cannot wait for them
             self.rotary_emb = llama.LlamaRotaryEmbedding(layer)
@@ -164,7 +164,7 @@ class Eagle(HeadNetwork):
 
     def logits(self, states: Tensor) -> Tensor:
         logits: Tensor = self.lm_head(states if self.config.norm_output else self.norm(states))
-        return logits
+        return logits[:, : self.config.draft_vocabulary]  # the model's may have more rows
 
     def token_ids(self, columns: Tensor) -> Tensor:
         return columns + self.d2t[columns]  # it holds offsets, and not ids
@@ -192,6 +192,9 @@ def load_eagle(config: EagleConfig, model: Model) -> Eagle:
         del expected["embed_tokens.weight"]
     if config.draft_vocabulary == config.layer.vocab_size:
         weights["d2t"] = torch.zeros_like(head.d2t, device=model.device)
+        if "lm_head.weight" not in weights and head.width == config.target_width:
+            head.lm_head = model.lm_head
+            del expected["lm_head.weight"]
     _check_weights(name, weights, expected)
     head.load_state_dict(weights, strict=False, assign=True)
     head.rotary_emb.to(model.device)

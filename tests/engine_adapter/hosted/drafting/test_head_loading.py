@@ -21,6 +21,13 @@ def check_chain(built):
     assert chain == built.chain(outcome.sequence.tokens, 3).argmax(dim=-1).tolist()
 
 
+def first_chain(built):
+    engine = built.engine(lambda source: heads.Insistent(source, 8))
+    outcome = rig.submit(engine, PROMPT, 20, stops=())
+    engine.step()
+    return engine.drafter.propose([outcome.sequence], 1)[outcome.sequence]
+
+
 def edit_weights(folder, change):
     weights = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
     change(weights)
@@ -48,6 +55,18 @@ def test_a_head_in_torchs_own_format_with_a_config_saved_on_windows_loads(tmp_pa
     check_chain(built)
 
 
+@pytest.mark.parametrize("rows", [networks.SIZE, 512])
+def test_a_head_with_no_lm_head_takes_the_models(tmp_path, rows):
+    """NVIDIA's heads for gpt-oss have none. A model's rows may go on past its tokens."""
+    built, folder = heads.build("original", tmp_path, size=rows), tmp_path / "head"
+    tied = load_file(built.model / "model.safetensors")["model.embed_tokens.weight"]
+    heads.edit_config(folder, draft_vocab_size=None, vocab_size=networks.SIZE)
+    edit_weights(folder, lambda weights: weights.update({"lm_head.weight": tied[: networks.SIZE]}))
+    expected = first_chain(built)
+    edit_weights(folder, lambda weights: [weights.pop(n) for n in ("lm_head.weight", "d2t", "t2d")])
+    assert first_chain(built) == expected
+
+
 @pytest.mark.parametrize("kind", ["qwen3_5 mtp", "qwen3_5_moe mtp"])
 def test_qwen3_5s_layer_loads_from_its_multimodal_checkpoint(kind, tmp_path):
     built, text = heads.build(kind, tmp_path), networks.network(heads.MTPS[kind])
@@ -72,12 +91,6 @@ def test_deepseeks_layer_loads_from_block_scaled_fp8(tmp_path):
         for name in [name for name in weights if "_proj" in name and "eh_proj" not in name]:
             yield name, (weights[name] * 4).to(torch.float8_e4m3fn)
 
-    def chain():
-        engine = built.engine(lambda source: heads.Insistent(source, 8))
-        outcome = rig.submit(engine, PROMPT, 20, stops=())
-        engine.step()
-        return engine.drafter.propose([outcome.sequence], 1)[outcome.sequence]
-
     def quantise(weights):
         for name, value in rounded(weights):
             weights[name] = value
@@ -85,11 +98,11 @@ def test_deepseeks_layer_loads_from_block_scaled_fp8(tmp_path):
 
     built = heads.build("deepseek mtp", tmp_path)
     edit_weights(built.model, lambda w: w.update({n: x.float() / 4 for n, x in rounded(w)}))
-    expected = chain()
+    expected = first_chain(built)
     edit_weights(built.model, quantise)
     fp8 = {"quant_method": "fp8", "weight_block_size": [8, 8]}
     heads.edit_config(built.model, quantization_config=fp8)
-    assert chain() == expected
+    assert first_chain(built) == expected
 
 
 @pytest.mark.parametrize(
@@ -120,6 +133,7 @@ def test_a_head_for_another_model_is_refused_before_any_weights_are_read(
     ("change", "expected"),
     [
         (lambda weights: weights.pop("fc.weight"), "lacks the weight fc.weight"),
+        (lambda weights: weights.pop("lm_head.weight"), "lacks the weight lm_head.weight"),
         (lambda weights: weights.pop("d2t"), "lacks the weight d2t"),
         (lambda weights: weights.pop("mask_hidden"), "lacks the weight mask_hidden"),
         (lambda weights: weights["d2t"].add_(50), "outside its vocabulary"),
