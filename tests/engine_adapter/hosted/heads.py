@@ -39,9 +39,21 @@ EAGLES = {
     "peagle": ("peagle", TAPS | {"mask_token_id": 3}, {"num_hidden_layers": 2}),
     "peagle, original": ("original", {"eagle_config": TAPS, "ptd_token_id": 3}, {}),
 }
+RARER_EAGLES = {
+    "original, partly rotated": (
+        "original",
+        {"eagle_config": TAPS},
+        {"partial_rotary_factor": 0.25, "attention_bias": True},
+    ),
+    "speculators, with a window": (
+        "eagle3",
+        TAPS,
+        {"layer_types": ["sliding_attention"], "sliding_window": 12},
+    ),
+}
 MTPS = {"qwen3_5 mtp": "qwen3_5_text", "qwen3_5_moe mtp": "qwen3_5_moe_text"}
 MTPS |= {"deepseek mtp": "deepseek_v3"}
-KINDS = [*EAGLES, *MTPS]
+KINDS = [*EAGLES, *RARER_EAGLES, *MTPS]
 MAIN_KINDS = ["speculators", "peagle", "qwen3_5 mtp", "deepseek mtp"]
 NEARLY_FREE = Costs((1, 64), (0.001, 0.002))
 
@@ -108,7 +120,7 @@ def edit_config(folder, **changes):
 
 def eagle(kind, target, folder):
     """Write the head's config.json, and give its weights and its chain."""
-    layout, options, changes = EAGLES[kind]
+    layout, options, changes = (EAGLES | RARER_EAGLES)[kind]
     width, size, heads = target.hidden_size, target.vocab_size, target.num_attention_heads
     layer = {
         "model_type": "llama",
@@ -200,19 +212,21 @@ def _eagle_chain(weights, layer, options, target, tokens, count):
         return gain * x / (x.square().mean(-1, keepdim=True) + layer["rms_norm_eps"]).sqrt()
 
     def attention(name, x):
-        half = layer["head_dim"] // 2
+        half = int(layer["head_dim"] * layer.get("partial_rotary_factor", 1)) // 2
         angles = torch.outer(
             torch.arange(len(x)), layer["rope_theta"] ** -(torch.arange(half) / half)
         )
         parts = []
         for letter in "qkv":
-            part = linear(f"{name}.{letter}_proj", x).view(len(x), -1, 2 * half).transpose(0, 1)
+            part = linear(f"{name}.{letter}_proj", x).view(len(x), -1, layer["head_dim"])
+            part = part.transpose(0, 1)
             if letter != "v":
-                turned = torch.complex(*norm(f"{name}.{letter}_norm", part).chunk(2, -1))
-                turned = turned * torch.exp(1j * angles)
-                part = torch.cat((turned.real, turned.imag), dim=-1)
+                *pair, rest = norm(f"{name}.{letter}_norm", part).tensor_split((half, 2 * half), -1)
+                turned = torch.complex(*pair) * torch.exp(1j * angles)
+                part = torch.cat((turned.real, turned.imag, rest), dim=-1)
             parts.append(part)
-        mixed = functional.scaled_dot_product_attention(*parts, is_causal=True, enable_gqa=True)
+        seen = torch.ones(len(x), len(x)).tril().triu(1 - layer.get("sliding_window", len(x)))
+        mixed = functional.scaled_dot_product_attention(*parts, seen.bool(), enable_gqa=True)
         return linear(f"{name}.o_proj", mixed.transpose(0, 1).flatten(1))
 
     def condense(joined):

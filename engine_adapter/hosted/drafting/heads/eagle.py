@@ -1,11 +1,13 @@
 """EAGLE-3 and P-EAGLE heads, in the original layout and in that of the speculators library."""
 
+import copy
 import logging
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import AutoConfig
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
@@ -32,6 +34,7 @@ class EagleConfig:
     taps: tuple[int, ...]
     target_width: int
     draft_vocabulary: int
+    rotated: int  # how much of each query and key RoPE turns
     norm_before_residual: bool
     norm_before_fc: bool
     fc_norm: bool
@@ -84,6 +87,9 @@ def _read(name: str, whole: dict[str, Any], depth: int) -> EagleConfig:
     if not fields.get("use_aux_hidden_state", True):
         raise ValueError("it takes the model's last state alone, as EAGLE-1 does")
     taps = fields.get("eagle_aux_hidden_state_layer_ids") or (2, depth // 2, depth - 3)
+    share = layers.rope_parameters.get("partial_rotary_factor", 1)
+    if (rotated := int(layers.head_dim * share)) not in range(2, layers.head_dim + 1, 2):
+        raise ValueError(f"its RoPE would turn {rotated} of {layers.head_dim} dimensions")
     masks = (fields[key] for key in _MASK_TOKEN_FIELDS if fields.get(key) is not None)
     return EagleConfig(
         name,
@@ -91,12 +97,44 @@ def _read(name: str, whole: dict[str, Any], depth: int) -> EagleConfig:
         taps=tuple(sorted(taps)),
         target_width=fields.get("target_hidden_size") or layers.hidden_size,
         draft_vocabulary=fields.get("draft_vocab_size") or layers.vocab_size,
+        rotated=rotated,
         norm_before_residual=fields.get("norm_before_residual", kind == "eagle3"),
         norm_before_fc=fields.get("norm_before_fc", False),
         fc_norm=fields.get("fc_norm", False),
         norm_output=fields.get("norm_output", False),
         mask_token=next(masks, None),
     )
+
+
+class _PartialRope(nn.Module):
+    """RoPE on the start of each query and key, which heads for Qwen3.5 take over from it.
+
+    The engine's layers turn the whole width, the first half against the second. Any order of the
+    dimensions gives the same attention, so they are put in one where the rest turn by no angle.
+    """
+
+    def __init__(self, config: EagleConfig) -> None:
+        super().__init__()
+        narrow = copy.deepcopy(config.layer)
+        narrow.head_dim = config.rotated
+        narrow.partial_rotary_factor = narrow.rope_parameters["partial_rotary_factor"] = 1.0
+        self.rope = llama.LlamaRotaryEmbedding(narrow)
+        self._width, self._rotated = config.layer.head_dim, config.rotated
+
+    def reorder(self, weight: Tensor) -> Tensor:
+        """For a weight whose rows are the dimensions of queries or of keys."""
+        heads = weight.view(-1, self._width, *weight.shape[1:])
+        low, high = heads[:, : self._rotated].tensor_split(2, dim=1)
+        rest = heads[:, self._rotated :].tensor_split(2, dim=1)
+        return torch.cat((low, rest[0], high, rest[1]), dim=1).view_as(weight)
+
+    def forward(self, states: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        cos, sin = self.rope(states, positions)
+        return self._widened(cos, 1), self._widened(sin, 0)
+
+    def _widened(self, table: Tensor, filler: int) -> Tensor:
+        rest = 0, (self._width - self._rotated) // 2
+        return functional.pad(table[..., : self._rotated // 2], rest, value=filler).tile(2)
 
 
 class Eagle(HeadNetwork):
@@ -120,7 +158,11 @@ class Eagle(HeadNetwork):
         self.embed_tokens: nn.Module = nn.Embedding(layer.vocab_size, self.width)
         kind = _LAYERS[layer.model_type]
         self.layers = nn.ModuleList(kind(layer, at) for at in range(layer.num_hidden_layers))
-        first: Any = self.layers[0]
+        each_layer: Any = self.layers
+        for own, sight in zip(each_layer, getattr(layer, "layer_types", None) or (), strict=False):
+            if sight == "sliding_attention":  # transformers' Llama has no windows, and vLLM's has
+                own.self_attn.sliding_window = layer.sliding_window
+        first = each_layer[0]
         first.hidden_norm = norm(self.width)
         for name in ("q_proj", "k_proj", "v_proj"):  # they take the embedding beside the state
             narrow = getattr(first.self_attn, name)
@@ -130,7 +172,8 @@ class Eagle(HeadNetwork):
         self.lm_head: nn.Module = nn.Linear(self.width, config.draft_vocabulary, bias=False)
         self.d2t: Tensor = nn.Buffer(torch.zeros(config.draft_vocabulary, dtype=torch.int64))
         with torch.device("cpu"):  # it has no weights to load, so it cannot wait for them
-            self.rotary_emb = llama.LlamaRotaryEmbedding(layer)
+            whole = config.rotated == layer.head_dim
+            self.rotary_emb = llama.LlamaRotaryEmbedding(layer) if whole else _PartialRope(config)
 
     def condense(self, states: list[Tensor]) -> Tensor:
         joined = torch.cat(states, dim=-1)
@@ -196,6 +239,9 @@ def load_eagle(config: EagleConfig, model: Model) -> Eagle:
             head.lm_head = model.lm_head
             del expected["lm_head.weight"]
     _check_weights(name, weights, expected)
+    if isinstance(rope := head.rotary_emb, _PartialRope):
+        turned = (key for key in weights if ".self_attn.q_" in key or ".self_attn.k_" in key)
+        weights |= {key: rope.reorder(weights[key]) for key in turned}
     head.load_state_dict(weights, strict=False, assign=True)
     head.rotary_emb.to(model.device)
 

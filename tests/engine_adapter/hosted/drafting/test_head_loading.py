@@ -112,6 +112,7 @@ def test_deepseeks_layer_loads_from_block_scaled_fp8(tmp_path):
         ({"vocab_size": 200}, "for another model: it takes 200 tokens"),
         ({"vocab_size": 80}, "for another model: it takes 80 tokens"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 18, 33]}, "layers [2, 18, 33]"),
+        ({"partial_rotary_factor": 2.0}, "would turn 32 of 16"),
         ({"model_type": "deepseek_v3"}, "'deepseek_v3'"),
         ({"speculators_model_type": "dflash"}, "'dflash'"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantised"),
