@@ -148,7 +148,7 @@ def _check_supported(name: str, config: dict[str, Any]) -> None:
         raise StartupError(
             f"the hosted engine does not run the architecture {kind!r} of {name}; {_ELSEWHERE}"
         )
-    method = config.get("quantization_config", {}).get("quant_method")
+    method = (config.get("quantization_config") or {}).get("quant_method")
     if method not in (None, "mxfp4", "fp8"):
         raise StartupError(f"the hosted engine does not run {method} weights; {_ELSEWHERE}")
     text = config.get("text_config", config)

@@ -80,7 +80,7 @@ def _read(name: str, whole: dict[str, Any], depth: int) -> EagleConfig:
             raise ValueError("its config.json is not one's. For a whole model, use draft=MODEL")
     if (family := layer.pop("model_type", "llama")) not in _LAYERS:
         raise ValueError(f"its layers are {family!r}, and not {' or '.join(_LAYERS)}")
-    if "quantization_config" in whole:
+    if whole.get("quantization_config"):
         raise ValueError("its weights are quantised")
     layers = AutoConfig.for_model(family, **layer, attn_implementation=IMPLEMENTATION)
     fields = whole | (whole.get("eagle_config") or {})
@@ -94,7 +94,7 @@ def _read(name: str, whole: dict[str, Any], depth: int) -> EagleConfig:
     return EagleConfig(
         name,
         layers,
-        taps=tuple(sorted(taps)),
+        taps=tuple(sorted(map(int, taps))),
         target_width=fields.get("target_hidden_size") or layers.hidden_size,
         draft_vocabulary=fields.get("draft_vocab_size") or layers.vocab_size,
         rotated=rotated,

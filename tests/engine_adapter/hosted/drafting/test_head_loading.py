@@ -55,6 +55,13 @@ def test_a_head_in_torchs_own_format_with_a_config_saved_on_windows_loads(tmp_pa
     check_chain(built)
 
 
+def test_a_quantization_config_of_null_is_none(tmp_path):
+    built = heads.build("original", tmp_path)
+    for folder in (built.model, tmp_path / "head"):
+        heads.edit_config(folder, quantization_config=None)
+    check_chain(built)
+
+
 @pytest.mark.parametrize("rows", [networks.SIZE, 512])
 def test_a_head_with_no_lm_head_takes_the_models(tmp_path, rows):
     """NVIDIA's heads for gpt-oss have none. A model's rows may go on past its tokens."""
@@ -86,6 +93,19 @@ def test_qwen3_5s_layer_loads_from_its_multimodal_checkpoint(kind, tmp_path):
     check_chain(built)
 
 
+def test_qwen3_5s_layer_loads_with_its_experts_stacked(tmp_path):
+    def stack(weights):
+        def stacked(part):
+            return torch.stack([weights.pop(f"{experts}.{n}.{part}_proj.weight") for n in range(4)])
+
+        weights[f"{experts}.gate_up_proj"] = torch.cat((stacked("gate"), stacked("up")), dim=1)
+        weights[f"{experts}.down_proj"] = stacked("down")
+
+    built, experts = heads.build("qwen3_5_moe mtp", tmp_path), "mtp.layers.0.mlp.experts"
+    edit_weights(built.model, stack)
+    check_chain(built)
+
+
 def test_deepseeks_layer_loads_from_block_scaled_fp8(tmp_path):
     def rounded(weights):
         for name in [name for name in weights if "_proj" in name and "eh_proj" not in name]:
@@ -112,6 +132,7 @@ def test_deepseeks_layer_loads_from_block_scaled_fp8(tmp_path):
         ({"vocab_size": 200}, "for another model: it takes 200 tokens"),
         ({"vocab_size": 80}, "for another model: it takes 80 tokens"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 18, 33]}, "layers [2, 18, 33]"),
+        ({"eagle_aux_hidden_state_layer_ids": "2,4,5"}, "as an EAGLE-3 head"),
         ({"partial_rotary_factor": 2.0}, "would turn 32 of 16"),
         ({"model_type": "deepseek_v3"}, "'deepseek_v3'"),
         ({"speculators_model_type": "dflash"}, "'dflash'"),
