@@ -161,6 +161,9 @@ class StepLoop:
             self.cache.advance(lease, sequence.tokens, lease.computed + work.count)
             self.cache.snapshot(lease)
             return
+        if not draw.tokens and work.drafts:  # no mask hides a NaN, so a draft may be to blame
+            self._retry_alone(sequence)
+            return
         if not draw.tokens:
             raise FloatingPointError("the model's logits are not finite")
 
@@ -202,15 +205,19 @@ class StepLoop:
         else:
             log.warning("a step failed, so its requests will each run alone: %r", error)
             for work in reversed(works):
-                work.sequence.suspect = True
-                self.scheduler.preempt(work.sequence)
-                self._forget(work.sequence)
+                self._retry_alone(work.sequence)
         # If the device itself is broken this raises too, and ends the engine.
         lease = Lease()
         if self.cache.admit(lease, [0]):
             assert lease.seat is not None
             self.model.forward([Piece([0], 0, 1, lease.blocks, lease.seat, 1)]).cpu()
             self.cache.release(lease)
+
+    def _retry_alone(self, sequence: Sequence) -> None:
+        """From clean memory, and with no drafts."""
+        sequence.suspect = True
+        self.scheduler.preempt(sequence)
+        self._forget(sequence)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         if not isinstance(error, GrammarError):

@@ -157,3 +157,17 @@ def test_a_grammar_with_a_dead_end_fails_alone():
     other = rig.generate(engine, [2], stops=())
     assert isinstance(stuck.error, GrammarError)
     assert other.finish == "length"
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_a_draft_that_overflows_fails_no_request(architecture):
+    """In float16 a token that the model would never have chosen can do that."""
+    prompts, options = [[1, 2, 3], [*range(20, 50)]], {"stops": (), "logit_bias": {7: -100}}
+    plain = run_all(rig.engine(architecture), prompts, 12, **options)
+    engine = rig.engine(architecture, rig.oracle(plain, right=lambda: 1, tail=[7]))
+    engine.model.embedding.weight[7] = float("inf")
+    assert tokens(run_all(engine, prompts, 12, **options)) == tokens(plain)
+
+    failing = rig.generate(rig.engine(architecture), [1, 7], 4)
+    engine.drafter = rig.oracle([failing])
+    assert "not finite" in str(rig.generate(engine, [1, 7], 4).error)
