@@ -163,7 +163,9 @@ def fetch(
 ) -> Path:
     if (path := Path(name).expanduser()).is_dir():
         return path
-    if name.startswith((".", "/", "~")) or path.exists():
+    if path.exists():
+        raise StartupError(f"{name} is a file; name the folder that has config.json")
+    if name.startswith((".", "/", "~")):
         raise StartupError(f"the model folder {name} does not exist")
     with explained(f"{name} is not a folder, and the Hub did not give it"):
         return Path(

@@ -176,6 +176,10 @@ def test_a_whole_model_is_no_head_and_a_head_is_no_draft_model(tmp_path):
     assert "eagle=" in refusal(built.model, speculate=f"draft={tmp_path / 'head'}")
 
 
+def test_a_heads_file_is_not_its_folder(tiny_folder):
+    assert "is a file" in refusal(tiny_folder, speculate=f"eagle={tiny_folder}/model.safetensors")
+
+
 def test_a_checkpoint_with_no_mtp_layer_is_refused(tiny_folder):
     assert "has no MTP layer" in refusal(tiny_folder, speculate="mtp")
 
