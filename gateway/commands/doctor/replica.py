@@ -32,7 +32,7 @@ _SENTENCE = "The ferry leaves the north pier at seven, and returns before the ev
 _LONGEST_PROMPT = 4096
 
 _TO_SPECULATE = {
-    "hosted": "To speculate, start the engine with --speculate ngram or draft=MODEL.",
+    "hosted": "To speculate, start the engine without --speculate off.",
     "vllm": "To speculate, start vLLM with --speculative-config.",
     "sglang": "To speculate, start SGLang with --speculative-algorithm.",
 }
