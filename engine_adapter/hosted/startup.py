@@ -49,6 +49,9 @@ class Helper:
     load: Callable[[Model], Model | Head | None]
 
 
+_NO_HELPER = Helper(0, lambda model: None)
+
+
 @contextmanager
 def start(options: EngineOptions) -> Iterator[Hosted]:
     _check(options)
@@ -56,18 +59,20 @@ def start(options: EngineOptions) -> Iterator[Hosted]:
     if device.type == "cuda":
         with loading.explained(f"cannot use {device}"):
             torch.cuda.set_device(device)
+            torch.ones(1, device=device).item()  # this fails on a card too old for torch's kernels
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for every new shape
     dtype = devices.choose_dtype(options.dtype, device)
     files = loading.open_model(options.model, options.revision)
     weights = loading.count_weights(files)
     helper = open_helper(options.speculate, files, weights)
+    if options.draft_tokens == 0:
+        helper = _NO_HELPER
     devices.check_fit(files.name, weights + helper.weights, device, dtype)
 
     with closing(Compiler(files.folder / "tokenizer.json", files.vocabulary_size)) as compiler:
         with loading.explained(f"cannot start {files.name} on {device}"):
             model = Model(loading.load_network(files, device, dtype), files.vocabulary_size)
-            drafting = helper.load(model) if options.draft_tokens != 0 else None
-            engine = assemble(model, drafting, Guesser(files.tokenizer), options)
+            engine = assemble(model, helper.load(model), Guesser(files.tokenizer), options)
         log.info("%s runs on %s, %s.", files.name, devices.describe(device), summary(engine))
         yield Hosted(engine, compiler, files.eos)
 
@@ -118,16 +123,17 @@ def _check(options: EngineOptions) -> None:
 
 
 def open_helper(speculate: str, target: loading.ModelFiles, weights: int) -> Helper:
-    layer = weights // target.text_config.get("num_hidden_layers", 1)  # about a head's size
     match speculate.split("=", 1):
         case ["ngram" | "off"]:
-            return Helper(0, lambda model: None)
+            return _NO_HELPER
         case ["mtp"]:
             mtp.check_mtp(target)
+            layer = weights // target.text_config["num_hidden_layers"]
             return Helper(layer, lambda model: Head(mtp.load_mtp(target, model), model))
         case ["eagle", name] if name:
             config = eagle.open_eagle(name, target)
-            return Helper(layer, lambda model: Head(eagle.load_eagle(config, model), model))
+            size = eagle.count_weights(config)
+            return Helper(size, lambda model: Head(eagle.load_eagle(config, model), model))
         case ["draft", name] if name:
             if eagle.is_head(loading.read_config(name, loading.fetch(name, ["config.json"]))):
                 raise StartupError(f"{name} is a head, so use --speculate eagle={name}")

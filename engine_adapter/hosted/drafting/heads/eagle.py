@@ -213,6 +213,12 @@ class Eagle(HeadNetwork):
         return columns + self.d2t[columns]  # it holds offsets, and not ids
 
 
+def count_weights(config: EagleConfig) -> int:
+    """With an embedding of its own, although it may turn out to share the model's."""
+    with loading.explained(f"cannot read {config.name} as an EAGLE-3 head"), torch.device("meta"):
+        return sum(weight.numel() for weight in Eagle(config).parameters())
+
+
 def load_eagle(config: EagleConfig, model: Model) -> Eagle:
     name, dtype = config.name, model.geometry.dtype
     with loading.explained(f"cannot load the head {name}"):
