@@ -7,30 +7,21 @@ the time is up it fails, so that the rest of the check falls through at once.
 
 import contextvars
 import json
-import re
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import jsonschema_rs as rs
 
 from gateway import limits
+from gateway.request.drafts import modernise, respelled, subschemas
 from parsers.tool_schema import ToolSchema
 
-_DRAFTS = (rs.Draft202012Validator, rs.Draft7Validator, rs.Draft4Validator)
 _IN_TIME = "x-burstgate-in-time"
-_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_REFERENCES = ("$ref", "$dynamicRef")
 _UNIONS = ("allOf", "anyOf", "oneOf")
 _IN_PLACE = (*_UNIONS, "not", "if", "then", "else")  # their schemas apply to the same value
-_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
-_DATA = ("const", "enum", "default", "examples")
 _LONGEST_CHAIN = 200  # of schemas for one value; each takes stack, at every level of the value
 _EXPLAINING_SECONDS = 0.01  # an explanation keeps every branch that failed, and so is dear
-# What JavaScript or Python reads in one way, and Rust's syntax refuses.
-_LAX_SPELLING = re.compile(
-    r"\\[dDwWsS]-(?=[^]])|\\[pPux]\{\w[^}]*\}|\\.|\{(?!\d+(?:,\d*)?\}|,\d)|\{,"
-)
-_RESPELLED = {r"\Z": "$", r"\A": "^", "{": r"\{", "{,": "{0,"}
 
 _deadline = contextvars.ContextVar[float]("deadline")
 
@@ -43,20 +34,16 @@ class BoundedValidator:
     def __init__(self, text: bytes) -> None:
         """Raises `Unchecked` if the schema in `text` is invalid, or unsafe to run."""
         _start_clock(limits.SCHEMA_CHECK_SECONDS)
-        errors = []
         try:
-            _check_chains(json.loads(text))
-            for draft in _DRAFTS:  # the newest under which it is valid: `$schema` is often wrong
-                try:
-                    self._validator = _compiled(draft, json.loads(text))
-                    return
-                except rs.ValidationError as error:
-                    errors.append(_in_words(error))
+            modernise(schema := json.loads(text))
+            _check_chains(schema)
+            self._validator = _compiled(schema)
+        except rs.ValidationError as error:
+            raise Unchecked(_in_words(error)) from None
         except RecursionError:
             raise Unchecked("it is nested too deeply") from None
         except (ValueError, rs.ReferencingError) as error:
             raise Unchecked(str(error)[:200]) from None
-        raise Unchecked(errors[0])
 
     def violation(self, value: object) -> str | None:
         """How a value breaks the schema, or None if it fits. Raises `Unchecked`."""
@@ -98,31 +85,28 @@ def _check_clock() -> None:
         raise Unchecked(f"checking it took more than {limits.SCHEMA_CHECK_SECONDS} s")
 
 
-def _compiled(draft: Any, schema: Any) -> Any:
-    options = {"offline": True, "validate_formats": False, "keywords": {_IN_TIME: _InTime}}
+def _compiled(schema: Any) -> rs.Draft202012Validator:
+    options: Any = {"offline": True, "validate_formats": False, "keywords": {_IN_TIME: _InTime}}
     nodes = [*subschemas(schema)]
     for node in nodes:
-        if isinstance(node.get("$schema"), str):
-            del node["$schema"]
         if isinstance(node.get("pattern"), str):
             node["pattern"] = _pattern(node["pattern"])
         if isinstance(patterns := node.get("patternProperties"), dict):
             node["patternProperties"] = {_pattern(key): each for key, each in patterns.items()}
-    draft(schema, **options)  # before it is changed, so that an error names the client's own path
+    # Before it is guarded, so that an error names the client's own path.
+    rs.Draft202012Validator(schema, **options)
     for node in nodes:
         if node.keys() & {*_UNIONS, "pattern", "patternProperties"}:
             node[_IN_TIME] = True
         if references := {key: node.pop(key) for key in _REFERENCES if type(node.get(key)) is str}:
-            guarded: object = {"if": {_IN_TIME: True}, "then": references, "else": False}
-            if draft is rs.Draft4Validator:  # which has no `if`
-                guarded = {"anyOf": [{"not": {_IN_TIME: True}}, references]}
+            guarded = {"if": {_IN_TIME: True}, "then": references, "else": False}
             node["allOf"] = [*_listed(node.get("allOf")), guarded]
-    return draft(schema, **options)
+    return rs.Draft202012Validator(schema, **options)
 
 
 def _pattern(pattern: str) -> str:
     """The pattern as Rust spells it. Compiling each alone keeps to the deadline."""
-    pattern = _LAX_SPELLING.sub(_respelled, pattern)
+    pattern = respelled(pattern)
     _check_clock()
     try:
         rs.Draft202012Validator({"pattern": pattern})
@@ -131,29 +115,9 @@ def _pattern(pattern: str) -> str:
     return pattern
 
 
-def _respelled(match: re.Match[str]) -> str:
-    text = match[0]
-    return text[:2] + r"\-" if len(text) == 3 and text[2] == "-" else _RESPELLED.get(text, text)
-
-
-def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
-    """Every object that may be read as a schema: a reference can lead under any keyword."""
-    waiting = [schema]
-    for node in waiting:
-        if isinstance(node, list):
-            waiting += node
-        elif isinstance(node, dict):
-            yield node
-            for key, value in node.items():
-                if key in _BY_NAME and isinstance(value, dict):
-                    waiting += value.values()
-                elif key not in _DATA:
-                    waiting.append(value)
-
-
 def _check_chains(schema: Any) -> None:
     root, nodes = ToolSchema(schema), {id(node): node for node in subschemas(schema)}
-    rebased = any(type(n.get(k)) is str for n in [*nodes.values()][1:] for k in ("$id", "id"))
+    rebased = any(type(node.get("$id")) is str for node in [*nodes.values()][1:])
     unknown: set[tuple[str, str]] = set()  # references whose targets only the library can find
     lengths: dict[int, int | None] = {}
 
@@ -165,7 +129,8 @@ def _check_chains(schema: Any) -> None:
         if id(node) not in lengths:
             lengths[id(node)], target = None, root.target(node)
             for key in _REFERENCES:
-                if type(path := node.get(key)) is str and (rebased or key != "$ref" or not target):
+                found = key == "$ref" and target is not None and not rebased
+                if type(path := node.get(key)) is str and not found:
                     unknown.add((key, path))
             after = [target, *(each for key in _IN_PLACE for each in _listed(node.get(key)))]
             for key in ("dependentSchemas", "dependencies"):

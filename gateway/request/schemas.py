@@ -10,7 +10,8 @@ from typing import Any
 
 from gateway import limits
 from gateway.json_text import json_bytes
-from gateway.request.bounded_validator import BoundedValidator, Unchecked, subschemas
+from gateway.request.bounded_validator import BoundedValidator, Unchecked
+from gateway.request.drafts import allow_nulls
 
 
 def flaw(schema: object) -> str | None:
@@ -34,24 +35,8 @@ def without_nullable(schema: Any) -> Any:
     text = json_bytes(schema)
     if b'"nullable":true' not in text:
         return schema
-    schema = json.loads(text)
-    for node in list(subschemas(schema)):
-        if node.pop("nullable", None) is True:
-            _allow_null(node)
+    allow_nulls(schema := json.loads(text))
     return schema
-
-
-def _allow_null(node: dict[str, Any]) -> None:
-    if node.keys() & {"$ref", "allOf", "anyOf", "oneOf", "const"}:
-        # Definitions stay where a `$ref` looks for them.
-        rest = {key: node.pop(key) for key in list(node) if key not in ("$defs", "definitions")}
-        node["anyOf"] = [rest, {"type": "null"}]
-        return
-    if isinstance(node.get("type"), str):
-        node["type"] = [node["type"]]
-    for key, null in (("type", "null"), ("enum", None)):
-        if isinstance(node.get(key), list) and null not in node[key]:
-            node[key].append(null)
 
 
 @functools.lru_cache(maxsize=512)  # an agent sends the same tools on every turn

@@ -40,12 +40,41 @@ def test_a_value_is_checked_through_refs_and_patterns():
 
 
 @pytest.mark.parametrize(
-    ("schema", "bad"),
-    [({"items": [{"type": "string"}]}, [1]), ({"minimum": 0, "exclusiveMinimum": True}, 0)],
+    ("old", "good", "bad"),
+    [
+        ({"items": [{"type": "string"}], "additionalItems": False}, ["a"], ["a", "b"]),
+        ({"minimum": 0, "exclusiveMinimum": True}, 1, 0),
+        ({"maximum": 0, "exclusiveMaximum": False, "required": []}, 0, 1),
+        ({"$id": "#/properties/old", "type": "null"}, None, 1),
+        ({"$id": "#list", "type": "array", "items": {"$ref": "#list"}}, [[]], [1]),
+        ({"type": "null", "examples": "none", "deprecated": "use new", "title": None}, None, 1),
+        ({"dependencies": {"default": {"required": ["a"]}}}, {}, {"default": 1}),
+        ({"dependentRequired": {"pattern": ["path"]}}, {"path": 1}, {"pattern": 1}),
+        ({"type": "object", "example": {"pattern": "*.py"}}, {}, 1),
+    ],
 )
-def test_schemas_of_older_drafts_work(schema, bad):
-    assert flaw(schema) is None
-    assert violation(bad, schema)
+def test_an_old_or_odd_keyword_works_and_turns_no_new_one_off(old, good, bad):
+    schema = {"properties": {"old": old, "new": {"prefixItems": [{"const": 1}], "items": False}}}
+    assert violation({"old": good, "new": [1]}, schema) is None
+    assert violation({"old": bad}, schema) and violation({"new": [2]}, schema)
+
+
+@pytest.mark.parametrize(
+    ("keyword", "more"), [("items", {}), *[(key, {"nullable": True}) for key in ("anyOf", "allOf")]]
+)
+def test_a_ref_finds_a_schema_that_was_first_used_inside_another(keyword, more):
+    first = {keyword: [{}, {"type": "boolean"}], **more}
+    schema = {"properties": {"é/%": first, "b": {"$ref": f"#/properties/é~1%25/{keyword}/1"}}}
+    assert violation({"b": True}, schema) is None and violation({"b": None}, schema)
+
+
+def test_many_definitions_may_each_have_zods_id():
+    names = [f"d{n}" for n in range(300)]
+    schema = {
+        "$defs": {name: {"id": name, "type": "string"} for name in names},
+        "properties": {name: {"$ref": f"#/$defs/{name}"} for name in names},
+    }
+    assert violation({"d7": "a"}, schema) is None and violation({"d7": 1}, schema)
 
 
 @pytest.mark.parametrize(
@@ -154,6 +183,10 @@ def test_the_longest_chain_allowed_fits_a_threads_stack_at_every_level_of_a_valu
         ({"multipleOf": 0.01}, 19.99, 19.995),
         ({"maximum": 10**20}, 10**20, 10**20 + 1),
         ({"pattern": r"^[\w-.]+$"}, "a-b.c", "a,b"),
+        ({"pattern": r"^[.-\w]+$"}, "a-b.c", "a,b"),
+        ({"pattern": r"^\<b\>\é$"}, "<b>é", "bé"),
+        ({"pattern": r"^[^]+[a]$"}, "]\na", "a"),
+        ({"pattern": r"^[^]]$"}, "a", "]"),
         ({"pattern": r"\A{x}a{,2}\Z"}, "{x}aa", "{x}aaa"),
         ({"$id": "Node", "type": "array", "items": {"$ref": "Node"}}, [[]], [1]),
     ],
