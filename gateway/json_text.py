@@ -7,6 +7,8 @@ import json
 import math
 from typing import Any
 
+import orjson
+
 
 def read_json(data: bytes | str, levels: int) -> Any:
     """Raises `ValueError` unless it is JSON, with no more than so many `levels`."""
@@ -19,7 +21,11 @@ def read_json(data: bytes | str, levels: int) -> Any:
 
 
 def json_bytes(value: object) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+    """A request's tools go through this several times, and orjson takes a tenth as long."""
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:  # an integer beyond 64 bits
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
 
 
 def _finite(spelling: str) -> float:
