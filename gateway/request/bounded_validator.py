@@ -7,6 +7,7 @@ the time is up it fails, so that the rest of the check falls through at once.
 
 import contextvars
 import json
+import re
 import time
 from typing import Any
 
@@ -20,6 +21,9 @@ _IN_TIME = "x-burstgate-in-time"
 _REFERENCES = ("$ref", "$dynamicRef")
 _UNIONS = ("allOf", "anyOf", "oneOf")
 _IN_PLACE = (*_UNIONS, "not", "if", "then", "else")  # their schemas apply to the same value
+_ZONED_FORMATS = ("date-time", "time")
+_FORMATS = (*_ZONED_FORMATS, "date", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:")  # browsers take URLs that RFC 3986 does not
 _LONGEST_CHAIN = 200  # of schemas for one value; each takes stack, at every level of the value
 _EXPLAINING_SECONDS = 0.01  # an explanation keeps every branch that failed, and so is dear
 
@@ -86,9 +90,16 @@ def _check_clock() -> None:
 
 
 def _compiled(schema: Any) -> rs.Draft202012Validator:
-    options: Any = {"offline": True, "validate_formats": False, "keywords": {_IN_TIME: _InTime}}
+    options: Any = {
+        "offline": True,
+        "validate_formats": True,
+        "formats": {"uri": lambda text: bool(_SCHEME.match(text))},
+        "keywords": {_IN_TIME: _InTime},
+    }
     nodes = [*subschemas(schema)]
     for node in nodes:
+        if not _keeps_format(node):
+            node.pop("format", None)
         if isinstance(node.get("pattern"), str):
             node["pattern"] = _pattern(node["pattern"])
         if isinstance(patterns := node.get("patternProperties"), dict):
@@ -102,6 +113,14 @@ def _compiled(schema: Any) -> rs.Draft202012Validator:
             guarded = {"if": {_IN_TIME: True}, "then": references, "else": False}
             node["allOf"] = [*_listed(node.get("allOf")), guarded]
     return rs.Draft202012Validator(schema, **options)
+
+
+def _keeps_format(node: dict[str, Any]) -> bool:
+    """zod calls a time with no zone a `time` too, and says what it means in a pattern."""
+    name = node.get("format")
+    if name in _ZONED_FORMATS:
+        return "pattern" not in node
+    return name in _FORMATS or isinstance(name, dict)  # which is a schema of that name
 
 
 def _pattern(pattern: str) -> str:

@@ -19,7 +19,7 @@ _FORMATS = {
     "date": f"^{_DATE}$",
     "time": f"^{_TIME}$",
     "date-time": f"^{_DATE}[Tt]{_TIME}$",
-    "duration": r"^P[0-9YMWDTHS.,]+$",
+    "duration": r"^[+-]?P[0-9YMWDTHS.,]+$",
     "ipv4": r"^\d{1,3}(\.\d{1,3}){3}$",
     "ipv6": r"^[0-9a-fA-F:.]+$",
     "uuid": r"^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
@@ -65,7 +65,7 @@ def name_quoting(ebnf: Ebnf, closer: str, special: str) -> Quoting:
 
 def text(ebnf: Ebnf, shape: Shape, quoting: Quoting) -> str:
     formats = (_FORMATS.get(name) for name in shape.stated("format", str))
-    for pattern in (*shape.stated("pattern", str), *filter(None, formats)):
+    for pattern in shape.stated("pattern", str) or filter(None, formats):
         if (rule := following(ebnf, pattern, quoting.end, quoting.free)) != quoting.free:
             return rule
     shortest, longest = shape.counts("Length")

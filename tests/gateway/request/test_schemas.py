@@ -195,6 +195,35 @@ def test_a_schema_is_read_as_its_writer_meant_it(schema, good, bad):
     assert violation(good, schema) is None and violation(bad, schema)
 
 
+@pytest.mark.parametrize(
+    ("format", "good", "bad"),
+    [
+        ("email", "a+b@example.org", "nobody"),
+        ("date", "2024-02-29", "2023-02-29"),
+        ("date-time", "2024-02-29T10:00:00.5Z", "2024-04-31T10:00:00Z"),
+        ("ipv4", "10.0.0.255", "10.0.0.256"),
+        ("hostname", "example.org", "example org"),
+        ("uri", "https://example.org/ä?q=a|b", "the front page"),
+    ],
+)
+def test_a_format_is_checked(format, good, bad):
+    assert violation(good, {"format": format}) is None
+    assert format in violation(bad, {"format": format})
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"format": "time", "pattern": r"^\d\d:\d\d$"}, "10:30"),
+        ({"format": "duration"}, "-PT1.5S"),
+        ({"format": "regex"}, "(?P<open>"),
+        ({"format": "int64"}, "1"),
+    ],
+)
+def test_a_format_that_its_writers_read_otherwise_is_a_remark(schema, value):
+    assert violation(value, schema) is None
+
+
 def test_a_long_answer_with_a_wide_union_is_checked_in_time():
     kinds = [{"properties": {"k": {"const": n}}, "required": ["k"]} for n in range(100)]
     assert violation([{"k": 7}] * 3000, {"items": {"oneOf": kinds}}) is None

@@ -26,7 +26,8 @@ PATTERNS = {
 }
 FORMATS = {
     "date": "2024-02-29",
-    "date-time": "2024-02-29T23:59:60.5+01:00",
+    "date-time": "2024-03-01T00:59:60.5+01:00",
+    "duration": "-P1DT0.5S",
     "uuid": "123e4567-E89B-12d3-a456-426614174000",
     "uri": "mailto:åsa@example.org",
     "ipv4": "10.0.0.255",
