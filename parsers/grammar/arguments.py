@@ -84,6 +84,7 @@ class TaggedArguments(ABC):
         for shape in shapes:
             if (values := listed(shape)) is not None:
                 words = [literal(value) for value in values if isinstance(value, str)]
+                ebnf.spend(len(words) + sum(map(len, words)) // 256)
                 strings += [f"{ebnf.rule(*words)} {self._closer}"] if words else []
                 types |= {*map(type_of, values)} - {"boolean"}
             else:

@@ -54,6 +54,10 @@ class Ebnf:
         """Whether so much is written that what remains should be left to the verdict."""
         return self._steps > _MOST_STEPS
 
+    def spend(self, steps: int) -> None:
+        """Count work that writes no rule."""
+        self._steps += steps
+
     def rule(self, *choices: str) -> str:
         body = " | ".join(dict.fromkeys(choices))
         return body if body.isidentifier() else self.recursive(body, lambda _: [body])

@@ -5,7 +5,7 @@ left out. Every keyword only narrows a schema, so leaving one out never loses a 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from parsers.tool_schema import ANY_TYPE, ToolSchema, type_of, values_of
 
 _MOST_SHAPES = 256
 _MOST_STEPS = 2000
+_ENTRIES_IN_A_STEP = 16  # so many are looked through in the time that one schema is opened
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,8 +77,13 @@ class Shape:
 ANY_SHAPE = Shape(())
 
 
-def shapes_of(schemas: Sequence[Any], root: ToolSchema) -> list[Shape]:
-    """The shapes of a value that has to fit all these schemas. `root` is where references lead."""
+def shapes_of(
+    schemas: Sequence[Any], root: ToolSchema, spend: Callable[[int], None]
+) -> list[Shape]:
+    """The shapes of a value that has to fit all these schemas. `root` is where references lead.
+
+    `spend` is told of the work: a schema is opened again for each reference to it.
+    """
     shapes: list[Shape] = []
     # Each holds the parts that are settled, and the schemas that are still to be opened.
     waiting: list[tuple[list[Mapping[str, Any]], list[Any]]] = [([], [*schemas])]
@@ -85,7 +91,10 @@ def shapes_of(schemas: Sequence[Any], root: ToolSchema) -> list[Shape]:
         if not waiting:
             break
         parts, unopened = waiting.pop()
+        spend(1 + (len(parts) + len(unopened)) // _ENTRIES_IN_A_STEP)
         if not unopened:
+            lists = (each for part in parts for each in part.values() if type(each) in (list, dict))
+            spend(sum(map(len, lists)) // _ENTRIES_IN_A_STEP)
             shapes.append(Shape(parts))
             continue
         schema, *rest = unopened

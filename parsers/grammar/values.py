@@ -35,7 +35,8 @@ class JsonValues:
         self._open: dict[tuple[int, ...], str | None] = {}  # with a name, once one refers to itself
 
     def shapes(self, schemas: Iterable[Any]) -> list[Shape]:
-        return [ANY_SHAPE] if self._ebnf.exhausted else shapes_of([*schemas], self._root)
+        ebnf = self._ebnf
+        return [ANY_SHAPE] if ebnf.exhausted else shapes_of([*schemas], self._root, ebnf.spend)
 
     def of(self, schemas: Iterable[Any]) -> str | None:
         """A value that fits all these schemas."""
@@ -113,6 +114,7 @@ class JsonValues:
 
     def _exactly(self, value: Any) -> str:
         space = self._space
+        self._ebnf.spend(1 + len(value) // 256 if isinstance(value, str) else 1)
         if isinstance(value, dict):
             pairs = (map(self._exactly, pair) for pair in value.items())
             inner, ends = [f' {space} ":" {space} '.join(pair) for pair in pairs], ('"{"', '"}"')

@@ -146,6 +146,16 @@ def doubling(depth, keyword):
     return {"$defs": twice, "properties": {"v": {"$ref": "#/$defs/d0"}}}
 
 
+@pytest.mark.parametrize(
+    "dear", [{"enum": [*map(str, range(1000))]}, {"allOf": [{"title": "a"}] * 1500}]
+)
+def test_a_dear_definition_is_not_worked_out_for_ever_more_references(dear):
+    """That would take this test minutes."""
+    inner = {"properties": {f"p{n}": {"$ref": "#/$defs/dear"} for n in range(400)}}
+    schema = {"$defs": {"dear": dear}, "properties": {f"o{n}": inner for n in range(120)}}
+    assert callable_with("qwen3", json.loads(json.dumps(schema)))({"o119": {"p0": "7"}})
+
+
 @pytest.mark.parametrize("format", KINDS)
 @pytest.mark.parametrize(
     "schema",
