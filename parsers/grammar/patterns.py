@@ -59,8 +59,9 @@ def _branches(tokens: Iterator[str]) -> _Branches:
             terms.append(_Term("." if token == "(?" else inner))  # a lookaround
         elif terms and (repeat := _REPEAT.fullmatch(token)):
             if (terms[-1].least, terms[-1].most) != (1, 1):
-                terms[-1] = _Term([[terms[-1]]])
-            terms[-1].least, terms[-1].most = _counts(*repeat.groups())
+                terms[-1] = _Term(".")  # JavaScript has no repeat of a repeat
+            else:
+                terms[-1].least, terms[-1].most = _counts(*repeat.groups())
         else:
             if token == "{" and terms:  # a repeat that is not understood
                 terms.pop()

@@ -167,13 +167,14 @@ def test_a_dear_definition_is_not_worked_out_for_ever_more_references(dear):
         {"properties": [{"name": "v"}], "additionalProperties": 0},
         {"properties": {"v": {"$ref": "#/nowhere"}, "w": {"$ref": "#/properties/w"}}},
         {"properties": {"v": {"pattern": "^(*[", "maxLength": -1, "items": 3, "maxItems": None}}},
+        {"properties": {"v": {"pattern": "^a" + "*" * 990}, "w": {"maxLength": 0}}},
         {"properties": {"w": False}, "required": ["w"]},
         {"properties": {"v": {"enum": [*range(9999)]}}},
         {"properties": {f"p{n}": {"type": "null"} for n in range(5000)}, "minProperties": 1},
         doubling(99, "allOf"),
         doubling(99, "anyOf"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_sloppy_or_huge_schema_is_read_as_far_as_it_can_be(format, schema):
     assert callable_with(format, schema)({"v": 1})
