@@ -1,6 +1,8 @@
 # Each target makes .venv if it has to, and installs what it needs at the versions in constraints.txt.
+# Those have no wheels for a Python after 3.14, so a newer python3 is passed over.
 PYTHON ?= $(shell for python in python3 python3.11 python3.12 python3.13 python3.14; do \
-	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+	$$python -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' 2>/dev/null \
+	&& echo $$python && break; done)
 BIN := .venv/bin
 PIP := -m pip install --disable-pip-version-check --quiet
 INSTALL := $(BIN)/python $(PIP) --constraint constraints.txt
@@ -13,6 +15,8 @@ ENGINE ?= hosted
 VLLM ?= .venv/vllm/bin/vllm
 
 .PHONY: serve demo test lint test-clients test-engines docs pins
+# Without its venv package, Debian's Python fails after it has made .venv/bin/python, with no pip.
+.DELETE_ON_ERROR:
 
 ifeq ($(ENGINE),hosted)
 serve: .venv/engine.stamp  # make serve MODEL=Qwen/Qwen3-8B ARGS="--recover 1"
@@ -41,7 +45,7 @@ test-clients: .venv/dev.stamp
 	$(BIN)/pytest tests/gateway/dialects -m "node or not node" $(ARGS)
 
 test-engines: .venv/dev.stamp
-	bash tests/engine_adapter/install_engines.sh
+	PYTHON="$(CURDIR)/$(BIN)/python" bash tests/engine_adapter/install_engines.sh
 	$(BIN)/pytest -m engines $(ARGS)
 
 docs: .venv/dev.stamp  # rewrites docs/settings.md from gateway/settings.py
@@ -55,7 +59,7 @@ pins: | $(BIN)/python
 	echo 'vllm; sys_platform == "linux"' | $(RESOLVE) - --output-file constraints-vllm.txt $(ARGS)
 
 $(BIN)/python:
-	$(if $(PYTHON),,$(error burstgate needs Python 3.11 or later. Name one with PYTHON=))
+	$(if $(PYTHON),,$(error burstgate needs Python 3.11 to 3.14. Name one with PYTHON=))
 	$(PYTHON) -m venv .venv
 
 .venv/gateway.stamp: pyproject.toml constraints.txt | $(BIN)/python
