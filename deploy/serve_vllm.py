@@ -11,6 +11,7 @@ import os
 import shlex
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from gateway.models.files import CheckpointError, locate
 from gateway.models.opening import default_model
 
 PRESETS = Path(__file__).parent / "presets"
+DEFAULTS = "BURSTGATE_REQUEST_DEFAULTS"
 NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}
 MTP = {"method": "mtp", "num_speculative_tokens": 1}
 FLAGS = ["--enable-prompt-tokens-details", "--structured-outputs-config", '{"backend": "xgrammar"}']
@@ -48,15 +50,28 @@ def speculation_for(config: Mapping[str, Any]) -> str:
 def main(vllm: str, model: str, *arguments: str) -> None:
     if Path(vllm).name != "vllm" or not Path(vllm).is_file():
         sys.exit(f"burstgate: VLLM has to be the path of a command named vllm, and is {vllm}.")
+    beside = Path(sys.executable).with_name("vllm")
+    if beside.exists() and not beside.samefile(vllm):  # the gateway looks there first
+        sys.exit(
+            f"burstgate: {beside} would run in place of {vllm}. Remove it, or give it as VLLM."
+        )
     at = arguments.index("--") if "--" in arguments else len(arguments)
     ours, theirs = arguments[:at], arguments[at + 1 :]
     given = {name: value for name, value in os.environ.items() if value}
     model = model or given.get("BURSTGATE_MODEL") or default_model()
-    environment = {**os.environ, **preset_for(model), **given}
+    preset = preset_for(model)
+    environment = {**os.environ, **preset, **given}
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--revision", default=given.get("BURSTGATE_REVISION"))
+    parser.add_argument("--request-defaults", default=given.get(DEFAULTS))
+    chosen = parser.parse_known_args(ours)[0]
+    if chosen.request_defaults and DEFAULTS in preset:
+        ours += ("--request-defaults", _over(preset[DEFAULTS], chosen.request_defaults))
     speculation = environment.pop("VLLM_SPECULATION", "")
     flags = [*FLAGS, *shlex.split(environment.pop("VLLM_ARGUMENTS", "")), *theirs]
     if not any(flag.startswith("--speculative") for flag in flags):
-        speculation = speculation or speculation_for(_config(model, ours))
+        speculation = speculation or speculation_for(_config(model, chosen.revision))
+        speculation = _at_revision(speculation, chosen.revision)
         print(f"vLLM's speculation: {speculation}", file=sys.stderr)
         if speculation != "off":
             flags += ["--speculative-config", speculation]
@@ -67,12 +82,26 @@ def main(vllm: str, model: str, *arguments: str) -> None:
     os.execve(burstgate, command, environment)
 
 
-def _config(model: str, arguments: tuple[str, ...]) -> Any:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--revision", default=os.environ.get("BURSTGATE_REVISION") or None)
+def _over(lower: str, upper: str) -> str:
+    """Two JSON objects as one. Anything else is left for its reader to refuse."""
     try:
-        folder = locate(model, parser.parse_known_args(arguments)[0].revision)
-        return json.loads((folder / "config.json").read_bytes())
+        return json.dumps(json.loads(lower) | json.loads(upper))
+    except (ValueError, TypeError):
+        return upper
+
+
+def _at_revision(speculation: str, revision: str | None) -> str:
+    """vLLM reads a model's own MTP layer from main, whichever revision the model has."""
+    with suppress(ValueError, TypeError, KeyError):  # it is off, or is vLLM's to refuse
+        config = json.loads(speculation)
+        if revision and "mtp" in config["method"] and "model" not in config:
+            return json.dumps({"revision": revision} | config)
+    return speculation
+
+
+def _config(model: str, revision: str | None) -> Any:
+    try:
+        return json.loads((locate(model, revision) / "config.json").read_bytes())
     except CheckpointError as error:
         sys.exit(f"burstgate: {error}")
     except (OSError, ValueError) as error:

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from deploy.serve_vllm import MTP, NGRAM, main, speculation_for
+from deploy.serve_vllm import DEFAULTS, MTP, NGRAM, main, speculation_for
+from gateway.models.defaults import RequestDefaults
 from tests.deploy.stack import ROOT
 
 INDEX = "http://127.0.0.1:9/cpu"
@@ -29,7 +30,8 @@ def make(tmp_path):
         (tmp_path / ".venv/bin" / name).chmod(0o755)
 
     def make(*arguments):
-        command, bare = ["make", "SYSTEM=Linux", *arguments], {"PATH": os.environ["PATH"]}
+        command = ["make", "SYSTEM=Linux", *arguments]
+        bare = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
         return subprocess.check_output(command, cwd=tmp_path, env=bare, text=True).splitlines()
 
     return make
@@ -43,6 +45,23 @@ def test_the_way_round_cuda_is_mentioned_before_the_download_and_not_taken(make)
     lines = make("serve")
     assert place("TORCH_INDEX", lines) < place(".[engine]", lines)
     assert place("--index-url", lines) is None
+
+
+def test_a_python_that_is_too_new_for_the_pins_is_passed_over(make, tmp_path):
+    shutil.rmtree(tmp_path / ".venv")
+    for name, version in (("python3", (3, 15, 0)), ("python3.11", (3, 11, 9))):
+        program = f"import sys; sys.version_info = {version}; $2"
+        (tmp_path / name).write_text(f'#!/bin/sh\nexec {sys.executable} -c "{program}"\n')
+        (tmp_path / name).chmod(0o755)
+    assert "python3.11 -m venv .venv" in make("--dry-run", "demo")
+
+
+def test_an_environment_that_was_left_without_pip_is_made_again(make, tmp_path):
+    shutil.rmtree(tmp_path / ".venv")
+    broken = f"mkdir -p .venv/bin && ln -s {sys.executable} .venv/bin/python && false"
+    with pytest.raises(subprocess.CalledProcessError):
+        make("demo", f"PYTHON={broken}")
+    assert "mended -m venv .venv" in make("--dry-run", "demo", "PYTHON=mended")
 
 
 def test_a_mac_hears_nothing_of_cuda(make):
@@ -107,6 +126,35 @@ def launched(tmp_path):
 def test_another_vllm_is_never_run_in_place_of_the_one_that_is_named(tmp_path):
     with pytest.raises(SystemExit, match="the path of a command named vllm"):
         main(str(tmp_path), "maker/model")
+
+
+def test_nor_is_one_that_was_installed_beside_the_gateway(tmp_path, monkeypatch):
+    for folder in ("own", "named"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "vllm").touch()
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "own/python"))
+    with pytest.raises(SystemExit, match="own/vllm would run in place of"):
+        main(str(tmp_path / "named/vllm"), "Qwen/Qwen3.5-9B")
+
+
+@pytest.mark.parametrize("by_flag", [True, False])
+def test_one_default_of_the_users_keeps_the_presets_others(launched, by_flag):
+    given = '{"max_tokens": 99, "top_k": null}'
+    flags, variables = ([f"--request-defaults={given}"], {}) if by_flag else ([], {DEFAULTS: given})
+    command, _ = launched("Qwen/Qwen3.5-9B", *flags, **variables)
+    flag, text = command[: command.index("--")][-2:]
+    assert flag == "--request-defaults"
+    sampling = RequestDefaults(json.loads(text)).sampling
+    assert sampling == {"temperature": 1.0, "top_p": 0.95, "presence_penalty": 1.5}
+    assert json.loads(text)["max_tokens"] == 99
+
+
+@pytest.mark.parametrize(
+    ("model", "revision"), [("Qwen/Qwen3.5-9B", "v1"), ("openai/gpt-oss-20b", None)]
+)
+def test_a_revision_reaches_the_models_own_drafts_and_no_others(launched, model, revision):
+    command, _ = launched(model, "--revision", "v1")
+    assert json.loads(command[-1]).get("revision") == revision
 
 
 def test_a_model_with_a_preset_gets_it_and_the_user_has_the_last_word(launched, tmp_path):
