@@ -58,7 +58,9 @@ def test_a_count_is_of_the_prompt_that_would_be_sent(service, scripted):
         ("high", {"reasoning_effort": "low"}, None, "low"),
         ("high", {"reasoning_effort": "none"}, False, None),
         ("high", {"chat_template_kwargs": {"thinking": True}}, True, "high"),
+        ("high", {"chat_template_kwargs": {"reasoning_effort": "low"}}, None, "low"),
         ("none", {}, False, None),
+        ("none", {"chat_template_kwargs": {"reasoning_effort": "low"}}, None, "low"),
         ("none", {"reasoning_effort": "low"}, None, "low"),
     ],
 )
@@ -68,6 +70,13 @@ def test_a_default_never_contradicts_what_a_request_says_of_reasoning(
     request = ChatRequest(messages=QUESTION, **asked).turn_request()
     filled = RequestDefaults({"reasoning_effort": default}).fill(request).conversation
     assert (filled.thinking, filled.effort) == (thinking, effort)
+
+
+def test_a_default_effort_among_the_templates_options_yields_too():
+    defaults = RequestDefaults({"chat_template_kwargs": {"reasoning_effort": "high"}})
+    request = ChatRequest(messages=QUESTION, reasoning_effort="none").turn_request()
+    filled = defaults.fill(request).conversation
+    assert (filled.thinking, filled.effort, filled.template_options) == (False, None, {})
 
 
 @pytest.mark.parametrize(
