@@ -4,12 +4,13 @@ Token ids mean nothing across vocabularies, and no engine can notice the mix-up 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from engine_adapter.adapters.base import Adapter
 from engine_adapter.adapters.stream import SHAPE_FAULTS
 from engine_adapter.errors import EngineError
+from engine_adapter.protocol import Codec
 
 _SAMPLE = "The gateway weighs 12345 tokens: 날씨, 天气, {'naïve': true}"
 
@@ -32,14 +33,16 @@ async def compare_tokenizers(adapter: Adapter, markers: Mapping[str, int]) -> Co
     The engine's ids have to spell the sample, and need not be the gateway's own: it is sent ids,
     so how it would cut a text up, or where it would put a space, makes no difference.
     """
+    vocabulary = adapter.vocabulary
     try:
         theirs = await adapter.tokenize(".".join([_SAMPLE, *markers]))
-        spelt = b"".join(map(adapter.vocabulary.piece, theirs or ())).replace(b" ", b"")
+        spelt = _spell(vocabulary, theirs or ())
     except (EngineError, *SHAPE_FAULTS):
         return None
     if not theirs:
         return None
-    if _SAMPLE.replace(" ", "").encode() not in spelt:
+    # As the gateway's own tokenizer leaves the sample, which it may normalise.
+    if _spell(vocabulary, vocabulary.encode_text(_SAMPLE)) not in spelt:
         return Comparison("its ids spell other text")
     # In order, since two markers may have changed places.
     remaining = iter(theirs)
@@ -47,6 +50,10 @@ async def compare_tokenizers(adapter: Adapter, markers: Mapping[str, int]) -> Co
         if token not in remaining:
             return Comparison(f"its id for {marker} is not {token}")
     return Comparison(None)
+
+
+def _spell(vocabulary: Codec, tokens: Sequence[int]) -> bytes:
+    return b"".join(map(vocabulary.piece, tokens)).replace(b" ", b"")
 
 
 def same_name(served: str, model: str) -> bool:

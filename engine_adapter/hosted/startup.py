@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import torch
+from tokenizers import Tokenizer
 
 from engine_adapter.errors import StartupError
 from engine_adapter.hosted.drafting.costs import Costs, measure
@@ -38,6 +39,7 @@ class Hosted:
 
     engine: StepLoop
     compiler: Compiler
+    tokenizer: Tokenizer
     eos: frozenset[int]
 
 
@@ -74,7 +76,7 @@ def start(options: EngineOptions) -> Iterator[Hosted]:
             model = Model(loading.load_network(files, device, dtype), files.vocabulary_size)
             engine = assemble(model, helper.load(model), Guesser(files.tokenizer), options)
         log.info("%s runs on %s, %s.", files.name, devices.describe(device), summary(engine))
-        yield Hosted(engine, compiler, files.eos)
+        yield Hosted(engine, compiler, files.tokenizer, files.eos)
 
 
 def assemble(

@@ -51,13 +51,20 @@ def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
         }
         return unauthorised(request) or _json({"object": "list", "data": [model]})
 
+    async def tokenize(request: Request) -> Response:
+        if denial := unauthorised(request):
+            return denial
+        try:
+            asked = wire.read(wire.TokenizeRequest, await _read_body(request))
+        except wire.Refusal as refusal:
+            return _json(refusal.body, refusal.status)
+        encoded = hosted.tokenizer.encode(asked.prompt, add_special_tokens=asked.add_special_tokens)
+        return _json({"count": len(encoded.ids), "tokens": encoded.ids})
+
     async def generate(request: Request) -> Response:
         if denial := unauthorised(request):
             return denial
         try:
-            # A browser sends this with every cross-origin POST, and no real client is a web page.
-            if "origin" in request.headers:
-                raise wire.Refusal("the engine takes no requests from web pages", status=403)
             body = await _read_body(request)
             parsed = wire.read_request(body, engine.model.vocabulary_size, engine.max_length)
         except wire.Refusal as refusal:
@@ -69,6 +76,7 @@ def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
             Route("/health", health),
             Route("/metrics", metrics),
             Route("/v1/models", models),
+            Route("/tokenize", tokenize, methods=["POST"]),
             Route("/inference/v1/generate", generate, methods=["POST"]),
         ]
     )
@@ -194,6 +202,9 @@ def _refusal(error: Exception) -> wire.Refusal:
 
 
 async def _read_body(request: Request) -> bytes:
+    # A browser sends this with every cross-origin POST, and no real client is a web page.
+    if "origin" in request.headers:
+        raise wire.Refusal("the engine takes no requests from web pages", status=403)
     body = bytearray()
     try:
         async for part in request.stream():

@@ -1,6 +1,6 @@
 """vLLM's `/inference/v1/generate`: what a request may say, and how results are written."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
 
@@ -85,14 +85,26 @@ class GenerateRequest(_Wire):
     request_id: str | None = Field(default=None, max_length=256)
 
 
-def read_request(body: bytes, vocabulary_size: int, max_length: int) -> GenerateRequest:
+class TokenizeRequest(_Wire):
+    prompt: str = Field(max_length=1 << 14)  # a gateway's sample, to compare tokenizers by
+    add_special_tokens: bool = True
+
+
+_Request = TypeVar("_Request", bound=_Wire)
+
+
+def read(kind: type[_Request], body: bytes) -> _Request:
     try:
-        request = GenerateRequest.model_validate_json(body)
+        return kind.model_validate_json(body)
     except ValidationError as error:
         first = error.errors()[0]
         path = [str(part) for part in first["loc"] if part != "sampling_params"]
         where = ".".join(path) or "the body"
         raise Refusal(f"{where}: {first['msg']}", path[0] if path else None) from None
+
+
+def read_request(body: bytes, vocabulary_size: int, max_length: int) -> GenerateRequest:
+    request = read(GenerateRequest, body)
     if (length := len(request.token_ids)) >= max_length:
         raise Refusal(
             f"The prompt ({length} tokens) and one token of output are "

@@ -4,10 +4,12 @@ import asyncio
 
 import pytest
 from aiohttp import web
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from engine_adapter.adapters.identity import same_name
 from engine_adapter.errors import EngineUnavailable
 from engine_adapter.pool import replica
+from parsers import Vocabulary
 from tests.engine_adapter.fakes import Sglang
 from tests.engine_adapter.legs import outcome, small_vocabulary, until
 from tests.support.checkpoints import SMALL_MODEL
@@ -72,6 +74,19 @@ class Versioned(ScriptedEngine):
 async def test_an_engine_that_is_not_known_to_differ_serves(pool_of, start, caplog, encode):
     assert await outcome(await pool_of(start(Tokenizing, encode=encode))) == DONE
     assert not caplog.records
+
+
+async def test_a_tokenizer_that_alters_the_sample_still_agrees_with_itself(
+    pool_of, start, tmp_path
+):
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    tokenizer = Tokenizer(models.BPE({letter: at for at, letter in enumerate(alphabet)}, []))
+    tokenizer.normalizer, tokenizer.decoder = normalizers.NFD(), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    engine = start(Tokenizing, encode=lambda text: tokenizer.encode(text).ids)
+    pool = await pool_of(engine, vocabulary=Vocabulary.from_file(tmp_path / "tokenizer.json"))
+    assert await pool.healthy()
 
 
 @pytest.mark.parametrize("encode", [other_words, swapped_markers, no_markers])

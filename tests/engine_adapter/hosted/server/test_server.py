@@ -4,12 +4,16 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 
 import psutil
 import pytest
 
+from engine_adapter.pool.connect import attach
+from parsers import Vocabulary
 from tests.engine_adapter.hosted import rig
 from tests.engine_adapter.hosted.grammar.test_compiler import ENDLESS
+from tests.engine_adapter.legs import small_vocabulary
 from tests.support.service import Service, events, wait_until
 
 ROUTE = "/inference/v1/generate"
@@ -155,8 +159,28 @@ def test_the_key_guards_all_but_health_and_metrics(service):
     assert service.http.post(ROUTE, json=body(), headers=wrong).json() == {"error": "Unauthorized"}
 
 
-def test_a_web_page_cannot_drive_the_engine(service):
-    assert service.http.post(ROUTE, json=body(), headers={"origin": "null"}).status_code == 403
+@pytest.mark.anyio
+async def test_a_gateway_with_another_tokenizer_turns_the_engine_away(service, tiny_folder):
+    async def is_used(vocabulary):
+        markers = dict(list(vocabulary.markers.items())[:3])
+        options = {"vocabulary": vocabulary, "markers": markers, "stall_timeout": 9}
+        pool = await attach([(f"hosted={service.url}", "sesame")], model="tiny", **options)
+        async with aclosing(pool):
+            return await pool.healthy()
+
+    assert await is_used(Vocabulary.from_file(tiny_folder / "tokenizer.json"))
+    assert not await is_used(small_vocabulary())
+
+
+def test_the_tokenizer_takes_only_a_short_text_and_the_key(service):
+    assert service.http.post("/tokenize", json={"prompt": "a" * 20_000}).status_code == 400
+    refused = service.http.post("/tokenize", json={"prompt": "a"}, headers={"authorization": ""})
+    assert refused.status_code == 401
+
+
+@pytest.mark.parametrize("route", [ROUTE, "/tokenize"])
+def test_a_web_page_cannot_drive_the_engine(service, route):
+    assert service.http.post(route, json=body(), headers={"origin": "null"}).status_code == 403
 
 
 def test_a_client_that_leaves_stops_its_request(service):
