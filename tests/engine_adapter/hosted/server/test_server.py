@@ -1,6 +1,7 @@
 """`burstgate engine` as a process, over HTTP."""
 
 import os
+import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,9 @@ from contextlib import aclosing
 
 import psutil
 import pytest
+from tokenizers import Tokenizer
 
+from engine_adapter.hosted.model.loading import open_model
 from engine_adapter.pool.connect import attach
 from parsers import Vocabulary
 from tests.engine_adapter.hosted import rig
@@ -170,6 +173,15 @@ async def test_a_gateway_with_another_tokenizer_turns_the_engine_away(service, t
 
     assert await is_used(Vocabulary.from_file(tiny_folder / "tokenizer.json"))
     assert not await is_used(small_vocabulary())
+
+
+def test_a_tokenizer_that_was_saved_with_truncation_cuts_no_sample_short(tiny_folder, tmp_path):
+    tokenizer = Tokenizer.from_file(str(tiny_folder / "tokenizer.json"))
+    whole = tokenizer.encode("Yes, it does.").ids
+    tokenizer.enable_truncation(2)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    shutil.copy(tiny_folder / "config.json", tmp_path)
+    assert open_model(str(tmp_path)).tokenizer.encode("Yes, it does.").ids == whole
 
 
 def test_the_tokenizer_takes_only_a_short_text_and_the_key(service):
