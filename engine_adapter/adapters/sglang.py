@@ -13,7 +13,7 @@ from engine_adapter.adapters.base import (
 )
 from engine_adapter.adapters.link import Link
 from engine_adapter.adapters.stream import Reader, Stream
-from engine_adapter.errors import EngineFailed, EngineUnavailable
+from engine_adapter.errors import EngineFailed, EngineRefused, EngineUnavailable
 from engine_adapter.protocol import Burst, Codec, Description, Leg, Logprob
 
 # Earlier releases pin an xgrammar whose cache takes grammars that differ only in token ids for one.
@@ -24,6 +24,7 @@ class Sglang(Adapter):
     def __init__(self, link: Link, vocabulary: Codec, model: str) -> None:
         super().__init__(link, vocabulary, model)
         self._version = ""
+        self._ignores_seeds = False
         self._description: Description | None = None
 
     async def describe(self) -> Description:
@@ -38,6 +39,9 @@ class Sglang(Adapter):
             card = (await self.link.ask("/v1/models"))["data"][0]
             server = await self.link.ask("/server_info") or {}
             self._version = str(server.get("version", ""))
+            self._ignores_seeds = bool(server.get("speculative_algorithm")) and not server.get(
+                "enable_deterministic_inference"
+            )
             # The last is the tightest: it leaves out the room that drafts are given.
             limits = [
                 card.get("max_model_len"),
@@ -62,6 +66,14 @@ class Sglang(Adapter):
         )
 
     async def open(self, leg: Leg) -> Stream:
+        greedy = leg.sampling.temperature == 0 or leg.sampling.top_k == 1
+        if self._ignores_seeds and leg.sampling.seed is not None and not greedy:
+            raise EngineRefused(
+                "The engine would ignore seed: SGLang does while it speculates, unless it is "
+                "started with --enable-deterministic-inference.",
+                "request",
+                "seed",
+            )
         body = {
             "input_ids": list(leg.prompt),
             "sampling_params": self._sampling(leg),

@@ -171,10 +171,13 @@ async def test_legs_at_once_do_not_mix(pool):
     assert await asyncio.gather(*legs) == [(encode(each * 3)[:8], "length") for each in phrases]
 
 
-async def test_a_seed_repeats_a_sample(pool):
+async def test_a_seed_repeats_a_sample_or_is_refused_by_name(pool, engine):
     leg = Leg(encode(QUESTION), 6, Sampling(temperature=1.5, top_k=20, seed=7))
     first, second = await outcome(pool, leg), await outcome(pool, leg)
-    assert first == second and first[0]
+    if engine.kind == "sglang" and isinstance(engine, servers.Server):  # which speculates
+        assert first[1].param == "seed"
+    else:
+        assert first == second and first[0]
 
 
 async def test_logprobs_match_their_tokens_or_are_refused_by_name(pool):

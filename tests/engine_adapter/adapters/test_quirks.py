@@ -48,6 +48,28 @@ async def test_sglang_is_sent_a_grammar_that_any_stop_token_can_end(pool_of, sta
         assert all(map(xgrammar.GrammarMatcher(compiled).accept_token, tokens)) is allowed
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "deterministic", "temperature", "refused"),
+    [
+        ("EAGLE", False, 1.0, True),
+        ("EAGLE", False, 0.0, False),
+        ("EAGLE", True, 1.0, False),
+        (None, False, 1.0, False),
+    ],
+)
+async def test_a_seed_that_sglang_would_ignore_is_refused(
+    pool_of, start, algorithm, deterministic, temperature, refused
+):
+    engine = start(Sglang)
+    engine.flags = {
+        "speculative_algorithm": algorithm,
+        "enable_deterministic_inference": deterministic,
+    }
+    leg = Leg([5, 6], 1, Sampling(temperature=temperature, seed=7))
+    _, ending = await outcome(await pool_of(engine), leg)
+    assert (ending.param == "seed" and not engine.requests) if refused else ending == "length"
+
+
 async def test_llama_cpps_penalties_reach_back_over_the_whole_turn(pool_of, start):
     engine = start(LlamaCpp)
     sampling = Sampling(frequency_penalty=0.5, logit_bias={7: -4.0})
