@@ -32,7 +32,7 @@ _FIRST_CHARACTERS = {
 _MARKUP_IN_KEY = re.compile(r"""[="]|\A/|\A\s|\s\Z| string\Z""")
 # Where a tag is not whole, part of it may have gone into the edge of the value beside it.
 _BROKEN_START = re.compile(r"""\s*(?:["=]?>|(?:true|false)?">)""")
-_BROKEN_END = re.compile(r"(?:[<>]|</|parameter|function|DSML\W*)\s*\Z")
+_BROKEN_END = re.compile(r"(?:[<>]|</[\w ]*|parameter|function|DSML\W*)\s*\Z")
 _BROKEN_LINE = re.compile(r"(?:</|\nparameter>?|</(?:parameter)?>?)\Z")
 
 

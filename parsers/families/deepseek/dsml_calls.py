@@ -24,6 +24,7 @@ _NAME = re.compile(r'[^"\n<]*')
 _ELEMENTS = ("invoke", "parameter", "function", "tool", " invoke", " parameter", " calls")
 # Content that ends like this, before calls with no proper opener, holds what is left of that.
 _REMAINS = re.compile(r"(?:<[ \w]*|>|(?:tool|function|_c|alls|inv)[ \w]{0,8})\s*\Z")
+_BEGUN_TAG = re.compile(r"< ?(?:tool|function|calls)\Z")
 
 
 class DsmlCalls:
@@ -42,6 +43,8 @@ class DsmlCalls:
         slashed = [tag.kind for tag in (*gap.tags, gap.next)] == [Kind.SECTION_END, Kind.CALL]
         closers = gap.count(Kind.PARAMETER_END, Kind.CALL_END, Kind.SECTION_END)
         if (closers or opener in self.strays) and not slashed:
+            if bare_section:
+                lexer.rewind(start)  # so that the tokens after it do not go out with it as text
             raise NoCall
         tag, in_section = gap.next, bool(bare_section or gap.tags or state.call_starts)
         if opener in self.bare_openers and not tag.token:
@@ -62,6 +65,8 @@ class DsmlCalls:
         call = CallReader(state, start)
         if not bare_section and not (gap.tags and gap.tags[0].name in _SECTIONS):
             call.doubtful = bool(_REMAINS.search(state.prose.last_line))
+        elif opener == DSML:
+            call.doubtful = bool(_BEGUN_TAG.search(state.prose.last_line))
         if bare_section and state.phase is Content:
             state.confirm()
         call.identify(tag.name, tag.start)

@@ -182,6 +182,9 @@ def _read_key(call: CallReader) -> Step[str | None]:
     yield from lexer.accept(*QUOTES)
     yield from lexer.take(_AFTER_KEY)
     if not _WHOLE_KEY.fullmatch(lexer.text(start)):
+        if key in ("id", "type"):  # it may be the first of the arguments, which lost their brace
+            lexer.rewind(start)
+            return None
         call.state.repair("broken_tag", start)
     return key
 

@@ -289,6 +289,7 @@ def test_tags_in_the_strings_of_a_json_value_are_text(format):
         ("<parameter=city>\nOslo\n</parameter>\n</function>", MALFORMED),
         ('{name: "ring"}', Result(calls=[("ring", {})])),
         ("{name: ring}", MALFORMED),
+        ('{"name": "ring", "arguments":id": "7"}}', MALFORMED),
     ],
 )
 def test_a_qwen_call_with_a_broken_start_is_not_shown_as_content(body, expected):
@@ -302,4 +303,10 @@ def test_a_broken_dsml_tag_is_repaired_or_fails_the_call(format):
         assert read(format, re.sub(pattern, slip, whole)) == Result(calls=[WEATHER]), slip
     assert read(format, whole.rpartition("calls>")[0] + "calls") == Result(calls=[WEATHER])
     assert read(format, whole.partition("ther")[0]) == MALFORMED
+    assert read(format, whole.replace("<", "<tool", 1)).verdict == "malformed_tool_call"
+    for pattern, slip in [
+        (r"<｜DSML｜( ?\w*calls>\n)", r"<\1｜DSML｜"),
+        (r"</｜DSML｜( ?parameter>\n</)｜DSML｜( ?invoke)", r"</\1\2｜DSML｜"),
+    ]:
+        assert read(format, re.sub(pattern, slip, whole)).verdict == "malformed_tool_call", slip
     assert read(format, re.sub("<｜DSML｜ ?invoke.*", "", whole)) == MALFORMED
