@@ -2,7 +2,8 @@
 
 Tiny models with random weights take the gateway's own whole-turn grammars, in every format, with
 a draft head, hostile drafts, a cache that is too small, and cancellations. No request may fail,
-every finished turn has to parse to valid calls, and no block may leak. It exits 1 if not.
+every finished turn has to parse to valid calls or be refused for markup in a value, and no block
+may leak. It exits 1 if not.
 
 Each vocabulary has its format's real markers, but only a few hundred ordinary tokens. That makes
 the run quick, and makes a random model far likelier to pick a marker where it should not.
@@ -58,8 +59,16 @@ TOOLS = [
     ),
 ]
 SCHEMAS = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
+for schema in SCHEMAS.values():
+    schema["additionalProperties"] = False  # as strict tools say; a random model invents keys
+# A value between tags may hold anything that fits its schema, so no grammar keeps markup out of it.
+# The reader refuses such a call. `city` is the only free text here.
+MARKUP_IN_A_VALUE = re.compile(
+    r'(=city|"city" string="true")>'
+    r"(?![^<>]*</[^<>]*parameter>\n<[^<>]*(parameter[= ]|(function|invoke)>))"
+)
 FAULTS = ("Failed", "Invalid", "Leaked blocks")
-COLUMNS = ("Requests", "Valid", "Cancelled", "Cut short", *FAULTS, "Preemptions")
+COLUMNS = ("Requests", "Valid", "Cancelled", "Cut short", "Refused", *FAULTS, "Preemptions")
 COLUMNS += ("Head's drafts", "Drafts accepted")
 
 
@@ -211,9 +220,14 @@ class Soak:
         )
         events = [event for burst in outcome.bursts for event in parser.feed(burst.tokens)]
         stops = sum(token in self.stops for token in outcome.tokens)
-        if stops == 1 and _valid_calls(events + parser.finish("stop"), parallel):
+        events += parser.finish("stop")
+        if stops == 1 and _valid_calls(events, parallel):
             return "Valid"
-        print(f"{self.format}: {self.vocabulary.decode(outcome.tokens)!r}", file=sys.stderr)
+        text = self.vocabulary.decode(outcome.tokens)
+        refused = any(isinstance(event, CallEnd) and event.problem for event in events)
+        if stops == 1 and refused and MARKUP_IN_A_VALUE.search(text):
+            return "Refused"
+        print(f"{self.format}: {text!r}", file=sys.stderr)
         return "Invalid"
 
 
