@@ -13,6 +13,7 @@ from parsers.conversation import Tool
 
 ANY_TYPE = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array"}
+_STRING_LIMITS = frozenset({"const", "enum", "format", "maxLength", "minLength", "pattern"})
 _DEEPEST = 32
 
 
@@ -68,9 +69,23 @@ class ToolSchema:
             for branch in self.branches(schema)
         )
 
+    def takes_any_string(self, key: str) -> bool:
+        """Whether a parameter's schema names strings, and sets them no limit."""
+        return self.types(key) != ANY_TYPE and any(
+            "string" in self.types_of(branch) and _STRING_LIMITS.isdisjoint(branch)
+            for schema in self._schemas(key)
+            for branch in self.branches(schema)
+        )
+
     def spares(self, key: str, blank: str | None) -> bool:
         """Whether null, or this empty string, can only mean that a parameter is not given."""
         return key in self.properties and key not in self.required and not self.takes(key, blank)
+
+    def miscases(self, key: str, text: str) -> bool:
+        """Whether `None` may be a listed `"none"`, for a parameter that cannot be null."""
+        if text != "None" or "null" in self.types(key):
+            return False
+        return any(choice in ("none", "NONE") for choice in self.choices(key) or ())
 
     def is_foreign(self, key: str) -> bool:
         """Whether the tool lists its parameters, and this is not one."""

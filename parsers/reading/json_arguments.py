@@ -159,6 +159,7 @@ def _relay_string(call: CallReader, quote: str) -> Step[bool]:
     lexer, first_piece, barrier = call.lexer, len(call.pieces), call.lexer.barrier
     repaired: set[str] = set()
     added = 0  # escapes that the model did not write
+    apostrophes = 0  # that it escaped
     while (marker := (yield from call.relay(_STRINGS[quote]))) != quote:
         start = lexer.edge
         if marker is None:
@@ -172,12 +173,16 @@ def _relay_string(call: CallReader, quote: str) -> Step[bool]:
                 call.state.repair(kind, start)
             repaired.add(kind)
             added += -1 if marker == "\\'" else 1
+            apostrophes += marker == "\\'"
             call.write(_RESPELLED[quote].get(marker, "\\\\"))
     else:
         call.write('"')
     if "backslash" in repaired:
         # In `C:\new\dir` or `\d+\n`, nothing says which backslashes stand for themselves.
         call.doubtful |= len(_ESCAPE.findall("".join(call.pieces[first_piece:]))) > added
+    if apostrophes:
+        # Beside bare ones, as in a shell's `'it'\''s'`, the backslash may be meant.
+        call.doubtful |= "".join(call.pieces[first_piece:]).count("'") > apostrophes
     lexer.barrier = barrier
     return marker is not None
 

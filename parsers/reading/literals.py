@@ -1,12 +1,16 @@
 """Values that are nearly JSON, as models write them between tags."""
 
 import ast
+import io
 import json
 import re
+import tokenize
 import warnings
+from itertools import pairwise
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(\.[0-9]*)?|(\.[0-9]+))([eE][-+]?[0-9]+)?")
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_TWO_READINGS = frozenset("av01234567/\n")  # after a backslash, as in `C:\apps` or `\1`
 
 
 def from_python(text: str) -> str | None:
@@ -33,11 +37,21 @@ class _JsonConstants(ast.NodeTransformer):
 def _literal(text: str) -> object:
     if number := _NUMBER.fullmatch(text):
         return float(text) if any(number.groups()) else int(text)
-    if len({escaped in "\"'\\abfnrtuvx01234567" for escaped in _ESCAPE.findall(text)}) > 1:
+    escaped = set(_ESCAPE.findall(text))
+    if escaped & _TWO_READINGS or len({each in "\"'\\bfnrtux" for each in escaped}) > 1:
         raise ValueError("some backslashes are escapes, and some are not")
     with warnings.catch_warnings(action="ignore"):  # the compiler warns of odd escapes
         value = ast.literal_eval(_JsonConstants().visit(ast.parse(text, mode="eval")))
     # Python would also read `1,000` as a pair, and `3 # days` as a number.
     if text != "None" and not (isinstance(value, list | dict) and text.endswith(("]", "}"))):
         raise ValueError("not a list, a dict or None")
+    if _loses_text(text):
+        raise ValueError("a comment, or strings with no comma between them")
     return value
+
+
+def _loses_text(literal: str) -> bool:
+    """Whether Python would drop a comment, or read `["a" "b"]` as one string."""
+    tokens = tokenize.generate_tokens(io.StringIO(literal, newline=None).readline)
+    kinds = [token.type for token in tokens if token.type != tokenize.NL]
+    return tokenize.COMMENT in kinds or (tokenize.STRING, tokenize.STRING) in pairwise(kinds)

@@ -66,7 +66,7 @@ def mended_value(tool: ToolSchema, key: str, text: str, report: Report) -> str |
         return text
     value, types = json.loads(text), tool.types(key)
     meant = text
-    if isinstance(value, str) and not _SURROGATE.search(value):
+    if isinstance(value, str) and not _SURROGATE.search(value) and not tool.miscases(key, value):
         choices, inner = tool.choices(key), CONSTANTS.get(value.strip(), value.strip())
         if "string" not in types or (choices is not None and value not in choices):
             if not inner:
@@ -74,6 +74,8 @@ def mended_value(tool: ToolSchema, key: str, text: str, report: Report) -> str |
             elif inner == "null" or (is_json(inner) and _is_typed(inner, types)):
                 value = json.loads(inner)
                 meant = inner if type_of(value) in types else text
+    elif type_of(value) in ("integer", "number") and types - {"null"} == {"string"}:
+        meant = quoted(text.strip())
     if value in (None, "") and tool.spares(key, value):
         report("empty_value")
         return None

@@ -97,6 +97,8 @@ def _goes_on(state: ReadState, before: str) -> Step[bool]:
     if first in _PUNCTUATION:
         return bool(before.strip()) and not (yield from lexer.next_character()).isalnum()
     word = (yield from lexer.take(_WORD, _LONGEST_WORD)) if first == " " else ""
+    if first == " " and word in ("", "-") and before.strip():  # a table's cell, or a definition
+        return bool((yield from lexer.peek(" " if word else "|")))
     if not word[:1].isalpha() or word[0].isupper() or state.tool_meant(word):
         return False
     return (yield from lexer.next_character()) in ("", " ", "\n", *",;:!?'")
@@ -105,6 +107,12 @@ def _goes_on(state: ReadState, before: str) -> Step[bool]:
 def _ends_as_prose(state: ReadState, alone: bool) -> Step[bool]:
     """Whether a sentence that has led to a marker ends with it, or picks up later in the line."""
     lexer = state.lexer
+    start = lexer.offset
+    yield from lexer.take(SPACE)
+    word = yield from lexer.take(_WORD, _LONGEST_WORD)
+    if state.tool_meant(word) if word else (yield from lexer.peek("[{")):
+        return False  # a call in some other syntax
+    lexer.rewind(start)
     rest = yield from lexer.take(_REST_OF_LINE, _LONGEST_SENTENCE)
     if rest.strip():
         whole = len(rest) < _LONGEST_SENTENCE and rest.count('"') % 2 == 0

@@ -33,7 +33,7 @@ _MARKUP_IN_KEY = re.compile(r"""[="]|\A/|\A\s|\s\Z| string\Z""")
 # Where a tag is not whole, part of it may have gone into the edge of the value beside it.
 _BROKEN_START = re.compile(r"""\s*(?:["=]?>|(?:true|false)?">)""")
 _BROKEN_END = re.compile(r"(?:[<>]|</[\w ]*|parameter|function|DSML\W*)\s*\Z")
-_BROKEN_LINE = re.compile(r"(?:</|\nparameter>?|</(?:parameter)?>?)\Z")
+_BROKEN_LINE = re.compile(r"(?:</|\nparameter>?|</(?:parameter)?>?|\n[ \t]+)\Z")
 
 
 class Parameters:
@@ -270,6 +270,8 @@ class Parameters:
         text = raw.strip()
         if tag.string is None and (raw in (choices or ()) or types == _STRING):
             return quoted(raw)
+        if tag.string is None and self._tool.miscases(tag.name, text):
+            return quoted(raw)
         if not text and self._tool.spares(tag.name, ""):
             return '""'
         may_be_string = "string" in types and tag.string is None and choices is None
@@ -280,6 +282,8 @@ class Parameters:
             if types == _STRING and written in ("integer", "number"):
                 call.state.repair("value_type", start, end)
                 return quoted(raw)
+            if written == "number" and may_be_string and self._tool.takes_any_string(tag.name):
+                return text if written in types and repr(float(text)) == text else quoted(raw)
             return text if written in types - _STRING or not may_be_string else quoted(raw)
         if may_be_string:
             return quoted(raw)

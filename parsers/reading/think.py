@@ -20,6 +20,7 @@ from parsers.reading.mentions import read_mention
 from parsers.reading.state import NoCall, ReadState
 
 _BLANKS = re.compile(r"[^\S\n]*")
+_OPEN_THINK = re.compile("<think>(?!.*</think>)")  # in a line of the answer
 _TAIL = 8  # deltas
 _REASONING = Mode((THINK_END,), gap=True)
 _CONTENT = Mode((THINK_END,))
@@ -138,7 +139,9 @@ class ThinkReader:
         if "\n" in lexer.text(start):
             state.prose.end_line()
         is_bare = marker in self._first_openers and marker not in calls.openers
-        if (yield from read_mention(state, self._read_markup, is_call=marker in calls.openers)):
+        is_call = marker in calls.openers
+        is_paired = marker == THINK_END and _OPEN_THINK.search(state.prose.line)
+        if is_paired or (yield from read_mention(state, self._read_markup, is_call)):
             _release(state, start, past_marker)
             return False
         if marker in (*self._first_openers, *calls.strays):

@@ -27,6 +27,7 @@ _TICKS = re.compile(r"[\s`]*")
 _OBJECT = object_mode(*_BOUNDS, "```")
 _REST = Mode((*_BOUNDS, "```"), gap=True)
 _UP_TO_BOUND = Mode(_BOUNDS)
+_RAW_TEXT = Mode((*_BOUNDS, SEPARATOR))
 _LONGEST_NAME, _LONGEST_HEADER = 256, 8
 _HEADERS = ([CALL_BEGIN, SEPARATOR], [CALL_BEGIN, _TYPE, SEPARATOR])
 
@@ -108,7 +109,7 @@ class DeepSeekCalls:
 def _read_body(call: CallReader) -> Step[bool]:
     lexer = call.lexer
     yield from lexer.accept("\n")
-    whole = yield from read_text(call, _UP_TO_BOUND)
+    whole = yield from read_text(call, _RAW_TEXT)
     call.doubtful |= whole and not (yield from lexer.peek(CALL_END))  # only that shows its end
     if not whole:
         yield from lexer.take(_TICKS)

@@ -272,9 +272,10 @@ def _read_call(state: ReadState, header: _Header, name: str) -> Step[None]:
     call = CallReader(state, header.start)
     call.identify(name, header.start)
     call.doubtful = '":' in lexer.text(header.start)  # the header has run into the arguments
+    call.doubtful |= len({state.tool_meant(each) for each in header.recipients} - {None}) > 1
     while (yield from lexer.accept(MESSAGE)):
         state.repair("repeated_marker", lexer.start_of(MESSAGE))
-    whole = header.whole and (yield from read_text(call, _BODY))
+    whole = header.whole and (yield from read_text(call, _CONTENT))
     if not whole and (fence := (yield from lexer.accept(*FENCES))):
         state.repair("code_fence", lexer.start_of(fence))
     if whole or (yield from read_arguments(call, _OBJECT)):

@@ -39,7 +39,7 @@ def _read_tag(lexer: Lexer) -> Step[Tag]:
     elif word := (yield from lexer.accept(*_OPENERS)):
         if (yield from lexer.accept("=")):
             return (yield from _finish_opener(lexer, _OPENERS[word], bool(bracket)))
-        if bracket and (yield from lexer.peek(">", " ", "\n", "\r")):
+        if bracket and (yield from lexer.peek(">", " ", "\t", "\n", "\r")):
             return (yield from _finish_element(lexer, _OPENERS[word]))
         return Tag(Kind.DEBRIS)
     return Tag(Kind.DEBRIS if bracket else Kind.TEXT)

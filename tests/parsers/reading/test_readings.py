@@ -1,0 +1,91 @@
+"""Output that could be read in two ways is kept as it was written, or refused."""
+
+import pytest
+
+from tests.parsers.folding import Result, read
+from tests.support.turns import answer, tool
+
+STRING = {"type": "string"}
+TOOLS = [
+    tool(
+        "put",
+        text=STRING,
+        items={"type": "array"},
+        mode={"enum": ["none", "auto"]},
+        price={"anyOf": [{"type": "number"}, STRING]},
+        width={"anyOf": [{"type": "number"}, {"type": "string", "pattern": "px$"}]},
+    ),
+    tool("patch", input=STRING),
+]
+MALFORMED = Result(verdict="malformed_tool_call")
+
+
+def calling(format, arguments, name="put"):
+    return read(format, answer(format, calls=[(name, arguments)]), tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        ("price", "1.5", 1.5),
+        ("price", "1.50", "1.50"),
+        ("price", "12345678901234567890.12", "12345678901234567890.12"),
+        ("price", "1e999", "1e999"),
+        ("width", "1.50", 1.5),
+        ("mode", "None", "None"),
+        ("items", "['a # b',\n'c']", ["a # b", "c"]),
+        ("text", '<parameter\tid="a">\nx\n</parameter>', '<parameter\tid="a">\nx\n</parameter>'),
+    ],
+)
+def test_a_tagged_value_loses_nothing(key, written, value):
+    assert calling("qwen3_xml", {key: written}).calls == [("put", {key: value})]
+
+
+@pytest.mark.parametrize(
+    "written", ['["a" "b"]', '["a"\n"b"]', "[1] # 2]", r"['C:\apps\bin']", r'["a\/b",]', r"['\1']"]
+)
+def test_a_literal_that_python_would_change_is_refused(written):
+    assert calling("qwen3_xml", {"items": written}) == MALFORMED
+
+
+def test_an_indented_closer_is_refused():
+    output = answer("qwen3_xml", calls=[("put", {"text": "a"})]).replace("\n", "\n  ")
+    assert read("qwen3_xml", output, tools=TOOLS) == MALFORMED
+
+
+@pytest.mark.parametrize("format", ["qwen3", "harmony", "deepseek_v3_1"])
+def test_json_values_are_mended_only_where_they_have_one_reading(format):
+    assert calling(format, '{"text": 1.10}').calls == [("put", {"text": "1.10"})]
+    assert calling(format, {"mode": "None"}).calls == [("put", {"mode": "None"})]
+    assert calling(format, r"""{"text": "echo 'it'\''s'"}""") == MALFORMED
+
+
+@pytest.mark.parametrize(
+    ("format", "marker"),
+    [("harmony", "<|message|>"), ("harmony", "<|constrain|>"), ("deepseek_v3_1", "<｜tool▁sep｜>")],
+)
+def test_raw_text_holds_no_part_of_a_header(format, marker):
+    assert calling(format, f"a{marker}b", "patch") == MALFORMED
+
+
+def test_a_header_that_names_two_tools_is_refused():
+    assert calling("harmony", {"text": "a"}, "patch to=functions.put") == MALFORMED
+
+
+@pytest.mark.parametrize("call", ['\nput(text="a")', ' put(text="a")', '\n[{"name": "put"}]'])
+def test_a_call_in_another_syntax_is_not_the_end_of_a_sentence(call):
+    result = read("qwen3", f"Let me check <tool_call>{call}", tools=TOOLS)
+    assert result == Result(content="Let me check ", verdict="malformed_tool_call")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Reasoning is in <think>...</think> tags.",
+        "Use <think></think> tags",
+        "| <tool_call> | opens |\n| </tool_call> | closes |",
+        "1. <tool_call> - opens a call",
+    ],
+)
+def test_an_answer_about_markers_is_whole(text):
+    assert read("qwen3", answer("qwen3", text), tools=TOOLS) == Result(content=text)
