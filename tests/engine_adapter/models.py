@@ -16,6 +16,8 @@ BOUNDED_TOOLS = [
     turns.tool("get_weather", city={"type": "string", "enum": ["Tromsø 🦦", "鹿児島"]}),
     turns.tool("set_alarm", hour={"type": "integer", "enum": [6, 7]}, loud={"type": "boolean"}),
 ]
+for _tool in BOUNDED_TOOLS:  # an open schema takes any key, and a random model never stops
+    _tool["function"]["parameters"]["additionalProperties"] = False
 _WORDS = " rain snow wind cloud fog sun"
 
 

@@ -36,6 +36,7 @@ FAMILIES = [
     ("deepseek_v4", "deepseek_v3_2", "deepseek_v4_1"),
 ]
 SCHEMA = {"type": "object", "properties": {"sky": {"enum": ["clear", "맑음"]}}, "required": ["sky"]}
+SCHEMA["additionalProperties"] = False
 ALARM = {"type": "function", "function": {"name": "set_alarm"}}
 DEMANDS = [
     ({}, {"stop", "tool_calls"}),
