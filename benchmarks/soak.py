@@ -59,8 +59,6 @@ TOOLS = [
     ),
 ]
 SCHEMAS = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
-for schema in SCHEMAS.values():
-    schema["additionalProperties"] = False  # as strict tools say; a random model invents keys
 # A value between tags may hold anything that fits its schema, so no grammar keeps markup out of it.
 # The reader refuses such a call. `city` is the only free text here.
 MARKUP_IN_A_VALUE = re.compile(

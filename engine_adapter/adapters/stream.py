@@ -101,7 +101,9 @@ class Stream:
                     if type(token) is not int:
                         raise ValueError("not a token")
                     if not 0 <= token < self._ids:
-                        raise EngineFailed("The engine sent a token outside the vocabulary.")
+                        raise EngineFailed(
+                            f"The engine sent {token}, a token outside the vocabulary."
+                        )
                 bursts.append(burst)
                 self._started = True
                 if burst.finish:

@@ -15,6 +15,11 @@ _MOST_SHAPES = 256
 _MOST_STEPS = 2000
 _ENTRIES_IN_A_STEP = 16  # so many are looked through in the time that one schema is opened
 
+_OF_OTHER_KEYS = (
+    *("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames"),
+    *("minProperties", "dependentRequired", "dependentSchemas", "dependencies", "if"),
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Shape:
@@ -52,6 +57,11 @@ class Shape:
     def declared(self) -> list[str]:
         listed = (key for properties in self.stated("properties", dict) for key in properties)
         return [*dict.fromkeys([*listed, *self.required()])]
+
+    def lists_all_keys(self) -> bool:
+        """Whether it names some properties, and has no keyword that speaks of others."""
+        hinted = any(keyword in part for part in self.parts for keyword in _OF_OTHER_KEYS)
+        return any(self.stated("properties", dict)) and not hinted
 
     def of_key(self, key: str | None) -> Iterator[Any]:
         """The schemas of a property. None stands for any that is not declared."""

@@ -146,5 +146,6 @@ def members_of(
     declared = {key: rule for key in keys if (rule := member(key, keys, shape.of_key(key)))}
     if not declared.keys() >= {*required}:
         return None
-    undeclared = member(None, keys, shape.of_key(None))
+    # Such a schema allows more keys only by omission, and a small model invents them without end.
+    undeclared = None if shape.lists_all_keys() else member(None, keys, shape.of_key(None))
     return members(ebnf, declared, required, undeclared, separator, closer)

@@ -111,6 +111,7 @@ class Draw:
         value = {key: drawn[key][1] for key in present} | dict.fromkeys(extra, "more")
         other = chance.choice([True, {"type": "string"}]) if extra else False
         schema = {"type": "object", "properties": properties, "required": required}
+        schema |= {"additionalProperties": other} if extra else {}
         return schema | self.some(additionalProperties=other, minProperties=len(value)), value
 
     def wrapped(self, depth):

@@ -132,7 +132,7 @@ def test_a_sound_turn_can_go_on_as_it_would_have_from_any_resume_point(format):
 
 def test_any_walk_recovers_a_turn_that_ended_silent_or_in_a_bad_call(format):
     requirements, recovered = Requirements(CHANCE_TOOLS), set()
-    for seed in range(30 * SCALE):
+    for seed in range(60 * SCALE):
         chance = random.Random(seed)
         tokens = damaged(format, chance)
         parser = parser_for(format, **options(format, requirements))
