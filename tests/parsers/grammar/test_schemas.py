@@ -84,7 +84,9 @@ def test_the_masks_of_a_real_vocabulary_let_such_values_through(format):
 @pytest.mark.parametrize("spare", [0, 9], ids=["few keys", "many"])
 def test_keys_come_in_any_order_and_the_required_ones_have_to(format, spare):
     properties = {key: {"type": "integer"} for key in ["a", "b", "c", "d", *map(str, range(spare))]}
-    allows = callable_with(format, {"properties": properties, "required": ["b", "d"]})
+    allows = callable_with(
+        format, {"properties": properties, "additionalProperties": True, "required": ["b", "d"]}
+    )
     for size in range(5):
         for keys in itertools.permutations("abcd", size):
             assert allows(dict.fromkeys(keys, 1)) == ({"b", "d"} <= {*keys}), keys
