@@ -130,7 +130,7 @@ def test_an_integers_bounds_are_exact(low, high):
         ),
         ({"type": "object", "additionalProperties": {"type": "null"}}, {"a": None}, {"a": 1}),
         ({"type": "object", "properties": {"a": {}}}, {"a": 1}, {"a": 1, "invented": 2}),
-        ({"type": "object", "properties": {"a": False}}, {"b": 1}, {"a": 1}),
+        ({"type": "object", "properties": {"a": False, "b": {}}}, {"b": 1}, {"a": 1}),
         ({"allOf": [{"type": "integer", "minimum": 3}, {"maximum": 4}]}, 4, 5),
     ],
 )
