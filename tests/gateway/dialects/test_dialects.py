@@ -163,7 +163,7 @@ def test_a_whole_reply_keeps_the_order_of_the_stream(gateway, scripted, route, f
     assert kinds[0] == kinds[1] and len(kinds[0]) == 4
 
 
-@pytest.mark.parametrize("arguments", ['{"city": 1e999}', '{"city": "\\ud83d"}'])
+@pytest.mark.parametrize("arguments", ['{"city": "Oslo", "n": 1e999}', '{"city": "\\ud83d"}'])
 def test_unusual_json_reaches_a_messages_client_as_written(qwen, scripted, arguments):
     call = f'{{"name": "get_weather", "arguments": {arguments}}}'
     scripted.play(writes(f"{OPENED}{call}\n</tool_call><|im_end|>"))

@@ -221,8 +221,8 @@ def test_forwarded_arguments_that_are_no_object_are_wrapped_in_one(gateway, scri
 
 
 def test_large_numbers_in_arguments_are_not_rounded(qwen, scripted):
-    scripted.play(says("Go.", calls=[("get_weather", {"city": 10**30 + 1})]))
-    assert message(qwen, tools=ANTHROPIC_TOOLS)["content"][1]["input"] == {"city": 10**30 + 1}
+    scripted.play(says("Go.", calls=[("get_weather", {"n": 10**30 + 1})]))
+    assert message(qwen, tools=ANTHROPIC_TOOLS)["content"][1]["input"] == {"n": 10**30 + 1}
 
 
 def test_an_eager_call_that_fails_is_never_stopped(qwen, scripted):

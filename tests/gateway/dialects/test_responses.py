@@ -184,7 +184,7 @@ def test_custom_and_namespace_tools_make_the_round_trip(gateway, scripted, forma
 
 @pytest.mark.parametrize(
     ("arguments", "expected"),
-    [({"patch": "A"}, "A"), ({"why": "B", "input": "A"}, "A"), ({"input": 1}, '{"input": 1}')],
+    [({"patch": "A"}, "A"), ({"why": "B", "input": "A"}, "A"), ({"input": [1]}, '{"input": [1]}')],
 )
 def test_a_custom_call_in_another_shape_loses_nothing(relaxed, scripted, arguments, expected):
     scripted.play(says("Edit.", calls=[("apply_patch", arguments)], burst=1))
