@@ -23,6 +23,7 @@ class Sampling:
     seed: int | None = None
     logprobs: int | None = None  # alternatives to report beside each token; None is no logprobs
     ignore_eos: bool = False
+    cache_salt: str | None = None  # legs with different salts share no cached prefix
 
 
 @dataclass(frozen=True, slots=True)

@@ -82,6 +82,7 @@ class SharedFields(Wire):
     repetition_penalty: float | None = Field(default=None, gt=0, le=100)
     seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 63)
     ignore_eos: bool | None = None
+    cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
     thinking_token_budget: int | None = Field(default=None, ge=0, lt=1 << 63)
     chat_template_kwargs: dict[str, Any] | None = None
     burstgate: _WirePolicy | None = None
@@ -129,7 +130,7 @@ class SharedFields(Wire):
 
 
 _SAMPLING = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos"),
+    *("temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "cache_salt"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
 _Model = TypeVar("_Model", bound=BaseModel)

@@ -32,3 +32,8 @@ class TurnRequest:
     policy: Policy = field(default_factory=Policy)
     parses_arguments: bool = False  # the client does so as they stream, and crashes on bad JSON
     probe: bool = False  # it is known to be one, as that of a tape may be
+
+    @property
+    def cache_salt(self) -> str | None:
+        """Requests with different salts share no cache, here or in the engine."""
+        return self.sampling.get("cache_salt")
