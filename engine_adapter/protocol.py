@@ -7,6 +7,8 @@ from typing import Literal, Protocol, TypeAlias
 Ending: TypeAlias = Literal["stop", "length", "repetition"]
 """Why a leg ended. With `repetition`, it was cut short for going round in a loop."""
 
+ANY_NUMBER = 1 << 31  # of pictures, for an engine that has stated no limit
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -40,6 +42,21 @@ class Grammar:
 
 
 @dataclass(frozen=True, slots=True)
+class Picture:
+    """One token of the prompt stands for it, and the engine puts the picture's own in its place."""
+
+    url: str = field(repr=False)  # always a `data:` URL, since an engine would fetch any other
+    digest: int
+    tokens: int
+    at: int = 0  # where that token is
+
+
+def expanded_length(prompt: Sequence[int], pictures: Sequence[Picture]) -> int:
+    """How much of the context a prompt takes."""
+    return len(prompt) + sum(picture.tokens - 1 for picture in pictures)
+
+
+@dataclass(frozen=True, slots=True)
 class Leg:
     """One engine request within a turn."""
 
@@ -48,6 +65,7 @@ class Leg:
     sampling: Sampling = Sampling()
     stop_tokens: Sequence[int] = ()
     grammar: Grammar | None = None
+    pictures: Sequence[Picture] = ()  # in the prompt's order
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +93,7 @@ class Description:
     context_length: int | None = None
     grammar: bool = True  # if not, it ignores `Leg.grammar`
     unsupported: frozenset[str] = frozenset()  # fields of `Sampling` that it cannot honour
+    pictures: int = 0  # the most that it takes in one prompt, if its model can see
 
 
 class Engine(Protocol):

@@ -20,12 +20,23 @@ class PastCall:
 
 
 @dataclass(frozen=True, slots=True)
+class Attachment:
+    """A part of a message that is not text. The gateway puts text in its place for the prompt."""
+
+    kind: Literal["picture", "file", "sound", "video"]
+    url: str = field(repr=False)  # as the client sent it: possibly a link, empty or broken
+    param: str  # the field of the request
+    at: int = 0  # how many characters of the content come before it
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     role: Role
     content: str = ""
     reasoning: str = ""
     calls: Sequence[PastCall] = ()
     call_id: str = ""  # on a tool result, the call that it answers
+    attachments: Sequence[Attachment] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,9 +12,10 @@ from engine_adapter.adapters.base import (
     stop_tokens,
 )
 from engine_adapter.adapters.link import Link
+from engine_adapter.adapters.pictures import sglang_pictures
 from engine_adapter.adapters.stream import Reader, Stream
 from engine_adapter.errors import EngineFailed, EngineRefused, EngineUnavailable
-from engine_adapter.protocol import Burst, Codec, Description, Leg, Logprob
+from engine_adapter.protocol import Burst, Codec, Description, Leg, Logprob, expanded_length
 
 # Earlier releases pin an xgrammar whose cache takes grammars that differ only in token ids for one.
 SOUND_GRAMMAR_CACHE = "1.0.1"
@@ -53,6 +54,7 @@ class Sglang(Adapter):
                 context_length=min(filter(None, map(length_or_none, limits)), default=None),
                 grammar=not server.get("skip_tokenizer_init")
                 and server.get("grammar_backend") in (None, "xgrammar"),
+                pictures=await sglang_pictures(self.link, server),
             )
         return self._description
 
@@ -79,6 +81,8 @@ class Sglang(Adapter):
             "sampling_params": self._sampling(leg),
             "stream": True,
         }
+        if leg.pictures:
+            body["image_data"] = [picture.url for picture in leg.pictures]
         if leg.sampling.logprobs is not None:
             body |= {"return_logprob": True, "top_logprobs_num": leg.sampling.logprobs}
         return await self.accept(await self.link.send("/generate", body), leg, self._reader(leg))
@@ -88,7 +92,8 @@ class Sglang(Adapter):
         description = self._description or Description()
         if description.context_length:
             # Where other engines stop at the end of the context, SGLang refuses the request.
-            max_tokens = max(1, min(max_tokens, description.context_length - len(leg.prompt)))
+            room = description.context_length - expanded_length(leg.prompt, leg.pictures)
+            max_tokens = max(1, min(max_tokens, room))
         fields = sampling_params(leg) | {
             "max_new_tokens": max_tokens,
             "top_k": sampling.top_k or -1,

@@ -17,8 +17,9 @@ import orjson
 
 from engine_adapter.adapters.base import Adapter, is_before, length_or_none, sampling_params
 from engine_adapter.adapters.link import Link
+from engine_adapter.adapters.pictures import VllmPictures
 from engine_adapter.adapters.stream import Stream
-from engine_adapter.errors import EngineFailed, EngineUnavailable
+from engine_adapter.errors import EngineError, EngineFailed, EngineUnavailable
 from engine_adapter.protocol import Burst, Codec, Description, Grammar, Leg, Logprob, Sampling
 
 log = logging.getLogger("burstgate")
@@ -38,6 +39,7 @@ class Vllm(Adapter):
         self._token_route = True
         self._defers_grammars: bool | None = None  # on /v1/completions; None until it is known
         self._owner: str | None = None  # tells the servers of this protocol apart
+        self._pictures = VllmPictures(link)
 
     async def describe(self) -> Description:
         try:
@@ -45,6 +47,7 @@ class Vllm(Adapter):
                 raise EngineUnavailable("The engine has no /health route. Is it vLLM?")
         except EngineUnavailable:
             self._token_route, self._defers_grammars = True, None  # it may return with other flags
+            self._pictures.forget()
             raise
         models = await self.link.ask("/v1/models")
         if not models:
@@ -52,7 +55,9 @@ class Vllm(Adapter):
         card = models["data"][0]
         self._served_name, self._owner = card["id"], card.get("owned_by")
         return Description(
-            str(card.get("root") or card["id"]), length_or_none(card.get("max_model_len"))
+            str(card.get("root") or card["id"]),
+            length_or_none(card.get("max_model_len")),
+            pictures=await self._pictures.most(self._owner) if self._token_route else 0,
         )
 
     async def caveat(self) -> str | None:
@@ -81,16 +86,24 @@ class Vllm(Adapter):
                 # parser would hold the grammar back until the reasoning ends.
                 "reasoning_ended": True,
             }
+            if leg.pictures:
+                body["content_parts"] = [{"type": "image_url", "url": p.url} for p in leg.pictures]
             response = await self.link.send("/inference/v1/generate", body | _STREAMED)
             if response.status_code not in _ROUTE_IS_OFF:
                 return await self.accept(response, leg, partial(self._read, leg))
             await response.aclose()
+        if leg.pictures:  # /v1/completions has no field for them
+            raise self._pictures.learn(0)
         if self._defers_grammars is not False and leg.grammar and (answer := leg.grammar.answer):
             if self._defers_grammars is None:
                 self._defers_grammars = await self._leaves_free(leg.prompt)
             if self._defers_grammars:
                 leg = replace(leg, grammar=Grammar(answer))
         return await self._complete(leg)
+
+    def fault(self, error: Any, leg: Leg, status: int | None = None) -> EngineError:
+        limit = self._pictures.learn_from(error) if leg.pictures else None
+        return limit or super().fault(error, leg, status)
 
     async def _complete(self, leg: Leg) -> Stream:
         body = {

@@ -3,8 +3,20 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from engine_adapter.protocol import Leg
+
 BLOCK_TOKENS = 64
 MAX_BLOCKS = 1 << 16  # four million tokens, which is more than a replica caches
+
+
+def as_cached(leg: Leg) -> Sequence[int]:
+    """The prompt as an engine's cache tells it from others, with a digest for a picture's ids."""
+    if not leg.pictures:
+        return leg.prompt
+    prompt = list(leg.prompt)
+    for picture in reversed(leg.pictures):
+        prompt[picture.at : picture.at + 1] = [picture.digest] * picture.tokens
+    return prompt
 
 
 def prefixes(prompt: Sequence[int]) -> list[int]:

@@ -16,9 +16,9 @@ from engine_adapter.adapters.base import in_use
 from engine_adapter.adapters.link import read_body
 from engine_adapter.adapters.stream import Stream
 from engine_adapter.errors import EngineError, EngineRefused, EngineStalled, EngineUnavailable
-from engine_adapter.pool.affinity import prefixes
+from engine_adapter.pool.affinity import as_cached, prefixes
 from engine_adapter.pool.replica import CHECK_TIMEOUT, Replica
-from engine_adapter.protocol import Burst, Description, Leg
+from engine_adapter.protocol import ANY_NUMBER, Burst, Description, Leg
 
 MAX_QUEUE_SECONDS = 1800.0  # the longest wait for a first token, even from a healthy engine
 
@@ -61,6 +61,7 @@ class Pool:
             context_length=min(lengths, default=None),
             grammar=all(each.grammar for each in known),
             unsupported=frozenset().union(*(each.unsupported for each in known)),
+            pictures=min((each.pictures for each in known), default=ANY_NUMBER),
         )
 
     def health(self) -> list[bool]:
@@ -96,7 +97,7 @@ class Pool:
 
     async def generate(self, leg: Leg) -> AsyncGenerator[list[Burst], None]:
         self._refuse_unsupported(leg)
-        hashes = prefixes(leg.prompt) if len(self._replicas) > 1 else []
+        hashes = prefixes(as_cached(leg)) if len(self._replicas) > 1 else []
         untried = list(self._replicas)
         while True:
             replica = _choose(untried, hashes)
@@ -172,6 +173,9 @@ async def _begin(watch: _Watch, leg: Leg) -> tuple[Stream, list[Burst]]:
         async with asyncio.timeout(None) as watch.queue:
             if not watch.replica.up:  # whatever answers there now may be another model
                 await watch.replica.verify()
+            # Some engines that cannot see would answer all the same, as if there were no picture.
+            if leg.pictures and len(leg.pictures) > watch.replica.pictures:
+                raise EngineUnavailable("The engine is not known to take so many pictures.")
             watch.stream = await watch.replica.adapter.open(leg)
             return watch.stream, await watch.stream.read()
     except TimeoutError:

@@ -54,6 +54,10 @@ class Replica:
         self._check: asyncio.Task[bool] | None = None
 
     @property
+    def pictures(self) -> int:
+        return self.description.pictures if self.description else 0
+
+    @property
     def wedged(self) -> bool:
         """It has stalled and said nothing since. A hung engine can still pass health checks."""
         return self.heard == self._heard_at_stall

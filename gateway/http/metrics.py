@@ -71,7 +71,7 @@ class Metrics:
         repairs = Tally(repair.kind for repair in turn.transcript.repairs)
         first_content = turn.first_content or (now if verdict == "tool_calls" else None)
         self._turns.labels(verdict, turn.plan.format).inc()
-        self._tokens.labels("prompt").inc(len(turn.plan.prompt))
+        self._tokens.labels("prompt").inc(turn.plan.prompt_tokens)
         self._tokens.labels("completion").inc(parser.tokens)
         self._reasoning.observe(parser.reasoning_tokens)
         for kind, count in repairs.items():
@@ -90,7 +90,7 @@ class Metrics:
             "choice": turn.choice,
             "format": turn.plan.format,
             "verdict": verdict,
-            "prompt_tokens": len(turn.plan.prompt),
+            "prompt_tokens": turn.plan.prompt_tokens,
             "completion_tokens": parser.tokens,
             "reasoning_tokens": parser.reasoning_tokens,
             "bursts": turn.burst_sizes.total(),

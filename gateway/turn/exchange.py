@@ -72,7 +72,7 @@ class Exchange:
     def usage(self) -> Usage:
         turns = self._turns
         return Usage(
-            prompt_tokens=len(self._plan.prompt),
+            prompt_tokens=self._plan.prompt_tokens,
             completion_tokens=sum(turn.parser.tokens for turn in turns),
             reasoning_tokens=sum(turn.parser.reasoning_tokens for turn in turns),
             cached_tokens=turns[0].cached_tokens,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from engine_adapter.protocol import Engine, Grammar, Sampling
+from engine_adapter.protocol import Engine, Grammar, Picture, Sampling, expanded_length
 from gateway.turn.verdict import Rules
 from parsers import StreamParser, Vocabulary
 from parsers.conversation import Tool
@@ -22,6 +22,7 @@ class Plan:
     sampling: Sampling
     max_tokens: int
     rules: Rules
+    pictures: Sequence[Picture] = ()
     stop: Sequence[str] = ()
     eager: bool = False
     past_calls: bool = False  # no tools are declared, but the prompt shows calls
@@ -29,6 +30,10 @@ class Plan:
     recoveries: int = 0
     failovers: int = 0
     thinking_budget: int | None = None
+
+    @property
+    def prompt_tokens(self) -> int:
+        return expanded_length(self.prompt, self.pictures)
 
     def parser(self) -> StreamParser:
         return StreamParser(

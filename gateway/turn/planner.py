@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from engine_adapter.protocol import Engine, Sampling
+from engine_adapter.protocol import Engine, Picture, Sampling
 from gateway import limits
 from gateway.errors import RequestError
 from gateway.request.request import TurnRequest
@@ -30,6 +30,7 @@ class Source:
     prompt: Sequence[int]
     position: Position
     room: int  # the most tokens that can follow the prompt
+    pictures: Sequence[Picture] = ()
     steerable: bool = True  # a tape is not: it takes no grammar, and no second leg
     past_calls: bool = False  # a tape has no messages to show it
 
@@ -44,6 +45,7 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
         vocabulary=source.vocabulary,
         tools=request.conversation.tools,
         prompt=source.prompt,
+        pictures=source.pictures,
         position=source.position,
         stop_tokens=source.stop_tokens,
         sampling=sampling,

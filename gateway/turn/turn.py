@@ -103,7 +103,8 @@ class Turn:
         if room <= 0:
             return "length"
         prompt = [*plan.prompt, *self._tokens] if self._tokens else plan.prompt
-        leg = Leg(prompt, room, plan.sampling, plan.stop_tokens, await self._binding.grammar())
+        grammar = await self._binding.grammar()
+        leg = Leg(prompt, room, plan.sampling, plan.stop_tokens, grammar, plan.pictures)
         finish: Ending | None = None
         async with contextlib.aclosing(plan.engine.generate(leg)) as stream:
             async for bursts in stream:
@@ -137,7 +138,7 @@ class Turn:
         if self.logprobs is not None and burst.logprobs:
             self.logprobs.add(len(self._tokens), burst.logprobs)
         if burst.cached_tokens is not None and self.legs[-1] is self._first_leg:
-            self.cached_tokens = min(burst.cached_tokens, len(self.plan.prompt))
+            self.cached_tokens = min(burst.cached_tokens, self.plan.prompt_tokens)
 
     async def _await_last_word(self, stream: AsyncGenerator[list[Burst], None]) -> None:
         with contextlib.suppress(EngineError, TimeoutError):

@@ -20,6 +20,11 @@ BOOKMARK = secrets.token_hex(16)
 """A string that is in no client's text, for finding a place in a prompt again."""
 
 
+def sealed(token: int) -> str:
+    """Text that becomes this one id."""
+    return f"{_SECRET}{token};"
+
+
 def split(text: str) -> list[str]:
     """Runs of text at the even places, and between them the marker ids, as digits."""
     return _SEALED.split(text)
@@ -44,4 +49,4 @@ class Seal:
 
     def _seal(self, trusted: str) -> str:
         markers = self._vocabulary.markers
-        return self._marker.sub(lambda found: f"{_SECRET}{markers[found[0]]};", trusted)
+        return self._marker.sub(lambda found: sealed(markers[found[0]]), trusted)

@@ -15,7 +15,7 @@ from engine_adapter.errors import EngineRefused, EngineStalled, EngineUnavailabl
 from engine_adapter.pool import affinity, replica
 from engine_adapter.pool import pool as pool_module
 from engine_adapter.pool.connect import attach
-from engine_adapter.protocol import Description, Leg
+from engine_adapter.protocol import ANY_NUMBER, Description, Leg
 from tests.engine_adapter.fakes import LlamaCpp
 from tests.engine_adapter.legs import LEG, outcome, small_vocabulary, until
 from tests.support.checkpoints import SMALL_MODEL
@@ -162,7 +162,7 @@ async def test_a_replica_that_fails_its_health_check_gets_no_legs(pool_of, pair)
 async def test_an_engine_that_is_down_at_start_is_used_as_soon_as_it_is_up(pool_of, start):
     port = unused_port()
     pool = await pool_of(f"vllm=http://127.0.0.1:{port}")
-    assert not await pool.healthy() and pool.description == Description()
+    assert not await pool.healthy() and pool.description == Description(pictures=ANY_NUMBER)
     with pytest.raises(EngineUnavailable):
         await pool.describe()
     _, ending = await outcome(pool)
