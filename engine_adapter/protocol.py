@@ -24,6 +24,7 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     logprobs: int | None = None  # alternatives to report beside each token; None is no logprobs
+    prompt_logprobs: bool = False  # report the prompt's tokens in that way too
     ignore_eos: bool = False
     cache_salt: str | None = None  # legs with different salts share no cached prefix
 
@@ -66,6 +67,7 @@ class Leg:
     stop_tokens: Sequence[int] = ()
     grammar: Grammar | None = None
     pictures: Sequence[Picture] = ()  # in the prompt's order
+    lora: str | None = None  # one of the engine's `loras`, in place of its base model
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +85,8 @@ class Burst:
     finish: Ending | None = None
     logprobs: list[Logprob] | None = None
     cached_tokens: int | None = None  # prompt tokens that came from the prefix cache
+    # On a leg's first burst, if it asks. The prompt's first token has none, and is left out.
+    prompt_logprobs: list[Logprob] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +97,7 @@ class Description:
     context_length: int | None = None
     grammar: bool = True  # if not, it ignores `Leg.grammar`
     unsupported: frozenset[str] = frozenset()  # fields of `Sampling` that it cannot honour
+    loras: frozenset[str] = frozenset()  # the names of its LoRA adapters
     pictures: int = 0  # the most that it takes in one prompt, if its model can see
 
 

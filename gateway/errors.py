@@ -36,6 +36,7 @@ REQUEST_STATUS = {
     "invalid_api_key": 401,
     "foreign_origin": 403,
     "not_found": 404,
+    "model_not_found": 404,
     "method_not_allowed": 405,
     "request_timeout": 408,
     "body_too_large": 413,

@@ -106,6 +106,11 @@ def sampling_params(leg: Leg) -> dict[str, Any]:
     return fields
 
 
+def loras_of(cards: Sequence[Any]) -> frozenset[str]:
+    """The LoRA adapters among the entries of an engine's `/v1/models`."""
+    return frozenset(str(card["id"]) for card in cards if card.get("parent"))
+
+
 def length_or_none(value: object) -> int | None:
     return value if isinstance(value, int) and value > 0 else None
 

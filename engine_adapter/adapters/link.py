@@ -27,9 +27,15 @@ class Link:
     """
 
     def __init__(self, url: str, key: str | None) -> None:
-        self.url = url
+        """In `https://ADDRESS#NAME`, the name is the one that the engine answers to there."""
+        self.url, _, name = url.partition("#")
+        self.address = url
         self.key = key
         self._headers = {"content-type": "application/json", "user-agent": "burstgate"}
+        self._extensions: dict[str, Any] = {"timeout": {"connect": CONNECT_TIMEOUT}}
+        if name:
+            self._headers["host"] = httpx.URL(self.url).copy_with(host=name).netloc.decode()
+            self._extensions["sni_hostname"] = name
         if key:
             self._headers["authorization"] = f"Bearer {key}"
         self._transport = AiohttpTransport(limits=_LIMITS)
@@ -41,7 +47,7 @@ class Link:
             self.url + path,
             headers=self._headers,
             content=None if body is None else orjson.dumps(body),
-            extensions={"timeout": {"connect": CONNECT_TIMEOUT}},
+            extensions=self._extensions,
         )
         try:
             try:

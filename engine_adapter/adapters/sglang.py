@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from engine_adapter.adapters.base import (
     Adapter,
     is_before,
     length_or_none,
+    loras_of,
     sampling_params,
     stop_tokens,
 )
@@ -36,8 +38,9 @@ class Sglang(Adapter):
         except EngineUnavailable:
             self._description = None
             raise
+        cards = (await self.link.ask("/v1/models"))["data"]
         if self._description is None:  # asked once for each start, since it waits on the scheduler
-            card = (await self.link.ask("/v1/models"))["data"][0]
+            card = cards[0]
             server = await self.link.ask("/server_info") or {}
             self._version = str(server.get("version", ""))
             self._ignores_seeds = bool(server.get("speculative_algorithm")) and not server.get(
@@ -56,7 +59,7 @@ class Sglang(Adapter):
                 and server.get("grammar_backend") in (None, "xgrammar"),
                 pictures=await sglang_pictures(self.link, server),
             )
-        return self._description
+        return replace(self._description, loras=loras_of(cards))
 
     async def caveat(self) -> str | None:
         if not is_before(self._version, SOUND_GRAMMAR_CACHE):
@@ -85,6 +88,10 @@ class Sglang(Adapter):
             body["image_data"] = [picture.url for picture in leg.pictures]
         if leg.sampling.logprobs is not None:
             body |= {"return_logprob": True, "top_logprobs_num": leg.sampling.logprobs}
+        if leg.sampling.prompt_logprobs:
+            body["logprob_start_len"] = 0
+        if leg.lora:
+            body["lora_path"] = leg.lora
         return await self.accept(await self.link.send("/generate", body), leg, self._reader(leg))
 
     def _sampling(self, leg: Leg) -> dict[str, Any]:
@@ -129,10 +136,12 @@ class Sglang(Adapter):
             new = slice(seen, total) if len(ids) >= total else slice(None)
             tokens = ids[new]
             seen += len(tokens)
-            logprobs = None
+            burst = Burst(tokens, finish, None, meta.get("cached_tokens") if finish else None)
             if leg.sampling.logprobs is not None and tokens:
-                logprobs = _logprobs(tokens, meta, new)
-            return Burst(tokens, finish, logprobs, meta.get("cached_tokens") if finish else None)
+                burst.logprobs = _logprobs(tokens, meta, "output", new)
+                if leg.sampling.prompt_logprobs and seen == len(tokens):
+                    burst.prompt_logprobs = _logprobs(leg.prompt[1:], meta, "input", slice(1, None))
+            return burst
 
         return read
 
@@ -148,9 +157,9 @@ def _with_stops(tag: str, stops: Sequence[int]) -> str:
     return json.dumps(document, ensure_ascii=False, separators=(",", ":"))
 
 
-def _logprobs(tokens: list[int], meta: Any, new: slice) -> list[Logprob]:
-    own = meta["output_token_logprobs"][new]
-    tops = (meta.get("output_top_logprobs") or [])[new] or [None] * len(own)
+def _logprobs(tokens: Sequence[int], meta: Any, side: str, new: slice) -> list[Logprob]:
+    own = meta[f"{side}_token_logprobs"][new]
+    tops = (meta.get(f"{side}_top_logprobs") or [])[new] or [None] * len(own)
     return [
         Logprob(token, float(entry[0]), [(int(other[1]), float(other[0])) for other in top or ()])
         for token, entry, top in zip(tokens, own, tops, strict=True)

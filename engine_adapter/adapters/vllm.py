@@ -3,7 +3,8 @@
 `/inference/v1/generate` is preferred: it skips detokenising, and it alone can keep a reasoning
 parser from suspending the grammar. `/v1/completions` serves where that route is off. There, a
 server with a reasoning parser starts the grammar only after the reasoning, so it is sent only
-the part of the grammar that comes after the reasoning.
+the part of the grammar that comes after the reasoning. That route is also the only one that
+streams a prompt's logprobs.
 """
 
 import logging
@@ -15,8 +16,14 @@ from typing import Any
 
 import orjson
 
-from engine_adapter.adapters.base import Adapter, is_before, length_or_none, sampling_params
-from engine_adapter.adapters.link import Link
+from engine_adapter.adapters.base import (
+    Adapter,
+    is_before,
+    length_or_none,
+    loras_of,
+    sampling_params,
+)
+from engine_adapter.adapters.link import Link, read_document
 from engine_adapter.adapters.pictures import VllmPictures
 from engine_adapter.adapters.stream import Stream
 from engine_adapter.errors import EngineError, EngineFailed, EngineUnavailable
@@ -58,6 +65,8 @@ class Vllm(Adapter):
             str(card.get("root") or card["id"]),
             length_or_none(card.get("max_model_len")),
             pictures=await self._pictures.most(self._owner) if self._token_route else 0,
+            unsupported=frozenset({"prompt_logprobs"} if self._owner == "burstgate" else ()),
+            loras=loras_of(models["data"]),
         )
 
     async def caveat(self) -> str | None:
@@ -78,8 +87,9 @@ class Vllm(Adapter):
         if self._owner == "vllm" and leg.sampling.top_k and leg.sampling.top_p == 1:
             # With no Triton, as on a CPU, top_k alone kills a server whose drafts come out empty.
             leg = replace(leg, sampling=replace(leg.sampling, top_p=_ALMOST_ALL))
-        if self._token_route:
+        if self._token_route and not leg.sampling.prompt_logprobs:
             body = {
+                **({"model": leg.lora} if leg.lora else {}),
                 "token_ids": list(leg.prompt),
                 "sampling_params": _sampling(leg) | {"detokenize": False},
                 # The grammar covers the reasoning too. Without this, a server that has a reasoning
@@ -91,6 +101,8 @@ class Vllm(Adapter):
             response = await self.link.send("/inference/v1/generate", body | _STREAMED)
             if response.status_code not in _ROUTE_IS_OFF:
                 return await self.accept(response, leg, partial(self._read, leg))
+            if leg.lora and f"`{leg.lora}`" in str(await read_document(response)):  # a 404 too
+                raise EngineUnavailable("The engine no longer has this LoRA adapter.")
             await response.aclose()
         if leg.pictures:  # /v1/completions has no field for them
             raise self._pictures.learn(0)
@@ -107,14 +119,15 @@ class Vllm(Adapter):
 
     async def _complete(self, leg: Leg) -> Stream:
         body = {
-            "model": self._served_name,
+            "model": leg.lora or self._served_name,
+            **({"echo": True} if leg.sampling.prompt_logprobs else {}),
             "prompt": list(leg.prompt),
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
         response = await self.link.send("/v1/completions", body | _sampling(leg) | _STREAMED)
         stream = await self.accept(response, leg, partial(self._read, leg))
-        if self._token_route:
+        if self._token_route and not leg.sampling.prompt_logprobs:
             self._token_route = False
             log.warning(
                 "The engine at %s has no token route, so /v1/completions is used. There, a "
@@ -145,7 +158,12 @@ class Vllm(Adapter):
             raise EngineFailed("The engine aborted the request.")
         if leg.sampling.logprobs is None or not tokens:
             return Burst(tokens, finish)
-        return Burst(tokens, finish, _logprobs(tokens, choice["logprobs"], leg.sampling.logprobs))
+        report, alternatives = choice["logprobs"], leg.sampling.logprobs
+        if leg.sampling.prompt_logprobs and len(report["token_logprobs"]) > len(tokens):
+            after_first = {name: report[name][1:] for name in ("token_logprobs", "top_logprobs")}
+            both = _logprobs([*leg.prompt[1:], *tokens], after_first, alternatives)
+            return Burst(tokens, finish, both[-len(tokens) :], prompt_logprobs=both[: -len(tokens)])
+        return Burst(tokens, finish, _logprobs(tokens, report, alternatives))
 
 
 def _sampling(leg: Leg) -> dict[str, Any]:

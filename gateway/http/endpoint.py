@@ -92,7 +92,7 @@ class Endpoint:
                 recorder.record(turn, verdict, request_id)
 
         return Exchange(
-            plan,
+            [plan],
             request.choices,
             stream=request.stream,
             client_timeout=self._gateway.settings.client_timeout,

@@ -20,6 +20,19 @@ class Policy(BaseModel, extra="forbid"):
 
 
 @dataclass(frozen=True, slots=True)
+class Completion:
+    """Prompts to be continued as they stand, with no template and no parsing."""
+
+    prompts: Sequence[str | list[int]]
+    add_special_tokens: bool = True  # those that the tokenizer puts around a text, such as BOS
+    skip_special_tokens: bool = True  # leave them out of the output's text
+    truncate_to: int | None = None  # tokens of each prompt; -1 is as many as fit
+    truncation_side: Literal["left", "right"] = "left"
+    echo: bool = False
+    only_echo: bool = False  # the client asks for no new token
+
+
+@dataclass(frozen=True, slots=True)
 class TurnRequest:
     conversation: Conversation
     requirements: Requirements
@@ -32,6 +45,7 @@ class TurnRequest:
     policy: Policy = field(default_factory=Policy)
     parses_arguments: bool = False  # the client does so as they stream, and crashes on bad JSON
     probe: bool = False  # it is known to be one, as that of a tape may be
+    completion: Completion | None = None  # if so, the conversation is empty
 
     @property
     def cache_salt(self) -> str | None:

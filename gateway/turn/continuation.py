@@ -8,10 +8,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 from gateway.turn.legs import Cause
+from gateway.turn.plain import Parser
 from gateway.turn.plan import Plan
 from gateway.turn.transcript import Transcript
 from gateway.turn.verdict import Verdict
-from parsers import StreamParser
 from parsers.conversation import Requirements
 from parsers.position import Position, ResumePoint
 from parsers.registry import close_reasoning
@@ -33,7 +33,7 @@ class Watcher(ABC):
     """A rule that is asked after every token, so that what it does cannot depend on the bursts."""
 
     @abstractmethod
-    def after_token(self, parser: StreamParser) -> Continue | None: ...
+    def after_token(self, parser: Parser) -> Continue | None: ...
 
 
 def watchers(plan: Plan) -> list[Watcher]:
@@ -55,7 +55,7 @@ class Budget(Watcher):
         # too, so after the second closing the model has its way.
         self._closings = [None, plan.rules.requirements]
 
-    def after_token(self, parser: StreamParser) -> Continue | None:
+    def after_token(self, parser: Parser) -> Continue | None:
         if _can_close(parser) and parser.reasoning_tokens >= self._tokens and self._closings:
             return Continue(Cause.BUDGET, parser.resume_point(), True, self._closings.pop(0))
         return None
@@ -69,7 +69,7 @@ class Deadline(Watcher):
         self._latest = plan.max_tokens - min(plan.max_tokens // 4, ANSWER_RESERVE) - len(closing)
         self._closings = [plan.rules.requirements] * 2  # twice at most, as with a budget
 
-    def after_token(self, parser: StreamParser) -> Continue | None:
+    def after_token(self, parser: Parser) -> Continue | None:
         if _can_close(parser) and parser.tokens >= self._latest and self._closings:
             return Continue(Cause.RECOVERY, parser.resume_point(), True, self._closings.pop(0))
         return None
@@ -82,7 +82,7 @@ class Recovery:
         self._plan = plan
         self.tries = plan.recoveries
 
-    def after_verdict(self, parser: StreamParser, verdict: Verdict) -> Continue | None:
+    def after_verdict(self, parser: Parser, verdict: Verdict) -> Continue | None:
         requirements = self._plan.rules.requirements
         if not self.tries:
             return None
@@ -105,7 +105,7 @@ class Failover:
         self._eager = plan.eager
         self._tries = plan.failovers
 
-    def after_loss(self, parser: StreamParser, transcript: Transcript) -> Continue | None:
+    def after_loss(self, parser: Parser, transcript: Transcript) -> Continue | None:
         point = parser.resume_point()
         sent_arguments = self._eager and len(transcript.calls) > point.calls
         if not self._tries or sent_arguments:
@@ -114,5 +114,5 @@ class Failover:
         return Continue(Cause.FAILOVER, point, False)
 
 
-def _can_close(parser: StreamParser) -> bool:
+def _can_close(parser: Parser) -> bool:
     return parser.in_reasoning and not parser.mid_character

@@ -5,7 +5,7 @@ client's side runs goes out as one event, and nothing is ever delayed to make a 
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gateway import limits
@@ -22,7 +22,7 @@ class Exchange:
 
     def __init__(
         self,
-        plan: Plan,
+        plans: Sequence[Plan],
         choices: int,
         *,
         stream: bool,
@@ -30,18 +30,20 @@ class Exchange:
         record: bool,
         report: Callable[[Turn, str], None],
     ) -> None:
+        """Each plan gets so many `choices`. Only a batch of completions has several plans."""
         self.begun = False  # an engine has taken the request
         self.done = False
         self.full = False
         self.error: GatewayError | None = None
         self.outcomes: list[Outcome] = []
-        self._plan = plan
+        self._plans = plans
         self._client_timeout = client_timeout
         self._report = report
-        self._turns = [Turn(_reseeded(plan, n), self, n, record) for n in range(choices)]
+        seeded = (_reseeded(plan, n) for plan in plans for n in range(choices))
+        self._turns = [Turn(plan, self, choice, record) for choice, plan in enumerate(seeded)]
         self._verdicts: dict[int, Verdict] = {}
         self._waiting: dict[int, list[Part]] = {}
-        self._kept: list[list[Part]] = [] if stream else [[] for _ in range(choices)]
+        self._kept: list[list[Part]] = [] if stream else [[] for _ in self._turns]
         self._count = 0
         self._loop = asyncio.get_running_loop()
         self._news: asyncio.Future[None] | None = None
@@ -72,7 +74,7 @@ class Exchange:
     def usage(self) -> Usage:
         turns = self._turns
         return Usage(
-            prompt_tokens=self._plan.prompt_tokens,
+            prompt_tokens=sum(plan.prompt_tokens for plan in self._plans),
             completion_tokens=sum(turn.parser.tokens for turn in turns),
             reasoning_tokens=sum(turn.parser.reasoning_tokens for turn in turns),
             cached_tokens=turns[0].cached_tokens,
@@ -124,7 +126,7 @@ class Exchange:
         try:
             verdict = self._verdicts[turn.choice] = await turn.run()
         except Exception as error:
-            has_format = self._plan.rules.requirements.answer_schema is not None
+            has_format = turn.plan.rules.requirements.answer_schema is not None
             self.fail(for_client(error, "response_format" if has_format else "tools"))
             return
         self.begun = True

@@ -1,9 +1,12 @@
 """Logprobs, matched to the content that their tokens became. Reasoning and markers have none."""
 
+import math
 from collections.abc import Sequence
 
-from engine_adapter.protocol import Logprob
+from engine_adapter.errors import EngineFailed
+from engine_adapter.protocol import Burst, Logprob
 from gateway.turn.parts import LogprobContent, Part, TokenLogprob
+from gateway.turn.plan import Plan
 from parsers import Vocabulary
 from parsers.events import Content
 
@@ -24,13 +27,23 @@ class Logprobs:
         return [self._with_logprobs(part) if isinstance(part, Content) else part for part in parts]
 
     def _with_logprobs(self, content: Content) -> LogprobContent:
-        piece = self._vocabulary.piece
         # A token that two deltas share goes with the first.
         found = (self._waiting.pop(at, None) for at in range(content.start, content.end))
-        logprobs = [
-            TokenLogprob(piece(each.token), each.logprob, [(piece(id_), p) for id_, p in each.top])
-            for each in found
-            if each is not None
-        ]
+        logprobs = [_spelt(each, self._vocabulary) for each in found if each is not None]
         self.sent += logprobs
         return LogprobContent(content.text, logprobs)
+
+
+def echo(plan: Plan, text: str, first: Burst) -> Part:
+    """The prompt as the start of a completion. Nothing predicts its first token, which gets NaN."""
+    if not plan.sampling.prompt_logprobs:
+        return Content(text, 0, 0)
+    if first.prompt_logprobs is None and len(plan.prompt) > 1:
+        raise EngineFailed("it sent no logprobs for the prompt")
+    logprobs = [Logprob(plan.prompt[0], math.nan), *(first.prompt_logprobs or ())]
+    return LogprobContent(text, [_spelt(each, plan.vocabulary) for each in logprobs])
+
+
+def _spelt(logprob: Logprob, vocabulary: Vocabulary) -> TokenLogprob:
+    top = [(vocabulary.piece(token), value) for token, value in logprob.top]
+    return TokenLogprob(vocabulary.piece(logprob.token), logprob.logprob, top)

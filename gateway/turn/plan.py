@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine_adapter.protocol import Engine, Grammar, Picture, Sampling, expanded_length
+from gateway.turn.plain import Parser, Plain, PlainParser
 from gateway.turn.verdict import Rules
 from parsers import StreamParser, Vocabulary
 from parsers.conversation import Tool
@@ -30,12 +31,18 @@ class Plan:
     recoveries: int = 0
     failovers: int = 0
     thinking_budget: int | None = None
+    model: str = ""  # the name that it answers under
+    lora: str | None = None
+    plain: Plain | None = None  # for a completion, in which no format is read
 
     @property
     def prompt_tokens(self) -> int:
         return expanded_length(self.prompt, self.pictures)
 
-    def parser(self) -> StreamParser:
+    def parser(self) -> Parser:
+        if self.plain is not None:
+            stops = () if self.sampling.ignore_eos else self.stop_tokens
+            return PlainParser(self.vocabulary, stops, self.plain)
         return StreamParser(
             self.format,
             self.vocabulary,

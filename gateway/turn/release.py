@@ -11,9 +11,9 @@ from dataclasses import replace
 
 from engine_adapter.protocol import Ending
 from gateway.turn.parts import CallOpened, Part
+from gateway.turn.plain import Parser
 from gateway.turn.stops import StopStrings
 from gateway.turn.transcript import Call, Transcript
-from parsers import StreamParser
 from parsers.events import CallArguments, CallStart, Content, Event, Finish, Reasoning
 from parsers.position import ResumePoint
 
@@ -45,7 +45,7 @@ class Release:
                     parts.append(CallOpened(event.index, transcript.calls[-1].id, event.name, ""))
         return parts
 
-    def end(self, parser: StreamParser, ending: Ending) -> list[Event]:
+    def end(self, parser: Parser, ending: Ending) -> list[Event]:
         """The last events of a turn whose last leg ended so. They are still to be taken."""
         if self.transcript.stop_string is not None:
             return []

@@ -17,13 +17,13 @@ from engine_adapter.protocol import Burst, Ending, Leg
 from gateway.turn.binding import Binding
 from gateway.turn.continuation import Continue, Failover, Recovery, watchers
 from gateway.turn.legs import LegRecord
-from gateway.turn.logprobs import Logprobs
+from gateway.turn.logprobs import Logprobs, echo
 from gateway.turn.parts import Part
 from gateway.turn.plan import Plan
 from gateway.turn.release import Release
 from gateway.turn.transcript import Transcript
 from gateway.turn.verdict import Verdict, checks_schemas, judge
-from parsers.events import Reasoning
+from parsers.events import Content, Reasoning
 from parsers.position import Position
 from parsers.registry import close_reasoning
 
@@ -94,6 +94,8 @@ class Turn:
             failed = verdict
 
     def held(self, verdict: Verdict) -> list[Part]:
+        if self.plan.plain and self.logprobs:  # a completion scores the tokens with no text too
+            return self._scored([Content("", 0, self.parser.tokens)])
         return self._scored(self._release.held(verdict.calls))
 
     async def _run_leg(self) -> Ending | None:
@@ -104,11 +106,13 @@ class Turn:
             return "length"
         prompt = [*plan.prompt, *self._tokens] if self._tokens else plan.prompt
         grammar = await self._binding.grammar()
-        leg = Leg(prompt, room, plan.sampling, plan.stop_tokens, grammar, plan.pictures)
+        leg = Leg(prompt, room, plan.sampling, plan.stop_tokens, grammar, plan.pictures, plan.lora)
         finish: Ending | None = None
         async with contextlib.aclosing(plan.engine.generate(leg)) as stream:
             async for bursts in stream:
                 if self.first_token is None:
+                    if plan.plain and plan.plain.echo is not None:
+                        outbox.put(self.choice, [echo(plan, plan.plain.echo, bursts[0])])
                     self.first_token, self._first_leg = time.monotonic(), taped
                     outbox.begin()
                 for burst in bursts:

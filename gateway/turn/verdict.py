@@ -22,6 +22,7 @@ class Rules:
     invalid_calls: Literal["error", "forward"] = "error"
     probe: bool = False  # the client set out to reach the token limit, and wants no error for it
     barred: frozenset[str] = frozenset()  # declared tools that tool_choice leaves out
+    plain: bool = False  # a completion, which may well be empty
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,8 @@ def judge(transcript: Transcript, rules: Rules) -> Verdict:
 def _judge(transcript: Transcript, rules: Rules) -> Verdict:
     finish, calls = transcript.finish, transcript.calls
     assert finish is not None, "only a finished turn can be judged"
+    if rules.plain:
+        return Verdict(finish.reason)
     cut = finish.reason == "length"
     has_content = bool(transcript.content.strip())
     cut_in_calls = cut and (finish.in_calls or any(call.problem == "truncated" for call in calls))

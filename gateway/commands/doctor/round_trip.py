@@ -50,7 +50,7 @@ async def round_trip(checkpoint: Checkpoint, pool: Pool, settings: BackendSettin
         )
         plan = replace(backend.plan(request), failovers=0)  # which would hide a failing engine
         exchange = Exchange(
-            plan, 1, stream=True, client_timeout=patience, record=False, report=lambda *_: None
+            [plan], 1, stream=True, client_timeout=patience, record=False, report=lambda *_: None
         )
         async with contextlib.aclosing(exchange):
             while not exchange.done:
