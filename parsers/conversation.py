@@ -8,6 +8,7 @@ Tool: TypeAlias = Mapping[str, Any]
 """A Chat Completions tool object: `{"type": "function", "function": {"name": ..., ...}}`."""
 
 Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
+AttachmentKind: TypeAlias = Literal["picture", "file", "sound", "video"]
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -23,7 +24,7 @@ class PastCall:
 class Attachment:
     """A part of a message that is not text. The gateway puts text in its place for the prompt."""
 
-    kind: Literal["picture", "file", "sound", "video"]
+    kind: AttachmentKind
     url: str = field(repr=False)  # as the client sent it: possibly a link, empty or broken
     param: str  # the field of the request
     at: int = 0  # how many characters of the content come before it

@@ -15,30 +15,6 @@ from parsers.conversation import Conversation, Message, Requirements, Tool
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TokenCount: TypeAlias = Annotated[int, Field(ge=1, lt=1 << 63)]
 
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-
-
-def _joined(content: object) -> object:
-    if content is None:
-        return ""
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        if isinstance(part, dict):
-            kind = str(part.get("type", "text"))
-            if kind not in _TEXT_KEYS:
-                raise ValueError(f"only text is supported, and this has a {kind[:40]!r} part")
-            part = part.get(_TEXT_KEYS[kind])
-        if not isinstance(part, str):
-            raise ValueError("a text part has no text")
-        texts.append(part)
-    return "\n".join(texts)
-
-
-Text: TypeAlias = Annotated[str, BeforeValidator(_joined)]
-"""A string, null, or a list of text parts, as one string."""
-
 
 def arguments_text(arguments: object) -> str:
     """Arguments that came back as an object, spaced as most models write them."""

@@ -11,6 +11,7 @@ from typing import Any
 from engine_adapter.context_length import context_length
 from engine_adapter.protocol import Sampling
 from gateway.models.files import CheckpointError, locate
+from gateway.models.vision import Vision, read_vision
 from parsers.prompts import PromptWriter
 from parsers.registry import FORMATS, detect_format, marker_tokens, prompt_writer, stop_tokens
 from parsers.vocabulary import Vocabulary
@@ -36,6 +37,8 @@ class Checkpoint:
     stated_sampling: Mapping[str, Any]  # the fields of `Sampling` that its files set
     stop_tokens: tuple[int, ...]
     context_length: int | None
+    vision: Vision | None = None
+    blindness: str | None = None  # why it has none here, if its weights have it
 
     @property
     def sampling(self) -> Sampling:
@@ -85,6 +88,7 @@ def load_checkpoint(
     stops += _end_tokens({**config, **generation}, vocabulary)
     if names.get("eos_token") in vocabulary.markers:
         stops.append(vocabulary.markers[names["eos_token"]])
+    vision, blindness = _vision(folder, vocabulary) if config.get("vision_config") else (None, None)
     return Checkpoint(
         name=model,
         folder=folder,
@@ -94,6 +98,8 @@ def load_checkpoint(
         stated_sampling=_sampling(generation, folder / "generation_config.json"),
         stop_tokens=tuple(dict.fromkeys(stops)),
         context_length=context_length(config),
+        vision=vision,
+        blindness=blindness,
     )
 
 
@@ -128,6 +134,16 @@ def _template(folder: Path, tokenizer: Mapping[str, Any]) -> str | None:
     if not isinstance(template, str | None):
         raise CheckpointError(f"The chat_template in {folder} has to be text.")
     return template or None
+
+
+def _vision(folder: Path, vocabulary: Vocabulary) -> tuple[Vision | None, str | None]:
+    processor = _read_json(folder / "processor_config.json").get("image_processor")
+    if not isinstance(processor, dict):  # where transformers wrote it before version 5
+        processor = _read_json(folder / "preprocessor_config.json")
+    try:
+        return read_vision(processor, vocabulary), None
+    except ValueError as why:
+        return None, str(why)
 
 
 def _special_tokens(fields: Mapping[str, Any]) -> dict[str, str]:

@@ -20,6 +20,8 @@ log = logging.getLogger("burstgate")
 _ALWAYS = ("tokenizer.json", "config.json", "tokenizer_config.json")
 _OFTEN = ("generation_config.json", "chat_template.jinja")
 _FILES = [*_ALWAYS, *_OFTEN, "special_tokens_map.json", "chat_template.json"]
+# A model is served without these, and then says that it is blind.
+_FOR_PICTURES = ("preprocessor_config.json", "processor_config.json")
 _HUB_TIMEOUT = 10.0
 
 
@@ -56,7 +58,7 @@ def _fetch(model: str, revision: str | None) -> Path:
     try:
         hub.model_info(model, revision=revision, timeout=_HUB_TIMEOUT)  # the next has no timeout
         folder = hub.snapshot_download(
-            model, revision=revision, allow_patterns=_FILES, tqdm_class=no_bar
+            model, revision=revision, allow_patterns=[*_FILES, *_FOR_PICTURES], tqdm_class=no_bar
         )
     except HFValidationError:
         raise CheckpointError(f"{model!r} is neither a folder nor a Hub id.") from None

@@ -10,6 +10,7 @@ from engine_adapter.errors import StartupError
 from engine_adapter.pool.connect import connect
 from engine_adapter.pool.pool import Pool
 from engine_adapter.pool.programs import Program
+from gateway.models.attachments import warn_if_blind
 from gateway.models.checkpoint import Checkpoint, load_checkpoint
 from gateway.models.defaults import RequestDefaults
 from gateway.models.files import HubRefused, locate
@@ -77,7 +78,7 @@ async def open_pool(
     if any(argument.partition("=")[0] == "--revision" for argument in passed_on):
         log.warning("After --, --revision misses the gateway's tokenizer. Give it before the --.")
     flags = _hosted_flags(settings) if "hosted" in children else _vllm_flags(settings)
-    return await connect(
+    pool = await connect(
         settings.engine,
         model=model,
         vocabulary=checkpoint.vocabulary,
@@ -87,6 +88,8 @@ async def open_pool(
         hosted=_hosted_program(model),
         child_arguments=[*flags, *passed_on],
     )
+    warn_if_blind(checkpoint, settings.engine, pool.description.pictures)
+    return pool
 
 
 def _hosted_program(model: str) -> Program:

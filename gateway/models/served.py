@@ -6,7 +6,9 @@
 from typing import Protocol
 
 from engine_adapter.pool.pool import Pool
+from engine_adapter.protocol import Picture, expanded_length
 from gateway.errors import RequestError, prompt_too_long
+from gateway.models.attachments import Sight
 from gateway.models.checkpoint import Checkpoint
 from gateway.models.defaults import RequestDefaults
 from gateway.request.request import TurnRequest
@@ -63,7 +65,7 @@ class ModelBackend:
     def plan(self, request: TurnRequest) -> Plan:
         checkpoint, context = self._checkpoint, self.context_length
         request = self._defaults.fill(request)
-        prompt = self._prompt(request, context - 1)
+        prompt, pictures = self._prompt(request, context - 1)
         source = Source(
             engine=self._pool,
             unsupported=self._pool.description.unsupported,
@@ -73,13 +75,15 @@ class ModelBackend:
             sampling=checkpoint.sampling,
             prompt=prompt.tokens,
             position=prompt.position,
-            room=context - len(prompt.tokens),
+            room=context - expanded_length(prompt.tokens, pictures),
+            pictures=pictures,
         )
         return plan_turn(request, source, self._settings)
 
     def count_tokens(self, request: TurnRequest) -> int:
         limit = min(4 * self.context_length, LONGEST_COUNT)
-        return len(self._prompt(self._defaults.fill(request), limit).tokens)
+        prompt, pictures = self._prompt(self._defaults.fill(request), limit)
+        return expanded_length(prompt.tokens, pictures)
 
     async def ready(self) -> bool:
         return await self._pool.healthy()
@@ -91,9 +95,11 @@ class ModelBackend:
         children = [at for at, spec in enumerate(self._settings.engine) if spec == "hosted"]
         return {at: await self._pool.exposition(at) for at in children}
 
-    def _prompt(self, request: TurnRequest, limit: int) -> Prompt:
+    def _prompt(self, request: TurnRequest, limit: int) -> tuple[Prompt, list[Picture]]:
+        sight = Sight(self._checkpoint, self._pool.description.pictures, self.context_length)
+        write = self._checkpoint.prompts.write
         try:
-            return self._checkpoint.prompts.write(request.conversation, limit)
+            return sight.write(request.conversation, limit, request.cache_salt, write)
         except PromptTooLong:
             detail = f"this model's maximum context length is {self.context_length} tokens."
             raise prompt_too_long(detail) from None

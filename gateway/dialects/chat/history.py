@@ -1,10 +1,12 @@
 """A Chat Completions request's messages, those of the old function calling included."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
+from gateway.dialects.content import message_of, read_content
 from gateway.dialects.custom_tools import custom_arguments
-from gateway.dialects.wire import Arguments, Text, Wire, field_path, refusal
+from gateway.dialects.wire import Arguments, Wire, field_path, refusal
 from parsers.conversation import Message, PastCall, Role
 
 
@@ -33,7 +35,7 @@ class _Call(Wire):
 
 class ChatMessage(Wire):
     role: Literal[Role, "function"]
-    content: Text = ""
+    content: object = None
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -47,12 +49,14 @@ def read_messages(given: Sequence[ChatMessage]) -> list[Message]:
     messages = []
     unanswered: list[PastCall] = []
     for index, message in enumerate(given):
-        content = message.content or message.refusal or ""
+        content = read_content(message.content, "messages", index, "content")
+        if message.refusal and not any(content):
+            content = [message.refusal]
         if message.role == "function":  # such a result names its tool, and has no id
             call = next((each for each in unanswered if each.name == message.name), None)
             if call:
                 unanswered.remove(call)
-            messages.append(Message("tool", content, call_id=call.id if call else ""))
+            messages.append(message_of("tool", content, call.id if call else ""))
             continue
         listed = enumerate(message.tool_calls or ())
         calls = [each.call("messages", index, "tool_calls", place) for place, each in listed]
@@ -61,6 +65,8 @@ def read_messages(given: Sequence[ChatMessage]) -> list[Message]:
         if calls:
             unanswered = list(calls)
         reasoning = message.reasoning or message.reasoning_content or ""
-        call_id = message.tool_call_id or ""
-        messages.append(Message(message.role, content, reasoning, calls, call_id))
+        said = message_of(message.role, content, message.tool_call_id or "")
+        if reasoning or calls:
+            said = replace(said, reasoning=reasoning, calls=calls)
+        messages.append(said)
     return messages

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from gateway.dialects import carried
+from gateway.dialects.content import Passage, attachment, message_of, plain_text, read_content
 from gateway.dialects.history import History
-from gateway.dialects.wire import Arguments, Text, Wire, field_path, refusal, validated
+from gateway.dialects.wire import Arguments, Wire, field_path, refusal, validated
 from parsers.conversation import Message, PastCall
 
 # Claude Code opens its system prompt with this line. It is meant for Anthropic's servers, and it
@@ -62,7 +63,7 @@ class _ToolReference(Wire):
 class _Source(Wire):
     type: str
     data: str = ""
-    content: Text = ""
+    content: object = None
 
 
 class _Document(Wire):
@@ -74,7 +75,7 @@ class _Document(Wire):
 class _SearchResult(Wire):
     title: str = ""
     source: str = ""
-    content: Text
+    content: object
 
 
 def read_system(blocks: Sequence[object]) -> list[Message]:
@@ -90,14 +91,14 @@ def read_messages(messages: Sequence[WireMessage]) -> list[Message]:
         if message.role == "assistant":
             _read_assistant(message.content, history, at)
             continue
-        texts = []
+        passages = []
         for place, block in enumerate(message.content):
             if validated(_Block, block, *at, place).type == "tool_result":
                 history.add(_result(block, (*at, place)))
             else:
-                texts.append(_text(block, (*at, place)))
-        if texts:
-            history.add(Message(message.role, "\n".join(texts)))
+                passages += _passages(block, (*at, place))
+        if passages:
+            history.add(message_of(message.role, passages))
     return history.messages()
 
 
@@ -117,31 +118,38 @@ def _read_assistant(blocks: Sequence[object], history: History, at: _At) -> None
 def _result(block: object, at: _At) -> Message:
     result = validated(_ToolResult, block, *at)
     parts = enumerate(result.content or ())
-    text = "\n".join(_text(part, (*at, "content", place)) for place, part in parts)
+    passages = [each for place, part in parts for each in _passages(part, (*at, "content", place))]
     # No format has a flag for a failed call, so the text has to say it.
-    if result.is_error and text[:5].lower() != "error":
-        text = f"Error: {text}"
-    return Message("tool", text, call_id=result.tool_use_id)
+    if result.is_error:
+        text = passages.pop(0) if passages and isinstance(passages[0], str) else ""
+        passages.insert(0, text if str(text)[:5].lower() == "error" else f"Error: {text}")
+    return message_of("tool", passages, result.tool_use_id)
 
 
 def _text(block: object, at: _At) -> str:
+    return plain_text(_passages(block, at))
+
+
+def _passages(block: object, at: _At) -> list[Passage]:
     match kind := validated(_Block, block, *at).type:
         case "text":
-            return validated(_Text, block, *at).text
+            return [validated(_Text, block, *at).text]
+        case "image":
+            return [attachment(block, *at)]
         case "tool_reference":  # a deferred tool, which the prompt has listed all along
-            return f"The tool {validated(_ToolReference, block, *at).tool_name} is available."
+            return [f"The tool {validated(_ToolReference, block, *at).tool_name} is available."]
         case "search_result":
             found = validated(_SearchResult, block, *at)
-            return _lines(found.title, found.source, found.content)
+            return _lines(found.title, found.source, *read_content(found.content, *at, "content"))
         case "document":
             document = validated(_Document, block, *at)
             source = document.source
-            if source.type in ("text", "content"):
-                return _lines(document.title, document.context, source.data or source.content)
-    raise refusal(
-        field_path(*at), f"only text is supported here, and this is a {kind[:40]!r} block"
-    )
+            if source.type not in ("text", "content"):
+                return _lines(document.title, document.context, attachment(block, *at))
+            body = read_content(source.data or source.content, *at, "source", "content")
+            return _lines(document.title, document.context, *body)
+    raise refusal(field_path(*at), f"a {kind[:40]!r} block is not supported")
 
 
-def _lines(*texts: str | None) -> str:
-    return "\n".join(filter(None, texts))
+def _lines(*passages: Passage | None) -> list[Passage]:
+    return [each for each in passages if each] or [""]

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from gateway.dialects import carried
+from gateway.dialects.content import message_of, plain_text, read_content
 from gateway.dialects.custom_tools import custom_arguments
 from gateway.dialects.history import History
 from gateway.dialects.responses.tools import Toolbox, flat_name
-from gateway.dialects.wire import Arguments, Text, Wire, refusal, validated
+from gateway.dialects.wire import Arguments, Wire, refusal, validated
 from parsers.conversation import Message, PastCall
 
 _SAID = ("msg_", "fc_", "ctc_")  # how the ids of messages and calls begin
@@ -24,7 +25,7 @@ class _Item(Wire):
 
 class _Message(Wire):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text
+    content: object
 
 
 class _Passage(Wire):
@@ -59,7 +60,7 @@ class _Call(Wire):
 
 class _Output(Wire):
     call_id: str | None = None
-    output: Text
+    output: object
 
 
 class _MoreTools(Wire):
@@ -75,21 +76,23 @@ def read_items(items: Sequence[object], toolbox: Toolbox) -> list[Message]:
         match kind := item.kind():
             case "message":
                 message = validated(_Message, raw, *at)
+                content = read_content(message.content, *at, "content")
                 if message.role != "assistant":
-                    history.add(Message(message.role, message.content))
+                    history.add(message_of(message.role, content))
                 else:
                     # A turn has no two messages in a row, unless the first is its reasoning,
                     # which pydantic-ai can send back as text.
                     if previous == "message" and not _is_think_block(history.content):
                         history.end_turn()
-                    history.content.append(message.content)
+                    history.content.append(plain_text(content))
             case "reasoning":
                 history.reasoning.append(validated(_Reasoning, raw, *at).text())
             case "function_call" | "custom_tool_call":
                 history.calls.append(validated(_Call, raw, *at).call())
             case "function_call_output" | "custom_tool_call_output":
                 result = validated(_Output, raw, *at)
-                history.add(Message("tool", result.output, call_id=result.call_id or ""))
+                output = read_content(result.output, *at, "output")
+                history.add(message_of("tool", output, result.call_id or ""))
             case "additional_tools" | "tool_search_output":
                 toolbox.add(validated(_MoreTools, raw, *at).tools, *at, "tools")
             case "item_reference":

@@ -261,10 +261,11 @@ def user_part(**part):
     [
         (
             user_part(type="image_url", image_url={"url": "data:,"}),
-            "messages[0].content",
-            "image_url",
+            "messages[0].content[1]",
+            "without vision",
         ),
-        (user_part(type="input_audio", input_audio={}), "messages[0].content", "input_audio"),
+        (user_part(type="input_audio", input_audio={}), "messages[0].content[1]", "sound"),
+        (user_part(type="hologram"), "messages[0].content", "hologram"),
         ({"modalities": ["text", "audio"]}, "modalities", "only text"),
         ({"audio": {"voice": "alloy"}}, "audio", "only text"),
         ({"functions": [{"name": "f"}]}, "functions", "use tools"),

@@ -236,9 +236,8 @@ def test_an_eager_call_that_fails_is_never_stopped(qwen, scripted):
     ("body", "param", "words"),
     [
         ({"max_tokens": None}, "max_tokens", "integer"),
-        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]", "'image'"),
-        ({"messages": after_call(content=[IMAGE])}, "messages[2].content[0].content[0]", "'image'"),
-        ({"system": [IMAGE | {"type": "document"}]}, "system[0]", "'document'"),
+        ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]", "vision"),
+        ({"system": [IMAGE | {"type": "hologram"}]}, "system[0]", "'hologram'"),
         ({"messages": [*QUESTION, {"role": "assistant", "content": "{"}]}, "messages", "prefill"),
         ({"messages": [{"role": "user", "content": []}]}, "messages", "no message"),
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema", "required"),

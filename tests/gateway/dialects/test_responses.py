@@ -307,8 +307,8 @@ def test_a_refusal_after_the_200_has_a_code_that_codex_does_not_retry(
         ({"input": [{"type": "compaction"}]}, "input[0].type", "'compaction'"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": ""}]}]},
-            "input[0].content",
-            "'input_image'",
+            "input[0].content[0]",
+            "without vision",
         ),
         ({"input": []}, "input", "no message"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice", "hosted tools"),

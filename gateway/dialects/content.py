@@ -1,0 +1,79 @@
+"""A message's content, from the parts that a client sends: text, and attachments among it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from gateway.dialects.wire import field_path, refusal
+from gateway.request.notes import note
+from parsers.conversation import Attachment, AttachmentKind, Message, Role
+
+Passage: TypeAlias = str | Attachment
+
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+# Proxies pass one API's parts on in another, so every dialect takes all of these.
+_ATTACHMENTS: Mapping[str, AttachmentKind] = {
+    **dict.fromkeys(("image_url", "input_image", "image"), "picture"),
+    **dict.fromkeys(("file", "input_file", "document"), "file"),
+    **dict.fromkeys(("input_audio", "audio_url"), "sound"),
+    "video_url": "video",
+}
+
+
+def read_content(content: object, *at: str | int) -> list[Passage]:
+    """A string, null, or a list of parts. `at` is where it stands."""
+    if content is None or isinstance(content, str):
+        return [content or ""]
+    if not isinstance(content, list):
+        raise refusal(field_path(*at), "Input should be a valid string, or a list of parts")
+    passages: list[Passage] = []
+    for place, part in enumerate(content):
+        if isinstance(part, dict):
+            kind = str(part.get("type", "text"))
+            if kind in _ATTACHMENTS:
+                passages.append(attachment(part, *at, place))
+                continue
+            if kind not in _TEXT_KEYS:
+                raise refusal(field_path(*at), f"a {kind[:40]!r} part is not supported")
+            part = part.get(_TEXT_KEYS[kind])
+        if not isinstance(part, str):
+            raise refusal(field_path(*at), "a text part has no text")
+        passages.append(part)
+    return passages
+
+
+def attachment(part: Any, *at: str | int) -> Attachment:
+    """Nothing is refused here: whether a bad one matters depends on the message that has it."""
+    match part:
+        case {"source": {"type": "base64", "data": str(data)}}:
+            url = f"data:;base64,{data}"  # its type is read from the data
+        case (
+            {"image_url": str(url)}
+            | {"image_url": {"url": str(url)}}
+            | {"source": {"url": str(url)}}
+        ):
+            pass
+        case _:
+            url = ""
+    return Attachment(_ATTACHMENTS[part["type"]], url, field_path(*at))
+
+
+def message_of(role: Role, passages: Iterable[Passage], call_id: str = "") -> Message:
+    """Texts are joined by a newline. A picture needs none, as in the makers' templates."""
+    if role not in ("user", "tool"):
+        return Message(role, plain_text(passages), call_id=call_id)
+    texts, attachments, length, gap = [], [], 0, ""
+    for passage in passages:
+        if isinstance(passage, str):
+            texts.append(gap + passage)
+            length, gap = length + len(texts[-1]), "\n"
+        else:
+            attachments.append(replace(passage, at=length))
+            gap = ""
+    return Message(role, "".join(texts), call_id=call_id, attachments=tuple(attachments))
+
+
+def plain_text(passages: Iterable[Passage]) -> str:
+    """For a system or assistant message, in which no model was taught to find an attachment."""
+    why = "only a user or a tool can send one"
+    return "\n".join(each if isinstance(each, str) else note(each, why) for each in passages)

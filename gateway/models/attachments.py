@@ -1,0 +1,155 @@
+"""Puts a conversation's attachments into its prompt: each as a picture, or as a note.
+
+A client sends its whole history on every turn, so to refuse an old attachment is to end the
+conversation. Only one that the user has just sent is refused, because the user can take it back.
+
+A picture is written into its message's text as a sealed id from beyond the vocabulary, which says
+which picture it is. So however the messages are then ordered, joined or cached, the placeholders
+and the pictures that the engine gets are in step.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from engine_adapter.protocol import Picture
+from gateway import limits
+from gateway.errors import RequestError
+from gateway.models.checkpoint import Checkpoint
+from gateway.request.notes import note
+from gateway.request.pictures import Unfit, check_picture
+from parsers.conversation import Attachment, Conversation, Message
+from parsers.prompts import Prompt, PromptTooLong
+from parsers.prompts.seal import sealed
+
+log = logging.getLogger("burstgate")
+
+_BLIND_ENGINES = {"hosted": "the hosted engine", "llamacpp": "llama.cpp"}
+
+
+@dataclass(frozen=True, slots=True)
+class Sight:
+    """What a model can be shown, with the engines that it has now."""
+
+    checkpoint: Checkpoint
+    engine_pictures: int
+    context_length: int
+
+    def write(
+        self,
+        conversation: Conversation,
+        limit: int,
+        salt: str | None,
+        write_text: Callable[[Conversation, int], Prompt],
+    ) -> tuple[Prompt, list[Picture]]:
+        """The prompt and its pictures, in `limit` tokens together. Raises what `write_text` does,
+        and `RequestError`."""
+        if not any(message.attachments for message in conversation.messages):
+            return write_text(conversation, limit), []
+        showing = _Showing(self, conversation, limit, salt)
+        fresh = _just_sent(conversation.messages)
+        messages = [
+            showing.fill(message, place == fresh) if message.attachments else message
+            for place, message in enumerate(conversation.messages)
+        ]
+        return showing.place(write_text(replace(conversation, messages=messages), showing.room))
+
+
+class _Showing:
+    """One request's attachments, which are met in order."""
+
+    def __init__(
+        self, sight: Sight, conversation: Conversation, limit: int, salt: str | None
+    ) -> None:
+        self.room = limit  # for the text, and one placeholder a picture
+        self._vision = sight.checkpoint.vision
+        self._first_id = len(sight.checkpoint.vocabulary)
+        self._context_length = sight.context_length
+        self._salt = salt
+        self._numbered = bool(conversation.template_options.get("add_vision_id"))
+        self._most = min(sight.engine_pictures, limits.PICTURES)
+        self._pictures: list[Picture] = []
+        # Old pictures go many at a time, since each going changes the prompt's cached prefix.
+        counts = [_count_pictures(message) for message in conversation.messages]
+        fresh = _just_sent(conversation.messages)
+        excess, step = max(sum(counts) - self._most, 0), max(self._most // 2, 1)
+        self._too_old = excess + -excess % step
+        if fresh is not None and counts[fresh] <= self._most:
+            self._too_old = min(self._too_old, sum(counts[:fresh]))
+
+    def fill(self, message: Message, fresh: bool) -> Message:
+        """The message with text for its attachments."""
+        text, done = "", 0
+        for attachment in message.attachments:
+            text, done = text + message.content[done : attachment.at], attachment.at
+            try:
+                text += self._show(attachment, fresh)
+            except Unfit as why:
+                if fresh:
+                    reason = f"{attachment.param}: this {attachment.kind} cannot be shown: {why}."
+                    raise RequestError(reason, attachment.param) from None
+                before, after = "\n" * bool(text), "\n" * (done < len(message.content))
+                text += before + note(attachment, str(why)) + after
+        return replace(message, content=text + message.content[done:], attachments=())
+
+    def place(self, prompt: Prompt) -> tuple[Prompt, list[Picture]]:
+        """The prompt with the model's own placeholder for each picture's id."""
+        if self._vision is None or not self._pictures:
+            return prompt, []
+        tokens, placed = list(prompt.tokens), []
+        for at in [at for at, token in enumerate(tokens) if token >= self._first_id]:
+            placed.append(replace(self._pictures[tokens[at] - self._first_id], at=at))
+            tokens[at] = self._vision.placeholder
+        return replace(prompt, tokens=tokens), placed
+
+    def _show(self, attachment: Attachment, fresh: bool) -> str:
+        vision = self._vision
+        if attachment.kind != "picture":
+            raise Unfit("only text and pictures are supported")
+        if vision is None:
+            raise Unfit("this model is served without vision")
+        if not self._most:
+            raise Unfit("this model's engine takes no pictures")
+        if self._too_old:
+            self._too_old -= 1
+            raise Unfit(f"no more than {self._most} pictures are shown at once")
+        sound = check_picture(attachment.url, self._salt)
+        tokens = vision.tokens(sound.width, sound.height)
+        if tokens >= self._context_length and not fresh:  # no shorter history would make room
+            raise Unfit("it takes more tokens than the context has")
+        self.room -= tokens - 1
+        if self.room <= 0:
+            raise PromptTooLong(self._context_length)
+        ids = (vision.start, self._first_id + len(self._pictures), vision.end)
+        self._pictures.append(Picture(sound.url, sound.digest, tokens))
+        label = f"Picture {len(self._pictures)}: " if self._numbered else ""
+        return label + "".join(map(sealed, ids))
+
+
+def _count_pictures(message: Message) -> int:
+    return sum(attachment.kind == "picture" for attachment in message.attachments)
+
+
+def _just_sent(messages: Sequence[Message]) -> int | None:
+    """The place of the last user message, unless it is a part of a tool loop.
+
+    It is if results follow it. It is too if it follows a result: Chat Completions has no pictures
+    in results, so that is where agents put them.
+    """
+    spoken = [at for at, each in enumerate(messages) if each.role not in ("system", "developer")]
+    while spoken and messages[spoken[-1]].role == "assistant":  # a prefill
+        spoken.pop()
+    roles = [messages[at].role for at in spoken[-2:]]
+    return spoken[-1] if roles and "tool" not in roles else None
+
+
+def warn_if_blind(checkpoint: Checkpoint, engines: Sequence[str], engine_pictures: int) -> None:
+    """Tell the operator of a model that has eyes, and will not get to use them."""
+    kinds = {spec.partition("=")[0] for spec in engines}
+    why = checkpoint.blindness
+    if checkpoint.vision and (blind := sorted(kinds & _BLIND_ENGINES.keys())):
+        why = f"{_BLIND_ENGINES[blind[0]]} is blind. Use vLLM or SGLang for them"
+    elif checkpoint.vision and not engine_pictures:
+        why = "its engine takes none"
+    if why:
+        log.warning("%s has vision, but it will be shown no pictures: %s.", checkpoint.name, why)
