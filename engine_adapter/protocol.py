@@ -26,7 +26,21 @@ class Sampling:
     logprobs: int | None = None  # alternatives to report beside each token; None is no logprobs
     prompt_logprobs: bool = False  # report the prompt's tokens in that way too
     ignore_eos: bool = False
+    stop_token_ids: Sequence[int] = ()  # those of a leg's stop tokens that only its client named
+    # Not every engine has these: see `EXTRAS`.
     cache_salt: str | None = None  # legs with different salts share no cached prefix
+    priority: int = 0  # lower goes first
+    min_tokens: int = 0
+    bad_words: Sequence[str] = ()
+    allowed_token_ids: Sequence[int] = ()
+    repetition_detection: Mapping[str, int] | None = None  # in vLLM's terms
+
+
+EXTRAS = (
+    *("cache_salt", "priority", "min_tokens", "bad_words"),
+    *("allowed_token_ids", "repetition_detection"),
+)
+"""The fields of `Sampling` that an engine is taken to lack, unless its adapter says otherwise."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -109,7 +109,7 @@ class StepLoop:
             except queue.Empty:
                 return
             if wanted:
-                self.scheduler.waiting.append(sequence)
+                self.scheduler.add(sequence)
             else:
                 self._retire(sequence)
 
@@ -143,6 +143,10 @@ class StepLoop:
                 ]
             if work.samples and sequence.constraint:
                 work.drafts, work.masks = sequence.constraint.vet(work.drafts)
+            if work.samples and sequence.bans:
+                work.drafts, work.masks = sequence.bans.vet(
+                    sequence.tokens, work.drafts, work.masks
+                )
             return True
         return False
 

@@ -22,7 +22,8 @@ class DraftModel(DraftSource):
             self.cache.release(lease)
 
     def _unread(self, sequence: Sequence, count: int, budget: int) -> Piece | None:
-        tokens, lease = sequence.tokens, self._leases.setdefault(sequence, Lease())
+        tokens = sequence.tokens
+        lease = self._leases.setdefault(sequence, Lease(sequence.lease.salt))
         room = len(tokens) + count
         if (
             room > self._runner.context_length

@@ -87,9 +87,8 @@ class Constraint:
         return self._matcher.find_jump_forward_string()
 
     def mask(self) -> Mask:
-        words = np.empty((1, self._size // 32 + 1), np.int32)
-        self._matcher.fill_next_token_bitmask(words)
-        mask: Mask = words[0].view(np.uint8)
+        mask = open_mask(self._size)
+        self._matcher.fill_next_token_bitmask(mask.view(np.int32)[None])
         whole, extra = divmod(self._size, 8)
         mask[whole] &= (1 << extra) - 1
         mask[whole + 1 :] = 0
@@ -108,6 +107,11 @@ class Constraint:
         complete = self._matcher.is_completed()
         self._matcher.rollback(1)
         return complete
+
+
+def open_mask(vocabulary_size: int) -> Mask:
+    """One that allows anything, in whole words and with room for xgrammar's stop token."""
+    return np.full(4 * (vocabulary_size // 32 + 1), 0xFF, np.uint8)
 
 
 def allows(mask: Mask, token: int) -> bool:

@@ -25,6 +25,7 @@ _VOLATILE_TAIL = 8
 class Lease:
     """One sequence's share of a cache."""
 
+    salt: str | None = None  # it finds only the prefixes that leases with the same salt have left
     blocks: list[int] = field(default_factory=list)
     seat: int | None = None
     computed: int = 0  # leading tokens that the model has in memory, all of them committed
@@ -136,7 +137,7 @@ class Cache:
     def _extend_digests(self, lease: Lease, tokens: list[int], count: int) -> None:
         for index in range(len(lease.digests), count):
             content = array("i", tokens[index * self.block_size : (index + 1) * self.block_size])
-            parent = lease.digests[-1] if lease.digests else b""
+            parent = lease.digests[-1] if lease.digests else _root(lease.salt)
             lease.digests.append(blake2b(parent + content.tobytes(), digest_size=16).digest())
 
     def _known_blocks(self, lease: Lease, tokens: list[int], length: int) -> list[int]:
@@ -168,3 +169,8 @@ class Cache:
         if self._free_seats:
             return self._free_seats.pop()
         return self._snapshots.popitem(last=False)[1]
+
+
+def _root(salt: str | None) -> bytes:
+    """What a chain of digests starts from. No salt can spell a block, as `person` differs."""
+    return blake2b((salt or "").encode(), digest_size=16, person=b"salt").digest()

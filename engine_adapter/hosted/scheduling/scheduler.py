@@ -1,8 +1,8 @@
 """Which sequences run in a step, and for how many tokens.
 
-Sequences are served in order of arrival. One is admitted when its whole prompt fits, so only
-decoding can run out of blocks, and then the youngest sequence gives way. Any one sequence fits
-the cache alone, so the oldest always gets on.
+Sequences wait in order of priority, and then of arrival. One is admitted when its whole prompt
+fits, so only decoding can run out of blocks, and then the youngest sequence gives way. Any one
+sequence fits the cache alone, so the oldest that runs always gets on.
 """
 
 from collections import deque
@@ -21,7 +21,7 @@ class Work:
     count: int  # committed tokens to read
     samples: bool  # whether those reach the sequence's end
     drafts: list[int] = field(default_factory=list)
-    masks: list[Mask] | None = None  # one more than the drafts, under a grammar
+    masks: list[Mask] | None = None  # one more than the drafts, under a grammar or a ban
 
 
 @dataclass(slots=True)
@@ -36,6 +36,15 @@ class Scheduler:
         self.step_tokens = step_tokens
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
+
+    def add(self, sequence: Sequence) -> None:
+        """It passes those that wait with a higher number, but for any that has run before."""
+        at, priority = len(self.waiting), sequence.sampling.priority
+        for ahead in reversed(self.waiting):
+            if ahead.sampling.priority <= priority or ahead.cached_tokens is not None:
+                break
+            at -= 1
+        self.waiting.insert(at, sequence)
 
     def plan(self) -> Schedule:
         plan = Schedule()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from engine_adapter.hosted.grammar.bans import Bans
 from engine_adapter.hosted.grammar.constraint import Constraint
 from engine_adapter.hosted.scheduling.cache import Lease
 from engine_adapter.protocol import Burst, Sampling
@@ -23,10 +24,11 @@ class Sequence:
     stops: frozenset[int]
     listener: Listener  # called by the step loop; the last call has a finish or an exception
     constraint: Constraint | None = None
+    bans: Bans | None = None
 
     prompt_length: int = field(init=False)
     seed: int = field(init=False)
-    lease: Lease = field(default_factory=Lease)
+    lease: Lease = field(init=False)
     cached_tokens: int | None = None  # set when it is first admitted
     bias: Tensor | None = None  # this and the next are the sampler's, on the device
     occurrences: "Occurrences | None" = None
@@ -34,6 +36,7 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self.lease = Lease(self.sampling.cache_salt)
         self.seed = secrets.randbits(64) if self.sampling.seed is None else self.sampling.seed
 
     @property

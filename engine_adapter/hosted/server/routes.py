@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from engine_adapter.hosted.grammar.bans import Bans, spellings
 from engine_adapter.hosted.grammar.constraint import Constraint, GrammarError
 from engine_adapter.hosted.options import EngineOptions
 from engine_adapter.hosted.scheduling.sequence import Sequence
@@ -48,6 +49,7 @@ def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
             "object": "model",
             "owned_by": "burstgate",
             "max_model_len": engine.max_length,
+            "extras": wire.EXTRAS,
         }
         return unauthorised(request) or _json({"object": "list", "data": [model]})
 
@@ -135,6 +137,11 @@ class _Generation(Response):
                     await asyncio.to_thread(constraint.resume, prompt[-outputs.already_written :])
             except Exception as error:
                 raise _refusal(error) from error
+        stops, bans = stops if params.ignore_eos else stops | hosted.eos, None
+        if params.min_tokens or params.bad_words:
+            words = await asyncio.to_thread(spellings, hosted.tokenizer, params.bad_words)
+            size = hosted.engine.model.vocabulary_size
+            bans = Bans(size, len(prompt), params.min_tokens, stops, words)
         longest, loop = hosted.engine.max_length, asyncio.get_running_loop()
 
         def deliver(result: Burst | Exception) -> None:
@@ -143,10 +150,11 @@ class _Generation(Response):
         return Sequence(
             prompt,
             limit=min(longest, len(prompt) + (params.max_tokens or longest)),
-            sampling=params.sampling(),
-            stops=stops if params.ignore_eos else stops | hosted.eos,
+            sampling=self._request.sampling(),
+            stops=stops,
             listener=deliver,
             constraint=constraint,
+            bans=bans,
         )
 
     async def _bursts(self) -> AsyncIterator[Burst]:

@@ -1,5 +1,6 @@
 """vLLM's `/inference/v1/generate`: what a request may say, and how results are written."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
@@ -7,7 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, m
 from engine_adapter.protocol import Burst, Logprob, Sampling
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Word = Annotated[str, Field(pattern=r"\S", max_length=1024)]
 _ERROR_TYPES = {400: "BadRequestError", 503: "ServiceUnavailableError"}
+
+EXTRAS = ("cache_salt", "priority", "min_tokens", "bad_words")  # as it tells a gateway
 
 
 class Refusal(Exception):
@@ -53,6 +57,8 @@ class SamplingParams(_Wire):
     logprobs: int | None = Field(default=None, ge=0, le=20)
     ignore_eos: bool = False
     stop_token_ids: list[int] = Field(default=[], max_length=256)
+    min_tokens: int = Field(default=0, ge=0)
+    bad_words: list[_Word] = Field(default=[], max_length=1024)
     structured_outputs: StructuredOutputs | None = None
 
     def sampling(self) -> Sampling:
@@ -83,6 +89,12 @@ class GenerateRequest(_Wire):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     request_id: str | None = Field(default=None, max_length=256)
+    cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
+    priority: int = 0
+
+    def sampling(self) -> Sampling:
+        own = self.sampling_params.sampling()
+        return replace(own, cache_salt=self.cache_salt, priority=self.priority)
 
 
 class TokenizeRequest(_Wire):
