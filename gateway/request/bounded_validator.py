@@ -14,7 +14,8 @@ from typing import Any
 import jsonschema_rs as rs
 
 from gateway import limits
-from gateway.request.drafts import modernise, respelled, subschemas
+from gateway.request.drafts import modernise, subschemas
+from gateway.request.patterns import repeats_too_much, respelled
 from parsers.tool_schema import ToolSchema
 
 _IN_TIME = "x-burstgate-in-time"
@@ -127,6 +128,8 @@ def _pattern(pattern: str) -> str:
     """The pattern as Rust spells it. Compiling each alone keeps to the deadline."""
     pattern = respelled(pattern)
     _check_clock()
+    if repeats_too_much(pattern):
+        raise Unchecked(f"the pattern {pattern[:80]!r} repeats too much; use maxLength instead")
     try:
         rs.Draft202012Validator({"pattern": pattern})
     except rs.ValidationError:

@@ -1,4 +1,4 @@
-"""Schemas as their writers spell them, put as draft 2020-12 and Rust's patterns have it.
+"""Schemas as their writers spell them, put as draft 2020-12 has it.
 
 Real schemas mix drafts, whatever their `$schema` says. To check one under an older draft would
 ignore its newer keywords in silence, so the old keywords are brought up to date instead.
@@ -23,15 +23,6 @@ _REMARKS = (
     *("deprecated", "readOnly", "writeOnly"),
 )
 _ANCHOR = re.compile(r"#[A-Za-z_][-\w.]*", re.ASCII)
-# What JavaScript or Python reads in one way, and Rust refuses or reads in another.
-_LAX_SPELLING = re.compile(
-    r"\\[dDwWsS]-(?=[^]])|-(?=\\[dDwWsS])|\\[pPux]\{\w[^}]*\}|\\.|\{(?!\d+(?:,\d*)?\}|,\d)|\{,"
-    r"|\[\^\](?![^[\]]*\])"
-)
-_RESPELLED = {
-    **{r"\Z": "$", r"\A": "^", r"\<": "<", r"\>": ">"},
-    **{"{": r"\{", "{,": "{0,", "-": r"\-", "[^]": r"[\s\S]"},
-}
 
 
 def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
@@ -51,17 +42,6 @@ def allow_nulls(schema: Any) -> None:
         for node in [*subschemas(schema)]:
             if node.get("nullable") is True:
                 _allow_null(node)
-
-
-def respelled(pattern: str) -> str:
-    return _LAX_SPELLING.sub(_respelled, pattern)
-
-
-def _respelled(match: re.Match[str]) -> str:
-    text = match[0]
-    if len(text) == 3 and text[2] == "-":
-        return text[:2] + r"\-"
-    return text[1] if len(text) == 2 and not text.isascii() else _RESPELLED.get(text, text)
 
 
 def _modernise(node: dict[str, Any]) -> None:

@@ -83,6 +83,8 @@ def test_many_definitions_may_each_have_zods_id():
         ({"type": 7}, "$.type"),
         ({"properties": {"a": {"pattern": "("}}}, "is invalid"),
         ({"pattern": "((a{999}){999}){999}"}, "repeats too much"),
+        ({"pattern": r"^(\w{1,100} ?){1,100}$"}, "repeats too much"),
+        ({"patternProperties": {r"(?:([(a-z]{0,60})|\d*){2,60}?": {}}}, "repeats too much"),
         ({"items": {"$ref": "#/$defs/none"}}, "not in the schema"),
         ({"description": "x" * limits.SCHEMA_BYTES}, "limit"),
     ],
@@ -182,6 +184,8 @@ def test_the_longest_chain_allowed_fits_a_threads_stack_at_every_level_of_a_valu
     [
         ({"multipleOf": 0.01}, 19.99, 19.995),
         ({"maximum": 10**20}, 10**20, 10**20 + 1),
+        ({"pattern": r"^([a-z0-9-]{1,63}\.){1,127}[a-z]{2,63}$"}, "a.bc", "a..bc"),
+        ({"pattern": r"^(\w{1,20} ?){1,100}[a-z]{0,5000}$"}, "a b", "a  b"),
         ({"pattern": r"^[\w-.]+$"}, "a-b.c", "a,b"),
         ({"pattern": r"^[.-\w]+$"}, "a-b.c", "a,b"),
         ({"pattern": r"^\<b\>\é$"}, "<b>é", "bé"),
