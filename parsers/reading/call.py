@@ -5,6 +5,7 @@ is whole, and so are all the arguments if they may be wrapped, or come before th
 """
 
 import re
+from collections.abc import Iterable
 
 from parsers.events import CallArguments, CallEnd, CallStart, Problem, Repair
 from parsers.markers import spell
@@ -138,8 +139,8 @@ class CallReader:
         self.state.emit(CallEnd(self.index, problem, *self.lexer.last_span()))
         self.state.call = None
 
-    def _are_sound(self, found: list[str]) -> bool:
-        return len(found) == len(set(found)) and not any(
+    def _are_sound(self, found: Iterable[str]) -> bool:
+        return not any(
             (not key and key not in self.tool.properties)
             or (self.tool.is_foreign(key) and _MARKUP_IN_KEY.search(key))
             for key in found

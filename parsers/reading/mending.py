@@ -5,7 +5,7 @@ Each takes the one reading that the schema leaves, and keeps every other byte as
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, KeysView
 from typing import NoReturn, TypeAlias
 
 from parsers.tool_schema import ToolSchema, type_of
@@ -21,8 +21,14 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
+def _distinct_keys(pairs: list[tuple[str, object]]) -> KeysView[str]:
+    if len(found := dict(pairs).keys()) < len(pairs):
+        raise ValueError("a key is repeated")
+    return found
+
+
 _DECODER = json.JSONDecoder(parse_constant=_refuse)
-_PAIRS = json.JSONDecoder(parse_constant=_refuse, object_pairs_hook=list)
+_KEYS = json.JSONDecoder(parse_constant=_refuse, object_pairs_hook=_distinct_keys)
 
 
 def is_json(text: str) -> bool:
@@ -33,10 +39,10 @@ def is_json(text: str) -> bool:
     return True
 
 
-def keys(text: str) -> list[str] | None:
-    """The keys of an object, with any that are repeated. None if the text is no object."""
+def keys(text: str) -> KeysView[str] | None:
+    """The keys of an object. None if the text is no object, or repeats a key at any depth."""
     try:
-        return [key for key, _ in _PAIRS.decode(text)] if text.startswith("{") else None
+        return _KEYS.decode(text) if text.startswith("{") else None
     except (ValueError, RecursionError):
         return None
 

@@ -23,6 +23,7 @@ _ROOM = re.compile(r"""(?:\A|[\s(\[*|]|(?<![^\s(\[])["']|[^\x00-\x7f\u3002])\Z""
 # What comes after it, if the sentence goes on.
 _PUNCTUATION = ".,;:!?)]*|\"'"
 _SENTENCE_END = re.compile(r"(?:[.,;:)]| [a-z])[^\ud800-\udfff]*(?<=[\w.!?:)])\s*\Z")
+_LOST_CALL = re.compile(r", \s*|..\n\s*")
 
 
 def read_mention(
@@ -55,6 +56,9 @@ def read_mention(
     if mid_sentence and not is_text:
         lexer.rewind(end)
         is_text = yield from _ends_as_prose(state, alone=markers == 1)
+        if is_call and not (prose.explains or lexer.unread):
+            # The turn stops here. After a comma, or on the call's next line, that call is lost.
+            is_text &= not _LOST_CALL.fullmatch(before[-2:] + lexer.text(end))
     state.in_calls = was_in_calls and not is_text
     prose.explains = is_text and bool(before.strip())
     lexer.rewind(end if is_text else start)

@@ -43,6 +43,7 @@ class Parameters:
         self._call, self._lexer, self._markup = call, call.lexer, markup
         self._tool = call.tool
         self._seen: set[str] = set()
+        self._quoted: set[str] = set()  # keys whose own tags were taken for text in a value
         self._slips: set[str] = set()
         self.closed = False  # the call's own closer was there
 
@@ -76,6 +77,8 @@ class Parameters:
         begun = bool(self._seen or gap.tags) or gap.next.kind is Kind.SECTION_END
         if not self._close(gap, begun and self._tool.required <= self._seen):
             return False
+        # If one of those has no value of its own, the value that quoted it may have run over it.
+        call.doubtful |= bool(self._quoted & (self._tool.properties.keys() - self._seen))
         call.write("}" if self._seen else "{}")
         return True
 
@@ -250,6 +253,8 @@ class Parameters:
             return bool(opened and opened.pop()) or not tag.apart or after == " "
         if tag.kind in (Kind.PARAMETER, Kind.NAMESAKE) and not tag.empty:
             is_own = tag.kind is Kind.PARAMETER and tag.slip != "name_attribute"
+            if is_own and self._markup.padded:
+                self._quoted.add(tag.name)
             lost_line = is_own and not tag.apart and after == "\n" and self._is_due(tag)
             # The next closer is this tag's, come what may, if the format itself spells it so.
             tag.apart = is_own and (tag.apart or not self._markup.padded)

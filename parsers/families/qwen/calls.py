@@ -69,21 +69,20 @@ class QwenCalls:
 
         call = CallReader(state, start)
         if not (yield from _read_xml(call, tag, bare) if tag else _read_json(call, bare)):
-            if bare and tag and call.name and state.phase is Content:
-                state.confirm()  # nothing but a call names a tool like that
-            return (yield from _abandon(call))
+            return (yield from _abandon(call, is_json))
 
         if fenced:
             yield from lexer.accept("```")
         gap = yield from read_gap(lexer, XML)
         closed = gap.next.kind is Kind.SECTION_END
-        # With neither marker, JSON is just JSON, and XML that prose follows is an example.
+        # With neither marker, JSON is just JSON, and XML that prose follows may be an example.
         if bare and not closed:
-            is_framed = _OTHER_END.search(lexer.text(start)[-40:])
-            if is_json or is_framed or gap.next.kind is Kind.TEXT:
+            if is_json or _OTHER_END.search(lexer.text(start)[-40:]):
                 raise NoCall
+            if gap.next.kind is Kind.TEXT:
+                return (yield from _abandon(call, is_json))
         if gap.next.kind is Kind.PARAMETER or not (yield from _may_follow(lexer, gap.next)):
-            return (yield from _abandon(call))
+            return (yield from _abandon(call, is_json))
         gap.account(state)
         if bare:
             state.repair("missing_opener", start, start)
@@ -150,14 +149,14 @@ def _open_xml(state: ReadState) -> Step[Tag]:
 
 
 def _identify(call: CallReader, name: str, start: int, bare: bool) -> None:
-    if bare:
-        if name not in call.state.tools:
-            raise NoCall
-        call.state.in_calls = call.state.phase is Content
     call.identify(name, start)
+    if bare and call.name in call.state.tools:
+        call.state.in_calls = call.state.phase is Content
 
 
-def _abandon(call: CallReader) -> Step[bool]:
+def _abandon(call: CallReader, is_json: bool) -> Step[bool]:
+    if not is_json and call.name in call.state.tools and call.state.phase is Content:
+        call.state.confirm()  # even with no opener, nothing but a call names a tool like that
     marker = yield from call.abandon(_REST)
     if marker == TOOL_CALL:
         call.lexer.rewind(call.lexer.edge)
@@ -206,6 +205,8 @@ def _read_json(call: CallReader, bare: bool) -> Step[bool]:
             if value is None or (key == "name" and call.name is not None):
                 return False
             if key == "name":
+                if bare and value not in call.state.tools:
+                    raise NoCall
                 _identify(call, value, start, bare)
         else:
             return False

@@ -76,7 +76,9 @@ def _has_remains(text: str, tool: ToolSchema) -> bool:
         if kept < 5 or "\n" not in run or run.endswith("\n<parameter="):
             continue  # a whole opener is judged as a tag
         has_key = text.startswith(keys, end) if keys else bool(_KEY.match(text, end))
-        if "=" in run and "parameter" in run and (kept > 5 or has_key or _KEY.match(text, end)):
+        # Two slips lose three pieces only if one of them takes the `>` and its newline.
+        is_near = kept > 5 or (">" not in run and _KEY.match(text, end))
+        if "=" in run and "parameter" in run and (has_key or is_near):
             return True
         if has_key and (run.endswith("parameter") or ("=" in run and "</" in run)):
             return True

@@ -12,7 +12,7 @@ import pytest
 from gateway.turn.verdict import Rules, judge
 from parsers.conversation import Requirements
 from parsers.position import Position
-from parsers.reading.mending import keys
+from parsers.reading.mending import is_json, keys
 from parsers.registry import close_reasoning
 from tests.parsers.chance import CHANCE_TOOLS, SCALE, damaged, random_turn
 from tests.parsers.folding import PLAIN, events_of, fold, parser_for, syntax, vocabulary
@@ -43,8 +43,10 @@ def has_odd_key(transcript, verdict):
     """Whether a call is refused for a key that the schema allows, but that no model means."""
     if verdict.code != "malformed_tool_call":
         return False
-    found = keys(transcript.calls[verdict.bad_call].arguments) or []
-    return len({*found}) < len(found) or not all(re.fullmatch(r"[\w.-]+", key) for key in found)
+    arguments = transcript.calls[verdict.bad_call].arguments
+    if (found := keys(arguments)) is None:
+        return is_json(arguments) and arguments.startswith("{")  # so a key is repeated
+    return not all(re.fullmatch(r"[\w.-]+", key) for key in found)
 
 
 class Refusals:

@@ -81,13 +81,18 @@ def test_any_one_kind_of_opener_may_be_missing(format):
             assert unclosed == Result("Hm.", "", BOTH), output
 
 
-def test_json_or_xml_with_no_marker_at_all_is_an_example_when_prose_follows():
+def test_with_no_marker_at_all_json_is_an_example_and_xml_is_a_call_or_in_doubt():
     example = '{"name": "get_weather", "arguments": {"city": "Oslo"}}'
     assert read("qwen3", example) == Result(content=example)
     bare = calls_text("qwen3_xml", [WEATHER]).removeprefix("<tool_call>\n")
     bare = bare.removesuffix("\n</tool_call>")
     assert read("qwen3_xml", bare) == Result(calls=[WEATHER])
-    for text in [f"```\n{bare}\n```", bare.replace("get_weather", "other")]:
+    assert read("qwen3_xml", bare.replace("get_weather", "Get_Weather")) == Result(calls=[WEATHER])
+    assert read("qwen3_xml", bare, "\nThat will tell us.") == MALFORMED
+    other = bare.replace("get_weather", "get_wether")
+    assert read("qwen3_xml", "So:\n", other) == Result(content="So:", verdict="unknown_tool")
+    sentence = "Write <function=get_weather><parameter=city>Oslo</parameter></function> for it."
+    for text in [f"```\n{bare}\n```", f"{other}\nThat is the syntax.", "<function=f>", sentence]:
         assert read("qwen3_xml", text) == Result(content=text)
 
 

@@ -152,6 +152,7 @@ def test_a_harmony_header_that_has_come_apart_is_no_answer():
         "<function>f</function>",
         "<>\n<p>One</p>\n</>\n<path>\n<\n<=\n>\n>=\npath\n</",
         "> quoted\n",
+        "<b>\n\nparameter=1\n",
         "So:\n<parameter=city>\nOslo\n</parameter>\n<parameter=path>\nb\n</parameter>\nDone.",
         'CALL = "<function=f><parameter=a>1</parameter><parameter=b>2</parameter></function>"',
     ],

@@ -89,3 +89,22 @@ def test_a_call_in_another_syntax_is_not_the_end_of_a_sentence(call):
 )
 def test_an_answer_about_markers_is_whole(text):
     assert read("qwen3", answer("qwen3", text), tools=TOOLS) == Result(content=text)
+
+
+@pytest.mark.parametrize("seam", ["</parameter><parameter=mode>", " <parameter=mode>"])
+def test_a_value_that_may_have_run_over_another_parameter_is_refused(seam):
+    assert calling("qwen3_xml", {"text": f"a{seam}auto"}) == MALFORMED
+    both = {"text": f"a{seam}auto", "mode": "none"}
+    assert calling("qwen3_xml", both).calls == [("put", both)]
+
+
+@pytest.mark.parametrize("format", ["qwen3", "harmony", "qwen3_xml", "deepseek_v4"])
+def test_a_key_that_is_repeated_at_any_depth_is_refused(format):
+    output = answer(format, calls=[("put", {"items": [{"to": "a", "cc": "b"}]})])
+    assert read(format, output.replace("cc", "to"), tools=TOOLS) == MALFORMED
+
+
+@pytest.mark.parametrize(("lead", "rest"), [("Okay, ", ""), ("Let me check ", "\n")])
+def test_a_turn_that_stops_at_an_opener_has_lost_its_call(lead, rest):
+    result = read("qwen3", lead, "<tool_call>", rest, tools=TOOLS)
+    assert result == Result(content=lead, verdict="malformed_tool_call")
