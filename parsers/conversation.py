@@ -48,6 +48,7 @@ class Conversation:
     effort: str | None = None  # one of `EFFORTS`
     answer_schema: Mapping[str, Any] | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)
+    continues: bool = False  # the last message is the assistant's, and the model goes on with it
 
 
 @dataclass(frozen=True, slots=True)

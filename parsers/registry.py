@@ -12,7 +12,9 @@ from parsers.families.qwen.formats import QWEN
 from parsers.grammar.elements import Alphabet
 from parsers.markers import spell
 from parsers.position import Position
+from parsers.prompts.prefill import Phrasing
 from parsers.prompts.renderer import Templates
+from parsers.prompts.seal import Seal
 from parsers.prompts.writer import PromptWriter
 from parsers.vocabulary import Vocabulary
 
@@ -69,7 +71,9 @@ def prompt_writer(
     `variables` are what templates expect to find, such as `bos_token`.
     """
     templates = Templates(template, override, variables or {})
-    return PromptWriter(format_named(format).renderer(vocabulary, templates), vocabulary)
+    known, seal = format_named(format), Seal(vocabulary)
+    phrases = (seal(spell(each)) for each in (known.opener, known.closer, known.answer_opener))
+    return PromptWriter(known.renderer(vocabulary, templates), vocabulary, Phrasing(*phrases))
 
 
 def turn_grammar(

@@ -30,6 +30,7 @@ class StreamParser:
     `tools` are Chat Completions tool objects, and `in_reasoning` says that the prompt has opened
     the reasoning. `json_answer` says that content has to be JSON, so a marker in one of its strings
     is text. `past_calls` says that the prompt holds calls, so calls are read even with no tools.
+    `prefill` is the start of the answer, if the prompt ends in that; it is not reported again.
     `stop_tokens` end the turn as the format's own do. With `ignore_eos`, all of them are skipped
     instead.
     """
@@ -43,6 +44,7 @@ class StreamParser:
         in_reasoning: bool = False,
         json_answer: bool = False,
         past_calls: bool = False,
+        prefill: str = "",
         stop_tokens: Iterable[int] = (),
         ignore_eos: bool = False,
     ) -> None:
@@ -61,6 +63,8 @@ class StreamParser:
         self._delta: Delta = Content
         self._lexer = Lexer(self._fast_path.spelling)
         self._state = ReadState(self._lexer, tools or (), in_reasoning, json_answer, past_calls)
+        if prefill:
+            self._state.take_over(prefill)
         self._reader = known.reader(self._state)
         self._partial = b""  # the first bytes of a character
         self._partial_start = 0  # the token with which they began

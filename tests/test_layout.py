@@ -22,7 +22,7 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 # Each package's rows, from the top. A module imports from its own entry, and from rows above it.
 ROWS = {
     "parsers": [
-        "events conversation position markers vocabulary",
+        "events conversation position markers vocabulary caches",
         "tool_schema",
         "reading grammar prompts",
         "families.format",

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from parsers.conversation import Requirements
 from parsers.grammar.elements import Alphabet, Element
+from parsers.markers import THINK
 from parsers.position import Position
 from parsers.prompts.renderer import Renderer, Templates
 from parsers.reading.lexer import Step
@@ -46,3 +47,5 @@ class Format:
     grammar: Callable[[Alphabet, Requirements], TurnGrammar]
     # It imports what it needs when it is called, so that reading needs neither Jinja nor Harmony.
     renderer: Callable[[Vocabulary, Templates], Renderer]
+    opener: str = f"{THINK}\n"  # what the model writes to open its reasoning, if the prompt has not
+    answer_opener: str = ""  # what it writes before the text of an answer

@@ -1,86 +1,105 @@
 """Puts a history, as agents send it, into the one shape that every format is written from.
 
-After `tidy` there is no developer role, reasoning is out of the content, and a call's arguments are
-never blank. Results follow the message that made their calls, in the order of those calls, because
-most formats match them by order alone. A result carries the call that it answers in `calls`.
+After `tidy` there is no developer role, reasoning is out of the content, every assistant message
+has content or calls, and a call's arguments are never blank. Results follow the message that made
+their calls, in the order of those calls, because most formats match them by order alone. A result
+carries the call that it answers in `calls`.
 """
 
 import json
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from parsers.conversation import Message, PastCall, Tool
 
 _NO_RESULT = "(no result)"
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
-@dataclass(slots=True)
-class _Entry:
-    """A message, and the results of its calls by their place."""
+class _Round:
+    """The results of one message's calls, by their place."""
 
-    message: Message
-    results: dict[int, Message] = field(default_factory=dict)
-    unmatched: list[Message] = field(default_factory=list)
+    __slots__ = ("calls", "results", "unmatched")
+
+    def __init__(self, calls: Sequence[PastCall]) -> None:
+        self.calls = calls
+        self.results: dict[int, str] = {}
+        self.unmatched: list[Message] = []
+
+    def messages(self) -> list[Message]:
+        """In call order. A result with an unknown id answers the first call left open."""
+        calls, results, unmatched = self.calls, self.results, self.unmatched
+        if unmatched:
+            places = [place for place in range(len(calls)) if place not in results]
+            results.update(zip(places, (each.content for each in unmatched), strict=False))
+            unmatched = [replace(each, calls=()) for each in unmatched[len(places) :]]
+        if len(results) < len(calls):
+            calls = calls[: max(results, default=-1) + 1]
+        # Without a stand-in, the results after a gap would be read as answers to the wrong calls.
+        return [
+            Message("tool", results.get(place, _NO_RESULT), "", (call,), call.id)
+            for place, call in enumerate(calls)
+        ] + unmatched
 
 
 def tidy(messages: Iterable[Message]) -> list[Message]:
-    entries: list[_Entry] = []
-    waiting: dict[str, deque[tuple[_Entry, int]]] = {}
+    """It runs over the whole history on every turn, so it copies only the messages it changes."""
+    entries: list[Message | _Round] = []
+    waiting: dict[str, tuple[_Round, list[int]]] = {}  # an id's open places, the last one first
     known: dict[str, PastCall] = {}
     for message in messages:
         if message.role == "assistant":
-            entry = _Entry(_tidy_turn(message))
-            entries.append(entry)
-            if not message.calls:
+            turn = tidy_turn(message)
+            if calls := turn.calls:
+                entries += turn, (round_ := _Round(calls))
+                for place in range(len(calls) - 1, -1, -1):
+                    # Some clients number every turn's calls from zero, so the newest owns an id.
+                    if (open_ := waiting.get(id_ := calls[place].id)) and open_[0] is round_:
+                        open_[1].append(place)
+                    else:
+                        waiting[id_], known[id_] = (round_, [place]), calls[place]
+            elif turn.content.strip():  # a failed turn has none, and would teach silence
+                entries.append(turn)
                 # Moving a result back past an answer would rewrite what the model knew then.
                 waiting.clear()
-            # Some clients number the calls of every turn from zero, so the newest call owns an id.
-            waiting.update({call.id: deque() for call in message.calls})
-            for place, call in enumerate(entry.message.calls):
-                waiting[call.id].append((entry, place))
-                known[call.id] = call
         elif message.role != "tool":
-            role = "system" if message.role == "developer" else message.role
-            entries.append(_Entry(Message(role, message.content)))
-        elif waiting.get(message.call_id):
-            entry, place = waiting[message.call_id].popleft()
-            entry.results[place] = message
+            if message.role == "developer" or message.calls or message.reasoning:
+                message = Message("user" if message.role == "user" else "system", message.content)
+            entries.append(message)
+        elif (open_ := waiting.get(message.call_id)) and open_[1]:
+            open_[0].results[open_[1].pop()] = message.content
         elif message.call_id in known:
-            entries.append(_Entry(replace(message, calls=(known[message.call_id],))))
-        elif entries and entries[-1].message.role == "assistant":
-            entries[-1].unmatched.append(message)
+            entries.append(replace(message, calls=(known[message.call_id],)))
+        elif entries and isinstance(last := entries[-1], _Round):
+            last.unmatched.append(message)
         else:
-            entries.append(_Entry(replace(message, calls=())))
-    return [message for entry in entries for message in (entry.message, *_results(entry))]
+            entries.append(replace(message, calls=()))
+    tidied: list[Message] = []
+    for entry in entries:
+        if isinstance(entry, _Round):
+            tidied += entry.messages()
+        else:
+            tidied.append(entry)
+    return tidied
 
 
-def _tidy_turn(message: Message) -> Message:
-    content, reasoning = message.content, message.reasoning
-    opened = content.lstrip()
+def tidy_turn(message: Message) -> Message:
+    opened = message.content.lstrip()
     if opened.startswith("<think>"):
         inside, closed, after = opened.removeprefix("<think>").partition("</think>")
         if closed:
-            content, reasoning = after.lstrip("\n"), reasoning or inside.strip("\n")
-    calls = [
-        call if call.arguments.strip() else replace(call, arguments="{}") for call in message.calls
-    ]
-    return Message("assistant", content, reasoning, calls)
+            reasoning = message.reasoning or inside.strip("\n")
+            message = replace(message, content=after.lstrip("\n"), reasoning=reasoning)
+    for call in message.calls:
+        if not call.arguments.strip():
+            return replace(message, calls=[*map(_with_arguments, message.calls)])
+    return message
 
 
-def _results(entry: _Entry) -> list[Message]:
-    """An entry's results in call order. One with an unknown id answers the first call left open."""
-    calls, unmatched = entry.message.calls, deque(entry.unmatched)
-    for place in range(len(calls)):
-        if unmatched and place not in entry.results:
-            entry.results[place] = unmatched.popleft()
-    ordered = []
-    for place, call in enumerate(calls[: max(entry.results, default=-1) + 1]):
-        # Without a stand-in, the results after a gap would be read as answers to the wrong calls.
-        content = entry.results[place].content if place in entry.results else _NO_RESULT
-        ordered.append(Message("tool", content, calls=(call,), call_id=call.id))
-    return ordered + [replace(message, calls=()) for message in unmatched]
+def _with_arguments(call: PastCall) -> PastCall:
+    return call if call.arguments.strip() else replace(call, arguments="{}")
 
 
 def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
@@ -89,11 +108,12 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     spread = []
     for message in messages:
         if message.role != "tool":
-            spread += [Message("assistant", calls=(call,)) for call in pending]
-            pending = deque(message.calls)
-            spread.append(replace(message, calls=[pending.popleft()] if pending else []))
-            continue
-        if pending and message.calls and message.calls[0] is pending[0]:
+            while pending:
+                spread.append(Message("assistant", calls=(pending.popleft(),)))
+            if len(message.calls) > 1:
+                pending += message.calls[1:]
+                message = replace(message, calls=message.calls[:1])
+        elif pending and message.calls and message.calls[0] is pending[0]:
             spread.append(Message("assistant", calls=(pending.popleft(),)))
         spread.append(message)
     return spread + [Message("assistant", calls=(call,)) for call in pending]
@@ -130,4 +150,4 @@ def tidy_tool(tool: Tool) -> Tool:
 
 def to_json(value: object) -> str:
     """JSON as all these models saw it in training: spaced, with no escapes beyond the needed."""
-    return json.dumps(value, ensure_ascii=False)
+    return _ENCODER.encode(value)

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from parsers.prompts.sandbox import Sandbox
 from parsers.prompts.seal import Seal
+from parsers.prompts.stretches import remember_loops
 
 # These tags mark what a trainer computes its loss on, and mean nothing for a prompt.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
@@ -21,7 +22,7 @@ class TemplateRefusal(Exception):
 class ChatTemplate:
     def __init__(self, source: str, seal: Seal, variables: Mapping[str, Any]) -> None:
         """Raises `ValueError` if the source is not a template."""
-        environment = ImmutableSandboxedEnvironment(
+        environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
@@ -36,6 +37,7 @@ class ChatTemplate:
                     literal.value = seal(literal.value)
             for text in tree.find_all(nodes.TemplateData):
                 text.data = seal(text.data)
+            environment.globals.update(remember_loops(tree))
             self._template = environment.from_string(tree)
         except TemplateSyntaxError as error:
             where = f"line {error.lineno} of the chat template"

@@ -30,6 +30,18 @@ def split(text: str) -> list[str]:
     return _SEALED.split(text)
 
 
+def runs(text: str) -> list[str]:
+    """The text, cut before each seal. `marker_and_text` reads a run."""
+    first, *others = text.split(_SECRET)
+    return [f";{first}", *others] if first else others
+
+
+def marker_and_text(run: str) -> tuple[list[int], str]:
+    """The id that a run begins with, if it has one, and the text after it."""
+    digits, _, text = run.partition(";")
+    return [int(digits)] if digits else [], text
+
+
 class Seal:
     """Call it on trusted text alone. A marker that has no token of its own stays text."""
 

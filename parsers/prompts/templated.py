@@ -24,6 +24,7 @@ _USER, _ANSWER = Message("user", "probe-user"), Message("assistant", "probe-answ
 _CALL = PastCall("probe-id", "probe_call", '{"probe_key":  1}')
 _RESULT = Message("tool", "probe-result", calls=(_CALL,), call_id=_CALL.id)
 _LOOP = [_USER, Message("assistant", calls=(_CALL, _CALL)), _RESULT, _RESULT]
+_THOUGHT = replace(_LOOP[1], reasoning="probe-thought")
 _TOOL = {
     "type": "function",
     "function": {"name": "probe_tool", "description": "", "parameters": {"properties": {}}},
@@ -58,8 +59,14 @@ class TemplateRenderer:
                     "the chat template ignores tools, which this format needs it to list"
                 )
             self._tool_text = self._tool_text_type(self._seal, self._try(_LOOP))
-        late = self._try([_SYSTEM, _USER, _LATE, _USER])
-        self._takes_late_system = _SYSTEM.content in late and _LATE.content in late
+        top, _, rest = self._try([_SYSTEM, _USER, _LATE, _USER]).partition(_USER.content)
+        self._takes_late_system = _SYSTEM.content in top and _LATE.content in rest
+        running = [_USER, _THOUGHT, _RESULT, _RESULT]
+        before, after = (
+            _THOUGHT.reasoning in self._try(messages, tools=[_TOOL], thinking=True)
+            for messages in (running, [*running, self._aside(_LATE.content)])
+        )
+        self._aside_ends_loop = before and not after
         self._needs_user = not self._try([_SYSTEM])
         greeting = self._try([_SYSTEM, _ANSWER, _USER])
         self._may_greet = bool(greeting) and _SYSTEM.content + _ANSWER.content not in greeting
@@ -85,10 +92,6 @@ class TemplateRenderer:
         """The same history, in an order and with roles that the template takes."""
         count = history.opening(tidy)
         system, rest = list(tidy[:count]), list(tidy[count:])
-        if not self._takes_late_system:
-            system = [Message("system", history.join(system))] if system else []
-            # As a user turn it keeps its place, and so the cached prefix before it.
-            rest = [replace(each, role="user") if each.role == "system" else each for each in rest]
         first = rest[0].role if rest else None
         if (
             not tidy
@@ -97,7 +100,21 @@ class TemplateRenderer:
             or (self._needs_user and history.last_index(rest, "user") < 0)
         ):
             rest.insert(0, Message("user"))
-        return system + rest
+        if self._takes_late_system:
+            return system + rest
+        arranged = [Message("system", history.join(system))] if system else []
+        for message in rest:
+            if message.role != "system":
+                arranged.append(message)
+            elif self._aside_ends_loop and (last := arranged[-1]).role == "tool":
+                arranged[-1] = replace(last, content=history.join([last, message]))
+            else:
+                arranged.append(self._aside(message.content))
+        return arranged
+
+    def _aside(self, content: str) -> Message:
+        """A later system message, in a role that keeps its place, and so the prefix before it."""
+        return Message("user", content)
 
     def _write(self, conversation: Conversation) -> str:
         if self._tool_text:

@@ -51,6 +51,7 @@ class ReadState:
         self.reads_calls = bool(self.tools) or past_calls
         self.prose = Prose()
         self._json_answer = json_answer
+        self._in_string = False  # of a JSON answer, where a prefill has left off
         self.events: list[Event] = []
         self.tokens = 0  # read so far, without the stop token
         self.stop = ""  # the text of the stop token
@@ -69,6 +70,12 @@ class ReadState:
         self.call_starts: list[ResumePoint] = []
         self._whole_calls = 0
         self._calls_before_held = 0
+
+    def take_over(self, prefill: str) -> None:
+        """Begin in an answer of which this much is written."""
+        self.position = Position.CONTENT
+        self.prose.delta(prefill, 0, 0)
+        self._in_string = re.sub(r"\\.", "", prefill).count('"') % 2 == 1
 
     def emit(self, event: Event) -> None:
         (self.events if self.held is None else self.held).append(event)
@@ -125,13 +132,19 @@ class ReadState:
         """`relay`, but if the answer has to be JSON, no marker counts inside its strings."""
         if not self._json_answer:
             return (yield from self.relay(mode))
+        if self._in_string:
+            yield from self._relay_string()
         while (marker := (yield from self.relay(_with_quote(mode)))) == '"':
             self.say(self.lexer.edge)
-            if (yield from self.relay(REST_OF_STRING['"'])) == '"':
-                self.say(self.lexer.edge)
-            else:
-                self.lexer.rewind(self.lexer.edge)
+            yield from self._relay_string()
         return marker
+
+    def _relay_string(self) -> Step[None]:
+        self._in_string = False
+        if (yield from self.relay(REST_OF_STRING['"'])) == '"':
+            self.say(self.lexer.edge)
+        else:
+            self.lexer.rewind(self.lexer.edge)
 
     def drop_rest(self) -> Step[None]:
         """End the turn here."""

@@ -40,7 +40,8 @@ class ThinkReader:
     def __call__(self, state: ReadState) -> Step[None]:
         if state.phase is Reasoning:
             yield from self._read_reasoning(state)
-        while marker := (yield from self._read_think_marker(state)):
+        is_prefilled = state.position is Position.CONTENT
+        while not is_prefilled and (marker := (yield from self._read_think_marker(state))):
             if marker == THINK:
                 yield from self._read_reasoning(state)
             else:

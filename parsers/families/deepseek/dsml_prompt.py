@@ -1,6 +1,8 @@
 """Prompts of DeepSeek V3.2, V4 and V4.1, whose checkpoints may ship an encoder and no template.
 
-The instructions here are the maker's, to the letter, since the models learnt them.
+The instructions here are the maker's, to the letter, since the models learnt them. Before V4.1, a
+later system message has no marker. The maker moves it to the top, where it changes the whole
+prompt. Here it stays in place, as a user turn that ends no loop.
 """
 
 from abc import ABC, abstractmethod
@@ -166,14 +168,13 @@ class V32Renderer(_DsmlRenderer):
         return conversation.effort is not None
 
     def _parts(self, conversation: Conversation, thinking: bool) -> Iterator[str]:
-        yield history.join(each for each in conversation.messages if each.role == "system")
-        yield self._declarations(conversation)
-        messages = [each for each in conversation.messages if each.role != "system"]
+        system, messages = _opening(conversation.messages)
+        yield system + self._declarations(conversation)
         question = history.last_index(messages, "user")
         assistant = self._seal("<｜Assistant｜>")
         opener = assistant
         for at, message in enumerate(messages):
-            if message.role == "user":
+            if message.role in ("user", "system"):
                 yield self._seal("<｜User｜>") + message.content
             elif message.role == "assistant":
                 yield opener + self._turn(message, thinking and at > question)
@@ -196,6 +197,7 @@ class V4Renderer(_DsmlRenderer):
     _calls = "｜DSML｜tool_calls"
     _no_parameters = ""
     _keeps_reasoning_when_off = True
+    _later_system = "<｜User｜>"
 
     def _parts(self, conversation: Conversation, thinking: bool) -> Iterator[str]:
         head, messages = self._head(conversation, thinking)
@@ -206,17 +208,16 @@ class V4Renderer(_DsmlRenderer):
             if role == "user":
                 yield self._seal("<｜User｜>") + "\n\n".join(map(_user_block, group))
             elif role == "system":
-                yield from (self._seal("<｜System｜>") + message.content for message in group)
+                yield from (self._seal(self._later_system) + message.content for message in group)
             else:
                 yield from (assistant + self._turn(message, keep_reasoning) for message in group)
         yield assistant + self._seal("<think>" if thinking else "</think>")
 
     def _head(self, conversation: Conversation, thinking: bool) -> tuple[str, Sequence[Message]]:
         """What stands before the tools, and the messages that are left."""
-        messages = conversation.messages
         effort = _V4_EFFORTS.get(conversation.effort, _V4_HIGH) if thinking else ""
-        system = history.join(each for each in messages if each.role == "system")
-        return effort + system, [each for each in messages if each.role != "system"]
+        system, messages = _opening(conversation.messages)
+        return effort + system, messages
 
     def _tools(self, tools: Sequence[Tool]) -> str:
         fields = {"name": "", "description": "", "parameters": None}
@@ -233,6 +234,7 @@ class V41Renderer(V4Renderer):
     _calls = "｜DSML｜ calls"
     _no_parameters = "\n"
     _keeps_reasoning_when_off = False
+    _later_system = "<｜System｜>"
 
     def _head(self, conversation: Conversation, thinking: bool) -> tuple[str, Sequence[Message]]:
         messages = conversation.messages
@@ -245,6 +247,12 @@ class V41Renderer(V4Renderer):
                 "(range 1-100, the higher the value, the more thorough the reasoning)\n\n"
             )
         return (head + messages[0].content, messages[1:]) if has_system else (head, messages)
+
+
+def _opening(messages: Sequence[Message]) -> tuple[str, Sequence[Message]]:
+    """The system messages that stand before everything else, as one text, and the rest."""
+    count = history.opening(messages)
+    return history.join(messages[:count]), messages[count:]
 
 
 def _speaker(message: Message) -> str:

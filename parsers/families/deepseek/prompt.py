@@ -20,6 +20,7 @@ from parsers.prompts.tool_text import Run, ToolText
 _UNENDED = BOOKMARK + "unended"
 # They also cut a message at `</think>`, which V3.1's turns begin with. So that goes in afterwards.
 _NEXT_TURN = BOOKMARK + "next"
+_TELLERS = ("system", "user")
 
 
 class _ToolText(ToolText):
@@ -31,11 +32,9 @@ class _ToolText(ToolText):
 
     def write(self, conversation: Conversation, run: Run) -> str:
         end = self._seal("<｜end▁of▁sentence｜>")
-        # These templates gather system messages at the top, so theirs do not end a stretch.
-        messages = [each for each in conversation.messages if each.role == "system"]
-        others = [each for each in conversation.messages if each.role != "system"]
-        for are_users, group in groupby(others, lambda each: each.role == "user"):
-            if are_users:
+        messages: list[Message] = []
+        for is_told, group in groupby(conversation.messages, lambda each: each.role in _TELLERS):
+            if is_told:
                 messages += group
                 continue
             stretch = self._stretch(list(group))
@@ -46,7 +45,7 @@ class _ToolText(ToolText):
             system = messages.pop(0).content if messages[0].role == "system" else ""
             messages.insert(0, Message("system", f"{system}\n\n{self._tools(conversation.tools)}"))
         text = run(replace(conversation, messages=messages, tools=()))
-        if others and others[-1].role == "tool":
+        if conversation.messages[-1].role == "tool":
             text = text.rpartition(_UNENDED)[0]
         text = text.replace(_UNENDED + end, "").replace(_UNENDED, "")
         return text.replace(_NEXT_TURN, self._seal(self._next_turn))
@@ -148,8 +147,7 @@ class _V31ToolText(_ToolText):
 class DeepSeekRenderer(TemplateRenderer):
     def _write(self, conversation: Conversation) -> str:
         text = super()._write(conversation)
-        roles = [each.role for each in conversation.messages if each.role != "system"]
-        if roles[-1:] != ["tool"]:
+        if conversation.messages[-1].role != "tool":
             # These templates open the assistant's turn only after a user's.
             _, found, ending = text.rpartition(self._seal("<｜Assistant｜>"))
             if not found or self._seal("<｜end▁of▁sentence｜>") in ending:

@@ -28,6 +28,7 @@ from parsers.vocabulary import Vocabulary
 _MARKERS = ("<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|constrain|>", "<|call|>")
 _ORDINARY_TOKENS = 199_998
 _LONGEST_NAME = 1024
+_HEADERS = 4096  # two for each tool that has been called
 _EFFORTS: dict[str | None, str] = {
     "minimal": "Low",
     "low": "Low",
@@ -46,7 +47,7 @@ class HarmonyRenderer:
         self._encoding = _load_encoding(vocabulary)
         self._signatures = Signatures(self._encoding)
         self._system = functools.cache(self._render_system)
-        self._frame = functools.lru_cache(1024)(self._render_frame)
+        self._frame = functools.lru_cache(_HEADERS)(self._render_frame)
         self._new_turn = self._encoding.render_conversation_for_completion(
             library.Conversation(), library.Role.ASSISTANT
         )

@@ -82,8 +82,10 @@ class _Header:
 
 def read_harmony(state: ReadState) -> Step[None]:
     lexer = state.lexer
-    if state.phase is Reasoning:
-        yield from _read_text(state, Position.REASONING)
+    if state.position is not Position.START:  # the prompt has opened a message
+        opened = Position.REASONING if state.phase is Reasoning else Position.BLANK_FINAL
+        yield from _read_text(state, opened)
+        state.prose.interrupt()
         yield from _read_between(state)
     state.phase, slipped = None, False
     while (yield from lexer.next_character()):

@@ -5,14 +5,16 @@ bounds, patterns and every enum that is not of strings. What it would lose is ad
 comment as JSON, so a plain schema comes out exactly as the library writes it.
 """
 
-import functools
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import openai_harmony as library  # type: ignore[import-untyped, unused-ignore]
 
+from parsers.caches import Cache
 from parsers.conversation import Tool
 from parsers.prompts.history import to_json
 from parsers.prompts.seal import BOOKMARK
@@ -25,19 +27,22 @@ _SHOWN_TYPES = ("object", "array", "string", "number", "integer", "boolean")
 _LONG_STRETCH = re.compile(r".{500}(?=.)", re.DOTALL)
 _LARGEST_TOOL = 100_000
 
+_SIGNATURES = Cache[str]("signatures", 16 << 20, sys.getsizeof)
+
 
 class Signatures:
     def __init__(self, encoding: library.HarmonyEncoding) -> None:
         self._encoding = encoding
-        self._remembered = functools.lru_cache(256)(self._render)
 
     def section(self, tools: Sequence[Tool]) -> str:
         """The tools' part of the developer message."""
         signatures = []
         for tool in tools:
             source = json.dumps(tool["function"])
-            fits = len(source) <= _LARGEST_TOOL
-            signatures.append(self._remembered(source) if fits else _untyped(tool["function"]))
+            if len(source) <= _LARGEST_TOOL:
+                signatures.append(_SIGNATURES.get(source.encode(), partial(self._render, source)))
+            else:
+                signatures.append(_untyped(tool["function"]))
         return f"# Tools\n\n## functions\n\n{_OPEN}{''.join(signatures)}{_CLOSE}"
 
     def _render(self, source: str) -> str:

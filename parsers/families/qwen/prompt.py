@@ -5,11 +5,13 @@ The tool instructions of Qwen3 are the maker's, to the letter, since the models 
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import groupby
 
 from parsers.conversation import Conversation, Message, PastCall, Tool
-from parsers.prompts.history import last_index, parameters, to_json
+from parsers.prompts.history import parameters, to_json
 from parsers.prompts.renderer import Templates
+from parsers.prompts.seal import BOOKMARK
 from parsers.prompts.templated import TemplateRenderer
 from parsers.prompts.tool_text import Run, ToolText
 from parsers.vocabulary import Vocabulary
@@ -88,7 +90,33 @@ class _XmlToolText(_JsonToolText):
         return f"<function={call.name}>\n{blocks}</function>"
 
 
-class JsonRenderer(TemplateRenderer):
+class _QwenRenderer(TemplateRenderer):
+    """To Qwen's templates a user's turn is a new question, which erases the reasoning before it,
+    unless it is wrapped as a result. So an aside goes to them wrapped, and is unwrapped after."""
+
+    def _aside(self, content: str) -> Message:
+        before, after = self._wrapping
+        return Message("user", before + content.strip() + after)
+
+    def _write(self, conversation: Conversation) -> str:
+        text = super()._write(conversation)
+        if not self._takes_late_system and any(map(self._is_aside, conversation.messages)):
+            before, after = self._wrapping
+            text = text.replace(before, "").replace(after, "")
+        return text
+
+    def _is_aside(self, message: Message) -> bool:
+        return message.role == "user" and message.content.startswith(self._wrapping[0])
+
+    @cached_property
+    def _wrapping(self) -> tuple[str, str]:
+        return (
+            f"{self._seal('<tool_response>')}{BOOKMARK}aside",
+            f"{BOOKMARK}end{self._seal('</tool_response>')}",
+        )
+
+
+class JsonRenderer(_QwenRenderer):
     """Serves plain ChatML models too, which can be led to think in a block that is only text."""
 
     _tool_text_type = _JsonToolText
@@ -100,7 +128,8 @@ class JsonRenderer(TemplateRenderer):
     def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
         messages = super()._arrange(tidy)
         if self._thinks_in_text:
-            question = last_index(messages, "user")
+            asked = (each.role == "user" and not self._is_aside(each) for each in messages)
+            question = max((at for at, asks in enumerate(asked) if asks), default=-1)
             messages[question + 1 :] = map(_think_in_content, messages[question + 1 :])
         return messages
 
@@ -109,7 +138,7 @@ class JsonRenderer(TemplateRenderer):
         return super()._write(conversation) + opener
 
 
-class XmlRenderer(TemplateRenderer):
+class XmlRenderer(_QwenRenderer):
     _tool_text_type = _XmlToolText
     _json_calls = False
 

@@ -144,7 +144,7 @@ def dsml(request, tmp_path_factory):
 
 
 ODD_HISTORIES = {
-    "late systems": [system("a"), system("b"), user("c"), user("d"), assistant("e"), system("f")],
+    "two of each": [system("a"), system("b"), user("c"), user("d"), assistant("e"), user("f")],
     "no user": [system("Only this.")],
     "greeting first": [assistant("Hello.", "Greet."), user("Hi")],
     "ends in an answer": [user("a"), assistant("b", "c"), assistant("d", "e")],
@@ -168,6 +168,14 @@ def test_dsml_prompts_are_those_of_deepseek_recipe(dsml, history):
                 prompt = ours.write(Conversation(messages, tools, thinking, None, schema))
                 expected = by_recipe(messages, tools, thinking, None, schema)
                 assert prompt.tokens == theirs.encode(expected)
+
+
+def test_a_later_system_message_is_v4_1s_own_and_a_user_turn_in_v4(dsml, request):
+    ours, theirs = dsml
+    head = [system("a"), user("b"), assistant("c")]
+    role = system if request.node.callspec.params["dsml"] == "deepseek_v4_1" else user
+    prompt = ours.write(Conversation([*head, system("d")], TOOLS, True))
+    assert prompt.tokens == theirs.encode(by_recipe([*head, role("d")], TOOLS, True))
 
 
 @pytest.mark.parametrize("effort", ["minimal", "low", "medium", "high", "xhigh", "max"])

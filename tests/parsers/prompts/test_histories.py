@@ -1,5 +1,6 @@
 """Every history that agents send, in every format and with every maker's template."""
 
+import itertools
 import random
 import re
 from collections import Counter
@@ -8,7 +9,9 @@ import pytest
 
 from parsers.conversation import Conversation, Message
 from parsers.position import Position
+from parsers.prompts.seal import BOOKMARK
 from tests.parsers.prompts.samples import (
+    CHAT,
     KINDS,
     LONG_LOOP,
     ONE_ROUND,
@@ -164,6 +167,70 @@ def test_a_loop_only_ever_extends_its_prompt(kind):
     before, after = (writer(kind).write(Conversation(LONG_LOOP[:n], TOOLS)) for n in (8, 10))
     kept = len(before.tokens) - (4 if before.position is not Position.START else 0)
     assert after.tokens[:kept] == before.tokens[:kept]
+
+
+def growing_loop(chance):
+    """What an agent adds to its history from one request to the next. No two texts are alike."""
+    texts = (f"text_{n}_end" for n in itertools.count())
+
+    def reminders():
+        roles = chance.choices(["system", "developer"], k=chance.choice([0, 1, 1, 2]))
+        return [Message(role, next(texts)) for role in roles]
+
+    yield [*chance.choice([[], [system("Be brief.")], CHAT]), user(next(texts))]
+    for step in range(4):
+        ids = [f"{step}-{n}" for n in range(chance.randint(1, 3))]
+        calls = [call(each, "get_weather", {"city": next(texts)}) for each in ids]
+        turn = assistant(chance.choice(["", next(texts)]), f"thought_{step}", calls)
+        results = [result(each, next(texts)) for each in chance.sample(ids, len(ids))]
+        yield [*reminders(), turn, *results, *reminders()]
+        if more := reminders():
+            yield more
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_appending_to_a_tool_loop_keeps_its_prefix_and_its_reasoning(kind, thinking):
+    chance, decode = random.Random(kind), vocabulary_of(kind).decode
+    thinks = "Look." in text(
+        kind,
+        Conversation([*QUESTION, assistant("", "Look.", [A]), result("a", "")], TOOLS, thinking),
+    )
+    for _ in range(4):
+        messages, history = [], []
+        for more in growing_loop(chance):
+            messages += more
+            tokens = writer(kind).write(Conversation(messages, TOOLS, thinking)).tokens
+            assert tokens[: len(history)] == history, messages
+            written = decode(tokens)
+            assert sorted(re.findall(r"text_\d+", written)) == sorted(
+                re.findall(r"text_\d+", str(messages))
+            )
+            if thinks:
+                assert re.findall(r"thought_\d", written) == re.findall(
+                    r"thought_\d", str(messages)
+                )
+            # All but what ends the last message and opens the model's turn, which has no text.
+            history = list(tokens)
+            while not decode(history[-3:]).endswith("_end"):
+                history.pop()
+
+
+def test_a_later_system_message_stands_where_it_was_sent(kind):
+    messages = [system("word_1"), user("word_2"), system("word_3"), assistant(calls=[A])]
+    messages += [result("a", "word_4"), Message("developer", "word_5"), assistant("word_6")]
+    written = text(kind, Conversation([*messages, system("word_7")], TOOLS))
+    assert words(written) == [f"word_{n}" for n in "123a4567"]
+    assert BOOKMARK not in written
+
+
+@pytest.mark.parametrize(
+    "left", [assistant(), assistant(" \n", "Hm."), assistant("<think>a</think>")]
+)
+def test_a_turn_that_said_nothing_is_left_out(kind, left):
+    again = user("Well?")
+    assert text(kind, Conversation([*QUESTION, left, again])) == text(
+        kind, Conversation([*QUESTION, again])
+    )
 
 
 def test_client_text_never_becomes_a_marker(kind):

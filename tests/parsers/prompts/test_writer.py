@@ -130,6 +130,19 @@ def test_a_template_that_cannot_serve_is_refused_when_it_is_loaded(source, compl
         prompt_writer("qwen3", vocabulary("qwen3"), template=source)
 
 
+def test_a_later_system_message_joins_the_result_where_any_user_turn_erases_reasoning():
+    source = (
+        "{% for m in messages %}{% if m.role != 'system' or loop.first %}<|im_start|>{{ m.role }}\n"
+        "{% if 'user' not in messages[loop.index:] | map(attribute='role') %}"
+        "{{ m.reasoning_content }}{% endif %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+        "{{ tools | tojson }}"
+    )
+    prompts = prompt_writer("qwen3", vocabulary("qwen3"), template=source)
+    tokens = prompts.write(Conversation([*ONE_ROUND, system("Hurry.")], TOOLS)).tokens
+    written = vocabulary("qwen3").decode(tokens)
+    assert "I need the forecast." in written and "-3}\n\nHurry.<|im_end|>" in written
+
+
 def test_training_tags_and_escaped_markers_in_a_template_are_understood():
     source = CHATML.replace(
         "<|im_end|>", "{% generation %}{{ '\\u003c|im_end|>' }}{% endgeneration %}\n"

@@ -1,0 +1,62 @@
+"""Ends a prompt inside the assistant's message, so that the model goes on with that text.
+
+The history before it is written as for any new turn. The message then follows as the model itself
+would have begun it, so no template has to know about prefills.
+"""
+
+from dataclasses import dataclass
+
+from parsers.conversation import Message
+from parsers.position import Position
+from parsers.prompts import history
+from parsers.prompts.errors import PromptError
+from parsers.prompts.renderer import Rendered
+
+
+@dataclass(frozen=True, slots=True)
+class Phrasing:
+    """What a model writes around its reasoning and before its answer, sealed."""
+
+    opener: str
+    closer: str
+    answer_opener: str
+
+
+@dataclass(frozen=True, slots=True)
+class Prefill:
+    reasoning: str
+    answer: str | None  # None while the reasoning is open
+
+    @classmethod
+    def of(cls, message: Message) -> "Prefill | None":
+        """None if the message has nothing to continue."""
+        if message.calls:
+            raise PromptError("A message with tool calls cannot be continued.", "messages")
+        if not message.content:
+            return cls(message.reasoning, None) if message.reasoning else None
+        opened = message.content.lstrip()
+        if opened.startswith("<think>") and "</think>" not in opened:
+            return cls(opened.removeprefix("<think>").lstrip("\n"), None)
+        turn = history.tidy_turn(message)
+        return cls(turn.reasoning, turn.content)
+
+    def after(self, new_turn: Rendered, phrasing: Phrasing) -> Rendered:
+        start = new_turn.position
+        text = (phrasing.opener if start is Position.START else "") + self.reasoning
+        if self.answer is None:
+            if start is Position.ANSWER:
+                reason = "The last message ends inside its reasoning, but thinking is off."
+                raise PromptError(reason, "messages")
+            return _extended(new_turn, text, Position.REASONING)
+        # An answer that has a header of its own needs no empty reasoning before it.
+        has_header = start is Position.START and phrasing.answer_opener and not self.reasoning
+        text = "" if start is Position.ANSWER or has_header else text + phrasing.closer
+        if not self.answer:
+            return _extended(new_turn, text, Position.ANSWER)
+        return _extended(new_turn, text + phrasing.answer_opener + self.answer, Position.CONTENT)
+
+
+def _extended(rendered: Rendered, text: str, position: Position) -> Rendered:
+    *parts, last = rendered.parts
+    # Text that no marker divides is tokenised in one piece.
+    return Rendered([*parts, *([last + text] if isinstance(last, str) else [last, text])], position)

@@ -1,0 +1,171 @@
+"""What is remembered of a conversation never changes its prompt."""
+
+import json
+import random
+
+import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from parsers.caches import CACHES, Cache, salted
+from parsers.conversation import Conversation
+from parsers.prompts import seal, stretches
+from parsers.prompts.jinja import ChatTemplate
+from parsers.prompts.stretches import STRETCH_CACHE
+from parsers.prompts.tokeniser import TOKEN_CACHE
+from parsers.vocabulary import Vocabulary
+from tests.parsers.prompts.samples import (
+    KINDS,
+    assistant,
+    call,
+    result,
+    system,
+    user,
+    vocabulary_of,
+    writer,
+)
+from tests.support import checkpoints
+from tests.support.turns import TOOLS
+
+NO_MARKERS = seal.Seal(Vocabulary.from_pieces({}, {}))
+
+
+@pytest.fixture
+def short_stretches(monkeypatch):
+    monkeypatch.setattr(stretches, "STRETCH", 2)
+
+
+def changing_history(chance, steps):
+    """It mostly grows, as an agent's does. Now and then an old message is cleared or dropped."""
+    rounds = [[user("Go.")]]
+    for step in range(steps):
+        calls = [call(f"{step}.{n}", "get_weather", {"city": step}) for n in range(1 + step % 2)]
+        more = [assistant("", f"Step {step}.", calls), *(result(c.id, f"é{c.id}") for c in calls)]
+        others = [[system(f"Hurry {step}.")], [assistant(f"Done {step}.", "So."), user("More.")]]
+        rounds.append(more + chance.choice([[], [], *others]))
+        if chance.random() < 0.2:
+            rounds[chance.randrange(len(rounds))] = [user(f"Cleared at {step}.")]
+        yield [message for each in rounds for message in each]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_ids_are_those_that_no_cache_would_give(kind, short_stretches):
+    chance = random.Random(kind)
+    for messages in changing_history(chance, 10):
+        conversation = Conversation(messages, TOOLS, chance.random() < 0.8)
+        remembered = writer(kind).write(conversation)
+        with salted(f"{kind} {chance.random()}"):
+            assert writer(kind).write(conversation) == remembered
+
+
+def by_jinja(source, messages, **variables):
+    [text], _ = render_jinja_template([messages], chat_template=source, **variables)
+    return text
+
+
+def on_the_wire(message):
+    fields = {"role": message.role, "content": message.content, "tool_call_id": message.call_id}
+    functions = ({"name": c.name, "arguments": json.loads(c.arguments)} for c in message.calls)
+    calls = [{"id": "abcdefghi", "type": "function", "function": each} for each in functions]
+    return (
+        fields | {"reasoning_content": message.reasoning} | ({"tool_calls": calls} if calls else {})
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_8", "qwen3_coder", "glm5_3", "gemma4_v10", "nemotron_3_nano"]
+)
+def test_a_makers_template_writes_what_it_does_in_transformers(name, short_stretches):
+    source = checkpoints.template(name)
+    template = ChatTemplate(source, NO_MARKERS, {})
+    for history in changing_history(random.Random(name), 12):
+        messages = [on_the_wire(each) for each in history if each.role != "system"]
+        ours = template.render({"messages": messages, "tools": TOOLS})
+        assert ours == by_jinja(source, messages, tools=TOOLS)
+
+
+LOOP = "{% for m in messages %}BODY{% endfor %}{{ ns.a }}"
+TOP = "{% set ns = namespace(a=0, b=messages | length) %}{% set count = messages | length %}"
+
+
+@pytest.mark.parametrize(
+    ("top", "body", "is_remembered"),
+    [
+        ("", "{{ m.v }}{{ loop.index }}{{ loop.first }}{{ loop.last }}", True),
+        ("", "{{ (loop.previtem or m).v }}{{ (loop.nextitem or m).v }}", True),
+        ("", "{{ messages[loop.index0 - 1].v }}{{ messages[loop.index0 + 1] }}", True),
+        ("", "{% set ns.a = ns.a + 1 %}{{ ns.a }}", True),
+        ("", "{% set ns.a = m.v %}{% if m.v == 1 %}{% continue %}{% endif %}x", True),
+        ("{% set n = count - 4 %}", "{{ loop.index0 > n }}{{ loop.index == n }}", True),
+        ("{% set ns.b = count - 5 %}", "{{ loop.index <= ns.b }}", True),
+        ("", "{% for x in [1, 2] if loop.index > 3 %}{{ loop.index }}{% endfor %}", True),
+        ("", "{{ loop.index > ns.b }}{{ ns.b }}", False),
+        ("{% set alias = ns %}", "{{ loop.index > ns.b }}{{ alias.b }}", False),
+        ("{% set alias = ns %}", "{% set alias.a = m.v %}{{ ns.a }}", False),
+        ("", "{{ ns }}", False),
+        ("", "{{ count }}", False),
+        ("{% macro f() %}{{ count }}{% endmacro %}", "{{ f() }}", False),
+        ("{% macro f() %}{{ messages[-1] }}{% endmacro %}", "{{ f() }}", False),
+        ("", "{{ loop.revindex }}", False),
+        ("", "{{ loop.cycle('a', 'b', 'c') }}", False),
+        ("", "{{ messages[loop.index0 + 2] }}", False),
+        ("", "{{ m.v }}{% if loop.index > 6 %}{% break %}{% endif %}", False),
+        ("{% set turns = cycler(1, 2, 3) %}", "{{ turns.next() }}", False),
+    ],
+)
+def test_a_loop_is_remembered_only_under_all_that_it_reads(
+    top, body, is_remembered, short_stretches
+):
+    source = TOP + top + LOOP.replace("BODY", body)
+    template, chance, messages = ChatTemplate(source, NO_MARKERS, {}), random.Random(body), []
+    hits = STRETCH_CACHE.hits
+    for _ in range(25):
+        messages = [*messages, {"v": 1}]
+        messages[chance.randrange(len(messages))] = {"v": chance.choice([1, 1.0, True, "1"])}
+        assert template.render({"messages": messages}) == by_jinja(source, messages)
+    assert (STRETCH_CACHE.hits > hits) == is_remembered
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ messages[0].clear() }}",
+        "{{ messages[0].__class__.__name__ }}",
+        "{% for m in messages %}{{ loop._iterable.append(1) }}{% endfor %}",
+        "{% set ns = namespace(a=1) %}{{ ns._Namespace__attrs.clear() }}",
+        "{{ '{0.__class__.__name__}'.format(messages) }}",
+    ],
+)
+def test_the_sandboxs_short_cuts_open_nothing(source):
+    with pytest.raises(Exception, match="unsafe"):
+        ChatTemplate(source, NO_MARKERS, {}).render({"messages": [{"role": "user"}]})
+
+
+@pytest.mark.parametrize(
+    "kind", ["bare:harmony", "qwen3_5_think", "deepseekv3", "bare:deepseek_v4"]
+)
+def test_the_next_turn_tokenises_only_what_is_new(kind, monkeypatch):
+    messages = [user("Go.")]
+    for n in range(300):
+        text = f"{kind} says {n}. " * (2000 if n == 7 else 1)
+        messages += [assistant("", f"Why {n}.", [call("a", "f", {"n": n})]), result("a", text)]
+    writer(kind).write(Conversation(messages[:-2], TOOLS, True))
+    tokenised, encode = [], vocabulary_of(kind).encode_text
+    monkeypatch.setattr(
+        vocabulary_of(kind), "encode_text", lambda text: tokenised.append(text) or encode(text)
+    )
+    writer(kind).write(Conversation(messages, TOOLS, True))
+    assert 0 < len("".join(tokenised)) < 200
+    with salted("another tenant"):
+        hits = TOKEN_CACHE.hits, STRETCH_CACHE.hits
+        writer(kind).write(Conversation(messages, TOOLS, True))
+        assert (TOKEN_CACHE.hits, STRETCH_CACHE.hits) == hits
+
+
+def test_a_cache_keeps_within_its_bytes_and_forgets_the_oldest(monkeypatch):
+    monkeypatch.setitem(CACHES, "test", None)
+    cache = Cache("test", 10_000, len)
+    for n in [*range(20), 19, 0]:
+        assert cache.get(b"%d" % n, lambda n=n: chr(n) * 1000) == chr(n) * 1000
+        assert cache.size <= 10_000
+    assert cache.get(b"huge", lambda: "x" * 20_000) == "x" * 20_000
+    assert (cache.hits, cache.misses, cache.size > 8000) == (1, 22, True)
