@@ -78,11 +78,15 @@ class EngineSettings(HostedSettings, _Listening):
 class BackendSettings(HostedSettings):
     """`burstgate doctor`, and the part of `serve` that says what to serve."""
 
+    models: Path | None = Field(
+        None, description="A TOML file of several models to serve, in place of MODEL."
+    )
     engine: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
         ["hosted"],
         min_length=1,
         description="hosted, vllm, replay=PATH, or KIND=URL with a KIND of hosted, vllm, sglang "
-        "or llamacpp. Repeat it for replicas.",
+        "or llamacpp. Repeat it for replicas, or give KIND=dns+URL for one at each of a name's "
+        "addresses.",
     )
     engine_api_key: str | None = Field(None, repr=False, description="The key that engines expect.")
     format: str | None = Field(
@@ -101,8 +105,8 @@ class BackendSettings(HostedSettings):
     )
 
 
-class Settings(BackendSettings, _Listening):
-    """`burstgate serve`."""
+class ModelSettings(BackendSettings):
+    """What can differ between models, and so stand in a table of `--models`."""
 
     served_model_name: str | None = Field(None, description="The model name that clients see.")
     strict_tools: bool = Field(
@@ -129,6 +133,14 @@ class Settings(BackendSettings, _Listening):
     reasoning_field: Literal["reasoning", "reasoning_content"] = Field(
         "reasoning", description="The Chat Completions field that carries reasoning."
     )
+    max_concurrency: int = Field(
+        1024, ge=1, description="Requests at once to each model, over all workers."
+    )
+
+
+class Settings(ModelSettings, _Listening):
+    """`burstgate serve`."""
+
     record: Path | None = Field(None, description="A folder that gets a tape of every turn.")
     record_prompts: bool = Field(False, description="Put each prompt's token ids on its tape.")
     heartbeat: float = Field(15, gt=0, description="Seconds between a stream's keep-alive events.")
@@ -141,6 +153,5 @@ class Settings(BackendSettings, _Listening):
     drain_timeout: float = Field(
         30, ge=0, description="Seconds that running turns get to finish at shutdown."
     )
-    max_concurrency: int = Field(1024, ge=1, description="Requests at once, over all workers.")
     max_body_bytes: int = Field(32 << 20, ge=1, description="The largest request body.")
     workers: int = Field(1, ge=1, le=256, description="Gateway processes.")

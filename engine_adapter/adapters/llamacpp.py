@@ -18,7 +18,7 @@ from engine_adapter.errors import EngineUnavailable
 from engine_adapter.protocol import Burst, Codec, Description, Leg
 
 # It reports no logprobs for drafted tokens, nor for those that it leaves out.
-_UNSUPPORTED = frozenset({"logprobs"})
+_UNSUPPORTED = frozenset({"logprobs", "prompt_logprobs"})
 # The order that other engines use. Naming it also turns off the server's further samplers.
 _SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 _RANDOM_SEED = 0xFFFFFFFF

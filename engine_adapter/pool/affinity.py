@@ -11,11 +11,14 @@ MAX_BLOCKS = 1 << 16  # four million tokens, which is more than a replica caches
 
 def as_cached(leg: Leg) -> Sequence[int]:
     """The prompt as an engine's cache tells it from others, with a digest for a picture's ids."""
-    if not leg.pictures:
+    owner = (leg.lora, leg.sampling.cache_salt)
+    if not leg.pictures and not any(owner):
         return leg.prompt
     prompt = list(leg.prompt)
     for picture in reversed(leg.pictures):
         prompt[picture.at : picture.at + 1] = [picture.digest] * picture.tokens
+    if any(owner):  # nothing is shared across adapters or salts
+        prompt[0] = hash((prompt[0], owner))
     return prompt
 
 

@@ -25,6 +25,7 @@ from engine_adapter.adapters.sglang import Sglang
 from engine_adapter.adapters.vllm import Vllm
 from engine_adapter.children.child import Child
 from engine_adapter.errors import StartupError
+from engine_adapter.pool.discovery import FIRST_CHECK_WAIT, PREFIX, Discovery
 from engine_adapter.pool.pool import Address, Pool
 from engine_adapter.pool.programs import Program, vllm_program
 from engine_adapter.pool.replica import Replica
@@ -37,8 +38,6 @@ ADAPTERS: dict[str, Callable[[Link, Codec, str], Adapter]] = {
     "llamacpp": LlamaCpp,
 }
 CHILDREN = ("hosted", "vllm")
-
-FIRST_CHECK_WAIT = 2.0  # so that what a running engine says is known, and reported, at start
 
 
 async def connect(
@@ -67,12 +66,10 @@ async def connect(
         spec: _program(spec, model, child_arguments, hosted) for spec in specs if spec in CHILDREN
     }
     ports = iter(_free_ports(sum(spec in CHILDREN for spec in specs)))
-    replicas = []
+    replicas: list[Replica | Discovery] = []
     for spec in specs:
         if spec in remotes:
-            kind, url = remotes[spec]
-            adapter = ADAPTERS[kind](Link(url, api_key), vocabulary, model)
-            replicas.append(Replica(kind, adapter, markers, reports=True))
+            replicas.append(_remote(*remotes[spec], api_key, vocabulary, model, markers, True))
         else:
             program, port, key = programs[spec], next(ports), secrets.token_urlsafe(32)
             environment = {**os.environ, **program.environment, program.key_variable: key}
@@ -97,17 +94,38 @@ async def attach(
     """
     replicas = []
     for spec, key in addresses:
-        kind, url = _parse(spec)
-        replicas.append(Replica(kind, ADAPTERS[kind](Link(url, key), vocabulary, model), markers))
+        kind, _, url = spec.partition("=")
+        replicas.append(_remote(kind, url, key, vocabulary, model, markers, False))
     return await _start(replicas, stall_timeout)
 
 
-async def _start(replicas: Sequence[Replica], stall_timeout: float) -> Pool:
-    pool = Pool(replicas, stall_timeout)
+def _remote(
+    kind: str,
+    url: str,
+    key: str | None,
+    vocabulary: Codec,
+    model: str,
+    markers: Mapping[str, int] | None,
+    reports: bool,
+) -> Replica | Discovery:
+    def replica_at(url: str) -> Replica:
+        adapter = ADAPTERS[kind](Link(url, key), vocabulary, model)
+        return Replica(kind, adapter, markers, reports=reports)
+
+    if url.startswith(PREFIX):
+        return Discovery(kind, url.removeprefix(PREFIX), key, replica_at)
+    return replica_at(url)
+
+
+async def _start(members: Sequence[Replica | Discovery], stall_timeout: float) -> Pool:
+    pool = Pool(members, stall_timeout)
+    replicas = [each for each in members if isinstance(each, Replica)]
     starts = [asyncio.create_task(each.child.started()) for each in replicas if each.child]
+    starts += [asyncio.create_task(each.found()) for each in members if isinstance(each, Discovery)]
     try:
         await asyncio.gather(*starts)
-        await asyncio.wait([each.check() for each in replicas], timeout=FIRST_CHECK_WAIT)
+        if replicas:
+            await asyncio.wait([each.check() for each in replicas], timeout=FIRST_CHECK_WAIT)
     except BaseException:
         for start in starts:
             start.cancel()
@@ -127,15 +145,16 @@ def _parse(spec: str) -> tuple[str, str]:
         )
     if not equals:
         raise StartupError(f"burstgate cannot start {kind}. Start it, and use --engine {kind}=URL.")
+    prefix = PREFIX if address.startswith(PREFIX) else ""
     try:
-        url = httpx.URL(address)
+        url = httpx.URL(address.removeprefix(prefix))
         valid = url.scheme in ("http", "https") and url.host and 0 < (url.port or 80) < 1 << 16
     except (httpx.InvalidURL, UnicodeError):
         valid = False
     if not valid or url.query or url.fragment or "%" in url.host:
         raise StartupError(f"--engine {kind}= needs a URL such as http://127.0.0.1:8001.")
     # People are used to giving OpenAI clients the /v1.
-    return kind, str(url).rstrip("/").removesuffix("/v1")
+    return kind, prefix + str(url).rstrip("/").removesuffix("/v1")
 
 
 def _program(kind: str, model: str, arguments: Sequence[str], hosted: Program | None) -> Program:

@@ -17,14 +17,18 @@ from engine_adapter.adapters.link import read_body
 from engine_adapter.adapters.stream import Stream
 from engine_adapter.errors import EngineError, EngineRefused, EngineStalled, EngineUnavailable
 from engine_adapter.pool.affinity import as_cached, prefixes
+from engine_adapter.pool.discovery import Discovery
 from engine_adapter.pool.replica import CHECK_TIMEOUT, Replica
 from engine_adapter.protocol import ANY_NUMBER, Burst, Description, Leg
 
 MAX_QUEUE_SECONDS = 1800.0  # the longest wait for a first token, even from a healthy engine
+REFRESH_WAIT = 1.0
 
 # A colder cache counts as one more leg of load, and another for every so many tokens.
 COLD_TOKENS_PER_LEG = 1024
 MAX_COLD_LEGS = 16
+
+_NO_ADDRESS = "The engine's name has no address."
 
 Address: TypeAlias = tuple[str, str | None]
 """An engine as `KIND=URL`, and its key."""
@@ -44,12 +48,26 @@ class _Watch:
 class Pool:
     """Made by `connect`, inside the event loop that will use it."""
 
-    def __init__(self, replicas: Sequence[Replica], stall_timeout: float) -> None:
-        self._replicas = replicas
+    def __init__(self, members: Sequence[Replica | Discovery], stall_timeout: float) -> None:
+        """There is a member for each `--engine`."""
+        self._members = members
         self._stall_timeout = stall_timeout
         self._watches: set[_Watch] = set()
-        self._tasks = [asyncio.create_task(replica.monitor()) for replica in replicas]
+        self._tasks = [asyncio.create_task(member.monitor()) for member in members]
         self._tasks.append(asyncio.create_task(self._watchdog()))
+
+    @property
+    def _replicas(self) -> list[Replica]:
+        return [
+            replica
+            for member in self._members
+            for replica in (member.replicas.values() if isinstance(member, Discovery) else [member])
+        ]
+
+    @property
+    def loras(self) -> frozenset[str]:
+        """Those that some replica has."""
+        return frozenset().union(*(replica.loras for replica in self._replicas))
 
     @property
     def description(self) -> Description:
@@ -68,14 +86,41 @@ class Pool:
         """Whether each replica passed its last check, in the order of the `--engine` flags."""
         return [replica.up for replica in self._replicas]
 
-    def addresses(self) -> list[Address]:
-        """What another process needs to `attach` to the same engines."""
-        return [(replica.name, replica.adapter.link.key) for replica in self._replicas]
+    def health_by_label(self) -> dict[str, bool]:
+        """A replica's label is its flag's number, and then its address if a name led to it."""
+        health = {}
+        for number, member in enumerate(self._members):
+            if isinstance(member, Replica):
+                health[str(number)] = member.up
+            else:
+                found = {f"{number}@{at}": replica.up for at, replica in member.replicas.items()}
+                health |= found or {str(number): False}
+        return health
+
+    def addresses(self, *, resolved: bool = False) -> list[Address]:
+        """What another process needs to `attach` to the same engines, and to follow their names."""
+        addresses: list[Address] = []
+        for member in self._members:
+            if isinstance(member, Replica):
+                addresses.append((member.name, member.adapter.link.key))
+            else:
+                names = [replica.name for replica in member.replicas.values()] if resolved else []
+                addresses += [(name, member.key) for name in names or [member.name]]
+        return addresses
+
+    async def refresh(self) -> None:
+        """Bring `loras` up to date, if the engines answer soon."""
+        replicas = [replica for replica in self._replicas if replica.up] or self._replicas
+        with suppress(TimeoutError):
+            async with asyncio.timeout(REFRESH_WAIT):
+                await asyncio.gather(*(replica.refresh() for replica in replicas))
 
     async def describe(self) -> Description:
-        await asyncio.wait([replica.check() for replica in self._replicas])
+        if not (replicas := self._replicas):
+            raise EngineUnavailable(_NO_ADDRESS)
+        await asyncio.wait([replica.check() for replica in replicas])
         if not any(self.health()):
-            raise EngineUnavailable(str(self._replicas[0].trouble or "No engine answers."))
+            raise EngineUnavailable(str(replicas[0].trouble or "No engine answers."))
         return self.description
 
     async def healthy(self) -> bool:
@@ -86,22 +131,25 @@ class Pool:
                 return True
         return False
 
-    async def exposition(self, replica: int) -> str:
-        """A replica's own Prometheus metrics, or nothing if it does not answer."""
+    async def exposition(self, number: int) -> str:
+        """A child's own Prometheus metrics, or nothing if it does not answer."""
+        child = self._members[number]
+        assert isinstance(child, Replica)
         with suppress(EngineError, TimeoutError):
             async with asyncio.timeout(CHECK_TIMEOUT):
-                response = await self._replicas[replica].adapter.link.send("/metrics")
+                response = await child.adapter.link.send("/metrics")
                 body = await read_body(response)
                 return body.decode() if response.is_success else ""
         return ""
 
     async def generate(self, leg: Leg) -> AsyncGenerator[list[Burst], None]:
         self._refuse_unsupported(leg)
-        hashes = prefixes(as_cached(leg)) if len(self._replicas) > 1 else []
-        untried = list(self._replicas)
+        if not (untried := self._able(leg)):
+            raise EngineUnavailable("No engine has this LoRA adapter." if leg.lora else _NO_ADDRESS)
+        hashes = prefixes(as_cached(leg)) if len(untried) > 1 else []
+        tried: set[Replica] = set()
         while True:
-            replica = _choose(untried, hashes)
-            untried.remove(replica)
+            tried.add(replica := _choose(untried, hashes))
             replica.chosen_at = time.monotonic()
             replica.recent.add(hashes)
             replica.load += 1
@@ -123,6 +171,7 @@ class Pool:
                 raise
             except EngineError as error:
                 replica.note_failure(error)
+                untried = [each for each in self._able(leg) if each not in tried]
                 if bursts or not untried or not isinstance(error, EngineUnavailable):
                     raise
             finally:
@@ -135,8 +184,12 @@ class Pool:
     async def aclose(self) -> None:
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*(replica.aclose() for replica in self._replicas))
         await asyncio.wait(self._tasks)
+        await asyncio.gather(*(member.aclose() for member in self._members))
+
+    def _able(self, leg: Leg) -> list[Replica]:
+        """Replicas come and go, so this holds only until the next wait."""
+        return [each for each in self._replicas if leg.lora is None or leg.lora in each.loras]
 
     def _refuse_unsupported(self, leg: Leg) -> None:
         if unsupported := self.description.unsupported:

@@ -34,7 +34,7 @@ class Replica:
         child: Child | None = None,
     ) -> None:
         """With no `markers`, its tokenizer is taken on trust. `reports` logs any oddity."""
-        self.name = f"{kind}={adapter.link.url}"
+        self.name = f"{kind}={adapter.link.address}"
         self.adapter = adapter
         self.child = child
         self.description: Description | None = None
@@ -51,11 +51,16 @@ class Replica:
         self._heard_at_stall = -1
         self._rest = 0.0
         self._rest_until = self._checked_at = 0.0
+        self._closed = False
         self._check: asyncio.Task[bool] | None = None
 
     @property
     def pictures(self) -> int:
         return self.description.pictures if self.description else 0
+
+    @property
+    def loras(self) -> frozenset[str]:
+        return self.description.loras if self.description else frozenset()
 
     @property
     def wedged(self) -> bool:
@@ -86,9 +91,16 @@ class Replica:
     def check(self) -> asyncio.Task[bool]:
         """A fresh health check, shared by all who ask. Nobody but `aclose` may cancel it."""
         stale = time.monotonic() - self._checked_at > CHECK_REUSE or not self.up
-        if self._check is None or (self._check.done() and stale):
+        if self._check is None or (self._check.done() and stale and not self._closed):
             self._check = asyncio.create_task(self._run_check())
         return self._check
+
+    async def refresh(self) -> None:
+        """A health check that begins after this call."""
+        if self._check is not None and not self._check.done():
+            await asyncio.wait([self._check])
+        self._checked_at = 0.0
+        await asyncio.wait([self.check()])
 
     async def verify(self) -> None:
         """Raises `EngineUnavailable` if its tokenizer is known to differ from the gateway's."""
@@ -111,6 +123,7 @@ class Replica:
             await asyncio.sleep(CHECK_INTERVAL_UP if self.up else CHECK_INTERVAL_DOWN)
 
     async def aclose(self) -> None:
+        self._closed = True
         if self._check:
             self._check.cancel()
             await asyncio.wait([self._check])

@@ -1,9 +1,11 @@
-"""`burstgate serve`: take the port, bring up the backend, and run the workers."""
+"""`burstgate serve`: take the port, bring up the models, and run the workers."""
 
 import asyncio
 import contextlib
 import ipaddress
+import json
 import logging
+import shlex
 import socket
 from collections.abc import Sequence
 
@@ -11,8 +13,10 @@ import uvloop
 
 from engine_adapter.errors import StartupError
 from gateway.models.checkpoint import Checkpoint
+from gateway.models.entries import ModelEntry, model_entries
 from gateway.models.opening import open_checkpoint, open_pool, replay_path
-from gateway.models.served import Backend, ModelBackend
+from gateway.models.registry import Registry
+from gateway.models.served import ModelBackend
 from gateway.process.supervisor import Workers
 from gateway.process.worker import Server, listen, on_signals
 from gateway.settings import Settings
@@ -26,63 +30,84 @@ def serve(settings: Settings, passed_on: Sequence[str]) -> None:
     with listen(settings) as listener:
         if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Listening on %s with no --api-key: anybody may call.", settings.host)
-        if (tapes := replay_path(settings)) is None:
+        entries = model_entries(settings, passed_on)
+        if (tapes := replay_path(entries[0].settings)) is None:
             if settings.record:
                 make_folder(settings.record)
-            model, checkpoint = open_checkpoint(settings)
+            checkpoints = [_load(entry) for entry in entries]
             with contextlib.suppress(asyncio.CancelledError):  # a signal, while an engine loaded
-                uvloop.run(_serve_model(settings, model, checkpoint, passed_on, listener))
+                uvloop.run(_serve_models(settings, entries, checkpoints, listener))
         elif settings.workers > 1 or settings.record:
             raise StartupError("A replay runs in one worker, and is not recorded again.")
         else:
-            uvloop.run(_serve_replay(settings, ReplayBackend(tapes, settings), listener))
+            registry = Registry([ReplayBackend(tapes, settings)], [entries[0].aliases])
+            uvloop.run(_serve_replay(settings, registry, listener))
 
 
-async def _serve_replay(settings: Settings, backend: Backend, listener: socket.socket) -> None:
-    await _run(Server(settings, backend), settings, backend, listener)
+def _load(entry: ModelEntry) -> Checkpoint:
+    with entry.blamed():
+        # The default model is chosen once, and not again by each worker.
+        entry.settings.model, checkpoint = open_checkpoint(entry.settings)
+    return checkpoint
 
 
-async def _serve_model(
+async def _serve_replay(settings: Settings, registry: Registry, listener: socket.socket) -> None:
+    await _run(Server(settings, registry), settings, registry, listener)
+
+
+async def _serve_models(
     settings: Settings,
-    model: str,
-    checkpoint: Checkpoint,
-    passed_on: Sequence[str],
+    entries: Sequence[ModelEntry],
+    checkpoints: Sequence[Checkpoint],
     listener: socket.socket,
 ) -> None:
-    starting = asyncio.create_task(open_pool(settings, model, checkpoint, passed_on))
-    on_signals(starting.cancel)
-    async with contextlib.aclosing(await starting) as pool:
-        backend = ModelBackend(checkpoint, pool, settings)
-        server: Server | Workers = Server(settings, backend)  # refuses what the workers would
+    async with contextlib.AsyncExitStack() as pools:
+        backends, opened = [], []
+        # One after another, since an engine sizes its cache by the memory that it finds free.
+        for entry, checkpoint in zip(entries, checkpoints, strict=True):
+            starting = asyncio.create_task(
+                open_pool(entry.settings, checkpoint.name, checkpoint, entry.engine_arguments)
+            )
+            on_signals(starting.cancel)
+            with entry.blamed():
+                pool = await starting
+            pools.push_async_callback(pool.aclose)
+            backends.append(ModelBackend(checkpoint, pool, entry.settings))
+            opened.append((entry, pool.addresses()))
+        registry = Registry(backends, [entry.aliases for entry in entries])
+        server: Server | Workers = Server(settings, registry)  # refuses what the workers would
         if settings.workers > 1:
-            server = Workers(settings.model_copy(update={"model": model}), pool.addresses())
-        await _run(server, settings, backend, listener)
+            server = Workers(settings, opened)
+        await _run(server, settings, registry, listener)
 
 
 async def _run(
-    server: Server | Workers, settings: Settings, backend: Backend, listener: socket.socket
+    server: Server | Workers, settings: Settings, registry: Registry, listener: socket.socket
 ) -> None:
     on_signals(server.stop)
-    announcing = asyncio.create_task(_announce(settings, backend, listener))
+    announcing = asyncio.create_task(_announce(settings, registry, listener))
     try:
         await server.run(listener)
     finally:
         announcing.cancel()
 
 
-async def _announce(settings: Settings, backend: Backend, listener: socket.socket) -> None:
+async def _announce(settings: Settings, registry: Registry, listener: socket.socket) -> None:
     address, port = listener.getsockname()[:2]
-    if not await backend.ready():
+    if not await registry.ready():
         log.info("Listening on port %d, and waiting for an engine to answer.", port)
-        while not await backend.ready():  # noqa: ASYNC110 (the pool offers no event)
+        while not await registry.ready():  # noqa: ASYNC110 (the pool offers no event)
             await asyncio.sleep(1)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     key = ' -H "Authorization: Bearer YOUR_KEY"' if settings.api_key else ""
+    models = ", ".join(f"{backend.name} ({backend.format})" for backend in registry.backends)
+    named = {"model": registry.backends[0].name} if settings.models else {}
+    body = {**named, "stream": True, "messages": [{"role": "user", "content": "Hello!"}]}
     print(
-        f"burstgate is serving {backend.name} ({backend.format}) at {url}/v1\n"
+        f"burstgate is serving {models} at {url}/v1\n"
         f"Open {url} for the playground, or try:\n\n"
         f"  curl -N {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
-        """    -d '{"stream": true, "messages": [{"role": "user", "content": "Hello!"}]}'\n""",
+        f"    -d {shlex.quote(json.dumps(body))}\n",
         flush=True,
     )

@@ -7,13 +7,13 @@ import orjson
 
 from gateway.turn.parts import TokenLogprob
 
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 def logprob_entries(logprobs: Sequence[TokenLogprob]) -> list[dict[str, Any]]:
     def entry(piece: bytes, logprob: float) -> dict[str, Any]:
         token = piece.decode(errors="replace")
-        return {"token": token, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(piece)}
+        return {"token": token, "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(piece)}
 
     return [
         entry(each.piece, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top]}

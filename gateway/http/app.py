@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+import contextlib
 import time
 
 from fastapi import FastAPI, Request, Response
@@ -9,70 +10,80 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from gateway.dialects import chat, messages, responses
+from gateway.dialects import chat, completions, messages, responses
 from gateway.dialects.protocol import Dialect
 from gateway.errors import GatewayError, RequestError, TurnError, for_client, shutting_down
-from gateway.http.body import decode_body
 from gateway.http.endpoint import Endpoint, Gateway, error_response, json_response
 from gateway.http.guard import Guard
 from gateway.http.playground import playground
-from gateway.request.tools import check_request
+from gateway.http.tokens import count_tokens, detokenize, tokenize
+from gateway.models.registry import ServedModel
 
 DIALECTS: dict[str, Dialect] = {
     "/v1/chat/completions": chat,
     "/v1/responses": responses,
     "/v1/messages": messages,
+    "/v1/completions": completions,
+}
+QUERIES = {
+    "/v1/messages/count_tokens": count_tokens,
+    "/tokenize": tokenize,
+    "/detokenize": detokenize,
 }
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    backend, started = gateway.backend, int(time.time())
+    registry, started = gateway.registry, int(time.time())
     for path, dialect in DIALECTS.items():
         app.router.add_route(path, Endpoint(gateway, dialect), ["POST"])  # type: ignore[arg-type]
 
-    def refuse(path: str, error: GatewayError) -> Response:
+    def refuse(path: str, error: GatewayError, model: str | None = None) -> Response:
         dialect = next((each for at, each in DIALECTS.items() if path.startswith(at)), chat)
-        return gateway.refuse(dialect, error)
+        return gateway.refuse(dialect, error, model)
 
-    def model() -> dict[str, object]:
+    def card(model: ServedModel) -> dict[str, object]:
         return {
-            "id": backend.name,
+            "id": model.name,
             "object": "model",
             "created": started,
             "owned_by": "burstgate",
-            "max_model_len": backend.context_length,
+            "parent": model.backend.name if model.lora else None,
+            "max_model_len": model.backend.context_length,
             # The same again, as Anthropic's SDKs read it.
             "type": "model",
-            "display_name": backend.name,
+            "display_name": model.name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started)),
             "lifecycle": "active",
-            "max_input_tokens": backend.context_length,
+            "max_input_tokens": model.backend.context_length,
         }
 
-    @app.post("/v1/messages/count_tokens")
-    async def count_tokens(request: Request) -> Response:
-        def count(data: bytes) -> int:
-            asked = messages.read_count(decode_body(data))
-            check_request(asked)
-            return backend.count_tokens(asked)
-
+    async def query(request: Request) -> Response:
+        path = request.scope["path"]
         try:
-            with gateway.admission.slot():
-                tokens = await asyncio.to_thread(count, await gateway.body_of(request))
+            async with contextlib.AsyncExitStack() as owned:
+                return json_response(await gateway.admit(request, owned, QUERIES[path]))
         except ClientDisconnect:
             return Response(status_code=400)  # nobody is left to read it
         except Exception as error:
-            return gateway.refuse(messages, for_client(error))
-        return json_response({"input_tokens": tokens})
+            return refuse(path, for_client(error), request.scope.get("model"))
+
+    for path in QUERIES:
+        app.router.add_route(path, query, ["POST"])
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [model()], "has_more": False})
+        cards = [card(model) for model in registry.models()]
+        return json_response({"object": "list", "data": cards, "has_more": False})
 
     @app.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> Response:
-        return json_response(model())  # a request may name any model
+    async def get_model(name: str, request: Request) -> Response:
+        try:
+            return json_response(card(await registry.resolve(name)))
+        except GatewayError as error:
+            return gateway.refuse(
+                messages if "anthropic-version" in request.headers else chat, error
+            )
 
     page, page_headers = playground()
 
@@ -88,13 +99,14 @@ def create_app(gateway: Gateway) -> ASGIApp:
     async def ready() -> Response:
         if gateway.admission.draining:
             return error_response(chat, shutting_down())
-        if not await backend.ready():
+        if not await registry.ready():
             return error_response(chat, TurnError("engine_unavailable", "No engine answers."))
         return json_response({"status": "ready"})
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        engines = await backend.engine_metrics()
+        texts = await asyncio.gather(*(each.engine_metrics() for each in registry.backends))
+        engines = {each.name: text for each, text in zip(registry.backends, texts, strict=True)}
         exposition = await asyncio.to_thread(gateway.metrics.exposition, engines)
         return Response(exposition, media_type=CONTENT_TYPE_LATEST)
 

@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from anyio.lowlevel import checkpoint_if_cancelled
 from sse_starlette import EventSourceResponse
@@ -18,7 +18,8 @@ from gateway.errors import GatewayError, for_client
 from gateway.http.admission import Admission
 from gateway.http.body import decode_body, receive_body
 from gateway.http.metrics import Metrics
-from gateway.models.served import Backend
+from gateway.http.quota import Quota
+from gateway.models.registry import Registry, ServedModel
 from gateway.request.request import TurnRequest
 from gateway.request.tools import check_request
 from gateway.settings import Settings
@@ -28,25 +29,43 @@ from gateway.turn.parts import merged
 from gateway.turn.plan import Plan
 from gateway.turn.turn import Turn
 
+SMALL_BODY = 4096  # bytes that are decoded in less time than a thread takes to wake
+
+_T = TypeVar("_T")
+
 
 @dataclass(frozen=True, slots=True)
 class Gateway:
     """What one worker's requests share."""
 
     settings: Settings
-    backend: Backend
+    registry: Registry
     admission: Admission
+    quotas: Mapping[str, Quota]  # by backend
     metrics: Metrics
     recorder: Recorder | None
 
-    async def body_of(self, request: Request) -> bytes:
+    async def admit(
+        self,
+        request: Request,
+        owned: contextlib.AsyncExitStack,
+        prepare: Callable[[dict[str, Any], ServedModel], _T],
+    ) -> _T:
+        """Take the request's slot, read its body, find its model, and `prepare` in a thread."""
+        owned.enter_context(self.admission.slot())
         async with self.admission.until_closed():
-            return await receive_body(
+            data = await receive_body(
                 request, self.settings.max_body_bytes, self.settings.client_timeout
             )
+        small = len(data) <= SMALL_BODY
+        body = decode_body(data) if small else await asyncio.to_thread(decode_body, data)
+        model = await self.registry.resolve(body.get("model"))
+        request.scope["model"] = model.name
+        owned.enter_context(self.quotas[model.backend.name].share())
+        return await asyncio.to_thread(prepare, body, model)
 
-    def refuse(self, dialect: Dialect, error: GatewayError) -> Response:
-        self.metrics.count_refusal(error.code)
+    def refuse(self, dialect: Dialect, error: GatewayError, model: str | None = None) -> Response:
+        self.metrics.count_refusal(error.code, model)
         return error_response(dialect, error)
 
 
@@ -61,11 +80,10 @@ class Endpoint:
         gateway = self._gateway
         async with contextlib.AsyncExitStack() as owned:
             try:
-                owned.enter_context(gateway.admission.slot())
-                request, writer, plan = await asyncio.to_thread(
-                    self._prepare, await gateway.body_of(Request(scope, receive))
+                request, writer, plans = await gateway.admit(
+                    Request(scope, receive), owned, self._prepare
                 )
-                exchange = self._start(plan, request, scope["request_id"])
+                exchange = self._start(plans, request, scope["request_id"])
                 owned.push_async_callback(exchange.aclose)
                 owned.enter_context(gateway.admission.watching(exchange))
                 if request.stream:
@@ -74,17 +92,20 @@ class Endpoint:
             except ClientDisconnect:
                 return
             except Exception as error:
-                response = gateway.refuse(self._dialect, for_client(error))
+                response = gateway.refuse(self._dialect, for_client(error), scope.get("model"))
             await response(scope, receive, send)
 
-    def _prepare(self, data: bytes) -> tuple[TurnRequest, Writer, Plan]:
-        backend, settings = self._gateway.backend, self._gateway.settings
-        request, writer = self._dialect.read(decode_body(data), backend.name, settings)
+    def _prepare(
+        self, body: dict[str, Any], model: ServedModel
+    ) -> tuple[TurnRequest, Writer, list[Plan]]:
+        settings = model.backend.settings
+        request, writer = self._dialect.read(body, model.name, settings)
         check_request(request, strict=settings.strict_tools)
-        return request, writer, backend.plan(request)
+        return request, writer, model.plans(request)
 
-    def _start(self, plan: Plan, request: TurnRequest, request_id: str) -> Exchange:
-        metrics, recorder = self._gateway.metrics, self._gateway.recorder
+    def _start(self, plans: Sequence[Plan], request: TurnRequest, request_id: str) -> Exchange:
+        metrics = self._gateway.metrics
+        recorder = None if request.completion else self._gateway.recorder  # a tape needs a format
 
         def report(turn: Turn, verdict: str) -> None:
             metrics.count_turn(turn, verdict, request_id)
@@ -92,7 +113,7 @@ class Endpoint:
                 recorder.record(turn, verdict, request_id)
 
         return Exchange(
-            [plan],
+            plans,
             request.choices,
             stream=request.stream,
             client_timeout=self._gateway.settings.client_timeout,

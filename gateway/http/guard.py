@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gateway.errors import GatewayError, RequestError
 
 _ID_HEADERS = (b"x-request-id", b"request-id")  # as OpenAI's SDKs read it, and as Anthropic's do
+_GUARDED = ("/v1", "/tokenize", "/detokenize")
 _SAFE_ID = re.compile(r"[A-Za-z0-9_.:=-]{1,128}")
 
 
@@ -48,7 +49,7 @@ class Guard:
                 "under a host name other than localhost, set --api-key."
             )
             return RequestError(message, None, "foreign_origin")
-        if self._key and path.startswith("/v1") and not _carries(headers, self._key):
+        if self._key and path.startswith(_GUARDED) and not _carries(headers, self._key):
             message = "The API key is missing or wrong. Send it as a Bearer token or x-api-key."
             return RequestError(message, None, "invalid_api_key")
         return None

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections import Counter as Tally
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
 import orjson
@@ -14,6 +14,7 @@ from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
+from gateway.models.served import Backend
 from gateway.turn.legs import Cause
 from gateway.turn.turn import Turn
 
@@ -27,14 +28,21 @@ _TOKENS = (0, 16, 64, 256, 1024, 4096, 16384, 65536)
 
 
 class Metrics:
-    def __init__(self, health: Callable[[], list[bool]], running: Callable[[], int]) -> None:
+    """Every series has a `model`. It is empty for a request whose model is not known."""
+
+    def __init__(
+        self, backends: Sequence[Backend], running: Callable[[], Mapping[str | None, int]]
+    ) -> None:
         counted = CollectorRegistry()
+        self._unnamed = backends[0].name if len(backends) == 1 else ""
 
         def counter(name: str, about: str, *labels: str) -> Counter:
-            return Counter(f"burstgate_{name}_total", about, labels, registry=counted)
+            return Counter(f"burstgate_{name}_total", about, ("model", *labels), registry=counted)
 
         def histogram(name: str, about: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"burstgate_{name}", about, buckets=buckets, registry=counted)
+            return Histogram(
+                f"burstgate_{name}", about, ["model"], buckets=buckets, registry=counted
+            )
 
         self._turns = counter("turns", "Turns, by how they ended.", "verdict", "format")
         self._refusals = counter("refusals", "Requests refused before any turn.", "code")
@@ -53,42 +61,53 @@ class Metrics:
             "time_to_first_content_seconds", "To the first content or call sent.", _SECONDS
         )
         self._reasoning = histogram("reasoning_tokens", "Reasoning tokens in a turn.", _TOKENS)
+        for series in (
+            *self._legs.values(),
+            self._first_token,
+            self._first_content,
+            self._reasoning,
+        ):
+            for backend in backends:
+                series.labels(backend.name)  # a rate misses the first count of a new series
 
         self._shown = counted
         if SHARED_FOLDER in os.environ:
             self._shown = CollectorRegistry()
             MultiProcessCollector(self._shown)  # type: ignore[no-untyped-call]
-        self._shown.register(_Gauges(health, running))
+        self._shown.register(_Gauges(backends, running, self._unnamed))
 
-    def exposition(self, engines: Mapping[int, str]) -> bytes:
+    def exposition(self, engines: Mapping[str, Mapping[int, str]]) -> bytes:
         return generate_latest(self._shown) + generate_latest(_Relayed(engines))
 
-    def count_refusal(self, code: str) -> None:
-        self._refusals.labels(code).inc()
+    def count_refusal(self, code: str, model: str | None) -> None:
+        self._refusals.labels(model or self._unnamed, code).inc()
 
     def count_turn(self, turn: Turn, verdict: str, request_id: str) -> None:
-        now, parser = time.monotonic(), turn.parser
+        now, parser, model = time.monotonic(), turn.parser, turn.plan.model
+        format = "plain" if turn.plan.plain else turn.plan.format
         repairs = Tally(repair.kind for repair in turn.transcript.repairs)
         first_content = turn.first_content or (now if verdict == "tool_calls" else None)
-        self._turns.labels(verdict, turn.plan.format).inc()
-        self._tokens.labels("prompt").inc(turn.plan.prompt_tokens)
-        self._tokens.labels("completion").inc(parser.tokens)
-        self._reasoning.observe(parser.reasoning_tokens)
+        self._turns.labels(model, verdict, format).inc()
+        self._tokens.labels(model, "prompt").inc(turn.plan.prompt_tokens)
+        self._tokens.labels(model, "completion").inc(parser.tokens)
+        self._reasoning.labels(model).observe(parser.reasoning_tokens)
         for kind, count in repairs.items():
-            self._repairs.labels(kind).inc(count)
+            self._repairs.labels(model, kind).inc(count)
         for size, count in turn.burst_sizes.items():
-            self._bursts.labels(size if size < LARGEST_BURST else f"{LARGEST_BURST}+").inc(count)
+            label = size if size < LARGEST_BURST else f"{LARGEST_BURST}+"
+            self._bursts.labels(model, label).inc(count)
         for leg in turn.legs[1:]:
-            self._legs[leg.cause].inc()
+            self._legs[leg.cause].labels(model).inc()
         if turn.first_token is not None:
-            self._first_token.observe(turn.first_token - turn.started)
+            self._first_token.labels(model).observe(turn.first_token - turn.started)
         if first_content is not None:
-            self._first_content.observe(first_content - turn.started)
+            self._first_content.labels(model).observe(first_content - turn.started)
         line = {
             "time": datetime.now(UTC),
             "request_id": request_id,
             "choice": turn.choice,
-            "format": turn.plan.format,
+            "model": model,
+            "format": format,
             "verdict": verdict,
             "prompt_tokens": turn.plan.prompt_tokens,
             "completion_tokens": parser.tokens,
@@ -103,36 +122,54 @@ class Metrics:
 
 
 class _Relayed(Collector):
-    """Engines' expositions as one, with a label that tells their replicas apart."""
+    """Engines' expositions as one, with labels that tell their models and replicas apart."""
 
-    def __init__(self, engines: Mapping[int, str]) -> None:
-        self._engines = engines
+    def __init__(self, engines: Mapping[str, Mapping[int, str]]) -> None:
+        self._engines = [
+            ({"model": model, "replica": str(replica)}, text)
+            for model, texts in engines.items()
+            for replica, text in texts.items()
+        ]
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
-        for replica, text in self._engines.items():
+        for whose, text in self._engines:
             for own in text_string_to_metric_families(text):
                 family = families.setdefault(
                     own.name, Metric(own.name, own.documentation, own.type)
                 )
                 for sample in own.samples:
-                    labels = sample.labels | {"replica": str(replica)}
-                    family.add_sample(sample.name, labels, sample.value)
+                    family.add_sample(sample.name, sample.labels | whose, sample.value)
         yield from families.values()
 
 
 class _Gauges(Collector):
     """What is true now, read at each scrape."""
 
-    def __init__(self, health: Callable[[], list[bool]], running: Callable[[], int]) -> None:
-        self._health = health
+    def __init__(
+        self,
+        backends: Sequence[Backend],
+        running: Callable[[], Mapping[str | None, int]],
+        unnamed: str,
+    ) -> None:
+        self._backends = backends
         self._running = running
+        self._unnamed = unnamed
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         up = GaugeMetricFamily(
-            "burstgate_replica_up", "Whether an engine answers, in flag order.", labels=["replica"]
+            "burstgate_replica_up", "Whether an engine answers.", labels=["model", "replica"]
         )
-        for replica, healthy in enumerate(self._health()):
-            up.add_metric([str(replica)], healthy)
+        for backend in self._backends:
+            for replica, healthy in backend.health().items():
+                up.add_metric([backend.name, replica], healthy)
         yield up
-        yield GaugeMetricFamily("burstgate_requests_running", "Requests running.", self._running())
+        counts = Tally[str]()
+        for model, count in self._running().items():
+            counts[model or self._unnamed] += count
+        running = GaugeMetricFamily(
+            "burstgate_requests_running", "Requests running.", labels=["model"]
+        )
+        for model, count in counts.items():
+            running.add_metric([model], count)
+        yield running

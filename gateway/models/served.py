@@ -1,8 +1,11 @@
 """What stands behind the gateway, and how a request becomes a plan there.
 
-`plan` and `prompt` can take a while and touch no event loop, so the gateway runs them in a thread.
+What is not async here can take a while and touches no event loop, so it is run in a thread.
 """
 
+import asyncio
+from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
 from engine_adapter.pool.pool import Pool
@@ -10,12 +13,15 @@ from engine_adapter.protocol import Picture, expanded_length
 from gateway.errors import RequestError, prompt_too_long
 from gateway.models.attachments import Sight
 from gateway.models.checkpoint import Checkpoint
+from gateway.models.completions import plan_completions
 from gateway.models.defaults import RequestDefaults
+from gateway.models.tokenizer import WholeTokenizer
 from gateway.request.request import TurnRequest
 from gateway.settings import Settings
 from gateway.turn.binding import prepare_grammars
 from gateway.turn.plan import Plan
 from gateway.turn.planner import Source, plan_turn
+from parsers.position import Position
 from parsers.prompts import Prompt, PromptError, PromptTooLong
 
 ASSUMED_CONTEXT = 32768  # when neither the engine nor the checkpoint states one
@@ -32,14 +38,32 @@ class Backend(Protocol):
     @property
     def context_length(self) -> int | None: ...
 
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def loras(self) -> frozenset[str]:
+        """The LoRA adapters that its engines were last heard to have."""
+
+    @property
+    def tokenizer(self) -> WholeTokenizer: ...
+
     def plan(self, request: TurnRequest) -> Plan: ...
+
+    def complete(self, request: TurnRequest) -> list[Plan]:
+        """A plan for each prompt of a completion."""
+
+    def tokenize(self, request: TurnRequest) -> Sequence[int]: ...
 
     def count_tokens(self, request: TurnRequest) -> int: ...
 
     async def ready(self) -> bool: ...
 
-    def health(self) -> list[bool]:
-        """What was last seen of each replica."""
+    async def refresh(self) -> None:
+        """Ask its engines for their `loras` now."""
+
+    def health(self) -> dict[str, bool]:
+        """What was last seen of each replica, by its label."""
 
     async def engine_metrics(self) -> dict[int, str]:
         """By replica, those of the hosted engines that it started, which nobody else can reach."""
@@ -51,9 +75,11 @@ class ModelBackend:
     def __init__(self, checkpoint: Checkpoint, pool: Pool, settings: Settings) -> None:
         self.name = settings.served_model_name or checkpoint.name
         self.format = checkpoint.format
+        self.settings = settings
+        size = len(checkpoint.vocabulary)
+        self.tokenizer = WholeTokenizer(checkpoint.folder / "tokenizer.json", size)
         self._checkpoint = checkpoint
         self._pool = pool
-        self._settings = settings
         self._defaults = RequestDefaults(settings.request_defaults)
         prepare_grammars(checkpoint.format, checkpoint.vocabulary)
 
@@ -62,38 +88,78 @@ class ModelBackend:
         stated = self._pool.description.context_length or self._checkpoint.context_length
         return stated or ASSUMED_CONTEXT
 
+    @property
+    def loras(self) -> frozenset[str]:
+        return self._pool.loras
+
     def plan(self, request: TurnRequest) -> Plan:
-        checkpoint, context = self._checkpoint, self.context_length
-        request = self._defaults.fill(request)
+        request, context = self._defaults.fill(request), self.context_length
         prompt, pictures = self._prompt(request, context - 1)
-        source = Source(
+        source = self._source(context, prompt.tokens, prompt.position, pictures)
+        return plan_turn(request, source, self.settings)
+
+    def complete(self, request: TurnRequest) -> list[Plan]:
+        request, context = self._defaults.fill(request), self.context_length
+        try:
+            return plan_completions(
+                request, self.tokenizer, context, partial(self._source, context)
+            )
+        except PromptTooLong:
+            error = self._too_long()
+            error.param = "prompt"
+            raise error from None
+
+    def tokenize(self, request: TurnRequest) -> Sequence[int]:
+        return self._unbounded(request)[0].tokens
+
+    def count_tokens(self, request: TurnRequest) -> int:
+        prompt, pictures = self._unbounded(request)
+        return expanded_length(prompt.tokens, pictures)
+
+    async def ready(self) -> bool:
+        return await self._pool.healthy()
+
+    async def refresh(self) -> None:
+        await self._pool.refresh()
+
+    def health(self) -> dict[str, bool]:
+        return self._pool.health_by_label()
+
+    async def engine_metrics(self) -> dict[int, str]:
+        children = [at for at, spec in enumerate(self.settings.engine) if spec == "hosted"]
+        texts = await asyncio.gather(*map(self._pool.exposition, children))
+        return dict(zip(children, texts, strict=True))
+
+    def _source(
+        self,
+        context: int,
+        prompt: Sequence[int],
+        position: Position = Position.CONTENT,
+        pictures: Sequence[Picture] = (),
+    ) -> Source:
+        checkpoint = self._checkpoint
+        return Source(
             engine=self._pool,
             unsupported=self._pool.description.unsupported,
             format=self.format,
             vocabulary=checkpoint.vocabulary,
             stop_tokens=checkpoint.stop_tokens,
             sampling=checkpoint.sampling,
-            prompt=prompt.tokens,
-            position=prompt.position,
-            room=context - expanded_length(prompt.tokens, pictures),
+            prompt=prompt,
+            position=position,
+            room=context - expanded_length(prompt, pictures),
             pictures=pictures,
         )
-        return plan_turn(request, source, self._settings)
 
-    def count_tokens(self, request: TurnRequest) -> int:
+    def _unbounded(self, request: TurnRequest) -> tuple[Prompt, list[Picture]]:
+        """The prompt, whether or not it fits the context."""
         limit = min(4 * self.context_length, LONGEST_COUNT)
-        prompt, pictures = self._prompt(self._defaults.fill(request), limit)
-        return expanded_length(prompt.tokens, pictures)
+        return self._prompt(self._defaults.fill(request), limit)
 
-    async def ready(self) -> bool:
-        return await self._pool.healthy()
-
-    def health(self) -> list[bool]:
-        return self._pool.health()
-
-    async def engine_metrics(self) -> dict[int, str]:
-        children = [at for at, spec in enumerate(self._settings.engine) if spec == "hosted"]
-        return {at: await self._pool.exposition(at) for at in children}
+    def _too_long(self) -> RequestError:
+        return prompt_too_long(
+            f"this model's maximum context length is {self.context_length} tokens."
+        )
 
     def _prompt(self, request: TurnRequest, limit: int) -> tuple[Prompt, list[Picture]]:
         sight = Sight(self._checkpoint, self._pool.description.pictures, self.context_length)
@@ -101,7 +167,6 @@ class ModelBackend:
         try:
             return sight.write(request.conversation, limit, request.cache_salt, write)
         except PromptTooLong:
-            detail = f"this model's maximum context length is {self.context_length} tokens."
-            raise prompt_too_long(detail) from None
+            raise self._too_long() from None
         except PromptError as error:
             raise RequestError(str(error), error.param) from None

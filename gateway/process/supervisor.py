@@ -14,14 +14,16 @@ import socket
 import tempfile
 from collections.abc import MutableSequence, Sequence
 from multiprocessing.process import BaseProcess
-from typing import cast
+from typing import TypeAlias, cast
 
 import uvloop
 
 from engine_adapter.pool.connect import attach
 from engine_adapter.pool.pool import Address
 from gateway.http.metrics import SHARED_FOLDER
+from gateway.models.entries import ModelEntry
 from gateway.models.opening import checkpoint_of
+from gateway.models.registry import Registry
 from gateway.models.served import ModelBackend
 from gateway.process.prepare import prepare_process
 from gateway.process.worker import Server
@@ -31,13 +33,19 @@ log = logging.getLogger("burstgate")
 
 RESTART_DELAY = 1.0
 
+Opened: TypeAlias = tuple[ModelEntry, Sequence[Address]]
+"""A model, and the engines that the parent has found or started for it."""
+
 
 class Workers:
-    def __init__(self, settings: Settings, addresses: Sequence[Address]) -> None:
+    def __init__(self, settings: Settings, models: Sequence[Opened]) -> None:
         self._settings = settings
-        self._addresses = addresses
+        self._models = models
         self._context = multiprocessing.get_context("spawn")
-        self._counts = cast(MutableSequence[int], self._context.RawArray("q", settings.workers))
+        self._counts = [
+            cast(MutableSequence[int], self._context.RawArray("q", settings.workers))
+            for _ in range(1 + len(models))
+        ]
         self._running: dict[int, BaseProcess] = {}
         self._stopping = False
 
@@ -57,12 +65,13 @@ class Workers:
 
     async def _keep_running(self, worker: int, listener: socket.socket) -> None:
         while not self._stopping:
-            arguments = (self._settings, self._addresses, listener, self._counts, worker)
+            arguments = (self._settings, self._models, listener, self._counts, worker)
             process = self._running[worker] = self._context.Process(target=_work, args=arguments)
             process.start()
             await _readable(process.sentinel)
             self._running.pop(worker).join()
-            self._counts[worker] = 0
+            for counts in self._counts:
+                counts[worker] = 0
             if not self._stopping:
                 log.warning("Worker %d ended with status %s. Restarting.", worker, process.exitcode)
                 await asyncio.sleep(RESTART_DELAY)
@@ -79,21 +88,26 @@ async def _readable(descriptor: int) -> None:
 
 def _work(
     settings: Settings,
-    addresses: Sequence[Address],
+    models: Sequence[Opened],
     listener: socket.socket,
-    counts: MutableSequence[int],
+    counts: Sequence[MutableSequence[int]],
     worker: int,
 ) -> None:
     async def serve() -> None:
-        pool = await attach(
-            addresses,
-            model=checkpoint.name,
-            vocabulary=checkpoint.vocabulary,
-            markers=checkpoint.markers,
-            stall_timeout=settings.stall_timeout,
-        )
-        async with contextlib.aclosing(pool):
-            server = Server(settings, ModelBackend(checkpoint, pool, settings), counts, worker)
+        async with contextlib.AsyncExitStack() as pools:
+            backends = []
+            for (entry, addresses), checkpoint in zip(models, checkpoints, strict=True):
+                pool = await attach(
+                    addresses,
+                    model=checkpoint.name,
+                    vocabulary=checkpoint.vocabulary,
+                    markers=checkpoint.markers,
+                    stall_timeout=entry.settings.stall_timeout,
+                )
+                pools.push_async_callback(pool.aclose)
+                backends.append(ModelBackend(checkpoint, pool, entry.settings))
+            registry = Registry(backends, [entry.aliases for entry, _ in models])
+            server = Server(settings, registry, counts, worker)
             loop = asyncio.get_running_loop()
             loop.add_signal_handler(signal.SIGTERM, server.drain)
             loop.add_signal_handler(signal.SIGUSR1, server.stop)
@@ -104,7 +118,7 @@ def _work(
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which tells us
     prepare_process()
     parent = multiprocessing.parent_process()
-    assert parent is not None and settings.model is not None
+    assert parent is not None
     parent_gone = parent.sentinel
-    checkpoint = checkpoint_of(settings.model, settings)
+    checkpoints = [checkpoint_of(str(entry.settings.model), entry.settings) for entry, _ in models]
     uvloop.run(serve())

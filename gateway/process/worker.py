@@ -1,11 +1,11 @@
-"""One gateway process: it serves a backend on a socket until a signal, and then drains."""
+"""One gateway process: it serves its models on a socket until a signal, and then drains."""
 
 import asyncio
 import contextlib
 import gc
 import signal
 import socket
-from collections.abc import Callable, Iterator, MutableSequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 
 import uvicorn
 from sse_starlette.sse import AppStatus
@@ -16,7 +16,8 @@ from gateway.http.app import create_app
 from gateway.http.connection import KEEP_ALIVE, bounded_connection
 from gateway.http.endpoint import Gateway
 from gateway.http.metrics import Metrics
-from gateway.models.served import Backend
+from gateway.http.quota import Quota
+from gateway.models.registry import Registry
 from gateway.settings import Settings
 from gateway.tapes.recorder import Recorder
 
@@ -50,23 +51,29 @@ class Server:
     def __init__(
         self,
         settings: Settings,
-        backend: Backend,
-        counts: MutableSequence[int] | None = None,
+        registry: Registry,
+        counts: Sequence[MutableSequence[int]] | None = None,
         worker: int = 0,
     ) -> None:
+        """`counts` are of each worker's running requests: all of them, and then each model's."""
+        backends = registry.backends
+        in_all, *by_model = counts or [[0] for _ in range(1 + len(backends))]
         self._settings = settings
-        self._admission = Admission(settings.max_concurrency, counts or [0], worker)
+        # A slot is taken before the body says which model it is for.
+        slots = sum(backend.settings.max_concurrency for backend in backends)
+        self._admission = Admission(slots, in_all, worker)
+        self._quotas = {
+            backend.name: Quota(backend.name, backend.settings.max_concurrency, its, worker)
+            for backend, its in zip(backends, by_model, strict=True)
+        }
         self._stopping = asyncio.Event()
         self._recorder = None
         if settings.record is not None:
-            self._recorder = Recorder(
-                settings.record,
-                model=backend.name,
-                engine=", ".join(sorted({spec.partition("=")[0] for spec in settings.engine})),
-                with_prompts=settings.record_prompts,
-            )
-        metrics = Metrics(backend.health, self._admission.running)
-        app = create_app(Gateway(settings, backend, self._admission, metrics, self._recorder))
+            self._recorder = Recorder(settings.record, with_prompts=settings.record_prompts)
+        metrics = Metrics(backends, self._running)
+        app = create_app(
+            Gateway(settings, registry, self._admission, self._quotas, metrics, self._recorder)
+        )
         self._http = _Uvicorn(
             uvicorn.Config(
                 app,
@@ -103,6 +110,12 @@ class Server:
             draining.cancel()
             if self._recorder is not None:
                 self._recorder.close()
+
+    def _running(self) -> dict[str | None, int]:
+        """By model. A request has none until its body has been read."""
+        running: dict[str | None, int] = {name: q.running() for name, q in self._quotas.items()}
+        running[None] = max(self._admission.running() - sum(running.values()), 0)
+        return running
 
     async def _drain(self) -> None:
         await self._stopping.wait()

@@ -1,10 +1,12 @@
 """`--engine replay=PATH`: tapes in the place of a model."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from gateway.errors import RequestError
+from gateway.models.tokenizer import WholeTokenizer
 from gateway.request.request import Policy, TurnRequest
 from gateway.settings import Settings
 from gateway.tapes.playback import NO_FLAGS, open_tape, request_of, source_of
@@ -17,6 +19,7 @@ class ReplayBackend:
     """Tapes, played in turn and over again. Each is read and judged as it was when recorded."""
 
     context_length = None
+    loras = frozenset[str]()
 
     def __init__(self, path: Path, settings: Settings) -> None:
         paths = sorted(path.glob("*.jsonl")) if path.is_dir() else [path]
@@ -24,6 +27,7 @@ class ReplayBackend:
             raise TapeError(f"{path}: the folder holds no .jsonl tape")
         tapes = [open_tape(each) for each in paths]
         self.name = settings.served_model_name or "replay"
+        self.settings = settings
         self.format = ", ".join(sorted({tape.header.format for tape in tapes}))
         self._turns = itertools.cycle([(request_of(tape), source_of(tape)) for tape in tapes])
         self._flags = settings.model_dump(include=set(Policy.model_fields), exclude_unset=True)
@@ -42,14 +46,31 @@ class ReplayBackend:
         )
         return plan_turn(mixed, source, NO_FLAGS)
 
+    @property
+    def tokenizer(self) -> WholeTokenizer:
+        raise _no_tokenizer("tokenise")
+
+    def complete(self, request: TurnRequest) -> list[Plan]:
+        raise _no_tokenizer("take a prompt")
+
+    def tokenize(self, request: TurnRequest) -> Sequence[int]:
+        raise _no_tokenizer("tokenise")
+
     def count_tokens(self, request: TurnRequest) -> int:
-        raise RequestError("Tapes hold no tokenizer, so a replay cannot count tokens.", "model")
+        raise _no_tokenizer("count tokens")
 
     async def ready(self) -> bool:
         return True
 
-    def health(self) -> list[bool]:
-        return [True]
+    async def refresh(self) -> None:
+        pass
+
+    def health(self) -> dict[str, bool]:
+        return {"0": True}
 
     async def engine_metrics(self) -> dict[int, str]:
         return {}
+
+
+def _no_tokenizer(deed: str) -> RequestError:
+    return RequestError(f"Tapes hold no tokenizer, so a replay cannot {deed}.", "model")

@@ -27,10 +27,8 @@ def make_folder(folder: Path) -> None:
 
 
 class Recorder:
-    def __init__(self, folder: Path, *, model: str, engine: str, with_prompts: bool) -> None:
+    def __init__(self, folder: Path, *, with_prompts: bool) -> None:
         self._folder = folder
-        self._model = model
-        self._engine = engine
         self._with_prompts = with_prompts
         self._writer = ThreadPoolExecutor(1, "recorder")
         self._room = threading.Semaphore(BACKLOG)
@@ -60,8 +58,8 @@ class Recorder:
             origin="recorded",
             format=plan.format,
             in_reasoning=plan.position is Position.REASONING,
-            model=self._model,
-            engine=self._engine,
+            model=plan.model,
+            engine=plan.engine_kind,
             request_id=request_id,
             tools=[dict(tool) for tool in plan.tools],
             past_calls=plan.past_calls,

@@ -33,6 +33,7 @@ class Plan:
     thinking_budget: int | None = None
     model: str = ""  # the name that it answers under
     lora: str | None = None
+    engine_kind: str = ""
     plain: Plain | None = None  # for a completion, in which no format is read
 
     @property

@@ -137,7 +137,7 @@ def test_a_revision_reaches_the_gateway_and_every_engine():
 
 def test_every_setting_reaches_its_container():
     """Those left out name an address or a file inside the container."""
-    fixed = {"host", "port", "chat_template", "record", "record_prompts"}
+    fixed = {"host", "port", "models", "chat_template", "record", "record_prompts"}
     hosted = HostedSettings.model_fields.keys()
     wanted = {
         "gateway": Settings.model_fields.keys() - hosted - fixed | {"model", "revision"},

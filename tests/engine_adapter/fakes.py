@@ -31,7 +31,7 @@ class VllmCompletions(ScriptedEngine):
 
     async def complete(self, request):
         asked = await request.json()
-        if asked["model"] not in (None, self.model):
+        if asked["model"] not in (None, self.model, *self.loras):
             return web.json_response({"error": {"message": "No such model."}}, status=404)
         return await self.perform(request, asked, asked.get("max_tokens") or 16)
 
@@ -39,6 +39,8 @@ class VllmCompletions(ScriptedEngine):
         choice = {"index": 0, "text": "\u2028", "finish_reason": finish, "logprobs": None}
         choice["token_ids"] = tokens if asked.get("return_token_ids") else None
         if (count := asked.get("logprobs")) is not None:
+            if echo := asked.get("echo") and tokens == sent:
+                tokens = [*asked["prompt"], *tokens]
             name = "token_id:{}" if asked.get("return_tokens_as_token_ids") else "text {}"
             choice["logprobs"] = {
                 "token_logprobs": [logprob_of(token) for token in tokens],
@@ -47,6 +49,10 @@ class VllmCompletions(ScriptedEngine):
                     for token in tokens
                 ],
             }
+            if echo:
+                choice["logprobs"] = {
+                    key: [None, *it[1:]] for key, it in choice["logprobs"].items()
+                }
         return event({"object": "text_completion", "choices": [choice]})
 
 
@@ -106,6 +112,15 @@ class Sglang(ScriptedEngine):
                     [[value, other, None] for other, value in ranked(token, count)]
                     for token in shown
                 ]
+        if asked.get("logprob_start_len") == 0:
+            first, *rest = asked["prompt"]
+            own = [[logprob_of(token), token, None] for token in rest]
+            meta["input_token_logprobs"] = [[None, first, None], *own]
+            tops = (ranked(token, asked["top_logprobs_num"]) for token in rest)
+            meta["input_top_logprobs"] = [
+                None,
+                *([[p, id_, None] for id_, p in top] for top in tops),
+            ]
         return event({"text": "", "output_ids": shown, "meta_info": meta})
 
     def usage(self, asked, sent):

@@ -66,20 +66,23 @@ class ScriptedEngine:
     kind = "vllm"
     done = b"data: [DONE]\n\n"
 
-    def __init__(self, *, port=0, model="scripted", context_length=CONTEXT_LENGTH, key=None):
+    def __init__(
+        self, *, host="127.0.0.1", port=0, model="scripted", context_length=CONTEXT_LENGTH, key=None
+    ):
         self.model, self.context_length, self.key = model, context_length, key
         self.requests: list[dict] = []  # each one's sampling fields, and its ids as "prompt"
         self.active = 0  # requests that are being played now
         self.generated = 0  # tokens sent in all
         self.connections = set()  # the clients' addresses, one for each connection that generated
         self.owner = None  # "burstgate" passes for the hosted engine
+        self.loras: list[str] = []
         self.healthy = True  # what /health says
         self.play(Script([0], end="length"))
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
-        self.port = self._call(self._start(port))
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.port = self._call(self._start(host, port))
+        self.url = f"http://{host}:{self.port}"
 
     def play(self, *scripts: Script) -> None:
         """Answer the next requests with these scripts in order, repeating the last."""
@@ -120,10 +123,14 @@ class ScriptedEngine:
 
     async def models(self, _):
         card = {"id": self.model, "root": self.model, "max_model_len": self.context_length}
-        return web.json_response({"object": "list", "data": [card | {"owned_by": self.owner}]})
+        cards = [card, *({"id": name, "parent": self.model} for name in self.loras)]
+        return web.json_response({"data": [each | {"owned_by": self.owner} for each in cards]})
 
     async def generate(self, request):
         body = await request.json()
+        if (name := body.get("model")) not in (None, self.model, *self.loras):
+            error = {"message": f"The model `{name}` does not exist.", "code": 404}
+            return web.json_response({"error": error}, status=404)
         asked = body.pop("sampling_params") | body | {"prompt": body["token_ids"]}
         return await self.perform(request, asked, asked.get("max_tokens"))
 
@@ -202,7 +209,7 @@ class ScriptedEngine:
                 await asyncio.sleep(0.02)
                 request.transport.close()
 
-    async def _start(self, port):
+    async def _start(self, host, port):
         @web.middleware
         async def guard(request, handler):
             wanted = f"Bearer {self.key}"
@@ -218,7 +225,7 @@ class ScriptedEngine:
         app.add_routes(self.routes())
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", port, backlog=2048).start()
+        await web.TCPSite(self._runner, host, port, backlog=2048).start()
         return self._runner.addresses[0][1]
 
     def guards(self, path):

@@ -8,6 +8,7 @@ from gateway.settings import (
     FALLBACK_MODEL,
     BackendSettings,
     EngineSettings,
+    ModelSettings,
     Settings,
 )
 
@@ -24,7 +25,8 @@ With no `MODEL`, burstgate serves `{DEFAULT_MODEL}`. If the Hub refuses that one
 serves `{FALLBACK_MODEL}`. A model that you name is never swapped. With a
 remote engine only the model's tokenizer and configuration are read, so name the one it serves.
 
-`burstgate serve` takes every setting. The last column says which other commands do.
+`burstgate serve` takes every setting. The last column says which other commands do, and which
+settings can stand in a table of [`--models`](models.md).
 
 | Flag | Variable | Default | Meaning | Also for |
 |---|---|---|---|---|
@@ -42,6 +44,8 @@ def page():
         default = "off" if field.annotation is bool else default_of(field)
         commands = {"engine": EngineSettings, "doctor": BackendSettings}
         also = ", ".join(command for command, kind in commands.items() if name in kind.model_fields)
+        if name in ModelSettings.model_fields and name not in ("models", "served_model_name"):
+            also = f"{also}, `--models`".removeprefix(", ")
         rows.append(f"| `{flag_of(name)}` | `{variable_of(name)}` | {default} | {about} | {also} |")
     return INTRODUCTION + "\n".join(rows)
 

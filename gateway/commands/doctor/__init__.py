@@ -10,11 +10,13 @@ import uvloop
 
 from engine_adapter.errors import StartupError
 from engine_adapter.pool.connect import CHILDREN
+from engine_adapter.pool.discovery import PREFIX
 from gateway.commands.doctor.findings import Finding, Report, Status
 from gateway.commands.doctor.replica import examine
 from gateway.commands.inspector.view import describe_sizes, view_of
 from gateway.models.checkpoint import Checkpoint, load_checkpoint
 from gateway.models.defaults import RequestDefaults
+from gateway.models.entries import model_entries
 from gateway.models.files import CheckpointError
 from gateway.models.opening import open_checkpoint, open_pool, replay_path
 from gateway.settings import BackendSettings
@@ -27,6 +29,14 @@ from parsers.registry import FORMATS, marker_tokens
 def doctor(settings: BackendSettings, passed_on: Sequence[str]) -> bool:
     """Run the checks, and say whether none failed."""
     report = Report()
+    for entry in model_entries(settings, passed_on):
+        if entry.place:
+            report.section(entry.place)
+        _check_model(entry.settings, entry.engine_arguments, report)
+    return report.conclude()
+
+
+def _check_model(settings: BackendSettings, passed_on: Sequence[str], report: Report) -> None:
     try:
         if (tapes := replay_path(settings)) is not None:
             _check_tapes(tapes, report)
@@ -41,7 +51,6 @@ def doctor(settings: BackendSettings, passed_on: Sequence[str]) -> bool:
         report.add("format", Finding(Status.FAIL, str(error)))
     except StartupError as error:
         report.add("start", Finding(Status.FAIL, str(error)))
-    return report.conclude()
 
 
 def _format(checkpoint: Checkpoint, given: bool) -> Finding:
@@ -106,9 +115,13 @@ async def _check_engines(
     if any(spec in CHILDREN for spec in settings.engine):
         print("Starting the engine, which loads the model.", file=sys.stderr)
     async with contextlib.aclosing(await open_pool(settings, model, checkpoint, passed_on)) as pool:
-        for address in pool.addresses():
+        for address in pool.addresses(resolved=True):
             report.section(address[0])
-            await examine(address, checkpoint, settings, report)
+            if f"={PREFIX}" in address[0]:
+                advice = "Check the name. A headless service has none until a pod is ready."
+                report.add("answers", Finding(Status.FAIL, "The name has no address.", advice))
+            else:
+                await examine(address, checkpoint, settings, report)
 
 
 def _check_tapes(path: Path, report: Report) -> None:

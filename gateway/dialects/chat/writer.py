@@ -16,7 +16,7 @@ from gateway.turn.outcome import Outcome, Usage
 from gateway.turn.parts import CallOpened, LogprobContent, Part, TokenLogprob
 from parsers.events import CallArguments, Content, Reasoning
 
-_DONE = b"data: [DONE]\n\n"
+DONE = b"data: [DONE]\n\n"
 
 
 class ChatWriter:
@@ -74,11 +74,11 @@ class ChatWriter:
             for choice, outcome in enumerate(outcomes)
         ]
         if self._with_usage:
-            frames.append(frame({**self._head, "choices": [], "usage": _usage(usage)}))
-        return b"".join([*frames, _DONE])
+            frames.append(frame({**self._head, "choices": [], "usage": usage_counts(usage)}))
+        return b"".join([*frames, DONE])
 
     def fail(self, error: GatewayError) -> bytes:
-        return frame({"error": error.to_wire()}) + _DONE
+        return frame({"error": error.to_wire()}) + DONE
 
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
         choices = [
@@ -94,7 +94,7 @@ class ChatWriter:
             **self._head,
             "object": "chat.completion",
             "choices": choices,
-            "usage": _usage(usage),
+            "usage": usage_counts(usage),
         }
 
     def _message(self, outcome: Outcome) -> dict[str, Any]:
@@ -122,7 +122,7 @@ def _logprobs(logprobs: Sequence[TokenLogprob]) -> dict[str, Any]:
     return {"content": logprob_entries(logprobs), "refusal": None}
 
 
-def _usage(usage: Usage) -> dict[str, Any]:
+def usage_counts(usage: Usage) -> dict[str, Any]:
     counts = {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,

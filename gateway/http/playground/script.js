@@ -50,6 +50,7 @@ function requestBody() {
   const tools = readTools();
   const system = chosen("system", (content) => [{ role: "system", content }]) ?? [];
   return {
+    model: chosen("models", String),
     messages: [...system, ...messages],
     stream: true,
     stream_options: { include_usage: true },
@@ -105,7 +106,11 @@ async function showModel() {
   const key = $("key").value;
   let status;
   try {
-    status = (await (await api("v1/models")).json()).data[0].id;
+    const { data } = await (await api("v1/models")).json();
+    const kept = data.find(({ id }) => id === $("models").value) ?? data[0];
+    $("models").replaceChildren(...data.map(({ id }) => new Option(id, id)));
+    $("models").parentNode.hidden = data.length === 1;
+    status = $("models").value = kept.id;
   } catch (error) {
     const refused = error.code === "invalid_api_key";
     status = !refused ? error.message : key ? "The API key is wrong." : "Enter the API key.";
@@ -296,5 +301,5 @@ $("reset").onclick = () => {
 $("toggle").onclick = () => showSettings($("toggle").ariaExpanded === "false");
 $("settings").onsubmit = (event) => event.preventDefault();
 $("tools").oninput = readTools;
-$("key").onchange = showModel;
+$("key").onchange = $("models").onchange = showModel;
 showModel();

@@ -18,7 +18,7 @@ from tests.engine_adapter import models, servers
 from tests.engine_adapter.fakes import FAKES
 from tests.engine_adapter.legs import bursts_of, outcome, small_vocabulary, until
 from tests.support.checkpoints import SMALL_MODEL
-from tests.support.scripted import Script
+from tests.support.scripted import Script, ScriptedEngine
 
 pytestmark = pytest.mark.anyio
 
@@ -190,6 +190,23 @@ async def test_logprobs_match_their_tokens_or_are_refused_by_name(pool):
     for entry in entries:
         best, second = entry.top
         assert best == (entry.token, entry.logprob) and second[1] <= best[1] <= 0
+
+
+async def test_a_prompt_is_scored_each_time_or_that_is_refused_by_name(pool, engine):
+    if type(engine) is ScriptedEngine:
+        pytest.skip("this one has no /v1/completions")
+    leg = repeating(COUNT, 3, replace(GREEDY, logprobs=1, prompt_logprobs=True))
+    if "prompt_logprobs" in pool.description.unsupported:
+        assert "logprobs" in (await outcome(pool, leg))[1].param
+        return
+    for _ in range(2):  # the second finds the prompt in the cache
+        first, *later = bursts = await bursts_of(pool, leg)
+        assert [entry.token for entry in first.prompt_logprobs] == leg.prompt[1:]
+        last = first.prompt_logprobs[-1]
+        assert last.top == [(last.token, last.logprob)]
+        assert not any(burst.prompt_logprobs for burst in later)
+        scored = [entry.token for burst in bursts for entry in burst.logprobs or ()]
+        assert scored == encode(COUNT)[:3]
 
 
 async def test_a_grammar_binds_from_the_first_token_or_is_declared_ignored(pool):

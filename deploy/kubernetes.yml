@@ -1,0 +1,97 @@
+# Two gateways in front of vLLM pods that may come and go. It has not run on a cluster.
+# docs/deployment.md has the steps, and says what each of the waits is for.
+apiVersion: v1
+kind: ConfigMap
+metadata: { name: burstgate }
+data:
+  models.toml: |
+    [models.qwen]
+    model = "Qwen/Qwen3-8B"
+    engine = ["vllm=dns+http://qwen:8000"]
+    recover = 1
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: { name: burstgate }
+spec:
+  replicas: 2
+  selector: { matchLabels: { app: burstgate } }
+  template:
+    metadata: { labels: { app: burstgate } }
+    spec:
+      enableServiceLinks: false # or the service would set BURSTGATE_PORT
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 140 # longer than the sleep and the drain together
+      containers:
+        - name: gateway
+          image: burstgate # from the Dockerfile, in a registry of yours
+          args: [serve, --host, 0.0.0.0, --models, /config/models.toml, --drain-timeout, "120"]
+          env:
+            - name: BURSTGATE_API_KEY
+              valueFrom: { secretKeyRef: { name: burstgate, key: api-key } }
+            - name: BURSTGATE_ENGINE_API_KEY
+              valueFrom: { secretKeyRef: { name: burstgate, key: engine-api-key } }
+          ports: [{ name: http, containerPort: 8000 }]
+          startupProbe: { httpGet: { path: /health, port: http }, failureThreshold: 30 }
+          livenessProbe: { httpGet: { path: /health, port: http }, timeoutSeconds: 10 }
+          readinessProbe: { httpGet: { path: /ready, port: http }, timeoutSeconds: 10 }
+          lifecycle: { preStop: { sleep: { seconds: 10 } } } # until the service has let it go
+          resources: { requests: { cpu: "1", memory: 1Gi } }
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: config, mountPath: /config }
+            - { name: scratch, mountPath: /models, subPath: models }
+            - { name: scratch, mountPath: /tmp, subPath: tmp }
+      volumes:
+        - { name: config, configMap: { name: burstgate } }
+        - { name: scratch, emptyDir: {} }
+---
+apiVersion: v1
+kind: Service
+metadata: { name: burstgate }
+spec:
+  selector: { app: burstgate }
+  ports: [{ name: http, port: 8000 }]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: { name: qwen }
+spec:
+  replicas: 2
+  strategy: { rollingUpdate: { maxSurge: 0, maxUnavailable: 1 } } # a surge needs a spare GPU
+  progressDeadlineSeconds: 2400
+  selector: { matchLabels: { app: qwen } }
+  template:
+    metadata: { labels: { app: qwen } }
+    spec:
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 180
+      containers:
+        - name: vllm
+          image: vllm/vllm-openai:v0.35.0
+          args: [Qwen/Qwen3-8B, --port, "8000", --enable-scale-out, --enable-prompt-tokens-details]
+          env:
+            - name: VLLM_API_KEY
+              valueFrom: { secretKeyRef: { name: burstgate, key: engine-api-key } }
+          ports: [{ name: http, containerPort: 8000 }]
+          startupProbe: { httpGet: { path: /health, port: http }, failureThreshold: 180 }
+          livenessProbe: { httpGet: { path: /health, port: http }, timeoutSeconds: 10 }
+          readinessProbe: { httpGet: { path: /health, port: http }, timeoutSeconds: 10 }
+          # Its address leaves the name within the DNS's 30 s, and then its turns get time to end.
+          lifecycle: { preStop: { sleep: { seconds: 150 } } }
+          resources: { limits: { nvidia.com/gpu: 1 } }
+          volumeMounts: [{ name: shm, mountPath: /dev/shm }]
+      volumes: [{ name: shm, emptyDir: { medium: Memory } }]
+---
+apiVersion: v1
+kind: Service
+metadata: { name: qwen }
+spec:
+  clusterIP: None # headless: the name has the address of each ready pod
+  selector: { app: qwen }
+  ports: [{ name: http, port: 8000 }]

@@ -1,0 +1,23 @@
+"""OpenAI's Completions, with vLLM's further fields. A prompt is continued as plain text."""
+
+from typing import Any
+
+from gateway.dialects.chat import error_body
+from gateway.dialects.completions.request import CompletionRequest, refuse_the_rest
+from gateway.dialects.completions.writer import CompletionWriter
+from gateway.dialects.protocol import Writer
+from gateway.dialects.wire import validated
+from gateway.request.request import TurnRequest
+from gateway.settings import Settings
+
+__all__ = ["error_body", "read"]
+
+
+def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequest, Writer]:
+    refuse_the_rest(body)
+    if settings.request_defaults.keys() & {"max_tokens", "max_completion_tokens"}:
+        body = {"max_tokens": None, **body}  # the operator's default, and not the API's
+    fields = validated(CompletionRequest, body)
+    with_usage = bool(fields.stream_options and fields.stream_options.include_usage)
+    writer = CompletionWriter(model, with_usage, bool(fields.include_stop_str_in_output))
+    return fields.turn_request(), writer

@@ -1,0 +1,71 @@
+"""A checkpoint's tokenizer as it stands, for text that has no template around it.
+
+`Vocabulary` tokenises the runs between a prompt's markers. This adds what a whole text gets, such
+as BOS, and so gives the ids that vLLM would.
+"""
+
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from gateway.errors import RequestError
+from parsers.prompts import PromptTooLong
+
+_SLICE = 1 << 16  # characters
+
+
+class WholeTokenizer:
+    """It is loaded when it is first used, since most gateways never need it."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        self._path = path
+        self._size = size
+        self._loading = threading.Lock()
+        self._loaded: Tokenizer | None = None
+
+    @cached_property
+    def special_tokens(self) -> frozenset[int]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        return frozenset(token for token, about in added.items() if about.special)
+
+    def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int]:
+        """Raises `PromptTooLong` past `limit` tokens, after work that is bounded by that."""
+        if len(text) > max(limit, _SLICE):
+            counted = 0
+            for start in range(0, len(text), _SLICE):
+                counted += len(self._encode(text[start : start + _SLICE], False))
+                if counted > 2 * limit:  # each cut adds a few
+                    raise PromptTooLong(limit)
+        tokens = self._encode(text, add_special_tokens)
+        if len(tokens) > limit:
+            raise PromptTooLong(limit)
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode_batch([list(tokens)], skip_special_tokens=False)[0])
+
+    def names(self, tokens: Sequence[int]) -> list[str | None]:
+        return [self._tokenizer.id_to_token(token) for token in tokens]
+
+    def check(self, tokens: Sequence[int], param: str) -> None:
+        if (highest := max(tokens, default=0)) >= self._size:
+            raise RequestError(f"{param}: the token {highest} is outside the vocabulary.", param)
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        with self._loading:
+            if self._loaded is None:
+                self._loaded = Tokenizer.from_str(self._path.read_text(encoding="utf-8-sig"))
+                self._loaded.no_truncation()
+                self._loaded.no_padding()
+            return self._loaded
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        [encoding] = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        return list(encoding.ids)

@@ -1,0 +1,46 @@
+"""The Kubernetes example, against the API's schemas and against the gateway's own settings."""
+
+import httpx
+import kubernetes_validate
+import pytest
+import yaml
+
+from gateway.models.entries import model_entries
+from gateway.settings import Settings
+from tests.deploy.stack import ROOT
+
+OBJECTS = {
+    (each["kind"], each["metadata"]["name"]): each
+    for each in yaml.safe_load_all((ROOT / "deploy/kubernetes.yml").read_bytes())
+}
+
+
+def pod_of(name):
+    return OBJECTS["Deployment", name]["spec"]["template"]
+
+
+@pytest.mark.parametrize("name", OBJECTS, ids="-".join)
+def test_each_object_fits_its_schema(name):
+    kubernetes_validate.validate(OBJECTS[name], "1.36", strict=True)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate({**OBJECTS[name], "spce": {}}, "1.36", strict=True)
+
+
+def test_the_gateway_is_pointed_at_the_headless_service_of_its_model(tmp_path):
+    (path := tmp_path / "m").write_text(OBJECTS["ConfigMap", "burstgate"]["data"]["models.toml"])
+    [entry] = model_entries(Settings(models=path))
+    url = httpx.URL(entry.settings.engine[0].removeprefix("vllm=dns+"))
+    service, pod = OBJECTS["Service", url.host]["spec"], pod_of(url.host)
+    [vllm] = pod["spec"]["containers"]
+    assert (service["clusterIP"], service["selector"]) == ("None", pod["metadata"]["labels"])
+    assert (vllm["args"][0], vllm["ports"][0]["containerPort"]) == (entry.settings.model, url.port)
+    assert vllm["image"] in (ROOT / "docker-compose.yml").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", ["burstgate", "qwen"])
+def test_a_pod_is_not_killed_while_it_drains(name):
+    pod = pod_of(name)["spec"]
+    [container] = pod["containers"]
+    flags = dict(zip(container["args"], container["args"][1:], strict=False))
+    sleep = container["lifecycle"]["preStop"]["sleep"]["seconds"]
+    assert sleep + int(flags.get("--drain-timeout", 0)) < pod["terminationGracePeriodSeconds"]
