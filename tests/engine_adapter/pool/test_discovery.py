@@ -87,8 +87,8 @@ async def test_a_resolver_that_fails_stops_no_start_and_takes_no_replica(
 ):
     pool = await pool_of(spec(engines))
     assert pool.health_by_label() == {"0": False} and not await pool.healthy()
-    with pytest.raises(EngineUnavailable, match="has no address"):
-        await outcome(pool, LEG)
+    _, error = await outcome(pool, LEG)
+    assert isinstance(error, EngineUnavailable) and "has no address" in str(error)
     addresses.update(HOSTS[:2])
     await until(lambda: pool.health() == [True, True])
     addresses.clear()
