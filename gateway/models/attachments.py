@@ -24,6 +24,14 @@ from parsers.prompts.seal import sealed
 
 log = logging.getLogger("burstgate")
 
+# Claude Code would send a refused attachment again in its next message. On these very words, it
+# takes it out.
+_REFUSALS = {
+    "picture": "Could not process image",
+    "file": "Could not process PDF or other file",
+    "sound": "Could not process audio",
+    "video": "Could not process video",
+}
 _BLIND_ENGINES = {"hosted": "the hosted engine", "llamacpp": "llama.cpp"}
 
 
@@ -86,7 +94,7 @@ class _Showing:
                 text += self._show(attachment, fresh)
             except Unfit as why:
                 if fresh:
-                    reason = f"{attachment.param}: this {attachment.kind} cannot be shown: {why}."
+                    reason = f"{attachment.param}: {_REFUSALS[attachment.kind]}: {why}."
                     raise RequestError(reason, attachment.param) from None
                 before, after = "\n" * bool(text), "\n" * (done < len(message.content))
                 text += before + note(attachment, str(why)) + after

@@ -12,6 +12,7 @@ import warnings
 from dataclasses import dataclass, field
 
 from cachetools import LRUCache
+from PIL import Image, UnidentifiedImageError
 
 from gateway import limits
 
@@ -68,8 +69,6 @@ def check_picture(url: str, salt: str | None = None) -> SoundPicture:
 
 
 def _examine(url: str) -> _Finding:
-    from PIL import Image  # most models are blind, and their workers never need it
-
     data = _data(url)
     if len(data) > limits.PICTURE_BYTES:
         raise Unfit(f"it has more than {limits.PICTURE_BYTES:,} bytes")
@@ -86,7 +85,7 @@ def _examine(url: str) -> _Finding:
         raise
     except Image.DecompressionBombError:
         raise too_large from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise Unfit("it is not a PNG, JPEG, WebP, GIF or BMP") from None
     except Exception:  # each of Pillow's decoders fails in ways of its own
         raise Unfit("it is damaged or cut short") from None

@@ -8,16 +8,20 @@ They are large, so they run only when CODING_AGENTS names a folder with their co
 Each gets an empty home and environment, and its telemetry and update checks are off.
 """
 
+import base64
+import io
 import os
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from tests.gateway.dialects.manual import block
 from tests.gateway.dialects.wire import says, writes
 from tests.support.checkpoints import folder, vocabulary
+from tests.support.pictures import PLACEHOLDER, drawn, seeing
 from tests.support.scripted import ScriptedEngine
 from tests.support.service import Service
 
@@ -86,6 +90,12 @@ def restless(engine):
         yield service
 
 
+@pytest.fixture(scope="module")
+def sighted(engine):
+    with Service("serve", seeing("qwen3"), "--engine", f"vllm={engine.url}") as service:
+        yield service
+
+
 def play(engine, name, *scripts):
     """Play the scripts to the agent's own turns. Returns the list that gathers their prompts."""
     prompts = []
@@ -101,16 +111,16 @@ def play(engine, name, *scripts):
     return prompts
 
 
-def run(name, service, home, *more):
+def run(name, service, home, *more, task=TASK):
     agent = AGENTS[name]
     settings = home / agent.settings_file
-    settings.parent.mkdir(parents=True)
+    settings.parent.mkdir(parents=True, exist_ok=True)
     settings.write_text(block("clients.md", HEADINGS[name], agent.language, service))
-    (work := home / "work").mkdir()
+    (work := home / "work").mkdir(exist_ok=True)
     for file, text in NOTES.items():
         (work / file).write_text(text)
     return subprocess.run(
-        [Path(COMMANDS, name), *agent.arguments, *more, TASK],
+        [Path(COMMANDS, name), *agent.arguments, *more, task],
         cwd=work,
         env={"HOME": str(home), "PWD": str(work), "PATH": os.environ["PATH"], **QUIET},
         stdin=subprocess.DEVNULL,
@@ -156,6 +166,50 @@ def test_an_agent_tells_the_model_of_a_forwarded_bad_call(service, engine, tmp_p
     finished = run(name, service, tmp_path)
     assert finished.returncode == 0 and "Snow, then sun." in finished.stdout, finished.stdout
     assert "launch_rocket" in prompts[1].rpartition("<tool_response>")[2]
+
+
+@pytest.mark.parametrize("gateway_name", ["service", "sighted"])
+@pytest.mark.parametrize(
+    ("name", "tool", "argument"), [("codex", "view_image", "path"), ("claude", "Read", "file_path")]
+)
+def test_an_agent_opens_a_picture_and_carries_on(
+    request, engine, tmp_path, gateway_name, name, tool, argument
+):
+    (screenshot := tmp_path / "screen.png").write_bytes(drawn("blue"))
+    prompts = play(
+        engine,
+        name,
+        says("Look.", calls=[(tool, {argument: str(screenshot)})]),
+        says("Now the north.", calls=[AGENTS[name].reads(tmp_path / "work" / "north.txt")]),
+        says("That is all.", "Blue, then snow."),
+    )
+    finished = run(name, request.getfixturevalue(gateway_name), tmp_path, f"--add-dir={tmp_path}")
+    assert finished.returncode == 0 and "Blue, then snow." in finished.stdout, finished.stdout
+    assert len(prompts) == 3 and NOTES["north.txt"] in prompts[2]
+    shown = [part["url"] for each in engine.requests for part in each.get("content_parts", ())]
+    files = [io.BytesIO(base64.b64decode(url.partition(",")[2])) for url in shown]
+    colours = [Image.open(file).convert("RGB").getpixel((0, 0)) for file in files]
+    sees = gateway_name == "sighted"
+    assert colours == [(0, 0, 255)] * 2 * sees
+    assert prompts[2].count(PLACEHOLDER if sees else "[A picture was here") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "pasting", "resuming"),
+    [("codex", ["--image=a.png"], ["resume", "--last"]), ("claude", [], ["--continue"])],
+)
+def test_a_conversation_outlives_a_pasted_picture_that_is_refused(
+    service, engine, tmp_path, name, pasting, resuming
+):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work" / "a.png").write_bytes(drawn())
+    prompts = play(engine, name, says("Hm.", "Snow, then sun."))
+    refusals = service.metric("burstgate_refusals_total")
+    run(name, service, tmp_path, *pasting, task="What is in @a.png ?")
+    assert service.metric("burstgate_refusals_total") == refusals + 1
+    finished = run(name, service, tmp_path, *resuming)
+    assert finished.returncode == 0 and "Snow, then sun." in finished.stdout, finished.stdout
+    assert "What is in" in prompts[-1] and TASK in prompts[-1]
 
 
 def overflow(engine, name, home):

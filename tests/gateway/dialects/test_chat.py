@@ -264,7 +264,7 @@ def user_part(**part):
             "messages[0].content[1]",
             "without vision",
         ),
-        (user_part(type="input_audio", input_audio={}), "messages[0].content[1]", "sound"),
+        (user_part(type="input_audio", input_audio={}), "messages[0].content[1]", "audio"),
         (user_part(type="hologram"), "messages[0].content", "hologram"),
         ({"modalities": ["text", "audio"]}, "modalities", "only text"),
         ({"audio": {"voice": "alloy"}}, "audio", "only text"),

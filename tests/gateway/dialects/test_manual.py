@@ -89,6 +89,6 @@ def test_the_retry_example_gets_past_a_bad_turn(qwen, scripted, capsys):
 def test_a_node_example_prints_its_answer(qwen, scripted, heading):
     scripted.play(says("Hm.", ANSWER))
     command = ["node", "--input-type=module", "--eval", block("clients.md", heading, "js", qwen)]
-    modules = DOCS.parent / "tests" / "clients" / "node"
+    modules = DOCS.parent / "tests/gateway/dialects/node"
     finished = subprocess.run(command, cwd=modules, capture_output=True, text=True, timeout=120)
     assert finished.stdout == f"{ANSWER}\n", finished.stderr
