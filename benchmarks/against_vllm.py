@@ -7,6 +7,7 @@ server and the gateway, without the engine's core. About five minutes.
 """
 
 import asyncio
+import contextlib
 import itertools
 import json
 import re
@@ -26,7 +27,7 @@ from tests.support.turns import TOOLS
 CHAT = {"model": "any", "messages": QUESTION, "tools": TOOLS, "temperature": 0, "stream": True}
 VLLM_FLAGS = [
     *("--served-model-name", "any", *servers.VLLM_ON_A_CPU),
-    *("--max-model-len", 2048, "--enable-scale-out", "--reasoning-parser", "qwen3"),
+    *("--enable-scale-out", "--reasoning-parser", "qwen3"),
     *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
 ]
 REASONING_TOKENS, ANSWER_TOKENS = 300, 100
@@ -48,11 +49,11 @@ class Run:
     cpu: list[float] = field(default_factory=lambda: [0, 0])  # vLLM's API server, and the gateway
 
 
-def recital():
+def recital(*lengths):
     """The turn's tokens, and the reasoning and content that a client should get."""
     words = vocabulary("qwen3")
     plain = (each for each in range(2000, 9000) if re.fullmatch(rb" [a-z]+", words.piece(each)))
-    thought, answer = (list(itertools.islice(plain, n)) for n in (REASONING_TOKENS, ANSWER_TOKENS))
+    thought, answer = (list(itertools.islice(plain, n)) for n in lengths)
     opener, closer, stop = words.encode("<think></think><|im_end|>")
     return [opener, *thought, closer, *answer, stop], (words.decode(thought), words.decode(answer))
 
@@ -110,11 +111,11 @@ def compare(routes, streams, rounds, length, expected):
         )
 
 
-def main():
+@contextlib.contextmanager
+def both_routes(tokens, *vllm_flags):
     prepare_process()
-    tokens, expected = recital()
     model = models.reciter("qwen3", tokens)
-    command = [servers.installed("vllm/bin/vllm"), "serve", model, *VLLM_FLAGS]
+    command = [servers.installed("vllm/bin/vllm"), "serve", model, *VLLM_FLAGS, *vllm_flags]
     with (
         servers.running("vllm", command, servers.VLLM_ENVIRONMENT) as vllm,
         Service("serve", model, "--engine", vllm.spec, "--engine-api-key", servers.KEY) as gateway,
@@ -122,14 +123,16 @@ def main():
         api, *others = vllm.processes()
         if not any("EngineCore" in " ".join(process.cmdline()) for process in others):
             raise SystemExit("vLLM's core has no process of its own, so its CPU would be counted.")
-        routes = [
+        ours = [api, psutil.Process(gateway.process.pid)]
+        yield [
             Route("vLLM's chat endpoint", vllm.url, [api]),
-            Route(
-                "token endpoint + gateway",
-                gateway.url,
-                [api, psutil.Process(gateway.process.pid)],
-            ),
+            Route("token endpoint + gateway", gateway.url, ours),
         ]
+
+
+def main():
+    tokens, expected = recital(REASONING_TOKENS, ANSWER_TOKENS)
+    with both_routes(tokens, "--max-model-len", 2048) as routes:
         for route in routes:
             asyncio.run(one_round(route, 4, expected, Run()))
         print(

@@ -3,6 +3,7 @@
 orjson, which the per-token path uses, reads only UTF-8, and rounds or refuses beyond 64 bits.
 """
 
+import gc
 import json
 import math
 from typing import Any
@@ -14,7 +15,8 @@ def read_json(data: bytes | str, levels: int) -> Any:
     """Raises `ValueError` unless it is JSON, with no more than so many `levels`."""
     try:
         outer = [json.loads(data, parse_float=_finite, parse_constant=_finite)]
-        _mend(outer, levels)
+        if not _is_sound(outer, levels):
+            _mend(outer, levels)
     except RecursionError:
         raise ValueError(f"it is nested more than {levels} levels deep") from None
     return outer[0]
@@ -32,6 +34,18 @@ def _finite(spelling: str) -> float:
     if not math.isfinite(number := float(spelling)):
         raise ValueError(f"{spelling[:40]} is not a finite number")
     return number
+
+
+def _is_sound(outer: list[Any], levels: int) -> bool:
+    """Whether `_mend` surely has nothing to do. It takes no step in Python for each value."""
+    values = outer
+    for _ in range(levels):
+        if not (values := gc.get_referents(*values)):  # all that these lists and dicts hold
+            break
+    try:
+        return not values and bool(orjson.dumps(outer))
+    except orjson.JSONEncodeError:
+        return False
 
 
 def _mend(node: Any, levels: int) -> None:

@@ -2,6 +2,8 @@
 
 HEADER_BYTES = 1 << 20
 NESTING = 100  # levels of JSON in a body
+COMMAS = 2_000_000  # in a body, which bounds its number of values before any is read
+MESSAGES = 50_000
 TOOLS = 1024
 TOOL_NAME = 256  # characters
 SCHEMA_BYTES = 256 << 10  # of one schema that is enforced

@@ -121,6 +121,11 @@ class ModelSettings(BackendSettings):
     thinking_budget: int | None = Field(
         None, ge=0, description="Close the reasoning after this many tokens."
     )
+    loop_tokens: int = Field(
+        2048,
+        ge=0,
+        description="End reasoning whose latest tokens, this many or more, only repeat. 0 is off.",
+    )
     tool_deltas: Literal["held", "eager"] = Field(
         "held", description="Send calls whole after a good verdict, or stream their arguments."
     )
@@ -154,4 +159,10 @@ class Settings(ModelSettings, _Listening):
         30, ge=0, description="Seconds that running turns get to finish at shutdown."
     )
     max_body_bytes: int = Field(32 << 20, ge=1, description="The largest request body.")
+    max_total_body_bytes: int = Field(
+        1 << 30, ge=1, description="The bodies of all the requests that one worker has at once."
+    )
+    prompt_cache_bytes: int = Field(
+        320 << 20, ge=0, description="What one worker remembers of conversations. 0 is nothing."
+    )
     workers: int = Field(1, ge=1, le=256, description="Gateway processes.")

@@ -19,7 +19,7 @@ _ENTRY_BYTES = 320  # the key, and its places in the tables
 _Value = TypeVar("_Value")
 _salt = contextvars.ContextVar[str | None]("salt", default=None)
 
-CACHES: dict[str, "Cache[Any]"] = {}
+CACHES: dict[str, "DigestCache[Any]"] = {}
 """Every cache of this process, by name."""
 
 
@@ -32,7 +32,7 @@ def salted(salt: str | None) -> Iterator[None]:
         _salt.reset(before)
 
 
-class Cache(Generic[_Value]):
+class DigestCache(Generic[_Value]):
     """Values by a digest of what they are made from. It is safe to share between threads."""
 
     def __init__(self, name: str, limit: int, size_of: Callable[[_Value], int]) -> None:

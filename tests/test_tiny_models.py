@@ -94,6 +94,25 @@ def test_a_tool_loop_runs_on_the_sdks_own_messages(service, format, tool_choice)
     assert reply == Reply(reasoning, FORECAST.answer, [], "stop")
 
 
+def test_a_prefill_is_continued_as_the_model_learnt_it(service):
+    begun, _, rest = OTTER.answer.partition(" swims")
+    last = {"role": "assistant", "reasoning": OTTER.reasoning, "content": begun}
+    reply = service.chat([*asking(OTTER), last], continue_final_message=True, **GREEDY)
+    assert reply == Reply("", f" swims{rest}", [], "stop")
+
+
+def test_a_grammar_takes_over_within_a_prefill(service):
+    """These models know no JSON."""
+    schema = {"enum": ["first choice", "second choice"]}
+    reply = service.chat(
+        [*asking(OTTER), {"role": "assistant", "content": '"sec'}],
+        continue_final_message=True,
+        response_format={"type": "json_schema", "json_schema": {"schema": schema}},
+        **GREEDY,
+    )
+    assert (reply.content.strip(), reply.verdict) == ('ond choice"', "stop")
+
+
 def test_a_stop_inside_the_reasoning_is_a_retryable_error(service):
     reply = service.chat(asking(RIDDLE), **GREEDY)
     assert reply == Reply(RIDDLE.reasoning, "", [], "reasoning_without_output")

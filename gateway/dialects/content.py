@@ -1,6 +1,6 @@
 """A message's content, from the parts that a client sends: text, and attachments among it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -58,8 +58,10 @@ def attachment(part: Any, *at: str | int) -> Attachment:
     return Attachment(_ATTACHMENTS[part["type"]], url, field_path(*at))
 
 
-def message_of(role: Role, passages: Iterable[Passage], call_id: str = "") -> Message:
+def message_of(role: Role, passages: Sequence[Passage], call_id: str = "") -> Message:
     """Texts are joined by a newline. A picture needs none, as in the makers' templates."""
+    if len(passages) == 1 and isinstance(passages[0], str):
+        return Message(role, passages[0], "", (), call_id)
     if role not in ("user", "tool"):
         return Message(role, plain_text(passages), call_id=call_id)
     texts, attachments, length, gap = [], [], 0, ""
@@ -76,4 +78,4 @@ def message_of(role: Role, passages: Iterable[Passage], call_id: str = "") -> Me
 def plain_text(passages: Iterable[Passage]) -> str:
     """For a system or assistant message, in which no model was taught to find an attachment."""
     why = "only a user or a tool can send one"
-    return "\n".join(each if isinstance(each, str) else note(each, why) for each in passages)
+    return "\n".join([each if isinstance(each, str) else note(each, why) for each in passages])

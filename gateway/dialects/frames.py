@@ -10,15 +10,20 @@ from gateway.turn.parts import TokenLogprob
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-def logprob_entries(logprobs: Sequence[TokenLogprob]) -> list[dict[str, Any]]:
+def logprob_entries(logprobs: Sequence[TokenLogprob]) -> list[orjson.Fragment]:
+    """Each is JSON already. As objects, a long reply's would hold up every other stream, both while
+    the collector walked them and while they were written out."""
+
     def entry(piece: bytes, logprob: float) -> dict[str, Any]:
         token = piece.decode(errors="replace")
         return {"token": token, "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(piece)}
 
-    return [
+    entries = (
         entry(each.piece, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top]}
         for each in logprobs
-    ]
+    )
+    # orjson's own bytes keep all the room that they were written in.
+    return [orjson.Fragment(bytes(memoryview(orjson.dumps(each)))) for each in entries]
 
 
 def dumps(value: object) -> bytes:

@@ -1,34 +1,61 @@
 """A request's body: read within bounds, and decoded however an editor or a script saved it."""
 
 import asyncio
+import contextlib
 from typing import Any
 
 from starlette.requests import Request
 
 from gateway import limits
-from gateway.errors import RequestError
+from gateway.errors import RequestError, TurnError
 from gateway.json_text import read_json
+from gateway.settings import Settings
 
 
-async def receive_body(request: Request, limit: int, seconds: float) -> bytes:
-    too_large = RequestError(f"The body is larger than {limit:,} bytes.", None, "body_too_large")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    chunks, size = [], 0
-    try:
-        async with asyncio.timeout(seconds):
-            async for chunk in request.stream():
-                size += len(chunk)
-                if size > limit:
-                    raise too_large
-                chunks.append(chunk)
-    except TimeoutError:
-        message = f"The body did not arrive in {seconds:g} s."
-        raise RequestError(message, None, "request_timeout") from None
-    return b"".join(chunks)
+class Bodies:
+    """Those of the requests that one worker has. Each counts until its response has ended, since
+    what was made of it is kept that long."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._largest = settings.max_body_bytes
+        self._total = max(settings.max_total_body_bytes, self._largest)
+        self._seconds = settings.client_timeout
+        self._held = 0
+
+    async def receive(self, request: Request, owned: contextlib.AsyncExitStack) -> bytes:
+        """Only bytes that have come are counted, so a mere promise keeps nobody else out."""
+        size, chunks = 0, []
+
+        @owned.callback
+        def release() -> None:
+            self._held -= size
+
+        self._check(0, int(request.headers.get("content-length", 0)))
+        try:
+            async with asyncio.timeout(self._seconds):
+                async for chunk in request.stream():
+                    self._check(size, len(chunk))
+                    size += len(chunk)
+                    self._held += len(chunk)
+                    chunks.append(chunk)
+        except TimeoutError:
+            message = f"The body did not arrive in {self._seconds:g} s."
+            raise RequestError(message, None, "request_timeout") from None
+        return b"".join(chunks)
+
+    def _check(self, size: int, more: int) -> None:
+        if size + more > self._largest:
+            message = f"The body is larger than {self._largest:,} bytes."
+            raise RequestError(message, None, "body_too_large")
+        if self._held + more > self._total:
+            cause = f"The gateway is at its limit of {self._total:,} bytes of requests."
+            raise TurnError("overloaded", cause)
 
 
 def decode_body(data: bytes) -> dict[str, Any]:
+    if len(data) > limits.COMMAS and data.count(b",") > limits.COMMAS:
+        message = f"The body has more than {limits.COMMAS:,} commas, which is too many to read."
+        raise RequestError(message, None, "body_too_large")
     try:
         body = read_json(data, limits.NESTING)
     except ValueError as error:

@@ -16,7 +16,7 @@ from gateway.dialects.frames import dumps
 from gateway.dialects.protocol import Dialect, Writer
 from gateway.errors import GatewayError, for_client
 from gateway.http.admission import Admission
-from gateway.http.body import decode_body, receive_body
+from gateway.http.body import Bodies, decode_body
 from gateway.http.metrics import Metrics
 from gateway.http.quota import Quota
 from gateway.models.registry import Registry, ServedModel
@@ -25,6 +25,7 @@ from gateway.request.tools import check_request
 from gateway.settings import Settings
 from gateway.tapes.recorder import Recorder
 from gateway.turn.exchange import Exchange
+from gateway.turn.outcome import Outcome, Usage
 from gateway.turn.parts import merged
 from gateway.turn.plan import Plan
 from gateway.turn.turn import Turn
@@ -41,6 +42,7 @@ class Gateway:
     settings: Settings
     registry: Registry
     admission: Admission
+    bodies: Bodies
     quotas: Mapping[str, Quota]  # by backend
     metrics: Metrics
     recorder: Recorder | None
@@ -54,9 +56,7 @@ class Gateway:
         """Take the request's slot, read its body, find its model, and `prepare` in a thread."""
         owned.enter_context(self.admission.slot())
         async with self.admission.until_closed():
-            data = await receive_body(
-                request, self.settings.max_body_bytes, self.settings.client_timeout
-            )
+            data = await self.bodies.receive(request, owned)
         small = len(data) <= SMALL_BODY
         body = decode_body(data) if small else await asyncio.to_thread(decode_body, data)
         model = await self.registry.resolve(body.get("model"))
@@ -140,7 +140,15 @@ class Endpoint:
             return error_response(self._dialect, exchange.error)
         if stream:
             return EventSourceResponse(_stream(exchange, writer, send), ping=0)
-        return json_response(writer.whole(exchange.outcomes, exchange.usage()))
+        return await _written(exchange, lambda *ending: json_response(writer.whole(*ending)))
+
+
+async def _written(exchange: Exchange, write: Callable[[Sequence[Outcome], Usage], _T]) -> _T:
+    """Logprobs can make an ending tens of megabytes long, so those are written in a thread."""
+    outcomes, usage = exchange.outcomes, exchange.usage()
+    if any(outcome.logprobs for outcome in outcomes):
+        return await asyncio.to_thread(write, outcomes, usage)
+    return write(outcomes, usage)
 
 
 async def _stream(exchange: Exchange, writer: Writer, send: Send) -> AsyncIterator[bytes]:
@@ -163,7 +171,7 @@ async def _stream(exchange: Exchange, writer: Writer, send: Send) -> AsyncIterat
             frames = []
             await exchange.news()
         if exchange.error is None:
-            frames.append(writer.close(exchange.outcomes, exchange.usage()))
+            frames.append(await _written(exchange, writer.close))
         else:
             frames.append(writer.fail(exchange.error))
     except Exception as error:

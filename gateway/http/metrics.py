@@ -2,13 +2,14 @@
 
 import logging
 import os
+import threading
 import time
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
 import orjson
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.parser import text_string_to_metric_families
@@ -17,6 +18,7 @@ from prometheus_client.registry import Collector
 from gateway.models.served import Backend
 from gateway.turn.legs import Cause
 from gateway.turn.turn import Turn
+from parsers.caches import CACHES
 
 log = logging.getLogger("burstgate.turn")
 
@@ -28,7 +30,7 @@ _TOKENS = (0, 16, 64, 256, 1024, 4096, 16384, 65536)
 
 
 class Metrics:
-    """Every series has a `model`. It is empty for a request whose model is not known."""
+    """Every series but the caches' has a `model`. It is empty if a request's is not known."""
 
     def __init__(
         self, backends: Sequence[Backend], running: Callable[[], Mapping[str | None, int]]
@@ -54,6 +56,9 @@ class Metrics:
             Cause.FAILOVER: counter("failovers", "Legs started after an engine was lost."),
             Cause.BUDGET: counter("budget_closings", "Legs started by a thinking budget."),
         }
+        self._legs[Cause.LOOP] = self._legs[Cause.RECOVERY]
+        self._loops = counter("loops", "Legs ended for repeating themselves.")
+        self._caches = _Caches(counted)
         self._first_token = histogram(
             "time_to_first_token_seconds", "From a turn's start to its first token.", _SECONDS
         )
@@ -63,6 +68,7 @@ class Metrics:
         self._reasoning = histogram("reasoning_tokens", "Reasoning tokens in a turn.", _TOKENS)
         for series in (
             *self._legs.values(),
+            self._loops,
             self._first_token,
             self._first_content,
             self._reasoning,
@@ -77,6 +83,7 @@ class Metrics:
         self._shown.register(_Gauges(backends, running, self._unnamed))
 
     def exposition(self, engines: Mapping[str, Mapping[int, str]]) -> bytes:
+        self._caches.update()
         return generate_latest(self._shown) + generate_latest(_Relayed(engines))
 
     def count_refusal(self, code: str, model: str | None) -> None:
@@ -98,6 +105,9 @@ class Metrics:
             self._bursts.labels(model, label).inc(count)
         for leg in turn.legs[1:]:
             self._legs[leg.cause].labels(model).inc()
+        if turn.loops:
+            self._loops.labels(model).inc(turn.loops)
+        self._caches.update()
         if turn.first_token is not None:
             self._first_token.labels(model).observe(turn.first_token - turn.started)
         if first_content is not None:
@@ -119,6 +129,30 @@ class Metrics:
             "ms": round((now - turn.started) * 1000),
         }
         log.info("%s", orjson.dumps(line).decode())
+
+
+class _Caches:
+    """Caches keep their own counts, which are copied here after each turn and for a scrape."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        about, labels = "Lookups in a cache, by whether they hit.", ["cache", "result"]
+        self._lookups = Counter("burstgate_cache_lookups_total", about, labels, registry=registry)
+        about = "What a cache holds, in the worker where it is fullest."
+        self._bytes = Gauge(
+            "burstgate_cache_bytes", about, ["cache"], registry=registry, multiprocess_mode="max"
+        )
+        self._copied: dict[str, tuple[int, int]] = {}
+        self._lock = threading.Lock()
+
+    def update(self) -> None:
+        with self._lock:
+            for name, cache in CACHES.items():
+                if (now := (cache.hits, cache.misses)) != self._copied.get(name):
+                    hits, misses = self._copied.get(name, (0, 0))
+                    self._lookups.labels(name, "hit").inc(now[0] - hits)
+                    self._lookups.labels(name, "miss").inc(now[1] - misses)
+                    self._bytes.labels(name).set(cache.size)
+                    self._copied[name] = now
 
 
 class _Relayed(Collector):

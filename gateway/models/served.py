@@ -5,6 +5,7 @@ What is not async here can take a while and touches no event loop, so it is run 
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -21,6 +22,7 @@ from gateway.settings import Settings
 from gateway.turn.binding import prepare_grammars
 from gateway.turn.plan import Plan
 from gateway.turn.planner import Source, plan_turn
+from parsers.caches import salted
 from parsers.position import Position
 from parsers.prompts import Prompt, PromptError, PromptTooLong
 
@@ -96,7 +98,7 @@ class ModelBackend:
         request, context = self._defaults.fill(request), self.context_length
         prompt, pictures = self._prompt(request, context - 1)
         source = self._source(context, prompt.tokens, prompt.position, pictures)
-        return plan_turn(request, source, self.settings)
+        return plan_turn(request, replace(source, begun=prompt.begun), self.settings)
 
     def complete(self, request: TurnRequest) -> list[Plan]:
         request, context = self._defaults.fill(request), self.context_length
@@ -165,7 +167,8 @@ class ModelBackend:
         sight = Sight(self._checkpoint, self._pool.description.pictures, self.context_length)
         write = self._checkpoint.prompts.write
         try:
-            return sight.write(request.conversation, limit, request.cache_salt, write)
+            with salted(request.cache_salt):
+                return sight.write(request.conversation, limit, request.cache_salt, write)
         except PromptTooLong:
             raise self._too_long() from None
         except PromptError as error:

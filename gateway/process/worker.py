@@ -11,8 +11,10 @@ import uvicorn
 from sse_starlette.sse import AppStatus
 
 from engine_adapter.errors import StartupError
+from gateway.dialects.stretches import HISTORY_CACHE
 from gateway.http.admission import Admission
 from gateway.http.app import create_app
+from gateway.http.body import Bodies
 from gateway.http.connection import KEEP_ALIVE, bounded_connection
 from gateway.http.endpoint import Gateway
 from gateway.http.metrics import Metrics
@@ -20,8 +22,11 @@ from gateway.http.quota import Quota
 from gateway.models.registry import Registry
 from gateway.settings import Settings
 from gateway.tapes.recorder import Recorder
+from parsers.prompts.stretches import STRETCH_CACHE
+from parsers.prompts.tokeniser import TOKEN_CACHE
 
 BACKLOG = 4096
+YOUNG_OBJECTS = 20_000  # more than most requests make, so that theirs die before they are walked
 LAST_FRAMES = 5  # seconds, after the drain, for clients to read their errors
 
 
@@ -66,13 +71,25 @@ class Server:
             backend.name: Quota(backend.name, backend.settings.max_concurrency, its, worker)
             for backend, its in zip(backends, by_model, strict=True)
         }
+        fifth = settings.prompt_cache_bytes // 5
+        HISTORY_CACHE.resize(fifth)
+        STRETCH_CACHE.resize(2 * fifth)
+        TOKEN_CACHE.resize(2 * fifth)
         self._stopping = asyncio.Event()
         self._recorder = None
         if settings.record is not None:
             self._recorder = Recorder(settings.record, with_prompts=settings.record_prompts)
         metrics = Metrics(backends, self._running)
         app = create_app(
-            Gateway(settings, registry, self._admission, self._quotas, metrics, self._recorder)
+            Gateway(
+                settings,
+                registry,
+                self._admission,
+                Bodies(settings),
+                self._quotas,
+                metrics,
+                self._recorder,
+            )
         )
         self._http = _Uvicorn(
             uvicorn.Config(
@@ -103,6 +120,7 @@ class Server:
         # Left to itself, sse-starlette ends streams at shutdown as if they were complete.
         AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
         gc.freeze()  # or every full collection would walk the vocabulary
+        gc.set_threshold(YOUNG_OBJECTS)
         draining = asyncio.create_task(self._drain())
         try:
             await self._http.serve([listener])

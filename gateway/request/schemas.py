@@ -4,7 +4,6 @@ A schema is a small program from a stranger. Here it can fetch nothing, and both
 deadline. Either can be slow, so ask them in a thread.
 """
 
-import functools
 import json
 from typing import Any
 
@@ -12,6 +11,12 @@ from gateway import limits
 from gateway.json_text import json_bytes
 from gateway.request.bounded_validator import BoundedValidator, Unchecked
 from gateway.request.drafts import allow_nulls
+from parsers.caches import DigestCache
+
+# An agent sends the same tools on every turn. A validator is many times the size of its schema.
+_VALIDATORS = DigestCache[tuple[BoundedValidator, int]](
+    "validators", 64 << 20, lambda kept: kept[1]
+)
 
 
 def flaw(schema: object) -> str | None:
@@ -39,6 +44,5 @@ def without_nullable(schema: Any) -> Any:
     return schema
 
 
-@functools.lru_cache(maxsize=512)  # an agent sends the same tools on every turn
 def _validator(text: bytes) -> BoundedValidator:
-    return BoundedValidator(text)
+    return _VALIDATORS.get(text, lambda: (BoundedValidator(text), 2048 + 24 * len(text)))[0]

@@ -9,6 +9,7 @@ from gateway.errors import RequestError
 from gateway.json_text import json_bytes
 from gateway.request.request import TurnRequest
 from gateway.request.schemas import flaw, without_nullable
+from parsers.caches import salted
 from parsers.conversation import Requirements, Tool
 
 # Some format ends a name at each of these characters.
@@ -20,8 +21,12 @@ def check_request(request: TurnRequest, *, strict: bool = False) -> None:
 
     Only a schema that is enforced can be refused. Any other is read as far as it can be.
     """
-    requirements, tools = request.requirements, request.conversation.tools
-    check_names(tools, requirements)
+    check_names(request.conversation.tools, request.requirements)
+    with salted(request.cache_salt):
+        _check_schemas(request.conversation.tools, request.requirements, strict)
+
+
+def _check_schemas(tools: Sequence[Tool], requirements: Requirements, strict: bool) -> None:
     for function in (tool["function"] for tool in tools):
         enforced = strict or requirements.strict or function.get("strict")
         if enforced and (why := flaw(function.get("parameters") or {})):

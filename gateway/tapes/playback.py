@@ -21,6 +21,7 @@ from parsers import Vocabulary
 from parsers.conversation import Conversation, Requirements
 from parsers.events import Event
 from parsers.position import Position
+from parsers.prompts import Begun
 
 NO_FLAGS = Settings.model_construct()  # the defaults, whatever the variables say
 
@@ -93,6 +94,7 @@ def source_of(tape: Tape) -> Source:
         room=header.max_tokens or sys.maxsize,
         steerable=False,
         past_calls=header.past_calls,
+        begun=Begun(header.prefill),
     )
 
 

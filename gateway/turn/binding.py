@@ -1,31 +1,31 @@
 """The grammar that a turn is under, as it changes from leg to leg."""
 
 import asyncio
-import threading
-from collections.abc import Hashable
+import sys
 from dataclasses import fields, replace
-from hashlib import blake2b
-
-from cachetools import LRUCache, cached
 
 from engine_adapter.protocol import Grammar
 from gateway.json_text import json_bytes
 from gateway.turn.plan import Plan
 from parsers import Vocabulary
+from parsers.caches import DigestCache
 from parsers.conversation import Requirements
 from parsers.position import Position
 from parsers.registry import turn_grammar
 
-_CACHE_BYTES = 32 << 20
+_GRAMMARS = DigestCache[tuple[Grammar, Vocabulary]](
+    "grammars", 32 << 20, lambda kept: sys.getsizeof(kept[0].whole) + sys.getsizeof(kept[0].answer)
+)
 
 
 class Binding:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._requirements = plan.rules.requirements if plan.grammar else None  # None is unbound
-        self._position, self._start = plan.position, 0  # where in the turn the grammar begins
         self._grammar = plan.grammar  # None until it is built
-        self._written = 0
+        self._written = plan.grammar.already_written if plan.grammar else 0
+        # Where in the turn the grammar begins. With a prefill, that may be before its first token.
+        self._position, self._start = plan.position, -self._written
 
     async def grammar(self) -> Grammar | None:
         """That of the next leg."""
@@ -43,7 +43,8 @@ class Binding:
     def move(self, requirements: Requirements | None, position: Position, tokens: int) -> None:
         """The next leg starts after so many tokens. With no `requirements`, the old ones hold."""
         in_json = self._plan.rules.requirements.answer_schema is not None
-        if not requirements and in_json and position is Position.CONTENT and tokens >= self._start:
+        goes_on = not requirements or self._start < 0
+        if goes_on and in_json and position is Position.CONTENT and tokens >= self._start:
             # No grammar describes the second half of some JSON, so the one that began it goes on.
             self._written = tokens - self._start
             return
@@ -61,27 +62,20 @@ class Binding:
         return True
 
 
-def _key(
-    format: str, vocabulary: Vocabulary, requirements: Requirements, position: Position
-) -> Hashable:
-    values = [getattr(requirements, field.name) for field in fields(requirements)]
-    return format, vocabulary, blake2b(json_bytes(values)).digest(), position
-
-
-def _size_of(grammar: Grammar) -> int:
-    return len(grammar.whole) + len(grammar.answer or "")
-
-
-# An agent sends the same tools on every turn.
-@cached(LRUCache(_CACHE_BYTES, _size_of), _key, threading.Lock())
 def leg_grammar(
     format: str, vocabulary: Vocabulary, requirements: Requirements, position: Position
 ) -> Grammar:
-    """For a leg that starts at `position`. With many tools this takes a while."""
-    whole = turn_grammar(format, vocabulary, requirements, position)
-    if position not in (Position.REASONING, Position.CLOSING):
-        return Grammar(whole)
-    return Grammar(whole, turn_grammar(format, vocabulary, requirements, Position.ANSWER))
+    """For a leg that starts at `position`. With many tools this takes a while, the first time."""
+
+    def build() -> tuple[Grammar, Vocabulary]:
+        whole = turn_grammar(format, vocabulary, requirements, position)
+        answer = None
+        if position in (Position.REASONING, Position.CLOSING):
+            answer = turn_grammar(format, vocabulary, requirements, Position.ANSWER)
+        return Grammar(whole, answer), vocabulary  # while that is kept, no other has its id
+
+    values = [getattr(requirements, field.name) for field in fields(requirements)]
+    return _GRAMMARS.get(json_bytes([format, id(vocabulary), position, values]), build)[0]
 
 
 def prepare_grammars(format: str, vocabulary: Vocabulary) -> None:

@@ -4,10 +4,14 @@ A rule looks at the turn, and answers `Continue` or nothing. It changes only its
 does the rewinding, the injecting and the new leg, in the same way for every rule.
 """
 
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from engine_adapter.protocol import Ending
 from gateway.turn.legs import Cause
+from gateway.turn.loops import LoopFinder
 from gateway.turn.plain import Parser
 from gateway.turn.plan import Plan
 from gateway.turn.transcript import Transcript
@@ -30,10 +34,18 @@ class Continue:
 
 
 class Watcher(ABC):
-    """A rule that is asked after every token, so that what it does cannot depend on the bursts."""
+    """A rule that can end a leg at an exact token, so that the bursts make no difference to it."""
 
     @abstractmethod
-    def after_token(self, parser: Parser) -> Continue | None: ...
+    def after_token(self, parser: Parser, tokens: Sequence[int]) -> Continue | Ending | None:
+        """With an ending the turn is judged, as if the engine had ended it so."""
+
+    @abstractmethod
+    def due(self, parser: Parser) -> int:
+        """Until the turn has so many tokens it has nothing to say, and need not be asked."""
+
+    def rewind(self) -> None:  # noqa: B027 (most keep nothing of the tokens)
+        """The turn goes on from another point."""
 
 
 def watchers(plan: Plan) -> list[Watcher]:
@@ -43,6 +55,8 @@ def watchers(plan: Plan) -> list[Watcher]:
         rules.append(Budget(plan, plan.thinking_budget))
     if plan.recoveries:
         rules.append(Deadline(plan))
+    if plan.loop_tokens:
+        rules.append(Loop(plan.loop_tokens))
     return rules
 
 
@@ -55,10 +69,14 @@ class Budget(Watcher):
         # too, so after the second closing the model has its way.
         self._closings = [None, plan.rules.requirements]
 
-    def after_token(self, parser: Parser) -> Continue | None:
+    def after_token(self, parser: Parser, tokens: Sequence[int]) -> Continue | None:
         if _can_close(parser) and parser.reasoning_tokens >= self._tokens and self._closings:
             return Continue(Cause.BUDGET, parser.resume_point(), True, self._closings.pop(0))
         return None
+
+    def due(self, parser: Parser) -> int:
+        left = self._tokens - parser.reasoning_tokens
+        return parser.tokens + left if self._closings else sys.maxsize
 
 
 class Deadline(Watcher):
@@ -69,10 +87,29 @@ class Deadline(Watcher):
         self._latest = plan.max_tokens - min(plan.max_tokens // 4, ANSWER_RESERVE) - len(closing)
         self._closings = [plan.rules.requirements] * 2  # twice at most, as with a budget
 
-    def after_token(self, parser: Parser) -> Continue | None:
+    def after_token(self, parser: Parser, tokens: Sequence[int]) -> Continue | None:
         if _can_close(parser) and parser.tokens >= self._latest and self._closings:
             return Continue(Cause.RECOVERY, parser.resume_point(), True, self._closings.pop(0))
         return None
+
+    def due(self, parser: Parser) -> int:
+        return self._latest if self._closings else sys.maxsize
+
+
+class Loop(Watcher):
+    """Ends reasoning that only repeats itself. An answer or a call may have been asked to."""
+
+    def __init__(self, tokens: int) -> None:
+        self._finder = LoopFinder(tokens)
+
+    def after_token(self, parser: Parser, tokens: Sequence[int]) -> Ending | None:
+        return "repetition" if self._finder.is_loop(tokens) and parser.in_reasoning else None
+
+    def due(self, parser: Parser) -> int:
+        return self._finder.due
+
+    def rewind(self) -> None:
+        self._finder.rewind()
 
 
 class Recovery:
@@ -82,7 +119,9 @@ class Recovery:
         self._plan = plan
         self.tries = plan.recoveries
 
-    def after_verdict(self, parser: Parser, verdict: Verdict) -> Continue | None:
+    def after_verdict(
+        self, parser: Parser, transcript: Transcript, verdict: Verdict
+    ) -> Continue | None:
         requirements = self._plan.rules.requirements
         if not self.tries:
             return None
@@ -90,12 +129,13 @@ class Recovery:
             point = parser.resume_point(verdict.bad_call)
             if requirements.choice == "auto" and requirements.tools:
                 requirements = replace(requirements, choice="required")
-        elif verdict.code in _NOTHING_SAID:
+        elif verdict.code in _NOTHING_SAID or transcript.looped:
             point = parser.resume_point()
         else:
             return None
         self.tries -= 1
-        return Continue(Cause.RECOVERY, point, True, requirements)
+        cause = Cause.LOOP if transcript.looped else Cause.RECOVERY
+        return Continue(cause, point, True, requirements)
 
 
 class Failover:

@@ -15,6 +15,7 @@ from gateway.turn.parts import Part, merged
 from gateway.turn.plan import Plan
 from gateway.turn.turn import Turn
 from gateway.turn.verdict import Verdict
+from parsers.caches import salted
 
 
 class Exchange:
@@ -124,7 +125,8 @@ class Exchange:
 
     async def _run(self, turn: Turn) -> None:
         try:
-            verdict = self._verdicts[turn.choice] = await turn.run()
+            with salted(turn.plan.sampling.cache_salt):
+                verdict = self._verdicts[turn.choice] = await turn.run()
         except Exception as error:
             has_format = turn.plan.rules.requirements.answer_schema is not None
             self.fail(for_client(error, "response_format" if has_format else "tools"))

@@ -10,6 +10,7 @@ class Cause(StrEnum):
     START = "start"
     BUDGET = "budget"
     RECOVERY = "recovery"
+    LOOP = "loop"  # a recovery too, from reasoning that repeated itself
     FAILOVER = "failover"
 
 

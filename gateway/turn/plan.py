@@ -27,10 +27,11 @@ class Plan:
     stop: Sequence[str] = ()
     eager: bool = False
     past_calls: bool = False  # no tools are declared, but the prompt shows calls
-    grammar: Grammar | None = None  # for the first leg
+    grammar: Grammar | None = None  # for the first leg, which may begin within it
     recoveries: int = 0
     failovers: int = 0
     thinking_budget: int | None = None
+    loop_tokens: int = 0
     model: str = ""  # the name that it answers under
     lora: str | None = None
     engine_kind: str = ""
@@ -51,6 +52,7 @@ class Plan:
             in_reasoning=self.position is Position.REASONING,
             json_answer=self.rules.requirements.answer_schema is not None,
             past_calls=self.past_calls,
+            prefill=self.rules.prefill,
             stop_tokens=self.stop_tokens,
             ignore_eos=self.sampling.ignore_eos,
         )

@@ -1,9 +1,9 @@
 """From a request to a plan. Live, replayed and parsed turns all come through here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from engine_adapter.protocol import Engine, Picture, Sampling
+from engine_adapter.protocol import Engine, Grammar, Picture, Sampling
 from gateway import limits
 from gateway.errors import RequestError
 from gateway.request.request import TurnRequest
@@ -13,8 +13,10 @@ from gateway.turn.binding import leg_grammar
 from gateway.turn.plan import Plan
 from gateway.turn.verdict import Rules, checks_schemas
 from parsers import Vocabulary
+from parsers.caches import salted
 from parsers.conversation import Conversation
 from parsers.position import Position
+from parsers.prompts import Begun
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,7 @@ class Source:
     position: Position
     room: int  # the most tokens that can follow the prompt
     pictures: Sequence[Picture] = ()
+    begun: Begun = field(default_factory=Begun)
     steerable: bool = True  # a tape is not: it takes no grammar, and no second leg
     past_calls: bool = False  # a tape has no messages to show it
 
@@ -38,7 +41,7 @@ class Source:
 def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
     """The request has passed `check_request`. This can take a while, so call it in a thread."""
     sampling = _sampling(request, source)
-    rules = _rules(request, sampling, settings)
+    rules = replace(_rules(request, sampling, settings), prefill=source.begun.text)
     plan = Plan(
         engine=source.engine,
         format=source.format,
@@ -57,9 +60,8 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
     )
     if not source.steerable:
         return plan
-    grammar = None
-    if _needs_grammar(rules):
-        grammar = leg_grammar(plan.format, plan.vocabulary, rules.requirements, plan.position)
+    with salted(request.cache_salt):
+        grammar = _grammar(rules, source) if _needs_grammar(rules) else None
     recoveries, budget = request.policy.recover, request.thinking_budget
     return replace(
         plan,
@@ -67,7 +69,17 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
         recoveries=0 if rules.probe else settings.recover if recoveries is None else recoveries,
         failovers=limits.FAILOVERS,
         thinking_budget=settings.thinking_budget if budget is None else budget,
+        loop_tokens=0 if sampling.ignore_eos else settings.loop_tokens,
     )
+
+
+def _grammar(rules: Rules, source: Source) -> Grammar:
+    requirements, written = rules.requirements, source.begun.tokens
+    if not written or requirements.answer_schema is None:
+        return leg_grammar(source.format, source.vocabulary, requirements, source.position)
+    # No grammar describes the second half of some JSON, so this one begins within the prompt.
+    whole = leg_grammar(source.format, source.vocabulary, requirements, Position.ANSWER)
+    return replace(whole, already_written=written)
 
 
 def _sampling(request: TurnRequest, source: Source) -> Sampling:

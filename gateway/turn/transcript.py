@@ -40,6 +40,7 @@ class Transcript:
         self.finish: Finish | None = None
         self.stop_string: str | None = None  # the one that ended the turn
         self.ending: Ending | None = None  # why its last leg ended
+        self.looped = False  # it ended for repeating itself in the reasoning
 
     @property
     def reasoning(self) -> str:
@@ -75,6 +76,7 @@ class Transcript:
             del self.calls[point.calls :], self._before_calls[point.calls :]
         self.repairs = [repair for repair in self.repairs if repair.end <= point.keep]
         self.finish = self.stop_string = self.ending = None
+        self.looped = False
 
     def copy(self) -> "Transcript":
         twin = copy.copy(self)

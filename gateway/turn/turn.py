@@ -7,6 +7,7 @@ inject the tokens that close the reasoning, and go on from the prompt plus the t
 
 import asyncio
 import contextlib
+import sys
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator
@@ -47,6 +48,7 @@ class Turn:
         self.choice = choice
         self.legs = [LegRecord()]  # their bursts are kept only to record them
         self.burst_sizes = Counter[int]()
+        self.loops = 0  # legs that were ended for repeating themselves
         self.cached_tokens: int | None = None
         self.logprobs = None if plan.sampling.logprobs is None else Logprobs(plan.vocabulary)
         self.started = time.monotonic()
@@ -62,8 +64,7 @@ class Turn:
         self._watchers = watchers(plan)
         self._recovery = Recovery(plan)
         self._failover = Failover(plan)
-        # A stop string, too, ends a leg at an exact token.
-        self._stepwise = bool(plan.stop or self._watchers)
+        self._due = 0  # once the turn has so many tokens, the watchers are asked
 
     @property
     def transcript(self) -> Transcript:
@@ -88,6 +89,7 @@ class Turn:
                 return failed  # the client is not to blame for a recovery's request
             if ending is None:
                 continue
+            self.loops += ending == "repetition"
             verdict, recovering = await self._conclude(ending)
             if not recovering:
                 return verdict
@@ -119,11 +121,10 @@ class Turn:
                     tokens = burst.tokens if len(burst.tokens) <= room else burst.tokens[:room]
                     room -= len(tokens)
                     self._note(burst, tokens)
-                    self._read(tokens)
-                    if self.legs[-1] is not taped:
-                        return None
-                    if self.transcript.stop_string is not None:
-                        return "stop"
+                    if len(self._tokens) + len(tokens) < self._due:
+                        self._feed(tokens)
+                    elif (ending := self._feed_watched(tokens)) or self.legs[-1] is not taped:
+                        return ending
                     finish = burst.finish if tokens is burst.tokens else None
                 if finish is None and (self.parser.stopped or not room):
                     await self._await_last_word(stream)
@@ -150,16 +151,22 @@ class Turn:
                 for burst in await anext(stream, []):
                     self._note(burst, [])
 
-    def _read(self, tokens: list[int]) -> None:
-        if not self._stepwise:
-            self._feed(tokens)
-            return
-        for token in tokens:
-            self._feed([token])
-            if self.parser.stopped or self.transcript.stop_string is not None:
-                return
-            if self._watch():
-                return
+    def _feed_watched(self, tokens: list[int]) -> Ending | None:
+        """Feed a burst, up to any token at which a stop string or a watcher ends the leg."""
+        taped, at = self.legs[-1], 0
+        while at < len(tokens) and self.legs[-1] is taped:
+            step = tokens[at : at + max(self._due - len(self._tokens), 1)]
+            at += len(step)
+            self._feed(step)
+            if self.transcript.stop_string is not None:
+                return "stop"
+            if self.parser.stopped:
+                break
+            if len(self._tokens) >= self._due and (ending := self._watch()):
+                if self._record:  # nothing on a tape would show where the burst was cut
+                    taped.bursts[-1] = taped.bursts[-1][0], tokens[:at]
+                return ending
+        return None
 
     def _feed(self, tokens: list[int]) -> None:
         self._tokens += tokens
@@ -184,19 +191,24 @@ class Turn:
             verdict = await asyncio.to_thread(judge, release.transcript, rules)
         else:
             verdict = judge(release.transcript, rules)
-        if self._continue(self._recovery.after_verdict(self.parser, verdict)):
+        if self._continue(self._recovery.after_verdict(self.parser, release.transcript, verdict)):
             return verdict, True
         self._release = release
         if parts:
             self._send(parts)
         return verdict, False
 
-    def _watch(self) -> bool:
-        """Whether a watcher has set up another leg."""
+    def _watch(self) -> Ending | None:
+        """Ask the watchers. One may set up another leg, or give this one its ending."""
         for watcher in self._watchers:
-            if step := watcher.after_token(self.parser):
-                return self._continue(step)
-        return False
+            step = watcher.after_token(self.parser, self._tokens)
+            if isinstance(step, str):
+                return step
+            if self._continue(step):
+                return None
+        if not self.plan.stop:  # a stop string can end a leg at any token
+            self._due = min([each.due(self.parser) for each in self._watchers], default=sys.maxsize)
+        return None
 
     def _continue(self, step: Continue | None) -> bool:
         """Set up the next leg, if a rule asks for one and there is room left for it."""
@@ -217,5 +229,8 @@ class Turn:
             self.logprobs.rewind(point.keep)
         self.legs.append(LegRecord(step.cause, point.keep, injected))
         self._feed(injected)
+        self._due = 0
+        for watcher in self._watchers:
+            watcher.rewind()
         self._binding.move(step.requirements, position, len(self._tokens))
         return True

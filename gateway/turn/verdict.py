@@ -22,6 +22,7 @@ class Rules:
     invalid_calls: Literal["error", "forward"] = "error"
     probe: bool = False  # the client set out to reach the token limit, and wants no error for it
     barred: frozenset[str] = frozenset()  # declared tools that tool_choice leaves out
+    prefill: str = ""  # the start of the answer, which the prompt ends in
     plain: bool = False  # a completion, which may well be empty
 
 
@@ -57,7 +58,7 @@ def _judge(transcript: Transcript, rules: Rules) -> Verdict:
 
     if cut and rules.probe:
         return Verdict("length", [call for call in calls if not _faulty_call([call], rules)])
-    if cut_in_calls or (cut and not has_content and not calls):
+    if cut_in_calls or transcript.looped or (cut and not has_content and not calls):
         if rules.on_truncation == "error":
             return _truncation(cut_in_calls, looped=transcript.ending == "repetition")
         whole = [call for call in calls if call.problem != "truncated"]
@@ -72,7 +73,7 @@ def _judge(transcript: Transcript, rules: Rules) -> Verdict:
         return Verdict("length", calls)
     if calls:
         return Verdict("tool_calls", calls)
-    if transcript.stop_string is None and (fault := _faulty_answer(transcript, rules.requirements)):
+    if transcript.stop_string is None and (fault := _faulty_answer(transcript, rules)):
         return fault
     return Verdict("stop")
 
@@ -139,10 +140,10 @@ def _faulty_call(calls: Sequence[Call], rules: Rules) -> Verdict | None:
     return None
 
 
-def _faulty_answer(transcript: Transcript, requirements: Requirements) -> Verdict | None:
-    if requirements.answer_schema is None:
+def _faulty_answer(transcript: Transcript, rules: Rules) -> Verdict | None:
+    if (schema := rules.requirements.answer_schema) is None:
         return None
-    reason = _breach(transcript.content, requirements.answer_schema)
+    reason = _breach(rules.prefill + transcript.content, schema)
     return _invalid(f"The answer breaks the response format: {reason}.") if reason else None
 
 

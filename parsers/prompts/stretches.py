@@ -19,10 +19,10 @@ from jinja2 import Undefined, nodes
 from jinja2.runtime import Macro
 from jinja2.utils import Namespace
 
-from parsers.caches import Cache
+from parsers.caches import DigestCache
 
 STRETCH = 16  # messages
-STRETCH_CACHE = Cache[tuple[str, bytes]]("templates", 128 << 20, lambda kept: _size_of(*kept))
+STRETCH_CACHE = DigestCache[tuple[str, bytes]]("templates", 128 << 20, lambda kept: _size_of(*kept))
 
 _Path: TypeAlias = tuple[str, str | None]  # a variable, and perhaps one of its attributes
 

@@ -7,12 +7,12 @@ import secrets
 import sys
 from collections.abc import Sequence
 
-from parsers.caches import Cache
+from parsers.caches import DigestCache
 from parsers.prompts import seal
 from parsers.prompts.errors import PromptTooLong
 from parsers.vocabulary import Vocabulary
 
-TOKEN_CACHE = Cache[tuple[int, ...]]("tokens", 128 << 20, sys.getsizeof)
+TOKEN_CACHE = DigestCache[tuple[int, ...]]("tokens", 128 << 20, sys.getsizeof)
 
 # A run with more characters than this for each token of room is measured before it is tokenised.
 _LIKELY_TO_FIT = 5

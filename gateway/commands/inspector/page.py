@@ -37,6 +37,10 @@ def page_of(view: TapeView) -> str:
     legs = [(leg, _rows(leg, numbers)) for leg in view.legs]
     bursts = [(row.number, burst) for _, rows in legs for row in rows for burst in row.bursts]
     row_of = {token.index: row for row, burst in bursts for token in burst.tokens if token.repaired}
+    loop_rows = [
+        next(row for row, burst in bursts if any(token is loop.first for token in burst.tokens))
+        for loop in view.loops
+    ]
     seen = {token.phase for _, burst in bursts for token in burst.tokens}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -55,6 +59,7 @@ def page_of(view: TapeView) -> str:
         timeline=timeline(view, bursts),
         histogram=histogram(view.sizes),
         row_of=row_of,
+        loop_rows=loop_rows,
     )
 
 

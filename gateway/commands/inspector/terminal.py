@@ -30,6 +30,7 @@ _COLOURS = {
     Phase.REWOUND: Style(color="red", strike=True),
 }
 _INJECTED = Style(color="yellow")
+_LOOPED = Style(color="red")
 _MARKER = Style(bold=True, reverse=True)
 _REPAIRED = Style(color="yellow", underline=True)
 
@@ -58,6 +59,8 @@ def print_view(view: TapeView, console: Console) -> None:
     say()
     for repair in view.repairs:
         say(("Repair   ", "bold yellow"), f"{repair.kind}, token {repair.index}: {repair.excerpt}")
+    for loop in view.loops:
+        say(("Loop     ", "bold red"), f"{loop.summary}: {loop.excerpt}")
     for call in view.calls:
         remark = f" ({call.remark})" if call.remark else ""
         say(("Call     ", "bold cyan"), f"{call.name} {call.arguments}", (remark, "red"))
@@ -89,6 +92,8 @@ def _lines(leg: LegView, width: int) -> Iterator[_Line]:
             label, colour = token.phase.value, _COLOURS[token.phase]
             if burst.injected and token.phase is not Phase.REWOUND:
                 label, colour = "injected", _INJECTED
+            elif token.looped:
+                label, colour = "loop", _LOOPED
             starts = place == 0 and not burst.injected
             cells = cell_len(token.text) + starts
             whole = _cells_in_phase(burst.tokens) + 1 if starts else cells

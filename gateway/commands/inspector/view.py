@@ -10,7 +10,8 @@ from enum import StrEnum
 from gateway.commands.visible import visible
 from gateway.tapes.playback import Playback, play
 from gateway.tapes.tape import Tape
-from gateway.turn.legs import LegRecord
+from gateway.turn.legs import Cause, LegRecord
+from gateway.turn.loops import last_repetition
 from parsers.events import CallEnd, CallStart, Content, Reasoning
 
 PART_OF_A_CHARACTER = "◌"
@@ -38,6 +39,7 @@ class TokenView:
     marker: bool
     index: int | None  # its place in the turn, unless it was rewound
     repaired: bool
+    looped: bool = False  # it repeats the block of a loop
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +69,13 @@ class RepairView:
 
 
 @dataclass(frozen=True, slots=True)
+class LoopView:
+    summary: str
+    first: TokenView
+    excerpt: str  # of its block
+
+
+@dataclass(frozen=True, slots=True)
 class CallView:
     name: str
     arguments: str
@@ -80,6 +89,7 @@ class TapeView:
     note: str
     legs: list[LegView]
     repairs: list[RepairView]
+    loops: list[LoopView]
     reasoning: list[str]  # in lines, as is the content
     content: list[str]
     calls: list[CallView]
@@ -104,8 +114,7 @@ def view_of(tape: Tape, name: str) -> TapeView:
         span = standing[start : max(repair.end, start + 1)]
         for token in span:
             token.repaired = True
-        excerpt = "".join(token.text for token in span[:16]) + "…" * (len(span) > 16)
-        repairs.append(RepairView(visible(repair.kind), start, excerpt))
+        repairs.append(RepairView(visible(repair.kind), start, _excerpt(span)))
     remarks = [verdict.cause] if verdict.cause else []
     if transcript.stop_string is not None:
         remarks.append(f'The stop string "{transcript.stop_string}" ended the turn.')
@@ -126,6 +135,7 @@ def view_of(tape: Tape, name: str) -> TapeView:
         note=visible(header.note or ""),
         legs=legs,
         repairs=repairs,
+        loops=list(_loops(tape, legs)),
         reasoning=_lines(transcript.reasoning),
         content=_lines(transcript.content),
         calls=[
@@ -164,6 +174,24 @@ def counted(count: int, noun: str) -> str:
 
 def _lines(text: str) -> list[str]:
     return [visible(line.expandtabs(4)) for line in text.split("\n")] if text else []
+
+
+def _excerpt(tokens: Sequence[TokenView]) -> str:
+    return "".join(token.text for token in tokens[:16]) + "…" * (len(tokens) > 16)
+
+
+def _loops(tape: Tape, legs: Sequence[LegView]) -> Iterator[LoopView]:
+    """Find and mark the repeats at the end of each leg that was ended for them."""
+    looped = [*(leg.cause == Cause.LOOP for leg in tape.legs[1:]), tape.finish == "repetition"]
+    tokens: list[TokenView] = []
+    for record, leg, has_loop in zip(tape.legs, legs, looped, strict=True):
+        tokens[record.keep :] = (token for burst in leg.bursts for token in burst.tokens)
+        if has_loop and (loop := last_repetition([token.id for token in tokens])):
+            start, times = len(tokens) - loop.length, loop.length // loop.block
+            for token in tokens[start + loop.block :]:
+                token.looped = True
+            summary = f"{counted(loop.block, 'token')}, {times:,} times, from token {start}"
+            yield LoopView(summary, tokens[start], _excerpt(tokens[start : start + loop.block]))
 
 
 def _phases(playback: Playback, count: int) -> list[Phase]:

@@ -1,12 +1,12 @@
 """A Chat Completions request's messages, those of the old function calling included."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal
 
-from gateway.dialects.content import message_of, read_content
+from gateway.dialects.content import message_of, plain_text, read_content
 from gateway.dialects.custom_tools import custom_arguments
-from gateway.dialects.wire import Arguments, Wire, field_path, refusal
+from gateway.dialects.stretches import read_in_stretches
+from gateway.dialects.wire import Arguments, Wire, field_path, refusal, validated
 from parsers.conversation import Message, PastCall, Role
 
 
@@ -33,7 +33,7 @@ class _Call(Wire):
         return PastCall(self.id or "", self.function.name, self.function.arguments)
 
 
-class ChatMessage(Wire):
+class _Message(Wire):
     role: Literal[Role, "function"]
     content: object = None
     refusal: str | None = None
@@ -45,10 +45,19 @@ class ChatMessage(Wire):
     name: object = None  # read only in the role `function`
 
 
-def read_messages(given: Sequence[ChatMessage]) -> list[Message]:
+def read_messages(given: Sequence[object], salt: str | None) -> list[Message]:
+    return read_in_stretches(given, salt, _read, _is_cut)
+
+
+def _is_cut(before: object, after: object) -> bool:
+    return isinstance(after, dict) and after.get("role") == "assistant"
+
+
+def _read(given: Sequence[object], start: int) -> tuple[list[Message], bool]:
     messages = []
     unanswered: list[PastCall] = []
-    for index, message in enumerate(given):
+    for index, raw in enumerate(given, start):
+        message = validated(_Message, raw, "messages", index)
         content = read_content(message.content, "messages", index, "content")
         if message.refusal and not any(content):
             content = [message.refusal]
@@ -58,15 +67,14 @@ def read_messages(given: Sequence[ChatMessage]) -> list[Message]:
                 unanswered.remove(call)
             messages.append(message_of("tool", content, call.id if call else ""))
             continue
+        if message.role != "assistant":
+            messages.append(message_of(message.role, content, message.tool_call_id or ""))
+            continue
         listed = enumerate(message.tool_calls or ())
         calls = [each.call("messages", index, "tool_calls", place) for place, each in listed]
         if (old := message.function_call) and not calls:
             calls = [PastCall("", old.name, old.arguments)]
-        if calls:
-            unanswered = list(calls)
+        unanswered = list(calls)
         reasoning = message.reasoning or message.reasoning_content or ""
-        said = message_of(message.role, content, message.tool_call_id or "")
-        if reasoning or calls:
-            said = replace(said, reasoning=reasoning, calls=calls)
-        messages.append(said)
-    return messages
+        messages.append(Message("assistant", plain_text(content), reasoning, calls or ()))
+    return messages, True

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from gateway import limits
-from gateway.dialects.chat.history import ChatMessage, read_messages
+from gateway.dialects.chat.history import read_messages
 from gateway.dialects.custom_tools import custom_tool
 from gateway.dialects.wire import (
     Effort,
@@ -20,7 +20,7 @@ from gateway.dialects.wire import (
     validated,
 )
 from gateway.request.request import TurnRequest
-from parsers.conversation import Requirements, Tool
+from parsers.conversation import Conversation, Requirements, Tool
 
 
 class _Function(Wire):
@@ -87,7 +87,7 @@ _Bias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100
 
 
 class ChatRequest(SharedFields):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[Any] = Field(min_length=1)
     tools: list[dict[str, Any]] | None = Field(default=None, max_length=limits.TOOLS)
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
@@ -104,6 +104,8 @@ class ChatRequest(SharedFields):
     modalities: list[str] | None = None
     audio: Any = None
     functions: Any = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     def turn_request(self) -> TurnRequest:
         if self.audio:
@@ -122,11 +124,12 @@ class ChatRequest(SharedFields):
         tools = [_tool(tool, "tools", index) for index, tool in enumerate(self.tools or ())]
         requirements = self._requirements(tools)
         conversation = self.conversation(
-            read_messages(self.messages),
+            read_messages(self.messages, self.cache_salt),
             tools,
             effort=self.reasoning_effort,
             answer_schema=requirements.answer_schema,
         )
+        conversation = replace(conversation, continues=self._continues(conversation))
         request = self.plain_request(conversation, requirements)
         if self.custom_names():  # a chunk has no field for a part of a custom call's input
             request = replace(
@@ -144,6 +147,15 @@ class ChatRequest(SharedFields):
         """To be called once the tools are known to be sound."""
         tools = self.tools or ()
         return frozenset(tool["custom"]["name"] for tool in tools if tool.get("type") == "custom")
+
+    def _continues(self, conversation: Conversation) -> bool:
+        continues = bool(self.continue_final_message)
+        if self.add_generation_prompt is continues:
+            reason = "it has to be false with continue_final_message, and true without"
+            raise refusal("add_generation_prompt", reason)
+        if continues and conversation.messages[-1].role != "assistant":
+            raise refusal("continue_final_message", "the last message has to be the assistant's")
+        return continues
 
     def _requirements(self, tools: list[Tool]) -> Requirements:
         requirements = Requirements(

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator
 from gateway.dialects import carried
 from gateway.dialects.content import Passage, attachment, message_of, plain_text, read_content
 from gateway.dialects.history import History
+from gateway.dialects.stretches import read_in_stretches
 from gateway.dialects.wire import Arguments, Wire, field_path, refusal, validated
 from parsers.conversation import Message, PastCall
 
@@ -26,7 +27,7 @@ Blocks = Annotated[list[Any], BeforeValidator(_as_blocks)]
 _At = tuple[str | int, ...]
 
 
-class WireMessage(Wire):
+class _Message(Wire):
     role: Literal["user", "assistant", "system"]
     content: Blocks
 
@@ -84,27 +85,40 @@ def read_system(blocks: Sequence[object]) -> list[Message]:
     return [Message("system", "\n\n".join(filter(None, texts)))] if any(texts) else []
 
 
-def read_messages(messages: Sequence[WireMessage]) -> list[Message]:
+def read_messages(messages: Sequence[object], salt: str | None) -> list[Message]:
+    return read_in_stretches(messages, salt, _read, _is_cut)
+
+
+def _is_cut(before: object, after: object) -> bool:
+    """Whether somebody else has spoken, and so ended the assistant's turn."""
+    match before:
+        case {"role": "user" | "system", "content": str() | [_, *_]}:
+            return True
+    return False
+
+
+def _read(messages: Sequence[object], start: int) -> tuple[list[Message], bool]:
     history = History()
-    for index, message in enumerate(messages):
+    for index, raw in enumerate(messages, start):
+        message = validated(_Message, raw, "messages", index)
         at = ("messages", index, "content")
         if message.role == "assistant":
             _read_assistant(message.content, history, at)
             continue
         passages = []
         for place, block in enumerate(message.content):
-            if validated(_Block, block, *at, place).type == "tool_result":
+            if _kind(block, (*at, place)) == "tool_result":
                 history.add(_result(block, (*at, place)))
             else:
                 passages += _passages(block, (*at, place))
         if passages:
             history.add(message_of(message.role, passages))
-    return history.messages()
+    return history.messages(), True
 
 
 def _read_assistant(blocks: Sequence[object], history: History, at: _At) -> None:
     for place, block in enumerate(blocks):
-        match kind := validated(_Block, block, *at, place).type:
+        match kind := _kind(block, (*at, place)):
             case "thinking":
                 thought = validated(_Thinking, block, *at, place)
                 history.reasoning.append(thought.thinking or carried.decode(thought.signature))
@@ -126,12 +140,18 @@ def _result(block: object, at: _At) -> Message:
     return message_of("tool", passages, result.tool_use_id)
 
 
+def _kind(block: object, at: _At) -> str:
+    # A long history has thousands of blocks, so a model is only built to word the refusal.
+    kind = block.get("type") if isinstance(block, dict) else None
+    return kind if isinstance(kind, str) else validated(_Block, block, *at).type
+
+
 def _text(block: object, at: _At) -> str:
     return plain_text(_passages(block, at))
 
 
 def _passages(block: object, at: _At) -> list[Passage]:
-    match kind := validated(_Block, block, *at).type:
+    match kind := _kind(block, at):
         case "text":
             return [validated(_Text, block, *at).text]
         case "image":

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from gateway import limits
-from gateway.dialects.messages.history import Blocks, WireMessage, read_messages, read_system
+from gateway.dialects.messages.history import Blocks, read_messages, read_system
 from gateway.dialects.wire import (
     Effort,
     SharedFields,
@@ -62,7 +62,7 @@ class _Thread(Wire):
 class CountRequest(SharedFields):
     """The fields that shape the prompt."""
 
-    messages: list[WireMessage] = Field(min_length=1)
+    messages: list[Any] = Field(min_length=1)
     system: Blocks | None = None
     tools: list[Any] | None = Field(default=None, max_length=limits.TOOLS)
     tool_choice: _ToolChoice | None = None
@@ -75,7 +75,7 @@ class CountRequest(SharedFields):
         if self.thread and self.thread.previous_message_id:
             message = "thread: this server stores nothing, so send the whole history in messages."
             raise RequestError(message, "thread", "not_found")
-        messages = [*read_system(self.system or ()), *read_messages(self.messages)]
+        messages = [*read_system(self.system or ()), *read_messages(self.messages, self.cache_salt)]
         if not messages:
             raise refusal("messages", "there is no message to answer")
         config = self.output_config or _OutputConfig()
@@ -87,7 +87,8 @@ class CountRequest(SharedFields):
             thinking=None if self.thinking is None else self.thinking.type != "disabled",
             answer_schema=requirements.answer_schema,
         )
-        return self.plain_request(conversation, requirements)
+        continues = self.messages[-1]["role"] == messages[-1].role == "assistant"
+        return self.plain_request(replace(conversation, continues=continues), requirements)
 
     def _requirements(self, answer: _Format | None) -> Requirements:
         choice = self.tool_choice or _ToolChoice()
@@ -121,9 +122,6 @@ class MessagesRequest(CountRequest):
 
     def turn_request(self) -> TurnRequest:
         request = self.prompt_request()
-        if self.messages[-1].role == request.conversation.messages[-1].role == "assistant":
-            reason = "an assistant message cannot be continued (prefill); end with a user message"
-            raise refusal("messages", reason)
         if request.thinking_budget is None and self.thinking and self.thinking.type != "disabled":
             request = replace(request, thinking_budget=self.thinking.budget_tokens)
         return replace(

@@ -83,7 +83,7 @@ class MessageItem(TextItem):
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
-        self.logprobs: list[dict[str, Any]] = []
+        self.logprobs: list[object] = []
 
     def extras(self) -> dict[str, Any]:
         return {"logprobs": self.logprobs}

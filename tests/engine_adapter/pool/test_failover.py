@@ -24,6 +24,9 @@ CALLING = (
     {"tools": tiny.TOOLS, "tool_choice": "required"},
     ("", [tiny.CALL], "tool_calls"),
 )
+# The model knows no JSON, so after a failover only a grammar that is resumed can finish this.
+SENTENCE = " ".join(f"word {n}" for n in range(30))
+FORMAT = {"type": "json_schema", "json_schema": {"name": "it", "schema": {"enum": [SENTENCE]}}}
 ENGINES = {
     "hosted": lambda model: servers.hosted(model, "--kv-tokens", 16384, "--draft-tokens", 1),
     "llamacpp": lambda model: servers.llama_cpp(model, 512, slots=STREAMS),
@@ -55,6 +58,20 @@ async def check(client, case, begun):
     assert (choice.message.content or "", calls, choice.finish_reason) == expected
 
 
+async def check_json(client, begun):
+    messages, text = [{"role": "user", "content": tiny.OTTER.question}], ""
+    async for chunk in await client.chat.completions.create(
+        model="any",
+        messages=messages,
+        response_format=FORMAT,
+        reasoning_effort="none",
+        stream=True,
+    ):
+        if (text := text + (chunk.choices[0].delta.content or "")).strip():
+            begun.add(SENTENCE)
+    assert json.loads(text) == SENTENCE
+
+
 async def test_killing_one_of_two_engines_loses_no_stream(pair):
     flags = [word for engine in pair for word in ("--engine", engine.spec)]
     with Service("serve", models.reasoner(), *flags, "--engine-api-key", servers.KEY) as gateway:
@@ -64,15 +81,20 @@ async def test_killing_one_of_two_engines_loses_no_stream(pair):
         ) as client:
             # Both engines compile the grammar now, and then hold still until all have asked.
             await asyncio.gather(*(check(client, CALLING, set()) for _ in range(4)))
+            resumes = pair[0].spec.startswith("hosted=")
+            await asyncio.gather(*(check_json(client, set()) for _ in range(2 * resumes)))
             for engine in pair:
                 engine.signal(signal.SIGSTOP)
             begun, cases = set(), [ANSWERING, ANSWERING, CALLING, CALLING] * (STREAMS // 4)
-            streams = asyncio.gather(*(check(client, case, begun) for case in cases))
+            checks = [check_json(client, begun) for _ in range(4 * resumes)]
+            checks += [check(client, case, begun) for case in cases[len(checks) :]]
+            streams = asyncio.gather(*checks)
             try:
                 await until(lambda: gateway.metric("burstgate_requests_running") == STREAMS)
                 # The one that dies runs alone, so that it cannot finish while the other is slow.
                 pair[0].signal(signal.SIGCONT)
                 await until(lambda: len(begun) >= BEGUN or streams.done(), 100)
+                await until(lambda: SENTENCE in begun or not resumes or streams.done(), 100)
             finally:
                 pair[0].signal(signal.SIGKILL)
                 pair[1].signal(signal.SIGCONT)

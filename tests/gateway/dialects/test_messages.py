@@ -238,7 +238,11 @@ def test_an_eager_call_that_fails_is_never_stopped(qwen, scripted):
         ({"max_tokens": None}, "max_tokens", "integer"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]", "vision"),
         ({"system": [IMAGE | {"type": "hologram"}]}, "system[0]", "'hologram'"),
-        ({"messages": [*QUESTION, {"role": "assistant", "content": "{"}]}, "messages", "prefill"),
+        (
+            {"messages": [{"role": "assistant", "content": [{"type": "tool_use", "name": "f"}]}]},
+            "messages",
+            "cannot be continued",
+        ),
         ({"messages": [{"role": "user", "content": []}]}, "messages", "no message"),
         ({"tools": [{"name": "f"}]}, "tools[0].input_schema", "required"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name", "required"),

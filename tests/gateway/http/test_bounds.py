@@ -242,3 +242,58 @@ def test_a_turn_is_counted_and_logged_without_its_text(gateway, scripted):
     assert (line["verdict"], line["legs"]) == ("stop", ["start", "failover"])
     assert [service.metric(name, **labels) - 1 for name, labels in names] == before
     assert "secret" not in service.log() and "hunter2" not in service.log()
+
+
+@pytest.mark.parametrize("path", [PATH, "/v1/responses", "/v1/messages"])
+def test_too_many_messages_are_refused_unread_in_the_words_that_agents_look_for(gateway, path):
+    unreadable = [0] * (limits.MESSAGES + 1)
+    body = {"input" if "responses" in path else "messages": unreadable, "max_tokens": 9}
+    error = gateway("qwen3").http.post(path, json=body).json()["error"]
+    assert error["message"] == "prompt is too long: it has more than 50,000 messages."
+
+
+def test_a_body_of_millions_of_values_is_refused_unread(gateway):
+    assert gateway("qwen3").http.post(PATH, content=b"[]," * 3_000_000).status_code == 413
+
+
+def test_bodies_count_against_their_total_until_their_responses_end(gateway, scripted):
+    service = gateway("qwen3", "--max-body-bytes", "3000", "--max-total-body-bytes", "5000")
+    large, gate = {"user": "x" * 2600}, threading.Event()
+    scripted.play(Script(GOOD, gate=gate), Script(GOOD))
+    with (
+        socket.create_connection(("127.0.0.1", service.port)) as idle,
+        ThreadPoolExecutor() as pool,
+    ):
+        idle.sendall(f"POST {PATH} HTTP/1.1\r\nhost: a\r\ncontent-length: 3000\r\n\r\n".encode())
+        first = pool.submit(service.post, **large)
+        try:
+            wait_until(lambda: scripted.requests)
+            refused, small = service.post(**large), service.post()
+        finally:
+            gate.set()
+        assert (refused.status_code, refused.json()["error"]["retryable"]) == (429, True)
+        assert small.status_code == first.result().status_code == 200
+    wait_until(lambda: not service.metric("burstgate_requests_running"))
+    assert service.post(**large).status_code == 200
+
+
+def test_caches_report_their_hits_and_a_salt_has_none_of_anothers(gateway, scripted):
+    service = gateway("qwen3")
+    scripted.play(Script(GOOD))
+    tools = [
+        strict({"function": {"name": f"t{n}", "parameters": {"title": str(n)}}}) for n in range(520)
+    ]
+    said = [{"role": role, "content": role} for role in ("user", "assistant")] * 20
+
+    def hits_of(salt):
+        caches = ("histories", "templates", "tokens", "validators", "grammars")
+        name = "burstgate_cache_lookups_total"
+        before = [service.metric(name, cache=cache, result="hit") for cache in caches]
+        body = {"messages": said + QUESTION, "tools": tools, "cache_salt": salt}
+        assert service.post(**body, max_tokens=1).status_code == 200
+        after = [service.metric(name, cache=cache, result="hit") for cache in caches]
+        return [later - earlier for earlier, later in zip(before, after, strict=True)]
+
+    assert not any(hits_of("one") + hits_of("another"))
+    assert all(again := hits_of("one")) and again[3] == 520
+    assert service.metric("burstgate_cache_bytes", cache="tokens") > 0

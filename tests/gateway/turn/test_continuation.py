@@ -129,7 +129,8 @@ def test_eager_deltas_do_not_bar_continuing_a_turn_that_is_not_streamed(gateway,
 
 @pytest.mark.parametrize(("limit", "reserve"), [(200, 50), (4400, 1024)])
 def test_recovery_closes_the_reasoning_in_time_for_an_answer(gateway, scripted, limit, reserve):
-    answers_when_closed(scripted, "qwen3", Script(turn("qwen3", "and " * 5000, "Late."), burst=64))
+    counting = " and ".join(map(str, range(1200)))
+    answers_when_closed(scripted, "qwen3", Script(turn("qwen3", counting, "Late."), burst=64))
     assert ask(gateway("qwen3"), max_tokens=limit, **RECOVER).content == "Dry."
     assert scripted.requests[1]["max_tokens"] == reserve
 

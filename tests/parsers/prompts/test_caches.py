@@ -6,7 +6,7 @@ import random
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from parsers.caches import CACHES, Cache, salted
+from parsers.caches import CACHES, DigestCache, salted
 from parsers.conversation import Conversation
 from parsers.prompts import seal, stretches
 from parsers.prompts.jinja import ChatTemplate
@@ -163,7 +163,7 @@ def test_the_next_turn_tokenises_only_what_is_new(kind, monkeypatch):
 
 def test_a_cache_keeps_within_its_bytes_and_forgets_the_oldest(monkeypatch):
     monkeypatch.setitem(CACHES, "test", None)
-    cache = Cache("test", 10_000, len)
+    cache = DigestCache("test", 10_000, len)
     for n in [*range(20), 19, 0]:
         assert cache.get(b"%d" % n, lambda n=n: chr(n) * 1000) == chr(n) * 1000
         assert cache.size <= 10_000
