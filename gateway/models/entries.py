@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import io
 import json
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -76,7 +77,7 @@ def _tables(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise StartupError(f"{path} is not UTF-8, at byte {error.start}. Save it so.") from None
     except tomllib.TOMLDecodeError as error:
-        raise StartupError(f"{path} is not valid TOML: {error}.") from None
+        raise StartupError(f"{path} is not valid TOML: {error}{_found(text, error)}.") from None
     for key in document.keys() - {"models"}:
         raise StartupError(
             f"{path}: {key!r} is outside the models' tables. {_EXAMPLE}. What they all share is "
@@ -86,6 +87,15 @@ def _tables(path: Path) -> dict[str, Any]:
     if not tables or not isinstance(tables, dict):
         raise StartupError(f"{path} names no model. {_EXAMPLE}.")
     return tables
+
+
+def _found(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """The character at fault, since one that was pasted in may look like a space or a quote."""
+    if not (place := re.search(r"line (\d+), column (\d+)", str(error))):
+        return ""
+    line, column = int(place[1]) - 1, int(place[2]) - 1
+    character = text.split("\n")[line][column : column + 1]
+    return f", where it has {character!a}" if character else ""
 
 
 def _entry(path: Path, name: str, table: object, flags: dict[str, Any]) -> ModelEntry:

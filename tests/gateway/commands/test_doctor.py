@@ -250,6 +250,23 @@ def test_a_default_that_the_engine_refuses_is_found():
     assert status == "FAIL" and "--request-defaults a value of min_p" in words
 
 
+def test_every_model_of_a_file_and_every_address_of_a_name_is_tried(tmp_path):
+    with ScriptedEngine(model="qwen3") as engine:
+        act(engine)
+        (path := tmp_path / "models.toml").write_text(f"""
+            [models.broken]
+            model = "{tmp_path}"
+            engine = "{spec(engine)}"
+
+            [models.qwen]
+            model = "{folder("qwen3")}"
+            engine = "vllm=dns+http://localhost:{engine.port}"
+        """)
+        status, sections = doctor("--models", path)
+    assert (status, statuses(sections[f"{path}, [models.broken]"])) == (1, {"format": "FAIL"})
+    assert statuses(sections[f"{spec(engine)}#localhost"])["tool"] == "ok"
+
+
 def test_a_folder_that_is_no_checkpoint_is_a_finding(tmp_path):
     status, sections = doctor(tmp_path, "--engine", f"vllm=http://127.0.0.1:{unused_port()}")
     assert status == 1 and "no tokenizer.json" in sections[""]["format"][1]

@@ -77,6 +77,7 @@ def test_paths_are_meant_from_the_file(read, tmp_path):
         ("[model.a]", "'model' is outside the models' tables"),
         ("[models]\na = 'Qwen/Qwen3-8B'", "models.a is not a table"),
         ("[models.a]\nrecover = one", "line 2"),
+        ("[models.a]\nrecover =\xa01", r"(at line 2, column 10), where it has '\xa0'"),
         ("[models.a]\n[models.a]", "line 2"),
         ("# für\n[models.a]".encode("latin-1"), "not UTF-8, at byte 3"),
         ("[models.qwen3.5]\nrecover = 1", 'needs quotes, as in [models."qwen3.5"]'),
