@@ -20,6 +20,15 @@ def _split(specs: object) -> object:
     return re.findall(r"[^\s,]+", specs) if isinstance(specs, str) else specs
 
 
+def _origin(given: str) -> str:
+    """As a browser writes it in a request."""
+    origin = re.sub(r"^(http://.*):80/?$|^(https://.*):443/?$", r"\1\2", given.lower())
+    if found := re.fullmatch(r"([a-z][a-z0-9+.-]*://[\w.:\[\]-]*)/?|(\*|null)", origin, re.ASCII):
+        return found[1] or found[2]
+    why = "{given} is not an origin, such as http://localhost:3000, with no path or wildcard"
+    raise PydanticCustomError("origin", why, {"given": repr(given)})
+
+
 def _decode(text: object) -> object:
     try:
         return json.loads(text) if isinstance(text, str) else text
@@ -146,6 +155,10 @@ class ModelSettings(BackendSettings):
 class Settings(ModelSettings, _Listening):
     """`burstgate serve`."""
 
+    allow_origin: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
+        [],
+        description="A web page or desktop app that may call, by its origin. Repeat it for more.",
+    )
     record: Path | None = Field(None, description="A folder that gets a tape of every turn.")
     record_prompts: bool = Field(False, description="Put each prompt's token ids on its tape.")
     heartbeat: float = Field(15, gt=0, description="Seconds between a stream's keep-alive events.")
@@ -166,3 +179,11 @@ class Settings(ModelSettings, _Listening):
         320 << 20, ge=0, description="What one worker remembers of conversations. 0 is nothing."
     )
     workers: int = Field(1, ge=1, le=256, description="Gateway processes.")
+
+    @field_validator("allow_origin")
+    @classmethod
+    def _are_origins(cls, given: list[str], info: ValidationInfo) -> list[str]:
+        origins = [*map(_origin, given)]
+        if {"*", "null"} & set(origins) and not info.data.get("api_key"):
+            raise PydanticCustomError("origin", "* and null admit any page, so they need --api-key")
+        return origins

@@ -116,4 +116,4 @@ def create_app(gateway: Gateway) -> ASGIApp:
         code = "method_not_allowed" if error.status_code == 405 else "not_found"
         return refuse(path, RequestError(f"There is no {request.method} {path[:200]}.", None, code))
 
-    return Guard(app, gateway.settings.api_key, refuse)
+    return Guard(app, gateway.settings.api_key, gateway.settings.allow_origin, refuse)

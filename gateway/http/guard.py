@@ -4,9 +4,10 @@ import hmac
 import ipaddress
 import re
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -15,15 +16,31 @@ from gateway.errors import GatewayError, RequestError
 _ID_HEADERS = (b"x-request-id", b"request-id")  # as OpenAI's SDKs read it, and as Anthropic's do
 _GUARDED = ("/v1", "/tokenize", "/detokenize")
 _SAFE_ID = re.compile(r"[A-Za-z0-9_.:=-]{1,128}")
+# A page's script sees no other headers than these, and the SDKs retry by them.
+_EXPOSED = (*(name.decode() for name in _ID_HEADERS), "x-should-retry", "retry-after-ms")
 
 
 class Guard:
     def __init__(
-        self, app: ASGIApp, api_key: str | None, refuse: Callable[[str, GatewayError], Response]
+        self,
+        app: ASGIApp,
+        api_key: str | None,
+        origins: Collection[str],
+        refuse: Callable[[str, GatewayError], Response],
     ) -> None:
         self._app = app
         self._key = api_key and api_key.encode()
+        self._origins = frozenset(origins)
         self._refuse = refuse
+        # It stands before the key: a preflight has none, and a page should get to read its 401.
+        self._with_cors = CORSMiddleware(
+            self._check,
+            allow_origin_regex=".*",  # it is handed only the requests of allowed origins
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            allow_private_network=True,
+            expose_headers=_EXPOSED,
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -38,21 +55,30 @@ class Guard:
                 message["headers"] = [*message["headers"], *ids]
             return send(message)
 
-        error = self._objection(scope["path"], headers)
-        app = self._app if error is None else self._refuse(scope["path"], error)
+        app = self._with_cors if self._is_allowed(headers.get("origin")) else self._check
         await app(scope, receive, send_with_id)
 
+    def _check(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        error = self._objection(scope["path"], Headers(scope=scope))
+        app = self._app if error is None else self._refuse(scope["path"], error)
+        return app(scope, receive, send)
+
     def _objection(self, path: str, headers: Headers) -> RequestError | None:
-        if "origin" in headers and not self._is_own(headers["origin"], headers.get("host", "")):
+        origin, host = headers.get("origin"), headers.get("host", "")
+        if origin is not None and not (self._is_allowed(origin) or self._is_own(origin, host)):
             message = (
-                "Requests from another origin's web page are refused. To use the playground "
-                "under a host name other than localhost, set --api-key."
+                f"Requests from the origin {origin[:200]!r} are refused. To admit that web page "
+                "or app, name it with --allow-origin. To use the playground under a host name "
+                "other than localhost, set --api-key."
             )
             return RequestError(message, None, "foreign_origin")
         if self._key and path.startswith(_GUARDED) and not _carries(headers, self._key):
             message = "The API key is missing or wrong. Send it as a Bearer token or x-api-key."
             return RequestError(message, None, "invalid_api_key")
         return None
+
+    def _is_allowed(self, origin: str | None) -> bool:
+        return origin is not None and not self._origins.isdisjoint((origin.lower(), "*"))
 
     def _is_own(self, origin: str, host: str) -> bool:
         if origin.partition("://")[2].lower() != host.lower() or not host:
