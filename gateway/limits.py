@@ -18,6 +18,7 @@ TEXT_TOKENS = 1 << 20  # of a text that is only tokenised, or is then cut to fit
 STOP_STRINGS = 64
 STOP_STRING = 1024  # characters
 TOP_LOGPROBS = 20
+PROBE_TOKENS = 16  # the most that a request may allow, and still be taken for a health check
 RECOVERIES = 8
 FAILOVERS = 2
 WAITING_PARTS = 1024  # deltas that wait for a slow client before its engine is made to wait too

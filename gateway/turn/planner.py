@@ -102,10 +102,16 @@ def _rules(request: TurnRequest, sampling: Sampling, settings: Settings) -> Rule
         in_json_schema(replace(requirements, strict=requirements.strict or settings.strict_tools)),
         policy.on_truncation or settings.on_truncation,
         policy.invalid_calls or settings.invalid_calls,
-        # It is the client's wish that counts, and not how little of the context is left.
-        probe=request.probe or request.max_tokens == 1 or sampling.ignore_eos,
+        probe=sampling.ignore_eos or _is_probe(request),
         barred=declared - allowed,
     )
+
+
+def _is_probe(request: TurnRequest) -> bool:
+    """It is the client's wish that counts, and not how little of the context is left."""
+    # Proxies check a model's health with a few tokens, and take any error for its death.
+    most = 1 if request.stream or request.conversation.tools else limits.PROBE_TOKENS
+    return request.probe or (request.max_tokens is not None and request.max_tokens <= most)
 
 
 def _has_lost_its_tools(conversation: Conversation) -> bool:

@@ -13,6 +13,7 @@ from gateway.turn.transcript import Call, Transcript
 from parsers.conversation import Requirements
 
 _RECOVER = "With --recover 1 the gateway continues such a turn to an answer."
+_AS_LENGTH = "With --on-truncation length it is a plain length finish, as evals expect."
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,11 +95,13 @@ def _truncation(in_calls: bool, looped: bool) -> Verdict:
         cause = f"The model was stopped for repeating itself in its reasoning. {_RECOVER}"
         return Verdict("reasoning_loop", cause=cause)
     if in_calls:
-        cause = "The model reached the token limit inside a tool call. Allow more tokens."
+        cause = (
+            f"The model reached the token limit inside a tool call. Allow more tokens. {_AS_LENGTH}"
+        )
         return Verdict("truncated_tool_call", cause=cause)
     cause = (
         "The model reached the token limit before any content or tool call. Allow more tokens, "
-        f"or set a thinking budget. {_RECOVER}"
+        f"or set a thinking budget. {_RECOVER} {_AS_LENGTH}"
     )
     return Verdict("reasoning_truncated", cause=cause)
 

@@ -60,6 +60,22 @@ def test_the_last_token_of_context_is_no_probe_on_a_tape(recording, tmp_path, bo
         assert play(open_tape(tape)).verdict.code == verdict
 
 
+@pytest.mark.parametrize(
+    ("body", "verdict"),
+    [
+        ({}, "length"),
+        ({"max_tokens": 17}, "reasoning_truncated"),
+        ({"stream": True}, "reasoning_truncated"),
+        ({"tools": [tool("ping")]}, "reasoning_truncated"),
+    ],
+)
+def test_a_proxys_health_check_is_a_probe_and_an_evals_question_is_not(recording, body, verdict):
+    script = Script(turn("qwen3", "One step, and then another. " * 8, "Dry."))
+    reply, path, _ = recording(script, **{"max_tokens": 16, "stream": False, **body})
+    assert reply.verdict == play(open_tape(path)).verdict.code == verdict
+    assert verdict == "length" or "--on-truncation length" in reply.error["message"]
+
+
 def test_an_eager_replay_leaves_a_message_that_is_not_streamed_whole(recording):
     _, path, _ = recording(Script(turn("qwen3", "Go.", calls=[WRITE])), tools=TOOLS)
     with Service("serve", "--engine", f"replay={path}", "--tool-deltas", "eager") as replay:
