@@ -112,7 +112,11 @@ class ModelBackend:
             raise error from None
 
     def tokenize(self, request: TurnRequest) -> Sequence[int]:
-        return self._unbounded(request)[0].tokens
+        prompt, pictures = self._unbounded(request)
+        tokens = list(prompt.tokens)
+        for picture in reversed(pictures):
+            tokens[picture.at : picture.at + 1] *= picture.tokens
+        return tokens
 
     def count_tokens(self, request: TurnRequest) -> int:
         prompt, pictures = self._unbounded(request)

@@ -61,6 +61,10 @@ def test_pictures_from_users_and_tools_reach_the_engine_and_are_counted(sighted,
     tokens = len(request["prompt"]) + 3 * 79
     assert usage.get("prompt_tokens", usage.get("input_tokens")) == tokens
     assert request["max_tokens"] == (4096 if route == "messages" else 32768 - tokens)
+    if route == CHAT:
+        listed = sighted.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
+        placeholder = vocabulary(XML).markers["<|image_pad|>"]
+        assert (len(listed), listed.count(placeholder)) == (tokens, 3 * 80)
     if route == "messages":
         counted = post(sighted, "messages/count_tokens", messages=messages)
         assert counted.json() == {"input_tokens": tokens}
