@@ -61,7 +61,7 @@ class Gateway:
         body = decode_body(data) if small else await asyncio.to_thread(decode_body, data)
         model = await self.registry.resolve(body.get("model"))
         request.scope["model"] = model.name
-        owned.enter_context(self.quotas[model.backend.name].share())
+        owned.enter_context(self.quotas[model.backend.name].share(len(data)))
         return await asyncio.to_thread(prepare, body, model)
 
     def refuse(self, dialect: Dialect, error: GatewayError, model: str | None = None) -> Response:

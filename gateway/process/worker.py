@@ -67,8 +67,9 @@ class Server:
         # A slot is taken before the body says which model it is for.
         slots = sum(backend.settings.max_concurrency for backend in backends)
         self._admission = Admission(slots, in_all, worker)
+        room = max(settings.max_total_body_bytes, settings.max_body_bytes) // len(backends)
         self._quotas = {
-            backend.name: Quota(backend.name, backend.settings.max_concurrency, its, worker)
+            backend.name: Quota(backend.name, backend.settings.max_concurrency, room, its, worker)
             for backend, its in zip(backends, by_model, strict=True)
         }
         fifth = settings.prompt_cache_bytes // 5

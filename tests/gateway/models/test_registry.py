@@ -2,7 +2,7 @@
 
 import json
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import anthropic
 import pytest
@@ -38,7 +38,8 @@ def running(engines, tmp_path_factory):
         aliases = ["claude-opus-*[1m]"]
         reasoning-field = "reasoning_content"
     """)
-    with Service("serve", "--models", path, "--workers", 2, "--max-concurrency", 3) as service:
+    limits = ["--max-concurrency", 3, "--max-body-bytes", 9000, "--max-total-body-bytes", 20000]
+    with Service("serve", "--models", path, "--workers", 2, *limits) as service:
         yield service
 
 
@@ -110,6 +111,17 @@ def test_a_model_at_its_limit_leaves_the_others_their_slots(service, engines):
     assert (refused, other) == ([(429, "overloaded")] * 5, ("seek", "Dry."))
     assert [each.result() for each in stuck] == [("qwen", "Mild.")] * 2
     assert service.metric("burstgate_refusals_total", model="qwen", code="overloaded") == 5
+
+
+def test_a_model_holds_only_its_part_of_the_bodies(service, engines):
+    """Of three large bodies, two meet in one worker. It has room for both, but seek does not."""
+    engines[1].play(Script(MILD, gate=(gate := threading.Event())))
+    with ThreadPoolExecutor() as threads:
+        posts = [threads.submit(service.post, model="seek", user="x" * 6000) for _ in range(3)]
+        refused = next(as_completed(posts, 30)).result()
+        other = service.post(model="qwen", user="x" * 1000)
+        gate.set()
+    assert "seek is at its limit of 10,000 bytes" in refused.text and other.is_success
 
 
 def test_the_playground_offers_the_models(service, page):
