@@ -27,6 +27,10 @@ class EngineRefused(EngineError):
         self.param = param  # the field of `Sampling` at fault, where the engine names one
 
 
+def not_supported(field: str, engine: str) -> str:
+    return f"The engine, {engine}, does not support {field}."
+
+
 class EngineUnavailable(EngineError):
     pass
 

@@ -110,7 +110,9 @@ class Description:
     model: str | None = None
     context_length: int | None = None
     grammar: bool = True  # if not, it ignores `Leg.grammar`
-    unsupported: frozenset[str] = frozenset()  # fields of `Sampling` that it cannot honour
+    # The fields of `Sampling` that it cannot honour, and `structured_outputs` if it has no grammar.
+    # Each has the engine's name, as a client is to be told it.
+    unsupported: Mapping[str, str] = field(default_factory=dict)
     loras: frozenset[str] = frozenset()  # the names of its LoRA adapters
     pictures: int = 0  # the most that it takes in one prompt, if its model can see
 

@@ -7,6 +7,9 @@ from typing import Any, Literal, TypeAlias
 Tool: TypeAlias = Mapping[str, Any]
 """A Chat Completions tool object: `{"type": "function", "function": {"name": ..., ...}}`."""
 
+AnswerPattern: TypeAlias = Mapping[str, Any]
+"""One of `{"choice": [text, ...]}`, `{"regex": text}` and `{"grammar": GBNF}`."""
+
 Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
 AttachmentKind: TypeAlias = Literal["picture", "file", "sound", "video"]
 
@@ -61,3 +64,8 @@ class Requirements:
     parallel: bool = True
     strict: bool = False  # treat every tool as strict
     answer_schema: Mapping[str, Any] | None = None  # content has to be JSON of this schema
+    answer_pattern: AnswerPattern | None = None  # or else it has to match this
+
+    @property
+    def binds_answer(self) -> bool:
+        return self.answer_schema is not None or self.answer_pattern is not None

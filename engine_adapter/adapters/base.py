@@ -3,15 +3,15 @@
 import dataclasses
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import httpx
 
 from engine_adapter.adapters.link import Link, read_document, unavailable
 from engine_adapter.adapters.stream import Reader, Stream
-from engine_adapter.errors import EngineError, EngineFailed, EngineRefused
-from engine_adapter.protocol import Codec, Description, Leg, Sampling
+from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, not_supported
+from engine_adapter.protocol import EXTRAS, Codec, Description, Leg, Sampling
 
 # Engines give no codes for these, only sentences.
 _ABOUT_GRAMMAR = re.compile(r"structur(al|ed)[ _](tag|output)|grammar|json.schema", re.IGNORECASE)
@@ -83,9 +83,30 @@ def in_use(sampling: Sampling) -> list[str]:
     return [name for name, neutral in _NEUTRAL.items() if getattr(sampling, name) != neutral]
 
 
+def refuse_unsupported(sampling: Sampling, unsupported: Mapping[str, str]) -> None:
+    """The gateway refuses sooner, unless the engine has yet to describe itself."""
+    for name in chosen(sampling, *(unsupported.keys() & _NEUTRAL.keys())):
+        raise EngineRefused(not_supported(name, unsupported[name]), param=name)
+
+
+def lacking(engine: str, *names: str, but: Collection[str] = ()) -> dict[str, str]:
+    """`Description.unsupported`, for an engine that lacks these fields and all but some extras."""
+    return {name: engine for name in (*names, *EXTRAS) if name not in but}
+
+
 def stop_tokens(leg: Leg) -> list[int]:
-    """Engines apply `ignore_eos` to the checkpoint's own stop tokens, but not to a request's."""
-    return [] if leg.sampling.ignore_eos else list(leg.stop_tokens)
+    """Engines apply `ignore_eos` to the checkpoint's own stop tokens, but not to a request's.
+
+    Under a grammar a client's own are left to the gateway, which reads no further than one.
+    An engine would mask them until the grammar ends, or fail if the grammar needs one.
+    """
+    kept_back = leg.sampling.stop_token_ids if leg.grammar else ()
+    return [] if leg.sampling.ignore_eos else [t for t in leg.stop_tokens if t not in kept_back]
+
+
+def chosen(sampling: Sampling, *names: str) -> dict[str, Any]:
+    """Those of these fields that ask for something."""
+    return {name: value for name in names if (value := getattr(sampling, name)) != _NEUTRAL[name]}
 
 
 def sampling_params(leg: Leg) -> dict[str, Any]:

@@ -10,7 +10,13 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import urlencode
 
-from engine_adapter.adapters.base import Adapter, length_or_none, stop_tokens
+from engine_adapter.adapters.base import (
+    Adapter,
+    lacking,
+    length_or_none,
+    refuse_unsupported,
+    stop_tokens,
+)
 from engine_adapter.adapters.identity import same_name
 from engine_adapter.adapters.link import Link
 from engine_adapter.adapters.stream import Reader, Stream
@@ -18,7 +24,7 @@ from engine_adapter.errors import EngineUnavailable
 from engine_adapter.protocol import Burst, Codec, Description, Leg
 
 # It reports no logprobs for drafted tokens, nor for those that it leaves out.
-_UNSUPPORTED = frozenset({"logprobs", "prompt_logprobs"})
+_UNSUPPORTED = lacking("llama.cpp", "logprobs", "prompt_logprobs", "structured_outputs")
 # The order that other engines use. Naming it also turns off the server's further samplers.
 _SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 _RANDOM_SEED = 0xFFFFFFFF
@@ -66,6 +72,7 @@ class LlamaCpp(Adapter):
 
     async def open(self, leg: Leg) -> Stream:
         sampling = leg.sampling
+        refuse_unsupported(sampling, _UNSUPPORTED)
         body = {
             "prompt": list(leg.prompt),
             "stream": True,

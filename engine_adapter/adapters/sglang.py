@@ -7,9 +7,12 @@ from typing import Any
 
 from engine_adapter.adapters.base import (
     Adapter,
+    chosen,
     is_before,
+    lacking,
     length_or_none,
     loras_of,
+    refuse_unsupported,
     sampling_params,
     stop_tokens,
 )
@@ -28,6 +31,7 @@ class Sglang(Adapter):
         super().__init__(link, vocabulary, model)
         self._version = ""
         self._ignores_seeds = False
+        self._priority_sign = 0  # 0 if it has no priorities, and -1 if the highest goes first
         self._description: Description | None = None
 
     async def describe(self) -> Description:
@@ -46,6 +50,9 @@ class Sglang(Adapter):
             self._ignores_seeds = bool(server.get("speculative_algorithm")) and not server.get(
                 "enable_deterministic_inference"
             )
+            sign = 1 if server.get("schedule_low_priority_values_first") else -1
+            self._priority_sign = sign if server.get("enable_priority_scheduling") else 0
+            unsupported = _unsupported(server)
             # The last is the tightest: it leaves out the room that drafts are given.
             limits = [
                 card.get("max_model_len"),
@@ -55,8 +62,8 @@ class Sglang(Adapter):
             self._description = Description(
                 model=str(server.get("model_path") or card["id"]),
                 context_length=min(filter(None, map(length_or_none, limits)), default=None),
-                grammar=not server.get("skip_tokenizer_init")
-                and server.get("grammar_backend") in (None, "xgrammar"),
+                grammar="structured_outputs" not in unsupported,
+                unsupported=unsupported,
                 pictures=await sglang_pictures(self.link, server),
             )
         return replace(self._description, loras=loras_of(cards))
@@ -71,6 +78,8 @@ class Sglang(Adapter):
         )
 
     async def open(self, leg: Leg) -> Stream:
+        known = self._description
+        refuse_unsupported(leg.sampling, known.unsupported if known else _unsupported({}))
         greedy = leg.sampling.temperature == 0 or leg.sampling.top_k == 1
         if self._ignores_seeds and leg.sampling.seed is not None and not greedy:
             raise EngineRefused(
@@ -83,7 +92,10 @@ class Sglang(Adapter):
             "input_ids": list(leg.prompt),
             "sampling_params": self._sampling(leg),
             "stream": True,
+            **chosen(leg.sampling, "cache_salt"),
         }
+        if self._priority_sign:  # even 0 is sent, since a request with none would go last
+            body["priority"] = self._priority_sign * leg.sampling.priority
         if leg.pictures:
             body["image_data"] = [picture.url for picture in leg.pictures]
         if leg.sampling.logprobs is not None:
@@ -105,6 +117,8 @@ class Sglang(Adapter):
             "max_new_tokens": max_tokens,
             "top_k": sampling.top_k or -1,
         }
+        if sampling.min_tokens:
+            fields["min_new_tokens"] = min(sampling.min_tokens, max_tokens)
         if sampling.seed is not None:
             fields["sampling_seed"] = sampling.seed
         if leg.grammar and description.grammar and not leg.grammar.already_written:
@@ -144,6 +158,18 @@ class Sglang(Adapter):
             return burst
 
         return read
+
+
+def _unsupported(server: dict[str, Any]) -> dict[str, str]:
+    unsupported = lacking("SGLang", but=("cache_salt", "priority", "min_tokens"))
+    if not server.get("enable_priority_scheduling"):
+        unsupported["priority"] = "SGLang without --enable-priority-scheduling"
+    if server.get("grammar_backend") not in (None, "xgrammar"):
+        unsupported["structured_outputs"] = "SGLang without xgrammar"
+    if server.get("skip_tokenizer_init"):
+        for name in ("structured_outputs", "min_tokens"):
+            unsupported[name] = "SGLang with --skip-tokenizer-init"
+    return unsupported
 
 
 def _with_stops(tag: str, stops: Sequence[int]) -> str:

@@ -8,7 +8,6 @@ streams a prompt's logprobs.
 """
 
 import logging
-from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -18,7 +17,9 @@ import orjson
 
 from engine_adapter.adapters.base import (
     Adapter,
+    chosen,
     is_before,
+    lacking,
     length_or_none,
     loras_of,
     sampling_params,
@@ -36,6 +37,8 @@ SOUND_GRAMMAR_CACHE = "0.35"
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _ROUTE_IS_OFF = (403, 404, 405, 501)
+_BESIDE_SAMPLING = ("cache_salt", "priority")
+_WITHIN_SAMPLING = ("min_tokens", "bad_words", "allowed_token_ids", "repetition_detection")
 _ALMOST_ALL = 0.9999999  # a top_p that is not 1 in 32 bits, and cuts nothing that matters
 
 
@@ -61,11 +64,12 @@ class Vllm(Adapter):
             return Description()
         card = models["data"][0]
         self._served_name, self._owner = card["id"], card.get("owned_by")
+        lacks = lacking("burstgate's own", "prompt_logprobs", but=card.get("extras", ()))
         return Description(
             str(card.get("root") or card["id"]),
             length_or_none(card.get("max_model_len")),
             pictures=await self._pictures.most(self._owner) if self._token_route else 0,
-            unsupported=frozenset({"prompt_logprobs"} if self._owner == "burstgate" else ()),
+            unsupported=lacks if self._owner == "burstgate" else {},
             loras=loras_of(models["data"]),
         )
 
@@ -95,6 +99,7 @@ class Vllm(Adapter):
                 # The grammar covers the reasoning too. Without this, a server that has a reasoning
                 # parser would hold the grammar back until the reasoning ends.
                 "reasoning_ended": True,
+                **chosen(leg.sampling, *_BESIDE_SAMPLING),
             }
             if leg.pictures:
                 body["content_parts"] = [{"type": "image_url", "url": p.url} for p in leg.pictures]
@@ -108,7 +113,7 @@ class Vllm(Adapter):
             raise self._pictures.learn(0)
         if self._defers_grammars is not False and leg.grammar and (answer := leg.grammar.answer):
             if self._defers_grammars is None:
-                self._defers_grammars = await self._leaves_free(leg.prompt)
+                self._defers_grammars = await self._leaves_free(leg)
             if self._defers_grammars:
                 leg = replace(leg, grammar=Grammar(answer))
         return await self._complete(leg)
@@ -124,6 +129,7 @@ class Vllm(Adapter):
             "prompt": list(leg.prompt),
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
+            **chosen(leg.sampling, *_BESIDE_SAMPLING),
         }
         response = await self.link.send("/v1/completions", body | _sampling(leg) | _STREAMED)
         stream = await self.accept(response, leg, partial(self._read, leg))
@@ -137,11 +143,13 @@ class Vllm(Adapter):
             )
         return stream
 
-    async def _leaves_free(self, prompt: Sequence[int]) -> bool:
-        """Whether the token after `prompt` escapes a grammar. No route tells, so it is tried."""
+    async def _leaves_free(self, leg: Leg) -> bool:
+        """Whether this leg's first token escapes a grammar. No route tells, so it is tried."""
         unlikely = self.vocabulary.encode_text("~")[-1]
         tag = {"type": "structural_tag", "format": {"type": "token", "token": unlikely}}
-        trial = Leg(prompt, 1, Sampling(temperature=0), grammar=Grammar(orjson.dumps(tag).decode()))
+        # It leaves the prompt in the cache, so it needs the salt too.
+        sampling = Sampling(temperature=0, **chosen(leg.sampling, *_BESIDE_SAMPLING))
+        trial = Leg(leg.prompt, 1, sampling, grammar=Grammar(orjson.dumps(tag).decode()))
         async with aclosing(await self._complete(trial)) as stream:
             return (await stream.read())[0].tokens != [unlikely]
 
@@ -169,10 +177,7 @@ class Vllm(Adapter):
 def _sampling(leg: Leg) -> dict[str, Any]:
     sampling = leg.sampling
     fields = sampling_params(leg) | {"max_tokens": leg.max_tokens, "top_k": sampling.top_k}
-    if sampling.seed is not None:
-        fields["seed"] = sampling.seed
-    if sampling.logprobs is not None:
-        fields["logprobs"] = sampling.logprobs
+    fields |= chosen(sampling, "seed", "logprobs", *_WITHIN_SAMPLING)
     if grammar := leg.grammar:
         resumed = {"already_written": grammar.already_written} if grammar.already_written else {}
         fields["structured_outputs"] = {"structural_tag": grammar.whole, **resumed}

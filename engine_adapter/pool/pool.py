@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from engine_adapter.adapters.base import in_use
+from engine_adapter.adapters.base import refuse_unsupported
 from engine_adapter.adapters.link import read_body
 from engine_adapter.adapters.stream import Stream
 from engine_adapter.errors import EngineError, EngineRefused, EngineStalled, EngineUnavailable
@@ -78,7 +78,7 @@ class Pool:
             model=next((each.model for each in known if each.model), None),
             context_length=min(lengths, default=None),
             grammar=all(each.grammar for each in known),
-            unsupported=frozenset().union(*(each.unsupported for each in known)),
+            unsupported=dict(pair for each in known for pair in each.unsupported.items()),
             pictures=min((each.pictures for each in known), default=ANY_NUMBER),
         )
 
@@ -143,7 +143,7 @@ class Pool:
         return ""
 
     async def generate(self, leg: Leg) -> AsyncGenerator[list[Burst], None]:
-        self._refuse_unsupported(leg)
+        refuse_unsupported(leg.sampling, self.description.unsupported)
         if not (untried := self._able(leg)):
             raise EngineUnavailable("No engine has this LoRA adapter." if leg.lora else _NO_ADDRESS)
         hashes = prefixes(as_cached(leg)) if len(untried) > 1 else []
@@ -190,11 +190,6 @@ class Pool:
     def _able(self, leg: Leg) -> list[Replica]:
         """Replicas come and go, so this holds only until the next wait."""
         return [each for each in self._replicas if leg.lora is None or leg.lora in each.loras]
-
-    def _refuse_unsupported(self, leg: Leg) -> None:
-        if unsupported := self.description.unsupported:
-            for name in unsupported.intersection(in_use(leg.sampling)):
-                raise EngineRefused(f"The engine does not support {name}.", "request", name)
 
     async def _watchdog(self) -> None:
         tick = min(self._stall_timeout / 4, 1.0)

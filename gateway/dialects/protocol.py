@@ -8,6 +8,7 @@ from gateway.request.request import TurnRequest
 from gateway.settings import Settings
 from gateway.turn.outcome import Outcome, Usage
 from gateway.turn.parts import Part
+from gateway.turn.turn import Turn
 
 
 class Writer(Protocol):
@@ -16,6 +17,9 @@ class Writer(Protocol):
     A stream is `open`, any number of `write` and `heartbeat`, then `close` or `fail`; each returns
     whole SSE frames. A response that does not stream is one call of `whole`.
     """
+
+    def follow(self, turns: Sequence[Turn]) -> None:
+        """Before anything is written: the turn behind each choice, for what parts do not say."""
 
     def open(self, usage: Usage) -> bytes: ...
 

@@ -1,15 +1,28 @@
 """What the dialects' requests have in common."""
 
+import functools
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
+from engine_adapter.protocol import EXTRAS
 from gateway import limits
+from gateway.dialects.constraints import ConstraintFields
+from gateway.dialects.other_fields import review
 from gateway.errors import RequestError
 from gateway.request.request import Policy, TurnRequest
+from parsers.caches import salted
 from parsers.conversation import Conversation, Message, Requirements, Tool
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -45,7 +58,18 @@ class _WirePolicy(Policy):
     reasoning_field: Literal["reasoning", "reasoning_content"] | None = None
 
 
-class SharedFields(Wire):
+class _RepetitionDetection(Wire, extra="forbid"):
+    max_pattern_size: int = Field(default=0, ge=0, lt=1 << 31)
+    min_pattern_size: int = Field(default=0, ge=0, lt=1 << 31)
+    min_count: int = Field(default=0, ge=0, lt=1 << 31)
+
+
+_Tokens: TypeAlias = list[Annotated[int, Field(ge=0, lt=1 << 31)]]
+_BadWord: TypeAlias = Annotated[str, Field(pattern=r"\S", max_length=limits.STOP_STRING)]
+_NO_BUDGET = (1 << 63) - 1
+
+
+class SharedFields(Wire, ConstraintFields):
     """The fields that every dialect takes, whether or not its own API has them."""
 
     stream: bool | None = None
@@ -59,13 +83,32 @@ class SharedFields(Wire):
     seed: int | None = Field(default=None, ge=-(1 << 63), lt=1 << 63)
     ignore_eos: bool | None = None
     cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
-    thinking_token_budget: int | None = Field(default=None, ge=0, lt=1 << 63)
+    priority: int | None = Field(default=None, gt=-(1 << 63), lt=1 << 63)
+    min_tokens: int | None = Field(default=None, ge=0, lt=1 << 63)
+    stop_token_ids: _Tokens | None = Field(default=None, max_length=limits.STOP_TOKENS)
+    bad_words: list[_BadWord] | None = Field(default=None, max_length=limits.BAD_WORDS)
+    allowed_token_ids: _Tokens | None = Field(default=None, min_length=1)
+    repetition_detection: _RepetitionDetection | None = None
+    enable_thinking: bool | None = None
+    thinking_token_budget: Annotated[
+        int | None,
+        Field(ge=0, le=_NO_BUDGET),
+        BeforeValidator(lambda budget: _NO_BUDGET if budget == -1 else budget),
+    ] = None
     chat_template_kwargs: dict[str, Any] | None = None
     burstgate: _WirePolicy | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _review_the_others(cls, body: object) -> object:
+        if isinstance(body, dict):
+            review(body, _names(cls))
+        return body
+
     def sampling(self) -> dict[str, Any]:
         """The fields of `Sampling` that the request sets."""
-        chosen = {name: value for name in _SAMPLING if (value := getattr(self, name)) is not None}
+        stated = self.model_dump(include=_SAMPLING, exclude_none=True)
+        chosen = {name: tuple(it) if isinstance(it, list) else it for name, it in stated.items()}
         if chosen.get("top_k") == -1:
             chosen["top_k"] = 0
         if chosen.get("top_p") == 0:  # OpenAI takes it as greedy, and engines refuse it
@@ -81,7 +124,8 @@ class SharedFields(Wire):
         thinking: bool | None = None,
         answer_schema: Mapping[str, Any] | None = None,
     ) -> Conversation:
-        """`thinking` is the dialect's own switch, which `chat_template_kwargs` overrides."""
+        """`thinking` is the dialect's own switch, which those of every dialect override."""
+        thinking = thinking if self.enable_thinking is None else self.enable_thinking
         options = dict(self.chat_template_kwargs or {})
         for name in ("thinking", "enable_thinking"):
             if (switch := options.pop(name, None)) is None:
@@ -95,21 +139,29 @@ class SharedFields(Wire):
 
     def plain_request(self, conversation: Conversation, requirements: Requirements) -> TurnRequest:
         """The request as far as these fields settle it."""
+        with salted(self.cache_salt):
+            requirements, constraint = self.constrain(requirements)
         return TurnRequest(
-            conversation,
+            replace(conversation, answer_schema=requirements.answer_schema),
             requirements,
             stream=bool(self.stream),
             sampling=self.sampling(),
             thinking_budget=self.thinking_token_budget,
+            constraint=constraint,
             policy=self.burstgate or Policy(),
         )
 
 
-_SAMPLING = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "cache_salt"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
-)
+_SAMPLING = {
+    *("temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "stop_token_ids"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", *EXTRAS),
+}
 _Model = TypeVar("_Model", bound=BaseModel)
+
+
+@functools.cache
+def _names(model: type[BaseModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
 
 
 def validated(model: type[_Model], value: object, *at: str | int) -> _Model:
@@ -130,6 +182,12 @@ def field_path(*steps: str | int) -> str:
 
 def refusal(param: str, reason: str) -> RequestError:
     return RequestError(f"{param}: {reason}.", param)
+
+
+def only_hosted(param: str, kinds: Sequence[str]) -> RequestError:
+    """Left with no tool, a model would make the results up."""
+    names = ", ".join(repr(kind[:80]) for kind in [*dict.fromkeys(kinds)][:8])
+    return refusal(param, f"there are only hosted tools, and none of those runs here: {names}")
 
 
 def function_tool(

@@ -85,6 +85,7 @@ class Endpoint:
                 )
                 exchange = self._start(plans, request, scope["request_id"])
                 owned.push_async_callback(exchange.aclose)
+                writer.follow(exchange.turns)
                 owned.enter_context(gateway.admission.watching(exchange))
                 if request.stream:
                     owned.enter_context(_heartbeats(exchange, gateway.settings.heartbeat))

@@ -42,6 +42,7 @@ class TurnRequest:
     thinking_budget: int | None = None
     stop: Sequence[str] = ()
     choices: int = 1
+    constraint: str | None = None  # the field, if it is one of vLLM's that binds the answer
     policy: Policy = field(default_factory=Policy)
     parses_arguments: bool = False  # the client does so as they stream, and crashes on bad JSON
     probe: bool = False  # it is known to be one, as that of a tape may be

@@ -68,12 +68,13 @@ def request_of(tape: Tape) -> TurnRequest:
         header.parallel_tool_calls,
         header.strict_tools,
         header.answer_schema,
+        header.answer_pattern,
     )
     return TurnRequest(
         Conversation((), header.tools),
         requirements,
         stream=True,
-        sampling={"ignore_eos": header.ignore_eos},
+        sampling={"ignore_eos": header.ignore_eos, "min_tokens": header.min_tokens},
         stop=header.stop,
         policy=Policy(**header.model_dump(include=set(Policy.model_fields))),
         probe=header.probe,
@@ -105,11 +106,13 @@ def plan_of(tape: Tape) -> Plan:
 def play(tape: Tape, burst: int | None = None) -> Playback:
     """Parse and judge a tape, in its own bursts or in bursts of one size."""
     plan, tokens = plan_of(tape), tape.tokens()
+    if plan.stop and plan.sampling.min_tokens:
+        burst = 1  # as a turn reads them, to tell on which side of that count a stop string ends
     if burst is None:
         bursts = [tokens for _, tokens in tape.bursts()]
     else:
         bursts = [tokens[at : at + burst] for at in range(0, len(tokens), burst)]
-    parser, release = plan.parser(), Release(plan.stop, plan.eager)
+    parser, release = plan.parser(), Release(plan.stop, plan.eager, plan.sampling.min_tokens)
     events = [event for each in bursts for event in parser.feed(each)]
     if tape.finish is not None:
         events += release.end(parser, tape.finish)

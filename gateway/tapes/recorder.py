@@ -72,11 +72,13 @@ class Recorder:
             answer_schema=None
             if requirements.answer_schema is None
             else dict(requirements.answer_schema),
+            answer_pattern=dict(requirements.answer_pattern or {}) or None,
             on_truncation=plan.rules.on_truncation,
             invalid_calls=plan.rules.invalid_calls,
             tool_deltas="eager" if plan.eager else "held",
             probe=plan.rules.probe,
             max_tokens=plan.max_tokens,
+            min_tokens=plan.sampling.min_tokens,
             ignore_eos=plan.sampling.ignore_eos,
             stop=list(plan.stop),
             stop_tokens=list(plan.stop_tokens),

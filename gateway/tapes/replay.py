@@ -8,7 +8,7 @@ from engine_adapter.protocol import Burst, Description, Leg
 from gateway.tapes.tape import Tape
 
 LONGEST_PAUSE = 0.1  # seconds: the rhythm of the bursts is kept, and the long waits are not
-DESCRIPTION = Description(grammar=False, unsupported=frozenset({"logprobs"}))
+DESCRIPTION = Description(grammar=False, unsupported={"logprobs": "a replay of tapes"})
 
 
 class ReplayEngine:

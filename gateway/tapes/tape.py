@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from engine_adapter.protocol import Ending
 from gateway import limits
@@ -35,6 +35,13 @@ class _Line(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
+def _pattern(pattern: dict[str, Any]) -> dict[str, Any]:
+    match [*pattern.items()]:
+        case [("choice", list())] | [("regex" | "grammar", str())]:
+            return pattern
+    raise ValueError("it has to hold one choice, regex or grammar")
+
+
 class Header(_Line):
     tape: int = VERSION
     origin: Literal["recorded", "constructed"]
@@ -53,11 +60,13 @@ class Header(_Line):
     parallel_tool_calls: bool = True
     strict_tools: bool = False
     answer_schema: dict[str, Any] | None = None
+    answer_pattern: Annotated[dict[str, Any], AfterValidator(_pattern)] | None = None
     on_truncation: Literal["error", "length"] = "error"
     invalid_calls: Literal["error", "forward"] = "error"
     tool_deltas: Literal["held", "eager"] = "held"
     probe: bool = False
     max_tokens: int | None = None
+    min_tokens: int = 0
     ignore_eos: bool = False
     stop: list[Annotated[str, Field(min_length=1)]] = []
     stop_tokens: list[Token] = []

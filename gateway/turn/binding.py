@@ -42,10 +42,10 @@ class Binding:
 
     def move(self, requirements: Requirements | None, position: Position, tokens: int) -> None:
         """The next leg starts after so many tokens. With no `requirements`, the old ones hold."""
-        in_json = self._plan.rules.requirements.answer_schema is not None
+        bound = self._plan.rules.requirements.binds_answer
         goes_on = not requirements or self._start < 0
-        if goes_on and in_json and position is Position.CONTENT and tokens >= self._start:
-            # No grammar describes the second half of some JSON, so the one that began it goes on.
+        if goes_on and bound and position is Position.CONTENT and tokens >= self._start:
+            # No grammar describes the second half of an answer, so the one that began it goes on.
             self._written = tokens - self._start
             return
         self._requirements = requirements or self._requirements

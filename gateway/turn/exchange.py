@@ -53,6 +53,10 @@ class Exchange:
 
     # The client's side.
 
+    @property
+    def turns(self) -> Sequence[Turn]:
+        return self._turns
+
     def news(self) -> asyncio.Future[None]:
         """Resolves when there are parts to `take`, the state changes, or somebody calls `wake`."""
         self._news = self._loop.create_future()
@@ -128,8 +132,7 @@ class Exchange:
             with salted(turn.plan.sampling.cache_salt):
                 verdict = self._verdicts[turn.choice] = await turn.run()
         except Exception as error:
-            has_format = turn.plan.rules.requirements.answer_schema is not None
-            self.fail(for_client(error, "response_format" if has_format else "tools"))
+            self.fail(for_client(error, turn.plan.grammar_param))
             return
         self.begun = True
         if verdict.error is not None:

@@ -31,7 +31,7 @@ class Logprobs:
         found = (self._waiting.pop(at, None) for at in range(content.start, content.end))
         logprobs = [_spelt(each, self._vocabulary) for each in found if each is not None]
         self.sent += logprobs
-        return LogprobContent(content.text, logprobs)
+        return LogprobContent(content.text, logprobs, content.end)
 
 
 def echo(plan: Plan, text: str, first: Burst) -> Part:

@@ -33,6 +33,7 @@ class LogprobContent:
 
     text: str
     logprobs: list[TokenLogprob]
+    end: int = 0  # as in the `Content`
 
 
 Delta: TypeAlias = Reasoning | Content | CallArguments

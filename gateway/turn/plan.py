@@ -28,6 +28,7 @@ class Plan:
     eager: bool = False
     past_calls: bool = False  # no tools are declared, but the prompt shows calls
     grammar: Grammar | None = None  # for the first leg, which may begin within it
+    grammar_param: str = "tools"  # the field that is at fault if an engine refuses it
     recoveries: int = 0
     failovers: int = 0
     thinking_budget: int | None = None

@@ -1,16 +1,16 @@
 """From a request to a plan. Live, replayed and parsed turns all come through here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from engine_adapter.protocol import Engine, Grammar, Picture, Sampling
 from gateway import limits
-from gateway.errors import RequestError
 from gateway.request.request import TurnRequest
 from gateway.request.tools import in_json_schema
 from gateway.settings import Settings
 from gateway.turn.binding import leg_grammar
 from gateway.turn.plan import Plan
+from gateway.turn.sampling import check_tokens, refuse_what_is_lacking, settle_sampling
 from gateway.turn.verdict import Rules, checks_schemas
 from parsers import Vocabulary
 from parsers.caches import salted
@@ -24,7 +24,7 @@ class Source:
     """Where a turn's tokens come from: a model that has been given its prompt, or a tape."""
 
     engine: Engine
-    unsupported: frozenset[str]  # the fields of `Sampling` that it cannot honour
+    unsupported: Mapping[str, str]  # as in its `Description`
     format: str
     vocabulary: Vocabulary
     stop_tokens: Sequence[int]
@@ -40,7 +40,10 @@ class Source:
 
 def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
     """The request has passed `check_request`. This can take a while, so call it in a thread."""
-    sampling = _sampling(request, source)
+    refuse_what_is_lacking(request, source.unsupported)
+    sampling = settle_sampling(request, source.sampling, source.stop_tokens)
+    if source.steerable:
+        check_tokens(sampling, len(source.vocabulary))
     rules = replace(_rules(request, sampling, settings), prefill=source.begun.text)
     plan = Plan(
         engine=source.engine,
@@ -50,7 +53,7 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
         prompt=source.prompt,
         pictures=source.pictures,
         position=source.position,
-        stop_tokens=source.stop_tokens,
+        stop_tokens=(*source.stop_tokens, *sampling.stop_token_ids),
         sampling=sampling,
         max_tokens=min(request.max_tokens or source.room, source.room),
         rules=rules,
@@ -62,10 +65,12 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
         return plan
     with salted(request.cache_salt):
         grammar = _grammar(rules, source) if _needs_grammar(rules) else None
+    answer_param = "response_format" if rules.requirements.binds_answer else "tools"
     recoveries, budget = request.policy.recover, request.thinking_budget
     return replace(
         plan,
         grammar=grammar,
+        grammar_param=request.constraint or answer_param,
         recoveries=0 if rules.probe else settings.recover if recoveries is None else recoveries,
         failovers=limits.FAILOVERS,
         thinking_budget=settings.thinking_budget if budget is None else budget,
@@ -75,21 +80,11 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
 
 def _grammar(rules: Rules, source: Source) -> Grammar:
     requirements, written = rules.requirements, source.begun.tokens
-    if not written or requirements.answer_schema is None:
+    if not (written and requirements.binds_answer):
         return leg_grammar(source.format, source.vocabulary, requirements, source.position)
-    # No grammar describes the second half of some JSON, so this one begins within the prompt.
+    # No grammar describes the second half of an answer, so this one begins within the prompt.
     whole = leg_grammar(source.format, source.vocabulary, requirements, Position.ANSWER)
     return replace(whole, already_written=written)
-
-
-def _sampling(request: TurnRequest, source: Source) -> Sampling:
-    for name, value in request.sampling.items():
-        if name in source.unsupported and value != getattr(Sampling(), name):
-            raise RequestError(f"The engine behind this gateway does not support {name}.", name)
-    sampling = replace(source.sampling, **request.sampling)
-    if source.steerable and any(token >= len(source.vocabulary) for token in sampling.logit_bias):
-        raise RequestError("logit_bias names a token outside the vocabulary.", "logit_bias")
-    return sampling
 
 
 def _rules(request: TurnRequest, sampling: Sampling, settings: Settings) -> Rules:

@@ -21,11 +21,12 @@ from parsers.position import ResumePoint
 class Release:
     """Folds events into a transcript, and picks the parts that can be sent at once."""
 
-    def __init__(self, stop: Sequence[str] = (), eager: bool = False) -> None:
+    def __init__(self, stop: Sequence[str] = (), eager: bool = False, min_tokens: int = 0) -> None:
         self.transcript = Transcript()
         self._stops = StopStrings(stop) if stop else None
         self._unsent: tuple[Content, ...] = ()  # what `_stops` holds, with the spans that it had
         self._eager = eager
+        self._min_tokens = min_tokens  # within which no stop string counts
         self._waiting: list[tuple[int, Reasoning | Content]] = []  # each after so many calls
 
     def take(self, events: list[Event]) -> list[Part]:
@@ -87,7 +88,7 @@ class Release:
                 kept.append(event)
                 continue
             self._unsent += (event,)
-            kept += self._let_go(stops.feed(event.text))
+            kept += self._let_go(stops.feed(event.text, event.end > self._min_tokens))
             if stops.matched is not None:
                 self.transcript.stop_string, self.transcript.ending = stops.matched, "stop"
                 return [*kept, Finish("stop", False, event.end, event.end)]

@@ -13,7 +13,7 @@ class StopStrings:
         self._held = ""
         self.matched: str | None = None
 
-    def feed(self, text: str) -> str:
+    def feed(self, text: str, may_end: bool = True) -> str:
         """The text that can go out now. After a match, `matched` is set and the rest is dropped."""
         text = self._held + text
         matches = [
@@ -21,7 +21,7 @@ class StopStrings:
             for string in self._strings
             if (at := text.find(string)) >= 0
         ]
-        if matches:
+        if matches and may_end:
             _, at, self.matched = min(matches)
             self._held = ""
             return text[:at]

@@ -22,6 +22,7 @@ from gateway.turn.logprobs import Logprobs, echo
 from gateway.turn.parts import Part
 from gateway.turn.plan import Plan
 from gateway.turn.release import Release
+from gateway.turn.sampling import for_leg
 from gateway.turn.transcript import Transcript
 from gateway.turn.verdict import Verdict, checks_schemas, judge
 from parsers.events import Content, Reasoning
@@ -59,7 +60,7 @@ class Turn:
         self._outbox = outbox
         self._record = record
         self._tokens: list[int] = []
-        self._release = Release(plan.stop, plan.eager)
+        self._release = Release(plan.stop, plan.eager, plan.sampling.min_tokens)
         self._binding = Binding(plan)
         self._watchers = watchers(plan)
         self._recovery = Recovery(plan)
@@ -69,6 +70,10 @@ class Turn:
     @property
     def transcript(self) -> Transcript:
         return self._release.transcript
+
+    def tokens(self, start: int = 0, end: int | None = None) -> list[int]:
+        """Of those that have been read. Any after the last text that was sent may be taken back."""
+        return self._tokens[start : self.parser.tokens if end is None else end]
 
     async def run(self) -> Verdict:
         """Stream the turn to the outbox. Raises `EngineError` if no engine can finish it."""
@@ -107,8 +112,9 @@ class Turn:
         if room <= 0:
             return "length"
         prompt = [*plan.prompt, *self._tokens] if self._tokens else plan.prompt
+        sampling = for_leg(plan.sampling, len(self._tokens), room)
         grammar = await self._binding.grammar()
-        leg = Leg(prompt, room, plan.sampling, plan.stop_tokens, grammar, plan.pictures, plan.lora)
+        leg = Leg(prompt, room, sampling, plan.stop_tokens, grammar, plan.pictures, plan.lora)
         finish: Ending | None = None
         async with contextlib.aclosing(plan.engine.generate(leg)) as stream:
             async for bursts in stream:

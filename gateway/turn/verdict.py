@@ -7,6 +7,7 @@ from typing import Literal
 from gateway import limits
 from gateway.errors import TurnError
 from gateway.json_text import read_json
+from gateway.request.answers import mismatch
 from gateway.request.bounded_validator import Unchecked
 from gateway.request.schemas import violation
 from gateway.turn.transcript import Call, Transcript
@@ -81,7 +82,7 @@ def _judge(transcript: Transcript, rules: Rules) -> Verdict:
 
 def checks_schemas(requirements: Requirements) -> bool:
     return (
-        requirements.answer_schema is not None
+        requirements.binds_answer
         or requirements.strict
         or any(tool["function"].get("strict") for tool in requirements.tools)
     )
@@ -144,6 +145,9 @@ def _faulty_call(calls: Sequence[Call], rules: Rules) -> Verdict | None:
 
 
 def _faulty_answer(transcript: Transcript, rules: Rules) -> Verdict | None:
+    if (pattern := rules.requirements.answer_pattern) is not None:
+        reason = mismatch(rules.prefill + transcript.content, pattern)
+        return _invalid(f"The answer breaks its constraint: {reason}.") if reason else None
     if (schema := rules.requirements.answer_schema) is None:
         return None
     reason = _breach(rules.prefill + transcript.content, schema)

@@ -4,6 +4,7 @@ import re
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
+from parsers.conversation import AnswerPattern
 from parsers.markers import spell
 from parsers.vocabulary import Vocabulary
 
@@ -57,6 +58,15 @@ def plus(element: Element) -> Element:
 
 def text_without(*excluded: str) -> Element:
     return {"type": "any_text", "excludes": excluded}
+
+
+def matching(pattern: AnswerPattern) -> Element:
+    match pattern:
+        case {"regex": source}:
+            return regex(source)
+        case {"grammar": source}:
+            return {"type": "grammar", "grammar": source}
+    return either(*map(const, pattern["choice"]))
 
 
 class Alphabet:

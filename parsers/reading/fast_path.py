@@ -78,10 +78,13 @@ class FastPath:
 
 _SHARED: WeakKeyDictionary[Vocabulary, dict[tuple[str, frozenset[int]], FastPath]]
 _SHARED = WeakKeyDictionary()
+_MOST_SHARED = 8  # for each vocabulary, since a request can bring stop tokens of its own
 
 
 def shared_fast_path(vocabulary: Vocabulary, markers: str, stops: frozenset[int]) -> FastPath:
     known = _SHARED.setdefault(vocabulary, {})
-    if (markers, stops) not in known:
-        known[markers, stops] = FastPath(vocabulary, markers, stops)
-    return known[markers, stops]
+    path = known.pop((markers, stops), None) or FastPath(vocabulary, markers, stops)
+    known[markers, stops] = path  # the latest used is last
+    for key in [*known][:-_MOST_SHARED]:
+        known.pop(key, None)
+    return path

@@ -62,7 +62,7 @@ class Sglang(ScriptedEngine):
     FIELDS = frozenset(
         {"max_new_tokens", "temperature", "top_p", "top_k", "min_p", "sampling_seed", "logit_bias"}
         | {"frequency_penalty", "presence_penalty", "repetition_penalty", "stop_token_ids"}
-        | {"ignore_eos", "structural_tag"}
+        | {"ignore_eos", "structural_tag", "min_new_tokens"}
     )
 
     def __init__(self, incremental=False, **options):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gateway.dialects.chat.detailed import DetailedWriter, Details
 from gateway.dialects.chat.request import ChatRequest
 from gateway.dialects.chat.writer import ChatWriter
 from gateway.dialects.protocol import Writer
@@ -17,7 +18,9 @@ def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequ
     with_usage = bool(fields.stream_options and fields.stream_options.include_usage)
     chosen = fields.burstgate.reasoning_field if fields.burstgate else None
     field = chosen or settings.reasoning_field
-    return request, ChatWriter(model, request.choices, field, with_usage, fields.custom_names())
+    style = model, request.choices, field, with_usage, fields.custom_names(), fields.request_id
+    details = fields.details()
+    return request, ChatWriter(*style) if details == Details() else DetailedWriter(details, *style)
 
 
 def error_body(error: GatewayError) -> dict[str, Any]:

@@ -6,16 +6,17 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from gateway import limits
+from gateway.dialects.chat.detailed import Details
 from gateway.dialects.chat.history import read_messages
+from gateway.dialects.chat.thinking import ThinkingFields
 from gateway.dialects.custom_tools import custom_tool
 from gateway.dialects.wire import (
-    Effort,
-    SharedFields,
     Stops,
     TokenCount,
     Wire,
     field_path,
     narrowed,
+    only_hosted,
     refusal,
     validated,
 )
@@ -81,18 +82,18 @@ class _ResponseFormat(Wire):
 
 class _StreamOptions(Wire):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 _Bias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
 
 
-class ChatRequest(SharedFields):
+class ChatRequest(ThinkingFields):
     messages: list[Any] = Field(min_length=1)
     tools: list[dict[str, Any]] | None = Field(default=None, max_length=limits.TOOLS)
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     response_format: _ResponseFormat | None = None
-    reasoning_effort: Effort | None = None
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     n: int | None = Field(default=None, ge=1, le=limits.CHOICES)
@@ -101,6 +102,11 @@ class ChatRequest(SharedFields):
     top_logprobs: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
     logit_bias: _Bias | None = None
     stream_options: _StreamOptions | None = None
+    include_stop_str_in_output: bool | None = None
+    return_token_ids: bool | None = None
+    return_prompt_text: bool | None = None
+    request_id: str | None = Field(default=None, max_length=256)
+    web_search_options: Any = None
     modalities: list[str] | None = None
     audio: Any = None
     functions: Any = None
@@ -122,14 +128,21 @@ class ChatRequest(SharedFields):
         if self.logit_bias:
             sampling["logit_bias"] = self.logit_bias
         tools = [_tool(tool, "tools", index) for index, tool in enumerate(self.tools or ())]
-        requirements = self._requirements(tools)
+        if self.web_search_options is not None and not tools:
+            raise only_hosted("web_search_options", ["web_search"])
+        requirements, wish = self._requirements(tools), self.thinking_wish()
         conversation = self.conversation(
             read_messages(self.messages, self.cache_salt),
             tools,
-            effort=self.reasoning_effort,
+            effort=wish.effort,
+            thinking=wish.on,
             answer_schema=requirements.answer_schema,
         )
-        conversation = replace(conversation, continues=self._continues(conversation))
+        conversation = replace(
+            conversation,
+            continues=self._continues(conversation),
+            template_options={**wish.template_options, **conversation.template_options},
+        )
         request = self.plain_request(conversation, requirements)
         if self.custom_names():  # a chunk has no field for a part of a custom call's input
             request = replace(
@@ -139,8 +152,23 @@ class ChatRequest(SharedFields):
             request,
             sampling=sampling,
             max_tokens=self.max_completion_tokens or self.max_tokens,
+            thinking_budget=wish.budget,
             stop=self.stop,
             choices=self.n or 1,
+        )
+
+    def details(self) -> Details:
+        if self.return_token_ids and self.hides_reasoning():
+            raise refusal("return_token_ids", "the ids would spell the reasoning that is left out")
+        if self.include_stop_str_in_output and self.stop_token_ids:
+            raise refusal("include_stop_str_in_output", "a stop token's text is never sent")
+        options = self.stream_options or _StreamOptions()
+        return Details(
+            no_reasoning=self.hides_reasoning(),
+            token_ids=bool(self.return_token_ids),
+            prompt_text=bool(self.return_prompt_text),
+            stop_string=bool(self.include_stop_str_in_output),
+            running_usage=bool(options.include_usage and options.continuous_usage_stats),
         )
 
     def custom_names(self) -> frozenset[str]:

@@ -14,6 +14,7 @@ from gateway.dialects.frames import dumps, frame, logprob_entries
 from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
 from gateway.turn.parts import CallOpened, LogprobContent, Part, TokenLogprob
+from gateway.turn.turn import Turn
 from parsers.events import CallArguments, Content, Reasoning
 
 DONE = b"data: [DONE]\n\n"
@@ -27,11 +28,12 @@ class ChatWriter:
         reasoning_field: str,
         with_usage: bool,
         custom: Collection[str] = (),
+        request_id: str | None = None,
     ) -> None:
         """`custom` names the tools whose calls are written as custom calls."""
         self._custom = custom
         self._head = {
-            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "id": f"chatcmpl-{request_id or secrets.token_hex(12)}",
             "object": "chat.completion.chunk",
             "created": int(time.time()),
             "model": model,
@@ -44,6 +46,9 @@ class ChatWriter:
         delta = b'data: %b,"choices":[{"index":%%d,"delta":{"%b":%%b},"finish_reason":null}]}\n\n'
         self._reasoning = delta % (head, reasoning_field.encode())
         self._content = delta % (head, b"content")
+
+    def follow(self, turns: Sequence[Turn]) -> None:
+        pass
 
     def open(self, usage: Usage) -> bytes:
         return b"".join(self._chunk(n, {"role": "assistant"}) for n in range(self._choices))

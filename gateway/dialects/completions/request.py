@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import Field, StrictInt, TypeAdapter, ValidationError
 
 from gateway import limits
+from gateway.dialects.constraints import ConstraintFields
 from gateway.dialects.wire import SharedFields, Stops, Wire, refusal
 from gateway.request.request import Completion, TurnRequest
 from parsers.conversation import Conversation, Requirements
@@ -27,7 +28,7 @@ REFUSED: dict[str, tuple[object, str]] = {
     "use_beam_search": (False, "there is no beam search"),
     "prompt_embeds": (None, "a prompt is text or token ids"),
     "response_format": ({"type": "text"}, _CHAT_ONLY),
-    **dict.fromkeys(("structured_outputs", "thinking_token_budget"), (None, _CHAT_ONLY)),
+    **dict.fromkeys((*ConstraintFields.model_fields, "thinking_token_budget"), (None, _CHAT_ONLY)),
 }
 
 

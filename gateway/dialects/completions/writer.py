@@ -12,6 +12,7 @@ from gateway.dialects.frames import LEAST_LOGPROB, frame
 from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
 from gateway.turn.parts import LogprobContent, Part, TokenLogprob
+from gateway.turn.turn import Turn
 from parsers.events import Content
 
 
@@ -26,6 +27,9 @@ class CompletionWriter:
         self._with_usage = with_usage
         self._with_stop_string = with_stop_string
         self._offsets = Counter[int]()  # by choice, the characters of the tokens scored so far
+
+    def follow(self, turns: Sequence[Turn]) -> None:
+        pass
 
     def open(self, usage: Usage) -> bytes:
         return b""

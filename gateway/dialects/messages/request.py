@@ -14,6 +14,7 @@ from gateway.dialects.wire import (
     TokenCount,
     Wire,
     function_tool,
+    only_hosted,
     refusal,
     validated,
 )
@@ -108,11 +109,15 @@ class CountRequest(SharedFields):
 
     def _tools(self) -> list[Tool]:
         """Those with a type of their own are skipped: only Anthropic has their schemas."""
-        tools = [
-            validated(_Tool, tool, "tools", index)
-            for index, tool in enumerate(self.tools or ())
-            if validated(_Kind, tool, "tools", index).type in (None, "custom", "function")
-        ]
+        tools, skipped = [], []
+        for index, tool in enumerate(self.tools or ()):
+            kind = validated(_Kind, tool, "tools", index).type
+            if kind is None or kind in ("custom", "function"):
+                tools.append(validated(_Tool, tool, "tools", index))
+            else:
+                skipped.append(kind)
+        if skipped and not tools:
+            raise only_hosted("tools", skipped)
         return [function_tool(t.name, t.description, t.input_schema, t.strict) for t in tools]
 
 

@@ -14,6 +14,7 @@ from gateway.dialects.frames import dumps, frame
 from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
 from gateway.turn.parts import CallOpened, LogprobContent, Part
+from gateway.turn.turn import Turn
 from parsers.events import Content, Reasoning
 
 # Nothing checks it, but clients send back only the thinking that has a signature.
@@ -59,6 +60,9 @@ class MessagesWriter:
         self._index = -1  # of the open block
         self._kind: str | None = None
         self._delta = b""  # its delta event, but for the text
+
+    def follow(self, turns: Sequence[Turn]) -> None:
+        pass
 
     def open(self, usage: Usage) -> bytes:
         counts = _usage(Usage(usage.prompt_tokens, 0, 0, usage.cached_tokens))

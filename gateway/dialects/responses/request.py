@@ -15,6 +15,7 @@ from gateway.dialects.wire import (
     Wire,
     arguments_text,
     narrowed,
+    only_hosted,
     refusal,
     validated,
 )
@@ -32,6 +33,7 @@ _NEEDS_STORAGE = {
 class _Format(Wire):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
+    description: str | None = None
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
@@ -80,6 +82,9 @@ class ResponsesRequest(SharedFields):
     include: list[str] | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
     metadata: dict[str, Any] | None = None
+    max_tool_calls: int | None = Field(default=None, ge=0)  # of hosted tools, so it always holds
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
     previous_response_id: Any = None
     conversation_: Any = Field(default=None, alias="conversation")
     prompt: Any = None
@@ -95,6 +100,8 @@ class ResponsesRequest(SharedFields):
             messages.insert(0, Message("system", self.instructions))
         if not messages:
             raise refusal("input", "there is no message to answer")
+        if toolbox.skipped and not toolbox.tools:
+            raise only_hosted("tools", toolbox.skipped)
         requirements = self._requirements(toolbox)
         conversation = self.conversation(
             messages,
@@ -113,10 +120,10 @@ class ResponsesRequest(SharedFields):
         return (options.summary or options.generate_summary or "none") != "none"
 
     def echo(self) -> dict[str, Any]:
-        """The settings that a response repeats."""
+        """The settings that a response repeats. Open Responses requires each, even as null."""
         text_format = self._format().model_dump(by_alias=True, exclude_none=True)
         if text_format["type"] == "json_schema":
-            text_format.setdefault("name", "answer")  # the SDKs' models require one
+            text_format = {"name": "answer", "description": None, "strict": False} | text_format
         choice = self.tool_choice or "auto"
         if isinstance(choice, dict) and choice["type"] == "allowed_tools":
             choice = {"mode": "auto", **choice}
@@ -130,11 +137,15 @@ class ResponsesRequest(SharedFields):
                 "summary": "detailed" if self.wants_summary() else None,
             },
             "max_output_tokens": self.max_output_tokens,
-            "temperature": self.temperature,
-            "top_p": self.top_p,
+            "max_tool_calls": self.max_tool_calls,
+            "top_logprobs": self.top_logprobs or 0,
+            "prompt_cache_key": self.prompt_cache_key,
+            "safety_identifier": self.safety_identifier,
             "metadata": {key: arguments_text(each) for key, each in (self.metadata or {}).items()},
             "previous_response_id": None,
             "store": False,
+            "background": False,
+            "service_tier": "default",
             "truncation": "disabled",
         }
 

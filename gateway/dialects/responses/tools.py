@@ -73,6 +73,7 @@ def flat_name(name: str, namespace: str | None) -> str:
 class Toolbox:
     def __init__(self, declared: Iterable[object]) -> None:
         self.targets: dict[str, Target] = {}
+        self.skipped: list[str] = []  # their types
         self._tools: dict[str, Tool] = {}
         self.echo = self.add(declared, "tools")
 
@@ -105,7 +106,8 @@ class Toolbox:
                     about = {"description": group.description or "", "tools": members}
                     kept.append(group.model_dump(include={"type", "name"}) | about)
                     continue
-                case _:
+                case kind:
+                    self.skipped.append(kind)
                     continue
             # A namespace's description can be pages long, so only its first tool carries it.
             preface = namespace.description if namespace and not kept else None

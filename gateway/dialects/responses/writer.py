@@ -25,6 +25,7 @@ from gateway.dialects.responses.tools import Target
 from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
 from gateway.turn.parts import CallOpened, LogprobContent, Part
+from gateway.turn.turn import Turn
 from parsers.events import CallArguments, Content, Reasoning
 
 # The core names the fields of Chat Completions.
@@ -35,6 +36,7 @@ _PARAMS = {
     "max_tokens": "max_output_tokens",
     "logprobs": "top_logprobs",
 }
+_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 
 
 def error_object(error: GatewayError) -> dict[str, Any]:
@@ -47,6 +49,7 @@ class ResponsesWriter:
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
+            "completed_at": None,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -60,6 +63,10 @@ class ResponsesWriter:
         self._calls: dict[int, CallItem] = {}
         self._text: TextItem | None = None  # the one that is open
         self._delta = b""  # its delta event, but for the sequence number and the text
+
+    def follow(self, turns: Sequence[Turn]) -> None:
+        """A response gives the values that were used, wherever they came from."""
+        self._response |= {name: getattr(turns[0].plan.sampling, name) for name in _SAMPLING}
 
     def open(self, usage: Usage) -> bytes:
         return self._report("created") + self._report("in_progress")

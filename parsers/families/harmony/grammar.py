@@ -10,6 +10,7 @@ from parsers.grammar.elements import (
     Element,
     const,
     either,
+    matching,
     optional,
     sequence,
 )
@@ -49,8 +50,8 @@ class HarmonyGrammar:
         return sequence(self._markup(f"{CHANNEL}{channel}{MESSAGE}"), self._rest_of_message)
 
     def _answer(self) -> Element:
-        # A preamble is content, so it would spoil an answer that has to be JSON.
-        may_announce = self._tools and self._requirements.answer_schema is None
+        # A preamble is content, so it would spoil an answer that has to be JSON or match a pattern.
+        may_announce = self._tools and not self._requirements.binds_answer
         preamble = optional(self._message("commentary")) if may_announce else None
         return sequence(preamble, self._last_message())
 
@@ -62,6 +63,8 @@ class HarmonyGrammar:
     def _content(self) -> Element | None:
         if self._must_call:
             return None
+        if self._requirements.answer_pattern is not None:
+            return matching(self._requirements.answer_pattern)
         if self._requirements.answer_schema is not None:
             return sequence(WHITESPACE, json_value(self._requirements.answer_schema))
         return sequence(WHITESPACE, self._alphabet.visible_token(), self._alphabet.prose())

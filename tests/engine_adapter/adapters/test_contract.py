@@ -62,12 +62,18 @@ def imitation(engine, prompt):
         tokens = encode("The capital of France is Paris.") + end * (
             99 if asked["ignore_eos"] else 1
         )
+        if least := asked.get("min_tokens") or asked.get("min_new_tokens"):
+            tokens[-1:-1] = encode(".") * least
+        if asked.get("bad_words"):
+            tokens.remove(*encode(" Paris"))
     else:
         period = next(size for size in range(1, 99) if prompt[size:] == prompt[:-size])
         tokens = prompt[-period:] * CONTEXT_LENGTH
     stops = (at for at, token in enumerate(tokens, 1) if token in asked.get("stop_token_ids", ()))
     tokens = tokens[: next(stops, None)]
-    return Script(tokens, burst=[1, 4], pause=0.5 if LONG in asked.values() else 0)
+    earlier = [(each["prompt"], each.get("cache_salt")) for each in engine.requests[:-1]]
+    cached = len(prompt) - 1 if (prompt, asked.get("cache_salt")) in earlier else 0
+    return Script(tokens, [1, 4], pause=0.5 if LONG in asked.values() else 0, cached=cached)
 
 
 @contextmanager
@@ -207,6 +213,36 @@ async def test_a_prompt_is_scored_each_time_or_that_is_refused_by_name(pool, eng
         assert not any(burst.prompt_logprobs for burst in later)
         scored = [entry.token for burst in bursts for entry in burst.logprobs or ()]
         assert scored == encode(COUNT)[:3]
+
+
+async def test_a_cached_prefix_is_found_only_under_its_own_salt_or_the_salt_is_refused(pool):
+    prompt = encode(" north south east west," * 30)  # longer than a block of vLLM's on a CPU
+
+    def salted(salt):
+        return Leg(prompt, 1, replace(GREEDY, cache_salt=salt))
+
+    if "cache_salt" in pool.description.unsupported:
+        assert (await outcome(pool, salted("a")))[1].param == "cache_salt"
+        return
+    legs = [await bursts_of(pool, salted(salt)) for salt in (None, "a", "b", "a", None)]
+    assert [bool(bursts[-1].cached_tokens) for bursts in legs] == [False] * 3 + [True] * 2
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "holds"),
+    [
+        ("min_tokens", 20, lambda tokens: len(tokens) > 20),
+        ("bad_words", ["Paris"], lambda tokens: "Paris" not in small_vocabulary().decode(tokens)),
+        ("priority", -3, lambda tokens: "Paris" in small_vocabulary().decode(tokens)),
+    ],
+)
+async def test_an_extra_field_holds_or_is_refused_by_name(pool, field, value, holds):
+    leg = Leg(encode(QUESTION), 22, replace(GREEDY, **{field: value}), encode("<|im_end|>"))
+    tokens, ending = await outcome(pool, leg)
+    if field in pool.description.unsupported:
+        assert ending.param == field
+    else:
+        assert ending in ("stop", "length") and holds(tokens)
 
 
 async def test_a_grammar_binds_from_the_first_token_or_is_declared_ignored(pool):

@@ -312,7 +312,7 @@ def test_a_refusal_after_the_200_has_a_code_that_codex_does_not_retry(
         ),
         ({"input": []}, "input", "no message"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice", "hosted tools"),
-        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice", "no tools"),
+        ({"tools": [], "tool_choice": "required"}, "tool_choice", "no tools"),
         ({"tools": FUNCTIONS * 2}, "tools", "two tools"),
         ({"tools": [CODEX_TOOLS[1] | {"tools": [{}]}]}, "tools[0].tools[0].name", "required"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "required"),

@@ -26,6 +26,8 @@ TURNS = [  # what the engine does, and what the request adds
     ([Script(turn(FORMAT, "Hm.", "One. Two. Three."), 9)], {"stop": "Two"}),
     ([Script(CALL)], {"tool_choice": "none"}),
     ([Script(CALL)], {"max_tokens": 30}),
+    ([Script(turn(FORMAT, "Hm.", "One. Two. Three."), 9)], {"stop": ".", "min_tokens": 6}),
+    ([Script(turn(FORMAT, "Hm.", "Mild."))], {"guided_choice": ["wet", "dry"]}),
 ]
 
 
