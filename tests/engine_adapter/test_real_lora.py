@@ -5,6 +5,8 @@ import json
 import httpx
 import pytest
 
+from gateway.dialects import other_fields
+from gateway.dialects.completions.request import REFUSED, CompletionRequest
 from tests.engine_adapter import models, servers
 from tests.engine_adapter.gateways import gateway_for
 
@@ -112,6 +114,17 @@ def test_a_completion_is_vllms_own(both, fields):
         for name, values in (its["logprobs"] or {}).items():
             close = [pytest.approx(value, abs=1e-3) if value else value for value in values]
             assert mine["logprobs"][name] == close
+
+
+def test_every_field_of_vllms_completions_is_classed_and_its_default_is_taken(both):
+    vllm, gateway = both
+    fields = vllm.get("/openapi.json").json()["components"]["schemas"]["CompletionRequest"][
+        "properties"
+    ]
+    classed = {"model", *CompletionRequest.model_fields, *REFUSED, *other_fields.REFUSED}
+    assert len(fields) > 40 and fields.keys() - classed - other_fields.WITHOUT_EFFECT == set()
+    defaults = {name: field["default"] for name, field in fields.items() if "default" in field}
+    assert gateway.post("/v1/completions", json=defaults | {"prompt": "a"}).is_success
 
 
 def test_tokens_are_vllms_own(both):

@@ -18,6 +18,4 @@ def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequ
     if settings.request_defaults.keys() & {"max_tokens", "max_completion_tokens"}:
         body = {"max_tokens": None, **body}  # the operator's default, and not the API's
     fields = validated(CompletionRequest, body)
-    with_usage = bool(fields.stream_options and fields.stream_options.include_usage)
-    writer = CompletionWriter(model, with_usage, bool(fields.include_stop_str_in_output))
-    return fields.turn_request(), writer
+    return fields.turn_request(), CompletionWriter(model, fields)

@@ -20,12 +20,12 @@ _PROMPTS: TypeAdapter[list[str | list[int]]] = TypeAdapter(list[str | _Ids])
 
 _CHAT_ONLY = "it belongs to Chat Completions, and a completion has no template or format"
 
-# Each with the value, beside null and an empty one, that asks for nothing.
+# As in `other_fields`, which has those that are refused for the same reason in every dialect.
 REFUSED: dict[str, tuple[object, str]] = {
     "suffix": (None, "write the model's own fill-in-the-middle markers in the prompt"),
     "prompt_logprobs": (None, "use echo with logprobs"),
-    "best_of": (1, "use n, and choose among the replies"),
-    "use_beam_search": (False, "there is no beam search"),
+    "logprob_token_ids": (None, "use logprobs"),
+    "return_tokens_as_token_ids": (False, "use return_token_ids"),
     "prompt_embeds": (None, "a prompt is text or token ids"),
     "response_format": ({"type": "text"}, _CHAT_ONLY),
     **dict.fromkeys((*ConstraintFields.model_fields, "thinking_token_budget"), (None, _CHAT_ONLY)),
@@ -34,6 +34,7 @@ REFUSED: dict[str, tuple[object, str]] = {
 
 class _StreamOptions(Wire):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class CompletionRequest(SharedFields):
@@ -50,6 +51,8 @@ class CompletionRequest(SharedFields):
     add_special_tokens: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
+    return_token_ids: bool | None = None
+    request_id: str | None = Field(default=None, max_length=256)
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     truncation_side: Literal["left", "right"] | None = None
 
@@ -58,6 +61,8 @@ class CompletionRequest(SharedFields):
             raise refusal("max_tokens", "it can be 0 only with echo")
         if self.truncate_prompt_tokens == 0:
             raise refusal("truncate_prompt_tokens", "it would leave no prompt")
+        if self.include_stop_str_in_output and self.stop_token_ids:
+            raise refusal("include_stop_str_in_output", "a stop token's text is never sent")
         sampling = self.sampling()
         if self.logprobs is not None:
             sampling["logprobs"] = self.logprobs

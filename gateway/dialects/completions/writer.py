@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gateway.dialects.chat.writer import DONE, usage_counts
+from gateway.dialects.completions.request import CompletionRequest
 from gateway.dialects.frames import LEAST_LOGPROB, frame
 from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
@@ -17,25 +18,31 @@ from parsers.events import Content
 
 
 class CompletionWriter:
-    def __init__(self, model: str, with_usage: bool, with_stop_string: bool) -> None:
+    def __init__(self, model: str, fields: CompletionRequest) -> None:
+        options = fields.stream_options
         self._head = {
-            "id": f"cmpl-{secrets.token_hex(12)}",
+            "id": f"cmpl-{fields.request_id or secrets.token_hex(12)}",
             "object": "text_completion",
             "created": int(time.time()),
             "model": model,
         }
-        self._with_usage = with_usage
-        self._with_stop_string = with_stop_string
+        self._with_usage = options and options.include_usage
+        self._running_usage = options and options.include_usage and options.continuous_usage_stats
+        self._with_stop_string = fields.include_stop_str_in_output
+        self._with_ids = fields.return_token_ids
+        self._turns: Sequence[Turn] = ()
+        self._sent: dict[int, int] = {}  # by choice, the tokens whose ids have gone out
         self._offsets = Counter[int]()  # by choice, the characters of the tokens scored so far
 
     def follow(self, turns: Sequence[Turn]) -> None:
-        pass
+        self._turns = turns
 
     def open(self, usage: Usage) -> bytes:
         return b""
 
     def write(self, choice: int, part: Part) -> bytes:
-        return self._chunk(self._choice(choice, [part]))
+        end = part.end if isinstance(part, Content | LogprobContent) else 0
+        return self._chunk(self._choice(choice, [part]) | self._ids(choice, end))
 
     def heartbeat(self) -> bytes:
         return self._chunk(self._choice(0, []))
@@ -54,14 +61,35 @@ class CompletionWriter:
         return {**self._head, "choices": choices, "usage": usage_counts(usage)}
 
     def _chunk(self, choice: dict[str, Any]) -> bytes:
-        return frame({**self._head, "choices": [choice]})
+        chunk = {**self._head, "choices": [choice]}
+        if self._running_usage:
+            turn = self._turns[choice["index"]]
+            chunk["usage"] = usage_counts(
+                Usage(turn.plan.prompt_tokens, turn.parser.tokens, 0, None)
+            )
+        return frame(chunk)
 
     def _ending(self, index: int, outcome: Outcome) -> dict[str, Any]:
         """With all of the text, if there was no stream to carry it."""
         choice, stop = self._choice(index, outcome.parts), outcome.transcript.stop_string
         if stop and self._with_stop_string:
             choice["text"] += stop
-        return choice | {"finish_reason": outcome.verdict.code, "stop_reason": stop}
+        turn = self._turns[index]
+        asked_for = set(turn.tokens()[-1:]).intersection(turn.plan.sampling.stop_token_ids)
+        reasons = {
+            "finish_reason": outcome.verdict.code,
+            "stop_reason": stop or min(asked_for, default=None),
+        }
+        return choice | reasons | self._ids(index, turn.parser.tokens)
+
+    def _ids(self, index: int, end: int) -> dict[str, Any]:
+        """Those up to `end` that have not gone out, and the first time, the prompt's."""
+        if not self._with_ids:
+            return {}
+        turn, start = self._turns[index], self._sent.get(index, 0)
+        first = {} if index in self._sent else {"prompt_token_ids": list(turn.plan.prompt)}
+        self._sent[index] = max(start, end)
+        return {"token_ids": turn.tokens(start, end), **first}
 
     def _choice(self, index: int, parts: Sequence[Part]) -> dict[str, Any]:
         text = "".join(part.text for part in parts if isinstance(part, Content | LogprobContent))

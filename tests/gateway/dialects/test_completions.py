@@ -116,6 +116,30 @@ def test_fields_shape_the_text(service, scripted, stream, fields, text):
     assert complete(service, stream, **fields)[0][0] == text
 
 
+@both_ways
+def test_ids_and_running_usage_come_as_vllm_sends_them(service, scripted, stream):
+    tokens = encode("one<|im_start|> 𠮷 two")
+    scripted.play(Script([*tokens, 0], 1))
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    fields = {"stream_options": options, "stop_token_ids": tokens[-1:], "request_id": "7"}
+    response = post(service, stream=stream, return_token_ids=True, echo=True, **fields)
+    chunks = events(response)[:-2] if stream else [response.json()]
+    choices = [chunk["choices"][0] for chunk in chunks]
+    assert [token for choice in choices for token in choice["token_ids"]] == tokens
+    assert [choice["prompt_token_ids"] for choice in choices if "prompt_token_ids" in choice] == [
+        [64]
+    ]
+    assert (choices[-1]["stop_reason"], chunks[-1]["id"]) == (tokens[-1], "cmpl-7")
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks][-1] == len(tokens)
+
+
+def test_the_engines_own_fields_reach_it(service, scripted):
+    scripted.play(Script([0, 0]))
+    fields = {"min_tokens": 2, "priority": -1, "bad_words": ["x"], "top_k": 5, "seed": 3}
+    assert post(service, **fields).is_success
+    assert fields.items() <= scripted.requests[0].items()
+
+
 def test_prompts_are_scored_as_lm_eval_asks_and_reads_them():
     """It drops the last entry, so there has to be one for the new token, whatever that is."""
     prompts = [encode("The tide is high"), encode("Rain")]
@@ -166,6 +190,8 @@ def test_a_prompt_is_cut_only_where_that_is_asked_for(service, scripted):
         {"use_beam_search": True},
         {"prompt_logprobs": 0},
         {"prompt_embeds": "AAAA"},
+        {"guided_regex": "a+"},
+        {"response_format": {"type": "json_object"}},
         {"thinking_token_budget": 0},
     ],
     ids=lambda fields: str(fields)[:30],
