@@ -224,8 +224,8 @@ async def test_a_cached_prefix_is_found_only_under_its_own_salt_or_the_salt_is_r
     if "cache_salt" in pool.description.unsupported:
         assert (await outcome(pool, salted("a")))[1].param == "cache_salt"
         return
-    legs = [await bursts_of(pool, salted(salt)) for salt in (None, "a", "b", "a", None)]
-    assert [bool(bursts[-1].cached_tokens) for bursts in legs] == [False] * 3 + [True] * 2
+    legs = [await bursts_of(pool, salted(salt)) for salt in ("a", "a", "b", "b", None)]
+    assert [bool(bursts[-1].cached_tokens) for bursts in legs] == [False, True, False, True, False]
 
 
 @pytest.mark.parametrize(
