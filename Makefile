@@ -14,7 +14,7 @@ ENGINE ?= hosted
 # Give the path of a vllm of your own, and none is installed.
 VLLM ?= .venv/vllm/bin/vllm
 
-.PHONY: serve demo test lint test-clients test-engines docs pins
+.PHONY: serve demo test lint test-clients test-engines test-tools docs pins
 # Without its venv package, Debian's Python fails after it has made .venv/bin/python, with no pip.
 .DELETE_ON_ERROR:
 
@@ -47,6 +47,11 @@ test-clients: .venv/dev.stamp
 test-engines: .venv/dev.stamp
 	PYTHON="$(CURDIR)/$(BIN)/python" bash tests/engine_adapter/install_engines.sh
 	$(BIN)/pytest -m engines $(ARGS)
+
+test-tools: .venv/dev.stamp
+	PYTHON="$(CURDIR)/$(BIN)/python" bash tests/engine_adapter/install_engines.sh vllm
+	PYTHON="$(CURDIR)/$(BIN)/python" sh tests/gateway/dialects/install_operator_tools.sh
+	$(BIN)/pytest tests/gateway/dialects/test_operator_tools.py -m node $(ARGS)
 
 docs: .venv/dev.stamp  # rewrites docs/settings.md from gateway/settings.py
 	$(BIN)/python -m tests.support.settings_page > docs/settings.md
