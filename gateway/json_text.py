@@ -10,11 +10,15 @@ from typing import Any
 
 import orjson
 
+_LONG = 1 << 20
+
 
 def read_json(data: bytes | str, levels: int) -> Any:
     """Raises `ValueError` unless it is JSON, with no more than so many `levels`."""
     try:
-        outer = [json.loads(data, parse_float=_finite, parse_constant=_finite)]
+        # The parser holds the GIL until it calls Python, which a long text has to let it do.
+        hook = (lambda each: each) if len(data) > _LONG else None
+        outer = [json.loads(data, parse_float=_finite, parse_constant=_finite, object_hook=hook)]
         if not _is_sound(outer, levels):
             _mend(outer, levels)
     except RecursionError:

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
 
 import uvicorn
@@ -26,6 +27,7 @@ from parsers.prompts.stretches import STRETCH_CACHE
 from parsers.prompts.tokeniser import TOKEN_CACHE
 
 BACKLOG = 4096
+GIL_SECONDS = 0.001  # the event loop waits this long for a busy thread, after each system call
 YOUNG_OBJECTS = 20_000  # more than most requests make, so that theirs die before they are walked
 LAST_FRAMES = 5  # seconds, after the drain, for clients to read their errors
 
@@ -122,6 +124,7 @@ class Server:
         AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
         gc.freeze()  # or every full collection would walk the vocabulary
         gc.set_threshold(YOUNG_OBJECTS)
+        sys.setswitchinterval(GIL_SECONDS)
         draining = asyncio.create_task(self._drain())
         try:
             await self._http.serve([listener])

@@ -30,6 +30,7 @@ from parsers.position import Position
 from parsers.registry import close_reasoning
 
 LAST_WORD = 0.05  # seconds to wait, after a stop token, for a finish that reports cached tokens
+BACKLOG = 16  # so many bursts in one read show that the engine is ahead
 
 
 class Outbox(Protocol):
@@ -137,6 +138,8 @@ class Turn:
                     return "stop" if self.parser.stopped else "length"
                 if outbox.full:
                     await outbox.drained()
+                elif len(bursts) > BACKLOG or self.logprobs is not None:
+                    await asyncio.sleep(0)  # a read of what has piled up lets nobody else run
         if finish is None:
             raise EngineFailed("it ended the stream without a finish")
         return finish
