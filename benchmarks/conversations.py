@@ -4,7 +4,8 @@ turns    the CPU of a conversation's next turn beside that of its first, with 50
 tenfold  the same at ten times the length, with 5 going on
 holds    the longest that one request keeps the event loop from answering another
 
-A scripted engine answers at once. Each part takes one or two minutes.
+A scripted engine answers at once. Each part takes one or two minutes. Name a format to run
+only that.
 """
 
 import functools
@@ -143,13 +144,15 @@ def holds():
 
 
 def main():
-    for part in sys.argv[1:] or ("turns", "tenfold", "holds"):
+    chosen = [each for each in sys.argv[1:] if each in FORMATS]
+    parts = [each for each in sys.argv[1:] if each not in FORMATS]
+    for part in parts or ("turns", "tenfold", "holds"):
         if part == "holds":
             holds()
             continue
         times, each, formats = {"turns": (1, 10, FORMATS), "tenfold": (10, 1, FORMATS[1:2])}[part]
         with ScriptedEngine(context_length=1 << 21) as engine:
-            next_turns(engine, formats, times, each)
+            next_turns(engine, chosen or formats, times, each)
 
 
 if __name__ == "__main__":

@@ -59,8 +59,11 @@ class DigestCache(Generic[_Value]):
 
     def keys(self, scope: str, sources: Sequence[bytes]) -> list[bytes]:
         """`scope` names whatever else their values depend on."""
-        head = sha256(ascii((scope, _salt.get())).encode()).digest()
-        return [sha256(head + source).digest() for source in sources]
+        head, keys = sha256(ascii((scope, _salt.get())).encode()), []
+        for source in sources:
+            (digest := head.copy()).update(source)
+            keys.append(digest.digest())
+        return keys
 
     def find(self, keys: Iterable[bytes]) -> list[_Value | None]:
         values: list[_Value | None] = []

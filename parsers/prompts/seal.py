@@ -32,6 +32,8 @@ def split(text: str) -> list[str]:
 
 def runs(text: str) -> list[str]:
     """The text, cut before each seal. `marker_and_text` reads a run."""
+    if _SECRET not in text:
+        return [f";{text}"]
     first, *others = text.split(_SECRET)
     return [f";{first}", *others] if first else others
 

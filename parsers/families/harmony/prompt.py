@@ -10,7 +10,7 @@ import functools
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,9 +62,12 @@ class HarmonyRenderer:
             parts += self._message(brief, "developer")
         messages = history.one_call_a_turn(conversation.messages[count:])
         # The model was trained to see its reasoning only until it has answered.
-        answered = max((at for at, each in enumerate(messages) if _is_answer(each)), default=-1)
+        answers = [
+            at for at, each in enumerate(messages) if each.role == "assistant" and not each.calls
+        ]
+        answered = answers[-1] if answers else -1
         for at, message in enumerate(messages):
-            parts += self._parts(message, with_reasoning=at > answered)
+            parts += self._parts(message, at > answered)
         return Rendered([*parts, self._new_turn], Position.START)
 
     def _brief(self, conversation: Conversation, instructions: str) -> str:
@@ -76,36 +79,38 @@ class HarmonyRenderer:
             sections.append(f"# Response Formats\n\n## answer\n\n{schema}")
         return "\n\n".join(sections)
 
-    def _parts(self, message: Message, with_reasoning: bool) -> Iterator[_Part]:
+    def _parts(self, message: Message, with_reasoning: bool) -> list[_Part]:
         name = message.calls[0].name if message.calls else "unknown"
-        if len(name) > _LONGEST_NAME:
-            raise PromptError(f"A call's name is over {_LONGEST_NAME} characters.", "messages")
-        function = "functions." + name.encode(errors="replace").decode()
         match message.role:
-            case "user":
-                yield from self._message(message.content, "user")
             case "tool":
-                yield from self._message(message.content, "tool", "commentary", function)
+                return self._message(message.content, "tool", "commentary", name)
             case "assistant":
+                parts = []
                 if message.reasoning and with_reasoning:
-                    yield from self._message(message.reasoning, "assistant", "analysis")
-                if _is_answer(message):
-                    yield from self._message(message.content, "assistant", "final")
-                elif message.content:
-                    yield from self._message(message.content, "assistant", "commentary")
+                    parts += self._message(message.reasoning, "assistant", "analysis")
+                if message.content:
+                    channel = "commentary" if message.calls else "final"
+                    parts += self._message(message.content, "assistant", channel)
                 for call in message.calls:
-                    yield from self._message(call.arguments, "assistant", "commentary", function)
-            case _:
-                yield from self._message(f"# Instructions\n\n{message.content}", "developer")
+                    parts += self._message(call.arguments, "assistant", "commentary", name)
+                return parts
+            case "user":
+                return self._message(message.content, "user")
+        return self._message(f"# Instructions\n\n{message.content}", "developer")
 
     def _message(
-        self, body: str, role: str, channel: str | None = None, function: str | None = None
+        self, body: str, role: str, channel: str | None = None, name: str | None = None
     ) -> list[_Part]:
-        frame = self._frame(role, channel, function)
-        return [frame[:-1], body, frame[-1:]]
+        header, end = self._frame(role, channel, name)
+        return [header, body, end]
 
-    def _render_frame(self, role: str, channel: str | None, function: str | None) -> list[int]:
-        """A message with no body: its header, then the one token that ends it."""
+    def _render_frame(
+        self, role: str, channel: str | None, name: str | None
+    ) -> tuple[list[int], list[int]]:
+        """A message with no body: its header, and the one token that ends it."""
+        if name is not None and len(name) > _LONGEST_NAME:
+            raise PromptError(f"A call's name is over {_LONGEST_NAME} characters.", "messages")
+        function = None if name is None else "functions." + name.encode(errors="replace").decode()
         author = library.Author(role=library.Role(role), name=function if role == "tool" else None)
         message = library.Message.from_author_and_content(author, "")
         message.channel = channel
@@ -114,7 +119,7 @@ class HarmonyRenderer:
         elif function:
             message.recipient, message.content_type = function, "<|constrain|>json"
         tokens: list[int] = self._encoding.render(message)
-        return tokens
+        return tokens[:-1], tokens[-1:]
 
     def _render_system(self, effort: str, has_tools: bool) -> list[int]:
         content = library.SystemContent(reasoning_effort=library.ReasoningEffort(effort))
@@ -140,11 +145,6 @@ class HarmonyTemplateRenderer(TemplateRenderer):
         if message.reasoning and not (message.calls and message.content):
             fields["thinking"] = message.reasoning
         return fields
-
-
-def _is_answer(message: Message) -> bool:
-    only_reasons = message.reasoning and not message.content
-    return message.role == "assistant" and not message.calls and not only_reasons
 
 
 def _load_encoding(vocabulary: Vocabulary) -> library.HarmonyEncoding:
