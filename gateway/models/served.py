@@ -98,7 +98,9 @@ class ModelBackend:
         request, context = self._defaults.fill(request), self.context_length
         prompt, pictures = self._prompt(request, context - 1)
         source = self._source(context, prompt.tokens, prompt.position, pictures)
-        return plan_turn(request, replace(source, begun=prompt.begun), self.settings)
+        plan = plan_turn(request, replace(source, begun=prompt.begun), self.settings)
+        vision = self._checkpoint.vision
+        return replace(plan, stand_ins=vision.stand_ins) if vision and pictures else plan
 
     def complete(self, request: TurnRequest) -> list[Plan]:
         request, context = self._defaults.fill(request), self.context_length

@@ -23,6 +23,9 @@ class Vision:
     side: int  # in pixels, of the square that becomes one token
     least_pixels: int
     most_pixels: int
+    # A placeholder that the model itself has written would be taken, in the turn's next leg, for
+    # one more picture or video. The engine gets a marker that stands for none.
+    stand_ins: Mapping[int, int]
 
     def tokens(self, width: int, height: int) -> int:
         """A picture is scaled to whole squares, within the two bounds. Raises `Unfit`."""
@@ -54,4 +57,5 @@ def read_vision(processor: Mapping[str, Any], vocabulary: Vocabulary) -> Vision:
         raise ValueError("its preprocessor_config.json lacks patch_size, merge_size or size")
     patch, merge, least, most = numbers
     start, placeholder, end = (vocabulary.markers[marker] for marker in _MARKERS)
-    return Vision(start, placeholder, end, patch * merge, least, most)
+    stand_ins = {placeholder: end, vocabulary.markers.get("<|video_pad|>", placeholder): end}
+    return Vision(start, placeholder, end, patch * merge, least, most, stand_ins)

@@ -1,7 +1,7 @@
 """Everything that a turn needs, settled before its first leg."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from engine_adapter.protocol import Engine, Grammar, Picture, Sampling, expanded_length
 from gateway.turn.plain import Parser, Plain, PlainParser
@@ -24,6 +24,7 @@ class Plan:
     max_tokens: int
     rules: Rules
     pictures: Sequence[Picture] = ()
+    stand_ins: Mapping[int, int] = field(default_factory=dict)  # for tokens that no prompt may have
     stop: Sequence[str] = ()
     eager: bool = False
     past_calls: bool = False  # no tools are declared, but the prompt shows calls
@@ -41,6 +42,12 @@ class Plan:
     @property
     def prompt_tokens(self) -> int:
         return expanded_length(self.prompt, self.pictures)
+
+    def prompt_with(self, written: Sequence[int]) -> Sequence[int]:
+        """The prompt of a leg that goes on after these tokens."""
+        if not written:
+            return self.prompt
+        return [*self.prompt, *map(self.stand_ins.get, written, written)]
 
     def parser(self) -> Parser:
         if self.plain is not None:

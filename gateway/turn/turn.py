@@ -112,7 +112,7 @@ class Turn:
         room = plan.max_tokens - len(self._tokens)
         if room <= 0:
             return "length"
-        prompt = [*plan.prompt, *self._tokens] if self._tokens else plan.prompt
+        prompt = plan.prompt_with(self._tokens)
         sampling = for_leg(plan.sampling, len(self._tokens), room)
         grammar = await self._binding.grammar()
         leg = Leg(prompt, room, sampling, plan.stop_tokens, grammar, plan.pictures, plan.lora)

@@ -136,7 +136,7 @@ def test_a_picture_keeps_its_place_in_a_failed_result_and_in_a_document(sighted,
     [
         (says("It is dark.", format=XML), {"burstgate": {"recover": 1}}),
         (says("It is dark and deep.", "No.", format=XML), {"thinking_token_budget": 3}),
-        (writes("It is", format=XML, end="drop"), {}),
+        (writes("It is<|image_pad|><|video_pad|>", format=XML, end="drop"), {}),
     ],
     ids=["recovery", "budget", "failover"],
 )
@@ -147,6 +147,7 @@ def test_every_leg_of_a_turn_has_the_pictures(sighted, scripted, first, options)
     one, two = scripted.requests
     assert sent(one) == sent(two) == [RED, BLUE]
     assert two["prompt"][: len(one["prompt"])] == one["prompt"] != two["prompt"]
+    assert prompt(scripted, XML).count("_pad|>") == 2
 
 
 def test_pictures_that_overflow_the_context_tell_the_agent_to_compact(sighted):
