@@ -7,6 +7,7 @@ a marker, its text is matched instead.
 """
 
 import functools
+from dataclasses import dataclass
 
 _TEXTS: dict[int, str] = {}
 
@@ -24,5 +25,15 @@ def spell(text: str) -> str:
     return text.translate(_TEXTS)
 
 
+@dataclass(frozen=True, slots=True)
+class ThinkBlock:
+    """The markers around the reasoning."""
+
+    start: str
+    end: str
+    label: str = ""  # text that follows the start, if that opens a channel of any name
+
+
 THINK = marker("<think>")
 THINK_END = marker("</think>")
+THINK_TAGS = ThinkBlock(THINK, THINK_END)

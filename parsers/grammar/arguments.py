@@ -3,7 +3,6 @@
 If no object fits the schema, any is allowed: the request is still served, and the verdict decides.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -13,6 +12,7 @@ from parsers.grammar.elements import Alphabet
 from parsers.grammar.shapes import ANY_SHAPE, Shape
 from parsers.grammar.strings import name_other_than, name_quoting, tag_quoting, text
 from parsers.grammar.values import JsonValues, listed, members_of
+from parsers.markers import spell
 from parsers.tool_schema import ToolSchema, tool_schemas, type_of
 
 _NO_PARAMETERS = ToolSchema({"additionalProperties": False})
@@ -30,13 +30,11 @@ def callable_tools(requirements: Requirements) -> dict[str, ToolSchema]:
 
 
 def json_arguments(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
-    values = JsonValues(ebnf, tool)
-    choices = [each for shape in values.shapes([tool.schema]) for each in values.objects(shape)]
-    return ebnf.rule(*choices or values.objects(ANY_SHAPE))
+    return JsonValues(ebnf, tool).arguments()
 
 
-class TaggedArguments(ABC):
-    """The parameters of one tool, each in tags on its own line. A family spells the tags."""
+class TaggedArguments:
+    """The parameters of one tool, each in tags. A family spells the tags."""
 
     _not_in_values: ClassVar[tuple[str, ...]]  # the first of them is a part of the closer
     _not_in_keys: ClassVar[str]
@@ -46,14 +44,16 @@ class TaggedArguments(ABC):
     ) -> None:
         """`tags` are the markup before a key, that after it, and that after a value."""
         self._ebnf, self._tool, self._values = ebnf, tool, JsonValues(ebnf, tool)
-        opener, self._after_key, closer = tags
-        self._opener = ebnf.rule(spelled(alphabet.markup(opener)))
-        self._closer = spelled(alphabet.markup(closer))
-        self._quoting = tag_quoting(ebnf, self._closer, closer[0], self._not_in_values)
+        opener, self._after_key, self._closer = (self._spelled(alphabet, tag) for tag in tags)
+        self._opener = ebnf.rule(opener)
+        self._quoting = tag_quoting(ebnf, self._closer, spell(tags[2])[0], self._not_in_values)
 
-    @abstractmethod
+    def _spelled(self, alphabet: Alphabet, tag: str) -> str:
+        return spelled(alphabet.markup(tag))
+
     def _value(self, strings: list[str], others: list[str], types: set[str]) -> list[str]:
         """What follows a key: one of these strings, or of these values in JSON, with the closer."""
+        return [self._quoting.free] if self._quoting.free in strings else [*strings, *others]
 
     def rule(self) -> str:
         choices = [*filter(None, map(self._parameters, self._values.shapes([self._tool.schema])))]
@@ -66,10 +66,10 @@ class TaggedArguments(ABC):
             if not (choices := self._choices(self._values.shapes(schemas))):
                 return None
             if key is None:
-                quoting = name_quoting(ebnf, literal(self._after_key), self._not_in_keys)
+                quoting = name_quoting(ebnf, self._after_key, self._not_in_keys)
                 name = name_other_than(ebnf, declared, quoting)
             else:
-                name = literal(key + self._after_key)
+                name = f"{literal(key)} {self._after_key}"
             return ebnf.rule(f"{self._opener} {ebnf.rule(name)} {ebnf.rule(*choices)}")
 
         rule = members_of(ebnf, shape, parameter, "", NOTHING)

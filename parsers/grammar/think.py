@@ -21,14 +21,14 @@ from parsers.grammar.elements import (
 )
 from parsers.grammar.layout import Layout
 from parsers.grammar.values import json_value
-from parsers.markers import THINK, THINK_END, spell
+from parsers.markers import spell
 from parsers.position import Position
 
 
 class ThinkGrammar:
     def __init__(self, alphabet: Alphabet, requirements: Requirements, layout: Layout) -> None:
         self._alphabet, self._requirements, self._layout = alphabet, requirements, layout
-        self._markup = alphabet.markup
+        self._markup, self._block = alphabet.markup, layout.block
         self._tools = callable_tools(requirements)
         self._may_write_prose = (
             requirements.choice != "required" and requirements.answer_schema is None
@@ -45,12 +45,13 @@ class ThinkGrammar:
     def rest(self, position: Position) -> Element:
         match position:
             case Position.START:
-                block = sequence(NEWLINES, self._markup(THINK), self._reasoning())
+                opener = self._markup(self._block.start + self._block.label)
+                block = sequence(NEWLINES, opener, self._reasoning())
                 return sequence(optional(block), self._answer())
             case Position.REASONING:
                 return sequence(self._reasoning(), self._answer())
             case Position.CLOSING:
-                end = const(spell(THINK_END).removeprefix("</"))
+                end = const(spell(self._block.end).removeprefix("</"))
                 return sequence(either(end, self._reasoning()), self._answer())
             case Position.CONTENT if self._tools and not self._may_write_prose:
                 return sequence(WHITESPACE, optional(self._bracket), self._calls())
@@ -66,11 +67,11 @@ class ThinkGrammar:
         return self._answer()
 
     def _reasoning(self) -> Element:
-        if self._alphabet.has_token(THINK_END):
-            return sequence(self._alphabet.prose(), self._markup(THINK_END))
+        if self._alphabet.has_token(self._block.end):
+            return sequence(self._alphabet.prose(), self._markup(self._block.end))
         # Only its end is excluded, because an earlier leg may have written its start.
-        text = text_without(spell(THINK)[1:], *self._alphabet.vocabulary.markers)
-        return sequence(text, self._markup(THINK_END))
+        text = text_without(spell(self._block.start)[1:], *self._alphabet.vocabulary.markers)
+        return sequence(text, self._markup(self._block.end))
 
     def _answer(self) -> Element:
         requirements, calls = self._requirements, self._calls()
@@ -85,9 +86,9 @@ class ThinkGrammar:
 
     def _text(self) -> Element:
         """Content in which the parser finds no marker."""
-        if not self._text_opener and self._alphabet.has_token(THINK):
+        if not self._text_opener and self._alphabet.has_token(self._block.start):
             return self._prose()
-        markers = [THINK, (self._layout.section[0] or self._layout.call[0])[0]]
+        markers = [self._block.start, (self._layout.section[0] or self._layout.call[0])[0]]
         ends = (spell(marker)[1:] for marker in markers if not self._alphabet.has_token(marker))
         return text_without(*filter(None, ends), *self._alphabet.vocabulary.markers)
 
@@ -119,7 +120,7 @@ class ThinkGrammar:
         """A call from its name on, and the newlines after it. All tools share their rules."""
         ebnf, arguments = Ebnf(), self._layout.arguments
         _, after_name, closer = self._layout.call
-        between = spelled(self._markup(after_name))
+        between = f"{self._layout.name_suffix} {spelled(self._markup(after_name))}".lstrip()
         named = [
             f"{literal(name)} {between} {arguments(ebnf, self._alphabet, tool)}"
             for name, tool in self._tools.items()

@@ -9,7 +9,7 @@ from parsers.grammar.elements import Element
 from parsers.grammar.members import members
 from parsers.grammar.numbers import integer, number
 from parsers.grammar.shapes import ANY_SHAPE, Shape, shapes_of
-from parsers.grammar.strings import json_quoting, name_other_than, text
+from parsers.grammar.strings import Quoting, json_quoting, name_other_than, text
 from parsers.tool_schema import ToolSchema
 
 # Every run of whitespace has a bound, because a small model that may write spaces for ever does.
@@ -25,14 +25,24 @@ def json_value(schema: Any) -> Element:
 
 
 class JsonValues:
-    """For one schema, and all that it holds. No rule, or None, means that no value fits."""
+    """For one schema, and all that it holds. No rule, or None, means that no value fits.
 
-    def __init__(self, ebnf: Ebnf, root: ToolSchema) -> None:
+    A syntax that differs from JSON only in its strings and keys gives their `quoting`, which has
+    the same quote at both ends, and overrides `_string` and `_key`.
+    """
+
+    def __init__(self, ebnf: Ebnf, root: ToolSchema, quoting: Quoting | None = None) -> None:
         self._ebnf, self._root = ebnf, root
-        self._quoting = json_quoting(ebnf)
+        self._quoting = quoting or json_quoting(ebnf)
         self._space = ebnf.rule(rf"[ \t\r\n]{{0,{_INDENT}}}")
         self._known: dict[tuple[int, ...], str | None] = {}
         self._open: dict[tuple[int, ...], str | None] = {}  # with a name, once one refers to itself
+
+    def arguments(self) -> str:
+        """An object that fits the whole schema, or any object if none does."""
+        shapes = self.shapes([self._root.schema])
+        choices = [each for shape in shapes for each in self.objects(shape)]
+        return self._ebnf.rule(*choices or self.objects(ANY_SHAPE))
 
     def shapes(self, schemas: Iterable[Any]) -> list[Shape]:
         ebnf = self._ebnf
@@ -64,7 +74,7 @@ class JsonValues:
             return
         ebnf, types = self._ebnf, shape.types()
         if "string" in types and strings:
-            yield rf'"\"" {text(ebnf, shape, self._quoting)}'
+            yield f"{self._quoting.end} {text(ebnf, shape, self._quoting)}"
         if "number" in types:
             yield from number(ebnf, shape)
         elif "integer" in types:
@@ -80,16 +90,11 @@ class JsonValues:
 
     def objects(self, shape: Shape) -> Iterator[str]:
         ebnf, space = self._ebnf, self._space
-        colon = ebnf.rule(f'{space} ":" {space}')
 
         def member(key: str | None, declared: list[str], schemas: Iterable[Any]) -> str | None:
             if (value := self.of(schemas)) is None:
                 return None
-            if key is None:
-                name = rf'"\"" {name_other_than(ebnf, declared, self._quoting)}'
-            else:
-                name = self._exactly(key)
-            return ebnf.rule(f"{name} {colon} {value} {space}")
+            return ebnf.rule(f"{self._key(key, declared)} {space} {value} {space}")
 
         if rest := members_of(ebnf, shape, member, ebnf.rule(f'"," {space}'), ebnf.rule('"}"')):
             yield f'"{{" {space} {rest}'
@@ -112,16 +117,28 @@ class JsonValues:
         if rest:
             yield f'"[" {space} {ebnf.rule(*rest)}'
 
+    def _string(self, value: str) -> str:
+        return literal(json.dumps(value, ensure_ascii=False))
+
+    def _key(self, key: str | None, declared: list[str]) -> str:
+        """A key and its colon. None is any key but those declared."""
+        if key is not None:
+            return f'{self._exactly(key)} {self._space} ":"'
+        name = name_other_than(self._ebnf, declared, self._quoting)
+        return f'{self._quoting.end} {name} {self._space} ":"'
+
     def _exactly(self, value: Any) -> str:
         space = self._space
         self._ebnf.spend(1 + len(value) // 256 if isinstance(value, str) else 1)
+        if isinstance(value, str):
+            return self._string(value)
         if isinstance(value, dict):
-            pairs = (map(self._exactly, pair) for pair in value.items())
-            inner, ends = [f' {space} ":" {space} '.join(pair) for pair in pairs], ('"{"', '"}"')
+            inner = [f"{self._key(key, [])} {space} {self._exactly(value[key])}" for key in value]
+            ends = '"{"', '"}"'
         elif isinstance(value, list):
             inner, ends = [*map(self._exactly, value)], ('"["', '"]"')
         else:
-            return literal(json.dumps(value, ensure_ascii=False))
+            return literal(json.dumps(value))
         items = f'"," {space} '.join(f"{each} {space} " for each in inner)
         return f"{ends[0]} {space} {items}{ends[1]}"
 

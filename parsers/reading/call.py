@@ -4,6 +4,7 @@ Arguments go out as they arrive. A value that the schema may yet have to mend is
 is whole, and so are all the arguments if they may be wrapped, or come before the name.
 """
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -131,6 +132,11 @@ class CallReader:
         self.end("malformed")
         return marker
 
+    def abandon_until(self, opener: str) -> Step[None]:
+        """`abandon`, and leave the next call's opener unread."""
+        if (yield from self.abandon(_up_to(opener))):
+            self.lexer.rewind(self.lexer.edge)
+
     def end(self, problem: Problem | None) -> None:
         if self.name is None:
             self.identify("", self.lexer.offset)
@@ -160,3 +166,8 @@ class CallReader:
     def _delta(self, text: str, start: int, end: int) -> CallArguments:
         self.pieces.append(text)
         return CallArguments(self.index, text, start, end)
+
+
+@functools.cache
+def _up_to(marker: str) -> Mode:
+    return Mode((marker,), gap=True)

@@ -13,6 +13,7 @@ from parsers.reading.state import ReadState
 
 _LINE, _SPAN, _LONG_SPAN = Mode(("\n",)), Mode(("`", "\n")), Mode(("`", "\n\n"))
 _QUOTE = re.compile(r'(?<!\\)(?:\\\\)*"')
+_MARKERS_THEN_TEXT = re.compile(r"[\ud800-\udfff].*[\ud800-\udfff][^\ud800-\udfff]++")
 _WORD = re.compile(r"[\w.-]*")
 _REST_OF_LINE = re.compile(r"[^\n]*")
 _LONGEST_WORD, _LONGEST_SENTENCE, _MOST_MARKERS = 256, 512, 2
@@ -81,11 +82,15 @@ def _read_fenced(state: ReadState) -> Step[bool]:
 def _read_span(state: ReadState) -> Step[bool]:
     """Read to the end of a span of code. Only one that the marker begins may leave its line."""
     lexer, prose = state.lexer, state.prose
-    start, mode = lexer.offset, _LONG_SPAN if prose.ticks == "`" == prose.line[-1:] else _SPAN
+    start, begins_span = lexer.offset, prose.line.endswith("`")
+    mode = _LONG_SPAN if begins_span and prose.ticks == "`" else _SPAN
     while (yield from lexer.scan(mode)) == "`":
         lexer.rewind(lexer.edge)
         if (yield from lexer.take(TICKS)) == prose.ticks:
-            return len(_QUOTE.findall(lexer.text(start))) % 2 == 0  # or this is in a call's string
+            # The ticks may stand in a call's string, or in a value that has markers for quotes.
+            code = lexer.text(start).rstrip("`")
+            in_value = not begins_span and _MARKERS_THEN_TEXT.fullmatch(code)
+            return len(_QUOTE.findall(code)) % 2 == 0 and not in_value
     return False
 
 

@@ -11,23 +11,12 @@ import re
 
 from parsers.markers import spell
 from parsers.reading.call import CallReader
-from parsers.reading.json_arguments import QUOTES, read_arguments
-from parsers.reading.lexer import REST_OF_STRING, SPACE, Step
-from parsers.reading.literals import from_python
-from parsers.reading.mending import CONSTANTS, is_json, quoted
+from parsers.reading.json_arguments import read_arguments
+from parsers.reading.lexer import SPACE, Step
+from parsers.reading.tagged_value import TaggedValue
 from parsers.reading.tags import Gap, Kind, Markup, Tag, read_gap, read_next
-from parsers.tool_schema import ANY_TYPE, type_of
 
 _CALL_OVER = (Kind.SECTION_END, Kind.SECTION, Kind.CALL, Kind.STOP)
-_STRING = frozenset({"string"})
-_FIRST_CHARACTERS = {
-    "null": ("null", "None"),
-    "boolean": ("true", "false", "True", "False"),
-    "integer": tuple("-0123456789"),
-    "number": tuple("-0123456789"),
-    "array": ("[",),
-    "object": ("{",),
-}
 
 _MARKUP_IN_KEY = re.compile(r"""[="]|\A/|\A\s|\s\Z| string\Z""")
 # Where a tag is not whole, part of it may have gone into the edge of the value beside it.
@@ -127,22 +116,12 @@ class Parameters:
             call.doubtful |= bool(tag.slip) or key.startswith((*tool.properties,))
         call.doubtful |= key not in tool.properties and bool(_MARKUP_IN_KEY.search(key))
 
-        types, choices = tool.types(key), tool.choices(key)
         is_empty = padded and bool((yield from lexer.peek(*self._markup.closers)))
-        may_be_empty = tool.spares(key, "") and (yield from lexer.peek(*self._markup.value.markers))
-        is_string = bool(tag.string)
-        if tag.string is None and "string" in types and choices is None:
-            others = (first for name in types - _STRING for first in _FIRST_CHARACTERS[name])
-            is_string = not (yield from lexer.peek(*others))
-        plain = is_string and "string" in types and choices is None and not may_be_empty
-        call.begin_member(key, f", {quoted(key)}: ", plain)
-
-        start, first_piece = lexer.offset, len(call.pieces)
-        if is_string:
-            call.write('"')
-        elif (yield from lexer.peek("{", "[")):
-            yield from self._skip_strings()
-        end, edge = yield from self._find_end(types, is_string, padded, is_empty)
+        value = TaggedValue(call, key, tag.string, constants=self._markup.padded)
+        start = lexer.offset
+        is_string = yield from value.begin(self._markup.value)
+        first_piece = len(call.pieces) - is_string
+        end, edge = yield from self._find_end(tool.types(key), is_string, padded, is_empty)
         if end is None:
             if not is_string and (raw := spell(lexer.text(start))):
                 call.write(raw)
@@ -150,7 +129,7 @@ class Parameters:
         if is_string:
             call.write('"')
         else:
-            call.write(self._typed(tag, start, end), lexer.span(start, max(end, start + 1)))
+            value.write(start, end)
         if call.pieces[first_piece].startswith('"'):
             text = json.loads("".join(call.pieces[first_piece:]))
             call.doubtful |= (
@@ -160,16 +139,6 @@ class Parameters:
             )
         call.end_member()
         return True
-
-    def _skip_strings(self) -> Step[None]:
-        """Read an object or an array up to the first tag that is not inside one of its strings."""
-        lexer = self._lexer
-        while (quote := (yield from lexer.scan(self._markup.container))) and quote in QUOTES:
-            start = lexer.offset
-            if (yield from lexer.scan(REST_OF_STRING[quote])) != quote:
-                lexer.rewind(start)
-                return
-        lexer.rewind(lexer.edge)
 
     def _find_end(
         self, types: frozenset[str], live: bool, padded: bool, own_line: bool
@@ -267,36 +236,3 @@ class Parameters:
 
     def _between(self, tag: Tag, later: Tag) -> str:
         return self._lexer.text(tag.end, later.start)
-
-    def _typed(self, tag: Tag, start: int, end: int) -> str:
-        """The JSON for a value that may be something other than a string."""
-        call, raw = self._call, spell(self._lexer.text(start, end))
-        types, choices = self._tool.types(tag.name), self._tool.choices(tag.name)
-        text = raw.strip()
-        if tag.string is None and (raw in (choices or ()) or types == _STRING):
-            return quoted(raw)
-        if tag.string is None and self._tool.miscases(tag.name, text):
-            return quoted(raw)
-        if not text and self._tool.spares(tag.name, ""):
-            return '""'
-        may_be_string = "string" in types and tag.string is None and choices is None
-        if self._markup.padded:  # Qwen's own templates write Python's constants
-            text = CONSTANTS.get(text, text)
-        if is_json(text):
-            written = type_of(json.loads(text))
-            if types == _STRING and written in ("integer", "number"):
-                call.state.repair("value_type", start, end)
-                return quoted(raw)
-            if written == "number" and may_be_string and self._tool.takes_any_string(tag.name):
-                return text if written in types and repr(float(text)) == text else quoted(raw)
-            return text if written in types - _STRING or not may_be_string else quoted(raw)
-        if may_be_string:
-            return quoted(raw)
-        if (repaired := from_python(text)) is not None:
-            call.state.repair("value_spelling", start, end)
-            return repaired
-        if "string" in types and types != ANY_TYPE:
-            call.state.repair("value_type", start, end)
-        else:
-            call.doubtful = True
-        return quoted(raw)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from parsers.markers import spell
-from parsers.reading.json_arguments import QUOTES, object_mode
+from parsers.reading.json_arguments import object_mode
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
 from parsers.reading.state import ReadState
 from parsers.tool_schema import ToolSchema
@@ -68,7 +68,6 @@ class Markup:
         self.closers = tuple(start for start in tag_starts if spell(start).startswith("</"))
         self.padded, self.has_remains = padded, has_remains
         self.value = Mode((*(f"\n{start}" for start in tag_starts), *tag_starts), render=escape)
-        self.container = Mode((*self.value.markers, *QUOTES))
         self.object = object_mode(*tag_starts)
 
     def read_tag(self, lexer: Lexer) -> Step[Tag]:

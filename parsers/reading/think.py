@@ -1,4 +1,4 @@
-"""Reads the formats that put their reasoning in a think block: Qwen's and DeepSeek's.
+"""Reads the formats that put their reasoning in a think block, whatever its markers.
 
     turn   = [<think>] reasoning </think> answer
     answer = (content | call [<think> reasoning </think>])*
@@ -11,7 +11,7 @@ about (`mentions.py`). Anywhere else it is a call that has failed, and takes the
 import re
 
 from parsers.events import Content, Reasoning
-from parsers.markers import THINK, THINK_END
+from parsers.markers import THINK_TAGS, ThinkBlock, spell
 from parsers.position import Position
 from parsers.reading.call import CallReader
 from parsers.reading.call_syntax import CallSyntax
@@ -20,29 +20,35 @@ from parsers.reading.mentions import read_mention
 from parsers.reading.state import NoCall, ReadState
 
 _BLANKS = re.compile(r"[^\S\n]*")
-_OPEN_THINK = re.compile("<think>(?!.*</think>)")  # in a line of the answer
 _TAIL = 8  # deltas
-_REASONING = Mode((THINK_END,), gap=True)
-_CONTENT = Mode((THINK_END,))
 
 
 class ThinkReader:
-    def __init__(self, calls: CallSyntax) -> None:
-        self._calls = calls
+    def __init__(self, calls: CallSyntax, block: ThinkBlock = THINK_TAGS) -> None:
+        self._calls, self._label = calls, block.label
+        self._start, self._end = start, end = block.start, block.end
         openers = (*calls.openers, *calls.bare_openers)
-        self._reasoning = Mode((THINK_END, *openers), gap=True)
-        self._content = Mode((*calls.strays, *openers, THINK_END), gap=True)
-        self._later_content = Mode((*self._content.markers, THINK, *calls.results), gap=True)
+        # `<think>` is a tag that an answer may hold, but a channel's start is always syntax.
+        thinks = (end, start) if block.label else (end,)
+        self._plain_reasoning, self._plain_content = Mode((end,), gap=True), Mode(thinks)
+        self._reasoning = Mode((end, *openers), gap=True)
+        self._content = Mode((*calls.strays, *openers, *thinks), gap=True)
+        self._later_content = Mode((*self._content.markers, start, *calls.results), gap=True)
         # An opener that needs a line of its own has one at the start of the answer, too.
         self._first_openers = tuple(opener.lstrip("\n") for opener in openers)
-        self._markers = (*calls.strays, *self._first_openers, THINK_END, THINK, *calls.results)
+        self._markers = (*calls.strays, *self._first_openers, end, start, *calls.results)
+        self._open_block = re.compile(f"{re.escape(spell(start))}(?!.*{re.escape(spell(end))})")
 
     def __call__(self, state: ReadState) -> Step[None]:
+        is_prefilled = state.position is Position.CONTENT
         if state.phase is Reasoning:
             yield from self._read_reasoning(state)
-        is_prefilled = state.position is Position.CONTENT
+        elif self._label and not is_prefilled and (yield from state.lexer.accept(self._label)):
+            state.repair("missing_opener", 0)
+            yield from self._read_reasoning(state)
         while not is_prefilled and (marker := (yield from self._read_think_marker(state))):
-            if marker == THINK:
+            if marker == self._start:
+                yield from self._read_label(state)
                 yield from self._read_reasoning(state)
             else:
                 state.repair("repeated_marker", state.lexer.start_of(marker))
@@ -55,23 +61,31 @@ class ThinkReader:
         while True:
             start = lexer.offset
             yield from lexer.take(NEWLINES)
-            if marker := (yield from lexer.accept(THINK, THINK_END)):
+            if marker := (yield from lexer.accept(self._start, self._end)):
                 return marker
             if not lexer.take_arrived(_BLANKS):
                 lexer.rewind(start)
                 return None
             state.say(start)
 
+    def _read_label(self, state: ReadState) -> Step[None]:
+        """Read what names the block that has just begun. If it is lost, the block is still one."""
+        if self._label:
+            state.phase = None
+            if not (yield from state.lexer.accept(self._label.rstrip())):
+                state.repair("broken_tag", state.lexer.offset)
+
     def _read_reasoning(self, state: ReadState) -> Step[None]:
         lexer, after = state.lexer, Position.AFTER_CALL if state.call_starts else Position.ANSWER
-        mode = self._reasoning if state.reads_calls else _REASONING
+        mode = self._reasoning if state.reads_calls else self._plain_reasoning
         state.draft = None
         yield from _enter(state, Position.REASONING)
-        while (yield from lexer.accept(THINK)):
-            state.repair("repeated_marker", lexer.start_of(THINK))
+        while (yield from lexer.accept(self._start)):
+            state.repair("repeated_marker", lexer.start_of(self._start))
+            yield from self._read_label(state)
             yield from _enter(state, Position.REASONING)
         while marker := (yield from state.relay(mode)):
-            if marker == THINK_END:
+            if marker == self._end:
                 yield from _enter(state, after)
                 return
             yield from self._read_held_calls(state, marker)
@@ -82,7 +96,7 @@ class ThinkReader:
         start, at, past_opener = lexer.edge, lexer.start_of(first.lstrip("\n")), lexer.offset
         opener: str | None = first.lstrip("\n")
         state.hold()
-        lexer.barrier = THINK_END
+        lexer.barrier = self._end
         lexer.rewind(at)
         try:
             while opener:
@@ -109,7 +123,8 @@ class ThinkReader:
             if not marker:
                 state.in_calls = False
                 mode = self._later_content if state.call_starts else self._content
-                marker = yield from state.relay_answer(mode if state.reads_calls else _CONTENT)
+                mode = mode if state.reads_calls else self._plain_content
+                marker = yield from state.relay_answer(mode)
                 if not marker:
                     return
                 start = lexer.edge
@@ -141,7 +156,7 @@ class ThinkReader:
             state.prose.end_line()
         is_bare = marker in self._first_openers and marker not in calls.openers
         is_call = marker in calls.openers
-        is_paired = marker == THINK_END and _OPEN_THINK.search(state.prose.line)
+        is_paired = marker == self._end and self._open_block.search(state.prose.line)
         if is_paired or (yield from read_mention(state, self._read_markup, is_call)):
             _release(state, start, past_marker)
             return False
@@ -156,12 +171,13 @@ class ThinkReader:
                 state.discard()
                 lexer.rewind(at)
         lexer.advance(past_marker - at)
-        if marker == THINK_END:
+        if marker == self._end:
             state.repair("repeated_marker", at)
             state.in_calls = False
-        elif marker == THINK:
+        elif marker == self._start:
             state.repair("reopened_reasoning", at)
             state.in_calls = False
+            yield from self._read_label(state)
             yield from self._read_reasoning(state)
         elif marker in calls.results:
             state.repair("invented_message", at)
@@ -201,8 +217,8 @@ class ThinkReader:
         while True:
             start = lexer.offset
             yield from lexer.take(SPACE)
-            if state.phase is Content and (yield from lexer.accept(THINK_END)):
-                state.repair("repeated_marker", lexer.start_of(THINK_END))
+            if state.phase is Content and (yield from lexer.accept(self._end)):
+                state.repair("repeated_marker", lexer.start_of(self._end))
             elif not (yield from self._calls.read_trailer(state)):
                 lexer.rewind(start)
                 return

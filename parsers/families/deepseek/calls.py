@@ -16,18 +16,14 @@ from parsers.families.deepseek.markers import (
     SEPARATOR,
 )
 from parsers.reading.call import CallReader
-from parsers.reading.json_arguments import object_mode, read_arguments, read_text, skip_rest
-from parsers.reading.lexer import SPACE, Lexer, Mode, Step
+from parsers.reading.json_body import TICKS_AND_SPACE, JsonBody
+from parsers.reading.lexer import SPACE, Lexer, Step
 from parsers.reading.state import NoCall, ReadState
 
 _BOUNDS = (CALL_END, CALLS_END, CALL_BEGIN, CALLS_BEGIN)
 _TYPE = "function"
 _NAME = re.compile(r"[^\s<{`\"\ud800-\udfff]*")
-_TICKS = re.compile(r"[\s`]*")
-_OBJECT = object_mode(*_BOUNDS, "```")
-_REST = Mode((*_BOUNDS, "```"), gap=True)
-_UP_TO_BOUND = Mode(_BOUNDS)
-_RAW_TEXT = Mode((*_BOUNDS, SEPARATOR))
+_BODY = JsonBody(SEPARATOR, _BOUNDS)
 _LONGEST_NAME, _LONGEST_HEADER = 256, 8
 _HEADERS = ([CALL_BEGIN, SEPARATOR], [CALL_BEGIN, _TYPE, SEPARATOR])
 
@@ -82,7 +78,7 @@ class DeepSeekCalls:
         if SEPARATOR not in parts and name not in state.tools:
             name = name.removeprefix(_TYPE)
         call.identify(name, name_start, name_end)
-        return (yield from _read_body(call))
+        return (yield from _BODY.read(call))
 
     def read_trailer(self, state: ReadState) -> Step[bool]:
         lexer, start = state.lexer, state.lexer.offset
@@ -90,7 +86,7 @@ class DeepSeekCalls:
             if marker == CALL_END:
                 state.repair("spare_markup", start)
             return True
-        if (yield from lexer.take(_TICKS)):
+        if (yield from lexer.take(TICKS_AND_SPACE)):
             if lexer.unread and not (yield from lexer.peek(*_BOUNDS)):
                 return False
             state.repair("spare_markup", start)
@@ -104,30 +100,3 @@ class DeepSeekCalls:
 
     def read_tag_end(self, lexer: Lexer, marker: str) -> Step[None]:
         yield from ()
-
-
-def _read_body(call: CallReader) -> Step[bool]:
-    lexer = call.lexer
-    yield from lexer.accept("\n")
-    whole = yield from read_text(call, _RAW_TEXT)
-    call.doubtful |= whole and not (yield from lexer.peek(CALL_END))  # only that shows its end
-    if not whole:
-        yield from lexer.take(_TICKS)
-        while (yield from lexer.accept(SEPARATOR, "json", "JSON")):
-            yield from lexer.take(_TICKS)
-        whole = yield from read_arguments(call, _OBJECT)
-    if whole:
-        yield from skip_rest(call)
-        if (yield from lexer.accept(CALL_END)):
-            call.finish()
-            return True
-        if (yield from lexer.peek(*_BOUNDS)) or (not lexer.unread and call.pieces):
-            call.finish_unclosed(CALL_END)
-            return False
-
-    marker = yield from call.abandon(_REST)
-    if marker == "```":
-        marker = yield from lexer.scan(_UP_TO_BOUND)
-    if marker != CALL_END:
-        lexer.rewind(lexer.edge)
-    return marker == CALL_END

@@ -38,10 +38,9 @@ class _XmlArguments(TaggedArguments):
     _not_in_keys = "<>\n"
 
     def _value(self, strings: list[str], others: list[str], types: set[str]) -> list[str]:
-        if self._quoting.free in strings:
-            return [self._quoting.free]
         # Qwen's own template writes Python's constants.
         words = [
             word for name, words in _PYTHON_SPELLINGS.items() if name in types for word in words
         ]
-        return [*strings, *others, *(f"{literal(word)} {self._closer}" for word in words)]
+        constants = [f"{literal(word)} {self._closer}" for word in words]
+        return super()._value(strings, others + constants, types)
