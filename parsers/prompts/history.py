@@ -102,6 +102,31 @@ def _with_arguments(call: PastCall) -> PastCall:
     return call if call.arguments.strip() else replace(call, arguments="{}")
 
 
+def no_result(call: PastCall) -> Message:
+    return Message("tool", _NO_RESULT, calls=(call,), call_id=call.id)
+
+
+def renumbered(messages: Sequence[Message], form: str, counts_on: bool = True) -> list[Message]:
+    """The tidy history with ids in a `form` that takes a call's name and its number.
+
+    Numbers begin at 0, and begin again in each turn unless it `counts_on`.
+    """
+    renamed: dict[int, PastCall] = {}
+    count, result = 0, []
+    for message in messages:
+        if message.role == "assistant" and message.calls:
+            first = count if counts_on else 0
+            for count, call in enumerate(message.calls, first + 1):
+                renamed[id(call)] = PastCall(
+                    form.format(call.name, count - 1), call.name, call.arguments
+                )
+        if calls := [renamed.get(id(call), call) for call in message.calls]:
+            call_id = calls[0].id if message.role == "tool" else ""
+            message = Message(message.role, message.content, message.reasoning, calls, call_id)
+        result.append(message)
+    return result
+
+
 def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     """The tidy history as a model that stops at each call would have written it."""
     pending: deque[PastCall] = deque()

@@ -37,6 +37,8 @@ class ChatTemplate:
                     literal.value = seal(literal.value)
             for text in tree.find_all(nodes.TemplateData):
                 text.data = seal(text.data)
+            for loop in tree.find_all(nodes.For):
+                _end_early(loop)
             environment.globals.update(remember_loops(tree))
             self._template = environment.from_string(tree)
         except TemplateSyntaxError as error:
@@ -54,6 +56,24 @@ class ChatTemplate:
             raise
         except Exception as error:  # a template is a program, and may fail as any program does
             raise TemplateRefusal(self._seal.undo(str(error))[:300]) from None
+
+
+def _end_early(loop: nodes.For) -> None:
+    """Leave a loop once a flag has turned all of its body off, since nothing can turn it on again.
+
+    Templates search in this way for want of `break`, and one search for each message is quadratic.
+    """
+    match loop:
+        case nodes.For(target=nodes.Name(name=item), body=[nodes.If() as only], else_=[]):
+            flag = only.test.node if isinstance(only.test, nodes.Not) else only.test
+            if not isinstance(flag, nodes.Getattr) or not isinstance(flag.node, nodes.Name):
+                return
+            if flag.node.name in (item, "loop"):
+                return
+            if not only.body:
+                only.body = [nodes.Break()]
+            elif not only.elif_ and not only.else_:
+                only.else_ = [nodes.Break()]
 
 
 def _raise(message: str) -> NoReturn:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from parsers.conversation import EFFORTS, Conversation, Message, PastCall
+from parsers.markers import THINK_TAGS, ThinkBlock, spell
 from parsers.position import Position
 from parsers.prompts import history, seal
 from parsers.prompts.errors import PromptError
@@ -34,6 +35,7 @@ _TOOL = {
 class TemplateRenderer:
     _tool_text_type: ClassVar[type[ToolText] | None] = None  # for a template that ignores tools
     _json_calls: ClassVar[bool] = True  # so a template may be given the arguments as they came
+    _block: ClassVar[ThinkBlock] = THINK_TAGS
 
     def __init__(self, vocabulary: Vocabulary, templates: Templates) -> None:
         """Raises `ValueError` if the template cannot serve."""
@@ -47,9 +49,13 @@ class TemplateRenderer:
         self._check(vocabulary)
 
         # Instruct models have the think tokens too, so only a template shows that a model reasons.
-        self._reasons = "think>" in (templates.own or "") + (templates.override or "") or (
-            "</think>" in vocabulary.markers and templates.own is None
+        sources = (templates.own or "") + (templates.override or "")
+        start, end = spell(self._block.start), spell(self._block.end)
+        self._reasons = (start in sources or end in sources) or (
+            end in vocabulary.markers and templates.own is None
         )
+        self._opened = self._seal(start + self._block.label.rstrip())
+        self._closed = self._seal(end)
         self._raw_arguments = self._json_calls  # on trial in the next line
         self._raw_arguments &= _CALL.arguments in self._try(_LOOP, tools=[_TOOL])
         self._tool_text = None
@@ -70,7 +76,7 @@ class TemplateRenderer:
         self._needs_user = not self._try([_SYSTEM])
         greeting = self._try([_SYSTEM, _ANSWER, _USER])
         self._may_greet = bool(greeting) and _SYSTEM.content + _ANSWER.content not in greeting
-        self._efforts = _nearest([each for each in EFFORTS if self._try([_USER], effort=each)])
+        self._efforts = _nearest(self._known_efforts())
 
     def render(self, conversation: Conversation) -> Rendered:
         if conversation.thinking is None and conversation.effort and self._reasons:
@@ -87,6 +93,9 @@ class TemplateRenderer:
             param = "messages" if blameless else "chat_template_kwargs"
             raise PromptError(f"The chat template refused {param}: {refusal}", param) from None
         return Rendered([text], self._position(text))
+
+    def _known_efforts(self) -> list[str]:
+        return [each for each in EFFORTS if self._try([_USER], effort=each)]
 
     def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
         """The same history, in an order and with roles that the template takes."""
@@ -128,9 +137,9 @@ class TemplateRenderer:
 
     def _position(self, text: str) -> Position:
         ending = text[-200:].rstrip()
-        if ending.endswith(self._seal("<think>")):
+        if ending.endswith(self._opened):
             return Position.REASONING
-        closed = ending.endswith(self._seal("</think>"))
+        closed = ending.endswith(self._closed)
         return Position.ANSWER if closed or not self._reasons else Position.START
 
     def _run(self, conversation: Conversation) -> str:
