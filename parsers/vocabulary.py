@@ -9,6 +9,8 @@ from typing import Any, Self
 import orjson
 from tokenizers import Tokenizer
 
+from parsers.ranks import RankTable
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
@@ -21,7 +23,10 @@ class Vocabulary:
     """
 
     def __init__(
-        self, pieces: Mapping[int, bytes], markers: Mapping[str, int], tokenizer: Tokenizer | None
+        self,
+        pieces: Mapping[int, bytes],
+        markers: Mapping[str, int],
+        tokenizer: Tokenizer | RankTable | None,
     ) -> None:
         self.markers: Mapping[str, int] = dict(markers)
         self._pieces = {**pieces, **{token: text.encode() for text, token in markers.items()}}
@@ -93,6 +98,8 @@ class Vocabulary:
             raise ValueError("this vocabulary was built from pieces, so it cannot encode text")
         # JSON can carry half a surrogate pair, which has no UTF-8.
         texts = [text if text.isascii() else _SURROGATE.sub("\ufffd", text) for text in texts]
+        if isinstance(self._tokenizer, RankTable):
+            return [*map(self._tokenizer.encode, texts)]
         # Unlike `encode`, the batch call releases the GIL.
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]

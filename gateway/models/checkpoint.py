@@ -10,9 +10,10 @@ from typing import Any
 
 from engine_adapter.context_length import context_length
 from engine_adapter.protocol import Sampling
-from gateway.models.files import CheckpointError, locate
+from gateway.models.files import RANKS, TOKENIZER, CheckpointError, locate
 from gateway.models.vision import Vision, read_vision
 from parsers.prompts import PromptWriter
+from parsers.ranks import RankTable
 from parsers.registry import FORMATS, detect_format, marker_tokens, prompt_writer, stop_tokens
 from parsers.vocabulary import Vocabulary
 
@@ -71,8 +72,13 @@ def load_checkpoint(
     names = _special_tokens(_read_json(folder / "special_tokens_map.json"))
     names |= _special_tokens(tokenizer)
     try:
-        vocabulary = Vocabulary.from_file(folder / "tokenizer.json")
-        format = format or _detect(model, template, override, vocabulary, config)
+        if (folder / TOKENIZER).is_file():
+            vocabulary = Vocabulary.from_file(folder / TOKENIZER)
+            format = format or _detect(model, template, override, vocabulary.markers, config)
+        else:
+            markers = _added_tokens(tokenizer)
+            format = format or _detect(model, template, override, markers, config)
+            vocabulary = _from_ranks(folder / RANKS, markers, format)
         stops = [*stop_tokens(format, vocabulary)]
         if not stops:
             raise ValueError(f"its vocabulary lacks the token that ends a {format} turn")
@@ -146,6 +152,21 @@ def _vision(folder: Path, vocabulary: Vocabulary) -> tuple[Vision | None, str | 
         return None, str(why)
 
 
+def _added_tokens(tokenizer: Mapping[str, Any]) -> dict[str, int]:
+    try:
+        return {each["content"]: int(at) for at, each in tokenizer["added_tokens_decoder"].items()}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        problem = "its tokenizer_config.json has no added_tokens_decoder that names the markers"
+        raise ValueError(problem) from None
+
+
+def _from_ranks(path: Path, markers: Mapping[str, int], format: str) -> Vocabulary:
+    if (words := FORMATS[format].words) is None:
+        raise ValueError(f"it has no {TOKENIZER}, which the format {format} needs")
+    table = RankTable(path, words)
+    return Vocabulary(table.pieces, markers, table)
+
+
 def _special_tokens(fields: Mapping[str, Any]) -> dict[str, str]:
     """The variables such as `bos_token`, which a file gives as text or as an object."""
     spellings = {
@@ -160,12 +181,12 @@ def _detect(
     model: str,
     own: str | None,
     override: str | None,
-    vocabulary: Vocabulary,
+    markers: Mapping[str, int],
     config: Mapping[str, Any],
 ) -> str:
     # The model writes what it was tuned on, whichever template lays out its prompts.
     for template in [own] if override is None else [own, override]:
-        if format := detect_format(template, vocabulary.markers, str(config.get("model_type"))):
+        if format := detect_format(template, markers, str(config.get("model_type"))):
             return format
     raise CheckpointError(
         f"Cannot tell the format of {model}. If it speaks one of {', '.join(FORMATS)}, "

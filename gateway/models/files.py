@@ -17,7 +17,8 @@ from huggingface_hub.utils.tqdm import tqdm
 
 log = logging.getLogger("burstgate")
 
-_ALWAYS = ("tokenizer.json", "config.json", "tokenizer_config.json")
+VOCABULARIES = TOKENIZER, RANKS = "tokenizer.json", "tiktoken.model"
+_ALWAYS = ("config.json", "tokenizer_config.json")
 _OFTEN = ("generation_config.json", "chat_template.jinja")
 _FILES = [*_ALWAYS, *_OFTEN, "special_tokens_map.json", "chat_template.json"]
 # A model is served without these, and then says that it is blind.
@@ -40,12 +41,12 @@ def locate(model: str, revision: str | None = None) -> Path:
     """The folder that holds them. Weights are never fetched. Raises `CheckpointError`."""
     folder = Path(model).expanduser()
     try:
-        if (folder / "tokenizer.json").is_file():
+        if _has_vocabulary(folder):
             if revision:
                 raise CheckpointError(f"--revision is for a Hub id, and {model} is a folder.")
             return folder
         if model and folder.is_dir():
-            raise CheckpointError(f"The folder {model} has no tokenizer.json.")
+            raise CheckpointError(f"The folder {model} has no {TOKENIZER} or {RANKS}.")
         if folder.exists() or model.startswith((".", "~")):
             raise CheckpointError(f"{model!r} is not a folder. Give a checkpoint's, or a Hub id.")
     except OSError as error:
@@ -53,12 +54,17 @@ def locate(model: str, revision: str | None = None) -> Path:
     return _fetch(model, revision)
 
 
+def _has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in VOCABULARIES)
+
+
 def _fetch(model: str, revision: str | None) -> Path:
     no_bar: Any = partial(tqdm, disable=True)
     try:
         hub.model_info(model, revision=revision, timeout=_HUB_TIMEOUT)  # the next has no timeout
+        wanted = [*VOCABULARIES, *_FILES, *_FOR_PICTURES]
         folder = hub.snapshot_download(
-            model, revision=revision, allow_patterns=[*_FILES, *_FOR_PICTURES], tqdm_class=no_bar
+            model, revision=revision, allow_patterns=wanted, tqdm_class=no_bar
         )
     except HFValidationError:
         raise CheckpointError(f"{model!r} is neither a folder nor a Hub id.") from None
@@ -66,8 +72,8 @@ def _fetch(model: str, revision: str | None) -> Path:
         raise CheckpointError(f"{model} has no revision {revision!r} on the Hub.") from None
     except Exception as error:  # the Hub's client lets its HTTP library's errors through
         return _cached(model, revision, error)
-    if not Path(folder, "tokenizer.json").is_file():
-        raise CheckpointError(f"{model} has no tokenizer.json. Name the model it was made from.")
+    if not _has_vocabulary(Path(folder)):
+        raise CheckpointError(f"{model} has no {TOKENIZER}. Name the model it was made from.")
     return Path(folder)
 
 
@@ -80,9 +86,10 @@ def _cached(model: str, revision: str | None, error: Exception) -> Path:
         why = f"it could not be fetched from the Hub ({error or type(error).__name__})"
         advice = "Check the network, or give a folder."
     # A path, or a mark that the Hub has no such file, or None if the cache cannot say.
-    found = {name: hub.try_to_load_from_cache(model, name, revision=revision) for name in _FILES}
-    vocabulary = found["tokenizer.json"]
-    if not isinstance(vocabulary, str):
+    look_up = partial(hub.try_to_load_from_cache, model, revision=revision)
+    found = {name: look_up(name) for name in _FILES}
+    vocabulary = next((each for each in map(look_up, VOCABULARIES) if isinstance(each, str)), None)
+    if vocabulary is None:
         if commits := _cached_commits(model):
             advice = f"To use what the cache holds, give --revision {' or '.join(commits)}."
         raise HubRefused(f"{model} is not a folder, and {why}. {advice}") from error
@@ -109,4 +116,4 @@ def _cached(model: str, revision: str | None, error: Exception) -> Path:
 def _cached_commits(model: str) -> list[str]:
     """A download by commit leaves no record of which branch that commit is on."""
     place = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=model, repo_type="model"))
-    return sorted(path.parent.name for path in place.glob("snapshots/*/tokenizer.json"))
+    return sorted(path.name for path in place.glob("snapshots/*") if _has_vocabulary(path))

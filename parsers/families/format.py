@@ -49,3 +49,5 @@ class Format:
     renderer: Callable[[Vocabulary, Templates], Renderer]
     opener: str = f"{THINK}\n"  # what the model writes to open its reasoning, if the prompt has not
     answer_opener: str = ""  # what it writes before the text of an answer
+    # For checkpoints with a table of ranks and no `tokenizer.json`: the pattern of their words.
+    words: str | None = None

@@ -10,7 +10,16 @@ from parsers.registry import FORMATS
 ROOT = Path(__file__).parents[2]
 FAMILIES = [path.parent.name for path in ROOT.glob("parsers/families/*/formats.py")]
 ROWS = [
-    ["events", "vocabulary", "conversation", "position", "markers", "caches", "tool_schema"],
+    [
+        "events",
+        "ranks",
+        "vocabulary",
+        "conversation",
+        "position",
+        "markers",
+        "caches",
+        "tool_schema",
+    ],
     ["reading"],
     ["grammar"],
     ["prompts"],
