@@ -7,7 +7,7 @@ from typing import Any
 from gateway.models.checkpoint import Checkpoint
 from parsers.conversation import Conversation, Message, Requirements
 from parsers.registry import turn_grammar
-from tests.support.checkpoints import CACHE
+from tests.support.packages import CACHE
 
 HEAD = CACHE / "smollm2-eagle3"  # where `benchmarks.train_head` leaves its head
 SUBJECTS = [

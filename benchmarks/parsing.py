@@ -16,9 +16,10 @@ from pydoc_data.topics import topics
 import deepseek_recipe as recipe
 import openai_harmony as harmony
 
-from parsers import StreamParser, Vocabulary
-from tests.support.checkpoints import FORMATS, folder, o200k_file
+from parsers import StreamParser
+from tests.support.checkpoints import FORMATS, folder, load_vocabulary
 from tests.support.turns import TOOLS, answer, bursts, closer, opener, opens_reasoning
+from tests.support.vocabularies import o200k_file
 
 ROUNDS = 7
 BURSTS = (1, 4)
@@ -98,7 +99,7 @@ def main():
     print("| Format | Parser | Text | 2,000-token argument | 20,000-token argument | First turn |")
     print("|---|---|---|---|---|---|")
     for format in FORMATS:
-        vocabulary = Vocabulary.from_file(folder(format) / "tokenizer.json")
+        vocabulary = load_vocabulary(format)
         turns = list(workloads(format, vocabulary))
         gc.collect()
         row(format, "burstgate", functools.partial(ours, format, vocabulary), turns)

@@ -255,7 +255,8 @@ def soak(format, requests, seed=0):
 
 
 def main(requests=10_000):
-    began, total, formats = time.perf_counter(), Counter(), checkpoints.FORMATS
+    began, total = time.perf_counter(), Counter()
+    formats = [each for each in checkpoints.FORMATS if each not in checkpoints.ELSEWHERE]
     print("| Format |", " | ".join(COLUMNS), "|\n|", "--- | " * (len(COLUMNS) + 1))
     workers = min(len(formats), os.cpu_count())
     with ProcessPoolExecutor(workers, get_context("spawn"), torch.set_num_threads, (1,)) as pool:

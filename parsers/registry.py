@@ -7,7 +7,10 @@ from typing import Any
 from parsers.conversation import Requirements
 from parsers.families.deepseek.formats import DEEPSEEK
 from parsers.families.format import Evidence, Format
+from parsers.families.gemma.formats import GEMMA
+from parsers.families.glm.formats import GLM
 from parsers.families.harmony.formats import HARMONY
+from parsers.families.kimi.formats import KIMI
 from parsers.families.qwen.formats import QWEN
 from parsers.grammar.elements import Alphabet
 from parsers.markers import spell
@@ -19,7 +22,7 @@ from parsers.prompts.writer import PromptWriter
 from parsers.vocabulary import Vocabulary
 
 # In the order of detection. Qwen is last, because other families borrow its vocabulary.
-_FAMILIES = (HARMONY, DEEPSEEK, QWEN)
+_FAMILIES = (HARMONY, DEEPSEEK, GLM, GEMMA, KIMI, QWEN)
 
 FORMATS = {format.name: format for family in _FAMILIES for format in family}
 

@@ -6,7 +6,7 @@ import shutil
 
 from huggingface_hub import snapshot_download
 
-from tests.support import checkpoints, tiny, turns
+from tests.support import checkpoints, tiny, turns, vocabularies
 
 HEAD_SIZE = 32  # the smallest that vLLM's CPU attention takes
 WIDTH = 32
@@ -157,3 +157,7 @@ def _save_table(format, embeddings, head, stop, into):
     for pattern in ("tokenizer*.json", "*.jinja"):
         for path in checkpoints.folder(format).glob(pattern):
             shutil.copy(path, into)
+    if format == "kimi_k2":  # whose own tokenizer is code, and is not here
+        (into / "tokenizer.json").write_text(vocabularies.kimi(), encoding="utf-8")
+        described = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "[EOS]"}
+        (into / "tokenizer_config.json").write_text(json.dumps(described))

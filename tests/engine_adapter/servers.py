@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from engine_adapter.children import warden
-from tests.support.checkpoints import CACHE, cached
+from tests.support.packages import CACHE, cached
 from tests.support.service import unused_port
 
 INSTALLED = CACHE / "engines"

@@ -35,6 +35,7 @@ FAMILIES = [
     ("deepseek_r1", "deepseek_v3_1"),
     ("deepseek_v4", "deepseek_v3_2", "deepseek_v4_1"),
 ]
+OTHER_MAKERS = [(format,) for format in checkpoints.ELSEWHERE]
 SCHEMA = {"type": "object", "properties": {"sky": {"enum": ["clear", "맑음"]}}, "required": ["sky"]}
 SCHEMA["additionalProperties"] = False
 ALARM = {"type": "function", "function": {"name": "set_alarm"}}
@@ -206,7 +207,7 @@ def wandering_sglang(format):
 @pytest.fixture(
     scope="module",
     params=[
-        *((wandering_vllm, family) for family in FAMILIES),
+        *((wandering_vllm, family) for family in FAMILIES + OTHER_MAKERS),
         *((wandering_sglang, family) for family in FAMILIES[::2]),  # one of each maker's
     ],
     ids=lambda pair: f"{pair[0].__name__}-{pair[1][0]}",

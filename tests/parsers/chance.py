@@ -1,6 +1,7 @@
 """Random turns, sound and unsound, made of the things that parsers trip on."""
 
 import os
+import re
 
 from parsers.registry import marker_tokens
 from tests.parsers.folding import Result, encode, syntax, vocabulary
@@ -32,15 +33,18 @@ _MARKUP = [
     *("assistant", "analysis", "commentary", "final", " to=functions.note", "\\ud83d", "\\"),
     *("<think>", "</think>", "<tool_call>", "</tool_call>"),
 ]
+_NOT_IN_A_BARE_KEY = r'[:,{}\[\]"\n]'
 
 
 def text(chance):
     return "".join(chance.choices(_BITS, k=chance.randint(0, 10)))
 
 
-def _call(chance):
+def _call(chance, bare_keys):
     values = {"wet": chance.random() < 0.5, "depth": chance.choice([None, -1.5])}
-    values |= {"crops": [text(chance)], "cover": {text(chance): {"n": [1, {}]}}}
+    crop, key = text(chance), text(chance)
+    key = f"k{re.sub(_NOT_IN_A_BARE_KEY, '', key)}".strip() if bare_keys else key
+    values |= {"crops": [crop], "cover": {key: {"n": [1, {}]}}}
     some = dict(chance.sample(sorted(values.items()), chance.randint(0, 4)))
     return chance.choice(
         [
@@ -54,7 +58,8 @@ def _call(chance):
 def random_turn(format, chance):
     """The tokens of a well-formed turn with thinking on, and what a client should be given."""
     name = syntax(format)
-    calls = [_call(chance) for _ in range(chance.randint(0, 1 if name == "harmony" else 3))]
+    count = chance.randint(0, 1 if name == "harmony" else 3)
+    calls = [_call(chance, bare_keys=name == "gemma4") for _ in range(count)]
     reasoning = text(chance).strip("\n")
     content = f"{text(chance)}so{text(chance)}".lstrip("\n")
     if calls:

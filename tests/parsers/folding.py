@@ -19,7 +19,8 @@ PLAIN = "plain"
 THINK_FORMATS = [format for format in checkpoints.FORMATS if format != "harmony"]
 DSML_FORMATS = ["deepseek_v3_2", "deepseek_v4", "deepseek_v4_1"]
 TAGGED_FORMATS = ["qwen3_xml", *DSML_FORMATS]
-JSON_FORMATS = [format for format in checkpoints.FORMATS if format not in TAGGED_FORMATS]
+RAW_FORMATS = [*TAGGED_FORMATS, "glm", "gemma4"]  # whose strings have no escapes
+JSON_FORMATS = [format for format in checkpoints.FORMATS if format not in RAW_FORMATS]
 
 
 def syntax(format):

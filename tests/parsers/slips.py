@@ -11,7 +11,15 @@ from itertools import accumulate, pairwise
 
 from parsers import CallArguments, CallEnd, CallStart, Content, StreamParser
 from tests.support.checkpoints import vocabulary
-from tests.support.turns import answer, closer, opener, opens_reasoning
+from tests.support.turns import (
+    answer,
+    call_text,
+    closer,
+    gemma_value,
+    opener,
+    opens_reasoning,
+    stop,
+)
 
 _NAMES = ["read_file", "Bash", "tide_table", "mcp__git__log", "plan.v2-b", "ring", "search", "edit"]
 _KEYS = ["path", "body", "old_string", "n", "title", "maxItems", "name", "type", "query", "id"]
@@ -20,6 +28,7 @@ _WORDS = [
     *("<b>", "</div>", "a > b", '"', "'s", "C:\\tmp", "{}", "[1]", "`ls`", "src/", ", ", "# Notes"),
     *("the parameter", "function f()", "=", ">", "<"),
 ]
+_AROUND_A_STAND_IN = re.compile(r'\A(?:"|<\|"\|>)\]|\[(?:"|<\|"\|>)\Z')
 _CONTENTS = ["", "", "One moment.", "I will look it up:", "See `a.py` first"]
 
 
@@ -58,7 +67,8 @@ def random_calls(format, chance):
 
 def _markup_tokens(format, content, calls):
     """The tokens of the answer, and the places of those that are markup and nothing else."""
-    is_tagged = format == "qwen3_xml" or "DSML" in answer(format, calls=calls)
+    is_tagged = format in ("qwen3_xml", "glm") or "DSML" in answer(format, calls=calls)
+    is_gemma = format == "gemma4"
     payload = [content]
 
     def stand_in(text):
@@ -67,8 +77,9 @@ def _markup_tokens(format, content, calls):
 
     def value_for(value):
         if isinstance(value, str):
-            return stand_in(value if is_tagged else json.dumps(value, ensure_ascii=False)[1:-1])
-        name = stand_in(json.dumps(value, ensure_ascii=False))
+            is_raw = is_tagged or is_gemma
+            return stand_in(value if is_raw else json.dumps(value, ensure_ascii=False)[1:-1])
+        name = stand_in(gemma_value(value) if is_gemma else json.dumps(value, ensure_ascii=False))
         return name if is_tagged else [name]
 
     sketch = [
@@ -82,7 +93,7 @@ def _markup_tokens(format, content, calls):
             is_markup += [False] * len(payload[int(part)].encode())
             continue
         # The sketch has every value as a string, or as a list of one.
-        part = re.sub(r'\A"\]|\["\Z', "", part) if not is_tagged else part
+        part = re.sub(_AROUND_A_STAND_IN, "", part) if not is_tagged else part
         if flag := re.search(r'string="(true)">\Z', part):
             end = len(is_markup) + len(part[: flag.start(1)].encode())
             part += "x" * text.startswith(b"false", end)
@@ -170,6 +181,15 @@ def _is_another_turn(format, text, said, got, calls):
     if bare := [call for call in calls if f'{{"name": "{call[0]}", "arguments": {{' in said]:
         # With both of its markers lost, a call in JSON is an answer that shows some JSON.
         return "tool_call>" not in said and got == [call for call in calls if call not in bare]
+    if format in ("glm", "gemma4"):
+        # So few tokens are markup that two can be both of a call's markers, or of a string's.
+        rest = text.partition(closer(format))[2].removesuffix(stop(format, calls))
+        for name, arguments in got:
+            # If Gemma's string had plain quotes of its own, it is now the slip that uses those.
+            whole = call_text(format, name, arguments)
+            plain = (whole.replace(gemma_value(each), f'"{each}"') for each in arguments.values())
+            rest = rest.replace(next((each for each in plain if each in rest), whole), "", 1)
+        return rest == said.replace("\n", "") and not re.search("tool_call|arg_", rest)
     shape = [(name, len(arguments)) for name, arguments in calls]
     if [(name, len(arguments)) for name, arguments in got] != shape:
         return False

@@ -23,7 +23,9 @@ def test_one_or_two_slips_give_the_right_calls_or_an_error(format):
         for turn in slipped_turns(format, seed, 10):
             counts[kind := outcome(format, *turn)] += 1
             assert kind != "wrong", vocabulary(format).decode(turn[0])
-    assert counts["right"] > counts.total() / 10 > counts["other"] * 5
+    # GLM's call with no arguments has only two markers, and without them it is a word of content.
+    rarity = 25 if format == "glm" else 50
+    assert counts["right"] * 10 > counts.total() > counts["other"] * rarity
 
 
 def sources():
@@ -38,7 +40,7 @@ def sources():
     return [path for path in sorted({*paths}) if path.suffix not in (".pyc", ".png")]
 
 
-@pytest.mark.parametrize("format", ["qwen3", "qwen3_xml", "deepseek_v4"])
+@pytest.mark.parametrize("format", ["qwen3", "qwen3_xml", "deepseek_v4", "glm", "gemma4"])
 def test_a_source_file_arrives_byte_for_byte_unless_it_spells_a_call(format):
     before, _, after = answer(format, calls=[("write_file", {"text": "@", "path": "a"})]).partition(
         "@"

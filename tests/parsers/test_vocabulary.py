@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 from parsers import Vocabulary
 from parsers.conversation import Conversation, Message
 from parsers.registry import prompt_writer
-from tests.support.checkpoints import sentencepiece_spec
+from tests.support.vocabularies import sentencepiece_spec
 
 METASPACE = {"type": "Metaspace", "replacement": "▁", "split": False}
 PREFIXES = {

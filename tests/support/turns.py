@@ -32,36 +32,48 @@ _DSML_SECTIONS = {
     "deepseek_v4": "tool_calls",
     "deepseek_v4_1": " calls",
 }
+_OPENERS = {
+    "harmony": "<|channel|>analysis<|message|>",
+    "qwen3": "<think>\n",
+    "gemma4": "<|channel>thought\n",
+    "kimi_k2": "<think>",
+}
+# After an answer, and after calls.
+_STOPS = {
+    "harmony": ("<|return|>", "<|call|>"),
+    "glm": ("<|user|>", "<|observation|>"),
+    "gemma4": ("<turn|>", "<|tool_response>"),
+}
 
 
 def opens_reasoning(format):
     """Whether the prompt opens the reasoning when thinking is on. If not, the model does."""
-    return format not in ("harmony", "qwen3")
+    return format not in _OPENERS
 
 
 def opener(format):
     """What the model writes before its reasoning."""
-    if opens_reasoning(format):
-        return ""
-    return "<think>\n" if format == "qwen3" else "<|channel|>analysis<|message|>"
+    return _OPENERS.get(format, "")
 
 
 def closer(format):
     """What the model writes between its reasoning and its answer."""
     if format == "harmony":
         return "<|end|><|start|>assistant"
+    if format == "gemma4":
+        return "\n<channel|>"
     on_own_line = format in ("qwen3", "qwen3_xml", "deepseek_r1")
     return "\n</think>\n\n" if on_own_line else "</think>"
 
 
-def stop(format):
-    """The marker that ends an answer."""
-    if format == "harmony":
-        return "<|return|>"
-    return "<|im_end|>" if format.startswith("qwen") else "<｜end▁of▁sentence｜>"
+def stop(format, calls=False):
+    """The marker that ends an answer, or some calls."""
+    if format in _STOPS:
+        return _STOPS[format][bool(calls)]
+    return "<｜end▁of▁sentence｜>" if format.startswith("deepseek") else "<|im_end|>"
 
 
-def call_text(format, name, arguments):
+def call_text(format, name, arguments, index=0):
     """One call, without the section around it. `arguments` is a dict, or raw text for JSON."""
     match format:
         case "harmony":
@@ -79,6 +91,17 @@ def call_text(format, name, arguments):
             return f"<｜tool▁call▁begin｜>{body}<｜tool▁call▁end｜>"
         case "deepseek_v3_1":
             return f"<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{_raw(arguments)}<｜tool▁call▁end｜>"
+        case "glm":
+            pairs = (
+                f"<arg_key>{key}</arg_key><arg_value>{_raw(value)}</arg_value>"
+                for key, value in arguments.items()
+            )
+            return f"<tool_call>{name}{''.join(pairs)}</tool_call>"
+        case "gemma4":
+            return f"<|tool_call>call:{name}{gemma_value(arguments)}<tool_call|>"
+        case "kimi_k2":
+            body = f"functions.{name}:{index}<|tool_call_argument_begin|>{_raw(arguments)}"
+            return f"<|tool_call_begin|>{body}<|tool_call_end|>"
     dsml = "｜DSML｜ " if format == "deepseek_v4_1" else "｜DSML｜"
     lines = [f'<{dsml}invoke name="{name}">']
     for key, value in arguments.items():
@@ -89,9 +112,13 @@ def call_text(format, name, arguments):
 
 def calls_text(format, calls):
     """Some calls, each a name and its arguments, with the section around them."""
-    texts = [call_text(format, *call) for call in calls]
+    texts = [call_text(format, *call, index) for index, call in enumerate(calls)]
     if format == "harmony":
         return closer(format).join(texts)
+    if format == "kimi_k2":
+        return f"<|tool_calls_section_begin|>{''.join(texts)}<|tool_calls_section_end|>"
+    if format in ("glm", "gemma4"):
+        return "".join(texts)
     joined = ("" if format == "deepseek_v3_1" else "\n").join(texts)
     if section := _DSML_SECTIONS.get(format):
         return f"\n\n<｜DSML｜{section}>\n{joined}\n</｜DSML｜{section}>"
@@ -104,7 +131,7 @@ def answer(format, content="", calls=()):
     """The text that follows the reasoning, or a whole turn with thinking off, with its stop."""
     if format != "harmony":
         gap = {"qwen3": "\n", "qwen3_xml": "\n\n"}.get(format, "") if content else ""
-        return content + (gap + calls_text(format, calls) if calls else "") + stop(format)
+        return content + (gap + calls_text(format, calls) if calls else "") + stop(format, calls)
     if not calls:
         return f"<|channel|>final<|message|>{content}<|return|>"
     preamble = f"<|channel|>commentary<|message|>{content}{closer(format)}" if content else ""
@@ -135,3 +162,11 @@ def bursts(tokens, size):
 
 def _raw(value):
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def gemma_value(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{gemma_value(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(gemma_value, value))}]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else json.dumps(value)

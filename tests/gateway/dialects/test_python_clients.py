@@ -3,6 +3,7 @@
 import asyncio
 import json
 from functools import partial
+from itertools import product
 
 import agents
 import anthropic
@@ -27,6 +28,7 @@ from tests.gateway.dialects.loop import (
     play_loop,
 )
 from tests.gateway.dialects.wire import says
+from tests.support.checkpoints import ELSEWHERE
 
 agents.set_tracing_disabled(True)
 USER = {"role": "user", "content": QUESTION}
@@ -193,8 +195,13 @@ def run(client, service, asked):
     return asyncio.run(CLIENTS[client](service.url, get_weather))
 
 
-@pytest.mark.parametrize("client", CLIENTS)
-@pytest.mark.parametrize("format", ["qwen3", "harmony"])
+ONE_FOR_EACH_DIALECT = ["openai chat helper", "openai responses helper", "anthropic streaming"]
+
+
+@pytest.mark.parametrize(
+    ("format", "client"),
+    [*product(["qwen3", "harmony"], CLIENTS), *product(ELSEWHERE, ONE_FOR_EACH_DIALECT)],
+)
 def test_a_client_runs_a_tool_loop(gateway, scripted, client, format):
     play_loop(scripted, format)
     assert run(client, gateway(format), asked := []) == ANSWER

@@ -42,7 +42,8 @@ def test_a_folder_is_detected_and_ready(format):
     assert checkpoint.format == format
     assert checkpoint.context_length == checkpoints.CONTEXT_LENGTH
     assert checkpoint.vocabulary.markers[turns.stop(format)] in checkpoint.stop_tokens
-    assert prompt(checkpoint).startswith("<｜begin▁of▁sentence｜>")
+    starts = {"glm": "[gMASK]", "gemma4": "<bos>", "kimi_k2": "<|im_system|>"}
+    assert prompt(checkpoint).startswith(starts.get(format, "<｜begin▁of▁sentence｜>"))
 
 
 def test_the_small_model_comes_from_the_hub_as_plain_chatml():

@@ -14,10 +14,16 @@ from parsers.registry import prompt_writer
 from parsers.vocabulary import Vocabulary
 from tests.parsers.prompts import samples
 from tests.parsers.prompts.samples import HISTORIES, assistant, call, result, system, user, writer
-from tests.support import checkpoints
+from tests.support import checkpoints, vocabularies
 from tests.support.turns import TOOLS, WEATHER, tool
 
 SCHEMA = {"type": "object", "properties": {"cold": {"type": "boolean"}}}
+_FAITHFUL = (
+    "qwen",
+    "deepseekv4",
+    "nemotron",
+    "glm",
+)  # templates that these histories set no trap for
 
 
 @functools.cache
@@ -52,6 +58,8 @@ def by_transformers(template, messages, *, arguments=json.loads, **variables):
 
 
 def ids(kind, text):
+    if kind.startswith("kimi"):
+        return vocabularies.splintr("kimi_k2").encode_with_special(text)
     return tokenizer(samples.format_of(kind)).encode(text, add_special_tokens=False).ids
 
 
@@ -60,7 +68,7 @@ def switches(thinking):
 
 
 @pytest.mark.parametrize(
-    "template", [name for name in samples.TEMPLATES if name.startswith(("qwen", "deepseekv4"))]
+    "template", [name for name in samples.TEMPLATES if name.startswith(_FAITHFUL)]
 )
 @pytest.mark.parametrize("history", HISTORIES)
 def test_a_template_that_knows_tools_is_followed_exactly(template, history):
@@ -70,6 +78,19 @@ def test_a_template_that_knows_tools_is_followed_exactly(template, history):
                 template, HISTORIES[history], tools=tools, **switches(thinking)
             )
             ours = writer(template).write(Conversation(HISTORIES[history], tools or (), thinking))
+            assert ours.tokens == ids(template, theirs)
+
+
+@pytest.mark.parametrize("template", ["gemma4", "gemma4_v10", "kimi_k2", "kimi_k2_thinking"])
+def test_gemmas_and_kimis_templates_are_followed_exactly_where_they_set_no_trap(template):
+    id = "functions.get_weather:0"
+    loop = [*samples.CHAT, assistant("", "Look.", [call(id, *WEATHER)]), result(id, "-3")]
+    for messages in (samples.QUESTION, samples.CHAT, loop, [*loop, assistant("Cold."), user("Oh")]):
+        for tools, thinking in [(TOOLS, True), (TOOLS, False), (None, None)]:
+            theirs = by_transformers(template, messages, tools=tools, **switches(thinking))
+            if template == "kimi_k2_thinking":  # its maker has clients name the tool in a result
+                theirs = theirs.replace("<|im_system|>tool<", "<|im_system|>get_weather<")
+            ours = writer(template).write(Conversation(messages, tools or (), thinking))
             assert ours.tokens == ids(template, theirs)
 
 
@@ -202,7 +223,7 @@ def test_v3_2_keeps_results_in_the_turn_and_reasoning_since_the_question():
 @pytest.fixture(scope="module")
 def by_harmony():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TIKTOKEN_ENCODINGS_BASE", str(checkpoints.o200k_file().parent))
+        patch.setenv("TIKTOKEN_ENCODINGS_BASE", str(vocabularies.o200k_file().parent))
         encoding = harmony.load_harmony_encoding("HarmonyGptOss")
 
     def render(messages, instructions=None, tools=(), effort="Medium"):

@@ -11,7 +11,7 @@ import pytest
 from parsers.conversation import Requirements
 from tests.parsers.chance import CHANCE_TOOLS, random_turn
 from tests.parsers.folding import Result, encode, events_of, result_of, tokenizer_file
-from tests.support.checkpoints import o200k_file
+from tests.support.vocabularies import o200k_file
 
 TURNS = 100
 

@@ -78,6 +78,7 @@ _TAGS = (
     *("<think>", ".</think>", ".<tool_call>", "</function>\n</tool_call>", "\n<parameter=unit>"),
     *("<function=get_weather>\n</function>", '\n{"name": "get_weather", "arguments": {"'),
 )
+_OWN_TAGS = {"glm": ("</arg_value>",) * 8, "gemma4": ("<channel|>", '<|"|>}', "1}") * 6}
 
 
 @functools.cache
@@ -96,7 +97,7 @@ def walk(format, requirements, position, chance):
         allowed = numpy.unpackbits(bitmask.numpy().view("uint8"), bitorder="little")[: len(words)]
         # Free text ends at a tag of several tokens, which chance alone would never spell.
         if not script and chance.random() < 0.25:
-            script = list(_encoded(words, chance.choice(_TAGS)))
+            script = list(_encoded(words, chance.choice(_TAGS + _OWN_TAGS.get(format, ()))))
         if script and allowed[script[0]]:
             token = script.pop(0)
         else:

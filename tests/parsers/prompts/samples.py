@@ -29,11 +29,23 @@ TEMPLATES = {
     "deepseekv3_v6": "deepseek_v3_1",
     "deepseekv4_1_flash": "deepseek_v4_1",
     "deepseekv4_1_flash_1017": "deepseek_v4_1",
+    "nemotron_3_nano": "qwen3_xml",
+    "nemotron_3_super": "qwen3_xml",
+    "nemotron_3_ultra": "qwen3_xml",
+    "nemotron_3_5_lightning": "qwen3_xml",
+    "glm4moe": "glm",
+    "glm4_7": "glm",
+    "glm5_2": "glm",
+    "glm5_3": "glm",
+    "gemma4": "gemma4",
+    "gemma4_v10": "gemma4",
+    "kimi_k2": "kimi_k2",
+    "kimi_k2_thinking": "kimi_k2",
     "gptoss": "harmony",
 }
-# Each format with no template at all, then each template but gpt-oss's, which is only an override.
-KINDS = [f"bare:{format}" for format in checkpoints.FORMATS]
-KINDS += [name for name in TEMPLATES if name != "gptoss"]
+# The formats that need no template, then each template but gpt-oss's, which is only an override.
+BARE = [f"bare:{each}" for each in checkpoints.FORMATS if each not in checkpoints.ELSEWHERE]
+KINDS = BARE + [name for name in TEMPLATES if name != "gptoss"]
 BOS = "<｜begin▁of▁sentence｜>"
 
 

@@ -10,6 +10,7 @@ import pytest
 from parsers.conversation import Conversation, Message
 from parsers.position import Position
 from parsers.prompts.seal import BOOKMARK
+from tests.parsers.folding import JSON_FORMATS
 from tests.parsers.prompts.samples import (
     CHAT,
     KINDS,
@@ -155,8 +156,8 @@ def test_argument_bytes_are_kept_where_the_format_holds_json(kind):
     arguments = '{"n":1.50,   "s":"\\u00e9"}'
     messages = [user("Go"), assistant(calls=[call("a", "f", arguments)]), result("a", "")]
     written = text(kind, Conversation(messages, TOOLS))
-    holds_json = format_of(kind) in ("qwen3", "harmony", "deepseek_r1", "deepseek_v3_1")
-    if holds_json and kind != "qwen2_5":  # which serialises the arguments
+    # Two templates serialise the arguments themselves.
+    if format_of(kind) in JSON_FORMATS and kind not in ("qwen2_5", "kimi_k2"):
         assert arguments in written
     else:
         assert "1.5" in written and "é" in written

@@ -12,6 +12,7 @@ from parsers.position import Position
 from parsers.prompts import PromptError, PromptTooLong
 from parsers.registry import prompt_writer
 from tests.parsers.prompts.samples import (
+    BARE,
     LONG_LOOP,
     ONE_ROUND,
     PARALLEL,
@@ -24,11 +25,11 @@ from tests.parsers.prompts.samples import (
     vocabulary_of,
     writer,
 )
-from tests.support.checkpoints import FORMATS, vocabulary
+from tests.support.checkpoints import vocabulary
 from tests.support.turns import TOOLS, tool
 
 START, REASONING, ANSWER = Position.START, Position.REASONING, Position.ANSWER
-BARE = [f"bare:{format}" for format in FORMATS]
+EACH_FORMAT = [*BARE, "glm4_7", "gemma4_v10", "kimi_k2_thinking"]
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n\n"
@@ -154,9 +155,9 @@ def test_training_tags_and_escaped_markers_in_a_template_are_understood():
     assert prompts[0] == prompts[1]
 
 
-@pytest.mark.parametrize("kind", BARE)
+@pytest.mark.parametrize("kind", EACH_FORMAT)
 def test_the_limit_is_exact(kind):
-    for content in ("Hi", "antidisestablishmentarianism " * 2000, " " * 70_000):
+    for content in ("Hi", "antidisestablishmentarianism " * 2000, f"a{' ' * 70_000}b"):
         conversation = Conversation([user(content)], TOOLS)
         prompt = writer(kind).write(conversation)
         assert writer(kind).write(conversation, len(prompt.tokens)) == prompt
@@ -189,7 +190,7 @@ def test_a_huge_prompt_is_refused_after_work_in_proportion_to_the_limit(kind, mo
         assert sum(tokenised) < 7 * limit
 
 
-@pytest.mark.parametrize("kind", BARE)
+@pytest.mark.parametrize("kind", EACH_FORMAT)
 def test_threads_write_the_prompts_that_one_thread_does(kind):
     conversations = [Conversation([system(str(n)), *LONG_LOOP], TOOLS[: n % 3]) for n in range(40)]
     with ThreadPoolExecutor(8) as pool:
@@ -204,7 +205,7 @@ def nested(depth):
     return schema
 
 
-@pytest.mark.parametrize("kind", BARE)
+@pytest.mark.parametrize("kind", EACH_FORMAT)
 def test_a_schema_too_deep_to_write_is_a_prompt_error(kind):
     with pytest.raises(PromptError, match="nested too deeply"):
         writer(kind).write(Conversation(QUESTION, [tool("f", a=nested(20_000))]))

@@ -9,6 +9,7 @@ from tests.parsers.folding import (
     DSML_FORMATS,
     JSON_FORMATS,
     PLAIN,
+    RAW_FORMATS,
     TAGGED_FORMATS,
     THINK_FORMATS,
     Result,
@@ -36,6 +37,9 @@ _CLOSERS = {
     "qwen3_xml": ["</tool_call>", "</function>\n", "</parameter>\n"],
     "deepseek_r1": ["<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>", "\n```(?!json)"],
     "deepseek_v3_1": ["<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"],
+    "glm": ["</tool_call>", "</arg_key>"],
+    "gemma4": [r"<tool_call\|>"],
+    "kimi_k2": [r"<\|tool_call_end\|>", r"<\|tool_calls_section_end\|>"],
 } | {
     format: [rf"</｜DSML｜ ?{element}>" for element in ("parameter", "invoke", r"\w*calls")]
     for format in DSML_FORMATS
@@ -50,7 +54,11 @@ _OPENERS = {
         "function<｜tool▁sep｜>",
     ],
     "deepseek_v3_1": ["<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"],
+    "glm": ["<arg_key>", "<arg_value>"],
+    "gemma4": [r"<\|tool_call>", "call:"],
+    "kimi_k2": [rf"<\|tool_{part}_begin\|>" for part in ("calls_section", "call", "call_argument")],
 } | {format: [r"<｜DSML｜ ?\w*calls>"] for format in DSML_FORMATS}
+_OWN_TAGS = {"glm": ("arg_", "tool_call"), "gemma4": ('"', "tool_call")}  # a part of each
 
 
 def written(format, *calls):
@@ -119,12 +127,15 @@ def test_markers_inside_an_argument_are_part_of_it(format):
     for marker in markers:
         for text in (f"say {marker} so", f"({marker})", f"a\n{marker}\nb"):
             expected = Result(calls=[("write_file", {"path": "a", "text": text})])
-            inside = text if format in TAGGED_FORMATS else text.replace("\n", "\\n")
+            inside = text if format in RAW_FORMATS else text.replace("\n", "\\n")
             # Where the format's own tag stands as one, the call may have ended there.
             alone = format == "qwen3_xml" and "\n" in text
             as_text = alone and marker in ("</parameter>", "<parameter=path>")
             as_token = (alone and "tool_call>" in marker) or (
                 format in DSML_FORMATS and "DSML" in text
+            )
+            as_token |= marker in words.markers and any(
+                map(marker.count, _OWN_TAGS.get(format, ()))
             )
             result = read(format, before, inside, after)
             assert result == (MALFORMED if as_text or as_token else expected), text
@@ -205,7 +216,7 @@ def test_the_limit_anywhere_after_a_tool_is_named_is_a_truncated_call(format):
 @every_format
 def test_a_call_with_no_arguments_gets_an_empty_object(format):
     outputs = [written(format, ("ring", {}), WEATHER)]
-    if format not in TAGGED_FORMATS:
+    if format not in RAW_FORMATS:
         outputs += [written(format, ("ring", raw), WEATHER) for raw in ("", "null", '""', "{ }")]
     outputs.append(outputs[0].replace(', "arguments": {}', ""))
     outputs.append(re.sub(r'"ring">\n</｜DSML｜ ?invoke>', '"ring"/>', outputs[0]))

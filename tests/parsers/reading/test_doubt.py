@@ -19,9 +19,9 @@ from tests.parsers.folding import (
     vocabulary,
 )
 from tests.support.checkpoints import FORMATS
-from tests.support.turns import WEATHER, WRITE, answer, calls_text, closer, tool
+from tests.support.turns import WEATHER, WRITE, answer, calls_text, closer, opener, tool
 
-FAMILIES = ["qwen3", "qwen3_xml", "deepseek_r1", "deepseek_v4", PLAIN]
+FAMILIES = ["qwen3", "qwen3_xml", "deepseek_r1", "deepseek_v4", "glm", "gemma4", "kimi_k2", PLAIN]
 families = pytest.mark.parametrize("format", FAMILIES)
 MALFORMED = Result(verdict="malformed_tool_call")
 
@@ -91,15 +91,17 @@ def test_calls_go_on_being_read_when_the_tools_are_withdrawn(format):
 @pytest.mark.parametrize("tools", [(), None], ids=["no tools", "tools"])
 def test_a_late_think_closer_is_dropped_unless_it_is_quoted(format, tools):
     options = {} if tools is None else {"tools": tools}
-    for late in ["</think>", "\n</think>\n\n"]:
+    end = closer(syntax(format)).strip()
+    for late in [end, f"\n{end}\n\n"]:
         assert read(format, "Mild, no.", late, "Rain.", **options).content == "Mild, no.\nRain."
-    for text in ["It ends in `</think>`.", "Put </think> last.", "```\n</think>\n```"]:
+    for text in [f"It ends in `{end}`.", f"Put {end} last.", f"```\n{end}\n```"]:
         assert read(format, text, **options) == Result(content=text)
 
 
 @families
 def test_the_reasoning_may_open_again_after_a_call(format):
-    again = markup(format, WRITE), "\n<think>\nMore.\n</think>\n\n", markup(format, WEATHER)
+    block = f"\n{opener(syntax(format)) or '<think>'}More.{closer(syntax(format))}"
+    again = markup(format, WRITE), block, markup(format, WEATHER)
     assert read(format, *again) == Result("More.", "", [WRITE, WEATHER])
 
 
@@ -110,6 +112,8 @@ def test_the_reasoning_may_open_again_after_a_call(format):
         ("deepseek_r1", "<｜tool▁outputs▁begin｜>"),
         ("deepseek_v3_2", "\n\n<function_results>"),
         ("deepseek_v4", "\n<tool_result>"),
+        ("glm", "<tool_response>"),
+        ("kimi_k2", "<|im_system|>"),
         (
             "harmony",
             "<|end|><|start|>functions.get_weather to=assistant<|channel|>commentary<|message|>",
@@ -212,7 +216,9 @@ KILN = tool(
 )
 
 
-@pytest.mark.parametrize("format", ["harmony", "qwen3", "deepseek_v3_1", *TAGGED_FORMATS[:2]])
+@pytest.mark.parametrize(
+    "format", ["harmony", "qwen3", "deepseek_v3_1", "glm", "gemma4", *TAGGED_FORMATS[:2]]
+)
 @pytest.mark.parametrize(
     ("written", "meant"),
     [
@@ -261,7 +267,7 @@ def test_backslashes_stand_for_themselves_only_where_none_is_an_escape(format):
         assert reading(text) == MALFORMED, text
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [format for format in FORMATS if format != "gemma4"])
 def test_a_tool_of_free_text_may_be_given_it_raw(format):
     text = "*** Begin Patch\n+if a < b: {}\n*** End Patch"
     whole = answer(format, calls=[("patch", {"input": "@"})])
@@ -269,6 +275,8 @@ def test_a_tool_of_free_text_may_be_given_it_raw(format):
         output = whole.replace("```json\n", "").replace("\n```", "")
         raw = '"' + text.replace("\n", "\\n") + '"' if format == "qwen3" else text
         output = output.replace('{"input": "@"}', raw)
+    elif format == "glm":
+        output = f"<tool_call>patch\n{text}\n</tool_call>"
     else:
         before, _, after = whole.partition("@")
         output = before.rpartition("<")[0] + text + after.partition(">")[2]

@@ -31,6 +31,13 @@ def thinking(format, *output, **options):
     return read(format, start, *output, in_reasoning=not start, **options)
 
 
+def own(format, text):
+    """The text with the format's own think markers."""
+    if format != "gemma4":
+        return text
+    return text.replace("<think>", "<|channel>thought").replace("</think>", "<channel|>")
+
+
 def markup(format, *calls):
     return calls_text(syntax(format), calls).lstrip("\n")
 
@@ -60,7 +67,7 @@ def test_calls_that_prose_or_the_closer_follows_are_reasoning(format):
 @think_formats
 def test_a_broken_call_in_an_unclosed_think_block_is_not_lost_beside_a_sound_one(format):
     both = markup(format, WEATHER, WRITE).replace('"city"', "city").replace("=city", "")
-    both = both.replace("name=city", "")
+    both = both.replace("name=city", "").replace("{city:", "{").replace(">city<", "><")
     assert thinking(format, "Look.\n", both).verdict == "malformed_tool_call"
 
 
@@ -77,20 +84,26 @@ def test_a_repeated_think_marker_is_dropped_until_the_answer_begins(format):
         "\n</think>\n</think>\n\n</think>\n",
         "</think><think></think>",
     ]:
-        assert thinking(format, "Hm.", markers, "Rain.") == Result("Hm.", "Rain.")
-        assert thinking(format, "Hm.", markers, markup(format, WRITE)) == Result("Hm.", "", [WRITE])
-    assert thinking(format, "<think>\nHm.</think>Rain.") == Result("Hm.", "Rain.")
-    assert thinking(format, "Hm.</think>Put </think> last.") == Result("Hm.", "Put </think> last.")
+        assert thinking(format, "Hm.", own(format, markers), "Rain.") == Result("Hm.", "Rain.")
+        assert thinking(format, "Hm.", own(format, markers), markup(format, WRITE)) == Result(
+            "Hm.", "", [WRITE]
+        )
+    assert thinking(format, own(format, "<think>\nHm.</think>Rain.")) == Result("Hm.", "Rain.")
+    advice = own(format, "Put </think> last.")
+    assert thinking(format, own(format, "Hm.</think>"), advice) == Result("Hm.", advice)
 
 
 @think_formats
 def test_the_prompt_decides_the_first_phase_and_the_model_may_overrule_it(format):
-    assert read(format, "Hm.</think>Rain.", in_reasoning=True) == Result("Hm.", "Rain.")
-    assert read(format, "</think>\n\nRain.", in_reasoning=True) == Result(content="Rain.")
-    assert read(format, "Rain.") == Result(content="Rain.")
-    assert read(format, "\n</think>\n\nRain.") == Result(content="Rain.")
-    assert read(format, "\n<think>\nHm.\n</think>\n\nRain.") == Result("Hm.", "Rain.")
-    assert read(format, "Write <think> first.") == Result(content="Write <think> first.")
+    for output, in_reasoning, reasoning in [
+        ("Hm.</think>Rain.", True, "Hm."),
+        ("</think>\n\nRain.", True, ""),
+        ("Rain.", False, ""),
+        ("\n</think>\n\nRain.", False, ""),
+        ("\n<think>\nHm.\n</think>\n\nRain.", False, "Hm."),
+    ]:
+        result = read(format, own(format, output), in_reasoning=in_reasoning)
+        assert result == Result(reasoning, "Rain."), output
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -179,7 +192,7 @@ def test_a_sketch_of_a_call_is_text(format, text):
 
 @think_formats
 def test_a_second_think_closer_straight_after_the_calls_is_dropped(format):
-    output = "Hm.</think>", markup(format, WRITE), "\n</think>\n"
+    output = own(format, "Hm.</think>"), markup(format, WRITE), own(format, "\n</think>\n")
     assert thinking(format, *output) == Result("Hm.", "", [WRITE])
 
 

@@ -1,0 +1,82 @@
+"""Gemma's calls: `<|tool_call>call:NAME{...}<tool_call|>`, with `values.py` between the braces."""
+
+import re
+
+from parsers.events import Content
+from parsers.families.gemma.markers import CALL, CALL_END, PREFIX, QUOTE
+from parsers.families.gemma.values import Arguments
+from parsers.reading.call import CallReader
+from parsers.reading.json_arguments import skip_braces
+from parsers.reading.lexer import SPACE, Lexer, Step
+from parsers.reading.state import NoCall, ReadState
+
+_HEADER = re.compile(r"[^\s<{}(\ud800-\udfff]*")
+_BEFORE_NAME = re.compile(r"(?:call|:)*")
+_LONGEST_HEADER = 300
+
+
+class GemmaCalls:
+    openers = (CALL,)
+    bare_openers = (f"\n{PREFIX}",)
+    strays = (CALL_END, QUOTE)
+    results = ()  # their marker is a stop token
+
+    def read_call(self, state: ReadState, opener: str) -> Step[bool]:
+        lexer, start = state.lexer, state.lexer.offset
+        if opener in self.strays:
+            raise NoCall
+        bare = not (yield from lexer.accept(CALL))
+        yield from lexer.take(SPACE)
+        while (yield from lexer.accept(CALL)):
+            state.repair("repeated_marker", lexer.start_of(CALL))
+        header_start = lexer.offset
+        header = yield from lexer.take(_HEADER, _LONGEST_HEADER)
+        header_end = lexer.offset
+        name = _name_in(header, state)
+        is_declared = bool(state.tool_meant(name))
+        yield from lexer.take(SPACE)
+        has_object = yield from lexer.accept("{")
+        if not name or not (has_object or (is_declared and not bare)):
+            raise NoCall
+
+        call = CallReader(state, start)
+        if bare:
+            state.repair("missing_opener", start, start)
+        if header != PREFIX + name:
+            state.repair("broken_tag", header_start, header_end)
+            # Its start may have gone out as content.
+            call.doubtful = state.prose.last_line.endswith(PREFIX.rstrip(":"))
+        call.identify(name, header_start, header_end)
+        if bare and is_declared and state.phase is Content:
+            state.in_calls = True
+            state.confirm()  # even with no opener, nothing but a call names a tool like that
+        if not has_object or (yield from Arguments(call).read()):
+            end = lexer.offset
+            if has_object and (yield from skip_braces(lexer)):
+                state.repair("unbalanced_braces", end)
+            if (yield from lexer.accept(CALL_END)):
+                call.finish()
+                return True
+            if has_object and (not lexer.unread or (yield from lexer.peek(CALL))):
+                call.finish_unclosed(CALL_END)
+                return False
+        yield from call.abandon_until(CALL)  # a closer on the way may be part of a string
+        return False
+
+    def read_trailer(self, state: ReadState) -> Step[bool]:
+        if spare := (yield from state.lexer.accept(CALL_END, "}")):
+            state.repair("spare_markup", state.lexer.start_of(spare))
+        return bool(spare)
+
+    def read_tag_end(self, lexer: Lexer, marker: str) -> Step[None]:
+        yield from ()
+
+
+def _name_in(header: str, state: ReadState) -> str:
+    """What follows `call:`. If a part of that is lost or doubled, it has to be a declared name."""
+    name = header.removeprefix(PREFIX)
+    if header.startswith(PREFIX) and state.tool_meant(name):
+        return name
+    cuts = (at for at in range(len(header)) if _BEFORE_NAME.fullmatch(header, 0, at))
+    names = [header[at:] for at in cuts if header[at:] in state.tools]
+    return names[0] if len(names) == 1 else name

@@ -1,0 +1,36 @@
+"""The grammar of Gemma's calls."""
+
+import re
+
+from parsers.families.gemma.markers import CALL, CALL_END, PREFIX, QUOTE, THOUGHT
+from parsers.grammar.ebnf import Ebnf, literal, spelled
+from parsers.grammar.elements import Alphabet
+from parsers.grammar.layout import Layout
+from parsers.grammar.strings import name_other_than, name_quoting, tag_quoting
+from parsers.grammar.values import JsonValues
+from parsers.tool_schema import ToolSchema
+
+# xgrammar loses its place when a token fits both by its id and by its bytes.
+_NOT_IN_STRINGS = ('|"|>', "|tool_call>", "tool_call|>")
+_NOT_IN_KEYS = ':,{}[]<"\t\r\n'
+_BARE_KEY = re.compile(rf"(?!\s)[^{re.escape(_NOT_IN_KEYS)}]+(?<!\s)")
+
+
+class _GemmaValues(JsonValues):
+    def _string(self, value: str) -> str:
+        return f"{self._quoting.end} {literal(value)} {self._quoting.end}"
+
+    def _key(self, key: str | None, declared: list[str]) -> str:
+        """Bare, as the template writes it. Any key that would be misread so is given quotes."""
+        if key is not None:
+            return literal(f"{key}:") if _BARE_KEY.fullmatch(key) else f'{self._string(key)} ":"'
+        bare = name_other_than(self._ebnf, declared, name_quoting(self._ebnf, '":"', _NOT_IN_KEYS))
+        return self._ebnf.rule(bare, super()._key(None, declared))
+
+
+def _arguments(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
+    quoting = tag_quoting(ebnf, spelled(alphabet.markup(QUOTE)), "<", _NOT_IN_STRINGS)
+    return _GemmaValues(ebnf, tool, quoting).arguments()
+
+
+LAYOUT = Layout((CALL + PREFIX, "", CALL_END), _arguments, block=THOUGHT)

@@ -1,0 +1,68 @@
+"""Gemma's prompts: the checkpoint's template, in which a whole tool loop is one model turn.
+
+The templates move the text beside a call behind its results, and then end the turn and open no
+other. They drop a result that follows no call, and some leave a turn open or end it twice.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from parsers.conversation import Conversation, Message
+from parsers.families.gemma.markers import THOUGHT
+from parsers.prompts import history
+from parsers.prompts.seal import BOOKMARK
+from parsers.prompts.templated import TemplateRenderer
+
+
+class GemmaRenderer(TemplateRenderer):
+    _block = THOUGHT
+    _json_calls = False
+
+    def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
+        # The templates find a result's name by its id, and clients repeat those.
+        return super()._arrange(history.renumbered([*_in_turns(tidy)], "{}:{}"))
+
+    def _write(self, conversation: Conversation) -> str:
+        messages, seal = conversation.messages, self._seal
+        marked = [_marked(message, at) for at, message in enumerate(messages)]
+        text = super()._write(replace(conversation, messages=marked))
+        opener = re.escape(seal("<|tool_call>call:"))
+        text = re.sub(
+            rf"({opener})?{BOOKMARK}(\d+);",
+            lambda found: messages[int(found[2])].content.strip() + found[1] if found[1] else "",
+            text,
+        )
+        unended, ended = "<tool_response|><|turn>", "<tool_response|><turn|>\n<|turn>"
+        return text.replace(seal(unended), seal(ended))
+
+
+def _in_turns(tidy: Sequence[Message]) -> Iterator[Message]:
+    """Every call has a result and every result a call, and no answer runs into what follows it."""
+    waiting: list[Message] = []  # stand-ins for the results that have not come yet
+    answer: Message | None = None
+    for message in tidy:
+        if message.role == "tool" and waiting and message.calls == waiting[0].calls:
+            del waiting[0]
+            yield message
+            continue
+        yield from waiting
+        waiting = [history.no_result(call) for call in message.calls if message.role == "assistant"]
+        if answer and message.role == "assistant":
+            content = history.join(each for each in (answer, message) if each.content)
+            message = replace(message, content=content)
+        elif answer:
+            yield answer
+        answer = message if message.role == "assistant" and not message.calls else None
+        if not answer:
+            yield Message("user", message.content) if message.role == "tool" else message
+    yield from [answer] if answer else waiting
+
+
+def _marked(message: Message, at: int) -> Message:
+    """Take the text from beside the calls, and mark the first as the place where it belongs."""
+    if message.role != "assistant" or not (message.calls and message.content):
+        return message
+    first, *others = message.calls
+    first = replace(first, name=f"{BOOKMARK}{at};{first.name}")
+    return replace(message, content="", calls=[first, *others])

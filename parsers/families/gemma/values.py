@@ -1,0 +1,131 @@
+"""Gemma's values, turned into JSON as they arrive.
+
+    {path:<|"|>a "raw" string<|"|>,lines:[1,2],mode:{append:true}}
+
+It is JSON with bare keys, whose strings stand between two of one token and have no escapes.
+Nesting is kept in a list and not in calls, so that a token costs the same at any depth.
+"""
+
+import re
+
+from parsers.families.gemma.markers import CALL, CALL_END, QUOTE
+from parsers.markers import spell
+from parsers.reading.call import CallReader
+from parsers.reading.json_arguments import read_string
+from parsers.reading.lexer import SPACE, Mode, Step
+from parsers.reading.mending import CONSTANTS, is_json, quoted
+from parsers.reading.tags import escape
+
+_STRING = Mode((QUOTE, CALL, CALL_END), render=escape)
+_BARE_KEY = re.compile(r'[^:,{}\[\]"\n\ud800-\udfff]*')
+_SCALAR = re.compile(r"[\w.+-]*", re.ASCII)
+_CLOSERS = {"{": "}", "[": "]"}
+_LONGEST_KEY = 1024
+
+
+class Arguments:
+    def __init__(self, call: CallReader) -> None:
+        self._call, self._lexer, self._state = call, call.lexer, call.state
+        self._closers = ["}"]  # of the objects and lists that are open
+        self._seen: set[str] = set()
+
+    def read(self) -> Step[bool]:
+        """Read an object, from after its first brace. False if it breaks off."""
+        call, lexer, closers = self._call, self._lexer, self._closers
+        call.write("{")
+        is_first = True
+        while closers:
+            yield from lexer.take(SPACE)
+            start = lexer.offset
+            comma = not is_first and (yield from lexer.accept(","))
+            yield from lexer.take(SPACE)
+            if (yield from lexer.accept(closers[-1])):
+                if comma:
+                    self._state.repair("trailing_comma", start, start + 1)
+                call.write(closers.pop())
+                is_first = False
+            elif not (comma or is_first) or not (yield from self._read_label(is_first)):
+                return False
+            elif opener := (yield from lexer.accept(*_CLOSERS)):
+                call.write(opener)
+                closers.append(_CLOSERS[opener])
+                is_first = True
+            elif (yield from self._read_leaf()):
+                is_first = False
+            else:
+                return False
+            if len(closers) == 1:
+                call.end_member()
+        # A string that has lost a quote at each end of a key has run over that parameter.
+        text = "".join(call.pieces)
+        call.doubtful |= any(f",{key}:" in text for key in call.tool.required - self._seen)
+        return True
+
+    def _read_label(self, is_first: bool) -> Step[bool]:
+        """Read what comes before a value: in an object, its key and a colon."""
+        call, lexer, tool = self._call, self._lexer, self._call.tool
+        if self._closers[-1] == "]":
+            if not is_first:
+                call.write(", ")
+            return True
+        key = yield from self._read_key()
+        yield from lexer.take(SPACE)
+        if key is None or not (yield from lexer.accept(":")):
+            return False
+        start = lexer.offset
+        yield from lexer.take(SPACE)
+        if len(self._closers) > 1:
+            call.write(f"{'' if is_first else ', '}{quoted(key)}: ")
+            return True
+        self._seen.add(key)
+        if tool.is_foreign(key):  # it may be two keys and a value that have lost their punctuation
+            keys = (*tool.properties,)
+            rests = (key.removeprefix(each) for each in keys if key.startswith(each))
+            call.doubtful |= any(rest[1:].endswith(keys) for rest in rests)
+        first = yield from lexer.peek(QUOTE, *_CLOSERS)
+        plain = first in _CLOSERS
+        if first == QUOTE and "string" in tool.types(key) and tool.choices(key) is None:
+            plain = not (tool.spares(key, "") and (yield from lexer.peek(QUOTE * 2)))
+        elif first != QUOTE and tool.types(key) == {"string"}:
+            # It may be a string that has lost both quotes, and then this whitespace is part of it.
+            call.doubtful |= start < lexer.offset and not (yield from lexer.peek('"'))
+        call.begin_member(key, f", {quoted(key)}: ", plain)
+        return True
+
+    def _read_key(self) -> Step[str | None]:
+        lexer, start = self._lexer, self._lexer.offset
+        if (yield from lexer.accept(QUOTE)):
+            start = lexer.offset
+            closed = (yield from lexer.scan(_STRING)) == QUOTE
+            return spell(lexer.text(start, lexer.edge)) if closed else None
+        if (yield from lexer.accept('"')):
+            key = yield from read_string(lexer, '"')
+            self._state.repair("value_spelling", start)
+            return key
+        return (yield from lexer.take(_BARE_KEY, _LONGEST_KEY)).rstrip() or None
+
+    def _read_leaf(self) -> Step[bool]:
+        call, lexer, start = self._call, self._lexer, self._lexer.offset
+        if (yield from lexer.accept(QUOTE)):
+            call.write('"')
+            if (yield from call.relay(_STRING)) != QUOTE:
+                lexer.rewind(lexer.edge)
+                return False
+            call.write('"')
+            return True
+        if (yield from lexer.accept('"')):
+            text = yield from read_string(lexer, '"')
+            if text is None or any(marker in lexer.text(start) for marker in _STRING.markers):
+                lexer.rewind(start)
+                return False
+            self._state.repair("value_spelling", start)
+            call.write(quoted(text), lexer.span(start))
+            return True
+        word = yield from lexer.take(_SCALAR)
+        if not is_json(value := CONSTANTS.get(word, word)):
+            lexer.rewind(start)
+            return False
+        if word in ("True", "False"):  # the first template itself writes `None`
+            self._state.repair("value_spelling", start)
+        call.write(value, lexer.span(start))
+        return True

@@ -1,0 +1,1 @@
+"""Z.ai's GLM, from 4.5 on."""

@@ -1,0 +1,186 @@
+"""GLM's calls: a name, and then keys and values, each between markers.
+
+    <tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>
+
+4.5 puts a newline after the name and after each closer, and later versions put none. Every tag is
+a token. So a value ends at the first of them, and unless that is its own closer the call is broken.
+"""
+
+import re
+
+from parsers.families.glm.markers import CALL, CALL_END, KEY, KEY_END, RESULT, VALUE, VALUE_END
+from parsers.markers import spell
+from parsers.reading.call import CallReader
+from parsers.reading.json_arguments import object_mode, read_arguments
+from parsers.reading.lexer import SPACE, Lexer, Mode, Step
+from parsers.reading.state import NoCall, ReadState
+from parsers.reading.tagged_value import TaggedValue
+from parsers.reading.tags import escape
+
+_TAGS = (VALUE_END, KEY, KEY_END, VALUE, CALL, CALL_END)
+_TEXT = Mode(_TAGS, render=escape)
+_OBJECT = object_mode(*_TAGS)
+_NAME = re.compile(r"[^\s<{\ud800-\udfff]*")
+_KEY = re.compile(r"[^<\n\ud800-\udfff]*")
+_LONGEST = 256
+
+
+class GlmCalls:
+    openers = (CALL,)
+    bare_openers = ()
+    strays = (CALL_END, KEY, KEY_END, VALUE, VALUE_END)
+    results = (RESULT,)
+
+    def read_call(self, state: ReadState, opener: str) -> Step[bool]:
+        lexer, start = state.lexer, state.lexer.offset
+        if not (yield from lexer.accept(CALL)):
+            raise NoCall
+        yield from _skip_all(state, CALL, "repeated_marker")
+        name_start = lexer.offset
+        name = yield from lexer.take(_NAME, _LONGEST)
+        if (yield from lexer.peek(KEY_END)) and (split := _tool_before_key(name, state)):
+            lexer.rewind(name_start + len(name := split))
+        name_end = lexer.offset
+        lined = bool((yield from lexer.accept("\n")))
+        if not name or not (state.tool_meant(name) or (yield from _next_is(lexer, KEY, CALL_END))):
+            raise NoCall
+
+        call = CallReader(state, start)
+        call.identify(name, name_start, name_end)
+        if not (yield from _Arguments(call, lined).read()):
+            yield from call.abandon_until(CALL)  # a closer on the way may be part of a value
+            return False
+        if closed := (yield from lexer.accept(CALL_END)):
+            call.finish()
+        else:
+            call.finish_unclosed(CALL_END)
+        return bool(closed)
+
+    def read_trailer(self, state: ReadState) -> Step[bool]:
+        if spare := (yield from state.lexer.accept(CALL_END)):
+            state.repair("spare_markup", state.lexer.start_of(spare))
+        return bool(spare)
+
+    def read_tag_end(self, lexer: Lexer, marker: str) -> Step[None]:
+        yield from ()
+
+
+class _Arguments:
+    def __init__(self, call: CallReader, lined: bool) -> None:
+        """`lined` says that this call has 4.5's newlines."""
+        self._call, self._lexer, self._state, self._lined = call, call.lexer, call.state, lined
+        self._seen: set[str] = set()
+
+    def read(self) -> Step[bool]:
+        """Read up to the call's closer, or to where that belongs. False if they break off."""
+        call, lexer = self._call, self._lexer
+        if (yield from _next_is(lexer, "{")):
+            self._state.repair("other_syntax", lexer.offset)
+            whole = yield from read_arguments(call, _OBJECT)
+            yield from lexer.take(SPACE)
+            return whole and bool((yield from lexer.peek(CALL_END)))
+        if call.tool.takes_text and (yield from self._read_text()):
+            return True
+        while True:
+            yield from _skip_all(self._state, VALUE_END, "spare_markup")
+            if not (key := (yield from self._read_key())):
+                break
+            if not (yield from self._read_value(key)):
+                return False
+        if not (yield from lexer.peek(CALL_END)):
+            # With no closer, only the schema can tell that the model had finished.
+            is_over = not lexer.unread or (yield from lexer.peek(CALL))
+            if not (is_over and self._seen and call.tool.required <= self._seen):
+                return False
+        call.write("}" if self._seen else "{}")
+        return True
+
+    def _read_text(self) -> Step[bool]:
+        """Read raw text in place of the arguments, if only the call's closer comes after it."""
+        lexer, start = self._lexer, self._lexer.offset
+        if (yield from lexer.scan(_TEXT)) == CALL_END:
+            text = spell(lexer.text(start, end := lexer.edge))
+            if self._call.write_text(text.removesuffix("\n" * self._lined), start, end):
+                lexer.rewind(end)
+                return True
+        lexer.rewind(start)
+        return False
+
+    def _read_key(self) -> Step[str]:
+        """Read a key and the tags up to its value. If there is none, read nothing."""
+        lexer, state, start = self._lexer, self._state, self._lexer.offset
+        if (yield from lexer.peek(CALL_END)):
+            return ""
+        opener = yield from lexer.accept(KEY, *([] if self._seen else [CALL]))
+        yield from _skip_all(state, KEY, "repeated_marker")
+        key = (yield from lexer.take(_KEY, _LONGEST)).rstrip()
+        closer = yield from lexer.peek(KEY_END, VALUE)
+        # With a tag missing, only the schema can tell that this is a key.
+        is_whole = opener == KEY and closer == KEY_END
+        if not (key and closer and (is_whole or key in self._call.tool.properties)):
+            lexer.rewind(start)
+            return ""
+        if opener != KEY:
+            state.repair("broken_tag", start, start + bool(opener))
+        if not (yield from lexer.accept(KEY_END)):
+            state.repair("broken_tag", lexer.offset)
+        while (yield from _next_is(lexer, KEY_END, KEY + key + KEY_END)):
+            at = lexer.offset
+            yield from lexer.take(SPACE)
+            yield from lexer.accept(KEY_END, KEY + key + KEY_END)
+            state.repair("repeated_marker", at)
+        if (yield from _next_is(lexer, VALUE)):
+            yield from lexer.take(SPACE)
+            yield from lexer.accept(VALUE)
+            return key
+        state.repair("missing_opener", lexer.offset)
+        # Only the rest of the call shows whether a newline here is layout, or begins the value.
+        has_newline = bool((yield from lexer.accept("\n")))
+        self._call.doubtful |= has_newline != self._lined or not is_whole
+        return key
+
+    def _read_value(self, key: str) -> Step[bool]:
+        call, lexer = self._call, self._lexer
+        if not self._seen:
+            call.write("{")
+        self._seen.add(key)
+        value, start = TaggedValue(call, key), lexer.offset
+        is_string = yield from value.begin(_TEXT)
+        marker = yield from call.relay(_TEXT) if is_string else lexer.scan(_TEXT)
+        if marker != VALUE_END:
+            lexer.rewind(lexer.edge if is_string else start)
+            return False
+        if is_string:
+            call.write('"')
+        else:
+            value.write(start, lexer.edge)
+        call.end_member()
+        return True
+
+
+def _next_is(lexer: Lexer, *literals: str) -> Step[bool]:
+    """Whether one of these comes after any whitespace. Nothing is read."""
+    start = lexer.offset
+    yield from lexer.take(SPACE)
+    found = yield from lexer.peek(*literals)
+    lexer.rewind(start)
+    return bool(found)
+
+
+def _skip_all(state: ReadState, marker: str, repair: str) -> Step[None]:
+    """Read whitespace, and any copies of a marker that has no place here."""
+    lexer = state.lexer
+    yield from lexer.take(SPACE)
+    while (yield from lexer.accept(marker)):
+        state.repair(repair, lexer.start_of(marker))
+        yield from lexer.take(SPACE)
+
+
+def _tool_before_key(word: str, state: ReadState) -> str | None:
+    """The name in a word that has run into the first key, if it can be cut in only one way."""
+    names = [
+        name
+        for name, tool in state.tools.items()
+        if word.startswith(name) and word.removeprefix(name) in tool.properties
+    ]
+    return names[0] if len(names) == 1 else None

@@ -1,0 +1,27 @@
+"""The grammar of GLM's calls. The newlines of 4.5 are optional, so it serves every version."""
+
+from parsers.families.glm.markers import CALL, CALL_END, KEY, KEY_END, VALUE, VALUE_END
+from parsers.grammar.arguments import TaggedArguments
+from parsers.grammar.ebnf import Ebnf, spelled
+from parsers.grammar.elements import Alphabet
+from parsers.grammar.layout import Layout
+from parsers.tool_schema import ToolSchema
+
+_NEWLINE = '"\\n"?'
+
+
+class _GlmArguments(TaggedArguments):
+    # xgrammar loses its place when a token fits both by its id and by its bytes.
+    _not_in_values = ("arg_value>", "arg_key>", "tool_call>")
+    _not_in_keys = "<>\n"
+
+    def _spelled(self, alphabet: Alphabet, tag: str) -> str:
+        return f" {_NEWLINE} ".join(spelled(alphabet.markup(part)) for part in tag.split("\n"))
+
+
+def _arguments(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
+    tags = (f"\n{KEY}", f"{KEY_END}\n{VALUE}", VALUE_END)
+    return f"{_GlmArguments(ebnf, alphabet, tool, tags).rule()} {_NEWLINE}"
+
+
+LAYOUT = Layout((CALL, "", CALL_END), _arguments)
