@@ -13,6 +13,7 @@ from parsers.grammar.elements import (
     Element,
     const,
     either,
+    matching,
     optional,
     plus,
     sequence,
@@ -30,9 +31,9 @@ class ThinkGrammar:
         self._alphabet, self._requirements, self._layout = alphabet, requirements, layout
         self._markup, self._block = alphabet.markup, layout.block
         self._tools = callable_tools(requirements)
-        self._may_write_prose = (
-            requirements.choice != "required" and requirements.answer_schema is None
-        )
+        self._may_write_prose = requirements.choice != "required" and not requirements.binds_answer
+        # Only the newlines that the reader drops, after the reasoning, may come before a pattern.
+        self._gap = NEWLINES if requirements.answer_pattern else None
         # A token like `.<` joins the text before an opener to its start. So where an opener begins
         # with a plain `<`, that is left to the text, and the calls take over after it.
         opener = layout.section[0] or layout.call[0]
@@ -46,13 +47,13 @@ class ThinkGrammar:
         match position:
             case Position.START:
                 opener = self._markup(self._block.start + self._block.label)
-                block = sequence(NEWLINES, opener, self._reasoning())
+                block = sequence(NEWLINES, opener, self._reasoning(), self._gap)
                 return sequence(optional(block), self._answer())
             case Position.REASONING:
-                return sequence(self._reasoning(), self._answer())
+                return sequence(self._reasoning(), self._gap, self._answer())
             case Position.CLOSING:
                 end = const(spell(self._block.end).removeprefix("</"))
-                return sequence(either(end, self._reasoning()), self._answer())
+                return sequence(either(end, self._reasoning()), self._gap, self._answer())
             case Position.CONTENT if self._tools and not self._may_write_prose:
                 return sequence(WHITESPACE, optional(self._bracket), self._calls())
             case Position.OPENED if self._tools:
@@ -77,6 +78,9 @@ class ThinkGrammar:
         requirements, calls = self._requirements, self._calls()
         if calls and requirements.choice == "required":
             return sequence(WHITESPACE, self._bracket, calls)
+        if requirements.answer_pattern is not None:
+            content = matching(requirements.answer_pattern)
+            return either(content, calls and sequence(WHITESPACE, self._bracket, calls))
         if requirements.answer_schema is not None:
             content = json_value(requirements.answer_schema)
             return sequence(WHITESPACE, either(content, calls and sequence(self._bracket, calls)))

@@ -44,6 +44,9 @@ DEMANDS = [
     ({"tool_choice": "required"}, {"tool_calls"}),
     ({"tool_choice": ALARM, "parallel_tool_calls": False}, {"tool_calls"}),
     ({"tool_choice": "none"}, {"stop"}),
+    ({"tools": [], "guided_choice": ["clear", "맑음"]}, {"stop"}),
+    ({"tools": [], "guided_regex": r"\d{1,3} mm", "thinking": False}, {"stop"}),
+    ({"guided_grammar": 'root ::= sky (", " sky)?\nsky ::= "wet" | "dry"'}, {"stop", "tool_calls"}),
     ({"tool_choice": "required", "thinking": False}, {"tool_calls"}),
     (
         {
