@@ -31,6 +31,7 @@ from gateway.turn.plan import Plan
 from gateway.turn.turn import Turn
 
 SMALL_BODY = 4096  # bytes that are decoded in less time than a thread takes to wake
+LARGEST_SEND = 1 << 20
 
 _T = TypeVar("_T")
 
@@ -179,7 +180,14 @@ async def _stream(exchange: Exchange, writer: Writer, send: Send) -> AsyncIterat
         failure = for_client(error)
         exchange.fail(failure)
         frames = [writer.fail(failure)]
-    yield b"".join(frames)
+    if len(frames[-1]) > LARGEST_SEND:  # to copy such an ending whole would hold up the others
+        ending = frames.pop()
+        for at in range(0, len(ending), LARGEST_SEND):
+            yield b"".join([*frames, ending[at : at + LARGEST_SEND]])
+            frames = []
+            await asyncio.sleep(0)
+    else:
+        yield b"".join(frames)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from gateway import limits
 from gateway.http.endpoint import _stream
 from tests.support.checkpoints import vocabulary
 from tests.support.scripted import Script
-from tests.support.service import QUESTION, wait_until
+from tests.support.service import QUESTION, events, wait_until
 from tests.support.turns import TOOLS, tool, turn
 
 GOOD = turn("qwen3", "secret-thought", "secret-answer")
@@ -297,3 +297,13 @@ def test_caches_report_their_hits_and_a_salt_has_none_of_anothers(gateway, scrip
     assert not any(hits_of("one") + hits_of("another"))
     assert all(again := hits_of("one")) and again[3] == 520
     assert service.metric("burstgate_cache_bytes", cache="tokens") > 0
+
+
+def test_an_ending_of_megabytes_arrives_whole(gateway, scripted):
+    tokens = turn("qwen3", "Go.", "la " * 600)
+    scripted.play(Script(tokens, burst=50))
+    body = {"input": "Hi", "top_logprobs": 20, "include": ["message.output_text.logprobs"]}
+    response = gateway("qwen3").http.post("/v1/responses", json=body | {"stream": True})
+    last = events(response)[-1]
+    assert len(response.content) > 3 << 20 and last["type"] == "response.completed"
+    assert len(last["response"]["output"][-1]["content"][0]["logprobs"]) == 601
