@@ -16,7 +16,7 @@ from gateway.models.attachments import Sight
 from gateway.models.checkpoint import Checkpoint
 from gateway.models.completions import plan_completions
 from gateway.models.defaults import RequestDefaults
-from gateway.models.tokenizer import WholeTokenizer
+from gateway.models.tokenizer import WholeTokenizer, whole_tokenizer
 from gateway.request.request import TurnRequest
 from gateway.settings import Settings
 from gateway.turn.binding import prepare_grammars
@@ -78,8 +78,7 @@ class ModelBackend:
         self.name = settings.served_model_name or checkpoint.name
         self.format = checkpoint.format
         self.settings = settings
-        size = len(checkpoint.vocabulary)
-        self.tokenizer = WholeTokenizer(checkpoint.folder / "tokenizer.json", size)
+        self.tokenizer = whole_tokenizer(checkpoint.folder, checkpoint.vocabulary)
         self._checkpoint = checkpoint
         self._pool = pool
         self._defaults = RequestDefaults(settings.request_defaults)

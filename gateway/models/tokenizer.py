@@ -12,7 +12,9 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from gateway.errors import RequestError
+from gateway.models.files import RANKS, TOKENIZER
 from parsers.prompts import PromptTooLong
+from parsers.vocabulary import Vocabulary
 
 _SLICE = 1 << 16  # characters
 
@@ -69,3 +71,28 @@ class WholeTokenizer:
             [text], add_special_tokens=add_special_tokens
         )
         return list(encoding.ids)
+
+
+class _RankTokenizer(WholeTokenizer):
+    """A table of ranks adds nothing to a text and hides nothing, so the vocabulary is all of it."""
+
+    special_tokens = frozenset[int]()
+
+    def __init__(self, path: Path, vocabulary: Vocabulary) -> None:
+        super().__init__(path, len(vocabulary))
+        self._vocabulary = vocabulary
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._vocabulary.decode(tokens)
+
+    def names(self, tokens: Sequence[int]) -> list[str | None]:
+        return [self.decode([token]) for token in tokens]
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self._vocabulary.encode(text)
+
+
+def whole_tokenizer(folder: Path, vocabulary: Vocabulary) -> WholeTokenizer:
+    if (folder / TOKENIZER).is_file():
+        return WholeTokenizer(folder / TOKENIZER, len(vocabulary))
+    return _RankTokenizer(folder / RANKS, vocabulary)

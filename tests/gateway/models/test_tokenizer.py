@@ -1,8 +1,9 @@
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from gateway.models.tokenizer import WholeTokenizer
+from gateway.models.tokenizer import WholeTokenizer, whole_tokenizer
 from parsers.prompts import PromptTooLong
+from tests.support.checkpoints import folder, vocabulary
 
 
 def test_a_whole_text_gets_its_bos_and_is_never_cut_or_padded(tmp_path):
@@ -19,3 +20,10 @@ def test_a_whole_text_gets_its_bos_and_is_never_cut_or_padded(tmp_path):
     assert tokenizer.special_tokens == {0}
     with pytest.raises(PromptTooLong):
         tokenizer.encode("a a a", True, 3)
+
+
+def test_a_checkpoint_with_only_a_table_of_ranks_has_one_too():
+    tokenizer = whole_tokenizer(folder("kimi_k2"), vocabulary("kimi_k2"))
+    tokens = tokenizer.encode("Hello<|im_end|>", True, 9)
+    assert tokenizer.names(tokens) == ["Hello", "<|im_end|>"] and tokens[1] == 163_586
+    assert (tokenizer.decode(tokens), tokenizer.special_tokens) == ("Hello<|im_end|>", set())
