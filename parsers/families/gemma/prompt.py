@@ -2,22 +2,35 @@
 
 The templates move the text beside a call behind its results, and then end the turn and open no
 other. They drop a result that follows no call, and some leave a turn open or end it twice.
+The earliest know results only as a field of the assistant's message.
 """
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
-from parsers.conversation import Conversation, Message
+from parsers.conversation import Conversation, Message, PastCall
 from parsers.families.gemma.markers import THOUGHT
+from parsers.families.gemma.schemas import KEPT, shown_tool
 from parsers.prompts import history
+from parsers.prompts.renderer import Templates
 from parsers.prompts.seal import BOOKMARK
 from parsers.prompts.templated import TemplateRenderer
+from parsers.vocabulary import Vocabulary
+
+_CALL = PastCall("probe-id", "probe_call", "{}")
+_ROUND = [Message("user"), Message("assistant", calls=(_CALL,)), history.no_result(_CALL)]
 
 
 class GemmaRenderer(TemplateRenderer):
     _block = THOUGHT
     _json_calls = False
+    _knows_tool_role = True
+
+    def __init__(self, vocabulary: Vocabulary, templates: Templates) -> None:
+        super().__init__(vocabulary, templates)
+        self._knows_tool_role = self._seal("<|turn>tool") not in self._try(_ROUND)
 
     def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
         # The templates find a result's name by its id, and clients repeat those.
@@ -26,15 +39,29 @@ class GemmaRenderer(TemplateRenderer):
     def _write(self, conversation: Conversation) -> str:
         messages, seal = conversation.messages, self._seal
         marked = [_marked(message, at) for at, message in enumerate(messages)]
-        text = super()._write(replace(conversation, messages=marked))
+        tools = [*map(shown_tool, conversation.tools)]
+        text = super()._write(replace(conversation, messages=marked, tools=tools)).replace(KEPT, "")
         opener = re.escape(seal("<|tool_call>call:"))
         text = re.sub(
             rf"({opener})?{BOOKMARK}(\d+);",
             lambda found: messages[int(found[2])].content.strip() + found[1] if found[1] else "",
             text,
         )
+        text = text.replace(seal("<tool_response|><|turn>model\n"), seal("<tool_response|>"))
         unended, ended = "<tool_response|><|turn>", "<tool_response|><turn|>\n<|turn>"
         return text.replace(seal(unended), seal(ended))
+
+    def _messages(self, conversation: Conversation) -> list[dict[str, Any]]:
+        if self._knows_tool_role:
+            return super()._messages(conversation)
+        messages: list[dict[str, Any]] = []
+        for fields in super()._messages(conversation):
+            if fields["role"] == "tool":
+                result = {"name": fields["name"], "response": fields["content"]}
+                messages[-1].setdefault("tool_responses", []).append(result)
+            else:
+                messages.append(fields)
+        return messages
 
 
 def _in_turns(tidy: Sequence[Message]) -> Iterator[Message]:

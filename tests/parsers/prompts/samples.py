@@ -38,6 +38,7 @@ TEMPLATES = {
     "glm5_2": "glm",
     "glm5_3": "glm",
     "gemma4": "gemma4",
+    "gemma4_v2": "gemma4",
     "gemma4_v10": "gemma4",
     "kimi_k2": "kimi_k2",
     "kimi_k2_thinking": "kimi_k2",
