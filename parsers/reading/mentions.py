@@ -24,6 +24,10 @@ _ROOM = re.compile(r"""(?:\A|[\s(\[*|]|(?<![^\s(\[])["']|[^\x00-\x7f\u3002])\Z""
 # What comes after it, if the sentence goes on.
 _PUNCTUATION = ".,;:!?)]*|\"'"
 _SENTENCE_END = re.compile(r"(?:[.,;:)]| [a-z])[^\ud800-\udfff]*(?<=[\w.!?:)])\s*\Z")
+# A name, and then arguments in which the line ends. Their commas and words are no sentence's.
+_IN_ARGUMENTS = re.compile(
+    r"[\w.:-]++(?=[\ud800-\udfff{])(?:\{[^}]*|.*[\ud800-\udfff](?![\s.,;:)}])[^\ud800-\udfff]*)"
+)
 _LOST_CALL = re.compile(r", \s*|..\n\s*")
 
 
@@ -125,7 +129,7 @@ def _ends_as_prose(state: ReadState, alone: bool) -> Step[bool]:
     rest = yield from lexer.take(_REST_OF_LINE, _LONGEST_SENTENCE)
     if rest.strip():
         whole = len(rest) < _LONGEST_SENTENCE and rest.count('"') % 2 == 0
-        return whole and bool(_SENTENCE_END.search(rest))
+        return whole and bool(_SENTENCE_END.search(rest)) and not _IN_ARGUMENTS.fullmatch(rest)
     yield from lexer.take(SPACE)
     after = yield from lexer.next_character()
     return alone and after not in ('"', "{", "<", "`") and not "\ud800" <= after <= "\udfff"

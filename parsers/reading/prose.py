@@ -4,11 +4,13 @@ Content is only put aside as it goes out. It is read when a marker turns up, and
 """
 
 import re
+from collections.abc import Container
 
 from parsers.events import Content
 
 TICKS = re.compile("`+")
 _FENCE = re.compile(r"[\s>]*(?:[-*] +|\d+\. +)?(`{3,}|~{3,})([^`]*)")
+_CALLED = re.compile(r"(?<![\w-])([\w-]++)\s*+(?:[({]|\Z)")
 _LONGEST_LINE = 200
 
 
@@ -25,6 +27,7 @@ class Prose:
         self.ticks = ""  # what opened the span of code, if one is open on this line
         self.explains = False  # a sentence on this line has named a marker
         self._unread: list[str] = []
+        self._read: list[str] = []  # since the latest break
         self._last = " "  # character
         self._needs_break = False
 
@@ -43,10 +46,16 @@ class Prose:
         self._needs_break = not self._last.isspace()
         self.end_line()
         self.last_line = self.fence = ""
+        self._read.clear()
+
+    def calls_any(self, names: Container[str]) -> bool:
+        """Whether, since the latest break, one of these comes before a bracket or comes last."""
+        return any(word in names for word in _CALLED.findall("".join(self._read + self._unread)))
 
     def catch_up(self) -> None:
         text = "".join(self._unread)
         self._unread.clear()
+        self._read.append(text)
         self._last = text[-1:] or self._last
         *lines, rest = text.split("\n")
         for line in lines:

@@ -24,8 +24,10 @@ _TAIL = 8  # deltas
 
 
 class ThinkReader:
-    def __init__(self, calls: CallSyntax, block: ThinkBlock = THINK_TAGS) -> None:
-        self._calls, self._label = calls, block.label
+    def __init__(self, calls: CallSyntax, block: ThinkBlock = THINK_TAGS, awaits: str = "") -> None:
+        """`awaits` is the stop token with which the model asks for results, if it has one."""
+        self._calls, self._label, self._awaits = calls, block.label, awaits
+        self._labels = (block.label,) if block.label else ()
         self._start, self._end = start, end = block.start, block.end
         openers = (*calls.openers, *calls.bare_openers)
         # `<think>` is a tag that an answer may hold, but a channel's start is always syntax.
@@ -43,17 +45,19 @@ class ThinkReader:
         is_prefilled = state.position is Position.CONTENT
         if state.phase is Reasoning:
             yield from self._read_reasoning(state)
-        elif self._label and not is_prefilled and (yield from state.lexer.accept(self._label)):
-            state.repair("missing_opener", 0)
-            yield from self._read_reasoning(state)
         while not is_prefilled and (marker := (yield from self._read_think_marker(state))):
             if marker == self._start:
                 yield from self._read_label(state)
                 yield from self._read_reasoning(state)
+            elif marker == self._label:
+                yield from self._read_bare_block(state)
             else:
                 state.repair("repeated_marker", state.lexer.start_of(marker))
                 yield from _enter(state, Position.ANSWER)
         yield from self._read_answer(state)
+        if self._awaits and state.stop == self._awaits and state.prose.calls_any(state.tools):
+            # The model waits for the result of a call that it wrote with no marker at all.
+            CallReader(state, state.lexer.offset - 1).end("malformed")
 
     def _read_think_marker(self, state: ReadState) -> Step[str | None]:
         """Read a think marker that nothing but whitespace comes before."""
@@ -61,7 +65,7 @@ class ThinkReader:
         while True:
             start = lexer.offset
             yield from lexer.take(NEWLINES)
-            if marker := (yield from lexer.accept(self._start, self._end)):
+            if marker := (yield from lexer.accept(self._start, self._end, *self._labels)):
                 return marker
             if not lexer.take_arrived(_BLANKS):
                 lexer.rewind(start)
@@ -74,6 +78,12 @@ class ThinkReader:
             state.phase = None
             if not (yield from state.lexer.accept(self._label.rstrip())):
                 state.repair("broken_tag", state.lexer.offset)
+
+    def _read_bare_block(self, state: ReadState) -> Step[None]:
+        """Read a block that has lost its start, from after its label."""
+        state.repair("missing_opener", state.lexer.start_of(self._label))
+        state.in_calls = False
+        yield from self._read_reasoning(state)
 
     def _read_reasoning(self, state: ReadState) -> Step[None]:
         lexer, after = state.lexer, Position.AFTER_CALL if state.call_starts else Position.ANSWER
@@ -134,6 +144,8 @@ class ThinkReader:
             if is_syntax:
                 state.prose.interrupt()
                 yield from lexer.take(NEWLINES)
+                while (yield from lexer.accept(*self._labels)):
+                    yield from self._read_bare_block(state)
                 start = lexer.offset
                 yield from lexer.take(SPACE)
                 if state.call_starts:

@@ -11,7 +11,7 @@ from parsers.reading.lexer import SPACE, Lexer, Step
 from parsers.reading.state import NoCall, ReadState
 
 _HEADER = re.compile(r"[^\s<{}(\ud800-\udfff]*")
-_BEFORE_NAME = re.compile(r"(?:call|:)*")
+_BEFORE_NAME = re.compile(r"(?:call|:)*(?<!call:call)")  # in `call:callback` it is the name's
 _LONGEST_HEADER = 300
 
 

@@ -27,7 +27,7 @@ GEMMA = (
         stops=("<turn|>", "<|tool_response>", "<eos>"),
         opener=THOUGHT.start + THOUGHT.label,
         closer=f"\n{THOUGHT.end}",
-        reader=ThinkReader(GemmaCalls(), THOUGHT),
+        reader=ThinkReader(GemmaCalls(), THOUGHT, awaits="<|tool_response>"),
         grammar=partial(ThinkGrammar, layout=LAYOUT),
         renderer=_renderer,
     ),

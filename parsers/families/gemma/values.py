@@ -19,6 +19,9 @@ from parsers.reading.tags import escape
 _STRING = Mode((QUOTE, CALL, CALL_END), render=escape)
 _BARE_KEY = re.compile(r'[^:,{}\[\]"\n\ud800-\udfff]*')
 _SCALAR = re.compile(r"[\w.+-]*", re.ASCII)
+_IN_QUOTES = re.compile(r"(['`]).*\1")
+# In JSON: a string whose first ordinary quote ends it, and is followed by another key and quote.
+_MIXED_QUOTES = re.compile(r'(?<!\\)"(?:[^"\\]|\\[^"])*+\\",\w+:\\"')
 _CLOSERS = {"{": "}", "[": "]"}
 _LONGEST_KEY = 1024
 
@@ -59,6 +62,7 @@ class Arguments:
         # A string that has lost a quote at each end of a key has run over that parameter.
         text = "".join(call.pieces)
         call.doubtful |= any(f",{key}:" in text for key in call.tool.required - self._seen)
+        call.doubtful |= bool(_MIXED_QUOTES.search(text))
         return True
 
     def _read_label(self, is_first: bool) -> Step[bool]:
@@ -102,7 +106,9 @@ class Arguments:
             key = yield from read_string(lexer, '"')
             self._state.repair("value_spelling", start)
             return key
-        return (yield from lexer.take(_BARE_KEY, _LONGEST_KEY)).rstrip() or None
+        key = (yield from lexer.take(_BARE_KEY, _LONGEST_KEY)).rstrip()
+        self._call.doubtful |= key not in self._call.tool.properties and bool(_IN_QUOTES.match(key))
+        return key or None
 
     def _read_leaf(self) -> Step[bool]:
         call, lexer, start = self._call, self._lexer, self._lexer.offset

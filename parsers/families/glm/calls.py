@@ -22,6 +22,8 @@ _TEXT = Mode(_TAGS, render=escape)
 _OBJECT = object_mode(*_TAGS)
 _NAME = re.compile(r"[^\s<{\ud800-\udfff]*")
 _KEY = re.compile(r"[^<\n\ud800-\udfff]*")
+# What may be left of `<arg_value>`, or stand in its place.
+_LIKE_OPENER = (*" \t:=>", "<arg", "</arg", "arg_", "_value", "<value", "value>")
 _LONGEST = 256
 
 
@@ -47,7 +49,10 @@ class GlmCalls:
 
         call = CallReader(state, start)
         call.identify(name, name_start, name_end)
-        if not (yield from _Arguments(call, lined).read()):
+        # Raw text has no opener, so its start is in doubt unless the name ends cleanly.
+        is_clean = name.lower().endswith((call.name or "").lower())
+        is_clean &= lined or not (yield from lexer.peek(" ", "\t"))
+        if not (yield from _Arguments(call, lined).read(call.tool.takes_text and is_clean)):
             yield from call.abandon_until(CALL)  # a closer on the way may be part of a value
             return False
         if closed := (yield from lexer.accept(CALL_END)):
@@ -71,7 +76,7 @@ class _Arguments:
         self._call, self._lexer, self._state, self._lined = call, call.lexer, call.state, lined
         self._seen: set[str] = set()
 
-    def read(self) -> Step[bool]:
+    def read(self, may_be_text: bool) -> Step[bool]:
         """Read up to the call's closer, or to where that belongs. False if they break off."""
         call, lexer = self._call, self._lexer
         if (yield from _next_is(lexer, "{")):
@@ -79,7 +84,7 @@ class _Arguments:
             whole = yield from read_arguments(call, _OBJECT)
             yield from lexer.take(SPACE)
             return whole and bool((yield from lexer.peek(CALL_END)))
-        if call.tool.takes_text and (yield from self._read_text()):
+        if may_be_text and (yield from self._read_text()):
             return True
         while True:
             yield from _skip_all(self._state, VALUE_END, "spare_markup")
@@ -137,6 +142,7 @@ class _Arguments:
         # Only the rest of the call shows whether a newline here is layout, or begins the value.
         has_newline = bool((yield from lexer.accept("\n")))
         self._call.doubtful |= has_newline != self._lined or not is_whole
+        self._call.doubtful |= bool((yield from lexer.peek(*_LIKE_OPENER)))
         return key
 
     def _read_value(self, key: str) -> Step[bool]:

@@ -29,7 +29,7 @@ GLM = (
         stops=("<|user|>", "<|observation|>", "<|endoftext|>"),
         opener=THINK,
         closer=THINK_END,
-        reader=ThinkReader(_CALLS),
+        reader=ThinkReader(_CALLS, awaits="<|observation|>"),
         grammar=partial(ThinkGrammar, layout=LAYOUT),
         renderer=_renderer,
     ),

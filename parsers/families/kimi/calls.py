@@ -47,10 +47,10 @@ class KimiCalls:
         yield from lexer.take(SPACE)
         separated = yield from lexer.accept(ARGUMENTS)
         whole = _WHOLE_ID.fullmatch(id)
-        names = [whole[1]] if whole and state.tool_meant(whole[1]) else _names_in(id, state)
+        names = [whole[1]] if whole else _names_in(id, state)
         # Between calls an opener can only be one. Elsewhere it may be quoted.
         in_section = opener == CALL and bool(state.call_starts)
-        if not (separated or in_section or whole or names):
+        if not (separated or in_section or names):
             raise NoCall
 
         call = CallReader(state, start)
@@ -62,12 +62,12 @@ class KimiCalls:
             state.repair("repeated_marker", start, id_start)
         if not separated:
             state.repair("missing_separator", id_end, id_end)
-        if names and not (whole and names == [whole[1]]):
+        if names and not whole:
             state.repair("tool_name", id_start, id_end)
         # With no opener before it, the start of the id may have gone out as content.
         is_cut = not whole and state.prose.last_line.endswith("functions")
         call.doubtful = is_cut or len(names) > 1
-        call.identify(names[0] if names else whole[1] if whole else id, id_start, id_end)
+        call.identify(names[0] if names else id, id_start, id_end)
         return (yield from _BODY.read(call))
 
     def read_trailer(self, state: ReadState) -> Step[bool]:
@@ -97,7 +97,4 @@ def _names_in(id: str, state: ReadState) -> list[str]:
         before, found, after = id.rpartition(name)
         if found and _BEFORE_NAME.fullmatch(before) and _AFTER_NAME.fullmatch(after):
             names.append(name)
-    if whole := _WHOLE_ID.fullmatch(id):
-        # In `functions.tool2:0` the digit belongs to the name, even if there is only a `tool`.
-        names = [name for name in names if whole[1].endswith(name)]
     return names

@@ -158,6 +158,15 @@ def test_a_loop_of_whole_messages_or_of_broken_characters_is_one(gateway, script
         assert ask(gateway("harmony")).verdict == "reasoning_loop"
 
 
+@pytest.mark.parametrize("empty", ["<|channel>thought\n<channel|>", "thought\n<channel|>"])
+def test_a_loop_of_empty_thoughts_is_one(gateway, scripted, empty):
+    looping = Script(vocabulary("gemma4").encode(empty * 1000), 64)
+    scripted.play(looping)
+    assert ask(gateway("gemma4")) == Reply(verdict="reasoning_loop")
+    answers_when_closed(scripted, "gemma4", looping)
+    assert ask(gateway("gemma4"), **RECOVER) == Reply("", "Dry.", [], "stop")
+
+
 def test_a_loop_after_a_call_does_not_deliver_that_call(gateway, scripted):
     words = vocabulary("qwen3")
     tokens = words.encode(calls_text("qwen3", [WEATHER])) + looping("qwen3")

@@ -16,7 +16,7 @@ from tests.support.turns import TOOLS, WEATHER, WRITE, calls_text, tool
 
 Q = '<|"|>'
 PUT = [tool("put", text={"type": "string"}, data={"type": "object"}, n={"type": "number"})]
-templates = pytest.mark.parametrize("template", ["gemma4", "gemma4_v10"])
+templates = pytest.mark.parametrize("template", ["gemma4", "gemma4_v2", "gemma4_v10"])
 
 
 def calling(arguments):
@@ -48,6 +48,7 @@ def test_the_vocabulary_gives_the_reference_encodings():
             {"text": "a", "data": {"k": "b\n"}},
             ["value_spelling"] * 2,
         ),
+        (f'{{text:{Q}{{a:"b",n:"c"}}{Q}}}', {"text": '{a:"b",n:"c"}'}, []),
         ("{n:1,}}", {"n": 1}, ["trailing_comma", "unbalanced_braces"]),
     ],
 )
@@ -62,6 +63,9 @@ def test_values_become_json(written, meant, repairs):
         f'{{text:{Q}a"}}',
         f'{{text:"a{Q}}}',
         f'{{text:"a{Q},data:{{k:{Q}b"}}}}',
+        f'{{text:{Q}a",data:"b{Q}}}',
+        f"{{'text':{Q}a{Q}}}",
+        "{data:{'k':1}}",
         "{text:a}",
         "{text:}",
         "{n:1 text:2}",
@@ -91,6 +95,8 @@ def test_a_key_that_cannot_be_bare_is_quoted_under_the_grammar():
     ("output", "reasoning", "content"),
     [
         ("thought\nHm.\n<channel|>Yes.", "Hm.", "Yes."),
+        ("\nthought\nHm.<channel|>Yes.", "Hm.", "Yes."),
+        ("<|channel>thought\n<channel|>" + "thought\nHm.<channel|>" * 2 + "Yes.", "Hm.Hm.", "Yes."),
         ("<|channel>Hm.<channel|>Yes.", "Hm.", "Yes."),
         ("<|channel>thought\n<channel|><|channel>thought\nHm.<channel|>Yes.", "Hm.", "Yes."),
         (
@@ -104,6 +110,16 @@ def test_a_key_that_cannot_be_bare_is_quoted_under_the_grammar():
 )
 def test_every_thought_is_reasoning(tools, output, reasoning, content):
     assert read("gemma4", output, tools=tools) == Result(reasoning, content)
+
+
+def test_a_thought_after_a_call_needs_no_channel_either():
+    output = calls_text("gemma4", [WEATHER]) + "thought\nHm.<channel|>"
+    assert read("gemma4", output * 2) == Result("Hm.Hm.", "", [WEATHER] * 2)
+
+
+def test_a_name_that_begins_with_call_is_not_cut():
+    output = "<|tool_call>call:callback{}<tool_call|>"
+    assert read("gemma4", output, tools=[tool("back")]).verdict == "unknown_tool"
 
 
 def test_thoughts_that_are_all_empty_are_no_answer():
@@ -124,7 +140,8 @@ def test_text_beside_calls_stays_before_them_and_the_turn_stays_open(template):
     text = samples.text(template, Conversation(samples.PARALLEL, TOOLS, thinking=True))
     turn = text.rpartition("<|turn>model\n")[2].removesuffix("<|channel>thought\n")
     assert turn == (
-        "<|channel>thought\nBoth at once.\n<channel|>Two things."
+        "<|channel>thought\nBoth at once.\n<channel|>" * (template != "gemma4_v2")
+        + "Two things."
         + calls_text("gemma4", [WEATHER, WRITE])
         + f"<|tool_response>response:get_weather{{value:{Q}-3{Q}}}<tool_response|>"
         + f"<|tool_response>response:write_file{{value:{Q}written{Q}}}<tool_response|>"
@@ -151,6 +168,52 @@ def test_turns_open_and_close_in_pairs_and_no_text_is_lost(template, messages):
     assert all(message.content in text for message in messages if message.role != "system")
     for message in messages:
         assert all(f"response:{each.name}{{" in text for each in message.calls)
+
+
+def declared(template, parameters):
+    tools = [{"type": "function", "function": {"name": "put", "parameters": parameters}}]
+    text = samples.text(template, Conversation(samples.QUESTION, tools))
+    return text.partition("parameters:")[2].partition("}<tool|>")[0].replace(Q, "'")
+
+
+@templates
+def test_a_parameter_with_the_name_of_a_keyword_is_shown(template):
+    properties = {name: {"type": "string"} for name in ("type", "type_2", "description")}
+    shown = ",".join(f"{name}:{{type:'STRING'}}" for name in sorted(properties))
+    assert (
+        declared(template, {"properties": properties})
+        == f"{{properties:{{{shown}}},type:'OBJECT'}}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("schema", "shown"),
+    [
+        ({"anyOf": [{"type": "number"}, {"type": "null"}]}, "nullable:true,type:'NUMBER'"),
+        ({"type": ["integer", "string"]}, "type:'INTEGER|STRING'"),
+        ({"const": "a"}, "enum:['a'],type:'STRING'"),
+        ({"description": "Any."}, "description:'Any.',type:''"),
+        ({"type": "object", "properties": {}, "required": True}, "properties:{},type:'OBJECT'"),
+        (
+            {"$ref": "#/$defs/Node"},
+            "properties:{next:{properties:{},type:'OBJECT'}},type:'OBJECT'",
+        ),
+        (
+            {"oneOf": [{"const": "a"}, {"const": "b"}]},
+            """description:'{"anyOf": [{"const": "a"}, {"const": "b"}]}',type:'STRING'""",
+        ),
+    ],
+)
+def test_a_parameter_that_names_no_one_type_is_not_shown_as_blank(schema, shown):
+    node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/Node"}}}
+    parameters = {"type": "object", "properties": {"p": schema}, "$defs": {"Node": node}}
+    assert declared("gemma4_v10", parameters) == f"{{properties:{{p:{{{shown}}}}},type:'OBJECT'}}"
+
+
+def test_references_that_double_at_each_level_are_not_all_opened():
+    pairs = ({key: {"$ref": f"#/$defs/{level + 1}"} for key in "ab"} for level in range(25))
+    defs = {str(at): {"type": "object", "properties": each} for at, each in enumerate(pairs)}
+    assert len(declared("gemma4_v10", {"$ref": "#/$defs/0", "$defs": defs})) < 100_000
 
 
 @templates

@@ -6,7 +6,7 @@ import pytest
 
 from parsers.conversation import Conversation, Requirements
 from parsers.position import Position
-from tests.parsers.folding import Result, encode, read
+from tests.parsers.folding import Result, Spelled, encode, read
 from tests.parsers.grammar.matching import allows
 from tests.parsers.prompts import samples
 from tests.support.turns import TOOLS, WEATHER, WRITE, answer, tool
@@ -75,6 +75,20 @@ def test_a_call_with_no_arguments_may_have_a_stray_closer_and_json_may_stand_for
 def test_a_call_with_two_readings_or_none_is_an_error(body):
     result = read("glm", f"<tool_call>get_weather{body}</tool_call>")
     assert result.verdict in (MALFORMED, "unknown_tool") and not result.content
+
+
+@pytest.mark.parametrize("opener", ["<arg_value>", "<arg_val>", "arg_value>", ">", ": ", "=", " "])
+def test_what_stands_in_place_of_a_values_opener_is_no_part_of_it(opener):
+    before, after = answer("glm", calls=[OSLO]).split("<arg_value>")
+    assert read("glm", before, Spelled(opener), after) == Result(verdict=MALFORMED)
+
+
+@pytest.mark.parametrize("text", ["*** Begin", "#!\nls", ": ls", " ls"])
+def test_raw_text_that_has_run_into_the_name_is_refused(text):
+    tools = [tool("run", input={"type": "string"})]
+    assert read("glm", f"<tool_call>run{text}</tool_call>", tools=tools).verdict == MALFORMED
+    lined = read("glm", f"<tool_call>run\n{text}\n</tool_call>", tools=tools)
+    assert lined.calls == [("run", {"input": text})]
 
 
 def test_a_name_that_has_run_into_its_key_is_cut_only_if_there_is_one_way():

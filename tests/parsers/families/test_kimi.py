@@ -27,7 +27,8 @@ def test_an_id_that_has_lost_its_punctuation_or_its_prefix_still_names_its_tool(
 
 
 @pytest.mark.parametrize(
-    "id", ["functionsstep25", "functions.step2", "functions.step3:0", "call_a1"]
+    "id",
+    ["functionsstep25", "functions.step2", "functions.step3:0", "functions._step:0", "call_a1"],
 )
 def test_an_id_that_names_two_tools_or_none_is_not_guessed_at(id):
     output = answer("kimi_k2", calls=[("step", {})]).replace("functions.step:0", id)

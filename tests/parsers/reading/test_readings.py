@@ -3,7 +3,7 @@
 import pytest
 
 from tests.parsers.folding import Result, read
-from tests.support.turns import answer, tool
+from tests.support.turns import answer, calls_text, stop, tool
 
 STRING = {"type": "string"}
 TOOLS = [
@@ -108,3 +108,33 @@ def test_a_key_that_is_repeated_at_any_depth_is_refused(format):
 def test_a_turn_that_stops_at_an_opener_has_lost_its_call(lead, rest):
     result = read("qwen3", lead, "<tool_call>", rest, tools=TOOLS)
     assert result == Result(content=lead, verdict="malformed_tool_call")
+
+
+@pytest.mark.parametrize("format", ["glm", "gemma4", "kimi_k2", "deepseek_v3_1"])
+@pytest.mark.parametrize("arguments", [{"command": "ls a, b", "n": 7}, {"n": 7}, {"c": "a, b 7"}])
+def test_an_unknown_call_that_breaks_off_is_not_the_end_of_a_sentence(format, arguments):
+    output = answer(format, "Let me run ", [("bash", arguments)])
+    result = read(format, output[: output.index("7") + 1], tools=TOOLS)
+    assert result == Result(content="Let me run ", verdict="malformed_tool_call")
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        ("glm", "Write <tool_call>name</tool_call> for it."),
+        ("gemma4", "Write <|tool_call>call:name{a:1} for it."),
+    ],
+)
+def test_a_sentence_may_go_on_after_an_example(format, text):
+    assert read(format, text, tools=TOOLS) == Result(content=text)
+
+
+@pytest.mark.parametrize("format", ["glm", "gemma4"])
+@pytest.mark.parametrize("text", ['put\n{"text": "a"}', "So. call:put{n:1}", "put(n=1)", "put"])
+def test_a_model_that_waits_for_the_result_of_plain_text_has_lost_a_call(format, text):
+    assert read(format, text, stop(format), tools=TOOLS) == Result(content=text)
+    for before in ("", calls_text(format, [("put", {"text": "a"})])):
+        result = read(format, before, text, stop(format, calls=True), tools=TOOLS)
+        assert result.verdict == "malformed_tool_call"
+    announced = answer(format, text + "\n", [("put", {"text": "a"})])
+    assert read(format, announced, tools=TOOLS).verdict == "tool_calls"
