@@ -22,8 +22,8 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 # Each package's rows, from the top. A module imports from its own entry, and from rows above it.
 ROWS = {
     "parsers": [
-        "events conversation position markers vocabulary caches",
-        "tool_schema",
+        "events conversation position markers ranks caches",
+        "vocabulary tool_schema",
         "reading grammar prompts",
         "families.format",
         "families.*",

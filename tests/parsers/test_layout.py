@@ -9,45 +9,10 @@ from parsers.registry import FORMATS
 
 ROOT = Path(__file__).parents[2]
 FAMILIES = [path.parent.name for path in ROOT.glob("parsers/families/*/formats.py")]
-ROWS = [
-    [
-        "events",
-        "ranks",
-        "vocabulary",
-        "conversation",
-        "position",
-        "markers",
-        "caches",
-        "tool_schema",
-    ],
-    ["reading"],
-    ["grammar"],
-    ["prompts"],
-    ["families.format"],
-    [f"families.{family}" for family in FAMILIES],
-    ["registry", "stream"],
-]
-ROW_OF = {f"parsers.{part}.": row for row, parts in enumerate(ROWS) for part in parts}
 
 
 def nodes(path, kind):
     return (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, kind))
-
-
-def part_of(module):
-    (part,) = (part for part in ROW_OF if f"{module}.".startswith(part))
-    return part
-
-
-def test_a_row_imports_only_from_those_above_and_no_family_from_another():
-    facades = {ROOT / "parsers/__init__.py", ROOT / "parsers/families/__init__.py"}
-    for path in set(ROOT.glob("parsers/**/*.py")) - facades:
-        own = part_of(".".join(path.relative_to(ROOT).with_suffix("").parts))
-        for node in nodes(path, ast.ImportFrom):
-            if node.module.partition(".")[0] == "parsers":
-                other = part_of(f"{node.module}.{node.names[0].name}")
-                beside = ROW_OF[other] == ROW_OF[own] and "families" not in own
-                assert other == own or beside or ROW_OF[other] < ROW_OF[own], (path, other)
 
 
 def test_shared_code_names_no_format_and_no_family():
