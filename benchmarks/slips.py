@@ -11,7 +11,7 @@ from collections import Counter
 from tests.parsers.slips import outcome, slipped_turns
 from tests.support.checkpoints import FORMATS
 
-TURNS, TURNS_PER_DRAW = 104_000, 20
+TURNS, TURNS_PER_DRAW = 143_000, 20
 COLUMNS = ("right", "error", "wrong", "other")
 
 
