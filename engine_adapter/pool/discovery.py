@@ -35,6 +35,7 @@ class Discovery:
         self.replicas: Mapping[
             str, Replica
         ] = {}  # by address; replaced whole, since threads read it
+        self.known_loras = set[str]()  # its replicas add to it, and it outlasts them
         self._url = httpx.URL(url)
         self._make = make
         self._monitors: dict[Replica, asyncio.Task[None]] = {}  # of those that are leaving too
@@ -73,6 +74,7 @@ class Discovery:
         for address in sorted(set(addresses) - self.replicas.keys()):
             url = str(self._url.copy_with(host=address)).rstrip("/")
             replica = self._make(f"{url}#{self._url.host}")
+            replica.known_loras = self.known_loras
             self.replicas = {**self.replicas, address: replica}
             self._monitors[replica] = asyncio.create_task(replica.monitor())
             checks.append(replica.check())

@@ -82,6 +82,10 @@ class Pool:
             pictures=min((each.pictures for each in known), default=ANY_NUMBER),
         )
 
+    def has_listed(self, lora: str) -> bool:
+        """Whether any replica ever has, be it one that is gone."""
+        return any(lora in member.known_loras for member in self._members)
+
     def health(self) -> list[bool]:
         """Whether each replica passed its last check, in the order of the `--engine` flags."""
         return [replica.up for replica in self._replicas]

@@ -38,6 +38,7 @@ class Replica:
         self.adapter = adapter
         self.child = child
         self.description: Description | None = None
+        self.known_loras = set[str]()  # all that it has listed, though it may have lost them
         self.up = False
         self.trouble: EngineError | None = None  # why it is not up, once that is known
         self.load = 0  # legs in flight
@@ -161,6 +162,7 @@ class Replica:
 
     async def _admit(self, description: Description) -> None:
         known, self.description = self.description, description
+        self.known_loras |= description.loras
         if self._reports and (description != known or not self.up):
             await self._report(description)
         if not self.up and self.trouble and (known or self.child is None):

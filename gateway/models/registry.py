@@ -52,7 +52,6 @@ class Registry:
             if "*" in alias
         ]
         self._asked_about: LRUCache[str, bool] = LRUCache(NAMES_REMEMBERED)
-        self._past_loras: LRUCache[str, Backend] = LRUCache(NAMES_REMEMBERED)
 
     def models(self) -> list[ServedModel]:
         """Each model, and then each adapter."""
@@ -71,7 +70,7 @@ class Registry:
         if found := self._loras().get(name):
             return found
         # An adapter may have been loaded a moment ago, and its base must not answer for it.
-        if matched is None or name in self._past_loras or name not in self._asked_about:
+        if matched is None or name not in self._asked_about or self._once_had(name):
             await self._ask_engines(matched)
             if found := self._loras().get(name):
                 return found
@@ -103,8 +102,14 @@ class Registry:
             in_full = f"{backend.name}:{lora}"
             name = lora if uses[lora] == 1 and lora not in self._exact else in_full
             found[in_full] = found[name] = ServedModel(name, backend, lora)
-            self._past_loras[in_full] = self._past_loras[lora] = backend
         return found
+
+    def _once_had(self, name: str) -> Backend | None:
+        """The backend with an adapter that this has been a name of."""
+        for backend in self.backends:
+            if any(map(backend.has_listed, {name, name.removeprefix(f"{backend.name}:")})):
+                return backend
+        return None
 
     async def _ask_engines(self, matched: ServedModel | None) -> None:
         """A model that is down is not waited for, unless the request would go to it."""
@@ -113,7 +118,7 @@ class Registry:
         await asyncio.gather(*(backend.refresh() for backend in asked))
 
     def _refuse_adapter(self, name: str) -> None:
-        if (backend := self._past_loras.get(name)) is None:
+        if (backend := self._once_had(name)) is None:
             return
         if both := [model.name for model in self.models() if model.lora == name]:
             raise _not_found(f"Several models have an adapter {name!r}. Use {' or '.join(both)}.")

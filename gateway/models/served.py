@@ -64,6 +64,9 @@ class Backend(Protocol):
     async def refresh(self) -> None:
         """Ask its engines for their `loras` now."""
 
+    def has_listed(self, lora: str) -> bool:
+        """Whether that has ever been among its `loras`."""
+
     def health(self) -> dict[str, bool]:
         """What was last seen of each replica, by its label."""
 
@@ -128,6 +131,9 @@ class ModelBackend:
 
     async def refresh(self) -> None:
         await self._pool.refresh()
+
+    def has_listed(self, lora: str) -> bool:
+        return self._pool.has_listed(lora)
 
     def health(self) -> dict[str, bool]:
         return self._pool.health_by_label()

@@ -65,6 +65,9 @@ class ReplayBackend:
     async def refresh(self) -> None:
         pass
 
+    def has_listed(self, lora: str) -> bool:
+        return False
+
     def health(self) -> dict[str, bool]:
         return {"0": True}
 

@@ -106,6 +106,9 @@ async def test_a_leg_goes_only_to_replicas_that_have_its_adapter(engines, addres
     for _ in range(3):
         await outcome(pool, replace(LEG, lora="tuned"))
     assert [len(engine.requests) for engine in engines] == [0, 3, 0]
+    addresses.remove(HOSTS[1])
+    await until(lambda: not pool.loras)
+    assert pool.has_listed("tuned") and not pool.has_listed("other")
 
 
 def test_no_stream_is_lost_while_every_replica_is_replaced(engines, tmp_path):

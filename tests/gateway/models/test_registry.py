@@ -2,11 +2,13 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import anthropic
 import pytest
 
+from engine_adapter.pool.replica import CHECK_REUSE
 from tests.support import turns
 from tests.support.checkpoints import folder
 from tests.support.scripted import Script, ScriptedEngine
@@ -141,9 +143,10 @@ def test_an_adapter_is_a_model_from_the_moment_that_it_is_loaded(service, engine
     assert "Use qwen:twin or seek:twin." in service.post(model="twin").text
     assert answer(service, "seek:twin") == ("seek:twin", "Dry.")
     assert seek.requests[0]["model"] == "twin"
-    cards = {card.id: card.parent for card in service.client.models.list()}
     adapters = {"claude-tuned": "qwen", "qwen:twin": "qwen", "seek:twin": "seek"}
-    assert cards == {"qwen": None, "seek": None, **adapters}
+    parents = {"qwen": None, "seek": None, **adapters}
+    # The SDK may reach the other worker, which learns of them at its next health check.
+    wait_until(lambda: {card.id: card.parent for card in service.client.models.list()} == parents)
     qwen.loras, seek.loras = [], []
 
 
@@ -157,6 +160,18 @@ def test_the_one_model_never_answers_for_an_adapter_that_has_gone(gateway, scrip
     wait_until(lambda: answer(service, "fleeting") == (404, "model_not_found"))
     assert answer(service, "any other") == (str(folder("qwen3")), "Mild.")
     assert [request.get("model") for request in scripted.requests] == ["fleeting", None]
+
+
+def test_nor_for_one_that_nobody_had_asked_this_worker_for(gateway, scripted):
+    service = gateway("qwen3")
+    scripted.play(Script(MILD))
+    for loras in (["unasked"], []):
+        scripted.loras = loras
+        for _ in range(2):  # the first may be given a check that had begun before
+            time.sleep(CHECK_REUSE)
+            assert service.answers("/ready")
+    for name in ("unasked", f"{folder('qwen3')}:unasked"):
+        assert answer(service, name) == (404, "model_not_found")
 
 
 def test_a_model_that_is_down_takes_no_other_with_it(service, engines):
