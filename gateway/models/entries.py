@@ -18,6 +18,7 @@ from gateway.models.files import CheckpointError
 from gateway.settings import BackendSettings, ModelSettings, Settings
 
 _LISTS = ("aliases", "engine-arguments")
+_LIMITS = {"max_tokens", "max_completion_tokens"}
 _KEYS = (*(name.replace("_", "-") for name in ModelSettings.model_fields), *_LISTS)
 _NOT_KEYS = {
     "served-model-name": "A table's name is the one that clients see. Give others as aliases",
@@ -118,14 +119,26 @@ def _entry(path: Path, name: str, table: object, flags: dict[str, Any]) -> Model
         raise StartupError(f"{place}, {key}: {first['msg']}.") from None
     if any(spec.startswith("replay") for spec in settings.engine):
         raise StartupError(f"{place}, engine: A replay stands alone, with no --models.")
-    settings.request_defaults = {**flags.get("request_defaults", {}), **settings.request_defaults}
-    # A path is meant from where the file is. A Hub id looks like one, so a folder has to be there.
+    settings.request_defaults = _over(flags.get("request_defaults", {}), settings.request_defaults)
     beside = path.expanduser().parent
-    if settings.model and (beside / settings.model).is_dir():
-        settings.model = str(beside / settings.model)
+    settings.model = settings.model and _checkpoint(settings.model, beside)
+    kind, _, helper = settings.speculate.partition("=")
+    if helper and "speculate" in values:
+        settings.speculate = f"{kind}={_checkpoint(helper, beside)}"
     if settings.chat_template and "chat_template" in values:
         settings.chat_template = beside / settings.chat_template.expanduser()
     return ModelEntry(settings, aliases, arguments, place)
+
+
+def _checkpoint(name: str, beside: Path) -> str:
+    """A path is meant from where the file is. A Hub id looks like one, so it has to be there."""
+    return str(beside / name) if (beside / name).is_dir() else name
+
+
+def _over(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A table's request defaults over the flag's. The token limit is one field with two names."""
+    overruled = _LIMITS if _LIMITS & own.keys() else set()
+    return {name: value for name, value in shared.items() if name not in overruled} | own
 
 
 def _fault(table: str, key: str, value: object) -> str | None:
@@ -148,6 +161,7 @@ def _fault(table: str, key: str, value: object) -> str | None:
 
 def _strings(value: object, place: str) -> list[str]:
     values: list[Any] = value if isinstance(value, list) else [value]
-    if not all(isinstance(each, str) and each for each in values):
+    run_together = isinstance(value, str) and re.search(r"[\s,]", value)
+    if run_together or not all(isinstance(each, str) and each for each in values):
         raise StartupError(f'{place}: It has to be a list of quoted texts, such as ["a", "b"].')
     return values

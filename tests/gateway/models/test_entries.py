@@ -62,9 +62,18 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, saved):
     assert read(saved) == read(FILE)
 
 
+def test_a_tables_token_limit_stands_over_the_flags_under_either_name(read):
+    file = "[models.a]\nrequest-defaults = { max_tokens = 99 }\n[models.b]"
+    entries = read(file, request_defaults={"max_completion_tokens": 77})
+    defaults = [entry.settings.request_defaults for entry in entries]
+    assert defaults == [{"max_tokens": 99}, {"max_completion_tokens": 77}]
+
+
 def test_paths_are_meant_from_the_file(read, tmp_path):
     (tmp_path / "tuned").mkdir()
-    [entry] = read('[models.a]\nmodel = "./tuned"\nchat-template = "a.jinja"')
+    paths = 'model = "./tuned"\nchat-template = "a.jinja"\nspeculate = "draft=tuned"'
+    [entry] = read(f"[models.a]\n{paths}")
+    assert entry.settings.speculate == f"draft={tmp_path / 'tuned'}"
     assert Path(entry.settings.model) == tmp_path / "tuned"
     assert entry.settings.chat_template == tmp_path / "a.jinja"
 
@@ -96,6 +105,8 @@ def test_paths_are_meant_from_the_file(read, tmp_path):
         ),
         ("[models.a]\nserved-model-name = 'b'", "Give others as aliases"),
         ("[models.a]\nengine-arguments = ['--seed', 1]", "engine-arguments: It has to be a list"),
+        ("[models.a]\nengine-arguments = '--seed 1'", "engine-arguments: It has to be a list"),
+        ("[models.a]\naliases = 'b,c'", "aliases: It has to be a list"),
         ("[models.a]\nengine = 'replay=tapes'", "A replay stands alone"),
         ("[models.a]\naliases = ['b']\n[models.b]", "[models.a], aliases: 'b' already means b"),
         ("[models.a]\naliases = '*'\n[models.b]\naliases = '*'", "'*' already means a"),
