@@ -38,6 +38,8 @@ REFUSED: dict[str, tuple[object, str]] = {
     **dict.fromkeys(
         ("structural_tag", "regex", "ebnf", "grammar", "json_schema"), (None, _CONSTRAINT)
     ),
+    "previous_input_messages": (None, "send the whole history in input"),
+    "enable_response_messages": (False, "a response holds only its output items"),
     "lora_path": (None, "name the adapter in model"),
     **dict.fromkeys(("include_reasoning", "add_generation_prompt"), (True, _CHAT_ONLY)),
     **dict.fromkeys(
@@ -75,6 +77,8 @@ def review(body: Mapping[str, Any], read: Collection[str]) -> None:
     for name, value in body.items():
         if name in read or name in WITHOUT_EFFECT or name == "model":
             continue
+        if name == "best_of" and "n" in read and value == body.get("n"):
+            continue  # every reply is sent, so none is chosen
         if name not in REFUSED:
             _log_once(name[:80])
         elif value not in (None, "", [], {}) and value != REFUSED[name][0]:

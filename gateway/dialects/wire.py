@@ -27,6 +27,14 @@ from parsers.conversation import Conversation, Message, Requirements, Tool
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TokenCount: TypeAlias = Annotated[int, Field(ge=1, lt=1 << 63)]
+Bias: TypeAlias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
+
+_NO_BUDGET = (1 << 63) - 1
+Budget: TypeAlias = Annotated[
+    int,
+    Field(ge=0, le=_NO_BUDGET),
+    BeforeValidator(lambda budget: _NO_BUDGET if budget == -1 else budget),
+]
 
 
 def arguments_text(arguments: object) -> str:
@@ -66,7 +74,6 @@ class _RepetitionDetection(Wire, extra="forbid"):
 
 _Tokens: TypeAlias = list[Annotated[int, Field(ge=0, lt=1 << 31)]]
 _BadWord: TypeAlias = Annotated[str, Field(pattern=r"\S", max_length=limits.STOP_STRING)]
-_NO_BUDGET = (1 << 63) - 1
 
 
 class SharedFields(Wire, ConstraintFields):
@@ -90,11 +97,7 @@ class SharedFields(Wire, ConstraintFields):
     allowed_token_ids: _Tokens | None = Field(default=None, min_length=1)
     repetition_detection: _RepetitionDetection | None = None
     enable_thinking: bool | None = None
-    thinking_token_budget: Annotated[
-        int | None,
-        Field(ge=0, le=_NO_BUDGET),
-        BeforeValidator(lambda budget: _NO_BUDGET if budget == -1 else budget),
-    ] = None
+    thinking_token_budget: Budget | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     burstgate: _WirePolicy | None = None
 

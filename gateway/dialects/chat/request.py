@@ -1,7 +1,7 @@
 """A Chat Completions request, and the turn request that it stands for."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -11,6 +11,7 @@ from gateway.dialects.chat.history import read_messages
 from gateway.dialects.chat.thinking import ThinkingFields
 from gateway.dialects.custom_tools import custom_tool
 from gateway.dialects.wire import (
+    Bias,
     Stops,
     TokenCount,
     Wire,
@@ -85,9 +86,6 @@ class _StreamOptions(Wire):
     continuous_usage_stats: bool | None = None
 
 
-_Bias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
-
-
 class ChatRequest(ThinkingFields):
     messages: list[Any] = Field(min_length=1)
     tools: list[dict[str, Any]] | None = Field(default=None, max_length=limits.TOOLS)
@@ -100,7 +98,7 @@ class ChatRequest(ThinkingFields):
     stop: Stops = Field(default_factory=list)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
-    logit_bias: _Bias | None = None
+    logit_bias: Bias | None = None
     stream_options: _StreamOptions | None = None
     include_stop_str_in_output: bool | None = None
     return_token_ids: bool | None = None

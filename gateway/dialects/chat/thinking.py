@@ -5,26 +5,25 @@ Beside OpenAI's `reasoning_effort` there are Qwen's `enable_thinking` and `think
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Literal, TypeAlias, TypeVar
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
-from gateway.dialects.wire import Effort, SharedFields, Wire, refusal
+from gateway.dialects.wire import Budget, Effort, SharedFields, Wire, refusal
 
-_Budget: TypeAlias = Annotated[int, Field(ge=0, lt=1 << 63)]
 _Value = TypeVar("_Value")
 
 
 class _Thinking(Wire):
     type: Literal["enabled", "adaptive", "auto", "disabled"] | None = None
-    budget_tokens: _Budget | None = None
+    budget_tokens: Budget | None = None
     clear_thinking: bool | None = None  # GLM's, which its template reads
 
 
 class _Reasoning(Wire):
     enabled: bool | None = None
     effort: Effort | None = None
-    max_tokens: _Budget | None = None
+    max_tokens: Budget | None = None
     exclude: bool | None = None
 
 
@@ -48,7 +47,7 @@ class ThinkingFields(SharedFields):
     reasoning_effort: Effort | None = None
     thinking: Annotated[_Thinking | None, BeforeValidator(_as_thinking)] = None
     reasoning: Annotated[_Reasoning | None, BeforeValidator(_as_reasoning)] = None
-    thinking_budget: _Budget | None = None
+    thinking_budget: Budget | None = None
     include_reasoning: bool | None = None
 
     def thinking_wish(self) -> ThinkingWish:

@@ -8,7 +8,7 @@ from pydantic import Field, StrictInt, TypeAdapter, ValidationError
 
 from gateway import limits
 from gateway.dialects.constraints import ConstraintFields
-from gateway.dialects.wire import SharedFields, Stops, Wire, refusal
+from gateway.dialects.wire import Bias, SharedFields, Stops, Wire, refusal
 from gateway.request.request import Completion, TurnRequest
 from parsers.conversation import Conversation, Requirements
 
@@ -44,9 +44,7 @@ class CompletionRequest(SharedFields):
     stop: Stops = Field(default_factory=list)
     echo: bool | None = None
     logprobs: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
-    logit_bias: (
-        dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] | None
-    ) = None
+    logit_bias: Bias | None = None
     stream_options: _StreamOptions | None = None
     add_special_tokens: bool | None = None
     skip_special_tokens: bool | None = None

@@ -71,6 +71,7 @@ class CountRequest(SharedFields):
     output_config: _OutputConfig | None = None
     output_format: _Format | None = None  # where `output_config.format` stood in its beta
     thread: _Thread | None = None
+    mcp_servers: Any = None
 
     def prompt_request(self) -> TurnRequest:
         if self.thread and self.thread.previous_message_id:
@@ -118,6 +119,8 @@ class CountRequest(SharedFields):
                 skipped.append(kind)
         if skipped and not tools:
             raise only_hosted("tools", skipped)
+        if self.mcp_servers and not tools:
+            raise only_hosted("mcp_servers", ["mcp"])
         return [function_tool(t.name, t.description, t.input_schema, t.strict) for t in tools]
 
 

@@ -9,8 +9,10 @@ from gateway import limits
 from gateway.dialects.responses.history import read_items
 from gateway.dialects.responses.tools import Toolbox, flat_name
 from gateway.dialects.wire import (
+    Bias,
     Effort,
     SharedFields,
+    Stops,
     TokenCount,
     Wire,
     arguments_text,
@@ -85,6 +87,9 @@ class ResponsesRequest(SharedFields):
     max_tool_calls: int | None = Field(default=None, ge=0)  # of hosted tools, so it always holds
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
+    stop: Stops = Field(default_factory=list)  # vLLM adds this and the next two
+    logit_bias: Bias | None = None
+    request_id: str | None = Field(default=None, max_length=256)
     previous_response_id: Any = None
     conversation_: Any = Field(default=None, alias="conversation")
     prompt: Any = None
@@ -112,8 +117,12 @@ class ResponsesRequest(SharedFields):
         sampling = self.sampling()
         if self.top_logprobs or "message.output_text.logprobs" in (self.include or ()):
             sampling["logprobs"] = self.top_logprobs or 0
+        if self.logit_bias:
+            sampling["logit_bias"] = self.logit_bias
         request = self.plain_request(conversation, requirements)
-        return replace(request, sampling=sampling, max_tokens=self.max_output_tokens)
+        return replace(
+            request, sampling=sampling, max_tokens=self.max_output_tokens, stop=self.stop
+        )
 
     def wants_summary(self) -> bool:
         options = self.reasoning or _ReasoningOptions()
@@ -128,6 +137,7 @@ class ResponsesRequest(SharedFields):
         if isinstance(choice, dict) and choice["type"] == "allowed_tools":
             choice = {"mode": "auto", **choice}
         return {
+            **({"id": self.request_id} if self.request_id else {}),
             "instructions": self.instructions,
             "tool_choice": choice,
             "parallel_tool_calls": self.parallel_tool_calls is not False,

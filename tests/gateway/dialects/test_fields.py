@@ -63,6 +63,41 @@ def test_a_refused_field_is_named_unless_it_asks_for_nothing(qwen, scripted, nam
     assert post(qwen, CHAT, **{name: neutral}).status_code == 200
 
 
+def test_best_of_asks_for_nothing_if_it_equals_n(qwen, scripted):
+    scripted.play(Script(MILD))
+    assert len(wire.chat(qwen, n=2, best_of=2)["choices"]) == 2
+    assert refused(qwen, CHAT, n=2, best_of=3)["param"] == "best_of"
+
+
+def test_responses_has_the_fields_that_vllm_adds_to_it(qwen, scripted):
+    scripted.play(Script(MILD))
+    fields = {"stop": ",", "logit_bias": {"5": -100}, "request_id": "resp_mine"}
+    for whole in (wire.response(qwen, **fields), wire.response_stream(qwen, **fields).final):
+        assert (whole["id"], wire.text_of(whole["output"][-1])) == ("resp_mine", "Mild")
+    assert scripted.requests[0]["logit_bias"] == {"5": -100}
+
+
+def test_mcp_servers_are_hosted_tools(qwen, scripted):
+    scripted.play(Script(MILD))
+    remote = [{"type": "url", "name": "tides", "url": "https://tides.invalid"}]
+    assert "mcp_servers" in refused(qwen, "messages", mcp_servers=remote)["message"]
+    assert post(qwen, "messages", mcp_servers=remote, tools=wire.ANTHROPIC_TOOLS).is_success
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"thinking_token_budget": -1},
+        {"thinking_budget": -1},
+        {"thinking": {"budget_tokens": -1}},
+        {"reasoning": {"max_tokens": -1}},
+    ],
+)
+def test_minus_one_is_no_budget_under_any_name(fields):
+    request = validated(ChatRequest, {"messages": QUESTION, **fields}).turn_request()
+    assert request.thinking_budget > 1 << 62
+
+
 def test_an_unknown_fields_name_is_logged_once_and_its_value_never(qwen, scripted):
     scripted.play(Script(MILD))
     for route in ROUTES:

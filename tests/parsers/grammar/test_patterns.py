@@ -34,7 +34,7 @@ def test_only_the_answer_is_bound_and_a_call_may_take_its_place(format):
     assert not all(map(matcher.accept_token, unreasoned))
 
 
-@pytest.mark.parametrize("format", ["qwen3", "deepseek_v4", "harmony"])
+@pytest.mark.parametrize("format", ["qwen3", "deepseek_v4", "harmony", "glm", "gemma4", "kimi_k2"])
 def test_whatever_the_grammar_allows_is_read_as_one_of_the_choices(format):
     requirements, chance = Requirements(answer_pattern={"choice": CHOICES}), random.Random(0)
     answers = set()
