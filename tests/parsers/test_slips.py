@@ -48,6 +48,8 @@ def test_a_source_file_arrives_byte_for_byte_unless_it_spells_a_call(format):
     refused = []
     for path in sources():
         text = path.read_bytes().decode()
+        if format == "gemma4":
+            text = text.replace("▁", " ")  # as its tokenizer does, before the parser has any part
         call = ("write_file", {"text": text, "path": "a"})
         inside = answer(format, calls=[call]).removeprefix(before).removesuffix(after)
         tokens = encode(format, before, Spelled(inside), after)
