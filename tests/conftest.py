@@ -7,6 +7,8 @@ from tests.support.checkpoints import folder
 from tests.support.scripted import ScriptedEngine
 from tests.support.service import Service
 
+KEPT_GATEWAYS = 5  # from one file of tests to the next; each holds up to half a gigabyte
+
 for name in [name for name in os.environ if name.startswith("BURSTGATE_")]:
     del os.environ[name]  # the developer's own settings
 
@@ -19,18 +21,27 @@ def scripted():
 
 
 @pytest.fixture(scope="session")
-def gateway(scripted):
+def running_gateways():
+    """By their arguments, the one that was used longest ago first."""
+    yield (running := {})
+    for stack, _ in running.values():
+        stack.close()
+
+
+@pytest.fixture(scope="module")
+def gateway(scripted, running_gateways):
     """`gateway(format, *flags)`: a running gateway, shared by the tests that ask for the same."""
-    running = {}
 
     def start(format, *flags):
-        if (format, *flags) not in running:
+        if not (entry := running_gateways.pop((format, *flags), None)):
             engine = f"vllm={scripted.url}"
             service = Service(
                 "serve", folder(format), "--format", format, "--engine", engine, *flags
             )
-            running[format, *flags] = stack.enter_context(service)
-        return running[format, *flags]
+            entry = (stack := contextlib.ExitStack()), stack.enter_context(service)
+        running_gateways[format, *flags] = entry
+        return entry[1]
 
-    with contextlib.ExitStack() as stack:
-        yield start
+    yield start
+    for arguments in [*running_gateways][:-KEPT_GATEWAYS]:
+        running_gateways.pop(arguments)[0].close()
