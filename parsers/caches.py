@@ -15,6 +15,9 @@ from typing import Any, Generic, TypeVar
 from cachetools import LRUCache
 
 _ENTRY_BYTES = 320  # the key, and its places in the tables
+# hashlib lets go of the GIL for more bytes than this, but too briefly for the event loop to take
+# it. Each time, the loop begins its wait anew, and so never comes to demand its turn.
+_PIECE = 2047
 
 _Value = TypeVar("_Value")
 _salt = contextvars.ContextVar[str | None]("salt", default=None)
@@ -61,7 +64,12 @@ class DigestCache(Generic[_Value]):
         """`scope` names whatever else their values depend on."""
         head, keys = sha256(ascii((scope, _salt.get())).encode()), []
         for source in sources:
-            (digest := head.copy()).update(source)
+            digest = head.copy()
+            if len(source) <= _PIECE:
+                digest.update(source)
+            else:
+                for at in range(0, len(source), _PIECE):
+                    digest.update(source[at : at + _PIECE])
             keys.append(digest.digest())
         return keys
 

@@ -67,6 +67,7 @@ class _Reads:
         self.paths: dict[_Path, bool] = {}  # true if it is only ever compared with the index
         self.written: set[tuple[str, str]] = set()
         self.own: list[nodes.Name] = []  # each `loop` that means this one
+        self.followed: set[str] = set()  # the macros whose own reads are among the paths
         self._macros, self._pure = macros, pure
         self._items = loop.iter.name if isinstance(loop.iter, nodes.Name) else None
         self.are_known = bool(self._items) and not (loop.recursive or loop.test or loop.else_)
@@ -112,6 +113,7 @@ class _Reads:
         if path[0] not in self._pure:
             self.paths[path] = compared and self.paths.get(path, True)
         if macro := self._macros.pop(path[0], None):
+            self.followed.add(macro.name)
             self._visit_all(macro.iter_child_nodes(), own=False)
 
 
@@ -154,6 +156,7 @@ def _in_stretches(loop: nodes.For, reads: _Reads, runner: str) -> nodes.Node:
 class _Runner:
     def __init__(self, reads: _Reads) -> None:
         self._paths, self._written = reads.paths, sorted(reads.written)
+        self._followed = reads.followed
         self._scope = secrets.token_bytes(16)
 
     def __call__(
@@ -175,12 +178,16 @@ class _Runner:
         """A digest of all that is the same for each stretch."""
         spaces = [id(value) for value in variables.values() if type(value) is Namespace]
         values = {
-            name: {value.name} if type(value := variables[name]) is Macro else _defined(value)
+            name: self._plain(name, variables[name])
             for (name, attribute), compared in self._paths.items()
             if not (attribute if type(variables[name]) is Namespace else compared and not attribute)
         }
         data = _spelt([self._scope, values])
         return sha256(data).digest() if data and len(spaces) == len(set(spaces)) else None
+
+    def _plain(self, name: str, value: object) -> object:
+        """A macro under another name stays what it is, since nobody knows what it reads."""
+        return {name} if type(value) is Macro and name in self._followed else _defined(value)
 
     def _stretch(
         self,

@@ -105,6 +105,8 @@ TOP = "{% set ns = namespace(a=0, b=messages | length) %}{% set count = messages
         ("", "{{ count }}", False),
         ("{% macro f() %}{{ count }}{% endmacro %}", "{{ f() }}", False),
         ("{% macro f() %}{{ messages[-1] }}{% endmacro %}", "{{ f() }}", False),
+        ("{% macro f(x) %}{{ x.v }}{% endmacro %}", "{{ f(m) }}", True),
+        ("{% macro f() %}{{ count }}{% endmacro %}{% set g = f %}", "{{ g() }}", False),
         ("", "{{ loop.revindex }}", False),
         ("", "{{ loop.cycle('a', 'b', 'c') }}", False),
         ("", "{{ messages[loop.index0 + 2] }}", False),
@@ -159,6 +161,11 @@ def test_the_next_turn_tokenises_only_what_is_new(kind, monkeypatch):
         hits = TOKEN_CACHE.hits, STRETCH_CACHE.hits
         writer(kind).write(Conversation(messages, TOOLS, True))
         assert (TOKEN_CACHE.hits, STRETCH_CACHE.hits) == hits
+
+
+def test_every_byte_of_a_long_source_counts():
+    sources = [b"a" * at + b"b" + b"a" * (4200 - at) for at in range(4201)]
+    assert len(set(TOKEN_CACHE.keys("", sources))) == len(sources)
 
 
 def test_a_cache_keeps_within_its_bytes_and_forgets_the_oldest(monkeypatch):
