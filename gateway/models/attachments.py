@@ -142,13 +142,16 @@ def _just_sent(messages: Sequence[Message]) -> int | None:
     """The place of the last user message, unless it is a part of a tool loop.
 
     It is if results follow it. It is too if it follows a result: Chat Completions has no pictures
-    in results, so that is where agents put them.
+    in results, so that is where agents put them, and some make a message of each.
     """
     spoken = [at for at, each in enumerate(messages) if each.role not in ("system", "developer")]
     while spoken and messages[spoken[-1]].role == "assistant":  # a prefill
         spoken.pop()
-    roles = [messages[at].role for at in spoken[-2:]]
-    return spoken[-1] if roles and "tool" not in roles else None
+    if not spoken or messages[spoken[-1]].role == "tool":
+        return None
+    earlier = (messages[at] for at in reversed(spoken[:-1]))
+    roles = (each.role for each in earlier if not (each.role == "user" and each.attachments))
+    return None if next(roles, None) == "tool" else spoken[-1]
 
 
 def warn_if_blind(checkpoint: Checkpoint, engines: Sequence[str], engine_pictures: int) -> None:

@@ -105,6 +105,15 @@ def test_a_user_may_send_as_many_pictures_as_can_be_shown_and_no_more():
         written(*earlier, user(CHAT, *[BLUE] * 5), most=4)
 
 
+def test_an_agent_may_make_a_user_message_of_each_picture_that_its_tools_gave():
+    loop, broken = [ASK, *looked(CHAT, ["Attached."], ["Attached."])], user(CHAT, BLUE[:90])
+    text, pictures = written(*loop, user(CHAT, RED), user(CHAT, GREEN), broken)
+    assert "cannot be shown" in text and pictures == [RED, GREEN]
+    for before in ([*loop, user(CHAT, RED), ASK], [user(CHAT, RED)]):
+        with pytest.raises(RequestError, match="Could not process image"):
+            written(*before, broken)
+
+
 def test_the_tokens_of_pictures_have_to_fit_the_context():
     text, _ = written(user(CHAT, RED, BLUE))
     needed = len(checkpoint().vocabulary.encode(text)) + 2 * 79
