@@ -4,8 +4,10 @@ orjson, which the per-token path uses, reads only UTF-8, and rounds or refuses b
 """
 
 import gc
+import itertools
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import orjson
@@ -13,11 +15,16 @@ import orjson
 _LONG = 1 << 20
 
 
-def read_json(data: bytes | str, levels: int) -> Any:
-    """Raises `ValueError` unless it is JSON, with no more than so many `levels`."""
+class TooManyObjects(ValueError):
+    pass
+
+
+def read_json(data: bytes | str, levels: int, objects: float = math.inf) -> Any:
+    """Raises `ValueError` unless it is JSON, with no more than so many `levels`. A long text is
+    read no further than so many `objects`."""
     try:
         # The parser holds the GIL until it calls Python, which a long text has to let it do.
-        hook = (lambda each: each) if len(data) > _LONG else None
+        hook = _counter(objects) if len(data) > _LONG else None
         outer = [json.loads(data, parse_float=_finite, parse_constant=_finite, object_hook=hook)]
         if not _is_sound(outer, levels):
             _mend(outer, levels)
@@ -32,6 +39,17 @@ def json_bytes(value: object) -> bytes:
         return orjson.dumps(value)
     except orjson.JSONEncodeError:  # an integer beyond 64 bits
         return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def _counter(most: float) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    count = itertools.count(1)
+
+    def counted(each: dict[str, Any]) -> dict[str, Any]:
+        if next(count) > most:
+            raise TooManyObjects
+        return each
+
+    return counted
 
 
 def _finite(spelling: str) -> float:

@@ -3,6 +3,7 @@
 HEADER_BYTES = 1 << 20
 NESTING = 100  # levels of JSON in a body
 COMMAS = 2_000_000  # in a body, which bounds its number of values before any is read
+OBJECTS = 400_000  # in a body, since other streams wait while they are checked, and freed
 MESSAGES = 50_000
 TOOLS = 1024
 TOOL_NAME = 256  # characters

@@ -7,8 +7,8 @@ from typing import Any
 from starlette.requests import Request
 
 from gateway import limits
-from gateway.errors import RequestError, TurnError
-from gateway.json_text import read_json
+from gateway.errors import RequestError, TurnError, prompt_too_long
+from gateway.json_text import TooManyObjects, read_json
 from gateway.settings import Settings
 
 
@@ -57,7 +57,9 @@ def decode_body(data: bytes) -> dict[str, Any]:
         message = f"The body has more than {limits.COMMAS:,} commas, which is too many to read."
         raise RequestError(message, None, "body_too_large")
     try:
-        body = read_json(data, limits.NESTING)
+        body = read_json(data, limits.NESTING, limits.OBJECTS)
+    except TooManyObjects:
+        raise prompt_too_long(f"it has more than {limits.OBJECTS:,} messages and parts.") from None
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}.", "body") from None
     if not isinstance(body, dict):

@@ -25,8 +25,7 @@ from gateway.request.tools import check_request
 from gateway.settings import Settings
 from gateway.tapes.recorder import Recorder
 from gateway.turn.exchange import Exchange
-from gateway.turn.outcome import Outcome, Usage
-from gateway.turn.parts import merged
+from gateway.turn.parts import Part, merged
 from gateway.turn.plan import Plan
 from gateway.turn.turn import Turn
 
@@ -142,15 +141,23 @@ class Endpoint:
             return error_response(self._dialect, exchange.error)
         if stream:
             return EventSourceResponse(_stream(exchange, writer, send), ping=0)
-        return await _written(exchange, lambda *ending: json_response(writer.whole(*ending)))
+        outcomes, usage = exchange.outcomes, exchange.usage()
+        return await _written(exchange, lambda: json_response(writer.whole(outcomes, usage)))
 
 
-async def _written(exchange: Exchange, write: Callable[[Sequence[Outcome], Usage], _T]) -> _T:
+async def _written(exchange: Exchange, write: Callable[[], _T]) -> _T:
     """Logprobs can make an ending tens of megabytes long, so those are written in a thread."""
-    outcomes, usage = exchange.outcomes, exchange.usage()
-    if any(outcome.logprobs for outcome in outcomes):
-        return await asyncio.to_thread(write, outcomes, usage)
-    return write(outcomes, usage)
+    if any(turn.logprobs and turn.logprobs.sent for turn in exchange.turns):
+        return await asyncio.to_thread(write)
+    return write()
+
+
+def _frames(writer: Writer, waiting: Mapping[int, list[Part]]) -> list[bytes]:
+    return [
+        writer.write(choice, part)
+        for choice, parts in waiting.items()
+        for part in (merged(parts) if len(parts) > 1 else parts)
+    ]
 
 
 async def _stream(exchange: Exchange, writer: Writer, send: Send) -> AsyncIterator[bytes]:
@@ -161,33 +168,29 @@ async def _stream(exchange: Exchange, writer: Writer, send: Send) -> AsyncIterat
     """
     try:
         frames = [writer.open(exchange.usage())]
-        while True:
-            for choice, parts in exchange.take().items():
-                for part in merged(parts) if len(parts) > 1 else parts:
-                    frames.append(writer.write(choice, part))
-            if exchange.done:
-                break
+        while not exchange.done:
+            frames += _frames(writer, exchange.take())
             body = b"".join(frames) if frames else writer.heartbeat()
             await checkpoint_if_cancelled()  # anyio never cancels a wait that is already over
             await send({"type": "http.response.body", "body": body, "more_body": True})
             frames = []
             await exchange.news()
-        if exchange.error is None:
-            frames.append(await _written(exchange, writer.close))
-        else:
-            frames.append(writer.fail(exchange.error))
+        waiting, usage, fault = exchange.take(), exchange.usage(), exchange.error
+
+        def last_frames() -> bytes:
+            rest = _frames(writer, waiting)
+            end = writer.close(exchange.outcomes, usage) if fault is None else writer.fail(fault)
+            return b"".join([*frames, *rest, end])
+
+        ending = await _written(exchange, last_frames)
     except Exception as error:
         failure = for_client(error)
         exchange.fail(failure)
-        frames = [writer.fail(failure)]
-    if len(frames[-1]) > LARGEST_SEND:  # to copy such an ending whole would hold up the others
-        ending = frames.pop()
-        for at in range(0, len(ending), LARGEST_SEND):
-            yield b"".join([*frames, ending[at : at + LARGEST_SEND]])
-            frames = []
+        ending = writer.fail(failure)
+    for at in range(0, len(ending), LARGEST_SEND):  # to copy a huge one whole would hold others up
+        if at:
             await asyncio.sleep(0)
-    else:
-        yield b"".join(frames)
+        yield ending[at : at + LARGEST_SEND]
 
 
 @contextlib.contextmanager

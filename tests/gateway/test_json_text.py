@@ -2,6 +2,9 @@
 
 import pytest
 
+from gateway import limits
+from gateway.errors import RequestError
+from gateway.http.body import decode_body
 from gateway.json_text import read_json
 from tests.gateway.dialects import wire
 from tests.support.service import QUESTION
@@ -44,6 +47,13 @@ def test_an_integer_of_any_size_goes_both_ways_unchanged(gateway, scripted, rout
     response = wire.post(gateway(format), route, **BODIES[route])
     assert response.status_code == 200 and str(HUGE - 2) in response.text, response.text
     assert str(HUGE) in wire.prompt(scripted, format)
+
+
+def test_a_body_is_read_no_further_than_its_limit_of_objects():
+    start = b'{"input": [' + b"{}," * (limits.OBJECTS - 2)
+    assert len(decode_body(start + b"{}]}")["input"]) == limits.OBJECTS - 1
+    with pytest.raises(RequestError, match="prompt is too long"):
+        decode_body(start + b"{}, {}, {}, this is never reached")
 
 
 def test_half_an_emoji_is_replaced_wherever_it_stands():

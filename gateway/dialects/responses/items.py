@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from gateway.dialects import carried
 from gateway.dialects.custom_tools import CustomInputReader, custom_input
+from gateway.dialects.frames import JsonList
 from gateway.dialects.responses.tools import Target
 
 Event: TypeAlias = tuple[str, dict[str, Any]]
@@ -83,7 +84,7 @@ class MessageItem(TextItem):
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
-        self.logprobs: list[object] = []
+        self.logprobs = JsonList()
 
     def extras(self) -> dict[str, Any]:
         return {"logprobs": self.logprobs}

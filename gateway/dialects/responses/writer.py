@@ -105,7 +105,7 @@ class ResponsesWriter:
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         else:
             self._response["completed_at"] = int(time.time())
-        return self._frames(events) + self._report(status)
+        return self._frames([*events, (status, {"response": self._snapshot()})])
 
     def fail(self, error: GatewayError) -> bytes:
         # The SDKs raise only for a nested error. Codex reads only `response.failed`, and retries
@@ -118,7 +118,7 @@ class ResponsesWriter:
         self._response |= {"status": "failed", "error": {"code": code, "message": error.message}}
         # A client that reads the failed response must find no call in it to run.
         self._items = [item for item in self._items if not isinstance(item, CallItem)]
-        return self._frame("error", flat | {"error": nested}) + self._report("failed")
+        return b"".join([self._frame("error", flat | {"error": nested}), self._report("failed")])
 
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
         for part in outcomes[0].parts:
@@ -141,9 +141,9 @@ class ResponsesWriter:
             frames = self._open_text(item)
         logprobs = logprob_entries(part.logprobs)
         item.pieces.append(part.text)
-        item.logprobs += logprobs
+        item.logprobs.items += logprobs.items
         fields = {**item.place, "delta": part.text, "logprobs": logprobs}
-        return frames + self._frames([(item.delta, fields)])
+        return b"".join([frames, self._frames([(item.delta, fields)])])
 
     def _open_text(self, item: TextItem) -> bytes:
         frames = self._open(item)
@@ -159,7 +159,8 @@ class ResponsesWriter:
         item = self._calls[part.index] = kind(len(self._items), part.id, target)
         frames = self._open(item)
         if part.arguments:  # a held call, whose verdict is in
-            frames += self._frames([*item.extend(part.arguments), *item.finish()])
+            whole = self._frames([*item.extend(part.arguments), *item.finish()])
+            frames = b"".join([frames, whole])
             del self._calls[part.index]
         return frames
 
