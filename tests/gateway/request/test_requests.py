@@ -16,6 +16,9 @@ KEEPS_REASONING = [
     *("qwen3", "qwen3_thinking_2507", "qwen3_5_think", "qwen3_5_nothink", "qwen3_6", "qwen3_8"),
     *("deepseekv4_1_flash", "deepseekv4_1_flash_1017", "smollm2", "bare:qwen3", "bare:qwen3_xml"),
 ]
+KEEPS_REASONING += ["glm4_7", "glm5_2", "glm5_3", "gemma4", "gemma4_v10", "kimi_k2_thinking"]
+# These keep it too, but have other newlines than the turns of `tests.support.turns`.
+OTHER_LAYOUTS = ["glm4moe", *(kind for kind in KINDS if kind.startswith("nemotron"))]
 
 
 def conversation(*messages, tools=turns.TOOLS):
@@ -65,14 +68,14 @@ def test_reasoning_is_the_same_under_either_name_or_in_a_think_block(kind):
         calling(content=parts("\n<think>\nLook it up.\n</think>", "")),
     ]
     [written] = {text(kind, conversation(QUESTION, each, RESULT)) for each in spellings}
-    assert written.count("Look it up.") == (kind in KEEPS_REASONING)
+    assert written.count("Look it up.") == (kind in KEEPS_REASONING + OTHER_LAYOUTS)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KEEPS_REASONING if kind != "bare:harmony"])
 def test_a_turn_that_is_sent_back_continues_the_text_that_the_engine_has_cached(kind):
     format, arguments = format_of(kind), json.dumps(turns.WEATHER[1], ensure_ascii=False)
     first = text(kind, conversation(QUESTION))
-    opener = "" if first.rstrip().endswith("<think>") else "<think>\n"
+    opener = "" if first.rstrip().endswith("<think>") else turns.opener(format) or "<think>\n"
     wrote = opener + "Look." + turns.closer(format) + turns.answer(format, "Wait.", [turns.WEATHER])
     sent_back = calling(arguments, reasoning="Look.", content="Wait.")
     assert text(kind, conversation(QUESTION, sent_back, RESULT)).startswith(first + wrote)
