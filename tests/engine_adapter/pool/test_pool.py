@@ -215,9 +215,9 @@ async def test_one_failed_attempt_to_send_does_not_fail_a_leg(pool_of, start, mo
 
 async def test_the_description_is_what_holds_for_every_replica(pool_of, start):
     pool = await pool_of(start(context_length=4096), start(LlamaCpp, context_length=2048))
-    assert pool.description == Description(
-        SMALL_MODEL, 2048, False, frozenset({"logprobs", "prompt_logprobs"})
-    )
+    lacking = pool.description.unsupported
+    assert pool.description == Description(SMALL_MODEL, 2048, False, lacking)
+    assert lacking.keys() > {"logprobs", "cache_salt"} and {*lacking.values()} == {"llama.cpp"}
 
 
 async def test_waiting_in_a_healthy_engines_queue_is_no_stall(pool_of, start):
