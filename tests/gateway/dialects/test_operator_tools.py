@@ -14,7 +14,8 @@ import pytest
 
 from tests.gateway.dialects.manual import block
 from tests.gateway.dialects.wire import says, writes
-from tests.support.checkpoints import CACHE, folder
+from tests.support.checkpoints import folder
+from tests.support.packages import CACHE
 from tests.support.service import QUESTION, Service
 from tests.support.turns import TOOLS, WEATHER
 
