@@ -15,9 +15,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gateway.commands.inspector.terminal import print_legs
-from gateway.commands.inspector.view import view_of
-from gateway.commands.visible import visible
+from gateway.inspector.terminal import print_legs
+from gateway.inspector.view import view_of
+from gateway.inspector.visible import visible
 from gateway.tapes.playback import open_tape
 
 TAPES = Path(os.path.relpath(Path(__file__).with_name("tapes")))

@@ -49,6 +49,7 @@ ROWS = {
         "dialects",
         "models",
         "tapes",
+        "inspector",
         "http",
         "process",
         "commands",

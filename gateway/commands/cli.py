@@ -71,7 +71,7 @@ def inspect_command(
     ] = None,
 ) -> None:
     """Show a tape's tokens, bursts, repairs, legs and verdict."""
-    from gateway.commands.inspector import inspect
+    from gateway.commands.inspect import inspect
 
     inspect(tape, output)
 

@@ -7,7 +7,7 @@ from enum import StrEnum
 from rich.console import Console
 from rich.text import Text
 
-from gateway.commands.visible import visible
+from gateway.inspector.visible import visible
 
 
 class Status(StrEnum):

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from gateway.commands.inspector.page import page_of
-from gateway.commands.inspector.view import view_of
+from gateway.inspector.page import page_of
+from gateway.inspector.view import view_of
 from gateway.tapes.playback import open_tape, play
 from gateway.turn import loops
 from gateway.turn.loops import LoopFinder, Repetition, last_repetition
-from tests.gateway.commands.test_inspector import printed
+from tests.gateway.inspector.test_inspector import printed
 from tests.gateway.turn.test_continuation import RECOVER, answers_when_closed, ask, goes_on_with
 from tests.support.checkpoints import folder, vocabulary
 from tests.support.scripted import Script

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from gateway.commands.inspector.page import page_of
-from gateway.commands.inspector.terminal import print_view
-from gateway.commands.inspector.view import view_of
+from gateway.inspector.page import page_of
+from gateway.inspector.terminal import print_view
+from gateway.inspector.view import view_of
 from gateway.tapes.playback import open_tape
 from gateway.tapes.tape import TapeError
 

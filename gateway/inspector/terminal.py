@@ -10,7 +10,7 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 from rich.text import Text
 
-from gateway.commands.inspector.view import (
+from gateway.inspector.view import (
     LegView,
     Phase,
     TapeView,

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import jinja2
 
-from gateway.commands.inspector.charts import histogram, timeline
-from gateway.commands.inspector.view import (
+from gateway.inspector.charts import histogram, timeline
+from gateway.inspector.view import (
     SPOKEN,
     BurstView,
     LegView,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from gateway.commands.visible import visible
+from gateway.inspector.visible import visible
 from gateway.tapes.playback import Playback, play
 from gateway.tapes.tape import Tape
 from gateway.turn.legs import Cause, LegRecord

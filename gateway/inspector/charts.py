@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gateway.commands.inspector.view import BurstView, Phase, TapeView, counted, describe_time
+from gateway.inspector.view import BurstView, Phase, TapeView, counted, describe_time
 
 COLUMNS = 200
 SIZE_BARS = 12

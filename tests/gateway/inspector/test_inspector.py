@@ -7,11 +7,11 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from gateway.commands.inspector import inspect
-from gateway.commands.inspector.charts import COLUMNS
-from gateway.commands.inspector.page import page_of
-from gateway.commands.inspector.terminal import print_view
-from gateway.commands.inspector.view import view_of
+from gateway.commands.inspect import inspect
+from gateway.inspector.charts import COLUMNS
+from gateway.inspector.page import page_of
+from gateway.inspector.terminal import print_view
+from gateway.inspector.view import view_of
 from gateway.tapes.playback import open_tape
 from gateway.tapes.tape import TapeError, write_tape
 from gateway.turn.legs import LegRecord
