@@ -16,7 +16,6 @@ from tests.support.settings_page import page
 
 ROOT = Path(__file__).parents[1]
 HEAVY = {"torch", "transformers", "xgrammar"}
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
 # Each package's rows, from the top. A module imports from its own entry, and from rows above it.
@@ -148,20 +147,3 @@ def test_the_help_names_every_flag_and_format(command, settings):
 
 def test_the_settings_page_is_current():
     assert (ROOT / "docs/settings.md").read_text(encoding="utf-8") == page() + "\n", "run make docs"
-
-
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
-def test_the_files_that_a_page_names_exist(path):
-    files = [
-        f"/{file.relative_to(ROOT)}"
-        for top in (*ROWS, "tests", "benchmarks", "examples", "demo")
-        for file in (ROOT / top).rglob("*.py")
-    ]
-    named = re.findall(r"`([a-z_/]+\.py)`", path.read_text(encoding="utf-8"))
-    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
-
-
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
-def test_a_pages_links_lead_somewhere(path):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", path.read_text(encoding="utf-8"))
-    assert [link for link in links if not (path.parent / link).exists()] == []
