@@ -14,7 +14,7 @@ ENGINE ?= hosted
 # Give the path of a vllm of your own, and none is installed.
 VLLM ?= .venv/vllm/bin/vllm
 
-.PHONY: serve demo test lint test-clients test-engines test-tools docs pins
+.PHONY: serve install demo test lint test-clients test-engines test-tools docs pins
 # Without its venv package, Debian's Python fails after it has made .venv/bin/python, with no pip.
 .DELETE_ON_ERROR:
 
@@ -28,6 +28,8 @@ else
 serve: .venv/gateway.stamp  # make serve ENGINE=sglang=http://127.0.0.1:8001
 	@exec $(BIN)/burstgate serve $(MODEL) --engine '$(ENGINE)' $(ARGS)
 endif
+
+install: .venv/gateway.stamp  # the gateway alone, with no torch
 
 demo: .venv/gateway.stamp
 	@$(BIN)/python -m demo
