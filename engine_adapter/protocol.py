@@ -71,6 +71,24 @@ def expanded_length(prompt: Sequence[int], pictures: Sequence[Picture]) -> int:
     return len(prompt) + sum(picture.tokens - 1 for picture in pictures)
 
 
+@dataclass(slots=True)
+class Failure:
+    """Why a replica did not finish a leg. It is for the operator, and never for a client."""
+
+    replica: str | None  # as `KIND=URL`; None if the leg got to none
+    reason: str
+    # The engine's own words. They may quote a prompt, and join `reason` only once that is cut out.
+    said: str = field(default="", repr=False)
+
+
+@dataclass(slots=True, kw_only=True)
+class Trail:
+    """Where a leg has been. One that a replica cannot take goes on to the next."""
+
+    replica: str | None = None  # the last that it was sent to
+    failures: list[Failure] = field(default_factory=list)
+
+
 @dataclass(frozen=True, slots=True)
 class Leg:
     """One engine request within a turn."""

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from engine_adapter.protocol import Ending
+from engine_adapter.protocol import Ending, Failure
 from gateway import limits
 from gateway.json_text import json_bytes, read_json
 from gateway.turn.legs import LegRecord
@@ -78,10 +78,17 @@ class _Vocabulary(_Line):
     pieces: dict[Annotated[int, Field(ge=0, lt=1 << 32)], str | list[Byte]]
 
 
+class _Failure(_Line):
+    replica: str | None = None
+    reason: str
+
+
 class _LegStart(_Line):
     leg: str
     keep: int = Field(default=0, ge=0)
     inject: list[Token] = []
+    replica: str | None = None
+    failures: list[_Failure] = []
 
 
 class _Burst(_Line):
@@ -140,7 +147,10 @@ def _lines(tape: Tape) -> Iterator[dict[str, Any]]:
     pieces = {str(token): _readable(piece) for token, piece in sorted(tape.pieces.items())}
     yield {"markers": tape.markers, "pieces": pieces}
     for leg in tape.legs:
-        yield {"leg": leg.cause, "keep": leg.keep, "inject": leg.injected}
+        failures = [{"replica": each.replica, "reason": each.reason} for each in leg.failures]
+        trail = {"replica": leg.replica, "failures": failures}
+        start = {"leg": leg.cause, "keep": leg.keep, "inject": leg.injected}
+        yield start | {name: value for name, value in trail.items() if value}
         for ms, tokens in leg.bursts:
             yield {"ms": round(ms, 1), "tokens": tokens}
     yield {"finish": tape.finish, "verdict": tape.verdict}
@@ -174,7 +184,8 @@ def read_tape(path: Path) -> Tape:
             start = lines.take(_LegStart)
             if start.keep > count:
                 raise lines.error(f"the leg keeps {start.keep} tokens of {count}", line)
-            legs.append(LegRecord(start.leg, start.keep, start.inject))
+            legs.append(LegRecord(start.leg, start.keep, start.inject, replica=start.replica))
+            legs[-1].failures += (Failure(each.replica, each.reason) for each in start.failures)
             count, tokens = start.keep, start.inject
         else:
             burst = lines.take(_Burst)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from engine_adapter.protocol import Trail
+
 
 class Cause(StrEnum):
     """What began a leg."""
@@ -15,7 +17,7 @@ class Cause(StrEnum):
 
 
 @dataclass(slots=True)
-class LegRecord:
+class LegRecord(Trail):
     cause: str = Cause.START  # a tape may name any other
     keep: int = 0  # how many of the turn's earlier tokens it starts from
     injected: list[int] = field(default_factory=list)

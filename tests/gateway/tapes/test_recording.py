@@ -1,12 +1,14 @@
 """`--record`, `burstgate parse` and `--engine replay=`, and tapes as people hand them on."""
 
 import json
+from pathlib import Path
 
 import psutil
 import pytest
 
+from engine_adapter.protocol import Failure
 from gateway.tapes.playback import open_tape, play
-from gateway.tapes.tape import TapeError
+from gateway.tapes.tape import TapeError, write_tape
 from tests.support.checkpoints import folder, vocabulary
 from tests.support.scripted import Script
 from tests.support.service import Service, burstgate, wait_until
@@ -119,3 +121,11 @@ def test_parse_prints_the_turn_and_says_when_a_tape_is_cut_short(recorded, tmp_p
     result = burstgate("parse", cut)
     assert result.returncode == 1
     assert result.stderr == f"burstgate: {cut}, line 6: the tape stops here, without its ending\n"
+
+
+def test_a_tape_holds_where_a_leg_went_and_why_it_failed_there(tmp_path):
+    tape = open_tape(min(Path(__file__).parents[2].glob("tapes/*.jsonl")))
+    tape.legs[0].replica = "vllm=http://b:8000"
+    tape.legs[0].failures = [Failure("vllm=http://a:8000", "It is down."), Failure(None, "None.")]
+    write_tape(tape, tmp_path / "tape.jsonl")
+    assert open_tape(tmp_path / "tape.jsonl") == tape
