@@ -60,6 +60,11 @@ class Wire(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
+class StreamOptions(Wire):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
 class _WirePolicy(Policy):
     """The turn's policy, and the one switch that only a writer reads."""
 

@@ -14,8 +14,8 @@ from typing import Any
 import jsonschema_rs as rs
 
 from gateway import limits
-from gateway.request.drafts import modernise, subschemas
 from gateway.request.patterns import repeats_too_much, respelled
+from gateway.request.spellings import modernise, subschemas
 from parsers.tool_schema import ToolSchema
 
 _IN_TIME = "x-burstgate-in-time"

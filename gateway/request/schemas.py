@@ -10,7 +10,7 @@ from typing import Any
 from gateway import limits
 from gateway.json_text import json_bytes
 from gateway.request.bounded_validator import BoundedValidator, Unchecked
-from gateway.request.drafts import allow_nulls
+from gateway.request.spellings import allow_nulls
 from parsers.caches import DigestCache
 
 # An agent sends the same tools on every turn. A validator is many times the size of its schema.

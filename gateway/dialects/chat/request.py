@@ -13,6 +13,7 @@ from gateway.dialects.custom_tools import custom_tool
 from gateway.dialects.wire import (
     Bias,
     Stops,
+    StreamOptions,
     TokenCount,
     Wire,
     field_path,
@@ -81,11 +82,6 @@ class _ResponseFormat(Wire):
         return self.json_schema.schema_
 
 
-class _StreamOptions(Wire):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
-
-
 class ChatRequest(ThinkingFields):
     messages: list[Any] = Field(min_length=1)
     tools: list[dict[str, Any]] | None = Field(default=None, max_length=limits.TOOLS)
@@ -99,7 +95,7 @@ class ChatRequest(ThinkingFields):
     logprobs: bool | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
     logit_bias: Bias | None = None
-    stream_options: _StreamOptions | None = None
+    stream_options: StreamOptions | None = None
     include_stop_str_in_output: bool | None = None
     return_token_ids: bool | None = None
     return_prompt_text: bool | None = None
@@ -160,7 +156,7 @@ class ChatRequest(ThinkingFields):
             raise refusal("return_token_ids", "the ids would spell the reasoning that is left out")
         if self.include_stop_str_in_output and self.stop_token_ids:
             raise refusal("include_stop_str_in_output", "a stop token's text is never sent")
-        options = self.stream_options or _StreamOptions()
+        options = self.stream_options or StreamOptions()
         return Details(
             no_reasoning=self.hides_reasoning(),
             token_ids=bool(self.return_token_ids),

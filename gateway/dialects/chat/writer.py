@@ -17,7 +17,7 @@ from gateway.turn.parts import CallOpened, LogprobContent, Part, TokenLogprob
 from gateway.turn.turn import Turn
 from parsers.events import CallArguments, Content, Reasoning
 
-DONE = b"data: [DONE]\n\n"
+_DONE = b"data: [DONE]\n\n"
 
 
 class ChatWriter:
@@ -78,12 +78,10 @@ class ChatWriter:
             self._chunk(choice, {}, finish_reason=outcome.verdict.code)
             for choice, outcome in enumerate(outcomes)
         ]
-        if self._with_usage:
-            frames.append(frame({**self._head, "choices": [], "usage": usage_counts(usage)}))
-        return b"".join([*frames, DONE])
+        return b"".join([*frames, closing(self._head, usage if self._with_usage else None)])
 
     def fail(self, error: GatewayError) -> bytes:
-        return frame({"error": error.to_wire()}) + DONE
+        return failing(error)
 
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
         choices = [
@@ -125,6 +123,17 @@ class ChatWriter:
 
 def _logprobs(logprobs: Sequence[TokenLogprob]) -> dict[str, Any]:
     return {"content": logprob_entries(logprobs), "refusal": None}
+
+
+def closing(head: dict[str, Any], usage: Usage | None) -> bytes:
+    """What follows the last finish reason, in Completions too."""
+    if usage is None:
+        return _DONE
+    return frame({**head, "choices": [], "usage": usage_counts(usage)}) + _DONE
+
+
+def failing(error: GatewayError) -> bytes:
+    return frame({"error": error.to_wire()}) + _DONE
 
 
 def usage_counts(usage: Usage) -> dict[str, Any]:

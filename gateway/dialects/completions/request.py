@@ -8,7 +8,7 @@ from pydantic import Field, StrictInt, TypeAdapter, ValidationError
 
 from gateway import limits
 from gateway.dialects.constraints import ConstraintFields
-from gateway.dialects.wire import Bias, SharedFields, Stops, Wire, refusal
+from gateway.dialects.wire import Bias, SharedFields, Stops, StreamOptions, refusal
 from gateway.request.request import Completion, TurnRequest
 from parsers.conversation import Conversation, Requirements
 
@@ -32,11 +32,6 @@ REFUSED: dict[str, tuple[object, str]] = {
 }
 
 
-class _StreamOptions(Wire):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
-
-
 class CompletionRequest(SharedFields):
     prompt: Any
     max_tokens: int | None = Field(default=DEFAULT_MAX_TOKENS, ge=0, lt=1 << 63)
@@ -45,7 +40,7 @@ class CompletionRequest(SharedFields):
     echo: bool | None = None
     logprobs: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
     logit_bias: Bias | None = None
-    stream_options: _StreamOptions | None = None
+    stream_options: StreamOptions | None = None
     add_special_tokens: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None

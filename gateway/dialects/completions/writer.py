@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from gateway.dialects.chat.writer import DONE, usage_counts
+from gateway.dialects.chat.writer import closing, failing, usage_counts
 from gateway.dialects.completions.request import CompletionRequest
 from gateway.dialects.frames import LEAST_LOGPROB, frame
 from gateway.errors import GatewayError
@@ -49,12 +49,10 @@ class CompletionWriter:
 
     def close(self, outcomes: Sequence[Outcome], usage: Usage) -> bytes:
         frames = [self._chunk(self._ending(*each)) for each in enumerate(outcomes)]
-        if self._with_usage:
-            frames.append(frame({**self._head, "choices": [], "usage": usage_counts(usage)}))
-        return b"".join([*frames, DONE])
+        return b"".join([*frames, closing(self._head, usage if self._with_usage else None)])
 
     def fail(self, error: GatewayError) -> bytes:
-        return frame({"error": error.to_wire()}) + DONE
+        return failing(error)
 
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
         choices = [self._ending(*each) for each in enumerate(outcomes)]
