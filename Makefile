@@ -35,7 +35,7 @@ demo: .venv/gateway.stamp
 	@$(BIN)/python -m demo
 
 test: .venv/dev.stamp  # make test ARGS="tests/parsers -k harmony"
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check

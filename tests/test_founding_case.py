@@ -21,6 +21,7 @@ from gateway.tapes.playback import open_tape
 from parsers.conversation import Conversation, Message
 from tests.engine_adapter.hosted import heads
 from tests.support import checkpoints, tiny, turns
+from tests.support.nursery import Forked
 from tests.support.service import Service, wait_until
 
 FORMAT = "qwen3_xml"
@@ -84,9 +85,7 @@ def test_an_mtp_burst_crosses_the_end_of_the_reasoning_and_the_call_is_valid(tmp
     program = sys.executable, "-c", AS_IF_LARGE
     with (
         Service("engine", model, *flags, program=program, ready="/health") as engine,
-        Service(
-            "serve", model, "--engine", f"hosted={engine.url}", "--record", tmp_path
-        ) as gateway,
+        Forked("serve", model, "--engine", f"hosted={engine.url}", "--record", tmp_path) as gateway,
         gateway.client.chat.completions.stream(
             model="tiny",
             messages=[{"role": "user", "content": QUESTION}],

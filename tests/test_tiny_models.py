@@ -9,7 +9,8 @@ import pytest
 
 from gateway.tapes.playback import open_tape, play
 from tests.support import tiny, turns
-from tests.support.service import Reply, Service, wait_until
+from tests.support.nursery import Forked
+from tests.support.service import Reply, wait_until
 from tests.support.tiny import FORECAST, OTTER, RIDDLE
 
 GREEDY = {"thinking": True, "temperature": 0, "max_tokens": 200}
@@ -33,7 +34,7 @@ def starting(tapes):
     def start(format, folder):
         flags = ["--device", "cpu", "--kv-tokens", 4096, "--record", tapes / format]
         flags += ["--served-model-name", f"tiny-{tiny.ARCHITECTURES[format]}"]
-        return stack.enter_context(Service("serve", folder, *flags))
+        return stack.enter_context(Forked("serve", folder, *flags))
 
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
         yield {format: pool.submit(start, format, tiny.trained(format)) for format in tiny.FORMATS}

@@ -66,7 +66,7 @@ class Service:
         at = command.index("--") if "--" in command else len(command)
         command[at:at] = ["--port", str(self.port)]
         self._log = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115 (closed in `close`)
-        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, **options)
+        self.process = self._launch(command, **options)
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
         try:
@@ -75,6 +75,9 @@ class Service:
         except BaseException:
             self.close()
             raise
+
+    def _launch(self, command, **options):
+        return subprocess.Popen(command, stdout=self._log, stderr=self._log, **options)
 
     def __enter__(self):
         return self

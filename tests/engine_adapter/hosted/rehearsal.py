@@ -17,14 +17,23 @@ def gpu_paths():
     triton = pytest.importorskip("triton")
     from triton.runtime.interpreter import InterpretedFunction
 
-    interpreted = functools.cache(InterpretedFunction)
+    interpreted, patched = functools.cache(InterpretedFunction), set()
+
+    def launch(kernel, *arguments, **options):
+        patched.clear()
+        return interpreted(kernel.fn).run(*arguments, **options)
+
+    def call(kernel, *arguments, **options):
+        """The interpreter swaps its language in at every call, and once in a launch is enough."""
+        function = interpreted(kernel.fn)
+        if kernel.fn.__module__ in patched:
+            return function.rewrite()(*arguments, **options)
+        patched.add(kernel.fn.__module__)
+        return function(*arguments, **options)
+
     with pytest.MonkeyPatch.context() as patch:
-        for method in ("run", "__call__"):
-
-            def call(kernel, *arguments, method=method, **options):
-                return getattr(interpreted(kernel.fn), method)(*arguments, **options)
-
-            patch.setattr(triton.JITFunction, method, call)
+        patch.setattr(triton.JITFunction, "run", launch)
+        patch.setattr(triton.JITFunction, "__call__", call)
         # As in a graph, all that was decided on the host stays as it was when it was captured.
         patch.setattr(graphs, "_recorder", lambda: lambda run: run)
         yield trial.triton_kernels()

@@ -12,7 +12,7 @@ import pytest
 from tests.engine_adapter import models, servers
 from tests.engine_adapter.legs import until
 from tests.support import tiny
-from tests.support.service import Service
+from tests.support.nursery import Forked
 
 pytestmark = pytest.mark.anyio
 
@@ -74,7 +74,7 @@ async def check_json(client, begun):
 
 async def test_killing_one_of_two_engines_loses_no_stream(pair):
     flags = [word for engine in pair for word in ("--engine", engine.spec)]
-    with Service("serve", models.reasoner(), *flags, "--engine-api-key", servers.KEY) as gateway:
+    with Forked("serve", models.reasoner(), *flags, "--engine-api-key", servers.KEY) as gateway:
         await until(lambda: gateway.metric("burstgate_replica_up") == 2)
         async with openai.AsyncOpenAI(
             base_url=f"{gateway.url}/v1", api_key="unused", max_retries=0

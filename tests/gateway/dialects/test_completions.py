@@ -5,8 +5,9 @@ from tokenizers import Tokenizer
 from tests.engine_adapter.fakes import Sglang
 from tests.gateway.conftest import KEY
 from tests.support.checkpoints import folder, vocabulary
+from tests.support.nursery import Forked
 from tests.support.scripted import Script, logprob_of
-from tests.support.service import QUESTION, Service, events
+from tests.support.service import QUESTION, events
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word for this route
 
@@ -146,7 +147,7 @@ def test_prompts_are_scored_as_lm_eval_asks_and_reads_them():
     asked = {"prompt": prompts, "temperature": 0, "logprobs": 1, "seed": 1234, "echo": True}
     with (
         Sglang() as engine,
-        Service("serve", folder("qwen3"), "--engine", f"sglang={engine.url}") as service,
+        Forked("serve", folder("qwen3"), "--engine", f"sglang={engine.url}") as service,
     ):
         engine.loras = ["tuned"]
         for new in (encode(" so"), encode("<|im_end|>"), encode("🦩")[:1], []):

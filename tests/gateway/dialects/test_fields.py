@@ -15,8 +15,9 @@ from tests.gateway.dialects import wire
 from tests.gateway.dialects.manual import DOCS
 from tests.gateway.dialects.wire import post, prompt, refused, says
 from tests.support.checkpoints import folder, vocabulary
+from tests.support.nursery import Forked
 from tests.support.scripted import Script
-from tests.support.service import QUESTION, Service, events
+from tests.support.service import QUESTION, events
 from tests.support.turns import TOOLS, WEATHER, WRITE, answer, stops_in_reasoning, turn
 
 CHAT = "chat/completions"
@@ -259,7 +260,7 @@ def test_a_constraint_that_the_engine_refuses_is_named(qwen, scripted):
 def test_what_an_engine_lacks_is_a_400_that_names_the_field_and_the_engine():
     with (
         LlamaCpp(vocabulary("qwen3")) as engine,
-        Service("serve", folder("qwen3"), "--engine", f"llamacpp={engine.url}") as service,
+        Forked("serve", folder("qwen3"), "--engine", f"llamacpp={engine.url}") as service,
     ):
         engine.play(Script(MILD))
         for name, value in [("cache_salt", "a"), ("min_tokens", 1), ("guided_choice", ["wet"])]:

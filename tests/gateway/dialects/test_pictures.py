@@ -6,6 +6,7 @@ import pytest
 from tests.gateway.dialects.manual import block
 from tests.gateway.dialects.wire import post, prompt, refused, says, writes
 from tests.support.checkpoints import vocabulary
+from tests.support.nursery import Forked
 from tests.support.pictures import (
     BLUE,
     GREEN,
@@ -19,7 +20,7 @@ from tests.support.pictures import (
     seeing,
     user,
 )
-from tests.support.service import Service, wait_until
+from tests.support.service import wait_until
 
 XML, CHAT = "qwen3_xml", "chat/completions"
 ROUTES = [CHAT, "responses", "messages"]
@@ -36,7 +37,7 @@ def tapes(tmp_path_factory):
 @pytest.fixture(scope="module")
 def sighted(scripted, tapes):
     flags = ["--engine", f"vllm={scripted.url}", "--record", tapes, "--record-prompts"]
-    with Service("serve", seeing(XML), *flags) as service:
+    with Forked("serve", seeing(XML), *flags) as service:
         yield service
 
 

@@ -3,8 +3,9 @@
 import pytest
 
 from tests.support.checkpoints import FORMATS, folder, vocabulary
+from tests.support.nursery import Forked
 from tests.support.scripted import Script, ScriptedEngine
-from tests.support.service import Reply, Service
+from tests.support.service import Reply
 from tests.support.turns import TOOLS, WEATHER, WRITE, answer, closer, stops_in_reasoning, turn
 
 WHY = "🦦🪼🦩 " * 4 + "then count one, two, three, four, five, six, seven, eight, nine, ten."
@@ -226,7 +227,7 @@ def hosted():
     """A gateway, and behind it a scripted engine that passes for the hosted one."""
     with ScriptedEngine() as engine:
         engine.owner = "burstgate"
-        with Service("serve", folder("qwen3"), "--engine", f"vllm={engine.url}") as service:
+        with Forked("serve", folder("qwen3"), "--engine", f"vllm={engine.url}") as service:
             yield service, engine
 
 

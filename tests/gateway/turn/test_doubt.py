@@ -4,8 +4,9 @@ import pytest
 
 from gateway.tapes.playback import open_tape, play
 from tests.support.checkpoints import folder, vocabulary
+from tests.support.nursery import Forked
 from tests.support.scripted import Script
-from tests.support.service import QUESTION, Reply, Service
+from tests.support.service import QUESTION, Reply
 from tests.support.turns import TOOLS, WEATHER, WRITE, answer, calls_text, closer, stop, turn
 
 XML = "qwen3_xml"
@@ -57,7 +58,7 @@ def test_a_call_after_the_tools_were_withdrawn_is_no_answer(gateway, scripted, t
     assert gateway(XML).chat(LOOP, thinking=True, **RECOVER) == Reply("Go.", "Mild.", [], "stop")
     scripted.play(says(calls_text(XML, [WEATHER])))
     engine = f"vllm={scripted.url}"
-    with Service("serve", folder(XML), "--engine", engine, "--record", tmp_path) as service:
+    with Forked("serve", folder(XML), "--engine", engine, "--record", tmp_path) as service:
         assert service.chat(LOOP, thinking=True) == Reply("Go.", "", [], "unknown_tool")
     (tape,) = tmp_path.glob("*.jsonl")
     assert play(open_tape(tape)).verdict.code == "unknown_tool"

@@ -15,8 +15,9 @@ from gateway.turn.loops import LoopFinder, Repetition, last_repetition
 from tests.gateway.inspector.test_inspector import printed
 from tests.gateway.turn.test_continuation import RECOVER, answers_when_closed, ask, goes_on_with
 from tests.support.checkpoints import folder, vocabulary
+from tests.support.nursery import Forked
 from tests.support.scripted import Script
-from tests.support.service import Reply, Service, wait_until
+from tests.support.service import Reply, wait_until
 from tests.support.turns import WEATHER, calls_text, opener, turn
 
 CYCLE = "I had better check the tide once more. "
@@ -177,7 +178,7 @@ def test_a_loop_after_a_call_does_not_deliver_that_call(gateway, scripted):
 
 def test_a_tape_ends_where_the_loop_did_and_the_inspector_marks_it(scripted, tmp_path):
     flags = ("--engine", f"vllm={scripted.url}", "--loop-tokens", 60, "--record", tmp_path)
-    with Service("serve", folder("qwen3"), *flags) as service:
+    with Forked("serve", folder("qwen3"), *flags) as service:
         for body in ({}, RECOVER):
             answers_when_closed(scripted, "qwen3", Script(looping("qwen3"), 500))
             reply = ask(service, **body)

@@ -7,8 +7,9 @@ import pytest
 from gateway.tapes.playback import open_tape, play
 from tests.gateway.dialects import wire
 from tests.support.checkpoints import folder
+from tests.support.nursery import Forked
 from tests.support.scripted import Script, ScriptedEngine
-from tests.support.service import Service, wait_until
+from tests.support.service import wait_until
 from tests.support.turns import TOOLS, WEATHER, WRITE, tool, turn
 
 CONTEXT = 600
@@ -25,7 +26,7 @@ def recording(tmp_path_factory):
     tapes = tmp_path_factory.mktemp("tapes")
     with ScriptedEngine(context_length=CONTEXT) as engine:
         flags = ("--engine", f"vllm={engine.url}", "--record", tapes)
-        with Service("serve", folder("qwen3"), *flags) as service:
+        with Forked("serve", folder("qwen3"), *flags) as service:
 
             def record(script, *messages, **body):
                 before = set(tapes.glob("*.jsonl"))
@@ -78,7 +79,7 @@ def test_a_proxys_health_check_is_a_probe_and_an_evals_question_is_not(recording
 
 def test_an_eager_replay_leaves_a_message_that_is_not_streamed_whole(recording):
     _, path, _ = recording(Script(turn("qwen3", "Go.", calls=[WRITE])), tools=TOOLS)
-    with Service("serve", "--engine", f"replay={path}", "--tool-deltas", "eager") as replay:
+    with Forked("serve", "--engine", f"replay={path}", "--tool-deltas", "eager") as replay:
         _, call = wire.message(replay)["content"]
         assert (call["name"], call["input"]) == WRITE
         pieces = [e for e in wire.message_stream(replay).events if "partial_json" in str(e)]
