@@ -30,9 +30,9 @@ class StreamParser:
     `tools` are Chat Completions tool objects, and `in_reasoning` says that the prompt has opened
     the reasoning. `json_answer` says that content has to be JSON, so a marker in one of its strings
     is text. `past_calls` says that the prompt holds calls, so calls are read even with no tools.
-    `prefill` is the start of the answer, if the prompt ends in that; it is not reported again.
-    `stop_tokens` end the turn as the format's own do. With `ignore_eos`, all of them are skipped
-    instead.
+    `prefill` is the start of the answer, or with `in_reasoning` of the reasoning, if the prompt
+    ends in that; it is not reported again. `stop_tokens` end the turn as the format's own do. With
+    `ignore_eos`, all of them are skipped instead.
     """
 
     def __init__(

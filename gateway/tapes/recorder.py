@@ -63,7 +63,7 @@ class Recorder:
             request_id=request_id,
             tools=[dict(tool) for tool in plan.tools],
             past_calls=plan.past_calls,
-            prefill=plan.rules.prefill,
+            prefill=plan.prefill,
             tool_choice=requirements.choice,
             tool_name=requirements.name,
             allowed_tools=allowed if len(allowed) < len(plan.tools) else None,

@@ -53,7 +53,7 @@ class Header(_Line):
     note: str | None = None
     tools: list[dict[str, Any]] = []
     past_calls: bool = False  # there are no tools, but the prompt showed calls
-    prefill: str = ""  # the start of the answer, which the prompt ended in
+    prefill: str = ""  # the start of the reasoning or of the answer, which the prompt ended in
     tool_choice: Literal["auto", "required", "none"] = "auto"
     tool_name: str | None = None
     allowed_tools: list[str] | None = None

@@ -25,6 +25,7 @@ class Plan:
     rules: Rules
     pictures: Sequence[Picture] = ()
     stand_ins: Mapping[int, int] = field(default_factory=dict)  # for tokens that no prompt may have
+    prefill: str = ""  # the start of the reasoning or of the answer, which the prompt ends in
     stop: Sequence[str] = ()
     eager: bool = False
     past_calls: bool = False  # no tools are declared, but the prompt shows calls
@@ -60,7 +61,7 @@ class Plan:
             in_reasoning=self.position is Position.REASONING,
             json_answer=self.rules.requirements.answer_schema is not None,
             past_calls=self.past_calls,
-            prefill=self.rules.prefill,
+            prefill=self.prefill,
             stop_tokens=self.stop_tokens,
             ignore_eos=self.sampling.ignore_eos,
         )

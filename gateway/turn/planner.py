@@ -44,7 +44,8 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
     sampling = settle_sampling(request, source.sampling, source.stop_tokens)
     if source.steerable:
         check_tokens(sampling, len(source.vocabulary))
-    rules = replace(_rules(request, sampling, settings), prefill=source.begun.text)
+    answered = "" if source.position is Position.REASONING else source.begun.text
+    rules = replace(_rules(request, sampling, settings), prefill=answered)
     plan = Plan(
         engine=source.engine,
         format=source.format,
@@ -52,6 +53,7 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
         tools=request.conversation.tools,
         prompt=source.prompt,
         pictures=source.pictures,
+        prefill=source.begun.text,
         position=source.position,
         stop_tokens=(*source.stop_tokens, *sampling.stop_token_ids),
         sampling=sampling,

@@ -15,10 +15,10 @@ from parsers.vocabulary import Vocabulary
 
 @dataclass(frozen=True, slots=True)
 class Begun:
-    """The start of an answer, with which a prompt ends."""
+    """The start of the reasoning or of the answer, with which a prompt ends."""
 
     text: str = ""
-    tokens: int = 0  # how many of the prompt's last tokens hold it, and any header that it has
+    tokens: int = 0  # how many of the prompt's last tokens hold an answer, and any header of it
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +62,8 @@ class PromptWriter:
         if prefill:
             rendered = prefill.after(rendered, self._phrasing)
         tokens = self._tokeniser.tokenise(rendered.parts, limit)
+        if prefill and prefill.answer is None:
+            return Prompt(tokens, rendered.position, Begun(prefill.reasoning.lstrip("\n")))
         if not prefill or not prefill.answer:
             return Prompt(tokens, rendered.position)
         return Prompt(tokens, rendered.position, self._begun(prefill.answer, tokens))

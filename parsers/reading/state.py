@@ -50,6 +50,7 @@ class ReadState:
         self.tools = tool_schemas(tools)
         self.reads_calls = bool(self.tools) or past_calls
         self.prose = Prose()
+        self.is_prefilled = False
         self._json_answer = json_answer
         self._in_string = False  # of a JSON answer, where a prefill has left off
         self.events: list[Event] = []
@@ -72,10 +73,12 @@ class ReadState:
         self._calls_before_held = 0
 
     def take_over(self, prefill: str) -> None:
-        """Begin in an answer of which this much is written."""
-        self.position = Position.CONTENT
-        self.prose.delta(prefill, 0, 0)
-        self._in_string = re.sub(r"\\.", "", prefill).count('"') % 2 == 1
+        """Begin in reasoning or an answer of which this much is written."""
+        self.is_prefilled = True
+        if self.phase is Content:
+            self.position = Position.CONTENT
+            self.prose.delta(prefill, 0, 0)
+            self._in_string = re.sub(r"\\.", "", prefill).count('"') % 2 == 1
 
     def emit(self, event: Event) -> None:
         (self.events if self.held is None else self.held).append(event)

@@ -42,10 +42,10 @@ class ThinkReader:
         self._open_block = re.compile(f"{re.escape(spell(start))}(?!.*{re.escape(spell(end))})")
 
     def __call__(self, state: ReadState) -> Step[None]:
-        is_prefilled = state.position is Position.CONTENT
+        in_answer = state.position is Position.CONTENT
         if state.phase is Reasoning:
-            yield from self._read_reasoning(state)
-        while not is_prefilled and (marker := (yield from self._read_think_marker(state))):
+            yield from self._read_reasoning(state, state.is_prefilled)
+        while not in_answer and (marker := (yield from self._read_think_marker(state))):
             if marker == self._start:
                 yield from self._read_label(state)
                 yield from self._read_reasoning(state)
@@ -85,12 +85,13 @@ class ThinkReader:
         state.in_calls = False
         yield from self._read_reasoning(state)
 
-    def _read_reasoning(self, state: ReadState) -> Step[None]:
+    def _read_reasoning(self, state: ReadState, is_begun: bool = False) -> Step[None]:
         lexer, after = state.lexer, Position.AFTER_CALL if state.call_starts else Position.ANSWER
         mode = self._reasoning if state.reads_calls else self._plain_reasoning
         state.draft = None
-        yield from _enter(state, Position.REASONING)
-        while (yield from lexer.accept(self._start)):
+        if not is_begun:
+            yield from _enter(state, Position.REASONING)
+        while not is_begun and (yield from lexer.accept(self._start)):
             state.repair("repeated_marker", lexer.start_of(self._start))
             yield from self._read_label(state)
             yield from _enter(state, Position.REASONING)

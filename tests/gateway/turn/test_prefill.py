@@ -31,13 +31,20 @@ def test_an_answer_is_continued_with_all_of_its_whitespace(gateway, scripted, fo
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_reasoning_is_continued(gateway, scripted, format):
-    scripted.play(
-        Script(vocabulary(format).encode(" see." + closer(format) + answer(format, "Dry.")))
-    )
+@pytest.mark.parametrize("rest", [" see.", "\n\n- see.", ""])
+def test_reasoning_is_continued_with_its_line_breaks(gateway, scripted, format, rest):
+    scripted.play(Script(vocabulary(format).encode(rest + closer(format) + answer(format, "Dry."))))
     for given in (["", "Let me"], ["<think>\nLet me"]):
-        assert continuing(gateway(format), *given) == Reply(" see.", "Dry.", [], "stop")
+        assert continuing(gateway(format), *given) == Reply(rest, "Dry.", [], "stop")
         assert prompt(scripted, format).endswith("Let me")
+
+
+def test_continued_reasoning_fails_over_and_is_no_part_of_a_json_answer(gateway, scripted):
+    tokens = vocabulary("qwen3").encode("\n\nsee." + closer("qwen3") + answer("qwen3", "{}"))
+    for cut in range(4):
+        goes_on_with(scripted, Script(tokens[:cut], end="error"), tokens)
+        reply = continuing(gateway("qwen3"), "", 'Let "me', **JSON_OBJECT)
+        assert reply == Reply("\n\nsee.", "{}", [], "stop")
 
 
 def test_messages_continues_a_last_assistant_message_and_counts_it(gateway, scripted):
