@@ -25,6 +25,7 @@ class Templates:
 class Rendered:
     parts: Sequence[str | Sequence[int]]  # sealed text, or tokens that are already known
     position: Position
+    skips_reasoning: bool = False  # thinking is off, which the template has no way to say
 
 
 class Renderer(Protocol):

@@ -77,6 +77,7 @@ class TemplateRenderer:
         greeting = self._try([_SYSTEM, _ANSWER, _USER])
         self._may_greet = bool(greeting) and _SYSTEM.content + _ANSWER.content not in greeting
         self._efforts = _nearest(self._known_efforts())
+        self._has_switch = self._try([_USER], thinking=False) != self._try([_USER], thinking=True)
 
     def render(self, conversation: Conversation) -> Rendered:
         if conversation.thinking is None and conversation.effort and self._reasons:
@@ -92,7 +93,8 @@ class TemplateRenderer:
             blameless = self._try([_USER], template_options=conversation.template_options)
             param = "messages" if blameless else "chat_template_kwargs"
             raise PromptError(f"The chat template refused {param}: {refusal}", param) from None
-        return Rendered([text], self._position(text))
+        unsaid = conversation.thinking is False and not self._has_switch
+        return Rendered([text], self._position(text), skips_reasoning=unsaid)
 
     def _known_efforts(self) -> list[str]:
         return [each for each in EFFORTS if self._try([_USER], effort=each)]

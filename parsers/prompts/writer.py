@@ -59,6 +59,8 @@ class PromptWriter:
             rendered = self._renderer.render(conversation)
         except RecursionError:
             raise PromptError("A schema or a call is nested too deeply.", "tools") from None
+        if rendered.skips_reasoning:  # as a template with a switch does, by an empty think block
+            rendered = Prefill("", "").after(rendered, self._phrasing)
         if prefill:
             rendered = prefill.after(rendered, self._phrasing)
         tokens = self._tokeniser.tokenise(rendered.parts, limit)

@@ -11,6 +11,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -132,6 +133,11 @@ class HarmonyRenderer:
 
 class HarmonyTemplateRenderer(TemplateRenderer):
     """For an operator who gives a template."""
+
+    def render(self, conversation: Conversation) -> Rendered:
+        if conversation.thinking is False:
+            conversation = replace(conversation, thinking=None, effort="low")
+        return super().render(conversation)
 
     def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
         return history.one_call_a_turn(super()._arrange(tidy))

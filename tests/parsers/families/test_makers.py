@@ -63,6 +63,13 @@ def ids(kind, text):
     return tokenizer(samples.format_of(kind)).encode(text, add_special_tokens=False).ids
 
 
+@functools.cache
+def comparable(template, thinking):
+    """Where a template cannot switch thinking off, the prompt goes further than it does."""
+    on, off = (by_transformers(template, samples.QUESTION, **switches(it)) for it in (True, False))
+    return thinking if thinking or on != off else None
+
+
 def switches(thinking):
     return {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
 
@@ -77,7 +84,8 @@ def test_a_template_that_knows_tools_is_followed_exactly(template, history):
             theirs = by_transformers(
                 template, HISTORIES[history], tools=tools, **switches(thinking)
             )
-            ours = writer(template).write(Conversation(HISTORIES[history], tools or (), thinking))
+            asked = comparable(template, thinking)
+            ours = writer(template).write(Conversation(HISTORIES[history], tools or (), asked))
             assert ours.tokens == ids(template, theirs)
 
 
@@ -90,7 +98,8 @@ def test_gemmas_and_kimis_templates_are_followed_exactly_where_they_set_no_trap(
             theirs = by_transformers(template, messages, tools=tools, **switches(thinking))
             if template == "kimi_k2_thinking":  # its maker has clients name the tool in a result
                 theirs = theirs.replace("<|im_system|>tool<", "<|im_system|>get_weather<")
-            ours = writer(template).write(Conversation(messages, tools or (), thinking))
+            asked = comparable(template, thinking)
+            ours = writer(template).write(Conversation(messages, tools or (), asked))
             assert ours.tokens == ids(template, theirs)
 
 
@@ -109,7 +118,7 @@ def test_calls_spelled_for_deepseek_are_those_of_its_templates(template, histori
     for messages in map(HISTORIES.get, histories):
         for thinking in (None, True, False):
             theirs = by_transformers(template, messages, arguments=str, **switches(thinking))
-            ours = writer(template).write(Conversation(messages, (), thinking))
+            ours = writer(template).write(Conversation(messages, (), comparable(template, thinking)))
             assert ours.tokens == ids(template, theirs)
 
 

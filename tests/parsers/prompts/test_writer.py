@@ -43,15 +43,15 @@ CHATML = (
         ("gptoss", START, START, START),
         ("qwen3", START, START, ANSWER),
         ("bare:qwen3", START, START, ANSWER),
-        ("qwen3_thinking_2507", REASONING, REASONING, REASONING),
+        ("qwen3_thinking_2507", REASONING, REASONING, ANSWER),
         ("qwen3_instruct_2507", ANSWER, ANSWER, ANSWER),
         ("smollm2", ANSWER, REASONING, ANSWER),
         ("qwen3_coder", ANSWER, ANSWER, ANSWER),
         ("qwen3_5_think", REASONING, REASONING, ANSWER),
         ("qwen3_5_nothink", ANSWER, REASONING, ANSWER),
         ("qwen3_8", REASONING, REASONING, ANSWER),
-        ("deepseekv3", REASONING, REASONING, REASONING),
-        ("deepseekv3_v2", START, START, START),
+        ("deepseekv3", REASONING, REASONING, ANSWER),
+        ("deepseekv3_v2", START, START, ANSWER),
         ("deepseekv3_v5", ANSWER, REASONING, ANSWER),
         ("bare:deepseek_v3_1", ANSWER, REASONING, ANSWER),
         ("bare:deepseek_v3_2", ANSWER, REASONING, ANSWER),
@@ -69,6 +69,24 @@ def test_the_position_follows_the_prompt(kind, unasked, on, off):
     assert position(template_options={"thinking": False}) == off
     assert position(template_options={"reasoning_effort": "none"}) == off
     assert position(effort="high") == (unasked if kind == "smollm2" else on)
+
+
+@pytest.mark.parametrize(
+    ("kind", "added"),
+    [
+        ("qwen3_thinking_2507", "\n</think>\n\n"),
+        ("deepseekv3_v2", "<think>\n\n</think>\n\n"),
+        ("kimi_k2_thinking", "<think></think>"),
+        ("qwen3_instruct_2507", ""),
+    ],
+)
+def test_a_template_with_no_switch_gets_an_empty_think_block_for_off(kind, added):
+    on, off = (text(kind, Conversation(QUESTION, thinking=each)) for each in (True, False))
+    assert off == on + added
+
+
+def test_off_is_low_effort_in_a_harmony_template_too():
+    assert "Reasoning: low" in text("gptoss", Conversation(QUESTION, thinking=False))
 
 
 def test_after_results_r1_may_reason_and_v3_1_answers():
