@@ -82,6 +82,13 @@ class Pool:
             pictures=min((each.pictures for each in known), default=ANY_NUMBER),
         )
 
+    @property
+    def trouble(self) -> str | None:
+        """Why no replica is up, if none is."""
+        if not (replicas := self._replicas):
+            return _NO_ADDRESS
+        return None if any(self.health()) else str(replicas[0].trouble or "No engine answers.")
+
     def has_listed(self, lora: str) -> bool:
         """Whether any replica ever has, be it one that is gone."""
         return any(lora in member.known_loras for member in self._members)
@@ -120,11 +127,10 @@ class Pool:
                 await asyncio.gather(*(replica.refresh() for replica in replicas))
 
     async def describe(self) -> Description:
-        if not (replicas := self._replicas):
-            raise EngineUnavailable(_NO_ADDRESS)
-        await asyncio.wait([replica.check() for replica in replicas])
-        if not any(self.health()):
-            raise EngineUnavailable(str(replicas[0].trouble or "No engine answers."))
+        if replicas := self._replicas:
+            await asyncio.wait([replica.check() for replica in replicas])
+        if trouble := self.trouble:
+            raise EngineUnavailable(trouble)
         return self.description
 
     async def healthy(self) -> bool:

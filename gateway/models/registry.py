@@ -12,6 +12,7 @@ from fnmatch import fnmatchcase
 
 from cachetools import LRUCache
 
+from engine_adapter.errors import EngineUnavailable
 from gateway.errors import RequestError, TurnError
 from gateway.models.served import Backend
 from gateway.request.request import TurnRequest
@@ -28,11 +29,14 @@ class ServedModel:
     name: str
     backend: Backend
     lora: str | None = None
+    doubt: str | None = None  # why no engine could say whether the name is an adapter's
 
     def plans(self, request: TurnRequest) -> list[Plan]:
         """One for each prompt. Call it in a thread."""
         backend = self.backend
         plans = backend.complete(request) if request.completion else [backend.plan(request)]
+        if self.doubt:  # an engine that is just starting would answer with its base model
+            raise EngineUnavailable(self.doubt)
         kinds = ", ".join(sorted({spec.partition("=")[0] for spec in backend.settings.engine}))
         return [replace(plan, model=self.name, lora=self.lora, engine_kind=kinds) for plan in plans]
 
@@ -77,8 +81,9 @@ class Registry:
         self._refuse_adapter(name)
         if matched is None:
             raise _not_found(f"There is no model {name[:200]!r}. {self._choices()}")
-        if _is_up(matched.backend):
-            self._asked_about[name] = True
+        if name not in self._asked_about and (trouble := matched.backend.trouble):
+            return replace(matched, doubt=trouble)
+        self._asked_about[name] = True
         return matched
 
     async def ready(self) -> bool:
@@ -114,7 +119,7 @@ class Registry:
     async def _ask_engines(self, matched: ServedModel | None) -> None:
         """A model that is down is not waited for, unless the request would go to it."""
         wanted = matched.backend if matched else None
-        asked = [backend for backend in self.backends if backend is wanted or _is_up(backend)]
+        asked = [backend for backend in self.backends if backend is wanted or not backend.trouble]
         await asyncio.gather(*(backend.refresh() for backend in asked))
 
     def _refuse_adapter(self, name: str) -> None:
@@ -122,16 +127,12 @@ class Registry:
             return
         if both := [model.name for model in self.models() if model.lora == name]:
             raise _not_found(f"Several models have an adapter {name!r}. Use {' or '.join(both)}.")
-        if not _is_up(backend):
+        if backend.trouble:
             raise TurnError("engine_unavailable", f"No engine of {backend.name} answers.")
         raise _not_found(f"No engine has the LoRA adapter {name!r} any more.")
 
     def _choices(self) -> str:
         return f"The models are {', '.join(model.name for model in self.models()[:50])}."
-
-
-def _is_up(backend: Backend) -> bool:
-    return any(backend.health().values())
 
 
 def _not_found(message: str) -> RequestError:

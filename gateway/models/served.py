@@ -48,6 +48,10 @@ class Backend(Protocol):
         """The LoRA adapters that its engines were last heard to have."""
 
     @property
+    def trouble(self) -> str | None:
+        """Why none of its engines passed its last health check, if none did."""
+
+    @property
     def tokenizer(self) -> WholeTokenizer: ...
 
     def plan(self, request: TurnRequest) -> Plan: ...
@@ -95,6 +99,10 @@ class ModelBackend:
     @property
     def loras(self) -> frozenset[str]:
         return self._pool.loras
+
+    @property
+    def trouble(self) -> str | None:
+        return self._pool.trouble
 
     def plan(self, request: TurnRequest) -> Plan:
         request, context = self._defaults.fill(request), self.context_length

@@ -18,7 +18,7 @@ from gateway.turn.planner import plan_turn
 class ReplayBackend:
     """Tapes, played in turn and over again. Each is read and judged as it was when recorded."""
 
-    context_length = None
+    context_length = trouble = None
     loras = frozenset[str]()
 
     def __init__(self, path: Path, settings: Settings) -> None:

@@ -174,6 +174,18 @@ def test_nor_for_one_that_nobody_had_asked_this_worker_for(gateway, scripted):
         assert answer(service, name) == (404, "model_not_found")
 
 
+def test_nor_for_one_whose_engine_has_yet_to_pass_a_health_check():
+    with ScriptedEngine() as engine:
+        engine.play(Script(MILD))
+        engine.healthy, engine.loras = False, ["early"]
+        flags = ["--engine", f"vllm={engine.url}"]
+        with Service("serve", folder("qwen3"), *flags, ready="/health") as service:
+            assert answer(service, "early") == (503, "engine_unavailable") and not engine.requests
+            assert service.http.post("/tokenize", json={"model": "early", "prompt": "a"}).is_success
+            engine.healthy = True
+            assert answer(service, "early") == ("early", "Mild.")
+
+
 def test_a_model_that_is_down_takes_no_other_with_it(service, engines):
     engines[0].close()
     assert answer(service, "qwen") == (503, "engine_unavailable")
