@@ -50,6 +50,7 @@ class Vllm(Adapter):
         self._defers_grammars: bool | None = None  # on /v1/completions; None until it is known
         self._owner: str | None = None  # tells the servers of this protocol apart
         self._pictures = VllmPictures(link)
+        self._has_had_priority = False
 
     async def describe(self) -> Description:
         try:
@@ -91,6 +92,13 @@ class Vllm(Adapter):
         if self._owner == "vllm" and leg.sampling.top_k and leg.sampling.top_p == 1:
             # With no Triton, as on a CPU, top_k alone kills a server whose drafts come out empty.
             leg = replace(leg, sampling=replace(leg.sampling, top_p=_ALMOST_ALL))
+        if self._owner == "vllm" and leg.sampling.priority and not self._has_had_priority:
+            self._has_had_priority = True
+            log.warning(
+                "A request has a priority. The engine at %s ignores that, and does not say so, "
+                "unless it runs with --scheduling-policy priority.",
+                self.link.url,
+            )
         if self._token_route and not leg.sampling.prompt_logprobs:
             body = {
                 **({"model": leg.lora} if leg.lora else {}),

@@ -29,7 +29,9 @@ def vllm_program(model: str) -> Program:
             "--engine vllm needs the vllm command. Install vLLM, or use --engine vllm=URL."
         )
     environment = {} if _can_cache_grammars(Path(vllm)) else {"VLLM_XGRAMMAR_CACHE_MB": "0"}
-    return Program([vllm, "serve", model, "--enable-scale-out"], "VLLM_API_KEY", environment)
+    # Under its default policy vLLM ignores `priority`. Under this one, equals still go in order.
+    flags = ["--enable-scale-out", "--scheduling-policy=priority"]
+    return Program([vllm, "serve", model, *flags], "VLLM_API_KEY", environment)
 
 
 def _can_cache_grammars(command: Path) -> bool:

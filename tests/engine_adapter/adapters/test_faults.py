@@ -117,6 +117,16 @@ async def test_vllm_is_never_sent_top_k_alone(pool_of, start):
     assert 0.999999 < engine.requests[0]["top_p"] < engine.requests[1]["top_p"] == 1
 
 
+async def test_the_operator_is_told_once_that_vllm_may_ignore_priorities(pool_of, start, caplog):
+    engine = start(ScriptedEngine)
+    engine.owner = "vllm"
+    pool = await pool_of(engine)
+    await pool.describe()
+    for priority, reminders in [(0, 0), (1, 1), (2, 1)]:
+        await outcome(pool, Leg([1], 9, Sampling(priority=priority)))
+        assert caplog.text.count("--scheduling-policy priority") == reminders
+
+
 async def test_the_fallback_to_completions_is_reported_and_remembered(pool_of, start, caplog):
     engine = start(VllmCompletions)
     pool = await pool_of(engine)

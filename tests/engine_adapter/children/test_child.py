@@ -78,7 +78,8 @@ async def test_a_child_serves_on_loopback_behind_a_key_and_ends_with_the_pool(po
     [start], [(spec, key)] = starts(folder), pool.addresses()
     url = httpx.URL(spec.removeprefix("vllm="))
     place = ["--host", "127.0.0.1", "--port", str(url.port)]
-    assert start["argv"] == ["serve", str(folder), "--enable-scale-out", *place, "--dtype", "half"]
+    flags = ["--enable-scale-out", "--scheduling-policy=priority"]
+    assert start["argv"] == ["serve", str(folder), *flags, *place, "--dtype", "half"]
     async with httpx.AsyncClient(base_url=url, trust_env=False) as client:
         assert (await client.get("/v1/models")).status_code == 401 and len(key) > 32
     await pool.aclose()

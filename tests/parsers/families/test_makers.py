@@ -118,7 +118,9 @@ def test_calls_spelled_for_deepseek_are_those_of_its_templates(template, histori
     for messages in map(HISTORIES.get, histories):
         for thinking in (None, True, False):
             theirs = by_transformers(template, messages, arguments=str, **switches(thinking))
-            ours = writer(template).write(Conversation(messages, (), comparable(template, thinking)))
+            ours = writer(template).write(
+                Conversation(messages, (), comparable(template, thinking))
+            )
             assert ours.tokens == ids(template, theirs)
 
 
