@@ -73,7 +73,8 @@ def open_model(name: str, revision: str | None = None) -> ModelFiles:
         eos = {token for ids in listed for token in (ids if isinstance(ids, list) else [ids])}
     with explained(f"cannot read the tokenizer.json of {name}"):
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.no_truncation()  # a fine-tune may have been saved with that of its training
+        tokenizer.no_truncation()  # a fine-tune may have been saved with those of its training
+        tokenizer.no_padding()
         size = max(tokenizer.get_vocab().values()) + 1
         size = min(size, text.get("vocab_size", size))
     stops = frozenset(token for token in eos if isinstance(token, int) and 0 <= token < size)

@@ -175,10 +175,11 @@ async def test_a_gateway_with_another_tokenizer_turns_the_engine_away(service, t
     assert not await is_used(small_vocabulary())
 
 
-def test_a_tokenizer_that_was_saved_with_truncation_cuts_no_sample_short(tiny_folder, tmp_path):
+def test_a_tokenizer_that_was_saved_from_training_neither_cuts_nor_pads(tiny_folder, tmp_path):
     tokenizer = Tokenizer.from_file(str(tiny_folder / "tokenizer.json"))
     whole = tokenizer.encode("Yes, it does.").ids
     tokenizer.enable_truncation(2)
+    tokenizer.enable_padding(length=64)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     shutil.copy(tiny_folder / "config.json", tmp_path)
     assert open_model(str(tmp_path)).tokenizer.encode("Yes, it does.").ids == whole
