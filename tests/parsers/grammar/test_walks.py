@@ -39,14 +39,14 @@ def options(format, requirements):
     }
 
 
-def has_odd_key(transcript, verdict):
-    """Whether a call is refused for a key that the schema allows, but that no model means."""
+def has_key_left_to_verdict(transcript, verdict):
+    """`survey` has too many keys for a grammar to forbid a repeat, and `free` lists none."""
     if verdict.code != "malformed_tool_call":
         return False
-    arguments = transcript.calls[verdict.bad_call].arguments
-    if (found := keys(arguments)) is None:
-        return is_json(arguments) and arguments.startswith("{")  # so a key is repeated
-    return not all(re.fullmatch(r"[\w.-]+", key) for key in found)
+    call = transcript.calls[verdict.bad_call]
+    if (found := keys(call.arguments)) is None:
+        return call.name in ("survey", "free") and is_json(call.arguments)  # so a key is repeated
+    return call.name == "free" and not all(re.fullmatch(r"[\w.-]+", key) for key in found)
 
 
 class Refusals:
@@ -65,7 +65,7 @@ def assert_good(format, requirements, tokens, refusals=None):
     verdict = judge(transcript, Rules(requirements))
     # A grammar stops counting a string at its first escape.
     too_long = "longer than 4 characters at $.mark" in (verdict.cause or "")
-    excused = too_long or has_odd_key(transcript, verdict)
+    excused = too_long or has_key_left_to_verdict(transcript, verdict)
     good = excused or verdict.code in ("stop", "tool_calls")
     assert good or (refusals and refusals.excuse(verdict)), repr(vocabulary(format).decode(tokens))
     return transcript
@@ -162,9 +162,7 @@ def test_any_walk_recovers_a_turn_that_ended_silent_or_in_a_bad_call(format):
             again = judge(fold(events), Rules(wanted))
             # An earlier call may be at fault too, and gets a recovery of its own.
             earlier = again.bad_call is not None and again.bad_call < point.calls
-            excused = earlier or has_odd_key(fold(events), again)
-            assert excused or not again.cause or refusals.excuse(again), shown(
-                format, kept, position, rest
-            )
+            is_good = earlier or not again.cause or refusals.excuse(again)
+            assert is_good, shown(format, kept, position, rest)
             recovered.add(verdict.code)
     assert len(recovered) >= 2
