@@ -4,13 +4,13 @@ Content is only put aside as it goes out. It is read when a marker turns up, and
 """
 
 import re
-from collections.abc import Container
+from collections.abc import Iterable
 
 from parsers.events import Content
 
 TICKS = re.compile("`+")
 _FENCE = re.compile(r"[\s>]*(?:[-*] +|\d+\. +)?(`{3,}|~{3,})([^`]*)")
-_CALLED = re.compile(r"(?<![\w-])([\w-]++)\s*+(?:[({]|\Z)")
+_CALLED = re.compile(r"(?<![\w.-])([\w.-]++)\s*+(?:[({]|\Z)")
 _LONGEST_LINE = 200
 
 
@@ -48,9 +48,13 @@ class Prose:
         self.last_line = self.fence = ""
         self._read.clear()
 
-    def calls_any(self, names: Container[str]) -> bool:
-        """Whether, since the latest break, one of these comes before a bracket or comes last."""
-        return any(word in names for word in _CALLED.findall("".join(self._read + self._unread)))
+    def calls_any(self, names: Iterable[str]) -> bool:
+        """Whether, since the latest break, one of these comes before a bracket or comes last.
+
+        A name that has lost its marker may have run into the word before it.
+        """
+        words, endings = _CALLED.findall("".join(self._read + self._unread)), (*names,)
+        return any(word.endswith(endings) for word in words)
 
     def catch_up(self) -> None:
         text = "".join(self._unread)

@@ -24,6 +24,7 @@ _NAME = re.compile(r"[^\s<{\ud800-\udfff]*")
 _KEY = re.compile(r"[^<\n\ud800-\udfff]*")
 # What may be left of `<arg_value>`, or stand in its place.
 _LIKE_OPENER = (*" \t:=>", "<arg", "</arg", "arg_", "_value", "<value", "value>")
+_SENTENCE_ENDS = ".:!?\u3002\uff1a\uff01\uff1f"  # in Chinese too
 _LONGEST = 256
 
 
@@ -49,6 +50,7 @@ class GlmCalls:
 
         call = CallReader(state, start)
         call.identify(name, name_start, name_end)
+        call.doubtful = _follows_unmarked_call(call)
         # Raw text has no opener, so its start is in doubt unless the name ends cleanly.
         is_clean = name.lower().endswith((call.name or "").lower())
         is_clean &= lined or not (yield from lexer.peek(" ", "\t"))
@@ -180,6 +182,19 @@ def _skip_all(state: ReadState, marker: str, repair: str) -> Step[None]:
     while (yield from lexer.accept(marker)):
         state.repair(repair, lexer.start_of(marker))
         yield from lexer.take(SPACE)
+
+
+def _follows_unmarked_call(call: CallReader) -> bool:
+    """Whether the content ends in another tool's name, which stands in no sentence.
+
+    A call with no arguments is only that, once it has lost both of its markers.
+    """
+    line = call.state.prose.last_line.rstrip()
+    return any(
+        line.removesuffix(name)[-1:] in ("", *_SENTENCE_ENDS)
+        for name, tool in call.state.tools.items()
+        if line.endswith(name) and name != call.name and not tool.required
+    )
 
 
 def _tool_before_key(word: str, state: ReadState) -> str | None:

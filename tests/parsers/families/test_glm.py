@@ -9,7 +9,7 @@ from parsers.position import Position
 from tests.parsers.folding import Result, Spelled, encode, read
 from tests.parsers.grammar.matching import allows
 from tests.parsers.prompts import samples
-from tests.support.turns import TOOLS, WEATHER, WRITE, answer, tool
+from tests.support.turns import TOOLS, WEATHER, WRITE, answer, calls_text, tool
 
 ALL = [*TOOLS, tool("ring"), tool("sum", n={"type": "integer"}, of={"type": "array"})]
 OSLO = ("get_weather", {"city": "Oslo"})
@@ -109,3 +109,17 @@ def test_an_effort_that_the_template_does_not_know_is_not_taken_for_the_highest(
     for effort, level in levels.items():
         text = samples.text(template, Conversation(samples.QUESTION, effort=effort))
         assert f"Reasoning Effort: {level}" in text
+
+
+@pytest.mark.parametrize("lead", ["", "One moment.", "So:\n", calls_text("glm", [OSLO])])
+@pytest.mark.parametrize("layout", [str, lined])
+def test_a_call_that_lost_both_markers_before_another_is_an_error(layout, lead):
+    assert read("glm", layout(lead + answer("glm", "ring", [OSLO])), tools=ALL).verdict == MALFORMED
+
+
+@pytest.mark.parametrize(
+    ("content", "call"),
+    [("Then I will ring", OSLO), ("A string", OSLO), ("sum", OSLO), ("ring", ("ring", {}))],
+)
+def test_content_before_a_call_may_end_in_the_name_of_a_tool(content, call):
+    assert read("glm", answer("glm", content, [call]), tools=ALL) == Result("", content, [call])
