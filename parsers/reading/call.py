@@ -35,6 +35,7 @@ class CallReader:
         self._whole = True  # they are withheld to the end
         self._key: str | None = None  # of the value that is withheld by itself
         self._has_members = False
+        self._keys: set[str] = set()  # as written, with those that are left out as empty
 
     def identify(self, name: str, start: int, end: int | None = None) -> None:
         """Name the call. The name was written from `start` to `end`, or to the cursor."""
@@ -69,6 +70,8 @@ class CallReader:
 
     def begin_member(self, key: str, label: str, plain: bool) -> None:
         """Write the `label` before a value, from its comma on. A `plain` value needs no mending."""
+        self.doubtful |= key in self._keys
+        self._keys.add(key)
         if not self._has_members and self.tool.is_foreign(key):
             self.withhold_all()
         if not self._has_members and label.startswith(","):

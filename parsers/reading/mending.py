@@ -21,14 +21,15 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-def _distinct_keys(pairs: list[tuple[str, object]]) -> KeysView[str]:
-    if len(found := dict(pairs).keys()) < len(pairs):
+def distinct(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """An object from its members. Raises `ValueError` if a key is repeated."""
+    if len(found := dict(pairs)) < len(pairs):
         raise ValueError("a key is repeated")
     return found
 
 
 _DECODER = json.JSONDecoder(parse_constant=_refuse)
-_KEYS = json.JSONDecoder(parse_constant=_refuse, object_pairs_hook=_distinct_keys)
+_DISTINCT = json.JSONDecoder(parse_constant=_refuse, object_pairs_hook=distinct)
 
 
 def is_json(text: str) -> bool:
@@ -42,14 +43,14 @@ def is_json(text: str) -> bool:
 def keys(text: str) -> KeysView[str] | None:
     """The keys of an object. None if the text is no object, or repeats a key at any depth."""
     try:
-        return _KEYS.decode(text) if text.startswith("{") else None
+        return _DISTINCT.decode(text).keys() if text.startswith("{") else None
     except (ValueError, RecursionError):
         return None
 
 
 def members(text: str) -> list[tuple[str, str]] | None:
-    """The keys of an object, in order, each with the JSON of its value. None if it is no object."""
-    return [*_members(text)] if text.startswith("{") and is_json(text) else None
+    """The `keys` of an object, in order, each with the JSON of its value."""
+    return None if keys(text) is None else [*_members(text)]
 
 
 def _members(text: str) -> Iterator[tuple[str, str]]:

@@ -25,8 +25,9 @@ Delta: TypeAlias = Callable[[str, int, int], Event]
 _BEFORE_CONTENT = frozenset(Position) - {Position.CONTENT, Position.PREAMBLE}
 _LONGEST_NAME = 256
 # Quotes, Harmony's namespace, and the next word of a header that has lost a space or a marker.
+# After a hyphen that word is the name's own: `code-analysis` is not the tool `code`.
 _BEFORE_NAME = re.compile(r"""\A[\s"'=.]*(?:functions?[./:])*""")
-_AFTER_NAME = re.compile(r"\W*(?:json|commentary|analysis)?\W*\Z")
+_AFTER_NAME = re.compile(r"\W*(?:(?<!-)(?:json|commentary|analysis))?\W*\Z")
 
 
 class NoCall(Exception):

@@ -23,6 +23,7 @@ _MARKUP_IN_KEY = re.compile(r"""[="]|\A/|\A\s|\s\Z| string\Z""")
 _BROKEN_START = re.compile(r"""\s*(?:["=]?>|(?:true|false)?">)""")
 _BROKEN_END = re.compile(r"(?:[<>]|</[\w ]*|parameter|function|DSML\W*)\s*\Z")
 _BROKEN_LINE = re.compile(r"(?:</|\nparameter>?|</(?:parameter)?>?|\n[ \t]+)\Z")
+_ENDS_IN_TAG = re.compile(r"(?:</[\w:.-]+|/)>\Z")
 
 
 class Parameters:
@@ -34,6 +35,7 @@ class Parameters:
         self._seen: set[str] = set()
         self._quoted: set[str] = set()  # keys whose own tags were taken for text in a value
         self._slips: set[str] = set()
+        self._last_string: str | None = None  # the latest value, if it is a string
         self.closed = False  # the call's own closer was there
 
     def read(self, opener: Tag) -> Step[bool]:
@@ -61,7 +63,9 @@ class Parameters:
             read_next(lexer, gap)
             if not (yield from self._read_value(gap.next)):
                 return False
+            closer_end = lexer.offset
             gap = yield from read_gap(lexer, markup)
+            call.doubtful |= markup.padded and self._may_be_last_lines(closer_end, gap)
         # With no closer, only the schema can tell that the model had finished.
         begun = bool(self._seen or gap.tags) or gap.next.kind is Kind.SECTION_END
         if not self._close(gap, begun and self._tool.required <= self._seen):
@@ -82,6 +86,19 @@ class Parameters:
         if not self.closed:
             self._call.state.repair("missing_closer", gap.next.start)
         return True
+
+    def _may_be_last_lines(self, closer_end: int, gap: Gap) -> bool:
+        """Whether a string's closer may be a line of it, and a spare one in the gap its true end.
+
+        Both give the same tokens. The closer counts as doubled only if the second comes straight
+        after it, and the string does not end as a piece of an XML document would.
+        """
+        ends = (tag for tag in gap.tags if tag.kind in (Kind.PARAMETER_END, Kind.CALL_END))
+        spare = next(ends, None)
+        if self._last_string is None or spare is None or spare.kind is Kind.CALL_END:
+            return False
+        is_next = self._lexer.text(closer_end, spare.start) in ("", "\n")
+        return not is_next or bool(_ENDS_IN_TAG.search(self._last_string[-64:]))
 
     def _account(self, gap: Gap, due: Kind | None = None) -> None:
         gap.account(self._call.state, due)
@@ -130,8 +147,9 @@ class Parameters:
             call.write('"')
         else:
             value.write(start, end)
+        self._last_string = None
         if call.pieces[first_piece].startswith('"'):
-            text = json.loads("".join(call.pieces[first_piece:]))
+            text = self._last_string = json.loads("".join(call.pieces[first_piece:]))
             call.doubtful |= (
                 bool(loose and _BROKEN_START.match(text))
                 or bool(edge and edge.search(text[-64:]))

@@ -8,7 +8,7 @@ from parsers.markers import spell
 from parsers.reading.call import CallReader
 from parsers.reading.json_arguments import QUOTES
 from parsers.reading.lexer import REST_OF_STRING, Lexer, Mode, Step
-from parsers.reading.literals import from_python
+from parsers.reading.literals import NUMBER, from_python
 from parsers.reading.mending import CONSTANTS, is_json, quoted
 from parsers.tool_schema import ANY_TYPE, type_of
 
@@ -34,19 +34,21 @@ class TaggedValue:
         """Write the key. True if the value, which `mode` ends, is a string and may stream.
 
         A tag in a string of an object or an array is text, so the cursor is moved past those.
+        It is not if the value may be a string itself, since a quote in that pairs with nothing.
         """
         lexer, tool, key = self.call.lexer, self.call.tool, self.key
         types, choices = tool.types(key), tool.choices(key)
         may_be_empty = tool.spares(key, "") and (yield from lexer.peek(*mode.markers))
         is_string = bool(self.string)
-        if self.string is None and "string" in types and choices is None:
+        may_be_string = self.string is None and "string" in types
+        if may_be_string and choices is None:
             others = (first for name in types - _STRING for first in _FIRST_CHARACTERS[name])
             is_string = not (yield from lexer.peek(*others))
         plain = is_string and "string" in types and choices is None and not may_be_empty
         self.call.begin_member(key, f", {quoted(key)}: ", plain)
         if is_string:
             self.call.write('"')
-        elif (yield from lexer.peek("{", "[")):
+        elif not may_be_string and (yield from lexer.peek("{", "[")):
             yield from _skip_strings(lexer, _with_quotes(mode))
         return is_string
 
@@ -68,11 +70,11 @@ class TaggedValue:
         may_be_string = "string" in types and self.string is None and choices is None
         if self.constants:
             text = CONSTANTS.get(text, text)
+        if self.string is False and types - {"null"} == _STRING and NUMBER.fullmatch(text):
+            call.state.repair("value_type", start, end)
+            return quoted(raw)  # as it is spelled, since `007` is not "7"
         if is_json(text):
             written = type_of(json.loads(text))
-            if types == _STRING and written in ("integer", "number"):
-                call.state.repair("value_type", start, end)
-                return quoted(raw)
             if written == "number" and may_be_string and tool.takes_any_string(key):
                 return text if written in types and repr(float(text)) == text else quoted(raw)
             return text if written in types - _STRING or not may_be_string else quoted(raw)

@@ -34,6 +34,7 @@ def calling(format, arguments, name="put"):
         ("width", "1.50", 1.5),
         ("mode", "None", "None"),
         ("items", "['a # b',\n'c']", ["a # b", "c"]),
+        ("items", "[0, 0.5, 100,]", [0, 0.5, 100]),
         ("text", '<parameter\tid="a">\nx\n</parameter>', '<parameter\tid="a">\nx\n</parameter>'),
     ],
 )
@@ -42,10 +43,53 @@ def test_a_tagged_value_loses_nothing(key, written, value):
 
 
 @pytest.mark.parametrize(
-    "written", ['["a" "b"]', '["a"\n"b"]', "[1] # 2]", r"['C:\apps\bin']", r'["a\/b",]', r"['\1']"]
+    "written",
+    [
+        *('["a" "b"]', '["a"\n"b"]', "[1] # 2]", r"['C:\apps\bin']", r'["a\/b",]', r"['\1']"),
+        *("[1,000, 2,000]", "[1,050.5]", "[{'to': 1, 'to': 2}]", '[{"to": "a\nb", "to": "c"}]'),
+    ],
 )
 def test_a_literal_that_python_would_change_is_refused(written):
     assert calling("qwen3_xml", {"items": written}) == MALFORMED
+
+
+@pytest.mark.parametrize("schema", [STRING, {"type": ["string", "null"]}])
+@pytest.mark.parametrize("text", ["01234", "+4722334455", ".50", "1.50"])
+def test_a_string_that_is_flagged_as_a_number_keeps_its_spelling(schema, text):
+    call = ("put", {"text": text})
+    output = answer("deepseek_v4", calls=[call]).replace('"true"', '"false"')
+    assert read("deepseek_v4", output, tools=[tool("put", text=schema)]).calls == [call]
+
+
+@pytest.mark.parametrize("format", ["glm", "qwen3_xml"])
+@pytest.mark.parametrize("quote", ["'", '"'])
+def test_a_string_that_begins_like_a_list_does_not_run_on_to_a_later_quote(format, quote):
+    tools = [tool("put", size={"type": ["string", "array"]}, note=STRING)]
+    call = ("put", {"size": f"[a] 5{quote}", "note": f"or 6{quote}"})
+    output = answer(format, calls=[call])
+    assert read(format, output, tools=tools).calls == [call]
+    assert read(format, output.replace("\n", ""), tools=tools) in (Result(calls=[call]), MALFORMED)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<type>int</type>\n</parameter>",
+        "  <default/>\n</parameter>",
+        "one\n</parameter>\n",
+        "one\n</parameter>\n</parameters>",
+    ],
+)
+def test_a_spare_closer_that_may_be_a_line_of_the_value_is_refused(text):
+    assert calling("qwen3_xml", {"text": text}) == MALFORMED
+    assert calling("qwen3_xml", {"text": text, "mode": "auto"}) == MALFORMED
+
+
+@pytest.mark.parametrize("value", [{"text": "a > b"}, {"text": "<p>a</p>\n"}, {"items": ["<a/>"]}])
+def test_a_closer_that_is_only_doubled_is_repaired(value):
+    output = answer("qwen3_xml", calls=[("put", value)])
+    output = output.replace("</parameter>\n", "</parameter>\n" * 2)
+    assert read("qwen3_xml", output, tools=TOOLS).calls == [("put", value)]
 
 
 def test_an_indented_closer_is_refused():
@@ -104,6 +148,20 @@ def test_a_key_that_is_repeated_at_any_depth_is_refused(format):
     assert read(format, output.replace("cc", "to"), tools=TOOLS) == MALFORMED
 
 
+@pytest.mark.parametrize("format", ["qwen3", "qwen3_xml", "glm", "gemma4"])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_repeated_key_is_refused_even_if_one_of_its_values_is_empty(format, wrapped):
+    arguments = {"text": "a", "mode": "auto", "mood": None}
+    output = answer(format, calls=[("put", {"arguments": arguments} if wrapped else arguments)])
+    result = read(format, output.replace("mood", "mode"), tools=TOOLS)
+    assert result == MALFORMED
+
+
+@pytest.mark.parametrize("name", ["put-json", "patch-analysis"])
+def test_a_name_that_only_begins_as_a_declared_one_does_is_unknown(name):
+    assert calling("qwen3", {"text": "a"}, name).verdict == "unknown_tool"
+
+
 @pytest.mark.parametrize(("lead", "rest"), [("Okay, ", ""), ("Let me check ", "\n")])
 def test_a_turn_that_stops_at_an_opener_has_lost_its_call(lead, rest):
     result = read("qwen3", lead, "<tool_call>", rest, tools=TOOLS)
@@ -138,3 +196,10 @@ def test_a_model_that_waits_for_the_result_of_plain_text_has_lost_a_call(format,
         assert result.verdict == "malformed_tool_call"
     announced = answer(format, text + "\n", [("put", {"text": "a"})])
     assert read(format, announced, tools=TOOLS).verdict == "tool_calls"
+
+
+@pytest.mark.parametrize("format", ["glm", "gemma4"])
+@pytest.mark.parametrize("text", ["plan.v2{n:1}", "plan.v2", "One momentplan.v2"])
+def test_a_lost_call_is_seen_whatever_its_name_holds_or_has_run_into(format, text):
+    result = read(format, text, stop(format, calls=True), tools=[tool("plan.v2")])
+    assert result.verdict == "malformed_tool_call"

@@ -81,6 +81,7 @@ formats = pytest.mark.parametrize("format", ["qwen3_xml", "deepseek_v4"])
         # Where the schema does not say, JSON is JSON and the rest is text.
         *((open, "[4]", [4]) for open in ({}, True, ref("loop"), ref("absent"))),
         ({}, "four", "four"),
+        ({}, '["<parameter=a>", "</parameter>"]', ["<parameter=a>", "</parameter>"]),
     ],
 )
 def test_a_value_takes_the_type_that_its_schema_allows(format, schema, text, value):
