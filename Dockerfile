@@ -28,8 +28,9 @@ WORKDIR /requirements
 COPY pyproject.toml constraints.txt ./
 RUN python -c "import pathlib, tomllib; \
 project = tomllib.loads(pathlib.Path('pyproject.toml').read_text())['project']; \
-pathlib.Path('gateway.txt').write_text('\n'.join(project['dependencies'])); \
-pathlib.Path('engine.txt').write_text('\n'.join(project['optional-dependencies']['engine']))" \
+extras = project['optional-dependencies']; \
+pathlib.Path('gateway.txt').write_text('\n'.join(project['dependencies'] + extras['otel'])); \
+pathlib.Path('engine.txt').write_text('\n'.join(extras['engine']))" \
     && pip install --constraint constraints.txt --requirement gateway.txt
 
 FROM libraries AS engine

@@ -17,12 +17,27 @@ Fault: TypeAlias = Literal["context", "grammar", "request"]
 
 
 class EngineError(Exception):
-    pass
+    def __init__(self, message: str, *, said: str = "") -> None:
+        """`said` is the engine's own account, which a client sees only if `message` ends in it."""
+        super().__init__(message)
+        self.said = said
+
+    def for_operator(self) -> tuple[str, str]:
+        """What happened in our own words, and then in the engine's."""
+        ours = str(self).removesuffix(f": {self.said}").rstrip(".")
+        if (root := self.__cause__) is None:
+            return f"{ours}.", self.said
+        while root.__cause__ is not None:
+            root = root.__cause__
+        # A transport's own message may quote what it was reading.
+        return f"{ours} ({type(root).__name__}).", self.said
 
 
 class EngineRefused(EngineError):
-    def __init__(self, message: str, fault: Fault = "request", param: str | None = None) -> None:
-        super().__init__(message)
+    def __init__(
+        self, message: str, fault: Fault = "request", param: str | None = None, *, said: str = ""
+    ) -> None:
+        super().__init__(message, said=said)
         self.fault = fault
         self.param = param  # the field of `Sampling` at fault, where the engine names one
 

@@ -90,6 +90,14 @@ class Trail:
 
 
 @dataclass(frozen=True, slots=True)
+class Label:
+    """How a leg is to be found again in an engine's own logs and traces."""
+
+    name: str = ""  # for the end of its id
+    headers: Mapping[str, str] = field(default_factory=dict)  # of its trace
+
+
+@dataclass(frozen=True, slots=True)
 class Leg:
     """One engine request within a turn."""
 
@@ -100,6 +108,8 @@ class Leg:
     grammar: Grammar | None = None
     pictures: Sequence[Picture] = ()  # in the prompt's order
     lora: str | None = None  # one of the engine's `loras`, in place of its base model
+    label: Label = Label()
+    trail: Trail = field(default_factory=Trail, compare=False)  # which a pool fills in
 
 
 @dataclass(frozen=True, slots=True)

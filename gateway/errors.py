@@ -7,11 +7,14 @@ GatewayError
 
 import logging
 import traceback
+from contextvars import ContextVar
 from typing import Any
 
 from engine_adapter.errors import EngineError, EngineRefused, EngineStalled, EngineUnavailable
 
 log = logging.getLogger("burstgate")
+
+REQUEST_ID = ContextVar("request_id", default="no request")
 
 RETRYABLE_STATUS = {
     "reasoning_without_output": 502,
@@ -53,6 +56,7 @@ class GatewayError(Exception):
         self.message = message
         self.status = status
         self.param = param
+        self.tape: str | None = None  # the path under which the failed turn is kept
 
     def to_wire(self) -> dict[str, Any]:
         return {
@@ -61,6 +65,7 @@ class GatewayError(Exception):
             "code": self.code,
             "param": self.param,
             "retryable": self.retryable,
+            **({"tape": self.tape} if self.tape else {}),
         }
 
     def headers(self) -> dict[str, str]:
@@ -116,7 +121,7 @@ def for_client(error: BaseException, grammar_param: str = "tools") -> GatewayErr
             return TurnError("engine_failed", _sentence("The engine failed", error))
     # The exception's own message is left out, because it may quote a prompt.
     frames = "".join(traceback.format_tb(error.__traceback__))
-    log.error("unexpected %s\n%s", type(error).__name__, frames)
+    log.error("unexpected %s in %s\n%s", type(error).__name__, REQUEST_ID.get(), frames)
     return TurnError("internal_error", "The gateway failed, and has logged where.")
 
 

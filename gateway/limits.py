@@ -25,3 +25,4 @@ PROBE_TOKENS = 16  # the most that a request may allow, and still be taken for a
 RECOVERIES = 8
 FAILOVERS = 2
 WAITING_PARTS = 1024  # deltas that wait for a slow client before its engine is made to wait too
+KEPT_BYTES = 64 << 20  # of the tapes of failed turns, over all workers

@@ -159,7 +159,19 @@ class Settings(ModelSettings, _Listening):
         [],
         description="A web page or desktop app that may call, by its origin. Repeat it for more.",
     )
+    keep_failed: int = Field(
+        100,
+        ge=0,
+        le=10_000,
+        description="Failed turns whose tapes are kept, and served under /v1/tapes/. 0 is off.",
+    )
     record: Path | None = Field(None, description="A folder that gets a tape of every turn.")
+    record_only: Literal["all", "failed"] = Field(
+        "all", description="The turns that --record writes."
+    )
+    record_max_bytes: int | None = Field(
+        None, ge=1, description="Delete the oldest tapes of --record, to keep them within this."
+    )
     record_prompts: bool = Field(False, description="Put each prompt's token ids on its tape.")
     heartbeat: float = Field(15, gt=0, description="Seconds between a stream's keep-alive events.")
     client_timeout: float = Field(
@@ -179,6 +191,13 @@ class Settings(ModelSettings, _Listening):
         320 << 20, ge=0, description="What one worker remembers of conversations. 0 is nothing."
     )
     workers: int = Field(1, ge=1, le=256, description="Gateway processes.")
+
+    @field_validator("record_only", "record_max_bytes")
+    @classmethod
+    def _has_a_folder(cls, value: object, info: ValidationInfo) -> object:
+        if value not in (None, "all") and not info.data.get("record"):
+            raise PydanticCustomError("record", "Name a folder for the tapes with --record")
+        return value
 
     @field_validator("allow_origin")
     @classmethod

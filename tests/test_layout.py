@@ -47,7 +47,7 @@ ROWS = {
         "turn",
         "dialects",
         "models",
-        "tapes",
+        "tapes telemetry",
         "inspector",
         "http",
         "process",

@@ -63,19 +63,20 @@ class Adapter(ABC):
         if not isinstance(error, dict):
             error = {"message": error}
         status = status or error.get("code")
+        said = self.link.redact(str(error.get("message") or ""))
         if not isinstance(status, int) or status == 500:
-            # Its text can name the engine's own workers and their addresses.
-            return EngineFailed("The engine reported an internal error.")
+            # Its text can name the engine's own workers and their addresses, so no client gets it.
+            return EngineFailed("The engine reported an internal error.", said=said)
         if status not in (400, 413, 422):
-            return unavailable(status)
-        reason = self.link.redact(str(error.get("message") or "It gave no reason."))
-        message = f"The engine refused the request: {reason}"
-        if leg.grammar and _ABOUT_GRAMMAR.search(f"{reason} {error.get('param')}"):
-            return EngineRefused(message, "grammar")
-        if status == 413 or _ABOUT_CONTEXT.search(reason):
-            return EngineRefused(message, "context")
-        named = (name for name in in_use(leg.sampling) if name in f"{reason} {error.get('param')}")
-        return EngineRefused(message, "request", next(named, None))
+            return unavailable(status, said)
+        message = f"The engine refused the request: {said or 'It gave no reason.'}"
+        about = f"{said} {error.get('param')}"
+        if leg.grammar and _ABOUT_GRAMMAR.search(about):
+            return EngineRefused(message, "grammar", said=said)
+        if status == 413 or _ABOUT_CONTEXT.search(said):
+            return EngineRefused(message, "context", said=said)
+        named = (name for name in in_use(leg.sampling) if name in about)
+        return EngineRefused(message, "request", next(named, None), said=said)
 
 
 def in_use(sampling: Sampling) -> list[str]:

@@ -1,5 +1,7 @@
 """HTTP to one engine, with every fault turned into an `EngineError`."""
 
+import secrets
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import aiohttp
@@ -8,6 +10,7 @@ import orjson
 from httpx_aiohttp import AiohttpTransport
 
 from engine_adapter.errors import EngineFailed, EngineUnavailable
+from engine_adapter.protocol import Label
 
 CONNECT_TIMEOUT = 5.0
 MAX_DOCUMENT_BYTES = 4 << 20
@@ -42,22 +45,23 @@ class Link:
 
     async def send(self, path: str, body: object = None) -> httpx.Response:
         """GET `path`, or POST `body` to it. The caller reads and closes the response."""
-        request = httpx.Request(
-            "GET" if body is None else "POST",
-            self.url + path,
-            headers=self._headers,
-            content=None if body is None else orjson.dumps(body),
-            extensions=self._extensions,
-        )
-        try:
-            try:
-                return await self._transport.handle_async_request(request)
-            except TRANSPORT_FAULTS:
-                # The engine may have been closing the idle connection that was picked, or the
-                # time to connect may have run out while this process was kept from running.
-                return await self._transport.handle_async_request(request)
-        except TRANSPORT_FAULTS as fault:
-            raise EngineUnavailable("The engine cannot be reached.") from fault
+        return await self._send(lambda: self._request(path, body, {}))
+
+    async def send_leg(
+        self, path: str, body: Mapping[str, Any], label: Label, id_field: str | None = None
+    ) -> httpx.Response:
+        """POST a leg, with an id in `x-request-id`, and in the body if it has a field for one."""
+
+        def request() -> httpx.Request:
+            if not label.name:
+                return self._request(path, body, label.headers)
+            # A client may use one id twice, and so would a second try here. SGLang refuses that. It
+            # also aborts by prefix, and takes an id that begins HEALTH_CHECK for a health check.
+            unique = f"{secrets.token_hex(6)}-{label.name}"
+            named = {**body, id_field: unique} if id_field else body
+            return self._request(path, named, {**label.headers, "x-request-id": unique})
+
+        return await self._send(request)
 
     async def ask(self, path: str, body: object = None) -> Any:
         """The JSON at `path`, an empty object if it answers without any, or None if it has no
@@ -81,11 +85,32 @@ class Link:
     async def aclose(self) -> None:
         await self._transport.aclose()
 
+    def _request(self, path: str, body: object, headers: Mapping[str, str]) -> httpx.Request:
+        return httpx.Request(
+            "GET" if body is None else "POST",
+            self.url + path,
+            headers={**self._headers, **headers},
+            content=None if body is None else orjson.dumps(body),
+            extensions=self._extensions,
+        )
 
-def unavailable(status: int) -> EngineUnavailable:
+    async def _send(self, request: Callable[[], httpx.Request]) -> httpx.Response:
+        try:
+            try:
+                return await self._transport.handle_async_request(request())
+            except TRANSPORT_FAULTS:
+                # The engine may have been closing the idle connection that was picked, or the
+                # time to connect may have run out while this process was kept from running.
+                return await self._transport.handle_async_request(request())
+        except TRANSPORT_FAULTS as fault:
+            raise EngineUnavailable("The engine cannot be reached.") from fault
+
+
+def unavailable(status: int, said: str = "") -> EngineUnavailable:
     if status in (401, 403):
         return EngineUnavailable("The engine refuses the gateway's key. Check --engine-api-key.")
-    return EngineUnavailable(f"The engine is not serving: it answers with status {status}.")
+    message = f"The engine is not serving: it answers with status {status}."
+    return EngineUnavailable(message, said=said)
 
 
 async def read_document(response: httpx.Response) -> Any:

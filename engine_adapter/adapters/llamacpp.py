@@ -94,7 +94,8 @@ class LlamaCpp(Adapter):
             "ignore_eos": sampling.ignore_eos,
             **self._routing,
         }
-        return await self.accept(await self.link.send("/completion", body), leg, self._reader(leg))
+        response = await self.link.send_leg("/completion", body, leg.label)
+        return await self.accept(response, leg, self._reader(leg))
 
     def _reader(self, leg: Leg) -> Reader:
         stops = frozenset(stop_tokens(leg))

@@ -104,7 +104,8 @@ class Sglang(Adapter):
             body["logprob_start_len"] = 0
         if leg.lora:
             body["lora_path"] = leg.lora
-        return await self.accept(await self.link.send("/generate", body), leg, self._reader(leg))
+        response = await self.link.send_leg("/generate", body, leg.label, "rid")
+        return await self.accept(response, leg, self._reader(leg))
 
     def _sampling(self, leg: Leg) -> dict[str, Any]:
         sampling, max_tokens = leg.sampling, leg.max_tokens
@@ -139,7 +140,8 @@ class Sglang(Adapter):
                 # An abort is an ordinary chunk, whose ids may repeat the last token.
                 if ending.get("status_code"):
                     raise self.fault(ending, leg, ending["status_code"])
-                raise EngineFailed("The engine aborted the request.")
+                said = self.link.redact(str(ending.get("message") or ""))
+                raise EngineFailed("The engine aborted the request.", said=said)
             if ending and isinstance(ending.get("matched"), str):
                 # No stop strings are sent. This is how it says that it sampled an id outside the
                 # vocabulary, as from NaN logits, and wrote a stop token in its place.

@@ -113,7 +113,9 @@ class Stream:
                 if len(self._partial) > MAX_EVENT_BYTES:
                     raise EngineFailed("The engine sent an oversized event.")
         except (EngineRefused, EngineUnavailable) as refusal:
-            late = EngineFailed("The engine gave up a request that it had begun.")
+            late = EngineFailed(
+                "The engine gave up a request that it had begun.", said=refusal.said
+            )
             self._failure = late if self._started else refusal
         except EngineError as failure:
             self._failure = failure

@@ -111,7 +111,9 @@ class Vllm(Adapter):
             }
             if leg.pictures:
                 body["content_parts"] = [{"type": "image_url", "url": p.url} for p in leg.pictures]
-            response = await self.link.send("/inference/v1/generate", body | _STREAMED)
+            response = await self.link.send_leg(
+                "/inference/v1/generate", body | _STREAMED, leg.label
+            )
             if response.status_code not in _ROUTE_IS_OFF:
                 return await self.accept(response, leg, partial(self._read, leg))
             if leg.lora and f"`{leg.lora}`" in str(await read_document(response)):  # a 404 too
@@ -139,7 +141,8 @@ class Vllm(Adapter):
             "return_tokens_as_token_ids": True,
             **chosen(leg.sampling, *_BESIDE_SAMPLING),
         }
-        response = await self.link.send("/v1/completions", body | _sampling(leg) | _STREAMED)
+        body |= _sampling(leg) | _STREAMED
+        response = await self.link.send_leg("/v1/completions", body, leg.label)
         stream = await self.accept(response, leg, partial(self._read, leg))
         if self._token_route and not leg.sampling.prompt_logprobs:
             self._token_route = False
@@ -157,7 +160,8 @@ class Vllm(Adapter):
         tag = {"type": "structural_tag", "format": {"type": "token", "token": unlikely}}
         # It leaves the prompt in the cache, so it needs the salt too.
         sampling = Sampling(temperature=0, **chosen(leg.sampling, *_BESIDE_SAMPLING))
-        trial = Leg(leg.prompt, 1, sampling, grammar=Grammar(orjson.dumps(tag).decode()))
+        grammar = Grammar(orjson.dumps(tag).decode())
+        trial = Leg(leg.prompt, 1, sampling, grammar=grammar, label=leg.label)
         async with aclosing(await self._complete(trial)) as stream:
             return (await stream.read())[0].tokens != [unlikely]
 

@@ -207,7 +207,8 @@ class StepLoop:
         if len(works) == 1:
             self._fail(works[0].sequence, error)
         else:
-            log.warning("a step failed, so its requests will each run alone: %r", error)
+            ids = [work.sequence.request_id for work in works]
+            log.warning("a step failed, so its requests %r will each run alone: %r", ids, error)
             for work in reversed(works):
                 self._retry_alone(work.sequence)
         # If the device itself is broken this raises too, and ends the engine.
@@ -225,7 +226,7 @@ class StepLoop:
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         if not isinstance(error, GrammarError):
-            log.error("a request failed: %r", error, exc_info=error)
+            log.error("the request %r failed: %r", sequence.request_id, error, exc_info=error)
         self.totals.failures += 1
         self._retire(sequence)
         sequence.listener(error)

@@ -19,7 +19,7 @@ from engine_adapter.errors import EngineError, EngineRefused, EngineStalled, Eng
 from engine_adapter.pool.affinity import as_cached, prefixes
 from engine_adapter.pool.discovery import Discovery
 from engine_adapter.pool.replica import CHECK_TIMEOUT, Replica
-from engine_adapter.protocol import ANY_NUMBER, Burst, Description, Leg
+from engine_adapter.protocol import ANY_NUMBER, Burst, Description, Failure, Leg
 
 MAX_QUEUE_SECONDS = 1800.0  # the longest wait for a first token, even from a healthy engine
 REFRESH_WAIT = 1.0
@@ -160,6 +160,7 @@ class Pool:
         tried: set[Replica] = set()
         while True:
             tried.add(replica := _choose(untried, hashes))
+            leg.trail.replica = replica.name
             replica.chosen_at = time.monotonic()
             replica.recent.add(hashes)
             replica.load += 1
@@ -184,6 +185,8 @@ class Pool:
                 untried = [each for each in self._able(leg) if each not in tried]
                 if bursts or not untried or not isinstance(error, EngineUnavailable):
                     raise
+                # What is raised is the caller's to note. This it would never hear of.
+                leg.trail.failures.append(Failure(replica.name, *error.for_operator()))
             finally:
                 replica.load -= 1
                 self._watches.discard(watch)

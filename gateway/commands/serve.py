@@ -21,7 +21,9 @@ from gateway.process.supervisor import Workers
 from gateway.process.worker import Server, listen, on_signals
 from gateway.settings import Settings
 from gateway.tapes.backend import ReplayBackend
+from gateway.tapes.kept import private_folder
 from gateway.tapes.recorder import make_folder
+from gateway.telemetry.tracing import open_tracer
 
 log = logging.getLogger("burstgate")
 
@@ -30,6 +32,7 @@ def serve(settings: Settings, passed_on: Sequence[str]) -> None:
     with listen(settings) as listener:
         if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Listening on %s with no --api-key: anybody may call.", settings.host)
+        open_tracer().close()  # what is wrong with its variables is said before an engine loads
         entries = model_entries(settings, passed_on)
         if (tapes := replay_path(entries[0].settings)) is None:
             if settings.record:
@@ -52,7 +55,8 @@ def _load(entry: ModelEntry) -> Checkpoint:
 
 
 async def _serve_replay(settings: Settings, registry: Registry, listener: socket.socket) -> None:
-    await _run(Server(settings, registry), settings, registry, listener)
+    with private_folder(settings.keep_failed) as failures:
+        await _run(Server(settings, registry, failures), settings, registry, listener)
 
 
 async def _serve_models(
@@ -75,9 +79,10 @@ async def _serve_models(
             backends.append(ModelBackend(checkpoint, pool, entry.settings))
             opened.append((entry, pool.addresses()))
         registry = Registry(backends, [entry.aliases for entry in entries])
-        server: Server | Workers = Server(settings, registry)  # refuses what the workers would
+        failures = pools.enter_context(private_folder(settings.keep_failed))
+        server: Server | Workers = Server(settings, registry, failures)  # refuses as workers would
         if settings.workers > 1:
-            server = Workers(settings, opened)
+            server = Workers(settings, opened, failures)
         await _run(server, settings, registry, listener)
 
 

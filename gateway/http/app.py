@@ -5,10 +5,11 @@ import contextlib
 import time
 
 from fastapi import FastAPI, Request, Response
+from fastapi.telemetry import TelemetryConfig
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
 
 from gateway.dialects import chat, completions, messages, responses
 from gateway.dialects.protocol import Dialect
@@ -16,6 +17,7 @@ from gateway.errors import GatewayError, RequestError, TurnError, for_client, sh
 from gateway.http.endpoint import Endpoint, Gateway, error_response, json_response
 from gateway.http.guard import Guard
 from gateway.http.playground import playground
+from gateway.http.tapes import TAPES, TapeRoute
 from gateway.http.tokens import count_tokens, detokenize, tokenize
 from gateway.models.registry import ServedModel
 
@@ -33,14 +35,16 @@ QUERIES = {
 
 
 def create_app(gateway: Gateway) -> ASGIApp:
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    # FastAPI's own telemetry would pass on exceptions' messages, which may quote a prompt.
+    silent: TelemetryConfig = {"tracing": False, "metrics": False, "logs": False}
+    app = FastAPI(openapi_url=None, redirect_slashes=False, telemetry=silent)
     registry, started = gateway.registry, int(time.time())
     for path, dialect in DIALECTS.items():
         app.router.add_route(path, Endpoint(gateway, dialect), ["POST"])  # type: ignore[arg-type]
 
-    def refuse(path: str, error: GatewayError, model: str | None = None) -> Response:
-        dialect = next((each for at, each in DIALECTS.items() if path.startswith(at)), chat)
-        return gateway.refuse(dialect, error, model)
+    def refuse(scope: Scope, error: GatewayError) -> Response:
+        dialects = (each for at, each in DIALECTS.items() if scope["path"].startswith(at))
+        return gateway.refuse(scope, next(dialects, chat), error)
 
     def card(model: ServedModel) -> dict[str, object]:
         return {
@@ -66,7 +70,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
         except ClientDisconnect:
             return Response(status_code=400)  # nobody is left to read it
         except Exception as error:
-            return refuse(path, for_client(error), request.scope.get("model"))
+            return refuse(request.scope, for_client(error))
 
     for path in QUERIES:
         app.router.add_route(path, query, ["POST"])
@@ -81,9 +85,17 @@ def create_app(gateway: Gateway) -> ASGIApp:
         try:
             return json_response(card(await registry.resolve(name)))
         except GatewayError as error:
-            return gateway.refuse(
-                messages if "anthropic-version" in request.headers else chat, error
-            )
+            dialect = messages if "anthropic-version" in request.headers else chat
+            return gateway.refuse(request.scope, dialect, error)
+
+    tapes = TapeRoute(gateway.books.kept)
+
+    @app.get(TAPES + "{name}")
+    async def get_tape(name: str, request: Request) -> Response:
+        try:
+            return await tapes.respond(name, request.headers.get("accept", ""))
+        except Exception as error:
+            return refuse(request.scope, for_client(error))
 
     page, page_headers = playground()
 
@@ -107,13 +119,14 @@ def create_app(gateway: Gateway) -> ASGIApp:
     async def metrics() -> Response:
         texts = await asyncio.gather(*(each.engine_metrics() for each in registry.backends))
         engines = {each.name: text for each, text in zip(registry.backends, texts, strict=True)}
-        exposition = await asyncio.to_thread(gateway.metrics.exposition, engines)
+        exposition = await asyncio.to_thread(gateway.books.metrics.exposition, engines)
         return Response(exposition, media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         path = request.scope["path"]
         code = "method_not_allowed" if error.status_code == 405 else "not_found"
-        return refuse(path, RequestError(f"There is no {request.method} {path[:200]}.", None, code))
+        message = f"There is no {request.method} {path[:200]}."
+        return refuse(request.scope, RequestError(message, None, code))
 
     return Guard(app, gateway.settings.api_key, gateway.settings.allow_origin, refuse)

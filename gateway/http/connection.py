@@ -2,10 +2,18 @@
 
 import asyncio
 import re
+from typing import Any
 
+from starlette.datastructures import Headers
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gateway import limits
+from gateway.dialects import chat
+from gateway.errors import RequestError
+from gateway.http.endpoint import error_response
+from gateway.http.guard import ID_HEADERS, request_id_of
+from gateway.telemetry.log import log_refusal
+from gateway.telemetry.metrics import Metrics
 
 KEEP_ALIVE = 75  # seconds; longer than proxies keep an idle connection, so that they close first
 
@@ -13,7 +21,7 @@ KEEP_ALIVE = 75  # seconds; longer than proxies keep an idle connection, so that
 _BEFORE_UPGRADE = re.compile(rb"(?:[^\r\n]++\r\n)+?(?=upgrade:)", re.IGNORECASE)
 
 
-def bounded_connection(seconds: float) -> type[asyncio.Protocol]:
+def bounded_connection(seconds: float, metrics: Metrics) -> type[asyncio.Protocol]:
     """uvicorn's `http` protocol, with a time and a size for the headers of each request."""
 
     class Connection(HttpToolsProtocol):
@@ -22,7 +30,7 @@ def bounded_connection(seconds: float) -> type[asyncio.Protocol]:
             self._unanswered = 0
             self._in_request = False
             self._header_bytes: int | None = None  # None outside a request's headers
-            self._patience = self.loop.call_later(seconds, transport.close)
+            self._patience = self.loop.call_later(seconds, self._give_up)
 
         def data_received(self, data: bytes) -> None:
             if not self._in_request and (head := _BEFORE_UPGRADE.match(data)):
@@ -50,11 +58,38 @@ def bounded_connection(seconds: float) -> type[asyncio.Protocol]:
         def on_response_complete(self) -> None:
             self._unanswered -= 1
             if not self._unanswered and not self.transport.is_closing():
-                self._patience = self.loop.call_later(KEEP_ALIVE + seconds, self.transport.close)
+                self._patience = self.loop.call_later(KEEP_ALIVE + seconds, self._give_up)
             super().on_response_complete()
 
         def connection_lost(self, exc: Exception | None) -> None:
             self._patience.cancel()
             super().connection_lost(exc)
+
+        def send_400_response(self, msg: str) -> None:
+            """For what is not HTTP too. uvicorn's own has no id, and no code."""
+            if self.transport.is_closing():
+                return
+            error = RequestError(msg, None)
+            request_id, response = self._refuse(error).encode(), error_response(chat, error)
+            ids = [(name, request_id) for name in ID_HEADERS]
+            headers = [*response.raw_headers, *ids, (b"connection", b"close")]
+            head = b"".join(b"%b: %b\r\n" % header for header in headers)
+            self.transport.write(b"HTTP/1.1 400 Bad Request\r\n" + head + b"\r\n" + response.body)
+            self.transport.close()
+
+        def _give_up(self) -> None:
+            if self._header_bytes is not None:  # a connection that is only idle has asked nothing
+                message = "The headers did not arrive in time."
+                self._refuse(RequestError(message, None, "request_timeout"))
+            self.transport.close()
+
+        def _refuse(self, error: RequestError) -> str:
+            """Account for a request that no route will answer, and give its id."""
+            begun: dict[str, Any] = dict(self.scope) if self._in_request else {}
+            headers = Headers(raw=begun.get("headers", []))
+            request_id: str = begun.get("request_id") or request_id_of(headers)
+            metrics.count_refusal(error.code, None)
+            log_refusal(request_id, error, message=error.message)
+            return request_id
 
     return Connection

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,19 +15,18 @@ from starlette.types import Receive, Scope, Send
 from gateway.dialects.frames import dumps
 from gateway.dialects.protocol import Dialect, Writer
 from gateway.errors import GatewayError, for_client
+from gateway.http.account import Account, Books
 from gateway.http.admission import Admission
 from gateway.http.body import Bodies, decode_body
-from gateway.http.metrics import Metrics
 from gateway.http.quota import Quota
 from gateway.models.registry import Registry, ServedModel
 from gateway.request.request import TurnRequest
 from gateway.request.tools import check_request
 from gateway.settings import Settings
-from gateway.tapes.recorder import Recorder
+from gateway.telemetry.log import log_refusal
 from gateway.turn.exchange import Exchange
 from gateway.turn.parts import Part, merged
 from gateway.turn.plan import Plan
-from gateway.turn.turn import Turn
 
 SMALL_BODY = 4096  # bytes that are decoded in less time than a thread takes to wake
 LARGEST_SEND = 1 << 20
@@ -44,8 +43,7 @@ class Gateway:
     admission: Admission
     bodies: Bodies
     quotas: Mapping[str, Quota]  # by backend
-    metrics: Metrics
-    recorder: Recorder | None
+    books: Books
 
     async def admit(
         self,
@@ -64,8 +62,11 @@ class Gateway:
         owned.enter_context(self.quotas[model.backend.name].share(len(data)))
         return await asyncio.to_thread(prepare, body, model)
 
-    def refuse(self, dialect: Dialect, error: GatewayError, model: str | None = None) -> Response:
-        self.metrics.count_refusal(error.code, model)
+    def refuse(self, scope: Scope, dialect: Dialect, error: GatewayError) -> Response:
+        model, path, key = scope.get("model"), scope["path"], self.settings.api_key
+        route = f"{scope['method']} {path.replace(key, '[key]') if key else path}"[:200]
+        self.books.metrics.count_refusal(error.code, model)
+        log_refusal(scope["request_id"], error, route=route, model=model)
         return error_response(dialect, error)
 
 
@@ -83,17 +84,26 @@ class Endpoint:
                 request, writer, plans = await gateway.admit(
                     Request(scope, receive), owned, self._prepare
                 )
-                exchange = self._start(plans, request, scope["request_id"])
+                account = Account(gateway.books, scope, request, len(plans) * request.choices)
+                exchange = Exchange(
+                    plans,
+                    request.choices,
+                    stream=request.stream,
+                    client_timeout=gateway.settings.client_timeout,
+                    label=account.label,
+                )
+                owned.push_async_callback(account.close, exchange)
                 owned.push_async_callback(exchange.aclose)
                 writer.follow(exchange.turns)
                 owned.enter_context(gateway.admission.watching(exchange))
                 if request.stream:
                     owned.enter_context(_heartbeats(exchange, gateway.settings.heartbeat))
-                response = await self._respond(exchange, writer, request.stream, receive, send)
+                await _until_it_can_answer(exchange, request.stream, receive)
+                response = await self._respond(exchange, account, writer, request.stream, send)
             except ClientDisconnect:
                 return
             except Exception as error:
-                response = gateway.refuse(self._dialect, for_client(error), scope.get("model"))
+                response = gateway.refuse(scope, self._dialect, for_client(error))
             await response(scope, receive, send)
 
     def _prepare(
@@ -104,45 +114,31 @@ class Endpoint:
         check_request(request, strict=settings.strict_tools)
         return request, writer, model.plans(request)
 
-    def _start(self, plans: Sequence[Plan], request: TurnRequest, request_id: str) -> Exchange:
-        metrics = self._gateway.metrics
-        recorder = None if request.completion else self._gateway.recorder  # a tape needs a format
-
-        def report(turn: Turn, verdict: str) -> None:
-            metrics.count_turn(turn, verdict, request_id)
-            if recorder is not None and turn.first_token is not None:
-                recorder.record(turn, verdict, request_id)
-
-        return Exchange(
-            plans,
-            request.choices,
-            stream=request.stream,
-            client_timeout=self._gateway.settings.client_timeout,
-            record=recorder is not None,
-            report=report,
-        )
-
     async def _respond(
-        self, exchange: Exchange, writer: Writer, stream: bool, receive: Receive, send: Send
+        self, exchange: Exchange, account: Account, writer: Writer, stream: bool, send: Send
     ) -> Response:
-        # Once the body is read, the only message left to receive is a disconnect.
-        gone = asyncio.ensure_future(receive())
-        gone.add_done_callback(lambda _: None if gone.cancelled() else exchange.wake())
-        try:
-            # A stream's 200 waits for the engine, or one heartbeat, so a refusal is an HTTP error.
-            await exchange.news()
-            while not (stream or exchange.done or gone.done()):
-                await exchange.news()
-            if gone.done():
-                raise ClientDisconnect
-        finally:
-            gone.cancel()
         if exchange.error is not None and not (stream and exchange.begun):
+            await account.keep_failure(exchange)
             return error_response(self._dialect, exchange.error)
         if stream:
-            return EventSourceResponse(_stream(exchange, writer, send), ping=0)
+            return EventSourceResponse(_stream(exchange, account, writer, send), ping=0)
         outcomes, usage = exchange.outcomes, exchange.usage()
         return await _written(exchange, lambda: json_response(writer.whole(outcomes, usage)))
+
+
+async def _until_it_can_answer(exchange: Exchange, stream: bool, receive: Receive) -> None:
+    # Once the body is read, the only message left to receive is a disconnect.
+    gone = asyncio.ensure_future(receive())
+    gone.add_done_callback(lambda _: None if gone.cancelled() else exchange.wake())
+    try:
+        # A stream's 200 waits for the engine, or one heartbeat, so a refusal is an HTTP error.
+        await exchange.news()
+        while not (stream or exchange.done or gone.done()):
+            await exchange.news()
+        if gone.done():
+            raise ClientDisconnect
+    finally:
+        gone.cancel()
 
 
 async def _written(exchange: Exchange, write: Callable[[], _T]) -> _T:
@@ -160,7 +156,9 @@ def _frames(writer: Writer, waiting: Mapping[int, list[Part]]) -> list[bytes]:
     ]
 
 
-async def _stream(exchange: Exchange, writer: Writer, send: Send) -> AsyncIterator[bytes]:
+async def _stream(
+    exchange: Exchange, account: Account, writer: Writer, send: Send
+) -> AsyncIterator[bytes]:
     """Whatever goes wrong, a stream ends in `close` or `fail`, and never just stops.
 
     sse-starlette starts and ends the response, and notices a disconnect. It would also open a
@@ -175,6 +173,7 @@ async def _stream(exchange: Exchange, writer: Writer, send: Send) -> AsyncIterat
             await send({"type": "http.response.body", "body": body, "more_body": True})
             frames = []
             await exchange.news()
+        await account.keep_failure(exchange)
         waiting, usage, fault = exchange.take(), exchange.usage(), exchange.error
 
         def last_frames() -> bytes:
@@ -186,6 +185,7 @@ async def _stream(exchange: Exchange, writer: Writer, send: Send) -> AsyncIterat
     except Exception as error:
         failure = for_client(error)
         exchange.fail(failure)
+        await account.keep_failure(exchange)
         ending = writer.fail(failure)
     for at in range(0, len(ending), LARGEST_SEND):  # to copy a huge one whole would hold others up
         if at:

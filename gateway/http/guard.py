@@ -11,13 +11,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.errors import GatewayError, RequestError
+from gateway.errors import REQUEST_ID, GatewayError, RequestError
 
-_ID_HEADERS = (b"x-request-id", b"request-id")  # as OpenAI's SDKs read it, and as Anthropic's do
+ID_HEADERS = (b"x-request-id", b"request-id")  # as OpenAI's SDKs read it, and as Anthropic's do
 _GUARDED = ("/v1", "/tokenize", "/detokenize")
 _SAFE_ID = re.compile(r"[A-Za-z0-9_.:=-]{1,128}")
 # A page's script sees no other headers than these, and the SDKs retry by them.
-_EXPOSED = (*(name.decode() for name in _ID_HEADERS), "x-should-retry", "retry-after-ms")
+_EXPOSED = (*(name.decode() for name in ID_HEADERS), "x-should-retry", "retry-after-ms")
 
 
 class Guard:
@@ -26,7 +26,7 @@ class Guard:
         app: ASGIApp,
         api_key: str | None,
         origins: Collection[str],
-        refuse: Callable[[str, GatewayError], Response],
+        refuse: Callable[[Scope, GatewayError], Response],
     ) -> None:
         self._app = app
         self._key = api_key and api_key.encode()
@@ -36,7 +36,7 @@ class Guard:
         self._with_cors = CORSMiddleware(
             self._check,
             allow_origin_regex=".*",  # it is handed only the requests of allowed origins
-            allow_methods=("GET", "POST"),
+            allow_methods=("*",),  # so that a wrong one is refused by the routes, in the log
             allow_headers=("*",),
             allow_private_network=True,
             expose_headers=_EXPOSED,
@@ -44,14 +44,12 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        request_id = headers.get("x-request-id", "")
-        if not _SAFE_ID.fullmatch(request_id):
-            request_id = f"req_{secrets.token_hex(12)}"
-        scope["request_id"] = request_id
+        request_id = scope["request_id"] = request_id_of(headers)
+        REQUEST_ID.set(request_id)
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
-                ids = [(name, request_id.encode()) for name in _ID_HEADERS]
+                ids = [(name, request_id.encode()) for name in ID_HEADERS]
                 message["headers"] = [*message["headers"], *ids]
             return send(message)
 
@@ -60,7 +58,7 @@ class Guard:
 
     def _check(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         error = self._objection(scope["path"], Headers(scope=scope))
-        app = self._app if error is None else self._refuse(scope["path"], error)
+        app = self._app if error is None else self._refuse(scope, error)
         return app(scope, receive, send)
 
     def _objection(self, path: str, headers: Headers) -> RequestError | None:
@@ -87,6 +85,11 @@ class Guard:
         # only a name that nobody else controls will do.
         name = re.sub(r":\d+$", "", host.lower()).strip("[]")
         return bool(self._key) or name == "localhost" or _is_address(name)
+
+
+def request_id_of(headers: Headers) -> str:
+    given = headers.get("x-request-id", "")
+    return given if _SAFE_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
 
 
 def _carries(headers: Headers, key: bytes) -> bool:

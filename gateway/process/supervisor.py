@@ -1,7 +1,7 @@
 """`--workers`: several gateway processes on one socket, in front of the same engines.
 
 The parent supervises the engines and the workers, and serves nothing. The workers share their
-request counts through memory and their metrics through files, so both stay whole.
+request counts through memory and their metrics and failed turns through files, so all stay whole.
 """
 
 import asyncio
@@ -14,13 +14,13 @@ import socket
 import tempfile
 from collections.abc import MutableSequence, Sequence
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import TypeAlias, cast
 
 import uvloop
 
 from engine_adapter.pool.connect import attach
 from engine_adapter.pool.pool import Address
-from gateway.http.metrics import SHARED_FOLDER
 from gateway.models.entries import ModelEntry
 from gateway.models.opening import checkpoint_of
 from gateway.models.registry import Registry
@@ -28,6 +28,7 @@ from gateway.models.served import ModelBackend
 from gateway.process.prepare import prepare_process
 from gateway.process.worker import Server
 from gateway.settings import Settings
+from gateway.telemetry.metrics import SHARED_FOLDER
 
 log = logging.getLogger("burstgate")
 
@@ -38,9 +39,10 @@ Opened: TypeAlias = tuple[ModelEntry, Sequence[Address]]
 
 
 class Workers:
-    def __init__(self, settings: Settings, models: Sequence[Opened]) -> None:
+    def __init__(self, settings: Settings, models: Sequence[Opened], failures: Path | None) -> None:
         self._settings = settings
         self._models = models
+        self._failures = failures
         self._context = multiprocessing.get_context("spawn")
         self._counts = [
             cast(MutableSequence[int], self._context.RawArray("q", settings.workers))
@@ -65,7 +67,14 @@ class Workers:
 
     async def _keep_running(self, worker: int, listener: socket.socket) -> None:
         while not self._stopping:
-            arguments = (self._settings, self._models, listener, self._counts, worker)
+            arguments = (
+                self._settings,
+                self._models,
+                self._failures,
+                listener,
+                self._counts,
+                worker,
+            )
             process = self._running[worker] = self._context.Process(target=_work, args=arguments)
             process.start()
             await _readable(process.sentinel)
@@ -89,6 +98,7 @@ async def _readable(descriptor: int) -> None:
 def _work(
     settings: Settings,
     models: Sequence[Opened],
+    failures: Path | None,
     listener: socket.socket,
     counts: Sequence[MutableSequence[int]],
     worker: int,
@@ -107,7 +117,7 @@ def _work(
                 pools.push_async_callback(pool.aclose)
                 backends.append(ModelBackend(checkpoint, pool, entry.settings))
             registry = Registry(backends, [entry.aliases for entry, _ in models])
-            server = Server(settings, registry, counts, worker)
+            server = Server(settings, registry, failures, counts, worker)
             loop = asyncio.get_running_loop()
             loop.add_signal_handler(signal.SIGTERM, server.drain)
             loop.add_signal_handler(signal.SIGUSR1, server.stop)

@@ -7,22 +7,26 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from pathlib import Path
 
 import uvicorn
 from sse_starlette.sse import AppStatus
 
 from engine_adapter.errors import StartupError
 from gateway.dialects.stretches import HISTORY_CACHE
+from gateway.http.account import Books
 from gateway.http.admission import Admission
 from gateway.http.app import create_app
 from gateway.http.body import Bodies
 from gateway.http.connection import KEEP_ALIVE, bounded_connection
 from gateway.http.endpoint import Gateway
-from gateway.http.metrics import Metrics
 from gateway.http.quota import Quota
 from gateway.models.registry import Registry
 from gateway.settings import Settings
+from gateway.tapes.kept import KeptTapes
 from gateway.tapes.recorder import Recorder
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.tracing import open_tracer
 from parsers.prompts.stretches import STRETCH_CACHE
 from parsers.prompts.tokeniser import TOKEN_CACHE
 
@@ -59,10 +63,12 @@ class Server:
         self,
         settings: Settings,
         registry: Registry,
+        failures: Path | None,
         counts: Sequence[MutableSequence[int]] | None = None,
         worker: int = 0,
     ) -> None:
-        """`counts` are of each worker's running requests: all of them, and then each model's."""
+        """`failures` is the folder for failed turns. `counts` are of each worker's running
+        requests: all of them, and then each model's."""
         backends = registry.backends
         in_all, *by_model = counts or [[0] for _ in range(1 + len(backends))]
         self._settings = settings
@@ -79,25 +85,19 @@ class Server:
         STRETCH_CACHE.resize(2 * fifth)
         TOKEN_CACHE.resize(2 * fifth)
         self._stopping = asyncio.Event()
-        self._recorder = None
-        if settings.record is not None:
-            self._recorder = Recorder(settings.record, with_prompts=settings.record_prompts)
-        metrics = Metrics(backends, self._running)
+        self._books = books = Books(
+            Metrics(backends, self._running),
+            open_tracer(),
+            KeptTapes(failures, settings.keep_failed) if failures else None,
+            Recorder(settings.record, settings) if settings.record else None,
+        )
         app = create_app(
-            Gateway(
-                settings,
-                registry,
-                self._admission,
-                Bodies(settings),
-                self._quotas,
-                metrics,
-                self._recorder,
-            )
+            Gateway(settings, registry, self._admission, Bodies(settings), self._quotas, books)
         )
         self._http = _Uvicorn(
             uvicorn.Config(
                 app,
-                http=bounded_connection(settings.client_timeout),
+                http=bounded_connection(settings.client_timeout, books.metrics),
                 lifespan="off",
                 ws="none",
                 log_level="warning",
@@ -130,8 +130,7 @@ class Server:
             await self._http.serve([listener])
         finally:
             draining.cancel()
-            if self._recorder is not None:
-                self._recorder.close()
+            self._books.close()
 
     def _running(self) -> dict[str | None, int]:
         """By model. A request has none until its body has been read."""

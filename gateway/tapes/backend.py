@@ -9,10 +9,9 @@ from gateway.errors import RequestError
 from gateway.models.tokenizer import WholeTokenizer
 from gateway.request.request import Policy, TurnRequest
 from gateway.settings import Settings
-from gateway.tapes.playback import NO_FLAGS, open_tape, request_of, source_of
+from gateway.tapes.playback import open_tape, plan_again, request_of, source_of
 from gateway.tapes.tape import TapeError
 from gateway.turn.plan import Plan
-from gateway.turn.planner import plan_turn
 
 
 class ReplayBackend:
@@ -29,11 +28,11 @@ class ReplayBackend:
         self.name = settings.served_model_name or "replay"
         self.settings = settings
         self.format = ", ".join(sorted({tape.header.format for tape in tapes}))
-        self._turns = itertools.cycle([(request_of(tape), source_of(tape)) for tape in tapes])
+        self._turns = itertools.cycle([(t.header, request_of(t), source_of(t)) for t in tapes])
         self._flags = settings.model_dump(include=set(Policy.model_fields), exclude_unset=True)
 
     def plan(self, request: TurnRequest) -> Plan:
-        taped, source = next(self._turns)
+        header, taped, source = next(self._turns)
         overrides = self._flags | request.policy.model_dump(exclude_none=True)
         mixed = replace(
             request,
@@ -44,7 +43,7 @@ class ReplayBackend:
             policy=taped.policy.model_copy(update=overrides),
             probe=taped.probe,
         )
-        return plan_turn(mixed, source, NO_FLAGS)
+        return plan_again(header, mixed, source)
 
     @property
     def tokenizer(self) -> WholeTokenizer:

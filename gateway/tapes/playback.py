@@ -1,7 +1,7 @@
 """Reading a tape as the gateway would read the engine that it came from."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,13 @@ from gateway.request.request import Policy, TurnRequest
 from gateway.request.tools import check_names
 from gateway.settings import Settings
 from gateway.tapes.replay import DESCRIPTION, ReplayEngine
-from gateway.tapes.tape import Tape, TapeError, read_tape
+from gateway.tapes.tape import Header, Tape, TapeError, read_tape
+from gateway.turn.plain import Plain
 from gateway.turn.plan import Plan
 from gateway.turn.planner import Source, plan_turn
 from gateway.turn.release import Release
 from gateway.turn.transcript import Transcript
-from gateway.turn.verdict import Verdict, judge
+from gateway.turn.verdict import Rules, Verdict, judge
 from parsers import Vocabulary
 from parsers.conversation import Conversation, Requirements
 from parsers.events import Event
@@ -100,7 +101,14 @@ def source_of(tape: Tape) -> Source:
 
 
 def plan_of(tape: Tape) -> Plan:
-    return plan_turn(request_of(tape), source_of(tape), NO_FLAGS)
+    return plan_again(tape.header, request_of(tape), source_of(tape))
+
+
+def plan_again(header: Header, request: TurnRequest, source: Source) -> Plan:
+    plan = plan_turn(request, source, NO_FLAGS)
+    if header.plain:
+        return replace(plan, plain=Plain(frozenset(header.hidden_tokens)), rules=Rules(plain=True))
+    return plan
 
 
 def play(tape: Tape, burst: int | None = None) -> Playback:

@@ -15,7 +15,7 @@ class ReplayEngine:
     """Plays the turn as it finally stood, in one leg, whatever the prompt."""
 
     def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+        self.tape = tape
 
     async def describe(self) -> Description:
         return DESCRIPTION
@@ -25,16 +25,16 @@ class ReplayEngine:
 
     async def generate(self, leg: Leg) -> AsyncGenerator[list[Burst], None]:
         before, left = 0.0, leg.max_tokens
-        for ms, tokens in self._tape.bursts():
+        for ms, tokens in self.tape.bursts():
             await asyncio.sleep(min((ms - before) / 1000, LONGEST_PAUSE))
             if len(tokens) > left:
                 yield [Burst(tokens[:left], "length")]
                 return
             yield [Burst(tokens)]
             before, left = ms, left - len(tokens)
-        if self._tape.finish is None:
+        if self.tape.finish is None:
             raise EngineFailed("the tape ends before its turn did")
-        yield [Burst([], self._tape.finish)]
+        yield [Burst([], self.tape.finish)]
 
     async def aclose(self) -> None:
         """A tape holds nothing open."""

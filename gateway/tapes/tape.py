@@ -70,6 +70,8 @@ class Header(_Line):
     ignore_eos: bool = False
     stop: list[Annotated[str, Field(min_length=1)]] = []
     stop_tokens: list[Token] = []
+    plain: bool = False  # a completion, in which no format is read
+    hidden_tokens: list[Token] = []  # those of a completion that had no text
     prompt: list[Token] | None = None
 
 
@@ -129,11 +131,19 @@ class Tape:
 
 
 def write_tape(tape: Tape, path: Path) -> None:
+    write_whole(tape_bytes(tape), path)
+
+
+def tape_bytes(tape: Tape) -> bytes:
+    return b"".join([json_bytes(line) + b"\n" for line in _lines(tape)])
+
+
+def write_whole(data: bytes, path: Path) -> None:
     """Write the file whole or not at all. Raises `OSError`."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
-            file.writelines(json_bytes(line) + b"\n" for line in _lines(tape))
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

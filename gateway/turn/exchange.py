@@ -5,9 +5,11 @@ client's side runs goes out as one event, and nothing is ever delayed to make a 
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from engine_adapter.protocol import Label
 from gateway import limits
 from gateway.errors import GatewayError, RequestError, for_client
 from gateway.turn.outcome import Outcome, Usage
@@ -28,20 +30,20 @@ class Exchange:
         *,
         stream: bool,
         client_timeout: float,
-        record: bool,
-        report: Callable[[Turn, str], None],
+        label: Callable[[Turn], Label] = lambda _: Label(),
     ) -> None:
         """Each plan gets so many `choices`. Only a batch of completions has several plans."""
         self.begun = False  # an engine has taken the request
         self.done = False
         self.full = False
         self.error: GatewayError | None = None
+        self.failed: Turn | None = None  # the one that the error is about
         self.outcomes: list[Outcome] = []
         self._plans = plans
         self._client_timeout = client_timeout
-        self._report = report
+        self._label = label
         seeded = (_reseeded(plan, n) for plan in plans for n in range(choices))
-        self._turns = [Turn(plan, self, choice, record) for choice, plan in enumerate(seeded)]
+        self._turns = [Turn(plan, self, choice) for choice, plan in enumerate(seeded)]
         self._verdicts: dict[int, Verdict] = {}
         self._waiting: dict[int, list[Part]] = {}
         self._kept: list[list[Part]] = [] if stream else [[] for _ in self._turns]
@@ -85,19 +87,22 @@ class Exchange:
             cached_tokens=turns[0].cached_tokens,
         )
 
-    def fail(self, error: GatewayError) -> None:
+    def verdict(self, turn: Turn) -> str:
+        """How a turn ended, once the exchange is over."""
+        if verdict := self._verdicts.get(turn.choice):
+            return verdict.code
+        return self.error.code if self.error else "cancelled"
+
+    def fail(self, error: GatewayError, turn: Turn | None = None) -> None:
         """End every turn with this error, unless the exchange is over already."""
         if not self.done:
-            self.error = error
+            running = (each for each in self._turns if each.choice not in self._verdicts)
+            self.error, self.failed = error, turn or next(running, self._turns[0])
             self._end()
 
     async def aclose(self) -> None:
-        """Stop what still runs, and account for every turn."""
+        """Stop what still runs."""
         self._end()
-        for turn in self._turns:
-            verdict = self._verdicts.get(turn.choice)
-            unjudged = self.error.code if self.error else "cancelled"
-            self._report(turn, verdict.code if verdict else unjudged)
         await asyncio.wait(self._tasks)
 
     # The turns' side.
@@ -106,6 +111,9 @@ class Exchange:
         if not self.begun:
             self.begun = True
             self.wake()
+
+    def label(self, turn: Turn) -> Label:
+        return self._label(turn)
 
     def put(self, choice: int, parts: list[Part]) -> None:
         if self._kept:
@@ -132,11 +140,11 @@ class Exchange:
             with salted(turn.plan.sampling.cache_salt):
                 verdict = self._verdicts[turn.choice] = await turn.run()
         except Exception as error:
-            self.fail(for_client(error, turn.plan.grammar_param))
+            self.fail(for_client(error, turn.plan.grammar_param), turn)
             return
-        self.begun = True
+        self.begun, turn.ended = True, time.monotonic()
         if verdict.error is not None:
-            self.fail(verdict.error)
+            self.fail(verdict.error, turn)
         elif len(self._verdicts) == len(self._turns) and not self.done:
             self._succeed()
 
@@ -154,7 +162,8 @@ class Exchange:
     def _end(self) -> None:
         if not self.done:
             self.done = True
-            for task in self._tasks:
+            for turn, task in zip(self._turns, self._tasks, strict=True):
+                turn.ended = turn.ended or time.monotonic()
                 if task is not asyncio.current_task():
                     task.cancel()
             self.wake()

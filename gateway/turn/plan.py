@@ -44,6 +44,10 @@ class Plan:
     def prompt_tokens(self) -> int:
         return expanded_length(self.prompt, self.pictures)
 
+    @property
+    def read_as(self) -> str:
+        return "plain" if self.plain else self.format
+
     def prompt_with(self, written: Sequence[int]) -> Sequence[int]:
         """The prompt of a leg that goes on after these tokens."""
         if not written:

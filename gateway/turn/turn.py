@@ -9,13 +9,13 @@ import asyncio
 import contextlib
 import sys
 import time
-from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Protocol
 
 from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, EngineStalled
-from engine_adapter.protocol import Burst, Ending, Leg
+from engine_adapter.protocol import Burst, Ending, Failure, Label, Leg
 from gateway.turn.binding import Binding
+from gateway.turn.bursts import BurstLog
 from gateway.turn.continuation import Continue, Failover, Recovery, watchers
 from gateway.turn.legs import LegRecord
 from gateway.turn.logprobs import Logprobs, echo
@@ -43,23 +43,26 @@ class Outbox(Protocol):
 
     async def drained(self) -> None: ...
 
+    def label(self, turn: "Turn") -> Label:
+        """For the leg that the turn is about to send."""
+
 
 class Turn:
-    def __init__(self, plan: Plan, outbox: Outbox, choice: int = 0, record: bool = False) -> None:
+    def __init__(self, plan: Plan, outbox: Outbox, choice: int = 0) -> None:
         self.plan = plan
         self.choice = choice
-        self.legs = [LegRecord()]  # their bursts are kept only to record them
-        self.burst_sizes = Counter[int]()
+        self.legs = [LegRecord()]  # with no bursts in them until a tape is made
+        self.bursts = BurstLog()
         self.loops = 0  # legs that were ended for repeating themselves
         self.cached_tokens: int | None = None
         self.logprobs = None if plan.sampling.logprobs is None else Logprobs(plan.vocabulary)
         self.started = time.monotonic()
         self.first_token: float | None = None
         self.first_content: float | None = None
+        self.ended: float | None = None  # set by its exchange
         self.parser = plan.parser()
         self._first_leg: LegRecord | None = None  # later ones find the prompt that it has cached
         self._outbox = outbox
-        self._record = record
         self._tokens: list[int] = []
         self._release = Release(plan.stop, plan.eager, plan.sampling.min_tokens)
         self._binding = Binding(plan)
@@ -82,7 +85,8 @@ class Turn:
         failed: Verdict | None = None
         while True:
             try:
-                ending = await self._run_leg()
+                with _noting_failure(self.legs[-1]):
+                    ending = await self._run_leg()
             except (EngineFailed, EngineStalled):
                 if not self._continue(self._failover.after_loss(self.parser, self.transcript)):
                     raise
@@ -115,19 +119,23 @@ class Turn:
         prompt = plan.prompt_with(self._tokens)
         sampling = for_leg(plan.sampling, len(self._tokens), room)
         grammar = await self._binding.grammar()
-        leg = Leg(prompt, room, sampling, plan.stop_tokens, grammar, plan.pictures, plan.lora)
+        asked = (prompt, room, sampling, plan.stop_tokens, grammar, plan.pictures, plan.lora)
+        leg = Leg(*asked, label=outbox.label(self), trail=taped)
         finish: Ending | None = None
         async with contextlib.aclosing(plan.engine.generate(leg)) as stream:
             async for bursts in stream:
+                now = time.monotonic()
                 if self.first_token is None:
                     if plan.plain and plan.plain.echo is not None:
                         outbox.put(self.choice, [echo(plan, plan.plain.echo, bursts[0])])
-                    self.first_token, self._first_leg = time.monotonic(), taped
+                    self.first_token, self._first_leg = now, taped
                     outbox.begin()
                 for burst in bursts:
                     tokens = burst.tokens if len(burst.tokens) <= room else burst.tokens[:room]
                     room -= len(tokens)
-                    self._note(burst, tokens)
+                    if tokens:
+                        self.bursts.add(now, tokens)
+                    self._note(burst)
                     if len(self._tokens) + len(tokens) < self._due:
                         self._feed(tokens)
                     elif (ending := self._feed_watched(tokens)) or self.legs[-1] is not taped:
@@ -144,11 +152,7 @@ class Turn:
             raise EngineFailed("it ended the stream without a finish")
         return finish
 
-    def _note(self, burst: Burst, tokens: list[int]) -> None:
-        if tokens:
-            self.burst_sizes[len(tokens)] += 1
-            if self._record:
-                self.legs[-1].bursts.append(((time.monotonic() - self.started) * 1000, tokens))
+    def _note(self, burst: Burst) -> None:
         if self.logprobs is not None and burst.logprobs:
             self.logprobs.add(len(self._tokens), burst.logprobs)
         if burst.cached_tokens is not None and self.legs[-1] is self._first_leg:
@@ -158,7 +162,7 @@ class Turn:
         with contextlib.suppress(EngineError, TimeoutError):
             async with asyncio.timeout(LAST_WORD):
                 for burst in await anext(stream, []):
-                    self._note(burst, [])
+                    self._note(burst)
 
     def _feed_watched(self, tokens: list[int]) -> Ending | None:
         """Feed a burst, up to any token at which a stop string or a watcher ends the leg."""
@@ -172,8 +176,7 @@ class Turn:
             if self.parser.stopped:
                 break
             if len(self._tokens) >= self._due and (ending := self._watch()):
-                if self._record:  # nothing on a tape would show where the burst was cut
-                    taped.bursts[-1] = taped.bursts[-1][0], tokens[:at]
+                self.bursts.cut(len(tokens) - at)  # or nothing on a tape would show where
                 return ending
         return None
 
@@ -237,9 +240,19 @@ class Turn:
         if self.logprobs is not None:
             self.logprobs.rewind(point.keep)
         self.legs.append(LegRecord(step.cause, point.keep, injected))
+        self.bursts.begin_leg()
         self._feed(injected)
         self._due = 0
         for watcher in self._watchers:
             watcher.rewind()
         self._binding.move(step.requirements, position, len(self._tokens))
         return True
+
+
+@contextlib.contextmanager
+def _noting_failure(leg: LegRecord) -> Iterator[None]:
+    try:
+        yield
+    except EngineError as error:
+        leg.failures.append(Failure(leg.replica, *error.for_operator()))
+        raise

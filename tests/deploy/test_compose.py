@@ -137,14 +137,16 @@ def test_a_revision_reaches_the_gateway_and_every_engine():
 
 def test_every_setting_reaches_its_container():
     """Those left out name an address or a file inside the container."""
-    fixed = {"host", "port", "models", "chat_template", "record", "record_prompts"}
+    fixed = {"host", "port", "models", "chat_template"}
+    fixed |= {"record", "record_only", "record_max_bytes", "record_prompts"}
     hosted = HostedSettings.model_fields.keys()
     wanted = {
         "gateway": Settings.model_fields.keys() - hosted - fixed | {"model", "revision"},
         "engine": hosted | {"api_key"},
     }
     for name, settings in wanted.items():
-        passed = services()[name]["environment"].keys() - {"HF_TOKEN"}
+        passed = {each for each in services()[name]["environment"] if not each.startswith("OTEL_")}
+        passed -= {"HF_TOKEN"}
         assert passed == {f"BURSTGATE_{setting.upper()}" for setting in settings}
 
 

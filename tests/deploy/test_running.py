@@ -76,6 +76,18 @@ def test_every_metric_and_label_of_the_alerts_and_the_dashboard_exists(stack):
             assert {*grouped, *re.findall(r'(\w+)=~?"', query)} <= known, query
 
 
+def test_every_metric_is_on_the_dashboard(stack):
+    charted = {*re.findall(r"burstgate_\w+", json.dumps(DASHBOARD["panels"]))}
+    endings = {"counter": "_total", "histogram": "_bucket", "gauge": ""}
+    exposed = {
+        family.name + endings[family.type]
+        for server in stack.servers.values()
+        for family in text_string_to_metric_families(httpx.get(f"{server.url}/metrics").text)
+        if not family.name.endswith("_created")
+    }
+    assert exposed == charted
+
+
 def test_every_code_that_an_alert_counts_exists():
     choices = re.findall(r'(?:verdict|code)=~?"(.*?)"', " ".join(QUERIES))
     assert choices and set("|".join(choices).split("|")) <= RETRYABLE_STATUS.keys()

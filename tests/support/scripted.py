@@ -39,7 +39,7 @@ class Script:
     pause: float = 0  # seconds before each burst
     cached: int | None = None  # the prompt tokens to report as cached
     gate: threading.Event | None = None  # if given, the request is queued until it is set
-    reason: str = "The script refuses this request."  # the message of `refuse`
+    reason: str | None = None  # the message of `refuse` or `error`
     status: int = 500  # the code of `error`
 
 
@@ -93,6 +93,7 @@ class ScriptedEngine:
         """Answer each request with `choose(prompt ids)`. Like `play`, this empties `requests`."""
         self._choose = choose
         self.requests = []
+        self.headers = []  # those of each request
 
     def close(self) -> None:
         """Stop listening and cut every connection, as a killed engine would."""
@@ -156,6 +157,7 @@ class ScriptedEngine:
 
     async def perform(self, request, asked, max_tokens):
         self.requests.append(asked)
+        self.headers.append(request.headers)
         self.connections.add(request.transport.get_extra_info("peername"))
         script = self._choose(asked["prompt"])
         asked = asked | {"script": script}
@@ -169,7 +171,8 @@ class ScriptedEngine:
                 )
                 await response.write(self.error(400, excess) + self.done)
             elif script.end == "refuse":
-                await response.write(self.error(400, script.reason) + self.done)
+                reason = script.reason or "The script refuses this request."
+                await response.write(self.error(400, reason) + self.done)
             else:
                 await self._play(script, asked, max_tokens, request, response)
         except ConnectionError:
@@ -199,7 +202,8 @@ class ScriptedEngine:
                 ending = self.burst(asked, last, sent, end) + self.usage(asked, sent)
                 await response.write(ending + self.done)
             case "error":
-                await response.write(self.error(script.status, "The worker has died.") + self.done)
+                reason = script.reason or "The worker has died."
+                await response.write(self.error(script.status, reason) + self.done)
             case "garbage":
                 await response.write(b'data: {"choices": [\xff\n\n')
             case "hang":

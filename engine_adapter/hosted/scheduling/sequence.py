@@ -25,6 +25,7 @@ class Sequence:
     listener: Listener  # called by the step loop; the last call has a finish or an exception
     constraint: Constraint | None = None
     bans: Bans | None = None
+    request_id: str = ""  # for the log
 
     prompt_length: int = field(init=False)
     seed: int = field(init=False)

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import logging
 import secrets
 from collections.abc import AsyncIterator
 from typing import Any
@@ -22,6 +23,8 @@ from engine_adapter.hosted.server import wire
 from engine_adapter.hosted.server.metrics import EngineCollector
 from engine_adapter.hosted.startup import Hosted
 from engine_adapter.protocol import Burst
+
+log = logging.getLogger("burstgate.engine")
 
 _MAX_BODY_BYTES = 64 << 20
 
@@ -71,7 +74,8 @@ def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
             parsed = wire.read_request(body, engine.model.vocabulary_size, engine.max_length)
         except wire.Refusal as refusal:
             return _json(refusal.body, refusal.status)
-        return _Generation(hosted, parsed)
+        given = request.headers.get("x-request-id", "")[:256] or parsed.request_id
+        return _Generation(hosted, parsed, given or secrets.token_hex(8))
 
     return Starlette(
         routes=[
@@ -87,11 +91,11 @@ def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
 class _Generation(Response):
     """A response that runs one sequence, and cancels it as soon as the client leaves."""
 
-    def __init__(self, hosted: Hosted, request: wire.GenerateRequest) -> None:
+    def __init__(self, hosted: Hosted, request: wire.GenerateRequest, request_id: str) -> None:
         super().__init__()
         self._hosted = hosted
         self._request = request
-        self._id = f"generate-tokens-{request.request_id or secrets.token_hex(8)}"
+        self._id = f"generate-tokens-{request_id}"
         self._results: asyncio.Queue[Burst | Exception] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -136,6 +140,8 @@ class _Generation(Response):
                 if outputs.already_written:
                     await asyncio.to_thread(constraint.resume, prompt[-outputs.already_written :])
             except Exception as error:
+                if not isinstance(error, GrammarError):
+                    log.error("the request %r failed: %s", self._id, type(error).__name__)
                 raise _refusal(error) from error
         stops, bans = stops if params.ignore_eos else stops | hosted.eos, None
         if params.min_tokens or params.bad_words:
@@ -155,6 +161,7 @@ class _Generation(Response):
             listener=deliver,
             constraint=constraint,
             bans=bans,
+            request_id=self._id,
         )
 
     async def _bursts(self) -> AsyncIterator[Burst]:

@@ -49,9 +49,7 @@ async def round_trip(checkpoint: Checkpoint, pool: Pool, settings: BackendSettin
             thinking_budget=THINKING_BUDGET,
         )
         plan = replace(backend.plan(request), failovers=0)  # which would hide a failing engine
-        exchange = Exchange(
-            [plan], 1, stream=True, client_timeout=patience, record=False, report=lambda *_: None
-        )
+        exchange = Exchange([plan], 1, stream=True, client_timeout=patience)
         async with contextlib.aclosing(exchange):
             while not exchange.done:
                 await asyncio.wait_for(exchange.news(), patience)

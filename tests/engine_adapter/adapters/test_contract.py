@@ -13,7 +13,7 @@ from functools import partial
 import pytest
 
 from engine_adapter.errors import EngineRefused, EngineUnavailable
-from engine_adapter.protocol import Grammar, Leg, Sampling
+from engine_adapter.protocol import Grammar, Label, Leg, Sampling
 from tests.engine_adapter import models, servers
 from tests.engine_adapter.fakes import FAKES
 from tests.engine_adapter.legs import bursts_of, outcome, small_vocabulary, until
@@ -128,6 +128,21 @@ async def test_it_says_what_it_serves_and_draws_no_false_report(pool_of, engine,
     assert CONTEXT_LENGTH - RESERVED <= description.context_length <= CONTEXT_LENGTH
     assert "serves" not in caplog.text
     assert ("cannot enforce grammars" in caplog.text) == (engine.kind == "llamacpp")
+
+
+async def test_legs_with_one_label_run_side_by_side(pool, engine):
+    """SGLang refuses an id that is in use, and takes one that begins so for a health check."""
+    label = Label("HEALTH_CHECK-0-0", {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"})
+    legs = [repeating(COUNT, 8, label=label) for _ in range(2)]
+    outcomes = await asyncio.gather(*(outcome(pool, leg) for leg in legs))
+    assert outcomes == [(encode(COUNT), "length")] * 2
+    assert legs[0].trail.replica == f"{engine.kind}={engine.url}"
+    if isinstance(engine, ScriptedEngine):
+        first, second = ids = [headers["x-request-id"] for headers in engine.headers[-2:]]
+        assert first != second and first.endswith(f"-{label.name}")
+        assert engine.headers[-1]["traceparent"] == label.headers["traceparent"]
+        if engine.kind == "sglang":
+            assert [asked["rid"] for asked in engine.requests[-2:]] == ids
 
 
 async def test_a_natural_stop_includes_the_stop_token(pool):

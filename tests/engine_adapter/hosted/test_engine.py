@@ -114,7 +114,7 @@ def test_shared_prefixes_survive_eviction_cancellation_and_a_shortage_of_seats(a
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_text"])
 @pytest.mark.parametrize("fault", ["exception", "nan"])
-def test_a_request_that_breaks_the_model_fails_alone(architecture, fault):
+def test_a_request_that_breaks_the_model_fails_alone(architecture, fault, caplog):
     prompts, options = rig.prompts(4), {"logit_bias": {CALL: -100}, **RANDOM}
     expected = tokens(run_all(rig.engine(architecture), prompts, **options))
     network = networks.network(architecture)
@@ -130,9 +130,11 @@ def test_a_request_that_breaks_the_model_fails_alone(architecture, fault):
     outcomes = [rig.submit(engine, prompt, 30, **options) for prompt in prompts[:2]]
     engine.step()
     broken = rig.submit(engine, [4, CALL, 4], **options)
+    broken.sequence.request_id = "the\nbroken"
     outcomes += run_all(engine, prompts[2:], **options)
     assert isinstance(broken.error, torch.OutOfMemoryError | FloatingPointError)
     assert tokens(outcomes) == expected
+    assert r"the request 'the\nbroken' failed" in caplog.text
 
 
 def test_a_broken_device_ends_the_step_loop():

@@ -5,6 +5,7 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPResponse
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ from sse_starlette import EventSourceResponse
 
 from gateway import limits
 from gateway.http.endpoint import _stream
+from tests.gateway.telemetry.lines import lines_of
 from tests.support.checkpoints import vocabulary
 from tests.support.scripted import Script
 from tests.support.service import QUESTION, events, wait_until
@@ -141,6 +143,27 @@ def test_headers_are_not_awaited_for_ever(gateway, sent):
         assert client.recv(1) == b""
 
 
+def test_a_refusal_for_a_limit_is_logged_with_that_limit(gateway):
+    service = gateway(*GUARDED)
+    with (
+        raw_request(service, 100) as first,
+        raw_request(service, 100),
+        socket.create_connection(("127.0.0.1", service.port), timeout=30) as slow,
+    ):
+        slow.sendall(b"POST / HTTP/1.1\r\nx-request-id: slow-headers\r\nhost: a\r\nx")
+        wait_until(lambda: service.metric("burstgate_requests_running") == 2)
+        full = service.http.post(PATH, json={}, headers=KEY)
+        (late := HTTPResponse(first)).begin()
+        assert slow.recv(1) == b""
+    for request_id, code, words in [
+        (full.headers["x-request-id"], "overloaded", "limit of 2 requests"),
+        (late.headers["x-request-id"], "request_timeout", "body"),
+        ("slow-headers", "request_timeout", "headers"),
+    ]:
+        [line] = lines_of(service, request_id)
+        assert line["code"] == code and words in line["message"]
+
+
 def test_endless_headers_are_cut_off(gateway):
     with socket.create_connection(("127.0.0.1", gateway("qwen3").port), timeout=30) as client:
         client.sendall(b"GET /health HTTP/1.1\r\nx-long: " + b"a" * limits.HEADER_BYTES)
@@ -177,7 +200,7 @@ def test_a_disconnect_is_noticed_when_there_is_always_news():
     async def respond():
         exchange = SimpleNamespace(done=False, usage=int, take=dict, news=news)
         writer = SimpleNamespace(open=lambda _: b"open", heartbeat=lambda: b"beat")
-        response = EventSourceResponse(_stream(exchange, writer, send), ping=0)
+        response = EventSourceResponse(_stream(exchange, None, writer, send), ping=0)
         running = asyncio.create_task(response({"type": "http", "method": "POST"}, receive, send))
         while not running.done():
             if waits and not waits[-1].done():

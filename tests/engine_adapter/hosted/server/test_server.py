@@ -85,6 +85,11 @@ def test_the_finish_is_reported_as_vllm_does(service, params, expected):
     assert (choice["token_ids"], choice["finish_reason"], choice["stop_reason"]) == expected
 
 
+def test_a_request_goes_by_the_id_in_its_header(service):
+    response = service.http.post(ROUTE, json=body(), headers={"x-request-id": "mine"})
+    assert response.json()["request_id"] == "generate-tokens-mine"
+
+
 def test_the_advertised_length_is_what_a_request_can_have(service, tiny_folder):
     (card,) = service.http.get("/v1/models").json()["data"]
     assert (card["id"], card["max_model_len"]) == (str(tiny_folder), 1024)

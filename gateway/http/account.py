@@ -1,0 +1,87 @@
+"""What a request's turns leave behind: tapes, metrics, spans and log lines."""
+
+import asyncio
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.types import Scope
+
+from engine_adapter.protocol import Label
+from gateway.http.tapes import TAPES
+from gateway.request.request import TurnRequest
+from gateway.tapes.kept import KeptTapes
+from gateway.tapes.recorder import Recorder
+from gateway.telemetry.log import log_turn
+from gateway.telemetry.metrics import Metrics
+from gateway.telemetry.tracing import Tracer, trace_context
+from gateway.turn.exchange import Exchange
+from gateway.turn.reasons import has_engines_words, settle_reasons
+from gateway.turn.turn import Turn
+
+_NO_ERRORS = ("stop", "tool_calls", "length", "cancelled")
+
+
+@dataclass(frozen=True, slots=True)
+class Books:
+    """Where one worker's accounts go."""
+
+    metrics: Metrics
+    tracer: Tracer
+    kept: KeptTapes | None
+    recorder: Recorder | None
+
+    def close(self) -> None:
+        for each in (self.kept, self.recorder, self.tracer):
+            if each is not None:
+                each.close()
+
+
+class Account:
+    def __init__(self, books: Books, scope: Scope, request: TurnRequest, turns: int) -> None:
+        headers = Headers(scope=scope)
+        context = trace_context(headers.getlist("traceparent"), headers.getlist("tracestate"))
+        self._books = books
+        self._id: str = scope["request_id"]
+        self._trace = books.tracer.trace(context, self._id, request, turns)
+        self._keeping: asyncio.Task[None] | None = None
+
+    def label(self, turn: Turn) -> Label:
+        name = f"{self._id}-{turn.choice}-{len(turn.legs) - 1}"
+        return Label(name, self._trace.begin_leg(turn))
+
+    async def keep_failure(self, exchange: Exchange) -> None:
+        """If the exchange has failed, give its error a tape that can be read at once."""
+        if exchange.error is not None:
+            self._keeping = self._keeping or asyncio.create_task(self._keep(exchange))
+            await asyncio.shield(self._keeping)  # if the client leaves, the log still gets it
+
+    async def close(self, exchange: Exchange) -> None:
+        await self.keep_failure(exchange)
+        for turn in exchange.turns:
+            await _settle(turn)
+            self._report(exchange, turn)
+
+    async def _keep(self, exchange: Exchange) -> None:
+        error, turn, kept = exchange.error, exchange.failed, self._books.kept
+        if kept and error and turn and error.code != "shutting_down":  # which would take it along
+            await _settle(turn)
+            if name := await kept.keep(turn, error.code, self._id):
+                error.tape = TAPES + name
+
+    def _report(self, exchange: Exchange, turn: Turn) -> None:
+        books, verdict, recorded = self._books, exchange.verdict(turn), None
+        # One choice's error is that of the whole request.
+        error = exchange.error
+        code, param, tape = (error.code, error.param, error.tape) if error else (None, None, None)
+        books.metrics.count_turn(turn, verdict)
+        if books.recorder:
+            failed = turn is exchange.failed
+            recorded = books.recorder.record(turn, verdict, self._id, failed=failed)
+        trace_id = self._trace.end_turn(turn, verdict, verdict not in _NO_ERRORS, tape)
+        facts = {"code": code, "param": param, "tape": tape, "recorded": recorded}
+        log_turn(self._id, turn, verdict, **facts, trace_id=trace_id)
+
+
+async def _settle(turn: Turn) -> None:
+    if has_engines_words(turn):
+        await asyncio.to_thread(settle_reasons, turn)
