@@ -5,7 +5,7 @@ token. However the tokens were grouped into bursts, the events are the same once
 (`Reasoning`, `Content`, or `CallArguments` of one call) are merged.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 FinishReason: TypeAlias = Literal["stop", "length"]
@@ -65,11 +65,17 @@ class Repair:
     """The model slipped in a way that has one reading, and the parser took that reading.
 
     The span is the tokens that slipped, or the one that stands where something is missing.
+    `written` is the text that slipped, and is empty for what is missing. `meant` is what was read
+    in its place, if that has a spelling. `parameter` names the value that holds the slip, if one
+    does. These three are for people to read, and play no part in equality.
     """
 
     kind: str
     start: int
     end: int
+    written: str = field(default="", compare=False, kw_only=True)
+    meant: str = field(default="", compare=False, kw_only=True)
+    parameter: str = field(default="", compare=False, kw_only=True)
 
 
 @dataclass(slots=True)

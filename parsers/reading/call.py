@@ -28,6 +28,7 @@ class CallReader:
         self.tool = ToolSchema({})
         self.index = state.begin(self, with_previous)
         self.pieces: list[str] = []  # of the arguments
+        self.parameter = ""  # whose value is being read
         self.doubtful = False  # something in it has no reading, or more than one
         self._first_token = state.lexer.span(start)[0]
         self._withheld: int | None = 0  # from this piece on
@@ -43,7 +44,7 @@ class CallReader:
         name = self.name = self.state.tool_meant(written) or written
         self.tool = self.state.tools.get(name, self.tool)
         if name != written:
-            self.state.repair("tool_name", start, end)
+            self.state.repair("tool_name", start, end, name, written)
         self.state.emit(CallStart(self.index, name, self._first_token, self.lexer.last_span()[1]))
         if not self.pieces:
             self._withheld, self._whole = None, False
@@ -72,6 +73,7 @@ class CallReader:
         """Write the `label` before a value, from its comma on. A `plain` value needs no mending."""
         self.doubtful |= key in self._keys
         self._keys.add(key)
+        self.parameter = key
         if not self._has_members and self.tool.is_foreign(key):
             self.withhold_all()
         if not self._has_members and label.startswith(","):
@@ -84,6 +86,7 @@ class CallReader:
             self._withheld_span = None  # only the value can have slipped
 
     def end_member(self) -> None:
+        self.parameter = ""
         if self._key is not None and self._withheld is not None:
             label, *value = self.pieces[self._withheld :]
             meant = mended_value(self.tool, self._key, "".join(value), self._report)
@@ -100,14 +103,15 @@ class CallReader:
         """Take raw text as the arguments, if the tool is one that takes text."""
         if not self.tool.takes_text or not text.strip() or _SPELLS_INPUT.search(text):
             return False
-        self.state.repair("raw_input", start, end)
-        self.write(f'{{"input": {quoted(text)}}}')
+        meant = f'{{"input": {quoted(text)}}}'
+        self.state.repair("raw_input", start, end, meant, text)
+        self.write(meant)
         return True
 
     def finish(self) -> None:
         """End a call whose markup is whole. It is sound if it has a name and sound arguments."""
         if self.name and not self.pieces and not self.tool.required:
-            self.state.repair("missing_arguments", self.lexer.offset - 1)
+            self.state.repair("missing_arguments", self.lexer.offset - 1, meant="{}", written="")
             self.write("{}")
         if self.name and self._whole:
             sent = len("".join(self.pieces[: self._withheld]))
@@ -119,7 +123,7 @@ class CallReader:
 
     def finish_unclosed(self, closer: str) -> None:
         """End a call that lacks its closer."""
-        self.state.repair("missing_closer", self.lexer.offset)
+        self.state.repair("missing_closer", self.lexer.offset, meant=closer)
         self.miss(closer)
         self.finish()
 
@@ -163,8 +167,9 @@ class CallReader:
         if text:
             self.write(text, span)
 
-    def _report(self, kind: str) -> None:
-        self.state.emit(Repair(kind, *(self._withheld_span or self.lexer.last_span())))
+    def _report(self, kind: str, key: str, written: str, meant: str) -> None:
+        span = self._withheld_span or self.lexer.last_span()
+        self.state.emit(Repair(kind, *span, written=written.strip(), meant=meant, parameter=key))
 
     def _delta(self, text: str, start: int, end: int) -> CallArguments:
         self.pieces.append(text)

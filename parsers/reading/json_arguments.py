@@ -47,7 +47,7 @@ def read_arguments(call: CallReader, mode: Mode) -> Step[bool]:
         is_object = text is not None and text.lstrip().startswith("{")
         if text and text.strip() and (is_object or not call.write_text(text, start, lexer.offset)):
             # The object comes as a string, the way that OpenAI's API shows it.
-            call.state.repair("quoted_arguments", start)
+            call.state.repair("quoted_arguments", start, meant=text.strip())
             call.withhold_all()
             call.write(text.strip())
         return text is not None
@@ -111,8 +111,9 @@ def _read_object(call: CallReader, mode: Mode) -> Step[bool]:
             if is_outer and (yield from _begin_member(call, start)):
                 continue
         if marker == "'" or marker in CONSTANTS:
-            call.state.repair("value_spelling", start)
-            call.write(CONSTANTS.get(marker, '"'), lexer.span(start))
+            meant = CONSTANTS.get(marker, '"')
+            call.state.repair("value_spelling", start, meant=meant)
+            call.write(meant, lexer.span(start))
         else:
             call.copy(mode, start)
         if marker in QUOTES and not (yield from _relay_string(call, marker)):
@@ -143,7 +144,7 @@ def _begin_member(call: CallReader, start: int) -> Step[bool]:
     yield from lexer.take(SPACE)
     label = spell(lexer.text(start))
     if quote == "'":
-        call.state.repair("value_spelling", key_start, key_end)
+        call.state.repair("value_spelling", key_start, key_end, quoted(key))
         label = lexer.text(start, key_start) + quoted(key) + lexer.text(key_end)
 
     first = yield from lexer.next_character()
@@ -169,12 +170,14 @@ def _relay_string(call: CallReader, quote: str) -> Step[bool]:
             call.copy(_STRINGS[quote], start)
         else:
             kind = _SLIPS.get(marker, "control_character")
+            meant = _RESPELLED[quote].get(marker, "\\\\")
             if kind not in repaired and (kind != "value_spelling" or quote == '"'):
-                call.state.repair(kind, start)
+                after = lexer.unread[:1] if kind == "backslash" else ""
+                call.state.repair(kind, start, meant=meant + after, written=marker + after)
             repaired.add(kind)
             added += -1 if marker == "\\'" else 1
             apostrophes += marker == "\\'"
-            call.write(_RESPELLED[quote].get(marker, "\\\\"))
+            call.write(meant)
     else:
         call.write('"')
     if "backslash" in repaired:

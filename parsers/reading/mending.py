@@ -10,8 +10,8 @@ from typing import NoReturn, TypeAlias
 
 from parsers.tool_schema import ToolSchema, type_of
 
-Report: TypeAlias = Callable[[str], None]
-"""Takes the kind of each repair."""
+Report: TypeAlias = Callable[[str, str, str, str], None]
+"""Takes each repair's kind, its parameter, the JSON that was written, and the JSON meant."""
 
 CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as Python prints them
 _SURROGATE = re.compile("[\ud800-\udfff]")  # an escape can name half a pair
@@ -84,10 +84,10 @@ def mended_value(tool: ToolSchema, key: str, text: str, report: Report) -> str |
     elif type_of(value) in ("integer", "number") and types - {"null"} == {"string"}:
         meant = quoted(text.strip())
     if value in (None, "") and tool.spares(key, value):
-        report("empty_value")
+        report("empty_value", key, text, "")
         return None
     if meant != text:
-        report("value_type")
+        report("value_type", key, text, meant)
     return meant
 
 
@@ -100,15 +100,17 @@ def mended_object(tool: ToolSchema, name: str, text: str, report: Report) -> str
     if not (written := members(text)):
         return text
     if (meant := _unwrapped(tool, name, written)) is not None:
-        report("wrapped_arguments")
+        report("wrapped_arguments", "", text, _object_of(meant))
     values = (
         (key, mended_value(tool, key, value, report))
         for key, value in (written if meant is None else meant)
     )
     kept = [(key, value) for key, value in values if value is not None]
-    if kept == written:
-        return text
-    return "{" + ", ".join(f"{quoted(key)}: {value}" for key, value in kept) + "}"
+    return text if kept == written else _object_of(kept)
+
+
+def _object_of(pairs: list[tuple[str, str]]) -> str:
+    return "{" + ", ".join(f"{quoted(key)}: {value}" for key, value in pairs) + "}"
 
 
 def _unwrapped(

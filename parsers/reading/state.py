@@ -35,6 +35,8 @@ class NoCall(Exception):
 
 
 class OpenCall(Protocol):
+    parameter: str
+
     def end(self, problem: Problem) -> None: ...
 
 
@@ -84,11 +86,23 @@ class ReadState:
     def emit(self, event: Event) -> None:
         (self.events if self.held is None else self.held).append(event)
 
-    def repair(self, kind: str, start: int, end: int | None = None) -> None:
-        """Report the characters that slipped. For what is missing, the one in its place."""
+    def repair(
+        self,
+        kind: str,
+        start: int,
+        end: int | None = None,
+        meant: str = "",
+        written: str | None = None,
+    ) -> None:
+        """Report the characters that slipped. For what is missing, the one in its place.
+
+        What was `written` is those characters, unless it is given.
+        """
         end = self.lexer.offset if end is None else end
         span = self.lexer.span(start, end) if start < end else self.lexer.span_at(start)
-        self.emit(Repair(kind, *span))
+        written = spell(self.lexer.text(start, end) if written is None else written)
+        parameter = self.call.parameter if self.call else ""
+        self.emit(Repair(kind, *span, written=written, meant=spell(meant), parameter=parameter))
 
     def tool_meant(self, written: str) -> str | None:
         """The one declared tool that a name gives, in any case and with anything at its ends."""

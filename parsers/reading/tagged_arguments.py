@@ -49,7 +49,7 @@ class Parameters:
         start = lexer.offset
         yield from lexer.take(SPACE)
         if (yield from lexer.peek("{")):
-            call.state.repair("other_syntax", lexer.offset)
+            call.state.repair("other_syntax", lexer.offset, written="{")
             whole = yield from read_arguments(call, markup.object)
             return whole and self._close((yield from read_gap(lexer, markup)), complete=True)
 
@@ -84,7 +84,7 @@ class Parameters:
             return False
         self._account(gap, Kind.CALL_END)
         if not self.closed:
-            self._call.state.repair("missing_closer", gap.next.start)
+            self._call.state.repair("missing_closer", gap.next.start, written="")
         return True
 
     def _may_be_last_lines(self, closer_end: int, gap: Gap) -> bool:
@@ -122,7 +122,7 @@ class Parameters:
     def _read_value(self, tag: Tag) -> Step[bool]:
         call, lexer, tool, key = self._call, self._lexer, self._tool, tag.name
         if tag.slip:
-            call.state.repair(tag.slip, tag.start)
+            call.state.repair(tag.slip, tag.start, meant=tag.meant)
         if not self._seen:
             call.write("{")
         self._seen.add(key)
@@ -183,7 +183,7 @@ class Parameters:
                         end += 1
                     lexer.rewind(tag.end)
                     if tag.slip:
-                        call.state.repair(tag.slip, tag.start)
+                        call.state.repair(tag.slip, tag.start, meant=tag.meant)
                         return end, _BROKEN_END
                     return end, _BROKEN_LINE if markup.padded and not own_line else None
             elif (yield from self._replaces_closer(tag, opened)):

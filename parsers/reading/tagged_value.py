@@ -71,7 +71,7 @@ class TaggedValue:
         if self.constants:
             text = CONSTANTS.get(text, text)
         if self.string is False and types - {"null"} == _STRING and NUMBER.fullmatch(text):
-            call.state.repair("value_type", start, end)
+            call.state.repair("value_type", start, end, quoted(raw))
             return quoted(raw)  # as it is spelled, since `007` is not "7"
         if is_json(text):
             written = type_of(json.loads(text))
@@ -81,10 +81,10 @@ class TaggedValue:
         if may_be_string:
             return quoted(raw)
         if (repaired := from_python(text)) is not None:
-            call.state.repair("value_spelling", start, end)
+            call.state.repair("value_spelling", start, end, repaired)
             return repaired
         if "string" in types and types != ANY_TYPE:
-            call.state.repair("value_type", start, end)
+            call.state.repair("value_type", start, end, quoted(raw))
         else:
             call.doubtful = True
         return quoted(raw)

@@ -43,6 +43,7 @@ class Tag:
     empty: bool = False  # it closes itself
     token: bool = False  # it holds a marker's own token
     slip: str = ""  # the repair that it takes, if the format would not spell it so
+    meant: str = ""  # how the format would, if it has slipped
     apart: bool = False  # within a value, it stands as only the format's own tags do
     start: int = 0
     end: int = 0
@@ -110,7 +111,7 @@ class Gap:
                 continue
             due = None
             if tag.slip:
-                state.repair(tag.slip, tag.start, tag.end)
+                state.repair(tag.slip, tag.start, tag.end, tag.meant)
 
 
 def read_gap(lexer: Lexer, markup: Markup, *also: Kind) -> Step[Gap]:

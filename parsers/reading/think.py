@@ -77,11 +77,12 @@ class ThinkReader:
         if self._label:
             state.phase = None
             if not (yield from state.lexer.accept(self._label.rstrip())):
-                state.repair("broken_tag", state.lexer.offset)
+                state.repair("broken_tag", state.lexer.offset, meant=self._label.rstrip())
 
     def _read_bare_block(self, state: ReadState) -> Step[None]:
         """Read a block that has lost its start, from after its label."""
-        state.repair("missing_opener", state.lexer.start_of(self._label))
+        start = state.lexer.start_of(self._label)
+        state.repair("missing_opener", start, meant=self._start, written="")
         state.in_calls = False
         yield from self._read_reasoning(state)
 
@@ -117,7 +118,7 @@ class ThinkReader:
                 opener = yield from lexer.peek(*self._first_openers)
             if lexer.unread:
                 raise NoCall
-            state.repair("unclosed_reasoning", at, past_opener)
+            state.repair("unclosed_reasoning", at, past_opener, self._end)
             if state.draft and "".join(state.draft[-_TAIL:]).rstrip().endswith(">"):
                 CallReader(state, at).end("malformed")  # a broken call came right before these
             state.confirm()

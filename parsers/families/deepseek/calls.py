@@ -67,11 +67,14 @@ class DeepSeekCalls:
         call = CallReader(state, start)
         opened = in_section or parts[0] == CALLS_BEGIN
         if not opened or CALL_BEGIN not in parts:
-            state.repair("missing_opener", start, start)
+            lost = CALLS_BEGIN * (not opened) + CALL_BEGIN * (CALL_BEGIN not in parts)
+            state.repair("missing_opener", start, start, lost)
         elif SEPARATOR not in parts:
-            state.repair("missing_separator", name_end, name_end)
+            state.repair("missing_separator", name_end, name_end, SEPARATOR)
         elif parts[not in_section :] not in _HEADERS:
-            state.repair("repeated_marker", start)
+            header = _TYPE + SEPARATOR + name if _TYPE in parts else name + SEPARATOR
+            meant = CALLS_BEGIN * (not in_section) + CALL_BEGIN + header
+            state.repair("repeated_marker", start, meant=meant)
         if _TYPE not in parts and (not opened or name_end == lexer.offset):
             # Part of the header has gone out as content.
             call.doubtful = state.prose.last_line.endswith(_TYPE)

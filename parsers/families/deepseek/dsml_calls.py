@@ -37,7 +37,7 @@ class DsmlCalls:
     def read_call(self, state: ReadState, opener: str) -> Step[bool]:
         lexer, start = state.lexer, state.lexer.offset
         if bare_section := (yield from lexer.accept(*_BARE_SECTIONS)):
-            state.repair("broken_tag", start)
+            state.repair("broken_tag", start, meant=OPENING + bare_section[1:])
         gap = yield from read_gap(lexer, MARKUP, Kind.SECTION, Kind.SECTION_END)
         # A section may open with a slash. Any other closer ends a call that went unseen.
         slashed = [tag.kind for tag in (*gap.tags, gap.next)] == [Kind.SECTION_END, Kind.CALL]
@@ -60,7 +60,7 @@ class DsmlCalls:
         if not in_section:
             state.repair("missing_opener", start, start)
         if tag.slip:
-            state.repair(tag.slip, tag.start)
+            state.repair(tag.slip, tag.start, meant=tag.meant)
 
         call = CallReader(state, start)
         if not bare_section and not (gap.tags and gap.tags[0].name in _SECTIONS):

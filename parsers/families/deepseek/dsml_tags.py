@@ -48,7 +48,21 @@ def _read_tag(lexer: Lexer) -> Step[Tag]:
         tag.slip = "broken_tag"
     if tag.slip and not tag.token:
         tag.kind = Kind.TEXT
+    if tag.slip:
+        tag.meant = _spelled(tag, space=" " * inside.startswith(" "))
     return tag
+
+
+def _spelled(tag: Tag, space: str) -> str:
+    flag = "" if tag.string is None else f' string="{str(tag.string).lower()}"'
+    return {
+        Kind.SECTION: f"{OPENING}{space}{tag.name}>",
+        Kind.CALL: f'{OPENING}{space}invoke name="{tag.name}">',
+        Kind.PARAMETER: f'{OPENING}{space}parameter name="{tag.name}"{flag}>',
+        Kind.PARAMETER_END: f"{CLOSING}{space}parameter>",
+        Kind.CALL_END: f"{CLOSING}{space}invoke>",
+        Kind.SECTION_END: f"{CLOSING}{space}{tag.name}>",
+    }.get(tag.kind, "")
 
 
 def _named(inside: str) -> Tag:

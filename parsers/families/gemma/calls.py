@@ -41,9 +41,9 @@ class GemmaCalls:
 
         call = CallReader(state, start)
         if bare:
-            state.repair("missing_opener", start, start)
+            state.repair("missing_opener", start, start, CALL)
         if header != PREFIX + name:
-            state.repair("broken_tag", header_start, header_end)
+            state.repair("broken_tag", header_start, header_end, PREFIX + name)
             # Its start may have gone out as content.
             call.doubtful = state.prose.last_line.endswith(PREFIX.rstrip(":"))
         call.identify(name, header_start, header_end)

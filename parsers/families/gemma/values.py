@@ -104,7 +104,7 @@ class Arguments:
             return spell(lexer.text(start, lexer.edge)) if closed else None
         if (yield from lexer.accept('"')):
             key = yield from read_string(lexer, '"')
-            self._state.repair("value_spelling", start)
+            self._state.repair("value_spelling", start, meant=key or "")
             return key
         key = (yield from lexer.take(_BARE_KEY, _LONGEST_KEY)).rstrip()
         self._call.doubtful |= key not in self._call.tool.properties and bool(_IN_QUOTES.match(key))
@@ -124,7 +124,7 @@ class Arguments:
             if text is None or any(marker in lexer.text(start) for marker in _STRING.markers):
                 lexer.rewind(start)
                 return False
-            self._state.repair("value_spelling", start)
+            self._state.repair("value_spelling", start, meant=QUOTE + text + QUOTE)
             call.write(quoted(text), lexer.span(start))
             return True
         word = yield from lexer.take(_SCALAR)
@@ -132,6 +132,6 @@ class Arguments:
             lexer.rewind(start)
             return False
         if word in ("True", "False"):  # the first template itself writes `None`
-            self._state.repair("value_spelling", start)
+            self._state.repair("value_spelling", start, meant=value)
         call.write(value, lexer.span(start))
         return True

@@ -82,7 +82,7 @@ class _Arguments:
         """Read up to the call's closer, or to where that belongs. False if they break off."""
         call, lexer = self._call, self._lexer
         if (yield from _next_is(lexer, "{")):
-            self._state.repair("other_syntax", lexer.offset)
+            self._state.repair("other_syntax", lexer.offset, written="{")
             whole = yield from read_arguments(call, _OBJECT)
             yield from lexer.take(SPACE)
             return whole and bool((yield from lexer.peek(CALL_END)))
@@ -128,9 +128,9 @@ class _Arguments:
             lexer.rewind(start)
             return ""
         if opener != KEY:
-            state.repair("broken_tag", start, start + bool(opener))
+            state.repair("broken_tag", start, start + bool(opener), KEY)
         if not (yield from lexer.accept(KEY_END)):
-            state.repair("broken_tag", lexer.offset)
+            state.repair("broken_tag", lexer.offset, meant=KEY_END)
         while (yield from _next_is(lexer, KEY_END, KEY + key + KEY_END)):
             at = lexer.offset
             yield from lexer.take(SPACE)
@@ -140,7 +140,7 @@ class _Arguments:
             yield from lexer.take(SPACE)
             yield from lexer.accept(VALUE)
             return key
-        state.repair("missing_opener", lexer.offset)
+        state.repair("missing_opener", lexer.offset, meant=VALUE)
         # Only the rest of the call shows whether a newline here is layout, or begins the value.
         has_newline = bool((yield from lexer.accept("\n")))
         self._call.doubtful |= has_newline != self._lined or not is_whole

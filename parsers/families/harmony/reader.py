@@ -22,6 +22,11 @@ from parsers.reading.state import ReadState
 
 _HEADER_MARKERS = (MESSAGE, CHANNEL, CONSTRAIN, START)
 _CHANNELS = ("analysis", "commentary", "final")
+_CHANNEL_AT = {
+    Position.REASONING: "analysis",
+    Position.PREAMBLE: "commentary",
+    Position.BLANK_FINAL: "final",
+}
 _OTHER_AUTHORS = ("user", "system", "developer")
 _CALL = "<|call|>"
 _TYPES = ("json", "code")
@@ -73,6 +78,21 @@ class _Header:
         self.recipients.append(recipient)
         if recipient not in ("", "assistant", "user", "all"):
             self.tool = recipient.removeprefix("functions.")
+
+    @property
+    def position(self) -> Position:
+        """Where it leaves the turn, if it calls no tool."""
+        if self.channel.startswith("analy"):
+            return Position.REASONING
+        return Position.PREAMBLE if self.channel.startswith("comment") else Position.BLANK_FINAL
+
+    def meant(self) -> str:
+        """Its channel and its recipient, as the format spells them."""
+        if self.is_invented():
+            return ""
+        if self.tool is not None:
+            return f"{CHANNEL}commentary to=functions.{self.tool}{MESSAGE}"
+        return CHANNEL + _CHANNEL_AT[self.position] + MESSAGE
 
     def is_invented(self) -> bool:
         """Whether the model is speaking for someone else: a tool's result, or the user."""
@@ -152,7 +172,7 @@ def _read_header(state: ReadState) -> Step[_Header]:
     text = lexer.text(header.start)
     if not _WELL_FORMED.fullmatch(text) or text.startswith(START) != bool(header.start):
         kind = "broken_header" if lexer.offset > header.start else "missing_header"
-        state.repair(kind, header.start)
+        state.repair(kind, header.start, meant=header.meant())
         header.broken = True
     header.whole = marker == MESSAGE
     return header
@@ -216,13 +236,7 @@ def _read_words(state: ReadState, header: _Header, after: str | None) -> Step[st
 
 
 def _read_message(state: ReadState, header: _Header) -> Step[None]:
-    lexer = state.lexer
-    if header.channel.startswith("analy"):
-        position = Position.REASONING
-    elif header.channel.startswith("comment"):
-        position = Position.PREAMBLE
-    else:
-        position = Position.BLANK_FINAL
+    lexer, position = state.lexer, header.position
     state.settle(position)
     while (yield from lexer.accept(MESSAGE)):
         state.repair("repeated_marker", lexer.start_of(MESSAGE))
@@ -248,7 +262,7 @@ def _read_text(state: ReadState, position: Position) -> Step[None]:
     while (marker := (yield from relay(mode))) and marker != END:
         start, state.phase = lexer.edge, None
         if (yield from lexer.peek(*_HEADER_GOES_ON.get(marker, ()))):
-            state.repair("missing_closer", start, start)
+            state.repair("missing_closer", start, start, END)
             lexer.rewind(start)
             return
         state.phase = phase

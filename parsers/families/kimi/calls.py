@@ -54,16 +54,18 @@ class KimiCalls:
             raise NoCall
 
         call = CallReader(state, start)
+        due = [SECTION, CALL][in_section:]
         if MISSPELT_SECTION in found:
-            state.repair("broken_tag", start, id_start)
+            state.repair("broken_tag", start, id_start, "".join(due))
         elif CALL not in found or not (in_section or SECTION in found):
-            state.repair("missing_opener", start, start)
-        elif found != [SECTION, CALL][in_section:]:
-            state.repair("repeated_marker", start, id_start)
+            lost = "".join(marker for marker in due if marker not in found)
+            state.repair("missing_opener", start, start, lost)
+        elif found != due:
+            state.repair("repeated_marker", start, id_start, "".join(due))
         if not separated:
-            state.repair("missing_separator", id_end, id_end)
+            state.repair("missing_separator", id_end, id_end, ARGUMENTS)
         if names and not whole:
-            state.repair("tool_name", id_start, id_end)
+            state.repair("tool_name", id_start, id_end, names[0])
         # With no opener before it, the start of the id may have gone out as content.
         is_cut = not whole and state.prose.last_line.endswith("functions")
         call.doubtful = is_cut or len(names) > 1
@@ -73,8 +75,10 @@ class KimiCalls:
     def read_trailer(self, state: ReadState) -> Step[bool]:
         lexer, start = state.lexer, state.lexer.offset
         if marker := (yield from lexer.accept(SECTION_END, MISSPELT_SECTION_END, CALL_END)):
-            if marker != SECTION_END:
-                state.repair("spare_markup" if marker == CALL_END else "broken_tag", start)
+            if marker == CALL_END:
+                state.repair("spare_markup", start)
+            elif marker != SECTION_END:
+                state.repair("broken_tag", start, meant=SECTION_END)
             return True
         if not (yield from lexer.peek("functions")):
             return False

@@ -54,7 +54,7 @@ class QwenCalls:
         if opener == TOOL_CALL_END:
             if state.call_starts or not (yield from lexer.peek(_NAME_KEY, FUNCTION)):
                 raise NoCall
-            state.repair("broken_tag", start)
+            state.repair("broken_tag", start, meant=TOOL_CALL)
         while (yield from lexer.accept(TOOL_CALL)):
             state.repair("repeated_marker", lexer.start_of(TOOL_CALL))
             yield from lexer.take(SPACE)
@@ -65,7 +65,7 @@ class QwenCalls:
         is_json = yield from _open_json(state)
         tag = None if is_json else (yield from _open_xml(state))
         if is_json == self.xml:
-            state.repair("other_syntax", body)
+            state.repair("other_syntax", body, written="{" if is_json else None)
 
         call = CallReader(state, start)
         if not (yield from _read_xml(call, tag, bare) if tag else _read_json(call, bare)):
@@ -85,7 +85,7 @@ class QwenCalls:
             return (yield from _abandon(call, is_json))
         gap.account(state)
         if bare:
-            state.repair("missing_opener", start, start)
+            state.repair("missing_opener", start, start, TOOL_CALL)
         if closed:
             read_next(lexer, gap)
             call.finish()
@@ -121,7 +121,7 @@ def _open_json(state: ReadState) -> Step[bool]:
     """Read the brace that begins a call in JSON. False if the call is not JSON."""
     lexer = state.lexer
     if (yield from lexer.peek('"name"')):
-        state.repair("unbalanced_braces", lexer.offset)
+        state.repair("unbalanced_braces", lexer.offset, meant="{")
         return True
     if not (yield from lexer.accept("{")):
         return False
@@ -144,7 +144,7 @@ def _open_xml(state: ReadState) -> Step[Tag]:
     gap.account(state)
     read_next(state.lexer, gap)
     if tag.slip:
-        state.repair(tag.slip, tag.start)
+        state.repair(tag.slip, tag.start, meant=tag.meant)
     return tag
 
 
@@ -184,7 +184,7 @@ def _read_key(call: CallReader) -> Step[str | None]:
         if key in ("id", "type"):  # it may be the first of the arguments, which lost their brace
             lexer.rewind(start)
             return None
-        call.state.repair("broken_tag", start)
+        call.state.repair("broken_tag", start, meant=f'"{key}":')
     return key
 
 
@@ -220,5 +220,5 @@ def _read_json(call: CallReader, bare: bool) -> Step[bool]:
         at_end = not lexer.unread or (yield from lexer.peek(TOOL_CALL, TOOL_CALL_END))
         whole = has_arguments and bool(at_end) and bool(call.pieces)
     if whole and braces != 1:
-        call.state.repair("unbalanced_braces", start)
+        call.state.repair("unbalanced_braces", start, meant="}")
     return whole

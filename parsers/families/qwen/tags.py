@@ -53,15 +53,20 @@ def _finish_opener(lexer: Lexer, kind: Kind, bracket: bool) -> Step[Tag]:
     if not whole and not (yield from lexer.peek("\n")):
         return Tag(Kind.TEXT)
     slip = "" if whole and bracket else "broken_tag"
-    return Tag(kind, name.removesuffix("/").strip(" \"'"), empty=name.endswith("/"), slip=slip)
+    return _opener(kind, name.removesuffix("/").strip(" \"'"), name.endswith("/"), slip)
 
 
 def _finish_element(lexer: Lexer, kind: Kind) -> Step[Tag]:
     """Read the attributes of an element, as other formats and ordinary XML write them."""
     inside = yield from lexer.take(_INSIDE, _LONGEST)
     if (yield from lexer.accept(">")) and (found := _ATTRIBUTE.fullmatch(inside)):
-        return Tag(kind, found[2], empty=bool(found[3]), slip="name_attribute")
+        return _opener(kind, found[2], bool(found[3]), "name_attribute")
     return Tag(Kind.NAMESAKE if kind is Kind.PARAMETER else Kind.TEXT, empty=inside.endswith("/"))
+
+
+def _opener(kind: Kind, name: str, empty: bool, slip: str) -> Tag:
+    meant = slip and f"<{'function' if kind is Kind.CALL else 'parameter'}={name}>"
+    return Tag(kind, name, empty=empty, slip=slip, meant=meant)
 
 
 def _has_remains(text: str, tool: ToolSchema) -> bool:
