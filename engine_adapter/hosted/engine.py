@@ -1,4 +1,9 @@
-"""The step: plan, draft, vet, one forward pass, sample, commit. docs/engine.md explains it."""
+"""The step: schedule, draft, vet, one forward pass, sample, commit. docs/engine.md explains it.
+
+Between steps a sequence, its grammar and its lease count committed tokens only, so a preemption has
+no draft to undo. What goes wrong for one sequence fails that one alone. If a whole pass fails, its
+sequences are each run by themselves, to find the one at fault.
+"""
 
 import logging
 import queue
@@ -59,6 +64,7 @@ class StepLoop:
         self.scheduler = Scheduler(cache, step_tokens)
         self.totals = Totals()
         self.max_length = min(model.context_length, cache.blocks * cache.block_size)
+        # Each sequence comes with whether it is wanted, so that a cancel cannot pass its submit.
         self._inbox: queue.SimpleQueue[tuple[Sequence, bool]] = queue.SimpleQueue()
 
     def submit(self, sequence: Sequence) -> None:
@@ -74,15 +80,15 @@ class StepLoop:
         """Run one step, or return False if nothing turns up to do in `patience` seconds."""
         self._read_inbox(patience)
         began = time.perf_counter()
-        plan = self.scheduler.plan()
-        for sequence in plan.preempted:
+        schedule = self.scheduler.schedule()
+        for sequence in schedule.preempted:
             self.totals.preemptions += 1
             self._forget(sequence)
-        if not plan.works:
+        if not schedule.works:
             return False
 
-        self._draft(plan.works)
-        works = [work for work in plan.works if self._vet(work)]
+        self._draft(schedule.works)
+        works = [work for work in schedule.works if self._vet(work)]
         try:
             draws = self._run(works)
         except Exception as error:
@@ -138,9 +144,8 @@ class StepLoop:
         with self._failing_alone(sequence):
             work.drafts = _before_stop(work.drafts, sequence.stops, self.model.vocabulary_size)
             if work.drafts:  # they may take spare blocks, but never preempt
-                del work.drafts[
-                    self.cache.grow(sequence.lease, length + len(work.drafts)) - length :
-                ]
+                room = self.cache.grow(sequence.lease, length + len(work.drafts))
+                del work.drafts[room - length :]
             if work.samples and sequence.constraint:
                 work.drafts, work.masks = sequence.constraint.vet(work.drafts)
             if work.samples and sequence.bans:

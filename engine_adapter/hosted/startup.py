@@ -44,14 +44,14 @@ class Hosted:
 
 
 @dataclass(frozen=True, slots=True)
-class Helper:
+class DraftNetwork:
     """A network that drafts. It has been checked against the model, and is yet to be loaded."""
 
     weights: int
     load: Callable[[Model], Model | Head | None]
 
 
-_NO_HELPER = Helper(0, lambda model: None)
+_NO_NETWORK = DraftNetwork(0, lambda model: None)
 
 
 @contextmanager
@@ -66,33 +66,33 @@ def start(options: EngineOptions) -> Iterator[Hosted]:
     dtype = devices.choose_dtype(options.dtype, device)
     files = loading.open_model(options.model, options.revision)
     weights = loading.count_weights(files)
-    helper = open_helper(options.speculate, files, weights)
+    drafting = open_draft_network(options.speculate, files, weights)
     if options.draft_tokens == 0:
-        helper = _NO_HELPER
-    devices.check_fit(files.name, weights + helper.weights, device, dtype)
+        drafting = _NO_NETWORK
+    devices.check_fit(files.name, weights + drafting.weights, device, dtype)
 
     with closing(Compiler(files.folder / "tokenizer.json", files.vocabulary_size)) as compiler:
         with loading.explained(f"cannot start {files.name} on {device}"):
             model = Model(loading.load_network(files, device, dtype), files.vocabulary_size)
-            engine = assemble(model, helper.load(model), Guesser(files.tokenizer), options)
+            engine = assemble(model, drafting.load(model), Guesser(files.tokenizer), options)
         log.info("%s runs on %s, %s.", files.name, devices.describe(device), summary(engine))
         yield Hosted(engine, compiler, files.tokenizer, files.eos)
 
 
 def assemble(
-    model: Model, helper: Model | Head | None, guesser: Guesser, options: EngineOptions
+    model: Model, drafting: Model | Head | None, guesser: Guesser, options: EngineOptions
 ) -> StepLoop:
     """An engine on a model, for which a second model or a head may draft."""
     step_tokens = 256 if model.device.type == "cpu" else 2048
-    tokens, seats = _cache_size([model, helper] if helper else [model], options.kv_tokens)
+    tokens, seats = _cache_size([model, drafting] if drafting else [model], options.kv_tokens)
     cache = model.allocate(tokens, seats)
     source: DraftSource | None = None
-    if isinstance(helper, Head):
-        helper.attach(cache)
-        source = HeadSource(helper, cache, _warm(helper, cache), _HEAD_READS * step_tokens)
-    elif helper:
-        own = helper.allocate(tokens, seats)
-        source = DraftModel(helper, own, _warm(helper, own), step_tokens)
+    if isinstance(drafting, Head):
+        drafting.attach(cache)
+        source = HeadSource(drafting, cache, _warm(drafting, cache), _HEAD_READS * step_tokens)
+    elif drafting:
+        own = drafting.allocate(tokens, seats)
+        source = DraftModel(drafting, own, _warm(drafting, own), step_tokens)
     costs, drafter = _warm(model, cache), None
     if options.speculate != "off" and options.draft_tokens != 0:
         drafter = Speculator(guesser, costs, options.draft_tokens or DEFAULT_DRAFTS, source)
@@ -124,18 +124,18 @@ def _check(options: EngineOptions) -> None:
         raise StartupError("name a model: a Hub id or a folder")
 
 
-def open_helper(speculate: str, target: loading.ModelFiles, weights: int) -> Helper:
+def open_draft_network(speculate: str, target: loading.ModelFiles, weights: int) -> DraftNetwork:
     match speculate.split("=", 1):
         case ["ngram" | "off"]:
-            return _NO_HELPER
+            return _NO_NETWORK
         case ["mtp"]:
             mtp.check_mtp(target)
             layer = weights // target.text_config["num_hidden_layers"]
-            return Helper(layer, lambda model: Head(mtp.load_mtp(target, model), model))
+            return DraftNetwork(layer, lambda model: Head(mtp.load_mtp(target, model), model))
         case ["eagle", name] if name:
             config = eagle.open_eagle(name, target)
             size = eagle.count_weights(config)
-            return Helper(size, lambda model: Head(eagle.load_eagle(config, model), model))
+            return DraftNetwork(size, lambda model: Head(eagle.load_eagle(config, model), model))
         case ["draft", name] if name:
             if eagle.is_head(loading.read_config(name, loading.fetch(name, ["config.json"]))):
                 raise StartupError(f"{name} is a head, so use --speculate eagle={name}")
@@ -149,7 +149,7 @@ def open_helper(speculate: str, target: loading.ModelFiles, weights: int) -> Hel
                 network = loading.load_network(files, model.device, model.geometry.dtype)
                 return Model(network, target.vocabulary_size)
 
-            return Helper(loading.count_weights(files), load)
+            return DraftNetwork(loading.count_weights(files), load)
     raise StartupError(
         f"--speculate must be ngram, off, draft=MODEL, eagle=HEAD or mtp, not {speculate!r}"
     )

@@ -15,7 +15,7 @@ _ENOUGH_SECONDS = 3.0
 
 @dataclass(frozen=True, slots=True)
 class Costs:
-    """Seconds against tokens in the pass, as straight lines between points, and for the context."""
+    """A pass's seconds: for its tokens, by straight lines between points, and for their context."""
 
     tokens: tuple[int, ...]
     seconds: tuple[float, ...]
@@ -37,8 +37,8 @@ def measure(runner: Runner, cache: Cache) -> Costs:
     capacity = cache.blocks * cache.block_size
     sizes = tuple(size for size in wanted if size <= capacity)
     context = max(min(context, runner.context_length, capacity) - 16, 0)
-    trials = [(size, 0) for size in sizes] + [(1, context), (16, context)]
-    best = _best_times(runner, cache, trials)
+    passes = [(size, 0) for size in sizes] + [(1, context), (16, context)]
+    best = _best_times(runner, cache, passes)
 
     # Noise only ever adds time, so a larger pass that ran faster corrects a smaller one.
     seconds = list(accumulate((best[size, 0] for size in reversed(sizes)), min))[::-1]
@@ -51,20 +51,20 @@ def measure(runner: Runner, cache: Cache) -> Costs:
 
 
 def _best_times(
-    runner: Runner, cache: Cache, trials: list[tuple[int, int]]
+    runner: Runner, cache: Cache, passes: list[tuple[int, int]]
 ) -> dict[tuple[int, int], float]:
     """For each count of tokens, and length of the context before them."""
     clock = time.thread_time if runner.device.type == "cpu" else time.perf_counter
-    text = [7919 * at % runner.vocabulary_size for at in range(max(map(sum, trials)))]
+    text = [7919 * at % runner.vocabulary_size for at in range(max(map(sum, passes)))]
     lease = Lease()
     cache.admit(lease, text)
     assert lease.seat is not None
-    best = dict.fromkeys(trials, float("inf"))
+    best = dict.fromkeys(passes, float("inf"))
     deadline = time.perf_counter() + _ENOUGH_SECONDS
     for done in range(_ROUNDS):
         if done >= 2 and time.perf_counter() > deadline:
             break
-        for count, start in trials:
+        for count, start in passes:
             settled = start + max(1, count - MAX_DRAFTS)
             blocks = lease.blocks[: -(-(start + count) // cache.block_size)]
             piece = Piece(text[:count], start, settled, blocks, lease.seat, count)

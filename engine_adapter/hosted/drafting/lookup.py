@@ -74,7 +74,10 @@ class Guesser:
         constraint: Constraint | None,
         odds: Callable[[str], float],
     ) -> Iterator[Guess]:
-        """The likeliest guess, then the likeliest after it, and so on. Call it within a trial."""
+        """The likeliest guess, then the likeliest after it, and so on.
+
+        It moves a constraint on, so call it within `tentative`.
+        """
         context = tokens[-_LONGEST_MATCH:]
         while True:
             if constraint is None:

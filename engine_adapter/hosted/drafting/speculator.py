@@ -148,7 +148,7 @@ class Speculator:
             record = self._records[sequence] = _Record(Ngrams(sequence.tokens), self._shared)
         record.ngrams.catch_up()
         chain, constraint = _Chain(), sequence.constraint
-        with constraint.trial() if constraint else nullcontext():
+        with constraint.tentative() if constraint else nullcontext():
             guesses = self._guesser.chain(sequence.tokens, record.ngrams, constraint, record.odds)
             for guess in islice(guesses, limit):
                 chain.add(guess, record.odds(guess.kind))

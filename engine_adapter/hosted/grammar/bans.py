@@ -5,7 +5,7 @@ change nothing, and there is no state to roll back.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from tokenizers import Tokenizer
 
@@ -26,7 +26,7 @@ class Bans:
         prompt_length: int,
         min_tokens: int,
         stops: frozenset[int],
-        words: Iterable[Sequence[int]],
+        words: Iterable[list[int]],
     ) -> None:
         self._size, self._stops = vocabulary_size, stops
         self._prompt_length, self._least_length = prompt_length, prompt_length + min_tokens

@@ -3,7 +3,7 @@
 Two rules keep speculation from breaking it:
 
 - Between steps the matcher holds committed tokens and nothing else. Drafts go in only inside
-  `trial`, which takes them out again however it ends.
+  `tentative`, which takes them out again however it ends.
 - The matcher never terminates. To xgrammar the stop token is an id beyond the vocabulary, and
   this class decides where the real ones are allowed.
 """
@@ -48,7 +48,7 @@ class Constraint:
             raise GrammarError("the structural tag does not allow the tokens already written")
 
     @contextmanager
-    def trial(self) -> Iterator[None]:
+    def tentative(self) -> Iterator[None]:
         """Within this, `attempt` moves on as if its tokens were committed."""
         try:
             yield
@@ -68,7 +68,7 @@ class Constraint:
         masks = [self.mask()]
         if not masks[0].any():
             raise GrammarError(_DEAD_END)
-        with self.trial():
+        with self.tentative():
             for token in drafts:
                 if not (allows(masks[-1], token) and self.attempt(token)):
                     break

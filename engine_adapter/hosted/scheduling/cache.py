@@ -88,6 +88,7 @@ class Cache:
         snapshot = None
         if self._copy_seat:
             stable = (len(tokens) - _VOLATILE_TAIL) // self.block_size
+            # Where this prompt parts from those before it, and where the next turn's will.
             lease.landmarks = (len(known) * self.block_size, stable * self.block_size)
             if shared:
                 self._snapshots.move_to_end(digest := lease.digests[len(shared) - 1])

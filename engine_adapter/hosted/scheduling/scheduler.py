@@ -38,7 +38,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
 
     def add(self, sequence: Sequence) -> None:
-        """It passes those that wait with a higher number, but for any that has run before."""
+        """It waits ahead of those whose priority is a higher number, unless they have run."""
         at, priority = len(self.waiting), sequence.sampling.priority
         for ahead in reversed(self.waiting):
             if ahead.sampling.priority <= priority or ahead.cached_tokens is not None:
@@ -46,26 +46,28 @@ class Scheduler:
             at -= 1
         self.waiting.insert(at, sequence)
 
-    def plan(self) -> Schedule:
-        plan = Schedule()
+    def schedule(self) -> Schedule:
+        schedule = Schedule()
         for sequence in list(self.running):
             length = len(sequence.tokens)
             while sequence.lease.blocks and self.cache.grow(sequence.lease, length) < length:
-                plan.preempted.append(self.running[-1])
+                schedule.preempted.append(self.running[-1])
                 self.preempt(self.running[-1])
 
         # Every running sequence gets a token, so that a long prompt never silences a stream.
         budget = self.step_tokens - len(self.running)
         for sequence in self.running:
-            plan.works.append(work := _work(sequence, 1 + max(budget, 0)))
+            schedule.works.append(work := _work(sequence, 1 + max(budget, 0)))
             budget -= work.count - 1
-        while self.waiting and budget > 0 and not plan.preempted and self._admit(self.waiting[0]):
+        may_admit = not schedule.preempted
+        while may_admit and self.waiting and budget > 0 and self._admit(self.waiting[0]):
             self.running.append(sequence := self.waiting.popleft())
-            plan.works.append(work := _work(sequence, budget))
+            schedule.works.append(work := _work(sequence, budget))
             budget -= work.count
 
-        plan.works = [work for work in plan.works if work.sequence.suspect][:1] or plan.works
-        return plan
+        if suspects := [work for work in schedule.works if work.sequence.suspect]:
+            schedule.works = suspects[:1]
+        return schedule
 
     def preempt(self, sequence: Sequence) -> None:
         """Take a running sequence's memory. Its tokens and its grammar stay as they are."""

@@ -52,7 +52,7 @@ def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
             "object": "model",
             "owned_by": "burstgate",
             "max_model_len": engine.max_length,
-            "extras": wire.EXTRAS,
+            "extras": wire.OWN_EXTRAS,
         }
         return unauthorised(request) or _json({"object": "list", "data": [model]})
 
@@ -125,11 +125,8 @@ class _Generation(Response):
                 self._hosted.engine.cancel(sequence)
 
     async def _sequence(self) -> Sequence:
-        hosted, prompt, params = (
-            self._hosted,
-            self._request.token_ids,
-            self._request.sampling_params,
-        )
+        hosted = self._hosted
+        prompt, params = self._request.token_ids, self._request.sampling_params
         stops, constraint = frozenset(params.stop_token_ids), None
         if outputs := params.structured_outputs:
             compiling = hosted.compiler.compile(outputs.structural_tag)

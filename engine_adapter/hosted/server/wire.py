@@ -9,9 +9,10 @@ from engine_adapter.protocol import Burst, Logprob, Sampling
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Word = Annotated[str, Field(pattern=r"\S", max_length=1024)]
-_ERROR_TYPES = {400: "BadRequestError", 503: "ServiceUnavailableError"}
+_SERVER_ERRORS = {500: "InternalServerError", 503: "ServiceUnavailableError"}
 
-EXTRAS = ("cache_salt", "priority", "min_tokens", "bad_words")  # as it tells a gateway
+# Those of `protocol.EXTRAS` that this engine has. It lists them in /v1/models.
+OWN_EXTRAS = ("cache_salt", "priority", "min_tokens", "bad_words")
 
 
 class Refusal(Exception):
@@ -20,9 +21,7 @@ class Refusal(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
         self.status = status
-        kind = _ERROR_TYPES.get(
-            status, "InternalServerError" if status >= 500 else "BadRequestError"
-        )
+        kind = _SERVER_ERRORS.get(status, "BadRequestError")
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 

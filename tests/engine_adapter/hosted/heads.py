@@ -68,7 +68,7 @@ class Built:
         files = loading.open_model(str(self.model))
         model = Model(loading.load_network(files, torch.device(device), dtype), kernels=kernels)
         if kernels is None:
-            return model, startup.open_helper(self.speculate, files, 0).load(model)
+            return model, startup.open_draft_network(self.speculate, files, 0).load(model)
         config = eagle_module.open_eagle(self.speculate.removeprefix("eagle="), files)
         return model, Head(eagle_module.load_eagle(config, model), model, kernels)
 

@@ -128,7 +128,7 @@ def keep_the_first_mask_across_the_boundary(patch):
 
 
 def leave_drafts_in_the_matcher(patch):
-    patch.setattr(Constraint, "trial", lambda self: nullcontext())
+    patch.setattr(Constraint, "tentative", lambda self: nullcontext())
 
 
 def resume_with_the_drafts_from_before(patch):

@@ -242,8 +242,8 @@ def test_compilers_die_with_an_engine_that_is_killed(tiny_folder):
 
 def test_the_process_exits_when_its_step_loop_dies(tiny_folder):
     sabotage = (
-        "from engine_adapter.hosted.scheduling.scheduler import Scheduler as S; plan = S.plan\n"
-        "S.plan = lambda self: 1 / 0 if self.waiting else plan(self)\n"
+        "from engine_adapter.hosted.scheduling.scheduler import Scheduler as S; real = S.schedule\n"
+        "S.schedule = lambda self: 1 / 0 if self.waiting else real(self)\n"
         "from gateway.commands.cli import main; main()"
     )
     with start(tiny_folder, program=(sys.executable, "-c", sabotage)) as doomed:
