@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from gateway.tapes.playback import open_tape, play
+from gateway.tapes.tape import TapeError, read_tape
 from tests.support.service import burstgate
 
 TAPES = sorted(Path(__file__).with_name("tapes").glob("*.jsonl"))
@@ -23,6 +24,30 @@ def test_a_tape_gives_its_turn_in_any_bursts(path):
     for burst in (None, 1, 2, 3, 4, 7, 100_000):
         assert play(tape, burst).to_json() == expected, burst
     assert ("constructed" in path.stem) == (tape.header.origin == "constructed")
+
+
+def test_bursts_read_alike_however_their_lines_are_spelled(tmp_path):
+    for path in TAPES:
+        spaced = tmp_path / path.name
+        spaced.write_bytes(path.read_bytes().replace(b'{"ms":', b'{"ms": '))
+        assert read_tape(spaced) == read_tape(path)
+
+
+@pytest.mark.parametrize(
+    ("burst", "why"),
+    [
+        ('{"ms":9.0,"tokens":[4000000]}', "token 4000000 has no bytes"),
+        ('{"ms":9.0,"tokens":[9999999999]}', "tokens.0: Input should be less"),
+        ('{"ms":9.0,"tokens":[01]}', "this is not JSON"),
+        ('{"ms":-9.0,"tokens":[1]}', "ms: Input should be greater"),
+    ],
+)
+def test_a_fault_among_sound_bursts_is_reported_at_its_line(tmp_path, burst, why):
+    lines = TAPES[0].read_text(encoding="utf-8").split("\n")
+    lines[5:8] = ["", *lines[5:7], burst]
+    (tmp_path / "tape").write_text("\n".join(lines), encoding="utf-8")
+    with pytest.raises(TapeError, match=f"line 9: {why}"):
+        read_tape(tmp_path / "tape")
 
 
 def test_parse_prints_utf_8_in_any_locale():

@@ -45,18 +45,22 @@ class Playback:
 
 
 def open_tape(path: Path) -> Tape:
-    """Read a tape, and make sure that its header describes a turn that can be played."""
     tape = read_tape(path)
+    check_tape(tape, path)
+    return tape
+
+
+def check_tape(tape: Tape, path: Path, vocabulary: Vocabulary | None = None) -> None:
+    """Make sure that its header describes a turn that can be played."""
     try:
         # No more is checked than a turn needs, so that no later check can shut an old tape.
         requirements = request_of(tape).requirements
         check_names(requirements.tools, requirements)
-        plan_of(tape).parser()
+        plan_of(tape, vocabulary).parser()
     except (RequestError, ValueError) as error:
         raise TapeError(f"{path}, line 1: {error}") from None
     except (KeyError, TypeError):
         raise TapeError(f"{path}, line 1: the tools are not Chat Completions tools") from None
-    return tape
 
 
 def request_of(tape: Tape) -> TurnRequest:
@@ -82,13 +86,15 @@ def request_of(tape: Tape) -> TurnRequest:
     )
 
 
-def source_of(tape: Tape) -> Source:
+def source_of(tape: Tape, vocabulary: Vocabulary | None = None) -> Source:
     header = tape.header
+    if vocabulary is None:
+        vocabulary = Vocabulary.from_pieces(tape.pieces, tape.markers)
     return Source(
         engine=ReplayEngine(tape),
         unsupported=DESCRIPTION.unsupported,
         format=header.format,
-        vocabulary=Vocabulary.from_pieces(tape.pieces, tape.markers),
+        vocabulary=vocabulary,
         stop_tokens=header.stop_tokens,
         sampling=Sampling(),
         prompt=header.prompt or (),
@@ -100,8 +106,8 @@ def source_of(tape: Tape) -> Source:
     )
 
 
-def plan_of(tape: Tape) -> Plan:
-    return plan_again(tape.header, request_of(tape), source_of(tape))
+def plan_of(tape: Tape, vocabulary: Vocabulary | None = None) -> Plan:
+    return plan_again(tape.header, request_of(tape), source_of(tape, vocabulary))
 
 
 def plan_again(header: Header, request: TurnRequest, source: Source) -> Plan:
@@ -111,9 +117,12 @@ def plan_again(header: Header, request: TurnRequest, source: Source) -> Plan:
     return plan
 
 
-def play(tape: Tape, burst: int | None = None) -> Playback:
-    """Parse and judge a tape, in its own bursts or in bursts of one size."""
-    plan, tokens = plan_of(tape), tape.tokens()
+def play(tape: Tape, burst: int | None = None, vocabulary: Vocabulary | None = None) -> Playback:
+    """Parse and judge a tape, in its own bursts or in bursts of one size.
+
+    A `vocabulary` is one that agrees with the tape's own.
+    """
+    plan, tokens = plan_of(tape, vocabulary), tape.tokens()
     if plan.stop and plan.sampling.min_tokens:
         burst = 1  # as a turn reads them, to tell on which side of that count a stop string ends
     if burst is None:

@@ -9,11 +9,13 @@ import contextlib
 import io
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
+import orjson
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from engine_adapter.protocol import Ending, Failure
@@ -25,6 +27,10 @@ VERSION = 2
 
 Token = Annotated[int, Field(ge=0, lt=1 << 32, strict=True)]
 Byte = Annotated[int, Field(ge=0, le=255)]
+
+# Nearly every line is a burst. A run of them, spelled as `write_tape` does, needs no more checking.
+_WHOLE = "(?:[1-9][0-9]{0,8}+|0)"
+_BURSTS = re.compile(rf'(?:{{"ms":{_WHOLE}\.[0-9],"tokens":\[{_WHOLE}(?:,{_WHOLE})*+\]}}\n)++')
 
 
 class TapeError(Exception):
@@ -127,7 +133,12 @@ class Tape:
         return bursts
 
     def tokens(self) -> list[int]:
-        return [token for _, tokens in self.bursts() for token in tokens]
+        tokens: list[int] = []
+        for leg in self.legs:
+            tokens[leg.keep :] = leg.injected
+            for _, burst in leg.bursts:
+                tokens += burst
+        return tokens
 
 
 def write_tape(tape: Tape, path: Path) -> None:
@@ -173,13 +184,22 @@ def _readable(piece: bytes) -> str | list[int]:
         return list(piece)
 
 
-def read_tape(path: Path) -> Tape:
-    lines = _Lines(path)
+def read_header(path: Path) -> Header:
+    """The first line alone, as it was written."""
+    return _header(_Lines(path))
+
+
+def _header(lines: "_Lines") -> Header:
     if not lines.has("tape"):
         raise lines.error('this is not a tape, whose first line starts with {"tape":')
     if (version := lines.current["tape"]) not in (1, VERSION):
         raise lines.error(f"tape version {version!r} is unknown to this burstgate; upgrade it")
-    header = lines.take(Header)
+    return lines.take(Header)
+
+
+def read_tape(path: Path) -> Tape:
+    lines = _Lines(path)
+    header = _header(lines)
     vocabulary = lines.take(_Vocabulary)
     pieces = {
         token: piece.encode() if isinstance(piece, str) else bytes(piece)
@@ -196,18 +216,20 @@ def read_tape(path: Path) -> Tape:
                 raise lines.error(f"the leg keeps {start.keep} tokens of {count}", line)
             legs.append(LegRecord(start.leg, start.keep, start.inject, replica=start.replica))
             legs[-1].failures += (Failure(each.replica, each.reason) for each in start.failures)
-            count, tokens = start.keep, start.inject
+            count, by_line = start.keep, [start.inject]
         else:
-            burst = lines.take(_Burst)
-            legs[-1].bursts.append((burst.ms, burst.tokens))
-            tokens = burst.tokens
-        if missing := set(tokens) - known:
-            raise lines.error(f"token {min(missing)} has no bytes on this tape", line)
-        count += len(tokens)
+            bursts = lines.take_bursts()
+            legs[-1].bursts += bursts
+            by_line = [tokens for _, tokens in bursts]
+        for number, tokens in enumerate(by_line, line):
+            if not known.issuperset(tokens):
+                missing = min({*tokens} - known)
+                raise lines.error(f"token {missing} has no bytes on this tape", number)
+        count += sum(map(len, by_line))
     ending = lines.take(_LastLine)
     if not lines.done:
         raise lines.error("a line follows the ending; a tape holds one turn")
-    if version == 1:
+    if header.tape == 1:
         header = _from_version_1(header, ending.verdict)
     return Tape(header, vocabulary.markers, pieces, legs, ending.finish, ending.verdict)
 
@@ -236,8 +258,9 @@ class _Lines:
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
             raise TapeError(f"{path}, line {line}: this is not text") from None
-        numbered = enumerate(io.StringIO(text, newline=None), 1)
-        self._rest = ((number, line) for number, line in numbered if line.strip())
+        self._text = io.StringIO(text, newline=None).read() if "\r" in text else text
+        self._start = self._end = 0  # of the current line
+        self._passed = 0  # lines up to there, blank ones included
         self.number, self.done = 1, False
         self.current: dict[str, Any] = {}
         self._advance()
@@ -256,11 +279,28 @@ class _Lines:
         self._advance()
         return line
 
+    def take_bursts(self) -> list[tuple[float, list[int]]]:
+        """One burst or more, on lines that follow each other."""
+        if self.done or not (run := _BURSTS.match(self._text, self._start)):
+            burst = self.take(_Burst)
+            return [(burst.ms, burst.tokens)]
+        bursts = orjson.loads("[" + run[0][:-1].replace("\n", ",") + "]")
+        self.number = self._passed = self.number + len(bursts) - 1
+        self._end = run.end()
+        self._advance()
+        return [(burst["ms"], burst["tokens"]) for burst in bursts]
+
     def error(self, message: str, line: int | None = None) -> TapeError:
         return TapeError(f"{self._path}, line {line or self.number}: {message}")
 
     def _advance(self) -> None:
-        self.number, text = next(self._rest, (self.number, ""))
+        text = ""
+        while not text and self._end < len(self._text):
+            self._start = self._end
+            self._end = self._text.find("\n", self._start) + 1 or len(self._text)
+            self._passed += 1
+            if (line := self._text[self._start : self._end]).strip():
+                self.number, text = self._passed, line
         self.done = not text
         try:
             self.current = read_json(text or "{}", 2 * limits.NESTING)
