@@ -23,7 +23,7 @@ _MARKUP_IN_KEY = re.compile(r"""[="]|\A/|\A\s|\s\Z| string\Z""")
 _BROKEN_START = re.compile(r"""\s*(?:["=]?>|(?:true|false)?">)""")
 _BROKEN_END = re.compile(r"(?:[<>]|</[\w ]*|parameter|function|DSML\W*)\s*\Z")
 _BROKEN_LINE = re.compile(r"(?:</|\nparameter>?|</(?:parameter)?>?|\n[ \t]+)\Z")
-_ENDS_IN_TAG = re.compile(r"(?:</[\w:.-]+|/)>\Z")
+_EMPTY_OR_ENDS_IN_TAG = re.compile(r"(?:\A|</[\w:.-]+>|/>)\Z")
 
 
 class Parameters:
@@ -91,14 +91,14 @@ class Parameters:
         """Whether a string's closer may be a line of it, and a spare one in the gap its true end.
 
         Both give the same tokens. The closer counts as doubled only if the second comes straight
-        after it, and the string does not end as a piece of an XML document would.
+        after it, and the string has some text, which does not end as a piece of XML would.
         """
         ends = (tag for tag in gap.tags if tag.kind in (Kind.PARAMETER_END, Kind.CALL_END))
         spare = next(ends, None)
         if self._last_string is None or spare is None or spare.kind is Kind.CALL_END:
             return False
         is_next = self._lexer.text(closer_end, spare.start) in ("", "\n")
-        return not is_next or bool(_ENDS_IN_TAG.search(self._last_string[-64:]))
+        return not is_next or bool(_EMPTY_OR_ENDS_IN_TAG.search(self._last_string[-64:]))
 
     def _account(self, gap: Gap, due: Kind | None = None) -> None:
         gap.account(self._call.state, due)

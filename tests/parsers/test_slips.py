@@ -23,9 +23,7 @@ def test_one_or_two_slips_give_the_right_calls_or_an_error(format):
         for turn in slipped_turns(format, seed, 10):
             counts[kind := outcome(format, *turn)] += 1
             assert kind != "wrong", vocabulary(format).decode(turn[0])
-    # GLM's call with no arguments has only two markers, and without them it is a word of content.
-    rarity = 25 if format == "glm" else 50
-    assert counts["right"] * 10 > counts.total() > counts["other"] * rarity
+    assert counts["right"] * 10 > counts.total() > counts["other"] * 50
 
 
 def sources():

@@ -74,6 +74,7 @@ def test_a_string_that_begins_like_a_list_does_not_run_on_to_a_later_quote(forma
 @pytest.mark.parametrize(
     "text",
     [
+        "</parameter>",
         "<type>int</type>\n</parameter>",
         "  <default/>\n</parameter>",
         "one\n</parameter>\n",
