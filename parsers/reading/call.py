@@ -69,6 +69,13 @@ class CallReader:
         self.state.running = None
         return marker
 
+    def is_plain_string(self, key: str, empty: str) -> Step[bool]:
+        """Whether the string at the cursor can need no mending. `empty` spells an empty one."""
+        tool = self.tool
+        if "string" not in tool.types(key) or tool.choices(key) is not None:
+            return False
+        return not (tool.spares(key, "") and (yield from self.lexer.peek(empty)))
+
     def begin_member(self, key: str, label: str, plain: bool) -> None:
         """Write the `label` before a value, from its comma on. A `plain` value needs no mending."""
         self.doubtful |= key in self._keys
@@ -178,4 +185,4 @@ class CallReader:
 
 @functools.cache
 def _up_to(marker: str) -> Mode:
-    return Mode((marker,), gap=True)
+    return Mode((marker,), trims=True)

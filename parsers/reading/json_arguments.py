@@ -1,7 +1,8 @@
 """Arguments that the model writes as JSON. They pass through byte for byte, as they arrive.
 
 Only strings, brackets and the outer keys are followed here, to find where each value ends and where
-a marker is literal text. Whether it is valid is asked once, when the call ends.
+a marker is literal text. Whether it is valid is asked once, when the call ends, so cost is
+linear.
 """
 
 import json
@@ -14,6 +15,7 @@ from parsers.reading.mending import CONSTANTS, quoted
 
 QUOTES = ('"', "'")
 FENCES = ("```json", "```JSON", "```")
+TICKS_AND_SPACE = re.compile(r"[\s`]*")
 
 # Models that write a file forget to escape its newlines and tabs.
 _CONTROLS = {chr(code): json.dumps(chr(code))[1:-1] for code in range(0x20)}
@@ -24,7 +26,6 @@ _STRINGS = {
 }
 _SLIPS = {"\\": "backslash", "\\'": "value_spelling", '"': "value_spelling"}
 _STRUCTURE = (*"{}[],", *QUOTES, *CONSTANTS)
-_FENCE_END = re.compile(r"[\s`]*")
 _HEX = re.compile("[0-9a-fA-F]*")
 _ESCAPE = re.compile(r"\\.")
 _BRACES = re.compile(r"[\s}]*")
@@ -81,7 +82,7 @@ def skip_rest(call: CallReader) -> Step[None]:
     start = call.lexer.offset
     if (yield from skip_braces(call.lexer)):
         call.state.repair("unbalanced_braces", start)
-    yield from call.lexer.take(_FENCE_END)
+    yield from call.lexer.take(TICKS_AND_SPACE)
 
 
 def read_string(lexer: Lexer, quote: str) -> Step[str | None]:
@@ -129,8 +130,8 @@ def _read_object(call: CallReader, mode: Mode) -> Step[bool]:
 
 
 def _begin_member(call: CallReader, start: int) -> Step[bool]:
-    """Read a key and its colon, where the label began at `start`. If there is none, nothing."""
-    lexer, tool = call.lexer, call.tool
+    """Read a key and its colon, if they are there. Their comma, if any, is at `start`."""
+    lexer = call.lexer
     cursor = lexer.offset
     yield from lexer.take(SPACE)
     key_start = lexer.offset
@@ -149,8 +150,8 @@ def _begin_member(call: CallReader, start: int) -> Step[bool]:
 
     first = yield from lexer.next_character()
     plain = first in ("{", "[")
-    if first in QUOTES and "string" in tool.types(key) and tool.choices(key) is None:
-        plain = not (tool.spares(key, "") and (yield from lexer.peek(first * 2)))
+    if first in QUOTES:
+        plain = yield from call.is_plain_string(key, first * 2)
     call.begin_member(key, label, plain)
     return True
 

@@ -1,12 +1,14 @@
 """The rest of a call whose header is read, where markers stand around a JSON object."""
 
-import re
-
 from parsers.reading.call import CallReader
-from parsers.reading.json_arguments import object_mode, read_arguments, read_text, skip_rest
+from parsers.reading.json_arguments import (
+    TICKS_AND_SPACE,
+    object_mode,
+    read_arguments,
+    read_text,
+    skip_rest,
+)
 from parsers.reading.lexer import Mode, Step
-
-TICKS_AND_SPACE = re.compile(r"[\s`]*")
 
 
 class JsonBody:
@@ -14,7 +16,7 @@ class JsonBody:
         """`separator` ends a header. `bounds` end or begin calls, and the first is the closer."""
         self._separator, self._bounds, self._closer = separator, bounds, bounds[0]
         self._object = object_mode(*bounds, "```")
-        self._rest = Mode((*bounds, "```"), gap=True)
+        self._rest = Mode((*bounds, "```"), trims=True)
         self._up_to_bound, self._raw_text = Mode(bounds), Mode((*bounds, separator))
 
     def read(self, call: CallReader) -> Step[bool]:

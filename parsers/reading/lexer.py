@@ -30,7 +30,7 @@ class Mode:
     """A kind of running text: what ends it, and how it is written into events."""
 
     markers: tuple[str, ...]
-    gap: bool = False  # the newlines before a marker go with the marker
+    trims: bool = False  # the newlines before a marker go with the marker
     escapes: str = ""  # a class of the characters that a backslash hides
     render: Callable[[str], str] = spell
 
@@ -53,7 +53,7 @@ class Spelling:
         return literal.translate(self._texts) if self._texts else literal
 
     def pattern(self, mode: Mode, barrier: str = "") -> re.Pattern[str]:
-        """Splits any text into certain `text`, a `gap`, and a `marker` or the start of one."""
+        """Splits any text into certain `text`, `newlines`, and a `marker` or the start of one."""
         if (mode, barrier) not in self._patterns:
             markers = [self.of(marker) for marker in (*mode.markers, barrier) if marker]
             starts = {marker[:size] for marker in markers for size in range(1, len(marker))}
@@ -63,9 +63,9 @@ class Spelling:
                 unit = rf"(?:[^\\]|\\{mode.escapes}|{stray})"
                 found += f"|{stray}" if "\\" in markers else ""
                 starts.add("\\")
-            gap = r"(?:(?<!\n)\n+)?" if mode.gap else ""
+            newlines = r"(?:(?<!\n)\n+)?" if mode.trims else ""
             self._patterns[mode, barrier] = re.compile(
-                rf"(?P<text>{unit}*?)(?P<gap>{gap})"
+                rf"(?P<text>{unit}*?)(?P<newlines>{newlines})"
                 rf"(?:(?P<marker>{found})|(?:{_any_of(starts)})?\Z)",
                 re.DOTALL,
             )
@@ -180,7 +180,7 @@ class Lexer:
     def scan(self, mode: Mode, send: Callable[[int, int], None] | None = None) -> Step[str | None]:
         """Read running text and the marker that ends it. None at the turn's end or the barrier.
 
-        `send` gets the offsets of each stretch as soon as it is certain to be text.
+        `send` gets the offsets of each bit of text as soon as it is certain to be that.
         """
         pattern = self.spelling.pattern(mode, self.barrier)
         self.edge = self.offset
@@ -200,9 +200,9 @@ class Lexer:
             if marker:
                 self.advance(found.end())
                 return next(known for known in mode.markers if self.spelling.of(known) == marker)
-            # Step over the gap, so that a flood of newlines is read once. The last of them stays,
+            # Step over the newlines, so that a flood of them is read once. The last one stays,
             # because a marker may begin with it.
-            self.advance(max(certain, found.end("gap") - 1))
+            self.advance(max(certain, found.end("newlines") - 1))
             yield
 
     def _release(self, edge: int, send: Callable[[int, int], None] | None) -> None:

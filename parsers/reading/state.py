@@ -65,7 +65,7 @@ class ReadState:
         self.in_calls = False
         self.call: OpenCall | None = None
         self.held: list[Event] | None = None  # the events of calls that may yet prove to be text
-        self.draft: list[str] | None = None  # the reasoning since a call in it came to nothing
+        self.since_no_call: list[str] | None = None  # the reasoning after a call that failed in it
         self.running: tuple[Mode, Delta] | None = None  # set while the fast path may take over
 
         self.position = Position.REASONING if in_reasoning else Position.START
@@ -222,11 +222,11 @@ class ReadState:
     def _delta(self) -> Delta:
         if self.phase is Content:
             return self.prose.delta
-        return Reasoning if self.draft is None else self._drafted
+        return Reasoning if self.since_no_call is None else self._remembered
 
-    def _drafted(self, text: str, start: int, end: int) -> Reasoning:
-        assert self.draft is not None
-        self.draft.append(text)
+    def _remembered(self, text: str, start: int, end: int) -> Reasoning:
+        assert self.since_no_call is not None
+        self.since_no_call.append(text)
         return Reasoning(text, start, end)
 
     def _keeps_marker(self, start: int, keep: int) -> bool:

@@ -4,6 +4,9 @@ Qwen's XML and DSML spell their tags differently and share these rules. Values a
 a tag inside one ends it only if what follows makes sense as the rest of the call. A tag that does
 not end it is text if it could be: within a line, or in an element that the value has opened.
 Anything else puts the call in doubt.
+
+Each such tag costs one look across the gap after it, which holds a bounded number of tags, and a
+string is checked once more when it is whole. So cost is linear.
 """
 
 import json
@@ -18,7 +21,7 @@ from parsers.reading.tags import Gap, Kind, Markup, Tag, read_gap, read_next
 
 _CALL_OVER = (Kind.SECTION_END, Kind.SECTION, Kind.CALL, Kind.STOP)
 
-_MARKUP_IN_KEY = re.compile(r"""[="]|\A/|\A\s|\s\Z| string\Z""")
+_TAG_IN_KEY = re.compile(r"""[="]|\A/|\A\s|\s\Z| string\Z""")
 # Where a tag is not whole, part of it may have gone into the edge of the value beside it.
 _BROKEN_START = re.compile(r"""\s*(?:["=]?>|(?:true|false)?">)""")
 _BROKEN_END = re.compile(r"(?:[<>]|</[\w ]*|parameter|function|DSML\W*)\s*\Z")
@@ -34,7 +37,7 @@ class Parameters:
         self._tool = call.tool
         self._seen: set[str] = set()
         self._quoted: set[str] = set()  # keys whose own tags were taken for text in a value
-        self._slips: set[str] = set()
+        self._slips: set[str] = set()  # "missing" and "spare", of closers
         self._last_string: str | None = None  # the latest value, if it is a string
         self.closed = False  # the call's own closer was there
 
@@ -131,7 +134,7 @@ class Parameters:
         loose = bool(tag.slip) or (not padded if self._markup.padded else tag.string is None)
         if tool.is_foreign(key) and loose:
             call.doubtful |= bool(tag.slip) or key.startswith((*tool.properties,))
-        call.doubtful |= key not in tool.properties and bool(_MARKUP_IN_KEY.search(key))
+        call.doubtful |= key not in tool.properties and bool(_TAG_IN_KEY.search(key))
 
         is_empty = padded and bool((yield from lexer.peek(*self._markup.closers)))
         value = TaggedValue(call, key, tag.string, constants=self._markup.padded)
@@ -159,15 +162,17 @@ class Parameters:
         return True
 
     def _find_end(
-        self, types: frozenset[str], live: bool, padded: bool, own_line: bool
+        self, types: frozenset[str], streams: bool, padded: bool, own_line: bool
     ) -> Step[tuple[int | None, re.Pattern[str] | None]]:
-        """Read a value and its closer, where `own_line` says that a closer comes first.
+        """Read a value and its closer, and send its text on as it comes if it `streams`.
 
-        Returns the offset at which the value ends, and what it must not end in.
+        `padded` says that a newline came before the value, and `own_line` that a closer comes
+        straight after that. Returns the offset at which the value ends, or None if it never does,
+        and what the value must not end in.
         """
         call, lexer, markup, mode = self._call, self._lexer, self._markup, self._markup.value
         opened: list[Tag] = []  # the elements within the value that a closer would belong to
-        while (yield from call.relay(mode) if live else lexer.scan(mode)):
+        while (yield from call.relay(mode) if streams else lexer.scan(mode)):
             end, past_marker = lexer.edge, lexer.offset
             lexer.rewind(end)
             newline = bool((yield from lexer.accept("\n")))
@@ -178,7 +183,7 @@ class Parameters:
                 tag.apart |= markup.padded and not padded
                 if (yield from self._is_closer(tag, opened)):
                     if newline and not markup.padded:
-                        if live:
+                        if streams:
                             call.copy(mode, end, end + 1)
                         end += 1
                     lexer.rewind(tag.end)
@@ -197,7 +202,7 @@ class Parameters:
             lexer.rewind(end)
             lexer.advance(past_marker - end)
             own_line = False
-            if live:
+            if streams:
                 call.copy(mode, end)
         return None, None
 

@@ -6,6 +6,8 @@
 Newlines that touch a think marker or the outside of a call are layout, and are dropped. In the
 reasoning, markup that makes no call is text. In the answer it is text only where it is talked
 about (`mentions.py`). Anywhere else it is a call that has failed, and takes the rest of the turn.
+
+What proves to be text is released, and never tried as a call again, so cost is linear.
 """
 
 import re
@@ -20,7 +22,7 @@ from parsers.reading.mentions import read_mention
 from parsers.reading.state import NoCall, ReadState
 
 _BLANKS = re.compile(r"[^\S\n]*")
-_TAIL = 8  # deltas
+_TAIL = 8  # of the latest deltas, in which to look for the end of a tag
 
 
 class ThinkReader:
@@ -32,10 +34,10 @@ class ThinkReader:
         openers = (*calls.openers, *calls.bare_openers)
         # `<think>` is a tag that an answer may hold, but a channel's start is always syntax.
         thinks = (end, start) if block.label else (end,)
-        self._plain_reasoning, self._plain_content = Mode((end,), gap=True), Mode(thinks)
-        self._reasoning = Mode((end, *openers), gap=True)
-        self._content = Mode((*calls.strays, *openers, *thinks), gap=True)
-        self._later_content = Mode((*self._content.markers, start, *calls.results), gap=True)
+        self._plain_reasoning, self._plain_content = Mode((end,), trims=True), Mode(thinks)
+        self._reasoning = Mode((end, *openers), trims=True)
+        self._content = Mode((*calls.strays, *openers, *thinks), trims=True)
+        self._later_content = Mode((*self._content.markers, start, *calls.results), trims=True)
         # An opener that needs a line of its own has one at the start of the answer, too.
         self._first_openers = tuple(opener.lstrip("\n") for opener in openers)
         self._markers = (*calls.strays, *self._first_openers, end, start, *calls.results)
@@ -89,7 +91,7 @@ class ThinkReader:
     def _read_reasoning(self, state: ReadState, is_begun: bool = False) -> Step[None]:
         lexer, after = state.lexer, Position.AFTER_CALL if state.call_starts else Position.ANSWER
         mode = self._reasoning if state.reads_calls else self._plain_reasoning
-        state.draft = None
+        state.since_no_call = None
         if not is_begun:
             yield from _enter(state, Position.REASONING)
         while not is_begun and (yield from lexer.accept(self._start)):
@@ -119,11 +121,11 @@ class ThinkReader:
             if lexer.unread:
                 raise NoCall
             state.repair("unclosed_reasoning", at, past_opener, self._end)
-            if state.draft and "".join(state.draft[-_TAIL:]).rstrip().endswith(">"):
+            if "".join((state.since_no_call or [])[-_TAIL:]).rstrip().endswith(">"):
                 CallReader(state, at).end("malformed")  # a broken call came right before these
             state.confirm()
         except NoCall:
-            state.draft = []
+            state.since_no_call = []
             _release(state, start, past_opener)
         lexer.barrier = ""
 

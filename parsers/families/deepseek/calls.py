@@ -16,7 +16,8 @@ from parsers.families.deepseek.markers import (
     SEPARATOR,
 )
 from parsers.reading.call import CallReader
-from parsers.reading.json_body import TICKS_AND_SPACE, JsonBody
+from parsers.reading.json_arguments import TICKS_AND_SPACE
+from parsers.reading.json_body import JsonBody
 from parsers.reading.lexer import SPACE, Lexer, Step
 from parsers.reading.state import NoCall, ReadState
 

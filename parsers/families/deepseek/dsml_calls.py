@@ -16,7 +16,7 @@ from parsers.reading.state import NoCall, ReadState
 from parsers.reading.tagged_arguments import Parameters
 from parsers.reading.tags import Kind, read_gap, read_next
 
-_REST = Mode(TAG_STARTS, gap=True)
+_REST = Mode(TAG_STARTS, trims=True)
 _BARE_INVOKE = '<invoke name="'
 _BARE_SECTIONS = ("<function_calls>", "<tool_calls>", "< calls>")
 _SECTIONS = ("function_calls", "tool_calls", "calls")

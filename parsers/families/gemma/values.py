@@ -88,9 +88,9 @@ class Arguments:
             call.doubtful |= any(rest[1:].endswith(keys) for rest in rests)
         first = yield from lexer.peek(QUOTE, *_CLOSERS)
         plain = first in _CLOSERS
-        if first == QUOTE and "string" in tool.types(key) and tool.choices(key) is None:
-            plain = not (tool.spares(key, "") and (yield from lexer.peek(QUOTE * 2)))
-        elif first != QUOTE and tool.types(key) == {"string"}:
+        if first == QUOTE:
+            plain = yield from call.is_plain_string(key, QUOTE * 2)
+        elif tool.types(key) == {"string"}:
             # It may be a string that has lost both quotes, and then this whitespace is part of it.
             call.doubtful |= start < lexer.offset and not (yield from lexer.peek('"'))
         call.begin_member(key, f", {quoted(key)}: ", plain)

@@ -5,6 +5,7 @@
 
 Headers are where this model slips, so a header is read as a bag of words. A recipient makes a call
 on any channel, the last channel named wins, and a header that turns into prose is the body's start.
+That shows within a few words, and only those are read again, so cost is linear.
 """
 
 import re

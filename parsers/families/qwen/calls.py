@@ -32,7 +32,7 @@ _KEYS = ("name", "arguments", "parameters", "id", "type")
 _BEFORE_KEY, _AFTER_KEY = re.compile(r"""[\s{"']*"""), re.compile(r"[\s:]*")
 _WHOLE_KEY = re.compile(r"""(["'])\w+\1\s*:\s*""")
 _OBJECT = object_mode(TOOL_CALL, TOOL_CALL_END)
-_REST = Mode((TOOL_CALL, TOOL_CALL_END), gap=True)
+_REST = Mode((TOOL_CALL, TOOL_CALL_END), trims=True)
 _AFTER_CALL = (_NAME_KEY, TOOL_RESPONSE, THINK, THINK_END)
 
 
