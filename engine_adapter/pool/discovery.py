@@ -32,9 +32,8 @@ class Discovery:
         """`make` gives the replica at a URL."""
         self.name = f"{kind}={PREFIX}{url}"
         self.key = key
-        self.replicas: Mapping[
-            str, Replica
-        ] = {}  # by address; replaced whole, since threads read it
+        # By address. It is replaced whole, since threads read it.
+        self.replicas: Mapping[str, Replica] = {}
         self.known_loras = set[str]()  # its replicas add to it, and it outlasts them
         self._url = httpx.URL(url)
         self._make = make

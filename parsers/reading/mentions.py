@@ -1,8 +1,8 @@
 """Tells a marker that an answer talks about from one that is syntax.
 
 A marker is syntax unless it stands in code that the answer closes again, or within a sentence.
-Both show in what follows it, so the marker is held until they do. The look ahead ends with the line,
-or with the code. A fence that is never closed costs one more reading of the rest of the turn.
+Both show in what follows it, so the marker is held until they do. The look ahead ends with the
+line, or with the code. A fence that is never closed costs one more reading of what follows.
 """
 
 import re
