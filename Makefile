@@ -87,7 +87,7 @@ endif
 
 .venv/dev.stamp: .venv/engine.stamp requirements-dev.txt
 	@echo "Installing the test tools"
-	@$(INSTALL) --requirement requirements-dev.txt
+	@$(INSTALL) --editable '.[otel]' --requirement requirements-dev.txt
 	@touch $@
 
 # vLLM pins its own torch and much else, so it cannot share the gateway's environment.

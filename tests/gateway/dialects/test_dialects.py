@@ -67,7 +67,9 @@ def test_a_bad_turn_is_the_same_retryable_error(qwen, scripted, route, code):
         code, ""
     )
     whole = post(qwen, route, tools=TOOLS_OF[route])
-    assert whole.status_code == 502 and whole.json()["error"] == streamed.error
+    error = whole.json()["error"]
+    assert error.pop("tape") != streamed.error.pop("tape")
+    assert whole.status_code == 502 and error == streamed.error
     assert whole.headers["x-should-retry"] == "true" and int(whole.headers["retry-after-ms"]) > 0
     assert whole.headers["x-request-id"]
 

@@ -40,7 +40,9 @@ def test_every_code_is_listed_with_its_status_cause_and_remedy(heading, statuses
 def test_the_error_that_is_shown_is_the_one_that_is_sent(qwen, scripted):
     scripted.play(says("Hm."))
     shown = json.loads(block("errors.md", "Errors", "json", qwen))
-    assert post(qwen, "chat/completions").json() == {"error": shown}
+    sent = post(qwen, "chat/completions").json()
+    assert sent == {"error": shown | {"tape": sent["error"]["tape"]}}
+    assert len(sent["error"]["tape"]) == len(shown["tape"])
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,8 @@ def test_an_engines_refusal_has_one_line_and_only_its_client_gets_the_quotation(
     assert (line["code"], response.status_code) == ("invalid_request", 400)
     assert failure["reason"] == "The engine refused the request. It said: Cannot take [...]"
     tape = service.http.get(line["tape"], headers=KEYED).raise_for_status()
+    page = service.http.get(line["tape"], headers=KEYED | {"accept": "text/html"})
+    assert "invalid_request" in page.raise_for_status().text
     assert "private" not in service.log() + tape.text
 
 

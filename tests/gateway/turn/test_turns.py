@@ -58,7 +58,8 @@ def test_a_verdict_travels_inside_a_stream_and_as_a_502_outside_one(gateway, scr
     *_, last, done = events(streamed)
     assert (streamed.status_code, done) == (200, "[DONE]")
     assert (whole.status_code, whole.headers["x-should-retry"]) == (502, "true")
-    assert last == whole.json()
+    body = whole.json()
+    assert last["error"].pop("tape") != body["error"].pop("tape") and last == body
     assert "--recover" in last["error"]["message"]
 
 
