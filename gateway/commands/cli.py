@@ -65,15 +65,30 @@ def parse_command(
 
 @app.command("inspect")
 def inspect_command(
-    tape: TapeFile,
+    tape: Annotated[Path, typer.Argument(help="A .jsonl tape, or a folder of them.")],
     output: Annotated[
         Path | None, typer.Option(help="Write one self-contained HTML page here instead.")
     ] = None,
+    request: Annotated[
+        str | None, typer.Option(metavar="ID", help="Show the folder's turn with this request id.")
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WORD",
+            help="Count only the turns with this model, tool, verdict or repair, or with another "
+            "word of the summary, such as failed. Repeat it to narrow further.",
+        ),
+    ] = None,
+    everything: Annotated[
+        bool,
+        typer.Option("--all", help="Cut no list short, and put every turn's tokens in the page."),
+    ] = False,
 ) -> None:
-    """Show a tape's tokens, bursts, repairs, legs and verdict."""
+    """Show a tape's tokens, repairs and verdict, or sum up a folder of tapes."""
     from gateway.commands.inspect import inspect
 
-    inspect(tape, output)
+    inspect(tape, output, request, only or (), everything)
 
 
 @app.command("doctor")

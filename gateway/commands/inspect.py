@@ -1,24 +1,92 @@
-"""`burstgate inspect`: one view of a tape, shown in the terminal or as a page."""
+"""`burstgate inspect`: one tape or a folder of them, shown in the terminal or as a page."""
 
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from rich.console import Console
 
 from gateway.inspector.page import page_of
+from gateway.inspector.story import Mark
+from gateway.inspector.summary.folder import files_in, may_have_failed, of_request, read_all
+from gateway.inspector.summary.groups import sum_up
+from gateway.inspector.summary.page import summary_page
+from gateway.inspector.summary.terminal import print_summary
 from gateway.inspector.terminal import print_view
 from gateway.inspector.view import view_of
+from gateway.inspector.visible import visible
 from gateway.tapes.playback import open_tape
 from gateway.tapes.tape import TapeError
 
+_T = TypeVar("_T")
 
-def inspect(path: Path, output: Path | None) -> None:
-    view = view_of(open_tape(path), path.name)
+
+def inspect(
+    path: Path,
+    output: Path | None,
+    request: str | None = None,
+    only: Sequence[str] = (),
+    everything: bool = False,
+) -> None:
+    if not path.is_dir():
+        if (request is not None or only) and path.exists():
+            raise TapeError(f"{path} is no folder, so --request and --only have nothing to choose")
+        _refuse_to_overwrite(output, [path])
+        _show_tape(path, output)
+        return
+    tapes, skipped = files_in(path)
+    _refuse_to_overwrite(output, tapes)
+    if request is not None:
+        tapes, unread = of_request(tapes, request)
+        skipped += unread
+        if not tapes:
+            rest = sum_up(path, skipped).describe_skipped()
+            rest = rest and f". Without --request, its {rest} would be named"
+            raise TapeError(visible(f"no tape in {path} has the request id {request}{rest}"))
+        if len(tapes) == 1 and not only:
+            _show_tape(tapes[0], output)
+            return
+    due = [*filter(may_have_failed, tapes)] if Mark.FAILED in only else tapes
+    files = [*skipped, *_counting(read_all(due), len(due))]
+    summary = sum_up(path, files, only, unread=len(tapes) - len(due))
+    if output is None:
+        print_summary(summary, Console(), everything)
+    else:
+        _write(summary_page(summary, everything), output)
+
+
+def _show_tape(path: Path, output: Path | None) -> None:
+    try:
+        view = view_of(open_tape(path), path.name)
+    except TapeError as error:  # it may quote the file's name, or a key in it
+        raise TapeError(visible(str(error))) from None
     if output is None:
         print_view(view, Console())
-        return
+    else:
+        _write([page_of(view)], output)
+
+
+def _counting(tapes: Iterable[_T], total: int) -> Iterator[_T]:
+    """Show a person how far the reading is. rich would do that in a thread, and workers fork."""
+    for done, tape in enumerate(tapes, 1):
+        if (done % 100 == 0 or done == total) and sys.stderr.isatty():
+            line = f"Reading tape {done:,} of {total:,}" if done < total else ""
+            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+        yield tape
+
+
+def _refuse_to_overwrite(output: Path | None, tapes: Iterable[Path]) -> None:
+    for tape in tapes:
+        with contextlib.suppress(OSError):  # one of the two is not there
+            if output and output.samefile(tape):
+                raise TapeError(f"cannot write {output}: that is the tape itself")
+
+
+def _write(pieces: Iterable[str], output: Path) -> None:
     try:
-        if output.exists() and output.samefile(path):
-            raise TapeError(f"cannot write {output}: that is the tape itself")
-        output.write_text(page_of(view), encoding="utf-8")
+        with output.open("w", encoding="utf-8") as file:
+            file.writelines(pieces)
     except OSError as error:
         raise TapeError(f"cannot write {output}: {error.strerror}") from None

@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gateway.inspector.view import BurstView, Phase, TapeView, counted, describe_time
+from gateway.inspector.view import BurstView, Phase, TapeView
+from gateway.inspector.words import counted, describe_time
 
 COLUMNS = 200
 SIZE_BARS = 12

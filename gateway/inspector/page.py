@@ -3,6 +3,7 @@
 Tokens are grouped in rows of bounded length, and the browser lays out only the rows on screen.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,15 +11,8 @@ from dataclasses import dataclass
 import jinja2
 
 from gateway.inspector.charts import histogram, timeline
-from gateway.inspector.view import (
-    SPOKEN,
-    BurstView,
-    LegView,
-    Phase,
-    TapeView,
-    describe_sizes,
-    describe_time,
-)
+from gateway.inspector.view import SPOKEN, BurstView, LegView, Phase, TapeView
+from gateway.inspector.words import counted, describe_sizes, describe_time
 
 ROW_TOKENS = 120
 SCREEN_TOKENS = 600  # a longer turn gets links to its start and its end
@@ -42,15 +36,7 @@ def page_of(view: TapeView) -> str:
         for loop in view.loops
     ]
     seen = {token.phase for _, burst in bursts for token in burst.tokens}
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"time": describe_time, "sizes": describe_sizes}
-    return environment.get_template("page.html").render(
+    return template("page.html").render(
         view=view,
         legs=legs,
         phases=[phase for phase in Phase if phase in seen],
@@ -61,6 +47,20 @@ def page_of(view: TapeView) -> str:
         row_of=row_of,
         loop_rows=loop_rows,
     )
+
+
+@functools.cache
+def template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"time": describe_time, "sizes": describe_sizes, "counted": counted}
+    environment.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+    return environment.get_template(name)
 
 
 def _rows(leg: LegView, numbers: Iterator[int]) -> list[_Row]:

@@ -10,14 +10,9 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 from rich.text import Text
 
-from gateway.inspector.view import (
-    LegView,
-    Phase,
-    TapeView,
-    TokenView,
-    describe_sizes,
-    describe_time,
-)
+from gateway.inspector.story import Mark
+from gateway.inspector.view import LegView, Phase, TapeView, TokenView
+from gateway.inspector.words import Sentence, describe_sizes, describe_time
 
 _BOUNDARY = Segment("│", Style(dim=True))
 _MARGIN = 22  # cells for the time and the phase
@@ -30,6 +25,7 @@ _COLOURS = {
     Phase.REWOUND: Style(color="red", strike=True),
 }
 _INJECTED = Style(color="yellow")
+_CARETS = Style(color="yellow", bold=True)
 _LOOPED = Style(color="red")
 _MARKER = Style(bold=True, reverse=True)
 _REPAIRED = Style(color="yellow", underline=True)
@@ -42,6 +38,8 @@ class _Line:
     colour: Style
     cells: int = 0
     segments: list[Segment] = field(default_factory=list)
+    carets: str = ""  # under the tokens that slipped
+    repairs: list[int] = field(default_factory=list)
 
 
 def print_view(view: TapeView, console: Console) -> None:
@@ -57,8 +55,13 @@ def print_view(view: TapeView, console: Console) -> None:
     say()
     print_legs(view, console)
     say()
-    for repair in view.repairs:
-        say(("Repair   ", "bold yellow"), f"{repair.kind}, token {repair.index}: {repair.excerpt}")
+    for episode in view.story:
+        colour = "red" if episode.mark in (Mark.ENGINE_FAULT, Mark.NOT_RECOVERED) else "yellow"
+        say((f"Leg {episode.leg:<5}", f"bold {colour}"), episode.mark)
+        _explain(episode.told, console)
+    for number, repair in enumerate(view.repairs, 1):
+        say(("Repair   ", "bold yellow"), f"{repair.kind} [{number}], at token {repair.index}")
+        _explain(repair.told, console)
     for loop in view.loops:
         say(("Loop     ", "bold red"), f"{loop.summary}: {loop.excerpt}")
     for call in view.calls:
@@ -80,8 +83,18 @@ def print_legs(view: TapeView, console: Console) -> None:
             name = "" if line.label == label else line.label
             segments.append(Segment(f"{name:<11}", line.colour + Style(strike=False)))
             segments += [*line.segments, Segment.line()]
+            if line.carets:
+                numbers = "".join(f" [{number}]" for number in line.repairs)
+                under = " " * _MARGIN + line.carets + numbers
+                segments += [Segment(under, _CARETS), Segment.line()]
             label = line.label
         console.print(Segments(segments), soft_wrap=True, end="")
+
+
+def _explain(told: Sentence, console: Console) -> None:
+    """It is not wrapped, so that what it quotes can be copied and searched for."""
+    parts = ((f"`{part}`", "bold") if at % 2 else part for at, part in enumerate(told.parts))
+    console.print(Text.assemble(" " * 9, *parts), soft_wrap=True)
 
 
 def _lines(leg: LegView, width: int) -> Iterator[_Line]:
@@ -105,6 +118,9 @@ def _lines(leg: LegView, width: int) -> Iterator[_Line]:
             if starts:
                 line.segments.append(_BOUNDARY)
             line.segments.append(Segment(token.text, _style(token, colour)))
+            if token.repaired:
+                line.carets = line.carets.ljust(line.cells + starts) + "^" * max(cells - starts, 1)
+                line.repairs += token.repairs
             line.cells += cells
     if line is not None:
         yield line

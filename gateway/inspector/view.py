@@ -7,7 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+from gateway.inspector.repairs import explain
+from gateway.inspector.story import CANCELLED, Episode, story_of
 from gateway.inspector.visible import visible
+from gateway.inspector.words import Sentence, counted
 from gateway.tapes.playback import Playback, play
 from gateway.tapes.tape import Tape
 from gateway.turn.legs import Cause, LegRecord
@@ -39,6 +42,7 @@ class TokenView:
     marker: bool
     index: int | None  # its place in the turn, unless it was rewound
     repaired: bool
+    repairs: tuple[int, ...] = ()  # the numbers, from 1, of those that begin at it
     looped: bool = False  # it repeats the block of a loop
 
 
@@ -65,7 +69,7 @@ class LegView:
 class RepairView:
     kind: str
     index: int  # of its first token
-    excerpt: str
+    told: Sentence
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +91,7 @@ class TapeView:
     name: str
     facts: dict[str, str]
     note: str
+    story: list[Episode]
     legs: list[LegView]
     repairs: list[RepairView]
     loops: list[LoopView]
@@ -108,18 +113,15 @@ def view_of(tape: Tape, name: str) -> TapeView:
     tokens = (token for leg in legs for burst in leg.bursts for token in burst.tokens)
     standing = [token for token in tokens if token.index is not None]
     repairs = []
-    for repair in transcript.repairs:
+    for number, repair in enumerate(transcript.repairs, 1):
         # Where the slip is that something is missing, the span is empty.
         start = max(0, min(repair.start, len(standing) - 1))
         span = standing[start : max(repair.end, start + 1)]
         for token in span:
             token.repaired = True
-        repairs.append(RepairView(visible(repair.kind), start, _excerpt(span)))
-    remarks = [verdict.cause] if verdict.cause else []
-    if transcript.stop_string is not None:
-        remarks.append(f'The stop string "{transcript.stop_string}" ended the turn.')
-    if tape.verdict not in (None, verdict.code):
-        remarks.append(f"When the tape was made, the verdict was {tape.verdict}.")
+        if span:
+            span[0].repairs += (number,)
+        repairs.append(RepairView(repair.kind, start, explain(repair)))
     facts = {
         "format": header.format,
         "origin": header.origin,
@@ -133,6 +135,7 @@ def view_of(tape: Tape, name: str) -> TapeView:
         name=visible(name),
         facts={key: visible(value) for key, value in facts.items() if value},
         note=visible(header.note or ""),
+        story=story_of(tape, tape.verdict or verdict.code),
         legs=legs,
         repairs=repairs,
         loops=list(_loops(tape, legs)),
@@ -148,28 +151,24 @@ def view_of(tape: Tape, name: str) -> TapeView:
         ],
         verdict=visible(verdict.code),
         failed=verdict.cause is not None,
-        remarks=[visible(remark) for remark in remarks],
+        remarks=[visible(remark) for remark in _remarks(tape, playback)],
         sizes=Counter(len(tokens) for _, tokens in bursts if tokens),
         duration=max((ms for ms, _ in bursts), default=0.0),
     )
 
 
-def describe_sizes(sizes: Counter[int]) -> str:
-    tokens = sum(size * count for size, count in sizes.items())
-    if not tokens:
-        return "no tokens"
-    return (
-        f"{counted(tokens, 'token')} in {counted(sizes.total(), 'burst')}, "
-        f"{tokens / sizes.total():.1f} on average and at most {max(sizes):,}"
-    )
-
-
-def describe_time(ms: float) -> str:
-    return f"{ms:.3g} ms" if ms < 999.5 else f"{ms / 1000:.4g} s"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def _remarks(tape: Tape, playback: Playback) -> Iterator[str]:
+    verdict, stop_string = playback.verdict, playback.transcript.stop_string
+    if verdict.code == CANCELLED:
+        yield "The client left before the turn was finished."
+    elif verdict.cause:
+        yield verdict.cause
+    elif verdict.code == "length":
+        yield "The turn was cut short before the model had finished."
+    if stop_string is not None:
+        yield f'The stop string "{stop_string}" ended the turn.'
+    if tape.verdict not in (None, verdict.code):
+        yield f"When the tape was made, the verdict was {tape.verdict}."
 
 
 def _lines(text: str) -> list[str]:
@@ -250,4 +249,6 @@ def _legs(tape: Tape, phases: Sequence[Phase]) -> Iterator[LegView]:
 
 def _summary(leg: LegRecord, rewound: int) -> str:
     counts = {"keeps": leg.keep, "rewinds": rewound, "injects": len(leg.injected)}
-    return ", ".join(f"{verb} {counted(count, 'token')}" for verb, count in counts.items() if count)
+    parts = [f"on {visible(leg.replica)}"] if leg.replica else []
+    parts += (f"{verb} {counted(count, 'token')}" for verb, count in counts.items() if count)
+    return ", ".join(parts)

@@ -13,7 +13,8 @@ from engine_adapter.pool.connect import CHILDREN
 from engine_adapter.pool.discovery import PREFIX
 from gateway.commands.doctor.findings import Finding, Report, Status
 from gateway.commands.doctor.replica import examine
-from gateway.inspector.view import describe_sizes, view_of
+from gateway.inspector.view import view_of
+from gateway.inspector.words import describe_sizes
 from gateway.models.checkpoint import Checkpoint, load_checkpoint
 from gateway.models.defaults import RequestDefaults
 from gateway.models.entries import model_entries

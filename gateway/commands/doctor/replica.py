@@ -19,7 +19,7 @@ from engine_adapter.pool.pool import Address, Pool
 from engine_adapter.protocol import Grammar, Leg, Sampling
 from gateway.commands.doctor.findings import Finding, Report, Status
 from gateway.commands.doctor.round_trip import round_trip
-from gateway.inspector.view import describe_sizes
+from gateway.inspector.words import describe_sizes
 from gateway.models.checkpoint import Checkpoint
 from gateway.settings import BackendSettings
 from parsers.conversation import Conversation, Message

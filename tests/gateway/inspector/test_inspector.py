@@ -7,6 +7,7 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
+from engine_adapter.protocol import Failure
 from gateway.commands.inspect import inspect
 from gateway.inspector.charts import COLUMNS
 from gateway.inspector.page import page_of
@@ -69,8 +70,8 @@ def hostile():
     """Every string that a tape can hold is an attack."""
     tokens = turns.turn("qwen3", HOSTILE, HOSTILE, [(HOSTILE, {"city": HOSTILE})])
     legs = [
-        LegRecord(HOSTILE, bursts=[(1, tokens[:3])]),
-        LegRecord(HOSTILE, 3, [], [(2, tokens[3:])]),
+        LegRecord(HOSTILE, bursts=[(1, tokens[:3])], failures=[Failure(HOSTILE, HOSTILE)]),
+        LegRecord(HOSTILE, 3, [], [(2, tokens[3:])], replica=HOSTILE),
     ]
     facts = dict.fromkeys(("model", "engine", "request_id", "note"), HOSTILE)
     tape = construct("qwen3", legs, verdict=HOSTILE, **facts)
@@ -137,6 +138,64 @@ def test_the_terminal_shows_bursts_dropped_tokens_repairs_and_verdicts():
     assert "Repair   trailing_comma" in printed(fixture("deepseek_r1-constructed-trailing-comma"))
 
 
+def test_the_terminal_points_at_the_tokens_that_slipped_and_says_what_changed():
+    tokens = turns.turn("qwen3", "So.", calls=[("write_file", '{"path": "서울", "text": True,}')])
+    lines = printed(view_of(construct("qwen3", tokens), "")).splitlines()
+    at = next(at for at, line in enumerate(lines) if line.endswith("^ [1] [2]"))
+    carets, above = lines[at], lines[at - 1]
+    assert carets.index("^") == cell_len(above.partition(" True")[0])
+    assert carets.rindex("^") >= cell_len(above.rpartition(",")[0])
+    at = next(at for at, line in enumerate(lines) if "Repair   value_spelling [1]" in line)
+    assert re.search("wrote `True` in the value of `text`.*read as `true`", lines[at + 1])
+
+
+THOUGHT, CLOSER, ANSWER = "<think>\nHmm, well.", "\n</think>\n\n", "Hello.<|im_end|>"
+BAD_CALL = '<tool_call>\n{"name": "write_file", "arguments": {"path": }}\n</tool_call><|im_end|>'
+
+
+@pytest.mark.parametrize(
+    ("first", "cause", "rest", "mark", "said"),
+    [
+        (THOUGHT + "<|im_end|>", "recovery", ANSWER, "recovered", "`reasoning_without_output`"),
+        (THOUGHT + "<|im_end|>", "recovery", "<|im_end|>", "not recovered", "closed the reasoning"),
+        (THOUGHT + CLOSER + BAD_CALL, "recovery", ANSWER, "recovered", "`write_file` was refused"),
+        (THOUGHT + " So" * 30, "recovery", ANSWER, "recovered", "near the limit of 44"),
+        (THOUGHT, "budget", ANSWER, "cut at budget", "After 6 tokens the reasoning had used up"),
+        (THOUGHT, "loop", ANSWER, "recovered", "was repeating itself"),
+    ],
+)
+def test_it_is_said_plainly_why_a_turn_went_on(first, cause, rest, mark, said):
+    kept = encode(first.partition("<tool_call>")[0].removesuffix("<|im_end|>"))
+    injected = [] if CLOSER in first else encode(CLOSER)
+    legs = [
+        LegRecord(bursts=timed([encode(first)])),
+        LegRecord(cause, len(kept), injected, timed([encode(rest)])),
+    ]
+    view = view_of(construct("qwen3", legs, max_tokens=44), "")
+    assert re.search(rf"\nLeg 2    {mark}\n .*{said}", printed(view))
+
+
+@pytest.fixture(scope="module")
+def failed_over():
+    east, west = "vllm=http://east:8000", "vllm=http://west:8000"
+    first, rest = encode(THOUGHT), encode(CLOSER + ANSWER)
+    legs = [
+        LegRecord(bursts=timed([first]), replica=east, failures=[Failure(east, "out of memory")]),
+        LegRecord("failover", len(first), [], timed([rest], start=90), replica=west),
+    ]
+    return view_of(construct("qwen3", legs), "failed over")
+
+
+def test_a_failed_leg_names_its_replica_and_the_engines_reason(failed_over):
+    output = printed(failed_over)
+    assert "Leg 1: start  on vllm=http://east:8000\n" in output
+    assert re.search("engine fault\n +The replica `.*east:8000` failed: `out of memory`", output)
+    assert re.search("failed over\n .* kept 6 tokens and went on with `.*west:8000`", output)
+    unserved = LegRecord(failures=[Failure(None, "all are down")])
+    view = view_of(construct("qwen3", [unserved], None, "engine_unavailable"), "")
+    assert "No replica took the request: `all are down`" in printed(view)
+
+
 def test_a_character_of_several_tokens_is_shown_whole_and_lines_fit():
     view = fixture("deepseek_v4-constructed-two-calls")
     assert re.search("◌+🦩", text_by_phase(view)["content"])
@@ -179,7 +238,7 @@ def test_every_tape_in_the_repository_can_be_shown():
 
 def test_the_command_prints_what_the_manual_shows():
     manual = (ROOT / "docs" / "debugging.md").read_text(encoding="utf-8")
-    tape, shown = re.search(r"\$ burstgate inspect (\S+)\n(.*?)```", manual, re.DOTALL).groups()
+    tape, shown = re.search(r"\$ burstgate inspect (\S+l)\n(.*?)```", manual, re.DOTALL).groups()
     environment = os.environ | {"COLUMNS": "100", "TTY_COMPATIBLE": "0"}
     assert burstgate("inspect", ROOT / tape, env=environment).stdout == shown
 
@@ -204,6 +263,47 @@ def test_the_page_loads_nothing_and_a_column_leads_to_its_tokens(page, tmp_path)
     assert page.text_content(".row:target").rstrip().endswith("<｜end▁of▁sentence｜>")
     page.locator(".pin").last.click()
     assert page.locator(".row:target .repaired").count()
+
+
+def test_the_page_says_what_a_repair_changed_and_numbers_its_tokens(page):
+    page.set_content(page_of(fixture("kimi_k2-constructed-broken-id")))
+    assert page.locator("#repairs .quote").count() >= 2
+    assert "It was read as get_weather" in page.inner_text("#repairs")
+    number = page.get_attribute("#repairs a >> nth=-1", "data-repairs")
+    slipped, sound = (
+        page.locator(f'.repaired[data-repairs="{number}"]'),
+        page.locator(".call").first,
+    )
+    shadow = "(token) => getComputedStyle(token).boxShadow"
+    assert slipped.evaluate(shadow) != sound.evaluate(shadow)
+
+
+@pytest.mark.parametrize(
+    "showing",
+    [
+        "frame.src = URL.createObjectURL(new Blob([html], {type: 'text/html'}))",
+        """frame.srcdoc = '<base href="about:srcdoc">' + html""",
+    ],
+)
+def test_another_page_can_show_it_in_a_frame(page, showing):
+    page.route(
+        "**/*",
+        lambda route: route.fulfill(body="<iframe id=frame></iframe>", content_type="text/html"),
+    )
+    page.goto("http://localhost/")
+    page.evaluate(f"(html) => {{ {showing} }}", page_of(fixture("kimi_k2-constructed-broken-id")))
+    turn = page.frame_locator("#frame")
+    turn.locator("#repairs a").first.click()
+    turn.locator(".row:target .repaired").first.wait_for()
+    assert [url for url in page.urls if not url.startswith("blob:")] == ["http://localhost/"]
+
+
+def test_the_page_tells_of_a_failover_and_of_a_recovery(page, failed_over, recovered):
+    page.set_content(page_of(failed_over))
+    story = page.inner_text("#story")
+    assert re.search("east:8000 failed: out of memory.*failed over.*west:8000", story, re.DOTALL)
+    page.set_content(page_of(recovered))
+    assert re.search(r"recovered\s+The model stopped with no answer", page.inner_text("#story"))
 
 
 def test_nothing_on_a_tape_becomes_markup_or_widens_a_phone(page, hostile):

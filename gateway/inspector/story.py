@@ -1,0 +1,119 @@
+"""What the gateway and its engines did to a turn, in plain words."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from engine_adapter.protocol import Failure
+from gateway.inspector.visible import visible
+from gateway.inspector.words import Sentence, counted, sentence
+from gateway.tapes.playback import Playback, play
+from gateway.tapes.tape import Tape
+from gateway.turn.legs import Cause, LegRecord
+
+GOOD = ("stop", "tool_calls", "length")
+CANCELLED = "cancelled"
+
+
+class Mark(StrEnum):
+    """What can be said of a turn, besides its verdict."""
+
+    FAILED = "failed"
+    REPAIRED = "repaired"
+    LOOPED = "looped"
+    RECOVERED = "recovered"
+    NOT_RECOVERED = "not recovered"  # a recovery was tried, and the turn has no good verdict
+    BUDGET = "cut at budget"
+    FAILED_OVER = "failed over"
+    ENGINE_FAULT = "engine fault"
+    CHANGED = "changed"  # it is judged otherwise today than when its tape was made
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    mark: Mark
+    leg: int  # counted from 1
+    told: Sentence
+    spoiled: str | None = None  # the tool whose faulty call was taken back
+
+
+def story_of(tape: Tape, verdict: str) -> list[Episode]:
+    """In the order in which it happened. Most turns have none."""
+    return [*_episodes(tape, Mark.RECOVERED if verdict in GOOD else Mark.NOT_RECOVERED)]
+
+
+def tool_at_fault(playback: Playback) -> str | None:
+    calls, verdict = playback.transcript.calls, playback.verdict
+    if verdict.code == "truncated_tool_call":
+        return next((call.name for call in calls if call.problem == "truncated"), None)
+    return None if verdict.bad_call is None else calls[verdict.bad_call].name
+
+
+def _episodes(tape: Tape, recovery: Mark) -> Iterator[Episode]:
+    for number, leg in enumerate(tape.legs, 1):
+        kept = counted(leg.keep, "token")
+        match leg.cause:
+            case Cause.BUDGET:
+                told = sentence(
+                    "After {kept} the reasoning had used up its thinking budget, so the gateway "
+                    "closed it for the model to answer.",
+                    kept=kept,
+                )
+                yield Episode(Mark.BUDGET, number, told)
+            case Cause.FAILOVER:
+                where = "with `{replica}`" if leg.replica else "in a new request"
+                template = f"The engine was lost, so the gateway kept {{kept}} and went on {where}."
+                told = sentence(template, kept=kept, replica=leg.replica)
+                yield Episode(Mark.FAILED_OVER, number, told)
+            case Cause.LOOP:
+                told = sentence(
+                    "The reasoning was repeating itself, so after {kept} the gateway closed it for "
+                    "the model to answer.",
+                    kept=kept,
+                )
+                yield Episode(recovery, number, told)
+            case Cause.RECOVERY if number > 1:
+                before = replace(tape, legs=tape.legs[: number - 1], finish="stop")
+                yield Episode(recovery, number, *_recovery(before, leg))
+        for failure in leg.failures:
+            yield Episode(Mark.ENGINE_FAULT, number, _failure(failure))
+
+
+def _recovery(before: Tape, leg: LegRecord) -> tuple[Sentence, str | None]:
+    """A tape does not say why a turn was recovered, so the legs `before` are judged again."""
+    playback, limit = play(before), before.header.max_tokens
+    verdict, finish = playback.verdict, playback.transcript.finish
+    assert finish is not None
+    kept = counted(leg.keep, "token")
+    is_late = limit is not None and 4 * (finish.end + len(leg.injected)) >= 3 * limit
+    has_stopped = finish.start < finish.end
+    if is_late and leg.injected and not (has_stopped and verdict.cause):
+        template = (
+            "After {kept} the reasoning was near the limit of {limit}, so the gateway closed it to "
+            "leave room for an answer."
+        )
+        return sentence(template, kept=kept, limit=f"{limit:,}"), None
+    tool = tool_at_fault(playback)
+    if verdict.cause is None:  # today's parser reads what was refused then
+        template = "The turn would have failed, so the gateway kept {kept} and had the model go on."
+    elif tool is None:
+        deed = "closed the reasoning" if leg.injected else "kept {kept}"
+        template = (
+            f"The model stopped with no answer, which is `{{code}}`. The gateway {deed} and had "
+            "it go on."
+        )
+    else:
+        call = "call to `{tool}`" if tool else "call"
+        template = (
+            f"The model's {call} was refused as `{{code}}`. The gateway took it back and had the "
+            "model write it again."
+        )
+    return sentence(template, kept=kept, code=verdict.code, tool=tool), tool
+
+
+def _failure(failure: Failure) -> Sentence:
+    """The reason is given whole, since it is what an operator came for."""
+    reason = visible(failure.reason)
+    if failure.replica is None:
+        return Sentence(("No replica took the request: ", reason, ""))
+    return Sentence(("The replica ", visible(failure.replica), " failed: ", reason, ""))

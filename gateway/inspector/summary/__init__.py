@@ -1,0 +1,1 @@
+"""What many tapes add up to, in a terminal or as one page."""

@@ -1,0 +1,122 @@
+"""A summary in the terminal. A list that is cut short says how much is left, and how to see it."""
+
+from collections.abc import Iterator, Sequence, Sized
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
+
+from gateway.inspector.story import CANCELLED, GOOD, Mark
+from gateway.inspector.summary.digest import Digest
+from gateway.inspector.summary.groups import Group, Summary, Turns, for_shell, in_order, ranked
+from gateway.inspector.visible import visible
+from gateway.inspector.words import counted
+
+SHORT_LIST = 10
+
+_BOLD, _DIM, _RED = Style(bold=True), Style(dim=True), Style(color="red")
+_YELLOW = Style(color="yellow")
+_INDENT = 14
+
+
+def print_summary(summary: Summary, console: Console, everything: bool = False) -> None:
+    # Segments only: rich reads no markup in them, and they are quick by the thousand.
+    lines = _lines(summary, None if everything else SHORT_LIST, console.width)
+    segments = [segment for line in lines for segment in (*line, Segment.line())]
+    console.print(Segments(segments), soft_wrap=True, end="")
+
+
+def _lines(summary: Summary, most: int | None, width: int) -> Iterator[list[Segment]]:
+    yield [Segment(visible(str(summary.folder)), _BOLD), Segment(f": {summary.heading()}")]
+    if summary.turns:
+        yield from _wrapped("", _marks(summary.total), width, indent=0)
+        yield [Segment("Each number counts turns. Verdicts are those given at the time.", _DIM)]
+        if changed := summary.total.marks.get(Mark.CHANGED):
+            turns = counted(len(changed), "turn")
+            yield [Segment(f"Today {turns} would get another: see --only changed.", _YELLOW)]
+        for title, groups in (("model", summary.models), ("tool", summary.tools)):
+            yield from ([], [Segment(f"By {title}", _BOLD)])
+            for group in groups[:most]:
+                yield from _group(group, width)
+            yield from _rest(groups, most, title)
+        yield from _turns(summary, most)
+    elif not summary.left_out:
+        yield [Segment("There are no tapes here. burstgate serve --record FOLDER writes them.")]
+    if summary.skipped:
+        yield from ([], [Segment(f"Not counted: {summary.describe_skipped()}", _BOLD + _YELLOW)])
+        for each in summary.skipped[:most]:
+            yield [Segment(f"  {summary.name_of(each.path)}"), Segment(f": {each.reason}", _DIM)]
+        yield from _rest(summary.skipped, most, "file")
+
+
+def _group(group: Group, width: int) -> Iterator[list[Segment]]:
+    yield [Segment(f"  {group.name}", _BOLD), Segment(f": {counted(len(group.turns), 'turn')}")]
+    verdicts = [_count(code, turns, _style(code)) for code, turns in ranked(group.verdicts)]
+    yield from _wrapped("    verdicts", verdicts, width)
+    repairs = [_count(kind, turns, _YELLOW) for kind, turns in ranked(group.repairs)]
+    yield from _wrapped("    repairs", repairs, width)
+    yield from _wrapped("    turns", _marks(group), width)
+
+
+def _turns(summary: Summary, most: int | None) -> Iterator[list[Segment]]:
+    """Unless a choice was made already, a short list is of those that failed."""
+    failed = summary.total.marks.get(Mark.FAILED) if most and not summary.words else None
+    turns = [summary.turns[place] for place in failed] if failed else summary.turns
+    noun = "failed turn" if failed else "turn"
+    yield from ([], [Segment(f"{noun.capitalize()}s, the latest first", _BOLD)])
+    rows = [(turn, _cells(turn)) for turn in turns[:most]]
+    widths = [max(map(cell_len, column)) for column in zip(*(row for _, row in rows), strict=True)]
+    for turn, cells in rows:
+        verdict, *others = (
+            f"  {cell}{' ' * (width - cell_len(cell))}" if width else ""
+            for cell, width in zip(cells, widths, strict=True)
+        )
+        path = f"  {for_shell(turn.path)}"
+        yield [Segment(verdict, _style(turn.verdict)), Segment("".join(others) + path)]
+    yield from _rest(turns, most, noun)
+    yield [Segment("Open one with burstgate inspect PATH, or add --request ID.", _DIM)]
+
+
+def _cells(turn: Digest) -> tuple[str, ...]:
+    marks = ", ".join(mark for mark in turn.marks if mark is not Mark.FAILED)
+    return turn.verdict, marks, turn.model, turn.request
+
+
+def _rest(items: Sized, most: int | None, noun: str) -> Iterator[list[Segment]]:
+    if most is not None and len(items) > most:
+        rest = counted(len(items) - most, f"more {noun}")
+        yield [Segment(f"  and {rest}, which --all lists", _DIM)]
+
+
+def _marks(group: Group) -> list[Segment]:
+    return [
+        _count(mark, turns, _RED if mark == Mark.FAILED else None)
+        for mark, turns in in_order(group.marks)
+    ]
+
+
+def _count(name: str, turns: Turns, style: Style | None) -> Segment:
+    return Segment(f"{len(turns):,} {name}", style)
+
+
+def _style(verdict: str) -> Style | None:
+    return None if verdict in (*GOOD, CANCELLED) else _RED
+
+
+def _wrapped(
+    label: str, items: Sequence[Segment], width: int, indent: int = _INDENT
+) -> Iterator[list[Segment]]:
+    """A list, broken only between its items. There is no line if it is empty."""
+    line, cells = [Segment(label.ljust(indent), _DIM)], indent
+    for place, item in enumerate(items):
+        if place and cells + item.cell_length + 3 > width:
+            yield [*line, Segment(",")]
+            line, cells = [Segment(" " * indent)], indent
+        elif place:
+            line.append(Segment(", "))
+            cells += 2
+        line.append(item)
+        cells += item.cell_length
+    if items:
+        yield line
