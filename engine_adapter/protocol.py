@@ -101,7 +101,7 @@ class Label:
 class Leg:
     """One engine request within a turn."""
 
-    prompt: Sequence[int]
+    prompt: Sequence[int]  # a long one had better bring its own `json`, as bytes
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_tokens: Sequence[int] = ()

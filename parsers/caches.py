@@ -8,7 +8,7 @@ of its own.
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from hashlib import sha256
 from typing import Any, Generic, TypeVar
 
@@ -51,7 +51,7 @@ class DigestCache(Generic[_Value]):
 
     def resize(self, limit: int) -> None:
         """Start again, empty, with room for so many bytes."""
-        self._entries = LRUCache[bytes, _Value](limit, self._size_of)
+        self._entries = LRUCache[Hashable, _Value](limit, self._size_of)
 
     def get(self, source: bytes, make: Callable[[], _Value]) -> _Value:
         [key] = self.keys("", [source])
@@ -73,7 +73,13 @@ class DigestCache(Generic[_Value]):
             keys.append(digest.digest())
         return keys
 
-    def find(self, keys: Iterable[bytes]) -> list[_Value | None]:
+    def whole_keys(self, scope: str, sources: Iterable[Hashable]) -> list[Hashable]:
+        """Keys that hold their sources, so the values' sizes have to count those. They are for
+        whole prompts, where encoding and digests would take most of the time."""
+        owner = ascii((scope, _salt.get()))
+        return [(owner, source) for source in sources]
+
+    def find(self, keys: Iterable[Hashable]) -> list[_Value | None]:
         values: list[_Value | None] = []
         with self._lock:
             entries, missing = self._entries, 0
@@ -87,7 +93,7 @@ class DigestCache(Generic[_Value]):
             self.misses += missing
         return values
 
-    def keep(self, key: bytes, value: _Value) -> None:
+    def keep(self, key: Hashable, value: _Value) -> None:
         with self._lock:
             if self._size_of(value) <= self._entries.maxsize:
                 self._entries[key] = value

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import httpx
+import orjson
 
 from engine_adapter.adapters.link import Link, read_document, unavailable
 from engine_adapter.adapters.stream import Reader, Stream
@@ -93,6 +94,12 @@ def refuse_unsupported(sampling: Sampling, unsupported: Mapping[str, str]) -> No
 def lacking(engine: str, *names: str, but: Collection[str] = ()) -> dict[str, str]:
     """`Description.unsupported`, for an engine that lacks these fields and all but some extras."""
     return {name: engine for name in (*names, *EXTRAS) if name not in but}
+
+
+def prompt_ids(leg: Leg) -> object:
+    """The prompt, for a request's body."""
+    spelt = getattr(leg.prompt, "json", None)
+    return orjson.Fragment(spelt) if spelt else list(leg.prompt)
 
 
 def stop_tokens(leg: Leg) -> list[int]:

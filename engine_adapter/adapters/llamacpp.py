@@ -14,6 +14,7 @@ from engine_adapter.adapters.base import (
     Adapter,
     lacking,
     length_or_none,
+    prompt_ids,
     refuse_unsupported,
     stop_tokens,
 )
@@ -74,7 +75,7 @@ class LlamaCpp(Adapter):
         sampling = leg.sampling
         refuse_unsupported(sampling, _UNSUPPORTED)
         body = {
-            "prompt": list(leg.prompt),
+            "prompt": prompt_ids(leg),
             "stream": True,
             "return_tokens": True,
             "cache_prompt": True,

@@ -12,6 +12,7 @@ from engine_adapter.adapters.base import (
     lacking,
     length_or_none,
     loras_of,
+    prompt_ids,
     refuse_unsupported,
     sampling_params,
     stop_tokens,
@@ -89,7 +90,7 @@ class Sglang(Adapter):
                 "seed",
             )
         body = {
-            "input_ids": list(leg.prompt),
+            "input_ids": prompt_ids(leg),
             "sampling_params": self._sampling(leg),
             "stream": True,
             **chosen(leg.sampling, "cache_salt"),

@@ -22,6 +22,7 @@ from engine_adapter.adapters.base import (
     lacking,
     length_or_none,
     loras_of,
+    prompt_ids,
     sampling_params,
 )
 from engine_adapter.adapters.link import Link, read_document
@@ -102,7 +103,7 @@ class Vllm(Adapter):
         if self._token_route and not leg.sampling.prompt_logprobs:
             body = {
                 **({"model": leg.lora} if leg.lora else {}),
-                "token_ids": list(leg.prompt),
+                "token_ids": prompt_ids(leg),
                 "sampling_params": _sampling(leg) | {"detokenize": False},
                 # The grammar covers the reasoning too. Without this, a server that has a reasoning
                 # parser would hold the grammar back until the reasoning ends.
@@ -136,7 +137,7 @@ class Vllm(Adapter):
         body = {
             "model": leg.lora or self._served_name,
             **({"echo": True} if leg.sampling.prompt_logprobs else {}),
-            "prompt": list(leg.prompt),
+            "prompt": prompt_ids(leg),
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
             **chosen(leg.sampling, *_BESIDE_SAMPLING),

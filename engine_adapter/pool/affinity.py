@@ -1,5 +1,6 @@
 """A guess at what a replica's prefix cache holds: the prompts that were last sent to it."""
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -7,6 +8,7 @@ from engine_adapter.protocol import Leg
 
 BLOCK_TOKENS = 64
 MAX_BLOCKS = 1 << 16  # four million tokens, which is more than a replica caches
+_IDS = 1 << 32
 
 
 def as_cached(leg: Leg) -> Sequence[int]:
@@ -14,19 +16,20 @@ def as_cached(leg: Leg) -> Sequence[int]:
     owner = (leg.lora, leg.sampling.cache_salt)
     if not leg.pictures and not any(owner):
         return leg.prompt
-    prompt = list(leg.prompt)
+    prompt = array("I", leg.prompt)
     for picture in reversed(leg.pictures):
-        prompt[picture.at : picture.at + 1] = [picture.digest] * picture.tokens
+        prompt[picture.at : picture.at + 1] = array("I", [picture.digest % _IDS]) * picture.tokens
     if any(owner):  # nothing is shared across adapters or salts
-        prompt[0] = hash((prompt[0], owner))
+        prompt[0] = hash((prompt[0], owner)) % _IDS
     return prompt
 
 
 def prefixes(prompt: Sequence[int]) -> list[int]:
     """A hash of the prompt up to the end of each whole block."""
-    hashes, running = [], 0
-    for end in range(BLOCK_TOKENS, len(prompt) + 1, BLOCK_TOKENS):
-        running = hash((running, *prompt[end - BLOCK_TOKENS : end]))
+    ids = array("I", prompt)
+    packed, size, hashes, running = ids.tobytes(), BLOCK_TOKENS * ids.itemsize, [], 0
+    for end in range(size, len(packed) + 1, size):
+        running = hash((running, packed[end - size : end]))
         hashes.append(running)
     return hashes
 

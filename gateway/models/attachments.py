@@ -20,6 +20,7 @@ from gateway.request.notes import note
 from gateway.request.pictures import Unfit, check_picture
 from parsers.conversation import Attachment, Conversation, Message
 from parsers.prompts import Prompt, PromptTooLong
+from parsers.prompts.ids import Encoded, Ids
 from parsers.prompts.seal import sealed
 
 log = logging.getLogger("burstgate")
@@ -104,11 +105,11 @@ class _Showing:
         """The prompt with the model's own placeholder for each picture's id."""
         if self._vision is None or not self._pictures:
             return prompt, []
-        tokens, placed = list(prompt.tokens), []
+        tokens, placed = prompt.tokens, []
         for at in [at for at, token in enumerate(tokens) if token >= self._first_id]:
             placed.append(replace(self._pictures[tokens[at] - self._first_id], at=at))
             tokens[at] = self._vision.placeholder
-        return replace(prompt, tokens=tokens), placed
+        return replace(prompt, ids=Ids.of([Encoded.of(tokens)])), placed
 
     def _show(self, attachment: Attachment, fresh: bool) -> str:
         vision = self._vision

@@ -32,7 +32,10 @@ from parsers.prompts.tokeniser import TOKEN_CACHE
 
 BACKLOG = 4096
 GIL_SECONDS = 0.001  # the event loop waits this long for a busy thread, after each system call
-YOUNG_OBJECTS = 20_000  # more than most requests make, so that theirs die before they are walked
+# No stream moves while the collector walks objects. The youngest generation has room for what most
+# requests make, so that theirs die unwalked. The second is kept to twice that, and not ten times.
+# The whole heap is walked only after two million more objects have been made than freed.
+COLLECTIONS = (10_000, 1, 70)
 LAST_FRAMES = 5  # seconds, after the drain, for clients to read their errors
 
 
@@ -80,10 +83,10 @@ class Server:
             backend.name: Quota(backend.name, backend.settings.max_concurrency, room, its, worker)
             for backend, its in zip(backends, by_model, strict=True)
         }
-        fifth = settings.prompt_cache_bytes // 5
-        HISTORY_CACHE.resize(fifth)
-        STRETCH_CACHE.resize(2 * fifth)
-        TOKEN_CACHE.resize(2 * fifth)
+        quarter = settings.prompt_cache_bytes // 4
+        HISTORY_CACHE.resize(quarter)
+        STRETCH_CACHE.resize(quarter)
+        TOKEN_CACHE.resize(2 * quarter)
         self._stopping = asyncio.Event()
         self._books = books = Books(
             Metrics(backends, self._running),
@@ -123,7 +126,7 @@ class Server:
         # Left to itself, sse-starlette ends streams at shutdown as if they were complete.
         AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
         gc.freeze()  # or every full collection would walk the vocabulary
-        gc.set_threshold(YOUNG_OBJECTS)
+        gc.set_threshold(*COLLECTIONS)
         sys.setswitchinterval(GIL_SECONDS)
         draining = asyncio.create_task(self._drain())
         try:

@@ -10,12 +10,13 @@ import json
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from parsers.conversation import Message, PastCall, Tool
 
 _NO_RESULT = "(no result)"
-_ENCODER = json.JSONEncoder(ensure_ascii=False)
+_ENCODER, _DECODER = json.JSONEncoder(ensure_ascii=False), json.JSONDecoder()
 
 
 class _Round:
@@ -44,15 +45,23 @@ class _Round:
         ] + unmatched
 
 
-def tidy(messages: Iterable[Message]) -> list[Message]:
+def tidy(messages: Sequence[Message]) -> list[Message]:
     """It runs over the whole history on every turn, so it copies only the messages it changes."""
     entries: list[Message | _Round] = []
     waiting: dict[str, tuple[_Round, list[int]]] = {}  # an id's open places, the last one first
     known: dict[str, PastCall] = {}
-    for message in messages:
+    pairs = zip_longest(messages, messages[1:])
+    for message, after in pairs:
         if message.role == "assistant":
             turn = tidy_turn(message)
-            if calls := turn.calls:
+            calls = turn.calls
+            if len(calls) == 1 and after and after.role == "tool" and after.call_id == calls[0].id:
+                # Most rounds are one call and its result, which leave nothing to sort out.
+                entries += turn, Message("tool", after.content, "", (calls[0],), after.call_id)
+                known[after.call_id] = calls[0]
+                waiting.pop(after.call_id, None)
+                next(pairs)
+            elif calls:
                 entries += turn, (round_ := _Round(calls))
                 for place in range(len(calls) - 1, -1, -1):
                     # Some clients number every turn's calls from zero, so the newest owns an id.
@@ -86,8 +95,7 @@ def tidy(messages: Iterable[Message]) -> list[Message]:
 
 
 def tidy_turn(message: Message) -> Message:
-    opened = message.content.lstrip()
-    if opened.startswith("<think>"):
+    if message.content and (opened := message.content.lstrip()).startswith("<think>"):
         inside, closed, after = opened.removeprefix("<think>").partition("</think>")
         if closed:
             reasoning = message.reasoning or inside.strip("\n")
@@ -160,11 +168,14 @@ def join(messages: Iterable[Message]) -> str:
 
 def parameters(call: PastCall) -> Mapping[str, Any]:
     """The arguments by name. What is no JSON object is kept whole, as DeepSeek does it."""
+    text = call.arguments.strip(" \t\r\n")
     try:
-        value = json.loads(call.arguments)
+        value, end = _DECODER.raw_decode(text)  # in half the time of `json.loads`
+        if end == len(text) and isinstance(value, dict):
+            return value
     except (ValueError, RecursionError):
-        value = None
-    return value if isinstance(value, dict) else {"arguments": call.arguments}
+        pass
+    return {"arguments": call.arguments}
 
 
 def tidy_tool(tool: Tool) -> Tool:

@@ -57,6 +57,4 @@ class Prefill:
 
 
 def _extended(rendered: Rendered, text: str, position: Position) -> Rendered:
-    *parts, last = rendered.parts
-    # Text that no marker divides is tokenised in one piece.
-    return Rendered([*parts, *([last + text] if isinstance(last, str) else [last, text])], position)
+    return Rendered(rendered.text + text, position)

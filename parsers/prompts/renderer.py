@@ -1,6 +1,6 @@
 """What writes a conversation in a format, up to the tokenising."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -23,7 +23,7 @@ class Templates:
 
 @dataclass(frozen=True, slots=True)
 class Rendered:
-    parts: Sequence[str | Sequence[int]]  # sealed text, or tokens that are already known
+    text: str  # sealed
     position: Position
     skips_reasoning: bool = False  # thinking is off, which the template has no way to say
 

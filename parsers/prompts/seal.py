@@ -10,19 +10,20 @@ does between two markers.
 import functools
 import re
 import secrets
+from collections.abc import Iterator
 
 from parsers.vocabulary import Vocabulary
 
 _SECRET = secrets.token_hex(16)
-_SEALED = re.compile(_SECRET + r"(\d+);")
+_SEALED = re.compile(_SECRET + r"([\d,]+);")
 
 BOOKMARK = secrets.token_hex(16)
 """A string that is in no client's text, for finding a place in a prompt again."""
 
 
-def sealed(token: int) -> str:
-    """Text that becomes this one id."""
-    return f"{_SECRET}{token};"
+def sealed(*tokens: int) -> str:
+    """Text that becomes these ids."""
+    return f"{_SECRET}{','.join(map(str, tokens))};"
 
 
 def split(text: str) -> list[str]:
@@ -30,18 +31,30 @@ def split(text: str) -> list[str]:
     return _SEALED.split(text)
 
 
-def runs(text: str) -> list[str]:
-    """The text, cut before each seal. `marker_and_text` reads a run."""
-    if _SECRET not in text:
-        return [f";{text}"]
+def runs(text: str) -> Iterator[tuple[list[int], str]]:
+    """The ids of each seal, with the text up to the next. The first has no ids."""
     first, *others = text.split(_SECRET)
-    return [f";{first}", *others] if first else others
+    yield [], first
+    for run in others:
+        digits, _, after = run.partition(";")
+        yield _ids(digits), after
 
 
-def marker_and_text(run: str) -> tuple[list[int], str]:
-    """The id that a run begins with, if it has one, and the text after it."""
-    digits, _, text = run.partition(";")
-    return [int(digits)] if digits else [], text
+def segments(text: str, length: int) -> list[str]:
+    """The text, cut before a seal whenever so many characters have gone by.
+
+    A change early in the text moves the next few cuts. A long run brings them back to where they
+    were, and so, before long, do short ones of uneven lengths.
+    """
+    cut, start = [], 0
+    while (end := text.find(_SECRET, start + length)) >= 0:
+        cut.append(text[start:end])
+        start = end
+    return [*cut, text[start:]]
+
+
+def _ids(digits: str) -> list[int]:
+    return [*map(int, digits.split(","))]
 
 
 class Seal:
@@ -59,7 +72,7 @@ class Seal:
     def undo(self, text: str) -> str:
         """Spell the markers out again, for text that leaves the process."""
         text = text.replace(BOOKMARK, "")
-        return _SEALED.sub(lambda found: self._vocabulary.decode([int(found[1])]), text)
+        return _SEALED.sub(lambda found: self._vocabulary.decode(_ids(found[1])), text)
 
     def _seal(self, trusted: str) -> str:
         markers = self._vocabulary.markers

@@ -94,7 +94,7 @@ class TemplateRenderer:
             param = "messages" if blameless else "chat_template_kwargs"
             raise PromptError(f"The chat template refused {param}: {refusal}", param) from None
         unsaid = conversation.thinking is False and not self._has_switch
-        return Rendered([text], self._position(text), skips_reasoning=unsaid)
+        return Rendered(text, self._position(text), skips_reasoning=unsaid)
 
     def _known_efforts(self) -> list[str]:
         return [each for each in EFFORTS if self._try([_USER], effort=each)]
@@ -145,13 +145,16 @@ class TemplateRenderer:
         return Position.ANSWER if closed or not self._reasons else Position.START
 
     def _run(self, conversation: Conversation) -> str:
-        variables = {**conversation.template_options, "messages": self._messages(conversation)}
+        messages = self._messages(conversation)
+        variables = {**conversation.template_options, "messages": messages}
         variables |= {"tools": conversation.tools or None, "add_generation_prompt": True}
         if conversation.thinking is not None:
             variables["enable_thinking"] = variables["thinking"] = conversation.thinking
         if conversation.effort is not None:
             variables["reasoning_effort"] = conversation.effort
-        return self._template.render(variables)
+        text = self._template.render(variables)
+        messages.clear()  # a template's macros make a cycle, which would keep them
+        return text
 
     def _messages(self, conversation: Conversation) -> list[dict[str, Any]]:
         return [self._message(message) for message in conversation.messages]

@@ -1,18 +1,22 @@
 """From sealed text to ids, paying once for what a conversation says again on every turn.
 
-The text between two markers is tokenised by itself, so what is remembered of it is exact.
+The text between two markers is tokenised by itself, so what is remembered of it is exact. It is
+remembered in segments of several such runs, because a look-up costs more than a short run's bytes.
 """
 
 import secrets
 import sys
-from collections.abc import Sequence
 
 from parsers.caches import DigestCache
 from parsers.prompts import seal
 from parsers.prompts.errors import PromptTooLong
+from parsers.prompts.ids import Encoded, Ids
 from parsers.vocabulary import Vocabulary
 
-TOKEN_CACHE = DigestCache[tuple[int, ...]]("tokens", 128 << 20, sys.getsizeof)
+# Each with its size, which counts the segment that is its key.
+TOKEN_CACHE = DigestCache[tuple[Encoded, int]]("tokens", 160 << 20, lambda kept: kept[1])
+
+SEGMENT = 1024  # characters, and then as many more as it takes to reach a seal
 
 # A run with more characters than this for each token of room is measured before it is tokenised.
 _LIKELY_TO_FIT = 5
@@ -24,39 +28,35 @@ class Tokeniser:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._scope = secrets.token_hex(16)  # the cache serves every vocabulary
-        self._ids = list(range(len(vocabulary)))  # one object for each, which all prompts share
 
-    def tokenise(self, parts: Sequence[str | Sequence[int]], limit: int) -> list[int]:
+    def tokenise(self, text: str, limit: int) -> Ids:
         """Raises `PromptTooLong`, having tokenised little more than fits."""
-        runs: list[str | Sequence[int]] = []
-        for part in parts:
-            if isinstance(part, str):
-                runs += seal.runs(part)
-            else:
-                runs.append(part)
-        texts = {run for run in runs if isinstance(run, str)}
-        sources = [text.encode(errors="surrogatepass") for text in texts]
-        keys = dict(zip(texts, TOKEN_CACHE.keys(self._scope, sources), strict=True))
-        known = dict(zip(texts, TOKEN_CACHE.find(keys.values()), strict=True))
-        tokens: list[int] = []
-        for run in runs:
-            if not isinstance(run, str):
-                tokens += run
-            elif (ids := known[run]) is not None:
-                tokens += ids
-            else:
-                ids = known[run] = self._encode(run, limit - len(tokens), limit)
-                TOKEN_CACHE.keep(keys[run], ids)
-                tokens += ids
-            if len(tokens) > limit:
+        segments = seal.segments(text, SEGMENT)
+        keys = TOKEN_CACHE.whole_keys(self._scope, segments)
+        by_text: dict[str, list[int]] = {}  # most runs are a template's own few words
+        parts, room = [], limit
+        for segment, key, kept in zip(segments, keys, TOKEN_CACHE.find(keys), strict=True):
+            if kept is None:
+                part = Encoded.of(self._encode(segment, by_text, room, limit))
+                size = sum(map(sys.getsizeof, (segment, part, part.packed, part.spelt)))
+                TOKEN_CACHE.keep(key, kept := (part, size))
+            parts.append(kept[0])
+            if (room := room - kept[0].length) < 0:
                 raise PromptTooLong(limit)
-        return tokens
+        return Ids.of(parts)
 
-    def _encode(self, run: str, room: int, limit: int) -> tuple[int, ...]:
-        marker, text = seal.marker_and_text(run)
-        if len(text) > _SLICE and self._overflows(text, room):
-            raise PromptTooLong(limit)
-        return (*marker, *map(self._ids.__getitem__, self._vocabulary.encode_text(text)))
+    def _encode(
+        self, segment: str, by_text: dict[str, list[int]], room: int, limit: int
+    ) -> list[int]:
+        tokens: list[int] = []
+        for markers, text in seal.runs(segment):
+            if text not in by_text:
+                if len(text) > _SLICE and self._overflows(text, room):
+                    raise PromptTooLong(limit)
+                by_text[text] = self._vocabulary.encode_text(text)
+            tokens += markers
+            tokens += by_text[text]
+        return tokens
 
     def _overflows(self, text: str, room: int) -> bool:
         """Whether a long text surely does not fit, found by tokenising no more of it than fits."""

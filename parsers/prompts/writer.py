@@ -7,6 +7,7 @@ from parsers.conversation import EFFORTS, Conversation
 from parsers.position import Position
 from parsers.prompts import history
 from parsers.prompts.errors import PromptError, PromptTooLong
+from parsers.prompts.ids import Ids
 from parsers.prompts.prefill import Phrasing, Prefill
 from parsers.prompts.renderer import Renderer
 from parsers.prompts.seal import Seal
@@ -23,9 +24,13 @@ class Begun:
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    tokens: list[int]
+    ids: Ids
     position: Position  # where the model takes over: START, REASONING, ANSWER or CONTENT
     begun: Begun = Begun()
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.ids.tolist()
 
 
 class PromptWriter:
@@ -63,14 +68,14 @@ class PromptWriter:
             rendered = Prefill("", "").after(rendered, self._phrasing)
         if prefill:
             rendered = prefill.after(rendered, self._phrasing)
-        tokens = self._tokeniser.tokenise(rendered.parts, limit)
+        tokens = self._tokeniser.tokenise(rendered.text, limit)
         if prefill and prefill.answer is None:
             return Prompt(tokens, rendered.position, Begun(prefill.reasoning.lstrip("\n")))
         if not prefill or not prefill.answer:
             return Prompt(tokens, rendered.position)
         return Prompt(tokens, rendered.position, self._begun(prefill.answer, tokens))
 
-    def _begun(self, answer: str, tokens: list[int]) -> Begun:
+    def _begun(self, answer: str, tokens: Ids) -> Begun:
         left, count = len((self._header + answer).encode(errors="surrogatepass")), 0
         while left > 0 and count < len(tokens):
             count += 1

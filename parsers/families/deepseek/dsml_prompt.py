@@ -7,7 +7,6 @@ prompt. Here it stays in place, as a user turn that ends no loop.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import Any, ClassVar
 
 from parsers.conversation import Conversation, Message, PastCall, Tool
@@ -121,13 +120,16 @@ class _DsmlRenderer(ABC):
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._seal = Seal(vocabulary)
+        # Sealed once, since a long history has them hundreds of times.
+        self._marks = [*map(self._seal, ("<think>", "</think>", "<｜end▁of▁sentence｜>"))]
+        self._sealed_tag, self._sealed_calls = self._seal(self._tag), self._seal(self._calls)
 
     def render(self, conversation: Conversation) -> Rendered:
         thinking = conversation.thinking
         if thinking is None:
             thinking = self._thinks_unasked(conversation)
-        text = self._seal(_BEGIN) + "".join(self._parts(conversation, thinking))
-        return Rendered([text], Position.REASONING if thinking else Position.ANSWER)
+        text = "".join([self._seal(_BEGIN), *self._parts(conversation, thinking)])
+        return Rendered(text, Position.REASONING if thinking else Position.ANSWER)
 
     def _thinks_unasked(self, conversation: Conversation) -> bool:
         return True
@@ -145,19 +147,18 @@ class _DsmlRenderer(ABC):
         return text
 
     def _turn(self, message: Message, with_reasoning: bool) -> str:
-        text = self._seal("<think>") + message.reasoning if with_reasoning else ""
-        text += self._seal("</think>") + message.content
+        opener, closer, end = self._marks
+        reasoning, calls = opener + message.reasoning if with_reasoning else "", ""
         if message.calls:
-            calls = self._seal(self._calls)
-            text += f"\n\n<{calls}>\n{''.join(map(self._invoke, message.calls))}</{calls}>"
-        return text + self._seal("<｜end▁of▁sentence｜>")
+            tag = self._sealed_calls
+            calls = f"\n\n<{tag}>\n{''.join(map(self._invoke, message.calls))}</{tag}>"
+        return f"{reasoning}{closer}{message.content}{calls}{end}"
 
     def _invoke(self, call: PastCall) -> str:
-        tag, lines = self._seal(self._tag), ""
+        tag, lines = self._sealed_tag, ""
         for key, value in history.parameters(call).items():
-            is_string = isinstance(value, str)
-            lines += f'<{tag}parameter name="{key}" string="{to_json(is_string)}">'
-            lines += f"{value if is_string else to_json(value)}</{tag}parameter>\n"
+            flag, text = ("true", value) if isinstance(value, str) else ("false", to_json(value))
+            lines += f'<{tag}parameter name="{key}" string="{flag}">{text}</{tag}parameter>\n'
         return f'<{tag}invoke name="{call.name}">\n{lines or self._no_parameters}</{tag}invoke>\n'
 
 
@@ -202,15 +203,19 @@ class V4Renderer(_DsmlRenderer):
     def _parts(self, conversation: Conversation, thinking: bool) -> Iterator[str]:
         head, messages = self._head(conversation, thinking)
         yield head + self._declarations(conversation)
-        assistant = self._seal("<｜Assistant｜>")
+        user, assistant = self._seal("<｜User｜>"), self._seal("<｜Assistant｜>")
         keep_reasoning = bool(conversation.tools) and (thinking or self._keeps_reasoning_when_off)
-        for role, group in groupby(messages, _speaker):
-            if role == "user":
-                yield self._seal("<｜User｜>") + "\n\n".join(map(_user_block, group))
-            elif role == "system":
-                yield from (self._seal(self._later_system) + message.content for message in group)
+        opener = user  # questions and results that follow each other share one turn
+        for message in messages:
+            if message.role == "assistant":
+                yield assistant + self._turn(message, keep_reasoning)
+            elif message.role == "system":
+                yield self._seal(self._later_system) + message.content
+            elif message.role == "tool":
+                yield f"{opener}<tool_result>{message.content}</tool_result>"
             else:
-                yield from (assistant + self._turn(message, keep_reasoning) for message in group)
+                yield opener + message.content
+            opener = "\n\n" if message.role in ("user", "tool") else user
         yield assistant + self._seal("<think>" if thinking else "</think>")
 
     def _head(self, conversation: Conversation, thinking: bool) -> tuple[str, Sequence[Message]]:
@@ -253,15 +258,6 @@ def _opening(messages: Sequence[Message]) -> tuple[str, Sequence[Message]]:
     """The system messages that stand before everything else, as one text, and the rest."""
     count = history.opening(messages)
     return history.join(messages[:count]), messages[count:]
-
-
-def _speaker(message: Message) -> str:
-    return "user" if message.role == "tool" else message.role
-
-
-def _user_block(message: Message) -> str:
-    is_result = message.role == "tool"
-    return f"<tool_result>{message.content}</tool_result>" if is_result else message.content
 
 
 class DsmlTemplateRenderer(DeepSeekRenderer):

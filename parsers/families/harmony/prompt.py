@@ -23,6 +23,7 @@ from parsers.position import Position
 from parsers.prompts import history
 from parsers.prompts.errors import PromptError
 from parsers.prompts.renderer import Rendered
+from parsers.prompts.seal import sealed
 from parsers.prompts.templated import TemplateRenderer
 from parsers.vocabulary import Vocabulary
 
@@ -40,8 +41,6 @@ _EFFORTS: dict[str | None, str] = {
 _FOLDER_VARIABLE = "TIKTOKEN_ENCODINGS_BASE"
 _ENVIRONMENT_LOCK = threading.Lock()
 
-_Part = str | Sequence[int]
-
 
 class HarmonyRenderer:
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -49,15 +48,15 @@ class HarmonyRenderer:
         self._signatures = Signatures(self._encoding)
         self._system = functools.cache(self._render_system)
         self._frame = functools.lru_cache(_HEADERS)(self._render_frame)
-        self._new_turn = self._encoding.render_conversation_for_completion(
-            library.Conversation(), library.Role.ASSISTANT
-        )
+        nothing, assistant = library.Conversation(), library.Role.ASSISTANT
+        opener = self._encoding.render_conversation_for_completion(nothing, assistant)
+        self._new_turn = sealed(*opener)
 
     def render(self, conversation: Conversation) -> Rendered:
         effort = _EFFORTS.get(conversation.effort, "High")
         if conversation.thinking is False:
             effort = "Low"  # gpt-oss cannot stop reasoning
-        parts: list[_Part] = [self._system(effort, bool(conversation.tools))]
+        parts = [self._system(effort, bool(conversation.tools))]
         count = history.opening(conversation.messages)
         if brief := self._brief(conversation, history.join(conversation.messages[:count])):
             parts += self._message(brief, "developer")
@@ -69,7 +68,7 @@ class HarmonyRenderer:
         answered = answers[-1] if answers else -1
         for at, message in enumerate(messages):
             parts += self._parts(message, at > answered)
-        return Rendered([*parts, self._new_turn], Position.START)
+        return Rendered("".join([*parts, self._new_turn]), Position.START)
 
     def _brief(self, conversation: Conversation, instructions: str) -> str:
         sections = [f"# Instructions\n\n{instructions}"] if instructions else []
@@ -80,7 +79,7 @@ class HarmonyRenderer:
             sections.append(f"# Response Formats\n\n## answer\n\n{schema}")
         return "\n\n".join(sections)
 
-    def _parts(self, message: Message, with_reasoning: bool) -> list[_Part]:
+    def _parts(self, message: Message, with_reasoning: bool) -> list[str]:
         name = message.calls[0].name if message.calls else "unknown"
         match message.role:
             case "tool":
@@ -101,13 +100,11 @@ class HarmonyRenderer:
 
     def _message(
         self, body: str, role: str, channel: str | None = None, name: str | None = None
-    ) -> list[_Part]:
+    ) -> list[str]:
         header, end = self._frame(role, channel, name)
         return [header, body, end]
 
-    def _render_frame(
-        self, role: str, channel: str | None, name: str | None
-    ) -> tuple[list[int], list[int]]:
+    def _render_frame(self, role: str, channel: str | None, name: str | None) -> tuple[str, str]:
         """A message with no body: its header, and the one token that ends it."""
         if name is not None and len(name) > _LONGEST_NAME:
             raise PromptError(f"A call's name is over {_LONGEST_NAME} characters.", "messages")
@@ -120,15 +117,15 @@ class HarmonyRenderer:
         elif function:
             message.recipient, message.content_type = function, "<|constrain|>json"
         tokens: list[int] = self._encoding.render(message)
-        return tokens[:-1], tokens[-1:]
+        return sealed(*tokens[:-1]), sealed(tokens[-1])
 
-    def _render_system(self, effort: str, has_tools: bool) -> list[int]:
+    def _render_system(self, effort: str, has_tools: bool) -> str:
         content = library.SystemContent(reasoning_effort=library.ReasoningEffort(effort))
         tokens: list[int] = self._encoding.render(
             library.Message.from_role_and_content(library.Role.SYSTEM, content),
             library.RenderOptions(conversation_has_function_tools=has_tools),
         )
-        return tokens
+        return sealed(*tokens)
 
 
 class HarmonyTemplateRenderer(TemplateRenderer):

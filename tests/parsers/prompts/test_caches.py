@@ -8,7 +8,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from parsers.caches import CACHES, DigestCache, salted
 from parsers.conversation import Conversation
-from parsers.prompts import seal, stretches
+from parsers.prompts import seal, stretches, tokeniser
 from parsers.prompts.jinja import ChatTemplate
 from parsers.prompts.stretches import STRETCH_CACHE
 from parsers.prompts.tokeniser import TOKEN_CACHE
@@ -48,13 +48,16 @@ def changing_history(chance, steps):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_ids_are_those_that_no_cache_would_give(kind, short_stretches):
+def test_the_ids_are_those_that_no_cache_would_give(kind, short_stretches, monkeypatch):
     chance = random.Random(kind)
     for messages in changing_history(chance, 10):
         conversation = Conversation(messages, TOOLS, chance.random() < 0.8)
+        monkeypatch.setattr(tokeniser, "SEGMENT", 100)
         remembered = writer(kind).write(conversation)
+        monkeypatch.setattr(tokeniser, "SEGMENT", 1 << 30)
         with salted(f"{kind} {chance.random()}"):
             assert writer(kind).write(conversation) == remembered
+        assert json.loads(remembered.ids.json) == remembered.tokens
 
 
 def by_jinja(source, messages, **variables):
@@ -156,11 +159,20 @@ def test_the_next_turn_tokenises_only_what_is_new(kind, monkeypatch):
         vocabulary_of(kind), "encode_text", lambda text: tokenised.append(text) or encode(text)
     )
     writer(kind).write(Conversation(messages, TOOLS, True))
-    assert 0 < len("".join(tokenised)) < 200
+    assert 0 < len("".join(tokenised)) < 200 + tokeniser.SEGMENT
     with salted("another tenant"):
         hits = TOKEN_CACHE.hits, STRETCH_CACHE.hits
         writer(kind).write(Conversation(messages, TOOLS, True))
         assert (TOKEN_CACHE.hits, STRETCH_CACHE.hits) == hits
+
+
+def test_a_change_at_the_top_leaves_most_of_the_rest_remembered():
+    chance = random.Random(1)
+    talk = [say("word " * chance.randrange(5, 80)) for _ in range(300) for say in (user, assistant)]
+    writer("qwen3").write(Conversation([system("It is noon."), *talk]))
+    hits, misses = TOKEN_CACHE.hits, TOKEN_CACHE.misses
+    writer("qwen3").write(Conversation([system("It is later. " * 40), *talk]))
+    assert TOKEN_CACHE.hits - hits > 4 * (TOKEN_CACHE.misses - misses)
 
 
 def test_every_byte_of_a_long_source_counts():
