@@ -118,7 +118,7 @@ class Stream:
             )
             self._failure = late if self._started else refusal
         except EngineError as failure:
-            self._failure = failure
+            self._failure = failure.with_traceback(None)  # a cycle, which would keep the prompt
         except SHAPE_FAULTS:
             self._failure = EngineFailed("The engine sent an event that cannot be read.")
         return bursts

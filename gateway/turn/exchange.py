@@ -6,6 +6,7 @@ client's side runs goes out as one event, and nothing is ever delayed to make a 
 
 import asyncio
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -43,7 +44,9 @@ class Exchange:
         self._client_timeout = client_timeout
         self._label = label
         seeded = (_reseeded(plan, n) for plan in plans for n in range(choices))
-        self._turns = [Turn(plan, self, choice) for choice, plan in enumerate(seeded)]
+        # With a cycle, prompts and logprobs would stay until a collection, and make it long.
+        outbox = weakref.proxy(self)
+        self._turns = [Turn(plan, outbox, choice) for choice, plan in enumerate(seeded)]
         self._verdicts: dict[int, Verdict] = {}
         self._waiting: dict[int, list[Part]] = {}
         self._kept: list[list[Part]] = [] if stream else [[] for _ in self._turns]
@@ -104,6 +107,7 @@ class Exchange:
         """Stop what still runs."""
         self._end()
         await asyncio.wait(self._tasks)
+        self._tasks.clear()  # a cancelled one leads back here too
 
     # The turns' side.
 
