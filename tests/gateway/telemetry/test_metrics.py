@@ -38,9 +38,9 @@ def test_a_turns_time_is_that_to_its_first_token_and_that_between_the_rest(gatew
     names = ("turn_seconds", "time_to_first_token_seconds", "time_between_tokens_seconds")
     names = [f"burstgate_{name}_{part}" for part in ("sum", "count") for name in names]
     before = [service.metric(name) for name in names]
-    scripted.play(Script(tokens, burst=4, pause=0.05))
+    scripted.play(Script(tokens, burst=2, pause=0.05))
     lines_of(service, service.post().headers["x-request-id"])
     added = (service.metric(name) - old for name, old in zip(names, before, strict=True))
     whole, first, between, turns, firsts, gaps = added
-    assert (turns, firsts) == (1, 1) and 0 < gaps <= len(tokens) - 4
+    assert (turns, firsts) == (1, 1) and 0 < gaps <= len(tokens) - 2
     assert between > 0 and first >= 0.05 and first + between <= whole
