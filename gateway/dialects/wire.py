@@ -65,7 +65,7 @@ class StreamOptions(Wire):
     continuous_usage_stats: bool | None = None
 
 
-class _WirePolicy(Policy):
+class WirePolicy(Policy):
     """The turn's policy, and the one switch that only a writer reads."""
 
     reasoning_field: Literal["reasoning", "reasoning_content"] | None = None
@@ -104,7 +104,7 @@ class SharedFields(Wire, ConstraintFields):
     enable_thinking: bool | None = None
     thinking_token_budget: Budget | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    burstgate: _WirePolicy | None = None
+    burstgate: WirePolicy | None = None
 
     @model_validator(mode="before")
     @classmethod

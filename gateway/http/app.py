@@ -16,10 +16,11 @@ from gateway.dialects.protocol import Dialect
 from gateway.errors import GatewayError, RequestError, TurnError, for_client, shutting_down
 from gateway.http.endpoint import Endpoint, Gateway, error_response, json_response
 from gateway.http.guard import Guard
-from gateway.http.playground import playground
+from gateway.http.playground import pages
 from gateway.http.tapes import TAPES, TapeRoute
 from gateway.http.tokens import count_tokens, detokenize, tokenize
 from gateway.models.registry import ServedModel
+from gateway.tapes.backend import ReplayBackend
 
 DIALECTS: dict[str, Dialect] = {
     "/v1/chat/completions": chat,
@@ -54,6 +55,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
             "owned_by": "burstgate",
             "parent": model.backend.name if model.lora else None,
             "max_model_len": model.backend.context_length,
+            "burstgate": {"replay": isinstance(model.backend, ReplayBackend)},
             # The same again, as Anthropic's SDKs read it.
             "type": "model",
             "display_name": model.name,
@@ -97,11 +99,8 @@ def create_app(gateway: Gateway) -> ASGIApp:
         except Exception as error:
             return refuse(request.scope, for_client(error))
 
-    page, page_headers = playground()
-
-    @app.get("/")
-    async def show_playground() -> Response:
-        return Response(page, headers=page_headers, media_type="text/html")
+    for path, page in pages().items():
+        app.router.add_route(path, page.show, ["GET"])
 
     @app.get("/health")
     async def health() -> Response:

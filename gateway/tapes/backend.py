@@ -28,11 +28,11 @@ class ReplayBackend:
         self.name = settings.served_model_name or "replay"
         self.settings = settings
         self.format = ", ".join(sorted({tape.header.format for tape in tapes}))
-        self._turns = itertools.cycle([(t.header, request_of(t), source_of(t)) for t in tapes])
+        self._turns = itertools.cycle([(t, request_of(t), source_of(t)) for t in tapes])
         self._flags = settings.model_dump(include=set(Policy.model_fields), exclude_unset=True)
 
     def plan(self, request: TurnRequest) -> Plan:
-        header, taped, source = next(self._turns)
+        tape, taped, source = next(self._turns)
         overrides = self._flags | request.policy.model_dump(exclude_none=True)
         mixed = replace(
             request,
@@ -43,7 +43,7 @@ class ReplayBackend:
             policy=taped.policy.model_copy(update=overrides),
             probe=taped.probe,
         )
-        return plan_again(header, mixed, source)
+        return replace(plan_again(tape.header, mixed, source), taped_legs=tape.legs[1:])
 
     @property
     def tokenizer(self) -> WholeTokenizer:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from engine_adapter.protocol import Engine, Grammar, Picture, Sampling, expanded_length
+from gateway.turn.legs import LegRecord
 from gateway.turn.plain import Parser, Plain, PlainParser
 from gateway.turn.verdict import Rules
 from parsers import StreamParser, Vocabulary
@@ -35,6 +36,7 @@ class Plan:
     failovers: int = 0
     thinking_budget: int | None = None
     loop_tokens: int = 0
+    taped_legs: Sequence[LegRecord] = ()  # a tape's later legs, which a replay plays in its first
     model: str = ""  # the name that it answers under
     lora: str | None = None
     engine_kind: str = ""

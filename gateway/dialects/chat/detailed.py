@@ -1,4 +1,4 @@
-"""Chat replies with what vLLM's own fields add or leave out. No other request pays for them."""
+"""Chat replies with what vLLM's fields and ours add or leave out. No other request pays for it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any
 
 from gateway.dialects.chat.writer import ChatWriter, usage_counts
 from gateway.dialects.frames import frame
+from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
 from gateway.turn.parts import CallOpened, Part
 from gateway.turn.turn import Turn
@@ -19,6 +20,7 @@ class Details:
     prompt_text: bool = False
     stop_string: bool = False
     running_usage: bool = False
+    report: bool = False
 
 
 class DetailedWriter(ChatWriter):
@@ -55,14 +57,23 @@ class DetailedWriter(ChatWriter):
         self._settled = [turn.parser.tokens for turn in self._turns]
         stops = [(choice, self._stop_string(outcome)) for choice, outcome in enumerate(outcomes)]
         frames = [self._chunk(choice, {"content": stop}) for choice, stop in stops if stop]
-        return b"".join(frames) + super().close(outcomes, usage)
+        return b"".join(frames) + self._reports() + super().close(outcomes, usage)
+
+    def fail(self, error: GatewayError) -> bytes:
+        return self._reports() + super().fail(error)
 
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
         completion = super().whole(outcomes, usage)
-        if self._details.token_ids:
-            for choice, turn in zip(completion["choices"], self._turns, strict=True):
+        for choice, turn in zip(completion["choices"], self._turns, strict=True):
+            if self._details.token_ids:
                 choice["token_ids"] = turn.tokens()
+            if self._details.report:
+                choice["burstgate"] = _report(turn)
         return completion | self._unsaid
+
+    def _reports(self) -> bytes:
+        turns = self._turns if self._details.report else ()
+        return b"".join(self._chunk(turn.choice, {}, burstgate=_report(turn)) for turn in turns)
 
     def _message(self, outcome: Outcome) -> dict[str, Any]:
         message = super()._message(outcome)
@@ -85,3 +96,12 @@ class DetailedWriter(ChatWriter):
             counts = turn.plan.prompt_tokens, turn.parser.tokens, turn.parser.reasoning_tokens
             chunk["usage"] = usage_counts(Usage(*counts, None))
         return frame(chunk)
+
+
+def _report(turn: Turn) -> dict[str, list[str]]:
+    """What the gateway did to a turn, which its text does not show."""
+    replayed = [leg for leg in turn.plan.taped_legs if leg.keep < turn.parser.tokens]
+    return {
+        "legs": [leg.cause for leg in (*turn.legs, *replayed)],
+        "repairs": [repair.kind for repair in turn.transcript.repairs],
+    }

@@ -1,33 +1,68 @@
-"""The page at `/`. It is written as three files and served as one, so it loads nothing."""
+"""The playground, and the page on which it shows a failed turn's tape.
+
+Each is written as several files and served as one, so it loads nothing.
+"""
 
 import base64
 import hashlib
+import re
+from collections.abc import Iterator
 from importlib.resources import files
 
+from starlette.requests import Request
+from starlette.responses import Response
 
-def playground() -> tuple[str, dict[str, str]]:
-    """The page and its headers. They let only its own style and script run, known by digest."""
-    page, style, script = (
-        files(__name__).joinpath(name).read_text(encoding="utf-8")
-        for name in ("index.html", "style.css", "script.js")
-    )
-    page = page.replace("/* style.css */", style).replace("/* script.js */", script)
-    policy = (
-        "default-src 'none'",
-        f"style-src {_digest(style)}",
-        f"script-src {_digest(script)}",
-        "connect-src 'self'",
-        "img-src data:",
-        "base-uri 'none'",
-        "form-action 'none'",
-        "frame-ancestors 'none'",
-        "require-trusted-types-for 'script'",  # no string can be assigned as markup
-    )
-    return page, {
-        "content-security-policy": "; ".join(policy),
-        "x-content-type-options": "nosniff",
-        "cache-control": "no-cache",
+_IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w.]+)";\n', re.MULTILINE)
+
+
+class WebPage:
+    """Its headers let only its own script run, known by digest."""
+
+    def __init__(self, html: str, module: str, *, any_style: bool, trusted_types: str) -> None:
+        style, script = _read("style.css"), "\n".join(_modules(module, set()))
+        self._html = _read(html).replace("/* style */", style).replace("/* script */", script)
+        policy = (
+            "default-src 'none'",
+            "style-src " + ("'unsafe-inline'" if any_style else _digest(style)),
+            f"script-src {_digest(script)}",
+            "connect-src 'self'",
+            "img-src data:",
+            "base-uri 'none'",
+            "form-action 'none'",
+            "frame-ancestors 'none'",
+            "require-trusted-types-for 'script'",  # no string can be assigned as markup,
+            f"trusted-types {trusted_types}",  # except through a policy of this name
+        )
+        self._headers = {
+            "content-security-policy": "; ".join(policy),
+            "x-content-type-options": "nosniff",
+            "cache-control": "no-cache",
+        }
+
+    async def show(self, _: Request) -> Response:
+        return Response(self._html, headers=self._headers, media_type="text/html")
+
+
+def pages() -> dict[str, WebPage]:
+    """By their paths. The inspector's view brings its own styles, so it has a page of its own."""
+    return {
+        "/": WebPage("index.html", "main.js", any_style=False, trusted_types="'none'"),
+        "/inspector": WebPage("tape.html", "tape.js", any_style=True, trusted_types="inspector"),
     }
+
+
+def _modules(name: str, seen: set[str]) -> Iterator[str]:
+    """A module after those that it imports. They share a scope, so no two may define one name."""
+    if name not in seen:
+        seen.add(name)
+        source = _read(name)
+        for imported in _IMPORT.findall(source):
+            yield from _modules(imported, seen)
+        yield _IMPORT.sub("", source)
+
+
+def _read(name: str) -> str:
+    return files(__name__).joinpath(name).read_text(encoding="utf-8")
 
 
 def _digest(source: str) -> str:

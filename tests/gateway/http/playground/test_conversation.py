@@ -1,42 +1,25 @@
+"""The playground's conversation: what its cards say, and what it sends."""
+
 import json
 import threading
 
 import pytest
 
 from tests.gateway.conftest import KEY
+from tests.gateway.http.playground.user import ask, button, expect, prompt_of, says, send, verdict
 from tests.support import turns
 from tests.support.checkpoints import vocabulary
 from tests.support.scripted import Script
 from tests.support.service import wait_until
 
-expect = pytest.importorskip("playwright.sync_api").expect
-
 MARKUP = "<img src=x onerror=alert(1)><script>alert(1)</script>"
 SILENT = "Nothing to say."
+TOO_LONG = "7" * 33_000  # a digit is a token
+HANGS = Script(vocabulary("qwen3").encode("<think>\nStill going"), end="hang")
 
 
-def says(reasoning, content="", calls=(), **options):
-    return Script(turns.turn("qwen3", reasoning, content, calls), **options)
-
-
-def prompt_of(request):
-    return vocabulary("qwen3").decode(request["prompt"])
-
-
-def send(page, text="Hello"):
-    page.get_by_label("Message").fill(text)
-    page.get_by_label("Message").press("Enter")
-
-
-def verdict(page):
-    return page.locator(".assistant").last.locator("footer b")
-
-
-@pytest.fixture
-def playground(page, service):
-    page.goto(service.url)
-    page.get_by_label("API key").fill(KEY)
-    return page
+def contents(body):
+    return [message["content"] for message in body["messages"]]
 
 
 def test_the_page_is_one_file_that_only_calls_the_public_api(playground, service, scripted):
@@ -58,7 +41,7 @@ def test_the_browser_refuses_markup_and_foreign_scripts(playground):
 def test_without_the_key_it_shows_the_code_and_a_retry_works(page, service, scripted):
     scripted.play(says("Hmm", "Hi"))
     page.goto(service.url)
-    expect(page.locator("#model")).to_have_text("Enter the API key.")
+    expect(page.locator("#status")).to_have_text("Enter the API key.")
     send(page)
     expect(page.locator(".error code")).to_have_text("invalid_api_key")
     page.get_by_label("API key").fill(KEY)
@@ -96,14 +79,27 @@ def test_a_failed_turn_shows_its_code_and_stays_out_of_the_retry(playground, scr
     playground.get_by_role("button", name="Retry").click()
     expect(verdict(playground)).to_have_text("stop")
     assert scripted.requests[0]["prompt"] == scripted.requests[1]["prompt"]
+    expect(playground.locator(".left-out")).to_be_hidden()
     expect(playground.get_by_role("button", name="Retry")).to_have_count(0)
 
 
-def test_the_budget_and_recovery_reach_the_gateway(playground, scripted):
+def test_a_turn_that_was_recovered_or_cut_at_its_budget_says_so(playground, scripted):
     answer = Script(vocabulary("qwen3").encode("Hi<|im_end|>"))
-    for label, value, first, reasoning in (
-        ("Recovery tries", "1", Script(turns.stops_in_reasoning("qwen3", SILENT)), SILENT),
-        ("Thinking budget", "4", says("one two three four five six seven", "No"), "one two"),
+    for label, value, first, reasoning, note in (
+        (
+            "Recovery tries",
+            "1",
+            Script(turns.stops_in_reasoning("qwen3", SILENT)),
+            SILENT,
+            "Recovered",
+        ),
+        (
+            "Thinking budget",
+            "4",
+            says("one two three four five six seven", "No"),
+            "one two",
+            "budget",
+        ),
     ):
         scripted.play(first, answer)
         playground.get_by_role("button", name="New chat").click()
@@ -113,13 +109,23 @@ def test_the_budget_and_recovery_reach_the_gateway(playground, scripted):
         expect(verdict(playground)).to_have_text("stop")
         shown = playground.inner_text(".reasoning pre")
         assert shown.startswith(reasoning) and "seven" not in shown
+        expect(playground.locator(".note")).to_contain_text(note)
+
+
+def test_so_does_one_that_failed_over_or_was_repaired_and_no_other(playground, scripted):
+    tokens = turns.turn("qwen3", "Hmm", calls=[("Get_Weather", {"city": "Oslo"})])
+    scripted.play(says("So", "Hi"), Script(tokens[:3], end="drop"), Script(tokens[3:]))
+    ask(playground)
+    assert playground.locator(".note").count() == 0
+    ask(playground)
+    expect(playground.locator(".note:visible")).to_contain_text(["Failed over", "tool_name"])
 
 
 def test_edited_tools_are_sent_and_broken_ones_are_not(playground, scripted):
     scripted.play(says("Hmm", calls=[turns.WRITE], burst=1))
     playground.get_by_label("Tools", exact=True).fill("[{")
     send(playground)
-    expect(playground.locator("#fault")).to_contain_text("not JSON")
+    expect(playground.locator("#tools-fault")).to_contain_text("not JSON")
     expect(playground.get_by_label("Message")).to_have_value("Hello")
     playground.get_by_label("Tools", exact=True).fill(json.dumps(turns.TOOLS))
     playground.get_by_label("Tool deltas").select_option("eager")
@@ -130,7 +136,7 @@ def test_edited_tools_are_sent_and_broken_ones_are_not(playground, scripted):
 
 
 def test_text_shows_while_it_streams_and_stop_frees_the_engine(playground, scripted):
-    scripted.play(Script(vocabulary("qwen3").encode("<think>\nStill going"), end="hang"))
+    scripted.play(HANGS)
     send(playground)
     expect(playground.locator(".reasoning pre")).to_have_text("Still going")
     playground.get_by_role("button", name="Stop").click()
@@ -166,6 +172,101 @@ def test_a_call_can_be_left_unanswered(playground, scripted):
     send(playground, "Never mind")
     expect(verdict(playground)).to_have_text("stop")
     expect(playground.get_by_role("button", name="Send results")).to_have_count(0)
+    expect(playground.get_by_text("Left without a result.")).to_be_visible()
+
+
+def test_a_typed_result_goes_with_a_message(playground, scripted):
+    scripted.play(says("Hmm", calls=[turns.WEATHER]), says("So", "Hi"))
+    ask(playground)
+    playground.get_by_label("Result of").fill("snow")
+    assert contents(ask(playground, "And tomorrow?")) == ["Hello", "", "snow", "And tomorrow?"]
+    expect(playground.locator(".tool pre")).to_have_text("snow")
+
+
+def test_a_custom_tool_is_called_and_answered(playground, scripted):
+    scripted.play(says("Hmm", calls=[("shell", {"input": "ls"})]), says("So", "Hi"))
+    tools = [{"type": "custom", "custom": {"name": "shell"}}]
+    playground.get_by_label("Tools", exact=True).fill(json.dumps(tools))
+    ask(playground)
+    expect(playground.locator(".call pre")).to_have_text("ls")
+    playground.get_by_label("Result of shell").fill("notes.txt")
+    playground.keyboard.press("Enter")
+    expect(verdict(playground)).to_have_text("stop")
+    assert "notes.txt" in prompt_of(scripted.requests[-1])
+
+
+def test_a_refused_a_stopped_and_a_failed_prompt_are_not_sent_again(playground, scripted):
+    scripted.play(HANGS, Script(turns.stops_in_reasoning("qwen3", SILENT)), says("So", "Hi"))
+    ask(playground, TOO_LONG)
+    expect(playground.locator(".error")).to_contain_text("Shorten the message")
+    send(playground, "Stop me")
+    expect(playground.get_by_text("Still going")).to_be_visible()
+    button(playground, "Stop").click()
+    expect(playground.locator("footer b")).to_have_count(2)
+    ask(playground, "Fail me")
+    assert contents(ask(playground, "hi")) == ["hi"]
+    expect(verdict(playground)).to_have_text("stop")
+    marked = [card.is_visible() for card in playground.locator(".user .left-out").all()]
+    assert marked == [True, True, True, False]
+
+
+def test_a_refused_result_is_left_out_and_can_be_edited(playground, scripted):
+    scripted.play(says("Hmm", calls=[turns.WEATHER]), says("So", "Hi"))
+    ask(playground)
+    playground.get_by_label("Result of").fill(TOO_LONG)
+    ask(playground, "Well?")
+    expect(playground.locator(".left-out:visible")).to_have_count(2)
+    button(playground, "Edit").click()
+    expect(playground.get_by_label("Result of")).to_have_value(TOO_LONG)
+    expect(playground.get_by_label("Message")).to_have_value("Well?")
+    playground.get_by_label("Result of").fill("snow")
+    assert contents(ask(playground, "Well?")) == ["Hello", "", "snow", "Well?"]
+
+
+def test_a_double_click_does_what_one_click_does(playground, scripted):
+    silent = Script(turns.stops_in_reasoning("qwen3", SILENT))
+    scripted.play(HANGS, silent)
+    button(playground, "Send").dblclick(delay=30)
+    expect(playground.get_by_text("Still going")).to_be_visible()
+    assert playground.locator(".error").count() == 0
+    playground.get_by_label("Message").fill("A draft")
+    button(playground, "Stop").dblclick(delay=30)
+    expect(playground.locator(".error code")).to_have_text("stopped")
+    button(playground, "Retry").dblclick(delay=30)
+    expect(playground.locator(".error code")).to_have_text(["stopped", "reasoning_without_output"])
+    expect(playground.get_by_label("Message")).to_have_value("A draft")
+    assert len(scripted.requests) == 2
+
+
+def test_a_failed_turn_links_to_its_inspector_view_behind_the_key(playground, scripted, service):
+    scripted.play(Script(turns.stops_in_reasoning("qwen3", MARKUP)))
+    ask(playground)
+    with playground.expect_popup() as opened:
+        playground.get_by_role("link", name="inspector").click()
+    with opened.value as view:
+        expect(view.locator("#verdict")).to_have_text("reasoning_without_output")
+        expect(view.locator("body")).to_contain_text(MARKUP)
+        # Under the playground's own policy it would have no style.
+        expect(view.locator(".column").first).to_have_css("position", "absolute")
+        assert view.locator(".column").first.evaluate("column => column.style.width")
+        address = view.url
+    assert KEY not in address
+
+    playground.goto(address)  # as somebody would whom it was sent to
+    for key, status in (("", "Enter the API key."), ("wrong", "The API key is wrong.")):
+        playground.get_by_label("API key").fill(key)
+        playground.keyboard.press("Enter")
+        expect(playground.get_by_role("status")).to_have_text(status)
+    playground.get_by_label("API key").fill(KEY)
+    playground.keyboard.press("Enter")
+    expect(playground.locator("#verdict")).to_have_text("reasoning_without_output")
+
+
+@pytest.mark.parametrize("path", ["/v1/models", "/v1/tapes/../models", ""])
+def test_the_inspectors_page_fetches_nothing_but_a_tape(page, service, path):
+    page.goto(f"{service.url}/inspector?tape={path}")
+    expect(page.get_by_role("status")).to_contain_text("Add ?tape=")
+    assert len(page.urls) == 1
 
 
 def test_model_text_stays_text_and_fits_a_phone(playground, scripted):

@@ -1,0 +1,139 @@
+// The card of one assistant turn.
+
+import { $, element, extend } from "./dom.js";
+
+const LEGS = {
+  budget: "Cut at the thinking budget. The gateway closed the reasoning there.",
+  recovery: "Recovered. The model gave no answer or valid call, so the gateway had it go on.",
+  loop: "Recovered from a loop. The reasoning repeated itself, so the gateway closed it.",
+  failover: "Failed over. An engine was lost, so the gateway went on from where it stopped.",
+};
+const IN_VAIN = "The gateway tried a recovery, which did not save the turn.";
+
+export class Turn {
+  message = { role: "assistant", content: "" };
+  #body;
+  #started = performance.now();
+  #firstToken = null;
+  #verdict = null;
+  #usage = null;
+  #model = null;
+  #report = { legs: [], repairs: [] };
+  #texts = new Map(); // a block's <pre>, by "reasoning", "content" or a call's index
+  #footer = element("footer", {}, "waiting for the engine");
+
+  constructor(body) {
+    this.#body = body;
+    this.node = element("article", { className: "assistant", ariaBusy: "true" }, this.#footer);
+    $("log").append(this.node);
+  }
+
+  absorb({ choices: [choice], usage, model }) {
+    this.#model = model;
+    this.#usage = usage ?? this.#usage;
+    this.#verdict = choice?.finish_reason ?? this.#verdict;
+    this.#report = choice?.burstgate ?? this.#report;
+    const { message } = this;
+    const delta = choice?.delta ?? {};
+    const reasoning = delta.reasoning ?? delta.reasoning_content;
+    if (reasoning) {
+      message.reasoning = (message.reasoning ?? "") + reasoning;
+      this.#write("reasoning", reasoning);
+    }
+    if (delta.content) {
+      message.content += delta.content;
+      this.#write("content", delta.content);
+    }
+    for (const { index, ...part } of delta.tool_calls ?? []) {
+      const { name, arguments: text, input } = part.function ?? part.custom;
+      message.tool_calls ??= [];
+      if (part.id) message.tool_calls[index] = part;
+      else message.tool_calls[index].function.arguments += text;
+      this.#write(index, text ?? input, "call", element("code", {}, name ?? ""));
+    }
+  }
+
+  get triedRecovery() {
+    return this.#report.legs.some((cause) => cause === "recovery" || cause === "loop");
+  }
+
+  add(node) {
+    this.#footer.before(node);
+  }
+
+  note(text) {
+    this.add(element("p", { className: "note" }, text));
+  }
+
+  succeed(requestId) {
+    this.#noteReport(LEGS);
+    if (this.#verdict === "length") this.note("Cut short by Max tokens, or by a full context.");
+    this.#end(this.#verdict, "good", requestId);
+  }
+
+  // `offers` is the row of what the user can do next.
+  fail({ code, tape }, text, offers, requestId) {
+    this.#noteReport({ ...LEGS, recovery: IN_VAIN, loop: IN_VAIN });
+    const row = element("div", { className: "row" }, offers);
+    if (tape) {
+      // That page takes the key from its opener, so the key is in no address.
+      const link = { href: `inspector?tape=${encodeURI(tape)}`, target: "_blank", rel: "opener" };
+      row.append(element("a", link, "Open in the inspector"));
+    }
+    const parts = [element("code", {}, code), element("p", { role: "alert" }, text), row];
+    this.add(element("div", { className: "error" }, ...parts));
+    this.#end("left out of the conversation", "bad", requestId);
+  }
+
+  #noteReport(sentences) {
+    const { legs, repairs } = this.#report;
+    for (const sentence of new Set(legs.map((cause) => sentences[cause]))) {
+      if (sentence) this.note(sentence);
+    }
+    if (repairs.length) {
+      const kinds = [...new Set(repairs)].join(", ");
+      this.note(`Repaired. The gateway mended a slip in the model's markup: ${kinds}.`);
+    }
+  }
+
+  #write(key, text, phase = key, name = "") {
+    if (this.#firstToken === null) {
+      this.#firstToken = performance.now();
+      this.#footer.textContent = "streaming";
+    }
+    if (!this.#texts.has(key)) {
+      this.#texts.set(key, element("pre", {}));
+      const parts = [element("summary", {}, `${phase} `, name), this.#texts.get(key)];
+      this.add(element("details", { className: phase, open: true }, ...parts));
+    }
+    extend(this.#texts.get(key), text);
+  }
+
+  #end(verdict, className, requestId) {
+    const since = (time) => `${((time - this.#started) / 1000).toFixed(2)} s`;
+    const { prompt_tokens: read, completion_tokens: written } = this.#usage ?? {};
+    const facts = [
+      this.#model,
+      written && (read ? `${read} tokens in, ${written} out` : `${written} tokens out`),
+      this.#firstToken && `first output at ${since(this.#firstToken)}`,
+      `ended at ${since(performance.now())}`,
+    ];
+    const request = element(
+      "details",
+      { className: "request" },
+      element("summary", {}, requestId ?? "request"),
+      element("pre", {}, JSON.stringify(this.#body, abridged, 2)),
+    );
+    this.#footer.replaceChildren(
+      element("b", { className }, verdict),
+      ...facts.filter(Boolean).map((fact) => element("span", {}, fact)),
+      request,
+    );
+    this.node.ariaBusy = "false";
+  }
+}
+
+// A picture is megabytes of base64.
+function abridged(key, value) {
+  return key === "image_url" && value?.url ? { url: `${value.url.slice(0, 48)}…` } : value;
+}
