@@ -1,5 +1,7 @@
 """JSON reaches the model as the client wrote it."""
 
+import json
+
 import pytest
 
 from gateway import limits
@@ -67,3 +69,9 @@ def test_half_an_emoji_is_replaced_wherever_it_stands():
 def test_what_cannot_be_passed_on_is_refused(text):
     with pytest.raises(ValueError, match=r"finite|nested"):
         read_json(text, 2)
+
+
+@pytest.mark.parametrize("number", [(1 << 64) - 1, 1 << 64, -(1 << 63) - 1, 1e19, 0.1])
+def test_a_number_keeps_its_type_and_its_digits_at_any_depth(number):
+    for value in (number, [{"a": [number]}]):
+        assert repr(read_json(json.dumps(value).encode(), 9)) == repr(value)
