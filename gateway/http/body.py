@@ -45,8 +45,7 @@ class Bodies:
 
     def _check(self, size: int, more: int) -> None:
         if size + more > self._largest:
-            message = f"The body is larger than {self._largest:,} bytes."
-            raise RequestError(message, None, "body_too_large")
+            raise _too_large(f"the body is larger than {self._largest:,} bytes")
         if self._held + more > self._total:
             cause = f"The gateway is at its limit of {self._total:,} bytes of requests."
             raise TurnError("overloaded", cause)
@@ -54,8 +53,7 @@ class Bodies:
 
 def decode_body(data: bytes) -> dict[str, Any]:
     if len(data) > limits.COMMAS and data.count(b",") > limits.COMMAS:
-        message = f"The body has more than {limits.COMMAS:,} commas, which is too many to read."
-        raise RequestError(message, None, "body_too_large")
+        raise _too_large(f"the body has more than {limits.COMMAS:,} commas")
     try:
         body = read_json(data, limits.NESTING, limits.OBJECTS)
     except TooManyObjects:
@@ -65,3 +63,9 @@ def decode_body(data: bytes) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise RequestError("The body must be a JSON object.", "body")
     return body
+
+
+def _too_large(how: str) -> RequestError:
+    """An agent sends all its pictures again on every turn. These words make it compact instead."""
+    message = f"{prompt_too_long(how).message}. Compact the history, or leave out old pictures."
+    return RequestError(message, None, "body_too_large")

@@ -11,6 +11,7 @@ Each gets an empty home and environment, and its telemetry and update checks are
 import base64
 import io
 import os
+import random
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -225,6 +226,19 @@ def test_an_agent_compacts_when_the_prompt_is_too_long(service, engine, tmp_path
     finished = run(name, service, tmp_path)
     assert "Snow, then sun." in finished.stdout, finished.stdout
     assert NOTES["north.txt"] in prompts[2] and NOTES["north.txt"] not in prompts[-1]
+
+
+def test_claude_code_compacts_when_its_pictures_outgrow_the_body_limit(engine, tmp_path):
+    looks = []
+    for n in range(4):
+        noise = random.Random(n).randbytes(120_000)
+        Image.frombytes("RGB", (200, 200), noise).save(path := tmp_path / f"{n}.png")
+        looks.append(says("Look.", calls=[AGENTS["claude"].reads(path)]))
+    play(engine, "claude", *looks, says("Sum up.", "Snow, then sun."))
+    with serve(engine, "--max-body-bytes", 650_000) as service:
+        finished = run("claude", service, tmp_path, f"--add-dir={tmp_path}")
+        assert service.metric("burstgate_refusals_total", code="body_too_large") == 1
+    assert finished.returncode == 0 and "Snow, then sun." in finished.stdout, finished.stdout
 
 
 def test_codex_knows_that_the_prompt_is_too_long(service, engine, tmp_path):

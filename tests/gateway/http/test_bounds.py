@@ -72,7 +72,9 @@ def test_a_body_that_is_no_json_object_is_a_400(gateway, content):
 def test_an_oversized_body_is_a_413_with_or_without_a_length(gateway):
     megabyte = b" " * (1 << 20)
     for content in (megabyte * 33, (megabyte for _ in range(33))):
-        assert gateway("qwen3").http.post(PATH, content=content).status_code == 413
+        response = gateway("qwen3").http.post(PATH, content=content)
+        assert response.status_code == 413
+        assert response.json()["error"]["message"].startswith("prompt is too long")
 
 
 def test_an_overlong_prompt_is_refused_in_the_words_that_agents_look_for(gateway):
