@@ -1,6 +1,7 @@
 """Logprobs, matched to the content that their tokens became. Reasoning and markers have none."""
 
 import math
+from array import array
 from collections.abc import Sequence
 
 from engine_adapter.errors import EngineFailed
@@ -45,5 +46,6 @@ def echo(plan: Plan, text: str, first: Burst) -> Part:
 
 
 def _spelt(logprob: Logprob, vocabulary: Vocabulary) -> TokenLogprob:
-    top = [(vocabulary.piece(token), value) for token, value in logprob.top]
-    return TokenLogprob(vocabulary.piece(logprob.token), logprob.logprob, top)
+    pieces = tuple([vocabulary.piece(token) for token, _ in logprob.top])
+    values = array("d", [value for _, value in logprob.top])
+    return TokenLogprob(vocabulary.piece(logprob.token), logprob.logprob, pieces, values)

@@ -1,7 +1,7 @@
 """The parts of a reply, which a dialect writes as its frames."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -24,7 +24,13 @@ class TokenLogprob:
 
     piece: bytes
     logprob: float
-    top: Sequence[tuple[bytes, float]]
+    # Not in pairs: a long reply would have a million objects, and streams wait while they go.
+    top_pieces: Sequence[bytes]
+    top_logprobs: Sequence[float]
+
+    @property
+    def top(self) -> Iterator[tuple[bytes, float]]:
+        return zip(self.top_pieces, self.top_logprobs, strict=True)
 
 
 @dataclass(slots=True)
