@@ -38,6 +38,7 @@ class ChatTemplate:
             for text in tree.find_all(nodes.TemplateData):
                 text.data = seal(text.data)
             for loop in tree.find_all(nodes.For):
+                _test_first(loop)
                 _end_early(loop)
             environment.globals.update(remember_loops(tree))
             self._template = environment.from_string(tree)
@@ -56,6 +57,24 @@ class ChatTemplate:
             raise
         except Exception as error:  # a template is a program, and may fail as any program does
             raise TemplateRefusal(self._seal.undo(str(error))[:300]) from None
+
+
+def _test_first(loop: nodes.For) -> None:
+    """Turn `set x; if a and b` into `if a: if b: set x`, which does less and may end early."""
+    match loop.body:
+        case [*sets, nodes.If(test=nodes.And() as both, elif_=[], else_=[]) as last]:
+            tested = {name.name for name in both.find_all(nodes.Name)}
+            if all(_sets_apart(each, tested) for each in sets) and not both.find(nodes.Call):
+                inner = nodes.If(both.right, [*sets, *last.body], [], [], lineno=last.lineno)
+                loop.body = [nodes.If(both.left, [inner], [], [], lineno=last.lineno)]
+
+
+def _sets_apart(node: nodes.Node, names: set[str]) -> bool:
+    """Whether it only sets a variable, and none of these."""
+    match node:
+        case nodes.Assign(target=nodes.Name(name=name)):
+            return name not in names and not node.find(nodes.Call)
+    return False
 
 
 def _end_early(loop: nodes.For) -> None:

@@ -165,22 +165,32 @@ class _Runner:
         items = list(given)
         # The two ends are written afresh, since the loop can tell that they are the ends.
         bounds = [0, *range(1, len(items), STRETCH), len(items)]
-        fixed = self._fixed(variables) if type(given) is list and len(bounds) > 3 else None
+        varying = self._varying(variables)
+        is_long = type(given) is list and len(bounds) > 3
+        fixed = self._fixed(variables, varying) if is_long else None
         texts = []
         for start, end in pairwise(bounds):
             if fixed is None or not start or end == len(items):
                 texts.append(caller(_places(items, start, end)))
             else:
-                texts.append(self._stretch(items, start, end, fixed, variables, caller))
+                texts.append(self._stretch(items, start, end, fixed, varying, variables, caller))
         return "".join(texts)
 
-    def _fixed(self, variables: dict[str, Any]) -> bytes | None:
+    def _varying(self, variables: dict[str, Any]) -> list[_Path]:
+        """What may differ from one stretch to the next: namespaces' attributes, and bounds."""
+        return [
+            (name, attribute)
+            for (name, attribute), compared in self._paths.items()
+            if (attribute if type(variables[name]) is Namespace else compared and not attribute)
+        ]
+
+    def _fixed(self, variables: dict[str, Any], varying: list[_Path]) -> bytes | None:
         """A digest of all that is the same for each stretch."""
         spaces = [id(value) for value in variables.values() if type(value) is Namespace]
         values = {
             name: self._plain(name, variables[name])
-            for (name, attribute), compared in self._paths.items()
-            if not (attribute if type(variables[name]) is Namespace else compared and not attribute)
+            for name, attribute in self._paths
+            if (name, attribute) not in varying
         }
         data = _spelt([self._scope, values])
         return sha256(data).digest() if data and len(spaces) == len(set(spaces)) else None
@@ -195,18 +205,16 @@ class _Runner:
         start: int,
         end: int,
         fixed: bytes,
+        varying: list[_Path],
         variables: dict[str, Any],
         caller: Callable[[object], str],
     ) -> str:
         state = {}
-        for (name, attribute), compared in self._paths.items():
-            value = _defined(variables[name])
-            if attribute and type(value) is Namespace:
-                value = getattr(value, attribute, ...)
-            elif attribute or not compared:
-                continue
+        for name, attribute in varying:
+            value = variables[name]
+            value = getattr(value, attribute, ...) if attribute else _defined(value)
             # A bound that lies beyond the stretch is the same to it, however far beyond.
-            if compared and type(value) is int:
+            if self._paths[name, attribute] and type(value) is int:
                 value = min(max(value, start - 1), end + 1)
             state[name, attribute] = value
         source = _spelt([fixed, start, state, items[start - 1 : end + 1]])

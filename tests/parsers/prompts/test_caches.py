@@ -131,6 +131,24 @@ def test_a_loop_is_remembered_only_under_all_that_it_reads(
 
 
 @pytest.mark.parametrize(
+    "body",
+    [
+        "{% set i = loop.index %}{% if ns.b and m.v %}{% set ns.b = 0 %}{{ i }}{% endif %}",
+        "{% set i = m.v %}{% if ns.b and i %}{{ loop.index }}{% endif %}",
+        "{% set ns.a = ns.a + 1 %}{% if m.v and ns.b %}{{ ns.a }}{% endif %}",
+        "{% set i = turns.next() %}{% if m.v and ns.b %}{{ i }}{% endif %}",
+        "{% set ns = m %}{% if m.v and count %}{{ ns.v }}{% endif %}",
+        "{% if not ns.a and m.v %}{% set ns.a = 1 %}x{% else %}y{% endif %}",
+    ],
+)
+def test_a_search_that_is_cut_short_writes_the_same(body):
+    source = TOP + "{% set turns = cycler(1, 2, 3) %}" + LOOP.replace("BODY", body)
+    messages = [{"v": v} for v in (0, 1, 0, 2, 3)]
+    ours = ChatTemplate(source, NO_MARKERS, {}).render({"messages": messages})
+    assert ours == by_jinja(source, messages)
+
+
+@pytest.mark.parametrize(
     "source",
     [
         "{{ messages[0].clear() }}",
