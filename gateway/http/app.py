@@ -55,7 +55,10 @@ def create_app(gateway: Gateway) -> ASGIApp:
             "owned_by": "burstgate",
             "parent": model.backend.name if model.lora else None,
             "max_model_len": model.backend.context_length,
-            "burstgate": {"replay": isinstance(model.backend, ReplayBackend)},
+            "burstgate": {
+                "pictures": model.backend.pictures,
+                "replay": isinstance(model.backend, ReplayBackend),
+            },
             # The same again, as Anthropic's SDKs read it.
             "type": "model",
             "display_name": model.name,

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from engine_adapter.pool.pool import Pool
 from engine_adapter.protocol import Picture, expanded_length
+from gateway import limits
 from gateway.errors import RequestError, prompt_too_long
 from gateway.models.attachments import Sight
 from gateway.models.checkpoint import Checkpoint
@@ -39,6 +40,10 @@ class Backend(Protocol):
 
     @property
     def context_length(self) -> int | None: ...
+
+    @property
+    def pictures(self) -> int:
+        """The most that one prompt can show it."""
 
     @property
     def settings(self) -> Settings: ...
@@ -95,6 +100,11 @@ class ModelBackend:
     def context_length(self) -> int:
         stated = self._pool.description.context_length or self._checkpoint.context_length
         return stated or ASSUMED_CONTEXT
+
+    @property
+    def pictures(self) -> int:
+        most = min(self._pool.description.pictures, limits.PICTURES)
+        return most if self._checkpoint.vision else 0
 
     @property
     def loras(self) -> frozenset[str]:

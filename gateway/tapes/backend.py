@@ -18,6 +18,7 @@ class ReplayBackend:
     """Tapes, played in turn and over again. Each is read and judged as it was when recorded."""
 
     context_length = trouble = None
+    pictures = 0
     loras = frozenset[str]()
 
     def __init__(self, path: Path, settings: Settings) -> None:

@@ -41,6 +41,6 @@ def test_another_dialect_refuses_it_by_name(qwen, route):
     assert "burstgate.report" in refused(qwen, route, burstgate={"report": True})["message"]
 
 
-def test_a_card_says_that_a_model_is_live(qwen):
+def test_a_card_says_that_a_model_is_live_and_blind(qwen):
     [card] = qwen.http.get("/v1/models").json()["data"]
-    assert card["burstgate"] == {"replay": False}
+    assert card["burstgate"] == {"pictures": 0, "replay": False}

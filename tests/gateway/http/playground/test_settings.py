@@ -204,6 +204,33 @@ def test_a_picture_is_chosen_pasted_or_dropped_and_can_be_removed(playground, si
     assert RED not in playground.text_content(".request")
 
 
+def test_it_says_when_a_file_is_no_picture_or_the_model_is_blind(playground, scripted, sighted):
+    for engine in (scripted, sighted):
+        engine.play(says("Hmm", "Hi"))
+    trouble = playground.locator("#trouble")
+    unfit = [
+        file("notes.png", b"Dear diary"),
+        file("empty.png", b""),
+        file("cut.png", drawn()[:40]),
+    ]
+    playground.set_input_files("#files", [*unfit, file("red.png", drawn())])
+    for words in ("notes.png is not a", "empty.png is not a", "cut.png is damaged"):
+        expect(trouble).to_contain_text(words)
+    expect(trouble).to_contain_text("blind cannot see pictures")
+    send(playground)
+    expect(playground.get_by_label("Model")).to_be_focused()
+    playground.get_by_label("Model").select_option("sighted")
+    expect(trouble).not_to_contain_text("blind")
+    expect(trouble).to_contain_text("notes.png")
+    ask(playground)
+    expect(trouble).to_be_hidden()
+    assert len(sighted.requests[0]["content_parts"]) == 1 and not scripted.requests
+
+    playground.get_by_label("Model").select_option("blind")
+    ask(playground, "And now?")
+    expect(playground.locator(".note")).to_contain_text("blind cannot see pictures")
+
+
 def test_a_replay_marks_what_it_ignores_and_tells_of_its_tapes(playground):
     expect(playground.get_by_label("Model")).to_be_visible()
     assert playground.locator(".ignored:visible").count() == 0
