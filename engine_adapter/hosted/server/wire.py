@@ -86,7 +86,7 @@ class GenerateRequest(_Wire):
     token_ids: list[StrictInt] = Field(min_length=1, fail_fast=True)
     sampling_params: SamplingParams = SamplingParams()
     stream: bool = False
-    stream_options: _StreamOptions = StreamOptions()
+    stream_options: _StreamOptions = _StreamOptions()
     request_id: str | None = Field(default=None, max_length=256)
     cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
     priority: int = 0
