@@ -2,7 +2,8 @@
 
 The tapes are constructed, in four formats, with the standard library's source as their words. A
 turn has 1,000 tokens on average and eight tools, and its bursts hold one to four tokens. About one
-in ten fails, and others are repaired, recovered or loop. Writing them is not timed.
+in ten fails, and others are repaired, recovered or loop. Each has its outline, as a recorded tape
+does. Writing them is not timed.
 """
 
 import json
@@ -16,10 +17,10 @@ import time
 import uuid
 from datetime import datetime, timedelta
 from pathlib import Path
-from unittest import mock
 
+from gateway.tapes.outline import outline_of
 from gateway.tapes.playback import play
-from gateway.tapes.tape import write_tape
+from gateway.tapes.tape import tape_bytes
 from gateway.turn.legs import LegRecord
 from tests.gateway.commands.tapes import construct, timed
 from tests.support import turns
@@ -86,8 +87,9 @@ def constructed(chance, text):
         rest = leg(words.encode(answer), "recovery", len(silent) - 1, words.encode(closer))
         legs = [leg(silent), rest][: 1 + (fate == "recovered")]
     tape = construct(format, legs, finish, model=MODELS[format], tools=tools_of(prose))
-    tape.verdict = play(tape).verdict.code
-    return tape
+    playback = play(tape)
+    tape.verdict = playback.verdict.code
+    return tape, outline_of(tape, playback)
 
 
 def fill(folder, count):
@@ -96,13 +98,13 @@ def fill(folder, count):
     text = "".join(path.read_text(encoding="utf-8") for path in sorted(library.glob("*.py")))
     tapes = [constructed(chance, text) for _ in range(min(count, DIFFERENT))]
     tokens = 0
-    with mock.patch("os.fsync"):
-        for number in range(count):
-            tape = tapes[number % len(tapes)]
-            tape.header.request_id = f"req_{uuid.UUID(int=chance.getrandbits(128)).hex}"
-            at = datetime(2026, 3, 1, 22) + timedelta(seconds=3 * number)
-            write_tape(tape, folder / f"{at:%Y%m%dT%H%M%S.%f}-{tape.verdict}-{number:06x}.jsonl")
-            tokens += sum(len(burst) for leg in tape.legs for _, burst in leg.bursts)
+    for number in range(count):
+        tape, outline = tapes[number % len(tapes)]
+        tape.header.request_id = f"req_{uuid.UUID(int=chance.getrandbits(128)).hex}"
+        at = datetime(2026, 3, 1, 22) + timedelta(seconds=3 * number)
+        path = folder / f"{at:%Y%m%dT%H%M%S.%f}-{tape.verdict}-{number:06x}.jsonl"
+        path.write_bytes(tape_bytes(tape, outline))
+        tokens += sum(len(burst) for leg in tape.legs for _, burst in leg.bursts)
     size = sum(path.stat().st_size for path in folder.iterdir())
     print(f"{count:,} tapes of {tokens / count:,.0f} tokens on average, {size / 1e6:,.0f} MB")
     return tape.header.request_id
@@ -134,6 +136,7 @@ def main():
         measure("terminal", folder)
         measure("--only", folder, "--only", "failed")
         measure("--request", folder, "--request", request_id)
+        measure("--afresh", folder, "--afresh")
         measure("--output", folder, "--output", page)
         packed = page.read_text(encoding="utf-8").count('<script type="text/plain"')
         print(

@@ -84,11 +84,19 @@ def inspect_command(
         bool,
         typer.Option("--all", help="Cut no list short, and put every turn's tokens in the page."),
     ] = False,
+    afresh: Annotated[
+        bool,
+        typer.Option(
+            "--afresh",
+            help="Parse and judge every tape of the folder again, to find the turns that would "
+            "get another verdict today. This is slower.",
+        ),
+    ] = False,
 ) -> None:
     """Show a tape's tokens, repairs and verdict, or sum up a folder of tapes."""
     from gateway.commands.inspect import inspect
 
-    inspect(tape, output, request, only or (), everything)
+    inspect(tape, output, request, only or (), everything, afresh)
 
 
 @app.command("doctor")

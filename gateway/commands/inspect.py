@@ -1,6 +1,6 @@
 """`burstgate inspect`: one tape or a folder of them, shown in the terminal or as a page."""
 
-import contextlib
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,7 +10,7 @@ from rich.console import Console
 
 from gateway.inspector.page import page_of
 from gateway.inspector.story import Mark
-from gateway.inspector.summary.folder import files_in, may_have_failed, of_request, read_all
+from gateway.inspector.summary.folder import files_in, of_request, read_all
 from gateway.inspector.summary.groups import sum_up
 from gateway.inspector.summary.page import summary_page
 from gateway.inspector.summary.terminal import print_summary
@@ -18,7 +18,7 @@ from gateway.inspector.terminal import print_view
 from gateway.inspector.view import view_of
 from gateway.inspector.visible import visible
 from gateway.tapes.playback import open_tape
-from gateway.tapes.tape import TapeError
+from gateway.tapes.tape import TapeError, read_header
 
 _T = TypeVar("_T")
 
@@ -29,28 +29,41 @@ def inspect(
     request: str | None = None,
     only: Sequence[str] = (),
     everything: bool = False,
+    afresh: bool = False,
+) -> None:
+    try:
+        _refuse_to_overwrite(output, path)
+        _inspect(path, output, request, only, everything, afresh)
+    except TapeError as error:  # it may quote a file's name, or a key in it
+        raise TapeError(visible(str(error))) from None
+
+
+def _inspect(
+    path: Path,
+    output: Path | None,
+    request: str | None,
+    only: Sequence[str],
+    everything: bool,
+    afresh: bool,
 ) -> None:
     if not path.is_dir():
         if (request is not None or only) and path.exists():
             raise TapeError(f"{path} is no folder, so --request and --only have nothing to choose")
-        _refuse_to_overwrite(output, [path])
         _show_tape(path, output)
         return
     tapes, skipped = files_in(path)
-    _refuse_to_overwrite(output, tapes)
     if request is not None:
         tapes, unread = of_request(tapes, request)
         skipped += unread
         if not tapes:
             rest = sum_up(path, skipped).describe_skipped()
             rest = rest and f". Without --request, its {rest} would be named"
-            raise TapeError(visible(f"no tape in {path} has the request id {request}{rest}"))
+            raise TapeError(f"no tape in {path} has the request id {request}{rest}")
         if len(tapes) == 1 and not only:
             _show_tape(tapes[0], output)
             return
-    due = [*filter(may_have_failed, tapes)] if Mark.FAILED in only else tapes
-    files = [*skipped, *_counting(read_all(due), len(due))]
-    summary = sum_up(path, files, only, unread=len(tapes) - len(due))
+    digests = read_all(tapes, afresh or Mark.CHANGED in only)
+    summary = sum_up(path, [*skipped, *_counting(digests, len(tapes))], only)
     if output is None:
         print_summary(summary, Console(), everything)
     else:
@@ -58,10 +71,7 @@ def inspect(
 
 
 def _show_tape(path: Path, output: Path | None) -> None:
-    try:
-        view = view_of(open_tape(path), path.name)
-    except TapeError as error:  # it may quote the file's name, or a key in it
-        raise TapeError(visible(str(error))) from None
+    view = view_of(open_tape(path), path.name)
     if output is None:
         print_view(view, Console())
     else:
@@ -77,11 +87,17 @@ def _counting(tapes: Iterable[_T], total: int) -> Iterator[_T]:
         yield tape
 
 
-def _refuse_to_overwrite(output: Path | None, tapes: Iterable[Path]) -> None:
-    for tape in tapes:
-        with contextlib.suppress(OSError):  # one of the two is not there
-            if output and output.samefile(tape):
-                raise TapeError(f"cannot write {output}: that is the tape itself")
+def _refuse_to_overwrite(output: Path | None, source: Path) -> None:
+    if output is None or not os.path.isfile(output):  # noqa: PTH113 (it raises nothing)
+        return
+    if source.exists() and output.samefile(source):
+        raise TapeError(f"cannot write {output}: that is the tape itself")
+    if output.resolve().suffix.lower() != ".jsonl":  # by which even a damaged one is known
+        try:
+            read_header(output)
+        except TapeError:
+            return
+    raise TapeError(f"cannot write {output}: that is a tape")
 
 
 def _write(pieces: Iterable[str], output: Path) -> None:

@@ -1,6 +1,7 @@
 """What each repair changed, in a sentence."""
 
 from gateway.inspector.words import Sentence, sentence
+from gateway.tapes.tape import Slip
 from parsers.events import Repair
 
 _WROTE = "The model wrote `{written}`"
@@ -107,7 +108,7 @@ SENTENCES: dict[str, tuple[str, ...]] = {
 }
 
 
-def explain(repair: Repair) -> Sentence:
+def explain(repair: Repair | Slip) -> Sentence:
     written = repair.written.strip()
     syntaxes = ("JSON", "tags") if written == "{" else ("tags", "JSON")
     values = {
@@ -123,5 +124,5 @@ def explain(repair: Repair) -> Sentence:
     template = next((each for each in choices if not any(name in each for name in lacking)), last)
     within = " in the value of `{parameter}`" if repair.parameter else ""
     # Where only whitespace slipped, that is what there is to show.
-    values["written"] = written or repair.written
+    values["written"] = repair.written if written in ("", repair.meant.strip()) else written
     return sentence(template.replace("{within}", within), **values)

@@ -7,12 +7,13 @@ from enum import StrEnum
 from engine_adapter.protocol import Failure
 from gateway.inspector.visible import visible
 from gateway.inspector.words import Sentence, counted, sentence
-from gateway.tapes.playback import Playback, play
+from gateway.tapes.outline import GOOD, tool_at_fault
+from gateway.tapes.playback import play
 from gateway.tapes.tape import Tape
 from gateway.turn.legs import Cause, LegRecord
 
-GOOD = ("stop", "tool_calls", "length")
 CANCELLED = "cancelled"
+EDITED = "The file has been edited or damaged since it was recorded: its checksum is wrong."
 
 
 class Mark(StrEnum):
@@ -27,6 +28,7 @@ class Mark(StrEnum):
     FAILED_OVER = "failed over"
     ENGINE_FAULT = "engine fault"
     CHANGED = "changed"  # it is judged otherwise today than when its tape was made
+    EDITED = "edited"  # its file is no longer what the gateway wrote
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +44,11 @@ def story_of(tape: Tape, verdict: str) -> list[Episode]:
     return [*_episodes(tape, Mark.RECOVERED if verdict in GOOD else Mark.NOT_RECOVERED)]
 
 
-def tool_at_fault(playback: Playback) -> str | None:
-    calls, verdict = playback.transcript.calls, playback.verdict
-    if verdict.code == "truncated_tool_call":
-        return next((call.name for call in calls if call.problem == "truncated"), None)
-    return None if verdict.bad_call is None else calls[verdict.bad_call].name
+def elsewhere(tape: Tape) -> str | None:
+    """Why a turn has an error that its own tokens did not earn."""
+    if not tape.bystander or tape.verdict in (CANCELLED, "shutting_down"):
+        return None
+    return f"Its request failed with {tape.verdict}, but not for anything in this choice."
 
 
 def _episodes(tape: Tape, recovery: Mark) -> Iterator[Episode]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from gateway.inspector.repairs import explain
-from gateway.inspector.story import CANCELLED, Episode, story_of
+from gateway.inspector.story import CANCELLED, EDITED, Episode, elsewhere, story_of
 from gateway.inspector.visible import visible
 from gateway.inspector.words import Sentence, counted
 from gateway.tapes.playback import Playback, play
@@ -167,8 +167,12 @@ def _remarks(tape: Tape, playback: Playback) -> Iterator[str]:
         yield "The turn was cut short before the model had finished."
     if stop_string is not None:
         yield f'The stop string "{stop_string}" ended the turn.'
-    if tape.verdict not in (None, verdict.code):
+    if why := elsewhere(tape):
+        yield why
+    elif tape.verdict not in (None, verdict.code):
         yield f"When the tape was made, the verdict was {tape.verdict}."
+    if tape.edited:
+        yield EDITED
 
 
 def _lines(text: str) -> list[str]:

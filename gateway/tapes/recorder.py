@@ -9,6 +9,7 @@ from pathlib import Path
 
 from engine_adapter.errors import StartupError
 from gateway.settings import Settings
+from gateway.tapes.outline import outline_of_turn
 from gateway.tapes.pruning import locked, prune
 from gateway.tapes.tape import TapeError, tape_bytes, write_whole
 from gateway.tapes.taping import tape_of, warn_of_no_tape
@@ -50,16 +51,17 @@ class Recorder:
             warn_of_no_tape(request_id, TapeError("the disk is not keeping up"))
             return None
         name = f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{verdict}-{secrets.token_hex(3)}.jsonl"
-        self._writer.submit(self._write, name, turn, verdict, request_id)
+        self._writer.submit(self._write, name, turn, verdict, request_id, failed)
         return name
 
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _write(self, name: str, turn: Turn, verdict: str, request_id: str) -> None:
+    def _write(self, name: str, turn: Turn, verdict: str, request_id: str, failed: bool) -> None:
         try:
             tape = tape_of(turn, verdict, request_id, with_prompt=self._with_prompts)
-            self._store(tape_bytes(tape), self._folder / name)
+            tape.bystander = not failed and (tape.finish is None or verdict == "cancelled")
+            self._store(tape_bytes(tape, outline_of_turn(tape, turn)), self._folder / name)
         except Exception as error:  # nobody waits for this thread, so it must speak for itself
             warn_of_no_tape(request_id, error)
         finally:

@@ -10,8 +10,9 @@ import io
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -31,6 +32,8 @@ Byte = Annotated[int, Field(ge=0, le=255)]
 # Nearly every line is a burst. A run of them, spelled as `write_tape` does, needs no more checking.
 _WHOLE = "(?:[1-9][0-9]{0,8}+|0)"
 _BURSTS = re.compile(rf'(?:{{"ms":{_WHOLE}\.[0-9],"tokens":\[{_WHOLE}(?:,{_WHOLE})*+\]}}\n)++')
+_LEGS = re.compile(rb'\n({"leg":.*)')
+_CHECKSUM = re.compile(rb',"crc32":([0-9]{1,10})}\n')  # it ends the file, and covers all before it
 
 
 class TapeError(Exception):
@@ -104,9 +107,31 @@ class _Burst(_Line):
     tokens: list[Token]
 
 
+class Slip(_Line):
+    kind: str
+    tool: str | None = None  # in whose call it was
+    written: str = ""
+    meant: str = ""
+    parameter: str = ""
+
+
+class Outline(_Line):
+    """What a summary needs of a turn, so that it does not have to parse the tokens."""
+
+    tokens: int
+    tail: str  # the end of the output
+    calls: list[str] = []
+    repairs: list[Slip] = []
+    cause: str | None = None  # of an error
+    at_fault: str | None = None  # the tool whose call was refused
+
+
 class _LastLine(_Line):
     finish: Ending | None
     verdict: str | None = None
+    bystander: bool = False
+    outline: Outline | None = None
+    crc32: int | None = None
 
 
 @dataclass(slots=True)
@@ -117,6 +142,8 @@ class Tape:
     legs: list[LegRecord]
     finish: Ending | None  # None if the engine or the client was lost first
     verdict: str | None = None  # the one given at the time
+    bystander: bool = False  # that verdict is for what befell its request, and not for its tokens
+    edited: bool = field(default=False, compare=False)  # its file fails its own checksum
 
     def bursts(self) -> list[tuple[float, list[int]]]:
         """The bursts of the turn as it finally stood: rewound tokens out, injected tokens in."""
@@ -145,8 +172,12 @@ def write_tape(tape: Tape, path: Path) -> None:
     write_whole(tape_bytes(tape), path)
 
 
-def tape_bytes(tape: Tape) -> bytes:
-    return b"".join([json_bytes(line) + b"\n" for line in _lines(tape)])
+def tape_bytes(tape: Tape, outline: Outline | None = None) -> bytes:
+    data = b"".join([json_bytes(line) + b"\n" for line in _lines(tape)])
+    if outline is None:
+        return data
+    data = b'%s,"outline":%s' % (data[:-2], json_bytes(outline.model_dump(exclude_defaults=True)))
+    return b'%s,"crc32":%d}\n' % (data, zlib.crc32(data))
 
 
 def write_whole(data: bytes, path: Path) -> None:
@@ -174,7 +205,8 @@ def _lines(tape: Tape) -> Iterator[dict[str, Any]]:
         yield start | {name: value for name, value in trail.items() if value}
         for ms, tokens in leg.bursts:
             yield {"ms": round(ms, 1), "tokens": tokens}
-    yield {"finish": tape.finish, "verdict": tape.verdict}
+    ending = {"finish": tape.finish, "verdict": tape.verdict}
+    yield ending | {"bystander": True} if tape.bystander else ending
 
 
 def _readable(piece: bytes) -> str | list[int]:
@@ -197,6 +229,32 @@ def _header(lines: "_Lines") -> Header:
     return lines.take(Header)
 
 
+def skim_tape(path: Path) -> tuple[Tape, Outline] | None:
+    """The tape without its tokens. None unless it has an outline and is just as it was written."""
+    with contextlib.suppress(OSError, ValueError):  # `read_tape` says what is wrong
+        data = path.read_bytes()
+        if not _is_as_written(data):
+            return None
+        header = Header.model_validate_json(data[: data.index(b"\n")])
+        ending = _LastLine.model_validate_json(data[data.rindex(b"\n", 0, -1) :])
+        legs = [_leg(_LegStart.model_validate_json(line)) for line in _LEGS.findall(data)]
+        if header.tape == VERSION and ending.outline is not None:
+            tape = Tape(header, {}, {}, legs, ending.finish, ending.verdict, ending.bystander)
+            return tape, ending.outline
+    return None
+
+
+def _is_as_written(data: bytes) -> bool:
+    found = _CHECKSUM.fullmatch(data, max(data.rfind(b",", -32), 0))
+    return found is not None and int(found[1]) == zlib.crc32(memoryview(data)[: found.start()])
+
+
+def _leg(start: _LegStart) -> LegRecord:
+    leg = LegRecord(start.leg, start.keep, start.inject, replica=start.replica)
+    leg.failures += (Failure(each.replica, each.reason) for each in start.failures)
+    return leg
+
+
 def read_tape(path: Path) -> Tape:
     lines = _Lines(path)
     header = _header(lines)
@@ -214,8 +272,7 @@ def read_tape(path: Path) -> Tape:
             start = lines.take(_LegStart)
             if start.keep > count:
                 raise lines.error(f"the leg keeps {start.keep} tokens of {count}", line)
-            legs.append(LegRecord(start.leg, start.keep, start.inject, replica=start.replica))
-            legs[-1].failures += (Failure(each.replica, each.reason) for each in start.failures)
+            legs.append(_leg(start))
             count, by_line = start.keep, [start.inject]
         else:
             bursts = lines.take_bursts()
@@ -231,7 +288,9 @@ def read_tape(path: Path) -> Tape:
         raise lines.error("a line follows the ending; a tape holds one turn")
     if header.tape == 1:
         header = _from_version_1(header, ending.verdict)
-    return Tape(header, vocabulary.markers, pieces, legs, ending.finish, ending.verdict)
+    ended = (ending.finish, ending.verdict, ending.bystander)
+    edited = ending.crc32 is not None and not _is_as_written(lines.tidied())
+    return Tape(header, vocabulary.markers, pieces, legs, *ended, edited)
 
 
 def _from_version_1(header: Header, verdict: str | None) -> Header:
@@ -289,6 +348,11 @@ class _Lines:
         self._end = run.end()
         self._advance()
         return [(burst["ms"], burst["tokens"]) for burst in bursts]
+
+    def tidied(self) -> bytes:
+        """The file without what saving it again may have added."""
+        lines = filter(None, map(str.strip, self._text.split("\n")))
+        return "\n".join([*lines, ""]).encode()
 
     def error(self, message: str, line: int | None = None) -> TapeError:
         return TapeError(f"{self._path}, line {line or self.number}: {message}")

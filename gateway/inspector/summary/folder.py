@@ -1,25 +1,29 @@
 """Reading a folder of tapes. Every file in it ends up as a digest, or is skipped with a reason."""
 
+import functools
 import gc
+import multiprocessing
 import os
 import signal
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from gateway.inspector.story import GOOD
+from gateway.inspector.repairs import SENTENCES
 from gateway.inspector.summary.digest import Digest, digest_of
 from gateway.inspector.summary.vocabularies import shared_vocabulary
 from gateway.inspector.words import clipped
-from gateway.tapes.playback import check_tape
-from gateway.tapes.tape import TapeError, read_header, read_tape
+from gateway.tapes.outline import outline_of
+from gateway.tapes.playback import check_tape, play
+from gateway.tapes.tape import TapeError, read_header, read_tape, skim_tape
+from gateway.turn.legs import Cause
 
 TAPES_PER_PROCESS = 200  # fewer are read sooner than a process is started
 MOST_PROCESSES = 16
-
-_GOOD_ENDINGS = tuple(f',"verdict":"{verdict}"}}\n'.encode() for verdict in GOOD)
 
 _T = TypeVar("_T")
 
@@ -51,19 +55,22 @@ def files_in(folder: Path) -> tuple[list[Path], list[Skipped]]:
                 tapes.append(path)
             else:  # a pipe would never end
                 skipped.append(Skipped(path, "it is no readable file", damaged=True))
-    return tapes, skipped
+    copies = _second_names(tapes)
+    skipped += (Skipped(link, "a link to a tape that is counted already") for link in copies)
+    return [path for path in tapes if path not in copies], skipped
 
 
-def read_all(paths: Sequence[Path]) -> Iterator[Digest | Skipped]:
-    return spread(_digest, paths, TAPES_PER_PROCESS)
+def _second_names(tapes: Sequence[Path]) -> set[Path]:
+    links = {path for path in tapes if path.is_symlink()}
+    if not links:
+        return links
+    first = {path.resolve(): path for path in [*sorted(links), *{*tapes} - links]}
+    return links - {*first.values()}
 
 
-def may_have_failed(path: Path) -> bool:
-    """False only if it ends in a good verdict, as the recorder spells one. Nothing is parsed."""
-    try:
-        return not path.read_bytes().endswith(_GOOD_ENDINGS)
-    except OSError:
-        return True  # so that it is read, and named
+def read_all(paths: Sequence[Path], afresh: bool = False) -> Iterator[Digest | Skipped]:
+    """Unless `afresh`, a tape is parsed only if it has no outline that can be trusted."""
+    return spread(functools.partial(_digest, afresh=afresh), paths, TAPES_PER_PROCESS)
 
 
 def of_request(paths: Sequence[Path], request_id: str) -> tuple[list[Path], list[Skipped]]:
@@ -91,16 +98,40 @@ def spread(job: Callable[[Path], _T], paths: Sequence[Path], least: int) -> Iter
 def _prepare() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers to it
     gc.set_threshold(50_000)  # or each tape's bursts would set off a collection
+    threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
-def _digest(path: Path) -> Digest | Skipped:
+def _end_with_parent() -> None:
+    """A pool's workers would wait for ever for a parent that was killed."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _digest(path: Path, afresh: bool) -> Digest | Skipped:
     try:
-        tape = read_tape(path)
-        vocabulary = shared_vocabulary(tape)
-        check_tape(tape, path, vocabulary)
-        return digest_of(tape, path, vocabulary)
+        return (None if afresh else _outlined(path)) or _parsed(path)
     except Exception as error:  # whatever one tape does, the others are still summed up
         return _damaged(path, error)
+
+
+def _outlined(path: Path) -> Digest | None:
+    if (skimmed := skim_tape(path)) is None:
+        return None
+    tape, outline = skimmed
+    if tape.verdict is None or any(each.kind not in SENTENCES for each in outline.repairs):
+        return None  # another release wrote it
+    if any(leg.cause == Cause.RECOVERY for leg in tape.legs):
+        return digest_of(read_tape(path), path, outline, tape.verdict)
+    return digest_of(tape, path, outline, tape.verdict)
+
+
+def _parsed(path: Path) -> Digest:
+    tape = read_tape(path)
+    vocabulary = shared_vocabulary(tape)
+    check_tape(tape, path, vocabulary)
+    playback = play(tape, sys.maxsize, vocabulary)
+    return digest_of(tape, path, outline_of(tape, playback), playback.verdict.code)
 
 
 def _damaged(path: Path, error: Exception) -> Skipped:

@@ -70,10 +70,8 @@ class Summary:
         return visible(str(path.relative_to(self.folder)))
 
 
-def sum_up(
-    folder: Path, files: Sequence[Digest | Skipped], words: Sequence[str] = (), unread: int = 0
-) -> Summary:
-    """Only those turns count that have each of the `words`. `unread` more are known not to."""
+def sum_up(folder: Path, files: Sequence[Digest | Skipped], words: Sequence[str] = ()) -> Summary:
+    """Only those turns count that have each of the `words`."""
     digests = [each for each in files if isinstance(each, Digest)]
     skipped = [each for each in files if isinstance(each, Skipped)]
     turns = [digest for digest in digests if all(_has(digest, word) for word in words)]
@@ -93,7 +91,7 @@ def sum_up(
     return Summary(
         folder,
         turns,
-        len(digests) - len(turns) + unread,
+        len(digests) - len(turns),
         words,
         total,
         models=sorted(models.values(), key=Group.trouble, reverse=True),

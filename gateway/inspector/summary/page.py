@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from gateway.inspector.page import page_of, template
-from gateway.inspector.story import CANCELLED, GOOD, Mark
+from gateway.inspector.story import CANCELLED, Mark
 from gateway.inspector.summary.digest import Digest
 from gateway.inspector.summary.folder import spread
 from gateway.inspector.summary.groups import AT_FAULT, Summary, for_shell, in_order, ranked
 from gateway.inspector.view import view_of
 from gateway.inspector.visible import visible
+from gateway.tapes.outline import GOOD
 from gateway.tapes.playback import open_tape
 from gateway.tapes.tape import TapeError
 

@@ -7,11 +7,12 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from gateway.inspector.story import CANCELLED, GOOD, Mark
+from gateway.inspector.story import CANCELLED, Mark
 from gateway.inspector.summary.digest import Digest
 from gateway.inspector.summary.groups import Group, Summary, Turns, for_shell, in_order, ranked
 from gateway.inspector.visible import visible
 from gateway.inspector.words import counted
+from gateway.tapes.outline import GOOD
 
 SHORT_LIST = 10
 
@@ -35,6 +36,9 @@ def _lines(summary: Summary, most: int | None, width: int) -> Iterator[list[Segm
         if changed := summary.total.marks.get(Mark.CHANGED):
             turns = counted(len(changed), "turn")
             yield [Segment(f"Today {turns} would get another: see --only changed.", _YELLOW)]
+        if edited := summary.total.marks.get(Mark.EDITED):
+            tapes = counted(len(edited), "tape")
+            yield [Segment(f"The checksum is wrong on {tapes}: see --only edited.", _YELLOW)]
         for title, groups in (("model", summary.models), ("tool", summary.tools)):
             yield from ([], [Segment(f"By {title}", _BOLD)])
             for group in groups[:most]:

@@ -73,7 +73,8 @@ class DeepSeekCalls:
         elif SEPARATOR not in parts:
             state.repair("missing_separator", name_end, name_end, SEPARATOR)
         elif parts[not in_section :] not in _HEADERS:
-            header = _TYPE + SEPARATOR + name if _TYPE in parts else name + SEPARATOR
+            is_typed = any(_TYPE in part for part in parts)
+            header = _TYPE + SEPARATOR + name if is_typed else name + SEPARATOR
             meant = CALLS_BEGIN * (not in_section) + CALL_BEGIN + header
             state.repair("repeated_marker", start, meant=meant)
         if _TYPE not in parts and (not opened or name_end == lexer.offset):

@@ -14,7 +14,7 @@ from tests.parsers.chance import CHANCE_TOOLS, SCALE, damaged
 from tests.parsers.folding import encode, events_of
 from tests.parsers.slips import slipped_turns
 from tests.support.checkpoints import FORMATS
-from tests.support.turns import TOOLS, opens_reasoning, stop, tool
+from tests.support.turns import TOOLS, calls_text, opens_reasoning, stop, tool
 
 ROOT = Path(__file__).parents[3]
 OWN_TOOLS = [
@@ -223,3 +223,14 @@ def test_a_repair_is_built_matched_and_compared_as_it_was_released():
     [repair] = repairs_in("qwen3", encode(*qwen("{}", "Ring")), tools=OWN_TOOLS)
     assert repair.meant == "ring" and repair == Repair("tool_name", repair.start, repair.end)
     assert Repair.__match_args__ == ("kind", "start", "end")
+
+
+def test_a_name_that_slipped_by_a_space_is_quoted_with_it():
+    [repair] = repairs_in("qwen3", encode(*qwen("{}", "ring ")), tools=OWN_TOOLS)
+    assert "`ring `. It was read as `ring`" in str(explain(repair))
+
+
+def test_a_doubled_header_is_read_as_its_own_format_spells_one():
+    output = calls_text("deepseek_r1", [("ring", {})]).replace("function", "functionfunction")
+    [repair] = repairs_in("deepseek_r1", encode("deepseek_r1", output), tools=OWN_TOOLS)
+    assert repair.meant.endswith("function<｜tool▁sep｜>ring")

@@ -277,10 +277,24 @@ def test_an_empty_folder_says_how_to_fill_it(shown, tmp_path, page):
     assert "There are no tapes here" in opened(page, empty, tmp_path).inner_text("body")
 
 
-def test_the_page_is_never_written_over_a_tape(night):
+def test_the_page_is_never_written_over_a_tape(night, tmp_path):
     [tape] = night.glob("beta/*05.0*")
-    with pytest.raises(TapeError, match="that is the tape itself"):
-        inspect(night, tape)
+    kept, page = Path(shutil.copy(tape, tmp_path / "kept")), tmp_path / "page.html"
+    for source, output in [(night, tape), (night, night / "cut.jsonl"), (tape, kept)]:
+        with pytest.raises(TapeError, match="that is a tape"):
+            inspect(source, output)
+    page.write_text("an earlier page")
+    inspect(tape, page)
+    assert "write_file" in page.read_text(encoding="utf-8")
+
+
+def test_a_tape_counts_once_however_many_links_lead_to_it(night, tmp_path):
+    (tmp_path / "latest.jsonl").symlink_to(record(tmp_path, 1, "Hi<|im_end|>"))
+    for name in ("a.jsonl", "b.jsonl"):
+        (tmp_path / name).symlink_to(min(night.glob("2026*")))
+    summary = summary_of(tmp_path)
+    assert len(summary.turns) == 2
+    assert [each.path.name for each in summary.skipped] == ["a.jsonl", "latest.jsonl"]
 
 
 def test_no_name_can_drive_the_terminal_and_a_path_can_be_pasted(hostile, shown):

@@ -1,0 +1,69 @@
+"""The outline of a turn: what a summary counts, which a recorded tape has on its last line."""
+
+from gateway.tapes.playback import Playback, play
+from gateway.tapes.tape import Outline, Slip, Tape
+from gateway.turn.transcript import Transcript
+from gateway.turn.turn import Turn
+from parsers.events import CallEnd, CallStart, Repair
+
+GOOD = ("stop", "tool_calls", "length")
+LAST_TOKENS, LAST_CHARACTERS = 64, 160
+
+_AFTER_CALLS = ("spare_markup", "broken_tag", "missing_closer")
+
+
+def outline_of_turn(tape: Tape, turn: Turn) -> Outline | None:
+    """Only a turn that failed or slipped is parsed again, to learn in which call it did."""
+    if tape.verdict in GOOD and not turn.transcript.repairs:
+        return _plain_outline(tape, turn.transcript)
+    try:
+        return outline_of(tape, play(tape, vocabulary=turn.plan.vocabulary))
+    except Exception:  # a turn that broke the parser needs its tape most. `inspect` names the error
+        return None
+
+
+def outline_of(tape: Tape, playback: Playback) -> Outline:
+    outline = _plain_outline(tape, playback.transcript)
+    outline.repairs = _slips(playback) if playback.transcript.repairs else []
+    outline.cause, outline.at_fault = playback.verdict.cause, tool_at_fault(playback)
+    return outline
+
+
+def tool_at_fault(playback: Playback) -> str | None:
+    calls, verdict = playback.transcript.calls, playback.verdict
+    if verdict.code == "truncated_tool_call":
+        return next((call.name for call in calls if call.problem == "truncated"), None)
+    return None if verdict.bad_call is None else calls[verdict.bad_call].name
+
+
+def _plain_outline(tape: Tape, transcript: Transcript) -> Outline:
+    tokens = tape.tokens()
+    pieces = tape.pieces | {token: text.encode() for text, token in tape.markers.items()}
+    text = b"".join(pieces[token] for token in tokens[-LAST_TOKENS:]).decode(errors="replace")
+    is_cut = len(tokens) > LAST_TOKENS or len(text) > LAST_CHARACTERS
+    tail = "…" * is_cut + text[-LAST_CHARACTERS:]
+    return Outline(tokens=len(tokens), tail=tail, calls=[call.name for call in transcript.calls])
+
+
+def _slips(playback: Playback) -> list[Slip]:
+    """A repair is a call's if it lies among that call's tokens, or is in the markup after it."""
+    starts = [event for event in playback.events if isinstance(event, CallStart)]
+    ends = {event.index: event.end for event in playback.events if isinstance(event, CallEnd)}
+
+    def tool_of(repair: Repair) -> str | None:
+        call = next((each for each in reversed(starts) if each.start <= repair.start), None)
+        if call is None:
+            return None
+        is_within = call.index not in ends or repair.start < ends[call.index]
+        return call.name if is_within or repair.kind in _AFTER_CALLS else None
+
+    return [
+        Slip(
+            kind=each.kind,
+            tool=tool_of(each),
+            written=each.written,
+            meant=each.meant,
+            parameter=each.parameter,
+        )
+        for each in playback.transcript.repairs
+    ]
