@@ -5,7 +5,6 @@ orjson is the faster, but reads only UTF-8, and rounds or refuses beyond 64 bits
 
 import contextlib
 import gc
-import itertools
 import json
 import math
 from collections.abc import Callable
@@ -47,10 +46,13 @@ def json_bytes(value: object) -> bytes:
 
 
 def _counter(most: float) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    count = itertools.count(1)
+    made: list[dict[str, Any]] = []
 
     def counted(each: dict[str, Any]) -> dict[str, Any]:
-        if next(count) > most:
+        made.append(each)
+        if len(made) > most:
+            while made:  # the parser would free all of it without letting another thread run
+                made.pop().clear()
             raise TooManyObjects
         return each
 
