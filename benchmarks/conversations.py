@@ -4,8 +4,7 @@ turns    the CPU of a conversation's next turn beside that of its first, with 50
 tenfold  the same at ten times the length, with 5 going on
 holds    the longest that one request keeps the event loop from answering another
 
-A scripted engine answers at once. Each part takes one or two minutes. Name a format to run
-only that.
+A scripted engine answers at once. About three minutes in all. Name a format to run only that.
 """
 
 import functools

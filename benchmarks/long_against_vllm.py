@@ -2,7 +2,7 @@
 `python -m benchmarks.long_against_vllm`, after `sh tests/engine_adapter/install_engines.sh`.
 
 It is set up as `against_vllm` is. The conversations share their history, so that a CPU has to
-compute only one long prompt, and each has new last steps of its own. About three minutes.
+compute only one long prompt, and each has new last steps of its own. About four minutes.
 """
 
 import asyncio
