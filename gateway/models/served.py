@@ -117,7 +117,7 @@ class ModelBackend:
     def plan(self, request: TurnRequest) -> Plan:
         request, context = self._defaults.fill(request), self.context_length
         prompt, pictures = self._prompt(request, context - 1)
-        source = self._source(context, prompt.tokens, prompt.position, pictures)
+        source = self._source(context, prompt.ids, prompt.position, pictures)
         plan = plan_turn(request, replace(source, begun=prompt.begun), self.settings)
         vision = self._checkpoint.vision
         return replace(plan, stand_ins=vision.stand_ins) if vision and pictures else plan
@@ -135,14 +135,14 @@ class ModelBackend:
 
     def tokenize(self, request: TurnRequest) -> Sequence[int]:
         prompt, pictures = self._unbounded(request)
-        tokens = list(prompt.tokens)
+        tokens = prompt.tokens
         for picture in reversed(pictures):
             tokens[picture.at : picture.at + 1] *= picture.tokens
         return tokens
 
     def count_tokens(self, request: TurnRequest) -> int:
         prompt, pictures = self._unbounded(request)
-        return expanded_length(prompt.tokens, pictures)
+        return expanded_length(prompt.ids, pictures)
 
     async def ready(self) -> bool:
         return await self._pool.healthy()
