@@ -90,7 +90,7 @@ class Server:
         self._stopping = asyncio.Event()
         self._books = books = Books(
             Metrics(backends, self._running),
-            open_tracer(),
+            open_tracer(quiet=True),  # `serve` has warned, once for all workers
             KeptTapes(failures, settings.keep_failed) if failures else None,
             Recorder(settings.record, settings) if settings.record else None,
         )

@@ -36,14 +36,11 @@ class SpanTracer(Tracer):
         # It warns of each `tracestate` that it cannot read, and quotes it.
         logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
         resource = Resource.create({"service.name": "burstgate"})
-        try:
-            self._provider = TracerProvider(
-                resource=resource.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
-            )
-            for name in exporters:
-                self._provider.add_span_processor(BatchSpanProcessor(_exporter(name)))
-        except ValueError as error:
-            raise StartupError(f"An OTEL_ variable cannot be used: {error}") from None
+        self._provider = TracerProvider(
+            resource=resource.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
+        )
+        for exporter in [*map(_exporter, exporters)]:  # all of them, before any has a thread
+            self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("burstgate")
 
     def trace(

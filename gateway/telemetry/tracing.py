@@ -1,5 +1,6 @@
 """Whether turns are traced, and what a trace is when they are not: the client's, passed on."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -8,8 +9,12 @@ from engine_adapter.errors import StartupError
 from gateway.request.request import TurnRequest
 from gateway.turn.turn import Turn
 
+log = logging.getLogger("burstgate")
+
 _OTLP = {"": "otlp_proto_http", "http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
-_PARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}(-[!-~]{0,200})?")
+_PARENT = re.compile(
+    r"(?!ff)[0-9a-f]{2}-(?!0+-)[0-9a-f]{32}-(?!0+-)[0-9a-f]{16}-[0-9a-f]{2}(-[!-~]{0,200})?"
+)
 _STATE = re.compile(r"[ -~]{1,512}")  # W3C asks that so much be passed on
 
 
@@ -46,18 +51,30 @@ def trace_context(parents: list[str], states: list[str]) -> dict[str, str]:
     return {"traceparent": parents[0], **({"tracestate": state} if _STATE.fullmatch(state) else {})}
 
 
-def open_tracer() -> Tracer:
-    """As the `OTEL_` variables ask. OpenTelemetry's SDK is imported only if they ask for traces."""
-    if not (exporters := _exporters()):
-        return Tracer()
+def open_tracer(*, quiet: bool = False) -> Tracer:
+    """As the `OTEL_` variables ask. OpenTelemetry's SDK is imported only if they ask for traces.
+
+    They are often set for a whole cluster, so one that cannot be followed does not stop the start.
+    """
     try:
-        from gateway.telemetry.spans import SpanTracer
+        if exporters := _exporters():
+            from gateway.telemetry.spans import SpanTracer
+
+            return SpanTracer(exporters)
+        return Tracer()
     except ImportError:
-        raise StartupError(
-            "The OTEL_ variables ask for traces, which need an extra: pip install "
-            "'burstgate[otel]'. To do without them, set OTEL_TRACES_EXPORTER=none."
-        ) from None
-    return SpanTracer(exporters)
+        why = "They need an extra: pip install 'burstgate[otel]'."
+    except StartupError as error:
+        why = str(error)
+    except Exception as error:  # the SDK and its exporters have no one class for these
+        why = f"A variable cannot be used: {error!r}."
+    if not quiet:
+        log.warning(
+            "The OTEL_ variables ask for traces, but none will be sent. %s "
+            "To do without them, set OTEL_TRACES_EXPORTER=none.",
+            why,
+        )
+    return Tracer()
 
 
 def _exporters() -> list[str]:

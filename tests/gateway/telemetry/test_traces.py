@@ -7,9 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine_adapter.errors import StartupError
 from gateway.tapes.playback import open_tape
-from gateway.telemetry.tracing import Tracer, open_tracer
+from gateway.telemetry.tracing import Tracer, open_tracer, trace_context
 from tests.gateway.telemetry.lines import lines_of
 from tests.gateway.telemetry.receiver import Receiver
 from tests.support.checkpoints import folder
@@ -184,14 +183,15 @@ def otel(monkeypatch):
     "variables",
     [{"EXPORTER_OTLP_ENDPOINT": ""}, {"TRACES_EXPORTER": "none"}, {"SDK_DISABLED": "True"}],
 )
-def test_the_extra_is_needed_only_if_traces_are_asked_for(otel, monkeypatch, variables):
+def test_the_extra_is_needed_only_if_traces_are_asked_for(otel, monkeypatch, caplog, variables):
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
     monkeypatch.delitem(sys.modules, "gateway.telemetry.spans", raising=False)
     otel()
-    with pytest.raises(StartupError, match=r"pip install 'burstgate\[otel\]'"):
-        open_tracer()
+    assert type(open_tracer()) is Tracer
     otel(**variables)
     assert type(open_tracer()) is Tracer
+    [warning] = caplog.messages
+    assert "pip install 'burstgate[otel]'" in warning
 
 
 @pytest.mark.parametrize(
@@ -200,10 +200,19 @@ def test_the_extra_is_needed_only_if_traces_are_asked_for(otel, monkeypatch, var
         ({"EXPORTER_OTLP_ENDPOINT": "127.0.0.1:4318"}, "has to be a URL"),
         ({"EXPORTER_OTLP_PROTOCOL": "http/json"}, "neither http/protobuf nor grpc"),
         ({"TRACES_EXPORTER": "pigeon"}, "'pigeon' is not installed"),
+        ({"ATTRIBUTE_COUNT_LIMIT": "many"}, "cannot be used"),
         ({"BSP_MAX_QUEUE_SIZE": "-1"}, "cannot be used"),
     ],
 )
-def test_a_variable_that_cannot_work_stops_the_start(otel, variables, words):
+def test_a_variable_that_cannot_work_is_a_warning(otel, caplog, variables, words):
     otel(**variables)
-    with pytest.raises(StartupError, match=words):
-        open_tracer()
+    assert {type(open_tracer()), type(open_tracer(quiet=True))} == {Tracer}
+    [warning] = caplog.messages
+    assert words in warning
+
+
+@pytest.mark.parametrize(
+    "parent", [f"00-{'0' * 32}-{CALLER}-01", f"00-{TRACE}-{'0' * 16}-01", f"ff-{TRACE}-{CALLER}-01"]
+)
+def test_a_parent_that_is_not_valid_is_not_passed_on(parent):
+    assert trace_context([parent], ["vendor=1"]) == {}
