@@ -46,6 +46,12 @@ def not_supported(field: str, engine: str) -> str:
     return f"The engine, {engine}, does not support {field}."
 
 
+def shortened(said: str, length: int) -> str:
+    """Both ends of it. A message begins with its cause, and a traceback ends in it."""
+    half = length // 2
+    return said if len(said) <= length else f"{said[:half]} [...] {said[-half:]}"
+
+
 class EngineUnavailable(EngineError):
     pass
 

@@ -9,10 +9,12 @@ from typing import Any
 import httpx
 import orjson
 
-from engine_adapter.adapters.link import Link, read_document, unavailable
+from engine_adapter.adapters.link import Link, read_body, unavailable
 from engine_adapter.adapters.stream import Reader, Stream
 from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, not_supported
 from engine_adapter.protocol import EXTRAS, Codec, Description, Leg, Sampling
+
+LONGEST_REFUSAL = 500  # characters of the engine's own that a client is shown
 
 # Engines give no codes for these, only sentences.
 _ABOUT_GRAMMAR = re.compile(r"structur(al|ed)[ _](tag|output)|grammar|json.schema", re.IGNORECASE)
@@ -54,7 +56,11 @@ class Adapter(ABC):
             # A load test may run on dummy weights, which also draw the ids that pad a vocabulary.
             ids = 1 << 31 if leg.sampling.ignore_eos else len(self.vocabulary)
             return Stream(response, reader, ids)
-        document = await read_document(response)
+        body = await read_body(response)
+        try:
+            document = orjson.loads(body)
+        except orjson.JSONDecodeError:  # as from a proxy, or a server whose handler has crashed
+            document = body.decode(errors="replace").strip()
         if isinstance(document, dict):
             document = document.get("error") or document.get("detail") or document
         raise self.fault(document, leg, response.status_code)
@@ -64,12 +70,13 @@ class Adapter(ABC):
         if not isinstance(error, dict):
             error = {"message": error}
         status = status or error.get("code")
-        said = self.link.redact(str(error.get("message") or ""))
+        said = self.link.redact(str(error.get("message", error) or ""))
         if not isinstance(status, int) or status == 500:
             # Its text can name the engine's own workers and their addresses, so no client gets it.
             return EngineFailed("The engine reported an internal error.", said=said)
         if status not in (400, 413, 422):
             return unavailable(status, said)
+        said = said[:LONGEST_REFUSAL]
         message = f"The engine refused the request: {said or 'It gave no reason.'}"
         about = f"{said} {error.get('param')}"
         if leg.grammar and _ABOUT_GRAMMAR.search(about):

@@ -9,11 +9,12 @@ import httpx
 import orjson
 from httpx_aiohttp import AiohttpTransport
 
-from engine_adapter.errors import EngineFailed, EngineUnavailable
+from engine_adapter.errors import EngineFailed, EngineUnavailable, shortened
 from engine_adapter.protocol import Label
 
 CONNECT_TIMEOUT = 5.0
 MAX_DOCUMENT_BYTES = 4 << 20
+MAX_REASON = 32_000  # characters
 
 # The gateway bounds concurrency itself. Engines close an idle connection after five seconds.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=4)
@@ -75,12 +76,12 @@ class Link:
         return document
 
     def redact(self, message: str) -> str:
-        """An engine's own words, fit to be shown to a client."""
+        """An engine's own words, without its address and key."""
         url = httpx.URL(self.url)
         for secret in (self.key, self.url, url.netloc.decode()):
             if secret:
                 message = message.replace(secret, "[engine]")
-        return message[:500]
+        return shortened(message, MAX_REASON)
 
     async def aclose(self) -> None:
         await self._transport.aclose()

@@ -54,7 +54,9 @@ class Stream:
             except StopAsyncIteration:
                 raise EngineFailed("The engine ended its stream without a finish.") from None
             except TRANSPORT_FAULTS as fault:
-                raise self._failure or EngineFailed("The engine broke off.") from fault
+                if self._failure:  # `interrupt` closed the stream, so the fault is not the cause
+                    raise self._failure from None
+                raise EngineFailed("The engine broke off.") from fault
             if bursts := self._parse(chunk):
                 if self._last:
                     await self._read_tail()

@@ -7,16 +7,24 @@ cannot be told from the engine's own, and stay, unless they stand in quotation m
 
 import re
 
+from engine_adapter.errors import shortened
 from gateway.turn.turn import Turn
 
 CUT = "[...]"
 SHORTEST_RUN = 12  # characters; any long prompt has the shorter runs of any sentence
+LONGEST = 600  # characters that are kept, and so searched for
 
-# Token ids, and pictures.
-_DATA = re.compile(r"\d++(?:[,\s]++\d++){2,}|data:\S+|[A-Za-z0-9+/=]{48,}")
+# Token ids, pictures, and characters written as numbers.
+_DATA = re.compile(
+    r"\d++(?:[,\s]++\d++){2,}|data:\S+|[A-Za-z0-9+/=]{48,}|(?:\\[xuU][0-9a-fA-F]{2}\w*+)++"
+)
 _QUOTED = re.compile(r"""(?<!\w)b?(['"`])((?:\\.|[^\\]|\\\Z)*?)(?:\1(?!\w)|\Z)""", re.DOTALL)
-_NAME = re.compile(r"[A-Za-z_][\w.-]{0,47}", re.ASCII)
-_WORD = re.compile(r"\w+")
+_NAME = re.compile(r"[A-Za-z_][\w.-]{0,47}|[\w./-]{1,200}\.py", re.ASCII)
+# How a text is spelled in a string literal, and in a tokenizer's pieces.
+_SPELLINGS = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\"": '"', r"\'": "'", "\\\\": "\\"}
+_SPELLINGS |= {"Ġ": " ", "▁": " ", "Ċ": "\n"}
+_SPELT = re.compile("|".join(map(re.escape, _SPELLINGS)))
+_WORD = re.compile(rf"{_SPELT.pattern}|[^\WĠĊ]+")
 _RARE = re.compile(r"[^\x00-\x7f]|(?=\w{6})\w*\d")
 
 
@@ -37,15 +45,20 @@ def settle_reasons(turn: Turn) -> None:
 
 def without_quotations(said: str, text: str) -> str:
     def quoted(found: re.Match[str]) -> str:
-        # A quotation may be escaped or shortened, so only a name, as of a field, is looked up.
+        # A quotation may be escaped or shortened, so only a field's or a file's name is looked up.
         return found[0] if _NAME.fullmatch(found[2]) and found[2] not in text else CUT
 
-    said = _QUOTED.sub(quoted, _DATA.sub(CUT, said))
+    def occurs(run: str) -> bool:
+        plain = _SPELT.sub(lambda found: _SPELLINGS[found[0]], run)
+        return run in text or (plain != run and plain in text)
+
+    # It is shortened only now, or a quotation could lose the mark that opens it.
+    said = shortened(_QUOTED.sub(quoted, _DATA.sub(CUT, said)), LONGEST)
     words = [word.span() for word in _WORD.finditer(said)]
     kept, done, first = [], 0, 0
     while first < len(words):
         start, last = words[first][0], first
-        while last < len(words) and said[start : words[last][1]] in text:
+        while last < len(words) and occurs(said[start : words[last][1]]):
             last += 1
         run = said[start : words[last - 1][1]] if last > first else ""
         if len(run) >= SHORTEST_RUN or _RARE.search(run):

@@ -5,6 +5,7 @@ import socket
 from http.client import HTTPResponse
 
 import pytest
+from aiohttp import web
 
 from gateway import limits
 from tests.gateway.conftest import KEY
@@ -113,6 +114,26 @@ def test_a_client_is_told_neither_the_replica_nor_its_reason(service, scripted):
     assert [each["leg"] for each in line["failures"]] == [0, 1, 2]
     assert "Worker 10.1.2.3 died." in line["failures"][0]["reason"]
     assert "10.1.2.3" not in response.text and "127.0.0.1" not in response.text
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "words"),
+    [
+        (500, "Traceback:\n" + "  in step\n" * 9000 + "MemoryError: full\n", "MemoryError: full"),
+        (503, "no healthy upstream", "status 503. It said: no healthy upstream"),
+        (500, '{"fault": "oom"}', "It said: {'fault': 'oom'}"),
+        (400, "Bad: " + "private diary says " * 99, "refused the request. It said: Bad: [...]"),
+    ],
+    ids=["traceback", "proxy", "other JSON", "refusal"],
+)
+def test_a_reason_is_logged_in_any_form(service, scripted, monkeypatch, status, body, words):
+    async def perform(*_):
+        return web.Response(status=status, text=body)
+
+    monkeypatch.setattr(scripted, "perform", perform)
+    [line] = lines_of(service, post(service).headers["x-request-id"])
+    reason = line["failures"][0]["reason"]
+    assert words in reason and len(reason) < 700 and "private diary" not in reason
 
 
 def test_each_leg_of_each_choice_has_an_id_of_its_own_at_the_engine(service, scripted):
