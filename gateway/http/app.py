@@ -95,7 +95,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
 
     tapes = TapeRoute(gateway.books.kept)
 
-    @app.get(TAPES + "{name}")
+    @app.api_route(TAPES + "{name}", methods=["GET", "HEAD"])
     async def get_tape(name: str, request: Request) -> Response:
         try:
             return await tapes.respond(name, request.headers.get("accept", ""))

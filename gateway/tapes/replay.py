@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 
 from engine_adapter.errors import EngineFailed
 from engine_adapter.protocol import Burst, Description, Leg
+from gateway.errors import REQUEST_STATUS, RETRYABLE_STATUS, RequestError, TurnError
 from gateway.tapes.tape import Tape
 
 LONGEST_PAUSE = 0.1  # seconds: the rhythm of the bursts is kept, and the long waits are not
@@ -33,8 +34,18 @@ class ReplayEngine:
             yield [Burst(tokens)]
             before, left = ms, left - len(tokens)
         if self.tape.finish is None:
-            raise EngineFailed("the tape ends before its turn did")
+            raise _broken_off(self.tape.verdict)
         yield [Burst([], self.tape.finish)]
 
     async def aclose(self) -> None:
         """A tape holds nothing open."""
+
+
+def _broken_off(verdict: str | None) -> Exception:
+    """An unfinished turn cannot be judged afresh, so it ends in the error that it had."""
+    cause = "The tape ends before its turn did, with this error."
+    if verdict in REQUEST_STATUS:
+        return RequestError(cause, None, verdict)
+    if verdict in RETRYABLE_STATUS and verdict != "engine_failed":
+        return TurnError(verdict, cause)
+    return EngineFailed("the tape ends before its turn did")

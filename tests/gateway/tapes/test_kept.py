@@ -3,6 +3,7 @@
 import asyncio
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from gateway.tapes.kept import KeptTapes, private_folder
 from gateway.tapes.playback import open_tape, plan_of, play
 from gateway.tapes.recorder import Recorder
 from gateway.turn.exchange import Exchange
+from gateway.turn.legs import LegRecord
 from tests.gateway.conftest import KEY
 from tests.gateway.telemetry.lines import lines_of
 from tests.support.checkpoints import vocabulary
@@ -83,6 +85,7 @@ def test_a_tape_needs_the_key_and_its_id_and_can_be_a_page(service, scripted):
     scripted.play(Script(SILENT))
     path = error_of(service.http.post("/v1/responses", json={"input": "Hi"}, headers=KEYED))["tape"]
     assert service.http.get(path).status_code == 401
+    assert service.http.head(path, headers=KEYED).status_code == 200
     guess = path[:-1] + ("1" if path.endswith("0") else "0")
     for wrong in (guess, "/v1/tapes", "/v1/tapes/", "/v1/tapes/%2E%2E", f"{path}%00"):
         for accept in ("*/*", "text/html"):
@@ -104,6 +107,21 @@ def test_a_replay_keeps_its_failures_and_imports_no_tracing(fetch):
         assert "opentelemetry.sdk" not in service.log()
     assert play(tape).to_json() == play(source).to_json()
     assert tape.header.origin == source.header.origin and "A replay" in tape.header.note
+
+
+@pytest.mark.parametrize(
+    "verdict", ["engine_timeout", "engine_unavailable", "context_length_exceeded", "cancelled"]
+)
+def test_an_unfinished_turn_is_replayed_with_the_error_that_it_had(verdict):
+    tape = replace(open_tape(DEMO), legs=[LegRecord()], finish=None, verdict=verdict)
+
+    async def replayed():
+        exchange = Exchange([plan_of(tape)], 1, stream=False, client_timeout=1)
+        while not exchange.done:
+            await exchange.news()
+        return exchange.error.code
+
+    assert asyncio.run(replayed()) == ("engine_failed" if verdict == "cancelled" else verdict)
 
 
 def test_the_next_gateway_deletes_what_a_killed_one_kept(tmp_path, monkeypatch):
