@@ -55,8 +55,8 @@ test-tools: .venv/dev.stamp
 	PYTHON="$(CURDIR)/$(BIN)/python" sh tests/gateway/dialects/install_operator_tools.sh
 	$(BIN)/pytest tests/gateway/dialects/test_operator_tools.py -m node $(ARGS)
 
-docs: .venv/dev.stamp  # rewrites docs/settings.md from gateway/settings.py
-	$(BIN)/python -m tests.support.settings_page > docs/settings.md
+docs: .venv/dev.stamp  # rewrites docs/reference/settings.md from gateway/settings.py
+	$(BIN)/python -m tests.support.settings_page > docs/reference/settings.md
 
 # The pins are resolved for every platform, since what is installed here may not suit another.
 # Those that still fit are kept. To move one:  make pins ARGS="--upgrade-package torch"

@@ -1,5 +1,5 @@
 # `docker compose up` runs the gateway and the hosted engine on one NVIDIA GPU.
-# .env.example has the settings, and docs/deployment.md the other ways to run it.
+# .env.example has the settings, and docs/guides/deployment.md the other ways to run it.
 #
 # The profiles vllm, sglang and replicas add engines, and the gateway has to be pointed at those.
 # So choose them with a file from deploy/presets, which does both.

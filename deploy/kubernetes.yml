@@ -1,5 +1,5 @@
 # Two gateways in front of vLLM pods that may come and go. It has not run on a cluster.
-# docs/deployment.md has the steps, and says what each of the waits is for.
+# docs/guides/deployment.md has the steps, and says what each of the waits is for.
 apiVersion: v1
 kind: ConfigMap
 metadata: { name: burstgate }

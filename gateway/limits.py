@@ -1,4 +1,7 @@
-"""The bounds that have no flag. Each stands well above real use; docs/operations.md lists them."""
+"""The bounds that have no flag. Each stands well above real use.
+
+docs/guides/operations.md lists them.
+"""
 
 HEADER_BYTES = 1 << 20
 NESTING = 100  # levels of JSON in a body

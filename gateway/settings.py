@@ -1,4 +1,4 @@
-"""Every setting, once. The flags, the variables and docs/settings.md all come from here."""
+"""Every setting, once. The flags, the variables and docs/reference/settings.md come from here."""
 
 import json
 import re

@@ -146,4 +146,5 @@ def test_the_help_names_every_flag_and_format(command, settings):
 
 
 def test_the_settings_page_is_current():
-    assert (ROOT / "docs/settings.md").read_text(encoding="utf-8") == page() + "\n", "run make docs"
+    saved = (ROOT / "docs/reference/settings.md").read_text(encoding="utf-8")
+    assert saved == page() + "\n", "run make docs"

@@ -41,6 +41,7 @@ def test_every_link_and_anchor_resolves(page):
 def test_the_files_that_a_page_names_exist(page):
     files = [f"/{file.relative_to(ROOT)}" for top in CODE for file in (ROOT / top).rglob("*.py")]
     text = page.read_text(encoding="utf-8")
+    files += [f"/{name}" for name in re.findall(r"```python\n# (\S+)", text)]  # the reader saves it
     named = re.findall(r"`([a-z_/]+\.py)`", prose(page))
     named += [f"benchmarks/{name}.py" for name in re.findall(r"-m benchmarks\.(\w+)", text)]
     assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
@@ -58,3 +59,9 @@ def test_every_page_that_the_source_names_exists():
     }
     assert len(named) > 5
     assert [link for link in named if not resolves(link, ROOT / "README.md")] == []
+
+
+def test_the_index_leads_to_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {(index.parent / link.partition("#")[0]).resolve() for link in links(index)}
+    assert {*ROOT.glob("docs/**/*.md")} - listed == {index}

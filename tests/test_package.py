@@ -1,18 +1,15 @@
-"""The wheel and the README, as a new user meets them."""
+"""The wheel, as a new user meets it."""
 
 import os
-import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-
 from tests.support.checkpoints import folder
 from tests.support.scripted import Script
 from tests.support.service import Service
-from tests.support.turns import stops_in_reasoning, turn
+from tests.support.turns import turn
 
 ROOT = Path(__file__).parents[1]
 
@@ -37,18 +34,3 @@ def test_the_wheel_serves_outside_the_checkout(scripted, tmp_path):
     with Service(*serve, program=program, **options) as service:
         assert service.chat().content == "Dry."
         assert "<script" in service.http.get("/").text
-
-
-@pytest.mark.parametrize(
-    ("tokens", "printed"),
-    [
-        (turn("qwen3", "Hm. ", "Rayleigh."), "Hm. Rayleigh."),
-        (stops_in_reasoning("qwen3", "Hm. "), "Hm. reasoning_without_output True\n"),
-    ],
-    ids=["an answer", "no answer"],
-)
-def test_the_readmes_example_runs(gateway, scripted, capsys, tokens, printed):
-    (code,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"))
-    scripted.play(Script(tokens))
-    exec(code.replace("http://127.0.0.1:8000", gateway("qwen3").url), {})
-    assert capsys.readouterr().out == printed

@@ -58,7 +58,7 @@ def test_parse_prints_utf_8_in_any_locale():
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_the_manuals_example_opens(tmp_path, version):
-    page = (Path(__file__).parents[1] / "docs/tapes.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "docs/reference/tapes.md").read_text(encoding="utf-8")
     example = tmp_path / "example.jsonl"
     text = page.split("```json")[1].split("```")[0]
     example.write_text(text.replace('"tape":2', f'"tape":{version}'), encoding="utf-8")

@@ -1,8 +1,9 @@
-"""The step: schedule, draft, vet, one forward pass, sample, commit. docs/engine.md explains it.
+"""The step: schedule, draft, vet, one forward pass, sample, commit.
 
 Between steps a sequence, its grammar and its lease count committed tokens only, so a preemption has
 no draft to undo. What goes wrong for one sequence fails that one alone. If a whole pass fails, its
 sequences are each run by themselves, to find the one at fault.
+docs/reference/hosted-engine.md has the invariants.
 """
 
 import logging

@@ -1,7 +1,8 @@
 """The fields of a request that its dialect does not read.
 
 One that would change the reply is refused by name. One that is known to change nothing is passed
-over. So is one that nobody knows, but its name is logged once. docs/vllm.md lists the first two.
+over. So is one that nobody knows, but its name is logged once.
+docs/guides/vllm.md lists the first two.
 """
 
 import logging

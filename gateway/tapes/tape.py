@@ -1,8 +1,8 @@
 """A tape: one turn as a `.jsonl` file that can be read with no tokenizer and no model.
 
-The lines are a header, the tokens' bytes, each leg with its bursts, and an ending. docs/tapes.md
-is the specification. Tapes outlive releases: a change to these models needs a new `VERSION`, and
-a migration from the old one.
+The lines are a header, the tokens' bytes, each leg with its bursts, and an ending.
+docs/reference/tapes.md is the specification. Tapes outlive releases: a change to these models needs
+a new `VERSION`, and a migration from the old one.
 """
 
 import contextlib

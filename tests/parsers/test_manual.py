@@ -1,4 +1,4 @@
-"""docs/formats.md says what the parsers do."""
+"""docs/reference/formats.md says what the parsers do."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ from parsers.registry import FORMATS
 from tests.support.checkpoints import folder
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs/formats.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/reference/formats.md").read_text(encoding="utf-8")
 
 
 def test_the_example_runs(monkeypatch, capsys):

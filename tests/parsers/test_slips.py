@@ -29,7 +29,7 @@ def test_one_or_two_slips_give_the_right_calls_or_an_error(format):
 def sources():
     """Files that are full of markup, and some of Python's. A larger scale takes many more."""
     library = Path(sysconfig.get_path("stdlib"))
-    paths = [*ROOT.glob("parsers/families/[qd]*/*tags.py"), ROOT / "docs/formats.md"]
+    paths = [*ROOT.glob("parsers/families/[qd]*/*tags.py"), ROOT / "docs/reference/formats.md"]
     paths += [ROOT / "gateway/http/playground/index.html", library / "xml/dom/pulldom.py"]
     if SCALE > 1:
         folders = ("parsers", "gateway", "tests/parsers", "docs", "deploy")

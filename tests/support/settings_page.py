@@ -1,4 +1,4 @@
-"""Prints docs/settings.md. `make docs` saves it, and a test fails when the saved page is stale."""
+"""Prints docs/reference/settings.md. `make docs` saves it, and a test fails if that is stale."""
 
 from typing import Literal, get_args, get_origin
 
@@ -22,11 +22,11 @@ Every setting is a flag and a variable, and the flag wins. An empty variable cou
 because other users of a machine can read a command line.
 
 With no `MODEL`, burstgate serves `{DEFAULT_MODEL}`. If the Hub refuses that one, it says so and
-serves `{FALLBACK_MODEL}`. A model that you name is never swapped. With a
-remote engine only the model's tokenizer and configuration are read, so name the one it serves.
+serves `{FALLBACK_MODEL}`. A model that you name is never swapped. With an engine that is
+already running, name the model that it serves, since the gateway needs its tokenizer.
 
 `burstgate serve` takes every setting. The last column says which other commands do, and which
-settings can stand in a table of [`--models`](models.md).
+settings can stand in a table of [`--models`](../guides/models.md).
 
 | Flag | Variable | Default | Meaning | Also for |
 |---|---|---|---|---|

@@ -1,4 +1,4 @@
-"""Codex, opencode and Claude Code, set up as docs/clients.md says.
+"""Codex, opencode and Claude Code, set up as docs/guides/clients.md says.
 
 They are large, so they run only when CODING_AGENTS names a folder with their commands:
 
@@ -46,7 +46,7 @@ QUIET_CODEX = ["analytics.enabled", "check_for_update_on_startup", "features.plu
 @dataclass
 class Agent:
     settings_file: str  # under its home
-    language: str  # of its block in docs/clients.md
+    language: str  # of its block in docs/guides/clients.md
     arguments: list
     tool: str  # one that reads a file
     argument: str
@@ -116,7 +116,7 @@ def run(name, service, home, *more, task=TASK):
     agent = AGENTS[name]
     settings = home / agent.settings_file
     settings.parent.mkdir(parents=True, exist_ok=True)
-    settings.write_text(block("clients.md", HEADINGS[name], agent.language, service))
+    settings.write_text(block("guides/clients.md", HEADINGS[name], agent.language, service))
     (work := home / "work").mkdir(exist_ok=True)
     for file, text in NOTES.items():
         (work / file).write_text(text)

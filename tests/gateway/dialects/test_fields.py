@@ -46,7 +46,9 @@ def test_every_field_of_the_real_vllm_is_classed_and_its_defaults_are_taken():
 
 def test_the_manual_classes_the_fields_as_the_code_does():
     def listed(heading):
-        section = (DOCS / "vllm.md").read_text().partition(f"### {heading}\n")[2].split("\n#")[0]
+        section = (
+            (DOCS / "guides/vllm.md").read_text().partition(f"### {heading}\n")[2].split("\n#")[0]
+        )
         cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
         return {name for cell in cells for name in re.findall(r"`(\w+)", cell)}
 

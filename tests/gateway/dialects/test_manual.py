@@ -1,4 +1,4 @@
-"""docs/api.md, docs/errors.md and docs/clients.md say what the code does."""
+"""The manual's pages on the API, errors and clients say what the code does."""
 
 import json
 import re
@@ -33,13 +33,13 @@ def headings(page, language):
     [("Retryable errors", RETRYABLE_STATUS), ("Request errors", REQUEST_STATUS)],
 )
 def test_every_code_is_listed_with_its_status_cause_and_remedy(heading, statuses):
-    listed = rows("errors.md", heading)
+    listed = rows("reference/errors.md", heading)
     assert {code.strip("`"): int(status) for code, status, _, _ in listed} == statuses
 
 
 def test_the_error_that_is_shown_is_the_one_that_is_sent(qwen, scripted):
     scripted.play(says("Hm."))
-    shown = json.loads(block("errors.md", "Errors", "json", qwen))
+    shown = json.loads(block("reference/errors.md", "Errors", "json", qwen))
     sent = post(qwen, "chat/completions").json()
     assert sent == {"error": shown | {"tape": sent["error"]["tape"]}}
     assert len(sent["error"]["tape"]) == len(shown["tape"])
@@ -48,49 +48,56 @@ def test_the_error_that_is_shown_is_the_one_that_is_sent(qwen, scripted):
 @pytest.mark.parametrize(
     ("heading", "model"),
     [
-        ("In every dialect", SharedFields),
+        ("In every API", SharedFields),
         ("Chat Completions", ChatRequest),
         ("Responses", ResponsesRequest),
         ("Messages", MessagesRequest),
     ],
 )
 def test_every_field_is_listed(heading, model):
-    listed = {name for row in rows("api.md", heading) for name in re.findall(r"\w+", row[0])}
+    listed = {
+        name for row in rows("reference/api.md", heading) for name in re.findall(r"\w+", row[0])
+    }
     fields = {field.alias or name for name, field in model.model_fields.items()}
     assert listed == (fields - set(SharedFields.model_fields) or fields)
 
 
 def test_every_route_that_is_listed_answers(qwen):
-    for route, _ in rows("api.md", "API"):
+    for route, _ in rows("reference/api.md", "API"):
         method, path = route.strip("`").split()
         assert qwen.http.request(method, path).status_code == {"GET": 200, "POST": 400}[method]
 
 
-@pytest.mark.parametrize("heading", headings("api.md", "sh"))
+@pytest.mark.parametrize("heading", headings("reference/api.md", "sh"))
 def test_a_curl_example_gets_its_answer(qwen, scripted, heading):
     scripted.play(says("Hm.", ANSWER))
-    command = ["sh", "-c", block("api.md", heading, "sh", qwen)]
+    command = ["sh", "-c", block("reference/api.md", heading, "sh", qwen)]
     assert ANSWER in subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
 
 
-@pytest.mark.parametrize("heading", headings("clients.md", "python"))
+@pytest.mark.parametrize("heading", headings("guides/clients.md", "python"))
 def test_a_client_example_prints_its_answer(qwen, scripted, capsys, heading):
     scripted.play(says("Hm.", ANSWER))
-    exec(block("clients.md", heading, "python", qwen), {})
+    exec(block("guides/clients.md", heading, "python", qwen), {})
     assert capsys.readouterr().out.endswith(f"{ANSWER}\n")
 
 
 def test_the_retry_example_gets_past_a_bad_turn(qwen, scripted, capsys):
     scripted.play(says("Hm."), says("Hm.", ANSWER))
-    exec(block("errors.md", "Retrying", "python", qwen), {})
+    exec(block("guides/recovery.md", "Retry in the client", "python", qwen), {})
     assert capsys.readouterr().out == f"{ANSWER}\n" and len(scripted.requests) == 2
 
 
 @pytest.mark.node
-@pytest.mark.parametrize("heading", headings("clients.md", "js"))
+@pytest.mark.parametrize("heading", headings("guides/clients.md", "js"))
 def test_a_node_example_prints_its_answer(qwen, scripted, heading):
     scripted.play(says("Hm.", ANSWER))
-    command = ["node", "--input-type=module", "--eval", block("clients.md", heading, "js", qwen)]
+    command = [
+        "node",
+        "--input-type=module",
+        "--eval",
+        block("guides/clients.md", heading, "js", qwen),
+    ]
     modules = DOCS.parent / "tests/gateway/dialects/node"
     finished = subprocess.run(command, cwd=modules, capture_output=True, text=True, timeout=120)
     assert finished.stdout == f"{ANSWER}\n", finished.stderr

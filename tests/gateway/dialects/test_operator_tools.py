@@ -1,4 +1,4 @@
-"""LiteLLM's proxy, lm-eval and `vllm bench serve`, set up as docs/evals.md says.
+"""LiteLLM's proxy, lm-eval and `vllm bench serve`, set up as docs/guides/clients.md says.
 
 They are large, so they run only once `make test-tools` has installed them. Each gets an empty home
 and environment, with telemetry and downloads off. A test fails if its tool asks a proxy for a URL.
@@ -66,7 +66,9 @@ def shell(command, environment):
 def test_litellm_finds_a_reasoning_model_healthy_and_relays_its_turns(
     qwen, scripted, environment, tmp_path
 ):
-    (config := tmp_path / "config.yaml").write_text(block("evals.md", "LiteLLM", "yaml", qwen))
+    (config := tmp_path / "config.yaml").write_text(
+        block("guides/clients.md", "LiteLLM", "yaml", qwen)
+    )
     with Service(
         *("--config", config, "--host", "127.0.0.1"),
         program=[FOLDERS[0] / "litellm"],
@@ -119,7 +121,7 @@ def evaluate(environment, tmp_path):
     (tmp_path / "sums.yaml").write_text(json.dumps(task))
 
     def evaluate(service, *changes):
-        command = block("evals.md", "lm-eval", "sh", service).rstrip()
+        command = block("guides/clients.md", "lm-eval", "sh", service).rstrip()
         for old, new in [("gsm8k", "sums"), ("8192", "64"), *changes]:
             command = command.replace(old, new)
         finished = shell(f"{command} --include_path . --output_path results", environment)
@@ -157,7 +159,7 @@ def test_lm_eval_takes_plain_completions(qwen, scripted, evaluate):
 @pytest.mark.parametrize("plain", [False, True], ids=["chat", "completions"])
 def test_vllms_benchmark_counts_every_token(qwen, scripted, environment, tmp_path, plain):
     scripted.play(says(LONG_THOUGHT, "Fine."))
-    command = block("evals.md", "vllm bench serve", "sh", qwen).rstrip()
+    command = block("guides/clients.md", "vllm bench serve", "sh", qwen).rstrip()
     command = command.replace("Qwen/Qwen3-8B", str(folder("qwen3")))
     if plain:
         command = command.replace("openai-chat", "openai").replace("chat/", "")

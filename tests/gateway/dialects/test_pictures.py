@@ -161,7 +161,7 @@ def test_the_manuals_example_shows_its_picture(sighted, scripted, tmp_path, monk
     (tmp_path / "screenshot.png").write_bytes(drawn())
     monkeypatch.chdir(tmp_path)
     scripted.play(says("Hm.", "It is red.", format=XML))
-    exec(block("pictures.md", "Pictures", "python", sighted), {})
+    exec(block("reference/api.md", "Pictures", "python", sighted), {})
     assert capsys.readouterr().out == "It is red.\n" and sent(scripted.requests[0]) == [RED]
 
 

@@ -236,13 +236,6 @@ def test_every_tape_in_the_repository_can_be_shown():
         assert page_of(view).count(' title="token ') == len(open_tape(path).tokens()), path
 
 
-def test_the_command_prints_what_the_manual_shows():
-    manual = (ROOT / "docs" / "debugging.md").read_text(encoding="utf-8")
-    tape, shown = re.search(r"\$ burstgate inspect (\S+l)\n(.*?)```", manual, re.DOTALL).groups()
-    environment = os.environ | {"COLUMNS": "100", "TTY_COMPATIBLE": "0"}
-    assert burstgate("inspect", ROOT / tape, env=environment).stdout == shown
-
-
 def test_a_page_that_cannot_be_written_is_an_error_that_says_why(tmp_path):
     tape = tmp_path / "turn.jsonl"
     write_tape(construct("qwen3", turns.turn("qwen3", "Hmm", "Hi")), tape)

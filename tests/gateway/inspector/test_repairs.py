@@ -181,7 +181,7 @@ def kinds_in_the_source():
 
 
 def test_no_kind_of_repair_lacks_its_sentence_or_its_case():
-    manual = (ROOT / "docs/formats.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/reference/formats.md").read_text(encoding="utf-8")
     table = manual.partition("| Kind |")[2].partition("\n\n")[0]
     listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\| [^|]*", table, re.MULTILINE)))
     assert {*listed, *kinds_in_the_source()} == {*SENTENCES} == {kind for kind, *_ in CASES}

@@ -310,7 +310,7 @@ def test_no_name_can_drive_the_terminal_and_a_path_can_be_pasted(hostile, shown)
 
 
 def test_the_command_prints_what_the_manual_shows():
-    manual = (ROOT / "docs" / "debugging.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/guides/debugging.md").read_text(encoding="utf-8")
     found = re.search(r"\$ burstgate (inspect demo/tapes(?: .*?)?)\n(.*?)```", manual, re.DOTALL)
     environment = os.environ | {"COLUMNS": "100", "TTY_COMPATIBLE": "0"}
     assert burstgate(*found[1].split(), env=environment, cwd=ROOT).stdout == found[2]
