@@ -44,7 +44,7 @@ class ReplayBackend:
             policy=taped.policy.model_copy(update=overrides),
             probe=taped.probe,
         )
-        return replace(plan_again(tape.header, mixed, source), taped_legs=tape.legs[1:])
+        return replace(plan_again(tape, mixed, source), taped_legs=tape.legs[1:])
 
     @property
     def tokenizer(self) -> WholeTokenizer:

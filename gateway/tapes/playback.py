@@ -11,7 +11,8 @@ from gateway.request.request import Policy, TurnRequest
 from gateway.request.tools import check_names
 from gateway.settings import Settings
 from gateway.tapes.replay import DESCRIPTION, ReplayEngine
-from gateway.tapes.tape import Header, Tape, TapeError, read_tape
+from gateway.tapes.tape import Tape, TapeError, read_tape
+from gateway.turn.legs import Cause
 from gateway.turn.plain import Plain
 from gateway.turn.plan import Plan
 from gateway.turn.planner import Source, plan_turn
@@ -107,14 +108,15 @@ def source_of(tape: Tape, vocabulary: Vocabulary | None = None) -> Source:
 
 
 def plan_of(tape: Tape, vocabulary: Vocabulary | None = None) -> Plan:
-    return plan_again(tape.header, request_of(tape), source_of(tape, vocabulary))
+    return plan_again(tape, request_of(tape), source_of(tape, vocabulary))
 
 
-def plan_again(header: Header, request: TurnRequest, source: Source) -> Plan:
-    plan = plan_turn(request, source, NO_FLAGS)
+def plan_again(tape: Tape, request: TurnRequest, source: Source) -> Plan:
+    header, plan = tape.header, plan_turn(request, source, NO_FLAGS)
     if header.plain:
         return replace(plan, plain=Plain(frozenset(header.hidden_tokens)), rules=Rules(plain=True))
-    return plan
+    tried = any(leg.cause in (Cause.RECOVERY, Cause.LOOP) for leg in tape.legs)
+    return replace(plan, rules=replace(plan.rules, recovering=tried))
 
 
 def play(tape: Tape, burst: int | None = None, vocabulary: Vocabulary | None = None) -> Playback:

@@ -69,11 +69,13 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
         grammar = _grammar(rules, source) if _needs_grammar(rules) else None
     answer_param = "response_format" if rules.requirements.binds_answer else "tools"
     recoveries, budget = request.policy.recover, request.thinking_budget
+    recoveries = 0 if rules.probe else settings.recover if recoveries is None else recoveries
     return replace(
         plan,
+        rules=replace(rules, recovering=recoveries > 0),
         grammar=grammar,
         grammar_param=request.constraint or answer_param,
-        recoveries=0 if rules.probe else settings.recover if recoveries is None else recoveries,
+        recoveries=recoveries,
         failovers=limits.FAILOVERS,
         thinking_budget=settings.thinking_budget if budget is None else budget,
         loop_tokens=0 if sampling.ignore_eos else settings.loop_tokens,

@@ -14,6 +14,7 @@ from gateway.turn.transcript import Call, Transcript
 from parsers.conversation import Requirements
 
 _RECOVER = "With --recover 1 the gateway continues such a turn to an answer."
+_IN_VAIN = "Recovery was on, and did not save the turn."
 _AS_LENGTH = "With --on-truncation length it is a plain length finish, as evals expect."
 
 
@@ -26,6 +27,7 @@ class Rules:
     barred: frozenset[str] = frozenset()  # declared tools that tool_choice leaves out
     prefill: str = ""  # the start of the answer, which the prompt ends in
     plain: bool = False  # a completion, which may well be empty
+    recovering: bool = False  # recovery is on, so no error advises it
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,7 @@ def _judge(transcript: Transcript, rules: Rules) -> Verdict:
     assert finish is not None, "only a finished turn can be judged"
     if rules.plain:
         return Verdict(finish.reason)
+    recovery = _IN_VAIN if rules.recovering else _RECOVER
     cut = finish.reason == "length"
     has_content = bool(transcript.content.strip())
     cut_in_calls = cut and (finish.in_calls or any(call.problem == "truncated" for call in calls))
@@ -62,11 +65,11 @@ def _judge(transcript: Transcript, rules: Rules) -> Verdict:
         return Verdict("length", [call for call in calls if not _faulty_call([call], rules)])
     if cut_in_calls or transcript.looped or (cut and not has_content and not calls):
         if rules.on_truncation == "error":
-            return _truncation(cut_in_calls, looped=transcript.ending == "repetition")
+            return _truncation(recovery, cut_in_calls, looped=transcript.ending == "repetition")
         whole = [call for call in calls if call.problem != "truncated"]
         return _faulty_call(whole, rules) or Verdict("length", whole)
     if not has_content and not calls and transcript.stop_string is None:
-        return _silence(reasoned=bool(transcript.reasoning.strip()))
+        return _silence(recovery, reasoned=bool(transcript.reasoning.strip()))
     if fault := _faulty_call(calls, rules):
         return fault
     if rules.requirements.choice == "required" and not calls:
@@ -88,12 +91,12 @@ def checks_schemas(requirements: Requirements) -> bool:
     )
 
 
-def _truncation(in_calls: bool, looped: bool) -> Verdict:
+def _truncation(recovery: str, in_calls: bool, looped: bool) -> Verdict:
     if in_calls and looped:
         cause = "The model was stopped for repeating itself inside a tool call."
         return Verdict("truncated_tool_call", cause=cause)
     if looped:
-        cause = f"The model was stopped for repeating itself in its reasoning. {_RECOVER}"
+        cause = f"The model was stopped for repeating itself in its reasoning. {recovery}"
         return Verdict("reasoning_loop", cause=cause)
     if in_calls:
         cause = (
@@ -102,16 +105,16 @@ def _truncation(in_calls: bool, looped: bool) -> Verdict:
         return Verdict("truncated_tool_call", cause=cause)
     cause = (
         "The model reached the token limit before any content or tool call. Allow more tokens, "
-        f"or set a thinking budget. {_RECOVER} {_AS_LENGTH}"
+        f"or set a thinking budget. {recovery} {_AS_LENGTH}"
     )
     return Verdict("reasoning_truncated", cause=cause)
 
 
-def _silence(reasoned: bool) -> Verdict:
+def _silence(recovery: str, reasoned: bool) -> Verdict:
     if reasoned:
-        cause = f"The model ended its reasoning without content or tool calls. {_RECOVER}"
+        cause = f"The model ended its reasoning without content or tool calls. {recovery}"
         return Verdict("reasoning_without_output", cause=cause)
-    return Verdict("empty_output", cause=f"The model stopped without writing anything. {_RECOVER}")
+    return Verdict("empty_output", cause=f"The model stopped without writing anything. {recovery}")
 
 
 def _invalid(cause: str, call: int | None = None) -> Verdict:

@@ -5,19 +5,22 @@ import { labelOf } from "./fields.js";
 import { chosenModel, keyFault } from "./models.js";
 import { SETTINGS } from "./settings.js";
 
-const SHORTEN = " Shorten the message, the system prompt or the tools, or start a new chat.";
+const REMEDIES = {
+  context_length_exceeded:
+    " Shorten the message, the system prompt or the tools, or start a new chat.",
+  body_too_large: " Send fewer or smaller pictures, or less text, or start a new chat.",
+};
 const QUOTED = /((?<!\w)'[^']*'|"[^"]*")/; // what a model or a person wrote, which stays as it is
 
 // An error's `text`, and the `field` at fault if there is one.
-export function explain({ code, message, param }, triedRecovery) {
+export function explain({ code, message, param }) {
   if (code === "invalid_api_key") return { text: keyFault(), field: $("key") };
   const field = param ? fieldOf(param) : undefined;
   const named = param && message.startsWith(`${param}: `);
   const whole = named ? placeOf(param, field) + message.slice(param.length) : message;
   const parts = whole.split(QUOTED);
-  const text = parts.map((part, n) => (n % 2 ? part : reworded(part, triedRecovery))).join("");
-  const tooLong = code === "context_length_exceeded" || code === "body_too_large";
-  return { text: text.replace(/^prompt is/, "The prompt is") + (tooLong ? SHORTEN : ""), field };
+  const text = parts.map((part, n) => (n % 2 ? part : reworded(part))).join("");
+  return { text: text.replace(/^prompt is/, "The prompt is") + (REMEDIES[code] ?? ""), field };
 }
 
 function fieldOf(param) {
@@ -35,11 +38,12 @@ function placeOf(param, field) {
   return part ? `Picture ${Number(part) + 1}` : "The conversation";
 }
 
-function reworded(text, triedRecovery) {
+function reworded(text) {
   const live = !chosenModel().replay;
   const recover = ` With ${live ? "" : "a live model and "}Recovery tries at 1, $1`;
   return text
-    .replace(/ With --recover 1 ([^.]*\.)/, triedRecovery ? "" : recover)
+    .replace(/ With --recover 1 ([^.]*\.)/, recover)
+    .replace(/ Compact the history[^.]*\./, "")
     .replace(/ With --on-truncation [^.]*\./, "")
     .replace("Allow more tokens", "Raise Max tokens")
     .replace(", or set a thinking budget", live ? ", or set a Thinking budget" : "")

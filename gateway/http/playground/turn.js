@@ -53,10 +53,6 @@ export class Turn {
     }
   }
 
-  get triedRecovery() {
-    return this.#report.legs.some((cause) => cause === "recovery" || cause === "loop");
-  }
-
   add(node) {
     this.#footer.before(node);
   }

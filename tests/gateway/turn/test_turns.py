@@ -63,6 +63,14 @@ def test_a_verdict_travels_inside_a_stream_and_as_a_502_outside_one(gateway, scr
     assert "--recover" in last["error"]["message"]
 
 
+@pytest.mark.parametrize("most", [None, 5])  # five tokens leave no room for an answer
+def test_no_error_advises_a_recovery_that_was_on(gateway, scripted, most):
+    scripted.play(Script(stops_in_reasoning("qwen3", "Hm")), Script(turn("qwen3", "")[-1:]))
+    answer = gateway("qwen3").post(tools=TOOLS, max_tokens=most, burstgate={"recover": 1})
+    assert "Recovery was on" in answer.json()["error"]["message"]
+    assert "--recover" not in answer.text
+
+
 def test_the_sdk_retries_an_empty_turn_by_itself(gateway, scripted):
     scripted.play(Script(turn("qwen3", WHY)), Script(GOOD))
     client = gateway("qwen3").client.with_options(max_retries=1)
