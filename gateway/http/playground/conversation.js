@@ -50,7 +50,8 @@ function attemptOf(answers, draft) {
   const cards = answers.map(({ content }) => card("tool", content));
   if (draft) cards.push(card("user", draft.text, draft.pictures));
   $("log").append(...cards);
-  return { answers, draft, cards, said: draft ? [...answers, userMessage(draft)] : answers };
+  const said = draft ? [...answers, userMessage(draft)] : answers;
+  return { answers, draft, cards, said, skipsCalls: results?.open && !answers.length };
 }
 
 function userMessage({ text, pictures }) {
@@ -136,18 +137,24 @@ function keep(attempt, turn, requestId) {
 
 function leaveOut(attempt, turn, error, requestId) {
   setLeftOut(attempt, true);
-  const { text, field } = explain(error, turn.triedRecovery);
+  if (attempt.skipsCalls) results.reopen();
+  const { text, field } = explain(error);
   const edit = button("Edit", () => {
     offers.remove();
     takeBack(attempt);
   });
-  const retry = button("Retry", () => run(() => attempt));
+  const retry = button("Retry", () => run(() => again(attempt)));
   const offers = element("div", { className: "offers" }, retry, edit);
   if (field) {
     mark(field, text);
     offers.append(button(`Go to ${labelOf(field)}`, () => goTo(field)));
   }
   turn.fail(error, text, offers, requestId);
+}
+
+// A result that has been typed meanwhile goes with it, as with any message.
+function again(attempt) {
+  return results?.typed ? attemptOf(results.messages(), attempt.draft) : attempt;
 }
 
 // Back into the fields that it was typed in, ahead of anything that has been typed since.
@@ -157,5 +164,5 @@ function takeBack({ answers, draft }) {
     returnPictures(draft.pictures);
   }
   results?.reopen();
-  if (!answers.length) $("prompt").focus();
+  (answers.length ? results : $("prompt")).focus();
 }

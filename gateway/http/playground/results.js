@@ -32,8 +32,12 @@ export class Results {
     this.node = element("div", {}, this.#form, this.#unanswered);
   }
 
+  get open() {
+    return !this.#form.hidden;
+  }
+
   get typed() {
-    return !this.#form.hidden && this.#fields.some(({ value }) => value !== "");
+    return this.open && this.#fields.some(({ value }) => value !== "");
   }
 
   // One for each call, since some formats pair them by their order.
@@ -52,6 +56,9 @@ export class Results {
   reopen() {
     this.#form.hidden = this.node.hidden = false;
     this.#unanswered.hidden = true;
+  }
+
+  focus() {
     this.#fields[0].focus();
   }
 }

@@ -1,6 +1,6 @@
-// The settings outlive a reload. The key is not among them.
+// The settings outlive a reload, and so does a message that is not sent yet. The key does not.
 //
-// Each is stored by itself as the text of its field, and only while it differs from the default.
+// A setting is stored by itself as the text of its field, and only while it differs from the default.
 // So there is no format to outgrow, and a bad value is no worse than one that was typed.
 
 import { $ } from "./dom.js";
@@ -56,3 +56,14 @@ for (const field of SETTINGS) {
   });
 }
 fill(recall);
+
+// A message belongs to its tab, and is gone with it.
+try {
+  $("prompt").value = sessionStorage.getItem(PREFIX + "prompt") || $("prompt").value;
+  window.onpagehide = () => {
+    sessionStorage.removeItem(PREFIX + "prompt");
+    sessionStorage.setItem(PREFIX + "prompt", $("prompt").value);
+  };
+} catch {
+  // The browser forbids storage.
+}

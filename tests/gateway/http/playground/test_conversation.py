@@ -223,6 +223,19 @@ def test_a_refused_result_is_left_out_and_can_be_edited(playground, scripted):
     assert contents(ask(playground, "Well?")) == ["Hello", "", "snow", "Well?"]
 
 
+def test_calls_stay_open_if_the_message_after_them_fails(playground, scripted):
+    scripted.play(says("So", calls=[turns.WEATHER]), Script(end="refuse"), says("Ah", "Wet"))
+    ask(playground, "Weather?")
+    ask(playground, "Be quick")
+    playground.get_by_label("Result of get_weather").fill("rain")
+    with playground.expect_request("**/v1/chat/completions") as sent:
+        button(playground, "Retry").click()
+    expect(verdict(playground)).to_have_text("stop")
+    assert contents(sent.value.post_data_json) == ["Weather?", "", "rain", "Be quick"]
+    kept = playground.locator("article:has(> .left-out[hidden]) pre")
+    assert kept.all_inner_texts() == ["Weather?", "rain", "Be quick"]
+
+
 def test_a_double_click_does_what_one_click_does(playground, scripted):
     silent = Script(turns.stops_in_reasoning("qwen3", SILENT))
     scripted.play(HANGS, silent)

@@ -44,7 +44,8 @@ def service(scripted, sighted, tmp_path_factory):
         model = "{seeing("qwen3")}"
         engine = ["vllm={sighted.url}"]
     """)
-    with Forked("serve", "--models", path, "--api-key", KEY, key=KEY) as service:
+    flags = ("--models", path, "--api-key", KEY, "--max-body-bytes", "40000")
+    with Forked("serve", *flags, key=KEY) as service:
         yield service
 
 
@@ -72,6 +73,28 @@ def test_a_reload_keeps_the_settings_and_never_the_key(playground):
     button(playground, "Restore defaults").click()
     playground.reload()
     assert [field.input_value() for field in fields] == defaults
+
+
+def test_a_reload_keeps_a_message_that_is_not_sent_yet(playground):
+    playground.get_by_label("Message").fill("Half a\nthought")
+    playground.reload()
+    expect(playground.get_by_label("Message")).to_have_value("Half a\nthought")
+
+
+def test_the_narrowest_phone_has_its_buttons_in_one_row_and_room_to_type(playground, scripted):
+    scripted.play(Script(end="hang"))
+    playground.set_viewport_size({"width": 320, "height": 568})
+    playground.get_by_label("Message").press("Enter")
+    expect(button(playground, "Stop")).to_be_visible()
+    assert len({button(playground, n).bounding_box()["y"] for n in ("New chat", "Settings")}) == 1
+    assert playground.get_by_label("Message").bounding_box()["width"] > 120
+
+
+def test_too_large_a_request_gets_advice_that_the_page_can_follow(playground):
+    ask(playground, "word " * 10_000)
+    advice = playground.inner_text(".error p")
+    assert "smaller pictures" in advice
+    assert "Compact" not in advice
 
 
 def test_damaged_or_forbidden_storage_does_not_break_the_page(playground, scripted):
@@ -144,6 +167,11 @@ def test_a_failures_advice_names_the_pages_fields_and_no_flag(playground, script
     ask(playground)
     expect(playground.locator(".note")).to_contain_text("tried a recovery")
     expect(playground.locator(".error").last).not_to_contain_text("Recovery tries")
+    with playground.expect_popup() as opened:
+        playground.get_by_role("link", name="inspector").last.click()
+    with opened.value as view:
+        expect(view.locator("body")).to_contain_text("Recovery was on")
+        expect(view.locator("body")).not_to_contain_text("--recover")
 
     scripted.play(says("So", calls=[turns.WEATHER]))
     playground.get_by_label("Recovery tries").fill("")
