@@ -1,9 +1,8 @@
 """JSON as clients and their files have it: in any Unicode encoding, with integers of any size.
 
-orjson is the faster, but reads only UTF-8, and rounds or refuses beyond 64 bits.
+orjson, which the per-token path uses, reads only UTF-8, and rounds or refuses beyond 64 bits.
 """
 
-import contextlib
 import gc
 import json
 import math
@@ -22,10 +21,6 @@ class TooManyObjects(ValueError):
 def read_json(data: bytes | str, levels: int, objects: float = math.inf) -> Any:
     """Raises `ValueError` unless it is JSON, with no more than so many `levels`. A long text is
     read no further than so many `objects`."""
-    if len(data) <= _LONG:
-        with contextlib.suppress(orjson.JSONDecodeError):
-            if _is_plain(outer := [orjson.loads(data)], levels):
-                return outer[0]
     try:
         # The parser holds the GIL until it calls Python, which a long text has to let it do.
         hook = _counter(objects) if len(data) > _LONG else None
@@ -67,20 +62,14 @@ def _finite(spelling: str) -> float:
 
 def _is_sound(outer: list[Any], levels: int) -> bool:
     """Whether `_mend` surely has nothing to do. It takes no step in Python for each value."""
-    try:
-        return _is_plain(outer, levels) and bool(orjson.dumps(outer))
-    except orjson.JSONEncodeError:
-        return False
-
-
-def _is_plain(values: list[Any], levels: int) -> bool:
-    """Whether they nest no deeper, and hold no float that may be an integer, rounded."""
+    values = outer
     for _ in range(levels):
-        if any(abs(each) >= 1 << 63 for each in filter(float.__instancecheck__, values)):
-            return False
         if not (values := gc.get_referents(*values)):  # all that these lists and dicts hold
             break
-    return not values
+    try:
+        return not values and bool(orjson.dumps(outer))
+    except orjson.JSONEncodeError:
+        return False
 
 
 def _mend(node: Any, levels: int) -> None:
