@@ -140,7 +140,7 @@ services:
     entrypoint: [vllm, serve]
     command: >-
       ${BURSTGATE_MODEL:-Qwen/Qwen3-0.6B} --host 0.0.0.0 --port 8000
-      --enable-scale-out --enable-prompt-tokens-details
+      --enable-scale-out --enable-prompt-tokens-details --scheduling-policy priority
       --structured-outputs-config '{"backend": "xgrammar"}'
       --speculative-config '${VLLM_SPECULATION:-{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}}'
       ${BURSTGATE_REVISION:+--revision '${BURSTGATE_REVISION}' --tokenizer-revision '${BURSTGATE_REVISION}'}

@@ -74,7 +74,12 @@ spec:
       containers:
         - name: vllm
           image: vllm/vllm-openai:v0.35.0
-          args: [Qwen/Qwen3-8B, --port, "8000", --enable-scale-out, --enable-prompt-tokens-details]
+          args:
+            - Qwen/Qwen3-8B
+            - --port=8000
+            - --enable-scale-out
+            - --enable-prompt-tokens-details
+            - --scheduling-policy=priority
           env:
             - name: VLLM_API_KEY
               valueFrom: { secretKeyRef: { name: burstgate, key: engine-api-key } }
