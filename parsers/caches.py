@@ -35,6 +35,10 @@ def salted(salt: str | None) -> Iterator[None]:
         _salt.reset(before)
 
 
+def _owner(scope: str) -> bytes:
+    return ascii((scope, _salt.get())).encode()
+
+
 class DigestCache(Generic[_Value]):
     """Values by a digest of what they are made from. It is safe to share between threads."""
 
@@ -62,7 +66,7 @@ class DigestCache(Generic[_Value]):
 
     def keys(self, scope: str, sources: Sequence[bytes]) -> list[bytes]:
         """`scope` names whatever else their values depend on."""
-        head, keys = sha256(ascii((scope, _salt.get())).encode()), []
+        head, keys = sha256(_owner(scope)), []
         for source in sources:
             digest = head.copy()
             if len(source) <= _PIECE:
@@ -76,7 +80,7 @@ class DigestCache(Generic[_Value]):
     def whole_keys(self, scope: str, sources: Iterable[Hashable]) -> list[Hashable]:
         """Keys that hold their sources, so the values' sizes have to count those. They are for
         whole prompts, where encoding and digests would take most of the time."""
-        owner = ascii((scope, _salt.get()))
+        owner = sha256(_owner(scope)).digest()  # a salt may be kilobytes, which nothing counts
         return [(owner, source) for source in sources]
 
     def find(self, keys: Iterable[Hashable]) -> list[_Value | None]:

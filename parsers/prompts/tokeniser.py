@@ -15,6 +15,7 @@ from parsers.vocabulary import Vocabulary
 
 # Each with its size, which counts the segment that is its key.
 TOKEN_CACHE = DigestCache[tuple[Encoded, int]]("tokens", 160 << 20, lambda kept: kept[1])
+_WRAPPING = 256  # bytes of the tuples and numbers around a segment and its ids
 
 SEGMENT = 1024  # characters, and then as many more as it takes to reach a seal
 
@@ -39,7 +40,7 @@ class Tokeniser:
             if kept is None:
                 part = Encoded.of(self._encode(segment, by_text, room, limit))
                 size = sum(map(sys.getsizeof, (segment, part, part.packed, part.spelt)))
-                TOKEN_CACHE.keep(key, kept := (part, size))
+                TOKEN_CACHE.keep(key, kept := (part, size + _WRAPPING))
             parts.append(kept[0])
             if (room := room - kept[0].length) < 0:
                 raise PromptTooLong(limit)

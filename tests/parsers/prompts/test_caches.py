@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -206,3 +207,21 @@ def test_a_cache_keeps_within_its_bytes_and_forgets_the_oldest(monkeypatch):
         assert cache.size <= 10_000
     assert cache.get(b"huge", lambda: "x" * 20_000) == "x" * 20_000
     assert (cache.hits, cache.misses, cache.size > 8000) == (1, 22, True)
+
+
+@pytest.mark.parametrize("salt", ["", "👋" * 1000], ids=["short", "longest"])
+def test_small_prompts_take_no_more_memory_than_is_counted(salt, monkeypatch):
+    monkeypatch.setitem(CACHES, "test", None)
+    cache = DigestCache("test", 1 << 18, lambda kept: kept[1])
+    monkeypatch.setattr(tokeniser, "TOKEN_CACHE", cache)
+    tokenise = tokeniser.Tokeniser(vocabulary_of("qwen3")).tokenise
+    tokenise("Warm up.", 100)
+    tracemalloc.start()
+    try:
+        for n in range(600):
+            with salted(f"{n}{salt}"):
+                tokenise(f"Hello {n}.", 100)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 1.2 * cache.size
