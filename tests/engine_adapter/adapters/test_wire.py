@@ -14,7 +14,8 @@ from engine_adapter.adapters import stream as stream_module
 from engine_adapter.adapters.stream import Stream
 from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, EngineUnavailable
 from engine_adapter.protocol import Burst, Grammar, Leg, Sampling
-from tests.engine_adapter.fakes import LlamaCpp, VllmCompletions
+from parsers.prompts.ids import Encoded, Ids
+from tests.engine_adapter.fakes import FAKES, LlamaCpp, VllmCompletions
 from tests.engine_adapter.legs import LEG, bursts_of, outcome, small_vocabulary
 from tests.support.scripted import ScriptedEngine, event
 
@@ -195,3 +196,12 @@ async def test_an_endless_line_is_given_up():
         pytest.fail("it read past the bound")
 
     assert await read_in(endless()) == ["The engine sent an oversized event."]
+
+
+@pytest.mark.parametrize("kind", FAKES)
+async def test_ids_that_are_already_spelt_arrive_as_a_list_would(pool_of, start, kind):
+    engine = start(FAKES[kind])
+    pool, parts = await pool_of(engine), [[], [0, 7], [], list(range(200)), [9], []]
+    ids = Ids.of([*map(Encoded.of, parts)])
+    await outcome(pool, Leg(ids, 1))
+    assert engine.requests[-1]["prompt"] == [token for part in parts for token in part]
