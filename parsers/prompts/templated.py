@@ -129,12 +129,12 @@ class TemplateRenderer:
 
     def _write(self, conversation: Conversation) -> str:
         if self._tool_text:
-            return self._tool_text.write(conversation, self._run)
-        return self._run(conversation)
+            return self._tool_text.write(conversation, self._apply)
+        return self._apply(conversation)
 
     def _new_turn(self, conversation: Conversation) -> str:
         """What the template writes after a user's message, to open the model's turn."""
-        usual = self._run(replace(conversation, messages=[_USER], tools=()))
+        usual = self._apply(replace(conversation, messages=[_USER], tools=()))
         return usual.rpartition(_USER.content)[2]
 
     def _position(self, text: str) -> Position:
@@ -144,7 +144,7 @@ class TemplateRenderer:
         closed = ending.endswith(self._closed)
         return Position.ANSWER if closed or not self._reasons else Position.START
 
-    def _run(self, conversation: Conversation) -> str:
+    def _apply(self, conversation: Conversation) -> str:
         messages = self._messages(conversation)
         variables = {**conversation.template_options, "messages": messages}
         variables |= {"tools": conversation.tools or None, "add_generation_prompt": True}
@@ -178,13 +178,13 @@ class TemplateRenderer:
     def _try(self, messages: Sequence[Message], **settings: Any) -> str:
         """What the template writes for this, or nothing if it refuses."""
         try:
-            return self._run(Conversation(messages, **settings))
+            return self._apply(Conversation(messages, **settings))
         except TemplateRefusal:
             return ""
 
     def _check(self, vocabulary: Vocabulary) -> None:
         try:
-            text = self._run(Conversation([_USER]))
+            text = self._apply(Conversation([_USER]))
         except (TemplateRefusal, RecursionError) as refusal:
             raise ValueError(f"the chat template fails on one user message: {refusal}") from None
         if _USER.content not in text:

@@ -12,7 +12,7 @@ from typing import ClassVar, TypeAlias
 from parsers.conversation import Conversation
 from parsers.prompts.seal import Seal
 
-Run: TypeAlias = Callable[[Conversation], str]
+ApplyTemplate: TypeAlias = Callable[[Conversation], str]
 
 
 class ToolText(ABC):
@@ -24,5 +24,5 @@ class ToolText(ABC):
         self._sample = sample
 
     @abstractmethod
-    def write(self, conversation: Conversation, run: Run) -> str:
-        """The sealed prompt, where `run` applies the template."""
+    def write(self, conversation: Conversation, apply_template: ApplyTemplate) -> str:
+        """The sealed prompt."""

@@ -14,7 +14,7 @@ from parsers.position import Position
 from parsers.prompts.history import to_json
 from parsers.prompts.seal import BOOKMARK
 from parsers.prompts.templated import TemplateRenderer
-from parsers.prompts.tool_text import Run, ToolText
+from parsers.prompts.tool_text import ApplyTemplate, ToolText
 
 # DeepSeek's templates end every assistant message, but results take no such marker after them.
 _UNENDED = BOOKMARK + "unended"
@@ -30,7 +30,7 @@ class _ToolText(ToolText):
     _between_calls: ClassVar[str]
     _how_to_call: ClassVar[str]
 
-    def write(self, conversation: Conversation, run: Run) -> str:
+    def write(self, conversation: Conversation, apply_template: ApplyTemplate) -> str:
         end = self._seal("<｜end▁of▁sentence｜>")
         messages: list[Message] = []
         for is_told, group in groupby(conversation.messages, lambda each: each.role in _TELLERS):
@@ -44,7 +44,7 @@ class _ToolText(ToolText):
         if conversation.tools:
             system = messages.pop(0).content if messages[0].role == "system" else ""
             messages.insert(0, Message("system", f"{system}\n\n{self._tools(conversation.tools)}"))
-        text = run(replace(conversation, messages=messages, tools=()))
+        text = apply_template(replace(conversation, messages=messages, tools=()))
         if conversation.messages[-1].role == "tool":
             text = text.rpartition(_UNENDED)[0]
         text = text.replace(_UNENDED + end, "").replace(_UNENDED, "")

@@ -18,7 +18,7 @@ from typing import Any
 import openai_harmony as library  # type: ignore[import-untyped, unused-ignore]
 
 from parsers.conversation import Conversation, Message
-from parsers.families.harmony.tool_text import Signatures
+from parsers.families.harmony.signatures import Signatures
 from parsers.position import Position
 from parsers.prompts import history
 from parsers.prompts.errors import PromptError

@@ -13,7 +13,7 @@ from parsers.prompts.history import parameters, to_json
 from parsers.prompts.renderer import Templates
 from parsers.prompts.seal import BOOKMARK
 from parsers.prompts.templated import TemplateRenderer
-from parsers.prompts.tool_text import Run, ToolText
+from parsers.prompts.tool_text import ApplyTemplate, ToolText
 from parsers.vocabulary import Vocabulary
 
 
@@ -36,7 +36,7 @@ class _JsonToolText(ToolText):
     )
     _before_calls = "\n"
 
-    def write(self, conversation: Conversation, run: Run) -> str:
+    def write(self, conversation: Conversation, apply_template: ApplyTemplate) -> str:
         messages = []
         for are_results, group in groupby(conversation.messages, lambda each: each.role == "tool"):
             if are_results:
@@ -49,7 +49,7 @@ class _JsonToolText(ToolText):
             if messages[0].role == "system":
                 tools = f"{messages.pop(0).content}\n\n{tools}"
             messages.insert(0, Message("system", tools))
-        return run(replace(conversation, messages=messages, tools=()))
+        return apply_template(replace(conversation, messages=messages, tools=()))
 
     def _tools(self, tools: Sequence[Tool]) -> str:
         listed = "\n".join(map(to_json, tools))
