@@ -50,7 +50,9 @@ class Report:
         flat = self.memory[-1] - self.memory[0] < MEMORY_DRIFT
         # Idle connections to the engines are kept for reuse, up to one for each client.
         bounded = max(self.files) < 40 + 2 * len(MODELS) * CLIENTS
-        return flat and bounded and not self.wrong and self.count("right") > 0
+        # A kind of turn that nearly always lost its engines would have shown nothing.
+        tried = all(self.endings[k, "right"] > 2 * self.endings[k, "engine's error"] for k in KINDS)
+        return flat and bounded and tried and not self.wrong
 
 
 class Replica(ScriptedEngine):

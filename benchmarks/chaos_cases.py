@@ -107,7 +107,7 @@ def case_in(model, prompt):
     """The case that a leg's prompt is for, and the tokens of its turn so far."""
     words = vocabulary(model)
     end = _end_of(words.encode(MODELS[model]), prompt)
-    number = re.search(r"#(\d+)#", words.decode(prompt[end - 20 : end]))[1]
+    number = re.search(r"#(\d+)#", words.decode(prompt[:end][-20:]))[1]
     return case_numbered(int(number)), prompt[end:]
 
 
