@@ -1,5 +1,6 @@
 """From options to a warm engine, with a cache that fits the machine."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -74,7 +75,9 @@ def start(options: EngineOptions) -> Iterator[Hosted]:
     with closing(Compiler(files.folder / "tokenizer.json", files.vocabulary_size)) as compiler:
         with loading.explained(f"cannot start {files.name} on {device}"):
             model = Model(loading.load_network(files, device, dtype), files.vocabulary_size)
-            engine = assemble(model, drafting.load(model), Guesser(files.tokenizer), options)
+            network = drafting.load(model)
+            gc.collect(1)  # of what loading has left, before the cache is sized by free memory
+            engine = assemble(model, network, Guesser(files.tokenizer), options)
         log.info("%s runs on %s, %s.", files.name, devices.describe(device), summary(engine))
         yield Hosted(engine, compiler, files.tokenizer, files.eos)
 

@@ -1,13 +1,17 @@
 """What every burstgate process sets up for itself."""
 
 import contextlib
+import gc
 import io
 import logging
 import resource
 import sys
 
+YOUNG_OBJECTS = 20_000  # at Python's 700, collections take a sixth of the time to start
+
 
 def prepare_process() -> None:
+    gc.set_threshold(YOUNG_OBJECTS)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a model's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("burstgate")
