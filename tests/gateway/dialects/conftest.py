@@ -7,10 +7,7 @@ os.environ |= {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LANGSMITH_TRACING": "false",
     "LANGCHAIN_TRACING_V2": "false",
-    "OTEL_SDK_DISABLED": "true",
 }
-
-pytest.register_assert_rewrite("tests.gateway.dialects.wire")
 
 
 @pytest.fixture

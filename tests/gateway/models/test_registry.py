@@ -11,6 +11,7 @@ import pytest
 from engine_adapter.pool.replica import CHECK_REUSE
 from tests.support import turns
 from tests.support.checkpoints import folder
+from tests.support.nursery import Forked
 from tests.support.scripted import Script, ScriptedEngine
 from tests.support.service import QUESTION, Service, wait_until
 
@@ -98,7 +99,8 @@ def test_each_model_has_its_own_settings_metrics_and_log_lines(service, engines)
     assert [engine.requests[0]["presence_penalty"] for engine in engines] == [1.5, 0]
     wait_until(lambda: service.metric("burstgate_turns_total", model="seek") == before + 1)
     lines = [json.loads(line) for line in service.log().splitlines() if line.startswith("{")]
-    assert {(each["model"], each["format"]) for each in lines} >= {("qwen", "qwen3")}
+    turns = {(each["model"], each["format"]) for each in lines if "verdict" in each}
+    assert turns >= {("qwen", "qwen3")}
     assert 'burstgate_failovers_total{model="seek"} 0' in service.http.get("/metrics").text
 
 
@@ -179,7 +181,7 @@ def test_nor_for_one_whose_engine_has_yet_to_pass_a_health_check():
         engine.play(Script(MILD))
         engine.healthy, engine.loras = False, ["early"]
         flags = ["--engine", f"vllm={engine.url}"]
-        with Service("serve", folder("qwen3"), *flags, ready="/health") as service:
+        with Forked("serve", folder("qwen3"), *flags, ready="/health") as service:
             assert answer(service, "early") == (503, "engine_unavailable") and not engine.requests
             assert service.http.post("/tokenize", json={"model": "early", "prompt": "a"}).is_success
             engine.healthy = True

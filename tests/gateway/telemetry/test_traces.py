@@ -158,7 +158,8 @@ def test_workers_share_the_latest_tapes_which_are_private_and_go_with_the_gatewa
 
 def test_a_turn_that_no_engine_took_has_a_tape_with_each_ones_reason(traced, scripted):
     path = traced.scratch / "recorded" / traced.untaken.line["recorded"]
-    assert path.read_bytes() == traced.untaken.tapes[0].content
+    *kept, _ = traced.untaken.tapes[0].content.splitlines()
+    assert path.read_bytes().splitlines()[:-1] == kept  # only a recorded one ends with an outline
     [leg] = open_tape(path).legs
     assert [(each.replica, each.reason) for each in leg.failures] == [
         (
