@@ -1,15 +1,25 @@
 import contextlib
 import functools
+import gc
 import os
 
 import pytest
 
 from tests.support.checkpoints import folder
 from tests.support.nursery import Forked
+from tests.support.remembering import remember_vocabularies
 from tests.support.scripted import ScriptedEngine
 
-for name in [name for name in os.environ if name.startswith("BURSTGATE_")]:
+for name in [name for name in os.environ if name.startswith(("BURSTGATE_", "OTEL_"))]:
     del os.environ[name]  # the developer's own settings
+
+pytest.register_assert_rewrite("tests.gateway.dialects.wire")
+remember_vocabularies()
+gc.set_threshold(100_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # torch and the SDKs are millions of objects, which each collection would walk
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ tokenizer, which would be a quarter of the tests' time.
 
 import contextlib
 import functools
-import hashlib
+import gc
 import json
 import os
 import signal
@@ -18,6 +18,8 @@ from pathlib import Path
 
 import psutil
 
+from gateway.process.prepare import YOUNG_OBJECTS
+from tests.support.remembering import remember_vocabularies
 from tests.support.service import Service
 
 _asking = threading.Lock()
@@ -48,22 +50,6 @@ def _nursery():
     return subprocess.Popen(
         [sys.executable, "-m", __name__], cwd=Path(__file__).parents[2], env=environment, **pipes
     )
-
-
-def _remember_vocabularies():
-    from parsers import Vocabulary
-    from parsers.families.harmony import prompt
-
-    read, known = Vocabulary.from_file, {}
-
-    def from_file(path):
-        digest = hashlib.sha256(Path(path).read_bytes()).digest()
-        if digest not in known:
-            known[digest] = read(path)
-        return known[digest]
-
-    Vocabulary.from_file = staticmethod(from_file)
-    prompt._load_encoding = functools.cache(prompt._load_encoding)
 
 
 def _read_ahead(command):
@@ -98,10 +84,12 @@ def _become_gateway(command, log, environment):
 if __name__ == "__main__":
     import gateway.commands.serve  # noqa: F401 (once, for every fork)
 
+    gc.set_threshold(YOUNG_OBJECTS)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that forks need no reaping
-    _remember_vocabularies()
+    remember_vocabularies()
     for job in map(json.loads, sys.stdin):
         _read_ahead(job["command"])
+        gc.freeze()  # or a fork's collector would copy all that it walks
         if (pid := os.fork()) == 0:
             _become_gateway(**job)
         print(pid, flush=True)

@@ -7,20 +7,22 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.support.checkpoints import folder
+from parsers import Vocabulary
 from tests.support.scripted import Script, ScriptedEngine
 from tests.support.service import Reply, Service, burstgate, unused_port, wait_until
-from tests.support.turns import turn
 
-GOOD, FINE = turn("qwen3", "Hm.", "Dry."), Reply("Hm.", "Dry.", [], "stop")
+MODEL = Path(__file__).parents[3] / "demo/model"  # its vocabulary is read in no time
+GOOD = Vocabulary.from_file(MODEL / "tokenizer.json").encode("<think>Hm.</think>Dry.<|im_end|>")
+FINE = Reply("Hm.", "Dry.", [], "stop")
 
 
 def serve(engine, *flags, **options):
-    return Service("serve", folder("qwen3"), "--engine", f"vllm={engine.url}", *flags, **options)
+    return Service("serve", MODEL, "--engine", f"vllm={engine.url}", *flags, **options)
 
 
 def refusal(*arguments, **options):
@@ -43,7 +45,7 @@ def refusal(*arguments, **options):
     ],
 )
 def test_a_bad_command_line_gets_one_line(arguments, words):
-    model = [folder("qwen3")] if arguments[0].startswith("--") else []
+    model = [MODEL] if arguments[0].startswith("--") else []
     assert words in refusal("serve", "--port", "0", *model, *arguments)
 
 
@@ -67,7 +69,7 @@ def test_a_missing_engine_extra_gets_one_line():
 
 
 def test_variables_set_what_flags_do_and_a_flag_wins(scripted):
-    variables = {"MODEL": str(folder("qwen3")), "ENGINE": f"vllm={scripted.url}", "API_KEY": ""}
+    variables = {"MODEL": str(MODEL), "ENGINE": f"vllm={scripted.url}", "API_KEY": ""}
     variables |= {"SERVED_MODEL_NAME": "mine", "PORT": "1"}
     environment = os.environ | {f"BURSTGATE_{name}": value for name, value in variables.items()}
     with Service("serve", env=environment) as service:
@@ -80,7 +82,7 @@ def test_variables_set_what_flags_do_and_a_flag_wins(scripted):
 def test_the_gateway_is_alive_before_its_engine_and_ready_after_it():
     port = unused_port()
     engine = f"vllm=http://127.0.0.1:{port}"
-    with Service("serve", folder("qwen3"), "--engine", engine, ready="/health") as service:
+    with Service("serve", MODEL, "--engine", engine, ready="/health") as service:
         refused = service.post(stream=True)
         assert (refused.status_code, service.answers("/ready")) == (503, False)
         assert str(port) not in refused.text

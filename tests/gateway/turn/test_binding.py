@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 from gateway.turn import binding
 from gateway.turn.verdict import Rules
-from parsers import Vocabulary
 from parsers.conversation import Requirements
 from parsers.position import Position
 from tests.support.checkpoints import folder
 from tests.support.checkpoints import vocabulary as words
+from tests.support.remembering import read_afresh
 from tests.support.turns import TOOLS
 
 
@@ -30,7 +30,7 @@ def test_a_later_legs_grammar_is_built_while_the_loop_runs(monkeypatch):
 
 
 def test_once_prepared_no_grammar_searches_the_vocabulary(monkeypatch):
-    vocabulary = Vocabulary.from_file(folder("qwen3_xml") / "tokenizer.json")
+    vocabulary = read_afresh(folder("qwen3_xml") / "tokenizer.json")
     binding.prepare_grammars("qwen3_xml", vocabulary)
     monkeypatch.setattr(vocabulary, "piece", None)
     for position in (Position.REASONING, Position.CONTENT, Position.NEXT_CALL):

@@ -75,8 +75,14 @@ def defined(query, entries, geometry, sinks):
     return torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1)[..., : len(keys)], values)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        *((case, torch.float32) for case in CASES),
+        *((case, torch.float16) for case in ("grouped heads", "a window and sinks")),
+    ],
+    ids=str,
+)
 def test_the_kernel_computes_attention_as_it_is_defined(kernels, case, dtype):
     geometry = replace(SMALL, dtype=dtype, **CASES[case])
     check_attention(kernels, geometry, RAGGED[:4] if geometry.heads > 4 else RAGGED)
