@@ -231,7 +231,8 @@ async def test_a_prompt_is_scored_each_time_or_that_is_refused_by_name(pool, eng
 
 
 async def test_a_cached_prefix_is_found_only_under_its_own_salt_or_the_salt_is_refused(pool):
-    prompt = encode(" north south east west," * 30)  # longer than a block of vLLM's on a CPU
+    # Longer than a block of vLLM's on a CPU. SGLang would find even one token of another test's.
+    prompt = encode(" spring summer autumn winter," * 30)
 
     def salted(salt):
         return Leg(prompt, 1, replace(GREEDY, cache_salt=salt))
