@@ -188,7 +188,7 @@ class Settings(ModelSettings, _Listening):
         1 << 30, ge=1, description="The bodies of all the requests that one worker has at once."
     )
     prompt_cache_bytes: int = Field(
-        320 << 20, ge=0, description="What one worker remembers of conversations. 0 is nothing."
+        400 << 20, ge=0, description="What one worker remembers of conversations. 0 is nothing."
     )
     workers: int = Field(1, ge=1, le=256, description="Gateway processes.")
 

@@ -8,21 +8,23 @@ of its own.
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from hashlib import sha256
 from typing import Any, Generic, TypeVar
 
 from cachetools import LRUCache
 
 _ENTRY_BYTES = 320  # the key, and its places in the tables
+_PAIR_BYTES = 256  # the tuples and numbers around a source and its value
 # hashlib lets go of the GIL for more bytes than this, but too briefly for the event loop to take
 # it. Each time, the loop begins its wait anew, and so never comes to demand its turn.
 _PIECE = 2047
 
 _Value = TypeVar("_Value")
+_Source = TypeVar("_Source", bound=Hashable)
 _salt = contextvars.ContextVar[str | None]("salt", default=None)
 
-CACHES: dict[str, "DigestCache[Any]"] = {}
+CACHES: dict[str, "_Cache[Any]"] = {}
 """Every cache of this process, by name."""
 
 
@@ -35,12 +37,20 @@ def salted(salt: str | None) -> Iterator[None]:
         _salt.reset(before)
 
 
+def digest_of(source: bytes) -> bytes:
+    digest = sha256()
+    for at in range(0, len(source), _PIECE):
+        digest.update(source[at : at + _PIECE])
+    return digest.digest()
+
+
 def _owner(scope: str) -> bytes:
-    return ascii((scope, _salt.get())).encode()
+    """A digest, since a salt may be kilobytes, which nothing counts."""
+    return digest_of(ascii((scope, _salt.get())).encode())
 
 
-class DigestCache(Generic[_Value]):
-    """Values by a digest of what they are made from. It is safe to share between threads."""
+class _Cache(Generic[_Value]):
+    """It forgets what was used longest ago, and is safe to share between threads."""
 
     def __init__(self, name: str, limit: int, size_of: Callable[[_Value], int]) -> None:
         self.hits = self.misses = 0
@@ -56,32 +66,6 @@ class DigestCache(Generic[_Value]):
     def resize(self, limit: int) -> None:
         """Start again, empty, with room for so many bytes."""
         self._entries = LRUCache[Hashable, _Value](limit, self._size_of)
-
-    def get(self, source: bytes, make: Callable[[], _Value]) -> _Value:
-        [key] = self.keys("", [source])
-        [value] = self.find([key])
-        if value is None:
-            self.keep(key, value := make())
-        return value
-
-    def keys(self, scope: str, sources: Sequence[bytes]) -> list[bytes]:
-        """`scope` names whatever else their values depend on."""
-        head, keys = sha256(_owner(scope)), []
-        for source in sources:
-            digest = head.copy()
-            if len(source) <= _PIECE:
-                digest.update(source)
-            else:
-                for at in range(0, len(source), _PIECE):
-                    digest.update(source[at : at + _PIECE])
-            keys.append(digest.digest())
-        return keys
-
-    def whole_keys(self, scope: str, sources: Iterable[Hashable]) -> list[Hashable]:
-        """Keys that hold their sources, so the values' sizes have to count those. They are for
-        whole prompts, where encoding and digests would take most of the time."""
-        owner = sha256(_owner(scope)).digest()  # a salt may be kilobytes, which nothing counts
-        return [(owner, source) for source in sources]
 
     def find(self, keys: Iterable[Hashable]) -> list[_Value | None]:
         values: list[_Value | None] = []
@@ -101,3 +85,41 @@ class DigestCache(Generic[_Value]):
         with self._lock:
             if self._size_of(value) <= self._entries.maxsize:
                 self._entries[key] = value
+
+
+class DigestCache(_Cache[_Value]):
+    """Values by a digest of what they are made from."""
+
+    def get(self, source: bytes, make: Callable[[], _Value]) -> _Value:
+        key = self.key("", source)
+        [value] = self.find([key])
+        if value is None:
+            self.keep(key, value := make())
+        return value
+
+    def key(self, scope: str, source: bytes) -> bytes:
+        """`scope` names whatever else the value depends on."""
+        return _owner(scope) + digest_of(source)
+
+
+class SourceCache(_Cache[tuple[Hashable, _Value, int]]):
+    """Values beside what they are made from. It is for whole prompts, where encoding and digests
+    would take most of the time.
+
+    The table has only hashes, since it would compare a key three times in one look-up.
+    """
+
+    def __init__(self, name: str, limit: int) -> None:
+        super().__init__(name, limit, lambda entry: entry[2] + _PAIR_BYTES)
+
+    def get(
+        self, scope: str, sources: Iterable[_Source], make: Callable[[_Source], tuple[_Value, int]]
+    ) -> Iterator[_Value]:
+        """`make` gives a value, and the bytes that it and its source take."""
+        owner = _owner(scope)
+        owned = [(owner, source) for source in sources]
+        keys = [*map(hash, owned)]
+        for whole, key, entry in zip(owned, keys, self.find(keys), strict=True):
+            if entry is None or entry[0] != whole:
+                self.keep(key, entry := (whole, *make(whole[1])))
+            yield entry[1]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 Tool: TypeAlias = Mapping[str, Any]
 """A Chat Completions tool object: `{"type": "function", "function": {"name": ..., ...}}`."""
@@ -16,8 +16,7 @@ AttachmentKind: TypeAlias = Literal["picture", "file", "sound", "video"]
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
-@dataclass(frozen=True, slots=True)
-class PastCall:
+class PastCall(NamedTuple):
     id: str
     name: str
     arguments: str  # as the client sent them: possibly empty, possibly not JSON
@@ -33,14 +32,15 @@ class Attachment:
     at: int = 0  # how many characters of the content come before it
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
+class Message(NamedTuple):
+    """A tuple, because a long history is hashed and compared on every turn."""
+
     role: Role
     content: str = ""
     reasoning: str = ""
-    calls: Sequence[PastCall] = ()
+    calls: tuple[PastCall, ...] = ()
     call_id: str = ""  # on a tool result, the call that it answers
-    attachments: Sequence[Attachment] = ()
+    attachments: tuple[Attachment, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

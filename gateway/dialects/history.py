@@ -20,7 +20,7 @@ class History:
         content = "".join(self.content)
         # Reasoning alone is what a failed turn leaves behind, and it would teach silence.
         if content or self.calls:
-            turn = Message("assistant", content, "".join(self.reasoning), self.calls)
+            turn = Message("assistant", content, "".join(self.reasoning), tuple(self.calls))
             self._messages.append(turn)
         self.reasoning, self.content, self.calls = [], [], []
 

@@ -57,7 +57,7 @@ def _remembered(
     source = json_bytes(items)
     if len(source) > _LARGEST:
         return read(items, start)[0]
-    [key] = HISTORY_CACHE.keys(f"{read.__module__} {start}", [source])
+    key = HISTORY_CACHE.key(f"{read.__module__} {start}", source)
     if kept := HISTORY_CACHE.find([key])[0]:
         return kept
     messages, is_all = read(items, start)

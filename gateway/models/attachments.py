@@ -99,7 +99,7 @@ class _Showing:
                     raise RequestError(reason, attachment.param) from None
                 before, after = "\n" * bool(text), "\n" * (done < len(message.content))
                 text += before + note(attachment, str(why)) + after
-        return replace(message, content=text + message.content[done:], attachments=())
+        return message._replace(content=text + message.content[done:], attachments=())
 
     def place(self, prompt: Prompt) -> tuple[Prompt, list[Picture]]:
         """The prompt with the model's own placeholder for each picture's id."""

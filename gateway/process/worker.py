@@ -27,6 +27,7 @@ from gateway.tapes.kept import KeptTapes
 from gateway.tapes.recorder import Recorder
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.tracing import open_tracer
+from parsers.prompts.recall import MESSAGE_CACHE
 from parsers.prompts.stretches import STRETCH_CACHE
 from parsers.prompts.tokeniser import TOKEN_CACHE
 
@@ -83,10 +84,10 @@ class Server:
             backend.name: Quota(backend.name, backend.settings.max_concurrency, room, its, worker)
             for backend, its in zip(backends, by_model, strict=True)
         }
-        quarter = settings.prompt_cache_bytes // 4
-        HISTORY_CACHE.resize(quarter)
-        STRETCH_CACHE.resize(quarter)
-        TOKEN_CACHE.resize(2 * quarter)
+        fifth = settings.prompt_cache_bytes // 5
+        for cache in (HISTORY_CACHE, MESSAGE_CACHE, STRETCH_CACHE):
+            cache.resize(fifth)
+        TOKEN_CACHE.resize(2 * fifth)
         self._stopping = asyncio.Event()
         self._books = books = Books(
             Metrics(backends, self._running),

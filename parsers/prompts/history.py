@@ -9,7 +9,6 @@ carries the call that it answers in `calls`.
 import json
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -35,7 +34,7 @@ class _Round:
         if unmatched:
             places = [place for place in range(len(calls)) if place not in results]
             results.update(zip(places, (each.content for each in unmatched), strict=False))
-            unmatched = [replace(each, calls=()) for each in unmatched[len(places) :]]
+            unmatched = [each._replace(calls=()) for each in unmatched[len(places) :]]
         if len(results) < len(calls):
             calls = calls[: max(results, default=-1) + 1]
         # Without a stand-in, the results after a gap would be read as answers to the wrong calls.
@@ -57,7 +56,7 @@ def tidy(messages: Sequence[Message]) -> list[Message]:
             calls = turn.calls
             if len(calls) == 1 and after and after.role == "tool" and after.call_id == calls[0].id:
                 # Most rounds are one call and its result, which leave nothing to sort out.
-                entries += turn, Message("tool", after.content, "", (calls[0],), after.call_id)
+                entries += turn, Message("tool", after.content, "", calls, after.call_id)
                 known[after.call_id] = calls[0]
                 waiting.pop(after.call_id, None)
                 next(pairs)
@@ -80,11 +79,11 @@ def tidy(messages: Sequence[Message]) -> list[Message]:
         elif (open_ := waiting.get(message.call_id)) and open_[1]:
             open_[0].results[open_[1].pop()] = message.content
         elif message.call_id in known:
-            entries.append(replace(message, calls=(known[message.call_id],)))
+            entries.append(message._replace(calls=(known[message.call_id],)))
         elif entries and isinstance(last := entries[-1], _Round):
             last.unmatched.append(message)
         else:
-            entries.append(replace(message, calls=()))
+            entries.append(message._replace(calls=()))
     tidied: list[Message] = []
     for entry in entries:
         if isinstance(entry, _Round):
@@ -99,15 +98,15 @@ def tidy_turn(message: Message) -> Message:
         inside, closed, after = opened.removeprefix("<think>").partition("</think>")
         if closed:
             reasoning = message.reasoning or inside.strip("\n")
-            message = replace(message, content=after.lstrip("\n"), reasoning=reasoning)
+            message = message._replace(content=after.lstrip("\n"), reasoning=reasoning)
     for call in message.calls:
         if not call.arguments.strip():
-            return replace(message, calls=[*map(_with_arguments, message.calls)])
+            return message._replace(calls=tuple(map(_with_arguments, message.calls)))
     return message
 
 
 def _with_arguments(call: PastCall) -> PastCall:
-    return call if call.arguments.strip() else replace(call, arguments="{}")
+    return call if call.arguments.strip() else call._replace(arguments="{}")
 
 
 def no_result(call: PastCall) -> Message:
@@ -128,7 +127,7 @@ def renumbered(messages: Sequence[Message], form: str, counts_on: bool = True) -
                 renamed[id(call)] = PastCall(
                     form.format(call.name, count - 1), call.name, call.arguments
                 )
-        if calls := [renamed.get(id(call), call) for call in message.calls]:
+        if calls := tuple([renamed.get(id(call), call) for call in message.calls]):
             call_id = calls[0].id if message.role == "tool" else ""
             message = Message(message.role, message.content, message.reasoning, calls, call_id)
         result.append(message)
@@ -145,7 +144,7 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
                 spread.append(Message("assistant", calls=(pending.popleft(),)))
             if len(message.calls) > 1:
                 pending += message.calls[1:]
-                message = replace(message, calls=message.calls[:1])
+                message = message._replace(calls=message.calls[:1])
         elif pending and message.calls and message.calls[0] is pending[0]:
             spread.append(Message("assistant", calls=(pending.popleft(),)))
         spread.append(message)

@@ -19,7 +19,7 @@ from jinja2 import Undefined, nodes
 from jinja2.runtime import Macro
 from jinja2.utils import Namespace
 
-from parsers.caches import DigestCache
+from parsers.caches import DigestCache, digest_of
 
 STRETCH = 16  # messages
 STRETCH_CACHE = DigestCache[tuple[str, bytes]]("templates", 128 << 20, lambda kept: _size_of(*kept))
@@ -30,6 +30,17 @@ _PLACE, _STRETCH = "burstgate_place", "burstgate_stretch"
 _NEARBY = ("index", "index0", "first", "last", "previtem", "nextitem")
 _PURE = ("namespace", "range", "dict", "raise_exception")
 _ORDERINGS = ("eq", "ne", "lt", "lteq", "gt", "gteq")
+
+
+class Item(dict[str, Any]):
+    """A message as a template sees it, with a digest to stand for it in a key. Never change one."""
+
+    __slots__ = ("_digest",)  # the sandbox hides such a name
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        super().__init__(fields)
+        spelling = _spelt(fields)
+        self._digest = digest_of(spelling) if spelling else None
 
 
 def remember_loops(template: nodes.Template) -> dict[str, object]:
@@ -217,10 +228,11 @@ class _Runner:
             if self._paths[name, attribute] and type(value) is int:
                 value = min(max(value, start - 1), end + 1)
             state[name, attribute] = value
-        source = _spelt([fixed, start, state, items[start - 1 : end + 1]])
+        seen = [getattr(item, "_digest", None) or [item] for item in items[start - 1 : end + 1]]
+        source = _spelt([fixed, start, state, seen])
         if source is None:
             return caller(_places(items, start, end))
-        [key] = STRETCH_CACHE.keys("", [source])
+        key = STRETCH_CACHE.key("", source)
         written = [path for path in self._written if path in state]
         if kept := STRETCH_CACHE.find([key])[0]:
             for (name, attribute), value in zip(written, marshal.loads(kept[1]), strict=True):

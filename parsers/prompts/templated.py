@@ -6,7 +6,7 @@ gets the same care as the maker's, and a template that needs no help gets none. 
 whole family, whatever its template, is in that family's subclass.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -16,7 +16,9 @@ from parsers.position import Position
 from parsers.prompts import history, seal
 from parsers.prompts.errors import PromptError
 from parsers.prompts.jinja import ChatTemplate, TemplateRefusal
+from parsers.prompts.recall import Recall
 from parsers.prompts.renderer import Rendered, Templates
+from parsers.prompts.stretches import Item
 from parsers.prompts.tool_text import ToolText
 from parsers.vocabulary import Vocabulary
 
@@ -25,7 +27,7 @@ _USER, _ANSWER = Message("user", "probe-user"), Message("assistant", "probe-answ
 _CALL = PastCall("probe-id", "probe_call", '{"probe_key":  1}')
 _RESULT = Message("tool", "probe-result", calls=(_CALL,), call_id=_CALL.id)
 _LOOP = [_USER, Message("assistant", calls=(_CALL, _CALL)), _RESULT, _RESULT]
-_THOUGHT = replace(_LOOP[1], reasoning="probe-thought")
+_THOUGHT = _LOOP[1]._replace(reasoning="probe-thought")
 _TOOL = {
     "type": "function",
     "function": {"name": "probe_tool", "description": "", "parameters": {"properties": {}}},
@@ -46,6 +48,7 @@ class TemplateRenderer:
                 raise ValueError("there is no chat template")
             source = self._tool_text_type.template
         self._template = ChatTemplate(source, self._seal, templates.variables)
+        self._items = Recall[Mapping[str, Any]](lambda message: Item(self._message(message)))
         self._check(vocabulary)
 
         # Instruct models have the think tokens too, so only a template shows that a model reasons.
@@ -118,7 +121,7 @@ class TemplateRenderer:
             if message.role != "system":
                 arranged.append(message)
             elif self._aside_ends_loop and (last := arranged[-1]).role == "tool":
-                arranged[-1] = replace(last, content=history.join([last, message]))
+                arranged[-1] = last._replace(content=history.join([last, message]))
             else:
                 arranged.append(self._aside(message.content))
         return arranged
@@ -156,8 +159,8 @@ class TemplateRenderer:
         messages.clear()  # a template's macros make a cycle, which would keep them
         return text
 
-    def _messages(self, conversation: Conversation) -> list[dict[str, Any]]:
-        return [self._message(message) for message in conversation.messages]
+    def _messages(self, conversation: Conversation) -> list[Mapping[str, Any]]:
+        return self._items(conversation.messages)
 
     def _message(self, message: Message) -> dict[str, Any]:
         fields: dict[str, Any] = {"role": message.role, "content": message.content}

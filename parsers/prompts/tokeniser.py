@@ -7,15 +7,13 @@ remembered in segments of several such runs, because a look-up costs more than a
 import secrets
 import sys
 
-from parsers.caches import DigestCache
+from parsers.caches import SourceCache
 from parsers.prompts import seal
 from parsers.prompts.errors import PromptTooLong
 from parsers.prompts.ids import Encoded, Ids
 from parsers.vocabulary import Vocabulary
 
-# Each with its size, which counts the segment that is its key.
-TOKEN_CACHE = DigestCache[tuple[Encoded, int]]("tokens", 160 << 20, lambda kept: kept[1])
-_WRAPPING = 256  # bytes of the tuples and numbers around a segment and its ids
+TOKEN_CACHE = SourceCache[Encoded]("tokens", 160 << 20)
 
 SEGMENT = 1024  # characters, and then as many more as it takes to reach a seal
 
@@ -32,17 +30,16 @@ class Tokeniser:
 
     def tokenise(self, text: str, limit: int) -> Ids:
         """Raises `PromptTooLong`, having tokenised little more than fits."""
-        segments = seal.segments(text, SEGMENT)
-        keys = TOKEN_CACHE.whole_keys(self._scope, segments)
         by_text: dict[str, list[int]] = {}  # most runs are a template's own few words
         parts, room = [], limit
-        for segment, key, kept in zip(segments, keys, TOKEN_CACHE.find(keys), strict=True):
-            if kept is None:
-                part = Encoded.of(self._encode(segment, by_text, room, limit))
-                size = sum(map(sys.getsizeof, (segment, part, part.packed, part.spelt)))
-                TOKEN_CACHE.keep(key, kept := (part, size + _WRAPPING))
-            parts.append(kept[0])
-            if (room := room - kept[0].length) < 0:
+
+        def encode(segment: str) -> tuple[Encoded, int]:
+            part = Encoded.of(self._encode(segment, by_text, room, limit))
+            return part, sum(map(sys.getsizeof, (segment, part, part.packed, part.spelt)))
+
+        for part in TOKEN_CACHE.get(self._scope, seal.segments(text, SEGMENT), encode):
+            parts.append(part)
+            if (room := room - part.length) < 0:
                 raise PromptTooLong(limit)
         return Ids.of(parts)
 

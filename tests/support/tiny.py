@@ -84,7 +84,7 @@ def _examples(format):
 
     name, arguments = CALL
     call = PastCall("a", name, json.dumps(arguments, ensure_ascii=False))
-    called = Message("assistant", reasoning=FORECAST.reasoning, calls=[call])
+    called = Message("assistant", reasoning=FORECAST.reasoning, calls=(call,))
     informed = prompt(FORECAST, called, Message("tool", RESULT, call_id="a"), tools=TOOLS)
     conclusion = turns.turn(format, SECOND_THOUGHT, FORECAST.answer)
     if informed.position is Position.ANSWER:

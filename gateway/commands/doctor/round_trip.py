@@ -68,7 +68,7 @@ async def round_trip(checkpoint: Checkpoint, pool: Pool, settings: BackendSettin
         second = await ask(
             Requirements(_TOOLS),
             _QUESTION,
-            Message("assistant", said.content, said.reasoning, [past]),
+            Message("assistant", said.content, said.reasoning, (past,)),
             Message("tool", '{"celsius": 21, "sky": "clear"}', call_id=call.id),
         )
     except GatewayError as error:

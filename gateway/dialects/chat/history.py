@@ -76,5 +76,5 @@ def _read(given: Sequence[object], start: int) -> tuple[list[Message], bool]:
             calls = [PastCall("", old.name, old.arguments)]
         unanswered = list(calls)
         reasoning = message.reasoning or message.reasoning_content or ""
-        messages.append(Message("assistant", plain_text(content), reasoning, calls or ()))
+        messages.append(Message("assistant", plain_text(content), reasoning, tuple(calls)))
     return messages, True

@@ -6,7 +6,7 @@ prompt. Here it stays in place, as a user turn that ends no loop.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from parsers.conversation import Conversation, Message, PastCall, Tool
@@ -14,6 +14,7 @@ from parsers.families.deepseek.prompt import DeepSeekRenderer
 from parsers.position import Position
 from parsers.prompts import history
 from parsers.prompts.history import to_json
+from parsers.prompts.recall import Recall
 from parsers.prompts.renderer import Rendered
 from parsers.prompts.seal import Seal
 from parsers.vocabulary import Vocabulary
@@ -123,6 +124,7 @@ class _DsmlRenderer(ABC):
         # Sealed once, since a long history has them hundreds of times.
         self._marks = [*map(self._seal, ("<think>", "</think>", "<｜end▁of▁sentence｜>"))]
         self._sealed_tag, self._sealed_calls = self._seal(self._tag), self._seal(self._calls)
+        self._blocks = Recall(self._block)
 
     def render(self, conversation: Conversation) -> Rendered:
         thinking = conversation.thinking
@@ -146,13 +148,17 @@ class _DsmlRenderer(ABC):
             text += _SCHEMA + to_json(conversation.answer_schema)
         return text
 
-    def _turn(self, message: Message, with_reasoning: bool) -> str:
+    def _turn(self, message: Message, block: str, with_reasoning: bool) -> str:
         opener, closer, end = self._marks
-        reasoning, calls = opener + message.reasoning if with_reasoning else "", ""
-        if message.calls:
-            tag = self._sealed_calls
-            calls = f"\n\n<{tag}>\n{''.join(map(self._invoke, message.calls))}</{tag}>"
-        return f"{reasoning}{closer}{message.content}{calls}{end}"
+        reasoning = opener + message.reasoning if with_reasoning else ""
+        return f"{reasoning}{closer}{message.content}{block}{end}"
+
+    def _block(self, message: Message) -> str:
+        """The calls that it makes."""
+        if message.role != "assistant" or not message.calls:
+            return ""
+        tag = self._sealed_calls
+        return f"\n\n<{tag}>\n{''.join(map(self._invoke, message.calls))}</{tag}>"
 
     def _invoke(self, call: PastCall) -> str:
         tag, lines = self._sealed_tag, ""
@@ -173,12 +179,12 @@ class V32Renderer(_DsmlRenderer):
         yield system + self._declarations(conversation)
         question = history.last_index(messages, "user")
         assistant = self._seal("<｜Assistant｜>")
-        opener = assistant
+        opener, blocks = assistant, self._blocks(messages)
         for at, message in enumerate(messages):
             if message.role in ("user", "system"):
                 yield self._seal("<｜User｜>") + message.content
             elif message.role == "assistant":
-                yield opener + self._turn(message, thinking and at > question)
+                yield opener + self._turn(message, blocks[at], thinking and at > question)
             else:
                 if opener == assistant:
                     yield "\n\n<function_results>"
@@ -206,9 +212,9 @@ class V4Renderer(_DsmlRenderer):
         user, assistant = self._seal("<｜User｜>"), self._seal("<｜Assistant｜>")
         keep_reasoning = bool(conversation.tools) and (thinking or self._keeps_reasoning_when_off)
         opener = user  # questions and results that follow each other share one turn
-        for message in messages:
+        for message, block in zip(messages, self._blocks(messages), strict=True):
             if message.role == "assistant":
-                yield assistant + self._turn(message, keep_reasoning)
+                yield assistant + self._turn(message, block, keep_reasoning)
             elif message.role == "system":
                 yield self._seal(self._later_system) + message.content
             elif message.role == "tool":
@@ -265,10 +271,10 @@ class DsmlTemplateRenderer(DeepSeekRenderer):
 
     _json_calls = False
 
-    def _messages(self, conversation: Conversation) -> list[dict[str, Any]]:
+    def _messages(self, conversation: Conversation) -> list[Mapping[str, Any]]:
         messages = super()._messages(conversation)
         if conversation.answer_schema is not None:
             if messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": ""})
-            messages[0]["response_format"] = conversation.answer_schema
+            messages[0] = {**messages[0], "response_format": conversation.answer_schema}
         return messages

@@ -6,7 +6,7 @@ The earliest know results only as a field of the assistant's message.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -51,14 +51,15 @@ class GemmaRenderer(TemplateRenderer):
         unended, ended = "<tool_response|><|turn>", "<tool_response|><turn|>\n<|turn>"
         return text.replace(seal(unended), seal(ended))
 
-    def _messages(self, conversation: Conversation) -> list[dict[str, Any]]:
+    def _messages(self, conversation: Conversation) -> list[Mapping[str, Any]]:
         if self._knows_tool_role:
             return super()._messages(conversation)
-        messages: list[dict[str, Any]] = []
+        messages: list[Mapping[str, Any]] = []
         for fields in super()._messages(conversation):
             if fields["role"] == "tool":
                 result = {"name": fields["name"], "response": fields["content"]}
-                messages[-1].setdefault("tool_responses", []).append(result)
+                results = [*messages[-1].get("tool_responses", ()), result]
+                messages[-1] = {**messages[-1], "tool_responses": results}
             else:
                 messages.append(fields)
         return messages
@@ -77,7 +78,7 @@ def _in_turns(tidy: Sequence[Message]) -> Iterator[Message]:
         waiting = [history.no_result(call) for call in message.calls if message.role == "assistant"]
         if answer and message.role == "assistant":
             content = history.join(each for each in (answer, message) if each.content)
-            message = replace(message, content=content)
+            message = message._replace(content=content)
         elif answer:
             yield answer
         answer = message if message.role == "assistant" and not message.calls else None
@@ -91,5 +92,5 @@ def _marked(message: Message, at: int) -> Message:
     if message.role != "assistant" or not (message.calls and message.content):
         return message
     first, *others = message.calls
-    first = replace(first, name=f"{BOOKMARK}{at};{first.name}")
-    return replace(message, content="", calls=[first, *others])
+    first = first._replace(name=f"{BOOKMARK}{at};{first.name}")
+    return message._replace(content="", calls=(first, *others))

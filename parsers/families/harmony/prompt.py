@@ -12,6 +12,7 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from parsers.families.harmony.signatures import Signatures
 from parsers.position import Position
 from parsers.prompts import history
 from parsers.prompts.errors import PromptError
+from parsers.prompts.recall import Recall
 from parsers.prompts.renderer import Rendered
 from parsers.prompts.seal import sealed
 from parsers.prompts.templated import TemplateRenderer
@@ -48,6 +50,8 @@ class HarmonyRenderer:
         self._signatures = Signatures(self._encoding)
         self._system = functools.cache(self._render_system)
         self._frame = functools.lru_cache(_HEADERS)(self._render_frame)
+        self._answered = Recall(functools.partial(self._parts, with_reasoning=False))
+        self._running = Recall(functools.partial(self._parts, with_reasoning=True))
         nothing, assistant = library.Conversation(), library.Role.ASSISTANT
         opener = self._encoding.render_conversation_for_completion(nothing, assistant)
         self._new_turn = sealed(*opener)
@@ -63,11 +67,13 @@ class HarmonyRenderer:
         messages = history.one_call_a_turn(conversation.messages[count:])
         # The model was trained to see its reasoning only until it has answered.
         answers = [
-            at for at, each in enumerate(messages) if each.role == "assistant" and not each.calls
+            count
+            for count, each in enumerate(messages, 1)
+            if not each.calls and each.role == "assistant"
         ]
-        answered = answers[-1] if answers else -1
-        for at, message in enumerate(messages):
-            parts += self._parts(message, at > answered)
+        answered = max(answers, default=0)
+        parts += chain.from_iterable(self._answered(messages[:answered]))
+        parts += chain.from_iterable(self._running(messages[answered:]))
         return Rendered("".join([*parts, self._new_turn]), Position.START)
 
     def _brief(self, conversation: Conversation, instructions: str) -> str:

@@ -64,7 +64,7 @@ class _JsonToolText(ToolText):
             return message
         calls = "\n".join(self._block("tool_call", self._call(call)) for call in message.calls)
         gap = self._before_calls if message.content and message.content[-1] != "\n" else ""
-        return replace(message, content=message.content + gap + calls, calls=())
+        return message._replace(content=message.content + gap + calls, calls=())
 
     def _call(self, call: PastCall) -> str:
         return f'{{"name": "{call.name}", "arguments": {call.arguments}}}'
@@ -147,4 +147,4 @@ def _think_in_content(message: Message) -> Message:
     if not message.reasoning:
         return message
     block = f"<think>\n{message.reasoning}\n</think>\n\n"
-    return replace(message, content=block + message.content, reasoning="")
+    return message._replace(content=block + message.content, reasoning="")

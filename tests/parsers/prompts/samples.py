@@ -91,7 +91,7 @@ def user(content):
 
 
 def assistant(content="", reasoning="", calls=()):
-    return Message("assistant", content, reasoning, calls)
+    return Message("assistant", content, reasoning, tuple(calls))
 
 
 def result(call_id, content):

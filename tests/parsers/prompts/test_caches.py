@@ -7,10 +7,11 @@ import tracemalloc
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from parsers.caches import CACHES, DigestCache, salted
+from parsers.caches import CACHES, DigestCache, SourceCache, digest_of, salted
 from parsers.conversation import Conversation
-from parsers.prompts import seal, stretches, tokeniser
+from parsers.prompts import history, recall, seal, stretches, tokeniser
 from parsers.prompts.jinja import ChatTemplate
+from parsers.prompts.recall import MESSAGE_CACHE, Recall
 from parsers.prompts.stretches import STRETCH_CACHE
 from parsers.prompts.tokeniser import TOKEN_CACHE
 from parsers.vocabulary import Vocabulary
@@ -33,6 +34,7 @@ NO_MARKERS = seal.Seal(Vocabulary.from_pieces({}, {}))
 @pytest.fixture
 def short_stretches(monkeypatch):
     monkeypatch.setattr(stretches, "STRETCH", 2)
+    monkeypatch.setattr(recall, "STRETCH", 3)
 
 
 def changing_history(chance, steps):
@@ -56,7 +58,9 @@ def test_the_ids_are_those_that_no_cache_would_give(kind, short_stretches, monke
         monkeypatch.setattr(tokeniser, "SEGMENT", 100)
         remembered = writer(kind).write(conversation)
         monkeypatch.setattr(tokeniser, "SEGMENT", 1 << 30)
-        with salted(f"{kind} {chance.random()}"):
+        with salted(f"{kind} {chance.random()}"), monkeypatch.context() as uncached:
+            uncached.setattr(recall, "STRETCH", 1 << 30)
+            uncached.setattr(stretches, "STRETCH", 1 << 30)
             assert writer(kind).write(conversation) == remembered
         assert json.loads(remembered.ids.json) == remembered.tokens
 
@@ -81,8 +85,8 @@ def on_the_wire(message):
 def test_a_makers_template_writes_what_it_does_in_transformers(name, short_stretches):
     source = checkpoints.template(name)
     template = ChatTemplate(source, NO_MARKERS, {})
-    for history in changing_history(random.Random(name), 12):
-        messages = [on_the_wire(each) for each in history if each.role != "system"]
+    for talk in changing_history(random.Random(name), 12):
+        messages = [on_the_wire(each) for each in talk if each.role != "system"]
         ours = template.render({"messages": messages, "tools": TOOLS})
         assert ours == by_jinja(source, messages, tools=TOOLS)
 
@@ -154,6 +158,7 @@ def test_a_search_that_is_cut_short_writes_the_same(body):
     [
         "{{ messages[0].clear() }}",
         "{{ messages[0].__class__.__name__ }}",
+        "{{ messages[0].update(role='system') }}",
         "{% for m in messages %}{{ loop._iterable.append(1) }}{% endfor %}",
         "{% set ns = namespace(a=1) %}{{ ns._Namespace__attrs.clear() }}",
         "{{ '{0.__class__.__name__}'.format(messages) }}",
@@ -161,7 +166,9 @@ def test_a_search_that_is_cut_short_writes_the_same(body):
 )
 def test_the_sandboxs_short_cuts_open_nothing(source):
     with pytest.raises(Exception, match="unsafe"):
-        ChatTemplate(source, NO_MARKERS, {}).render({"messages": [{"role": "user"}]})
+        ChatTemplate(source, NO_MARKERS, {}).render(
+            {"messages": [stretches.Item({"role": "user"})]}
+        )
 
 
 @pytest.mark.parametrize(
@@ -180,9 +187,24 @@ def test_the_next_turn_tokenises_only_what_is_new(kind, monkeypatch):
     writer(kind).write(Conversation(messages, TOOLS, True))
     assert 0 < len("".join(tokenised)) < 200 + tokeniser.SEGMENT
     with salted("another tenant"):
-        hits = TOKEN_CACHE.hits, STRETCH_CACHE.hits
+        hits = [cache.hits for cache in (TOKEN_CACHE, STRETCH_CACHE, MESSAGE_CACHE)]
         writer(kind).write(Conversation(messages, TOOLS, True))
-        assert (TOKEN_CACHE.hits, STRETCH_CACHE.hits) == hits
+        assert [cache.hits for cache in (TOKEN_CACHE, STRETCH_CACHE, MESSAGE_CACHE)] == hits
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_think", "bare:deepseek_v4"])
+def test_the_next_turn_parses_only_the_last_calls(kind, monkeypatch):
+    def rounds(count):  # new objects each time, as a request's are
+        messages = [user("Go.")]
+        for n in range(count):
+            messages += [assistant("", "", [call("a", "f", {kind: n})]), result("a", f"It is {n}.")]
+        return Conversation(messages, TOOLS, True)
+
+    writer(kind).write(rounds(100))
+    parsed, parse = [], history.parameters
+    monkeypatch.setattr(history, "parameters", lambda call: parsed.append(call) or parse(call))
+    writer(kind).write(rounds(101))
+    assert 0 < len(parsed) <= recall.STRETCH
 
 
 def test_a_change_at_the_top_leaves_most_of_the_rest_remembered():
@@ -196,7 +218,7 @@ def test_a_change_at_the_top_leaves_most_of_the_rest_remembered():
 
 def test_every_byte_of_a_long_source_counts():
     sources = [b"a" * at + b"b" + b"a" * (4200 - at) for at in range(4201)]
-    assert len(set(TOKEN_CACHE.keys("", sources))) == len(sources)
+    assert len(set(map(digest_of, sources))) == len(sources)
 
 
 def test_a_cache_keeps_within_its_bytes_and_forgets_the_oldest(monkeypatch):
@@ -212,7 +234,7 @@ def test_a_cache_keeps_within_its_bytes_and_forgets_the_oldest(monkeypatch):
 @pytest.mark.parametrize("salt", ["", "👋" * 1000], ids=["short", "longest"])
 def test_small_prompts_take_no_more_memory_than_is_counted(salt, monkeypatch):
     monkeypatch.setitem(CACHES, "test", None)
-    cache = DigestCache("test", 1 << 18, lambda kept: kept[1])
+    cache = SourceCache("test", 1 << 18)
     monkeypatch.setattr(tokeniser, "TOKEN_CACHE", cache)
     tokenise = tokeniser.Tokeniser(vocabulary_of("qwen3")).tokenise
     tokenise("Warm up.", 100)
@@ -225,3 +247,25 @@ def test_small_prompts_take_no_more_memory_than_is_counted(salt, monkeypatch):
     finally:
         tracemalloc.stop()
     assert held < 1.2 * cache.size
+
+
+@pytest.mark.parametrize("value", ["text", [[]] * 300, {f"key {n}": {} for n in range(100)}])
+def test_parsed_calls_take_no_more_memory_than_is_counted(value, monkeypatch):
+    monkeypatch.setitem(CACHES, "test", None)
+    monkeypatch.setattr(recall, "MESSAGE_CACHE", cache := SourceCache("test", 1 << 20))
+    parse = Recall(lambda message: stretches.Item(history.parameters(message.calls[0])))
+    tracemalloc.start()
+    try:
+        parse([assistant("", "", [call(f"{n}", "f", {"v": value})]) for n in range(320)])
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 0.5 * cache.size < held < 1.2 * cache.size
+
+
+def test_two_sources_with_one_hash_are_told_apart(monkeypatch):
+    monkeypatch.setitem(CACHES, "test", None)
+    cache, sources = SourceCache("test", 10_000), [-1, -2, -2, -1]
+    assert hash(-1) == hash(-2)
+    for _ in range(2):
+        assert [*cache.get("", sources, lambda n: (str(n), 1))] == ["-1", "-2", "-2", "-1"]

@@ -103,7 +103,7 @@ def test_random_histories_lose_nothing(kind):
                 for _ in range(count)
             ]
             call_id = chance.choice(["", "x", "y", "z"])
-            messages.append(Message(role, f"word_{next(letters)}", "", calls, call_id))
+            messages.append(Message(role, f"word_{next(letters)}", "", tuple(calls), call_id))
         conversation = Conversation(messages, TOOLS, True)
         assert sorted(words(text(kind, conversation))) == sorted(words(messages)), messages
         assert_ready_for_a_turn(kind, conversation)
