@@ -32,7 +32,7 @@ _PURE = ("namespace", "range", "dict", "raise_exception")
 _ORDERINGS = ("eq", "ne", "lt", "lteq", "gt", "gteq")
 
 
-class Item(dict[str, Any]):
+class Fields(dict[str, Any]):
     """A message as a template sees it, with a digest to stand for it in a key. Never change one."""
 
     __slots__ = ("_digest",)  # the sandbox hides such a name

@@ -18,7 +18,7 @@ from parsers.prompts.errors import PromptError
 from parsers.prompts.jinja import ChatTemplate, TemplateRefusal
 from parsers.prompts.recall import Recall
 from parsers.prompts.renderer import Rendered, Templates
-from parsers.prompts.stretches import Item
+from parsers.prompts.stretches import Fields
 from parsers.prompts.tool_text import ToolText
 from parsers.vocabulary import Vocabulary
 
@@ -48,7 +48,7 @@ class TemplateRenderer:
                 raise ValueError("there is no chat template")
             source = self._tool_text_type.template
         self._template = ChatTemplate(source, self._seal, templates.variables)
-        self._items = Recall[Mapping[str, Any]](lambda message: Item(self._message(message)))
+        self._fields = Recall[Mapping[str, Any]](lambda message: Fields(self._message(message)))
         self._check(vocabulary)
 
         # Instruct models have the think tokens too, so only a template shows that a model reasons.
@@ -160,7 +160,7 @@ class TemplateRenderer:
         return text
 
     def _messages(self, conversation: Conversation) -> list[Mapping[str, Any]]:
-        return self._items(conversation.messages)
+        return self._fields(conversation.messages)
 
     def _message(self, message: Message) -> dict[str, Any]:
         fields: dict[str, Any] = {"role": message.role, "content": message.content}

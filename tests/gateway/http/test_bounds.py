@@ -320,7 +320,7 @@ def test_caches_report_their_hits_and_a_salt_has_none_of_anothers(gateway, scrip
         return [later - earlier for earlier, later in zip(before, after, strict=True)]
 
     assert not any(hits_of("one") + hits_of("another"))
-    assert all(again := hits_of("one")) and again[3] == 520
+    assert all(again := hits_of("one")) and again[4] == 520
     assert service.metric("burstgate_cache_bytes", cache="tokens") > 0
 
 

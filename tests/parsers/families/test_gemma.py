@@ -5,6 +5,7 @@ import pstats
 
 import pytest
 
+from parsers.caches import salted
 from parsers.conversation import Conversation, Requirements
 from parsers.position import Position
 from tests.parsers.folding import Result, encode, read, vocabulary
@@ -220,8 +221,8 @@ def test_references_that_double_at_each_level_are_not_all_opened():
 def test_the_templates_searches_do_not_make_a_long_loop_quadratic(template):
     def steps(rounds):
         turn = [assistant(calls=[call("a", *WEATHER)]), result("a", "-3")]
-        with cProfile.Profile() as profile:
-            samples.writer(template).write(Conversation([user(str(rounds)), *turn * rounds]))
+        with salted(str(rounds)), cProfile.Profile() as profile:
+            samples.writer(template).write(Conversation([user("Go."), *turn * rounds]))
         return pstats.Stats(profile).total_calls
 
     steps(1)

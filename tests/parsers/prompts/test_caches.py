@@ -167,7 +167,7 @@ def test_a_search_that_is_cut_short_writes_the_same(body):
 def test_the_sandboxs_short_cuts_open_nothing(source):
     with pytest.raises(Exception, match="unsafe"):
         ChatTemplate(source, NO_MARKERS, {}).render(
-            {"messages": [stretches.Item({"role": "user"})]}
+            {"messages": [stretches.Fields({"role": "user"})]}
         )
 
 
@@ -253,7 +253,7 @@ def test_small_prompts_take_no_more_memory_than_is_counted(salt, monkeypatch):
 def test_parsed_calls_take_no_more_memory_than_is_counted(value, monkeypatch):
     monkeypatch.setitem(CACHES, "test", None)
     monkeypatch.setattr(recall, "MESSAGE_CACHE", cache := SourceCache("test", 1 << 20))
-    parse = Recall(lambda message: stretches.Item(history.parameters(message.calls[0])))
+    parse = Recall(lambda message: stretches.Fields(history.parameters(message.calls[0])))
     tracemalloc.start()
     try:
         parse([assistant("", "", [call(f"{n}", "f", {"v": value})]) for n in range(320)])
