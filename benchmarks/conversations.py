@@ -4,7 +4,7 @@ turns    the CPU of a conversation's next turn beside that of its first, with 50
 tenfold  the same at ten times the length, with 5 going on
 holds    the longest that one request keeps the event loop from answering another
 
-A scripted engine answers at once. About three minutes in all. Name a format to run only that.
+A scripted engine answers at once. About three minutes in all. Name any formats to run those.
 """
 
 import functools
@@ -20,12 +20,13 @@ from dataclasses import replace
 import psutil
 
 from benchmarks.histories import SHAPES
+from parsers.registry import FORMATS
 from tests.support.checkpoints import folder
 from tests.support.scripted import Script, ScriptedEngine
 from tests.support.service import QUESTION, Service
 from tests.support.turns import tool, turn
 
-FORMATS = ("harmony", "qwen3_xml", "deepseek_v4")
+USUAL = ("harmony", "qwen3_xml", "deepseek_v4")
 NEXT_TURNS = 2
 CHAT = "/v1/chat/completions"
 
@@ -149,7 +150,7 @@ def main():
         if part == "holds":
             holds()
             continue
-        times, each, formats = {"turns": (1, 10, FORMATS), "tenfold": (10, 1, FORMATS[1:2])}[part]
+        times, each, formats = {"turns": (1, 10, USUAL), "tenfold": (10, 1, USUAL[1:2])}[part]
         with ScriptedEngine(context_length=1 << 21) as engine:
             next_turns(engine, chosen or formats, times, each)
 
