@@ -1,9 +1,9 @@
 """Lets a chat template's loop over the messages skip the stretches that it has written before.
 
 A template is a program, and may write an old message differently today. So a stretch is remembered
-under all that its part of the loop can read: its messages, one more on each side, its place, and
-every variable that the loop or its macros name. What it did to namespaces is done again. A loop
-for which that cannot be told is left as it is, and a value that is not plain data turns this off.
+under all that its part of the loop can read: its place, every variable that the loop or its macros
+name, and the messages that it reached. What it did to namespaces is done again. A loop for which
+that cannot be told is left as it is, and a value that is not plain data turns this off.
 """
 
 import marshal
@@ -13,23 +13,22 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from hashlib import sha256
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
 from jinja2 import Undefined, nodes
 from jinja2.runtime import Macro
 from jinja2.utils import Namespace
 
 from parsers.caches import DigestCache, digest_of
+from parsers.prompts.loop_reads import PURE, LoopReads, Variable
 
 STRETCH = 16  # messages
-STRETCH_CACHE = DigestCache[tuple[str, bytes]]("templates", 128 << 20, lambda kept: _size_of(*kept))
+# Its text, what it did to namespaces, and the bounds and spelling of the messages it reached.
+STRETCH_CACHE = DigestCache[tuple[str, bytes, int, int, bytes]](
+    "templates", 128 << 20, lambda kept: sum(map(sys.getsizeof, (kept, *kept)))
+)
 
-_Path: TypeAlias = tuple[str, str | None]  # a variable, and perhaps one of its attributes
-
-_PLACE, _STRETCH = "burstgate_place", "burstgate_stretch"
-_NEARBY = ("index", "index0", "first", "last", "previtem", "nextitem")
-_PURE = ("namespace", "range", "dict", "raise_exception")
-_ORDERINGS = ("eq", "ne", "lt", "lteq", "gt", "gteq")
+_PLACE, _STRETCH, _REACH = "burstgate_place", "burstgate_stretch", "burstgate_reach"
 
 
 class Fields(dict[str, Any]):
@@ -50,13 +49,13 @@ def remember_loops(template: nodes.Template) -> dict[str, object]:
     stored.update(macro.name for macro in macros)
     if any(stored[macro.name] > 1 for macro in macros):
         return {}
-    pure = {name for name in _PURE if not stored[name]}
+    pure = {name for name in PURE if not stored[name]}
     runners: dict[str, object] = {}
     for body in _top_level(template.body):
         for at, loop in enumerate(body):
             if not isinstance(loop, nodes.For):
                 continue
-            reads = _Reads(loop, {macro.name: macro for macro in macros}, pure)
+            reads = LoopReads(loop, {macro.name: macro for macro in macros}, pure)
             if reads.are_known:
                 name = f"burstgate_loop_{len(runners)}"
                 runners[name], body[at] = _Runner(reads), _in_stretches(loop, reads, name)
@@ -71,107 +70,56 @@ def _top_level(body: list[nodes.Node]) -> Iterator[list[nodes.Node]]:
                 yield from _top_level(branch)
 
 
-class _Reads:
-    """What one pass through a loop's body can depend on."""
-
-    def __init__(self, loop: nodes.For, macros: dict[str, nodes.Macro], pure: set[str]) -> None:
-        self.paths: dict[_Path, bool] = {}  # true if it is only ever compared with the index
-        self.written: set[tuple[str, str]] = set()
-        self.own: list[nodes.Name] = []  # each `loop` that means this one
-        self.followed: set[str] = set()  # the macros whose own reads are among the paths
-        self._macros, self._pure = macros, pure
-        self._items = loop.iter.name if isinstance(loop.iter, nodes.Name) else None
-        self.are_known = bool(self._items) and not (loop.recursive or loop.test or loop.else_)
-        self._visit_all(loop.body, own=True)
-        self.are_known &= all(name != self._items for name, _ in self.paths)
-
-    def _visit_all(self, children: Iterable[nodes.Node], own: bool) -> None:
-        for child in children:
-            self._visit(child, own)
-
-    def _visit(self, node: nodes.Node, own: bool) -> None:
-        match node:
-            case nodes.Getattr(node=nodes.Name(name="loop") as name, attr=attribute) if own:
-                self.own.append(name)
-                self.are_known &= attribute in _NEARBY
-            case nodes.Getitem(node=nodes.Name(name=name), arg=index) if (
-                own and name == self._items and _is_neighbour(index)
-            ):
-                self._visit(index, own)
-            case nodes.Compare(expr=index, ops=[nodes.Operand(op=op, expr=other)]) if (
-                own and _is_index(index) and op in _ORDERINGS and (path := _path(other))
-            ):
-                self._visit(index, own)
-                self._read(path, compared=True)
-            case nodes.Name(name="loop" | "caller" | "varargs" | "kwargs") if own:
-                self.are_known = False
-            case nodes.Name() | nodes.Getattr() if path := _path(node):
-                self._read(path)
-            case nodes.NSRef(name=name, attr=attribute):
-                self.written.add((name, attribute))
-                self._read((name, attribute))
-            case nodes.For():
-                self._visit_all(node.iter_child_nodes(exclude=("body",)), own)
-                self._visit_all(node.body, own=False)
-            case nodes.Macro() | nodes.CallBlock() | nodes.Block() | nodes.Filter(name="random"):
-                self.are_known = False
-            case nodes.Break() if own:
-                self.are_known = False
-            case _:
-                self._visit_all(node.iter_child_nodes(), own)
-
-    def _read(self, path: _Path, compared: bool = False) -> None:
-        if path[0] not in self._pure:
-            self.paths[path] = compared and self.paths.get(path, True)
-        if macro := self._macros.pop(path[0], None):
-            self.followed.add(macro.name)
-            self._visit_all(macro.iter_child_nodes(), own=False)
-
-
-def _path(node: nodes.Node) -> _Path | None:
-    match node:
-        case nodes.Name(name=name) if name != "loop":
-            return name, None
-        case nodes.Getattr(node=nodes.Name(name=name), attr=attribute) if name != "loop":
-            return name, attribute
-    return None
-
-
-def _is_index(node: nodes.Node, names: tuple[str, ...] = ("index", "index0")) -> bool:
-    match node:
-        case nodes.Getattr(node=nodes.Name(name="loop"), attr=attribute):
-            return attribute in names
-    return False
-
-
-def _is_neighbour(node: nodes.Node) -> bool:
-    if isinstance(node, nodes.Add | nodes.Sub):
-        return _is_index(node.left, ("index0",)) and node.right == nodes.Const(1)
-    return _is_index(node)
-
-
-def _in_stretches(loop: nodes.For, reads: _Reads, runner: str) -> nodes.Node:
-    """`{% call(stretch) runner(items, variables) %}{% for item, place in stretch %}` and so on."""
+def _in_stretches(loop: nodes.For, reads: LoopReads, runner: str) -> nodes.Node:
+    """`{% call(stretch, reach) runner(items, variables) %}{% for item, place in stretch %}`"""
     for name in reads.own:
         name.name = _PLACE
+    reach = nodes.Name(_REACH, "load")
+    for lookup in reads.lookups:
+        lookup.arg = _call(nodes.Getattr(reach, "note", "load"), lookup.arg)
+    for search, start in reads.searches:
+        search.iter = _call(nodes.Getattr(reach, "onward", "load"), start)
     names = dict.fromkeys(name for name, _ in reads.paths)
     variables = nodes.Dict([nodes.Pair(nodes.Const(n), nodes.Name(n, "load")) for n in names])
-    call = nodes.Call(nodes.Name(runner, "load"), [loop.iter, variables], [], None, None)
+    call = _call(nodes.Name(runner, "load"), loop.iter, variables)
     loop.target = nodes.Tuple([loop.target, nodes.Name(_PLACE, "store")], "store")
     loop.iter = nodes.Name(_STRETCH, "load")
-    return nodes.CallBlock(call, [nodes.Name(_STRETCH, "param")], [], [loop]).set_lineno(
-        loop.lineno
-    )
+    parameters = [nodes.Name(_STRETCH, "param"), nodes.Name(_REACH, "param")]
+    return nodes.CallBlock(call, parameters, [], [loop]).set_lineno(loop.lineno)
+
+
+def _call(function: nodes.Expr, *arguments: nodes.Node) -> nodes.Call:
+    return nodes.Call(function, [*arguments], [], None, None)
+
+
+class _Reach:
+    """The items that a stretch has looked at: its own, one more on each side, and any by index."""
+
+    def __init__(self, start: int, end: int, length: int) -> None:
+        self.start, self.end = start - 1, end + 1
+        self.met_an_end = False  # so what it wrote depends on how many there are
+        self._length = length
+
+    def note(self, index: object) -> object:
+        if type(index) is int and 0 <= index < self._length:
+            self.start, self.end = min(self.start, index), max(self.end, index + 1)
+        else:
+            self.met_an_end = True
+        return index
+
+    def onward(self, start: int) -> Iterator[object]:
+        yield from map(self.note, range(start, self._length))
+        self.met_an_end = True
 
 
 class _Runner:
-    def __init__(self, reads: _Reads) -> None:
+    def __init__(self, reads: LoopReads) -> None:
         self._paths, self._written = reads.paths, sorted(reads.written)
         self._followed = reads.followed
         self._scope = secrets.token_bytes(16)
 
     def __call__(
-        self, given: Iterable[Any], variables: dict[str, Any], caller: Callable[[object], str]
+        self, given: Iterable[Any], variables: dict[str, Any], caller: Callable[..., str]
     ) -> str:
         items = list(given)
         # The two ends are written afresh, since the loop can tell that they are the ends.
@@ -182,12 +130,12 @@ class _Runner:
         texts = []
         for start, end in pairwise(bounds):
             if fixed is None or not start or end == len(items):
-                texts.append(caller(_places(items, start, end)))
+                texts.append(caller(_places(items, start, end), _Reach(start, end, len(items))))
             else:
                 texts.append(self._stretch(items, start, end, fixed, varying, variables, caller))
         return "".join(texts)
 
-    def _varying(self, variables: dict[str, Any]) -> list[_Path]:
+    def _varying(self, variables: dict[str, Any]) -> list[Variable]:
         """What may differ from one stretch to the next: namespaces' attributes, and bounds."""
         return [
             (name, attribute)
@@ -195,7 +143,7 @@ class _Runner:
             if (attribute if type(variables[name]) is Namespace else compared and not attribute)
         ]
 
-    def _fixed(self, variables: dict[str, Any], varying: list[_Path]) -> bytes | None:
+    def _fixed(self, variables: dict[str, Any], varying: list[Variable]) -> bytes | None:
         """A digest of all that is the same for each stretch."""
         spaces = [id(value) for value in variables.values() if type(value) is Namespace]
         values = {
@@ -216,9 +164,9 @@ class _Runner:
         start: int,
         end: int,
         fixed: bytes,
-        varying: list[_Path],
+        varying: list[Variable],
         variables: dict[str, Any],
-        caller: Callable[[object], str],
+        caller: Callable[..., str],
     ) -> str:
         state = {}
         for name, attribute in varying:
@@ -228,22 +176,33 @@ class _Runner:
             if self._paths[name, attribute] and type(value) is int:
                 value = min(max(value, start - 1), end + 1)
             state[name, attribute] = value
-        seen = [getattr(item, "_digest", None) or [item] for item in items[start - 1 : end + 1]]
-        source = _spelt([fixed, start, state, seen])
+        reach = _Reach(start, end, len(items))
+        source = _spelt([fixed, start, state, _seen(items[reach.start : reach.end])])
         if source is None:
-            return caller(_places(items, start, end))
+            return caller(_places(items, start, end), reach)
         key = STRETCH_CACHE.key("", source)
         written = [path for path in self._written if path in state]
-        if kept := STRETCH_CACHE.find([key])[0]:
+        kept = STRETCH_CACHE.find([key])[0]
+        if kept and kept[4] == _beyond(items, start, end, *kept[2:4]):
             for (name, attribute), value in zip(written, marshal.loads(kept[1]), strict=True):
                 if value is not ...:
                     variables[name][attribute] = value
             return kept[0]
-        text = caller(_places(items, start, end))
-        after = [getattr(variables[name], attribute, ...) for name, attribute in written]
-        if effects := _spelt(after):
-            STRETCH_CACHE.keep(key, (text, effects))
+        text = caller(_places(items, start, end), reach)
+        effects = _spelt([getattr(variables[name], attribute, ...) for name, attribute in written])
+        beyond = _beyond(items, start, end, reach.start, reach.end)
+        if effects and beyond and not reach.met_an_end:
+            STRETCH_CACHE.keep(key, (text, effects, reach.start, reach.end, beyond))
         return text
+
+
+def _seen(items: list[Any]) -> list[object]:
+    return [getattr(item, "_digest", None) or [item] for item in items]
+
+
+def _beyond(items: list[Any], start: int, end: int, first: int, last: int) -> bytes | None:
+    """What a stretch has reached beyond those in its key."""
+    return _spelt(_seen(items[first : start - 1] + items[end + 1 : last]))
 
 
 def _places(items: list[Any], start: int, end: int) -> Iterator[tuple[Any, dict[str, Any]]]:
@@ -267,7 +226,3 @@ def _spelt(value: Any) -> bytes | None:
         return marshal.dumps(value, 2)  # later versions spell equal values in more than one way
     except ValueError:
         return None
-
-
-def _size_of(text: str, effects: bytes) -> int:
-    return sys.getsizeof(text) + sys.getsizeof(effects)

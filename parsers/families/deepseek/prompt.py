@@ -12,7 +12,8 @@ from typing import ClassVar
 from parsers.conversation import Conversation, Message, PastCall, Tool
 from parsers.position import Position
 from parsers.prompts.history import to_json
-from parsers.prompts.seal import BOOKMARK
+from parsers.prompts.recall import Recall
+from parsers.prompts.seal import BOOKMARK, Seal
 from parsers.prompts.templated import TemplateRenderer
 from parsers.prompts.tool_text import ApplyTemplate, ToolText
 
@@ -30,42 +31,55 @@ class _ToolText(ToolText):
     _between_calls: ClassVar[str]
     _how_to_call: ClassVar[str]
 
+    def __init__(self, seal: Seal, sample: str) -> None:
+        super().__init__(seal, sample)
+        self._end = seal("<｜end▁of▁sentence｜>")
+        self._output = self._marker("output▁begin"), self._marker("output▁end")
+        self._blocks = Recall(self._block)
+
     def write(self, conversation: Conversation, apply_template: ApplyTemplate) -> str:
-        end = self._seal("<｜end▁of▁sentence｜>")
         messages: list[Message] = []
-        for is_told, group in groupby(conversation.messages, lambda each: each.role in _TELLERS):
-            if is_told:
-                messages += group
+        group: list[tuple[Message, str]] = []
+        for each in zip(conversation.messages, self._blocks(conversation.messages), strict=True):
+            if each[0].role not in _TELLERS:
+                group.append(each)
                 continue
-            stretch = self._stretch(list(group))
-            ended = stretch.endswith(end)
-            content = stretch.removesuffix(end) if ended else stretch + _UNENDED
-            messages.append(Message("assistant", content))
+            if group:
+                messages.append(self._as_one(group))
+                group = []
+            messages.append(each[0])
+        if group:
+            messages.append(self._as_one(group))
         if conversation.tools:
             system = messages.pop(0).content if messages[0].role == "system" else ""
             messages.insert(0, Message("system", f"{system}\n\n{self._tools(conversation.tools)}"))
         text = apply_template(replace(conversation, messages=messages, tools=()))
         if conversation.messages[-1].role == "tool":
             text = text.rpartition(_UNENDED)[0]
-        text = text.replace(_UNENDED + end, "").replace(_UNENDED, "")
+        text = text.replace(_UNENDED + self._end, "").replace(_UNENDED, "")
         return text.replace(_NEXT_TURN, self._seal(self._next_turn))
 
-    def _stretch(self, messages: Sequence[Message]) -> str:
-        parts = []
-        for role, group in groupby(messages, lambda each: each.role):
+    def _as_one(self, group: list[tuple[Message, str]]) -> Message:
+        if len(group) == 1 and group[0][0].role == "assistant" and not group[0][1]:
+            return Message("assistant", group[0][0].content)  # the same string, whose hash is known
+        parts, (begin, end) = [], self._output
+        for role, run in groupby(group, lambda each: each[0].role):
             if role == "tool":
-                begin, end = self._marker("output▁begin"), self._marker("output▁end")
-                parts.append(self._results([begin + each.content + end for each in group]))
+                parts.append(self._results([f"{begin}{each.content}{end}" for each, _ in run]))
             else:
-                parts.append(_NEXT_TURN.join(map(self._turn, group)))
-        return "".join(parts)
+                turns = [f"{each.content}{block}{self._end}" for each, block in run]
+                parts.append(_NEXT_TURN.join(turns))
+        text = "".join(parts)
+        is_ended = text.endswith(self._end)
+        return Message("assistant", text.removesuffix(self._end) if is_ended else text + _UNENDED)
 
-    def _turn(self, message: Message) -> str:
+    def _block(self, message: Message) -> str:
+        """The calls that it makes."""
+        if message.role != "assistant" or not message.calls:
+            return ""
         begin, end = self._marker("call▁begin"), self._marker("call▁end")
         calls = self._between_calls.join(begin + self._call(each) + end for each in message.calls)
-        if calls:
-            calls = self._marker("calls▁begin") + calls + self._marker("calls▁end")
-        return message.content + calls + self._seal("<｜end▁of▁sentence｜>")
+        return self._marker("calls▁begin") + calls + self._marker("calls▁end")
 
     def _tools(self, tools: Sequence[Tool]) -> str:
         listed = "".join(

@@ -5,7 +5,6 @@ other. They drop a result that follows no call, and some leave a turn open or en
 The earliest know results only as a field of the assistant's message.
 """
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -41,12 +40,7 @@ class GemmaRenderer(TemplateRenderer):
         marked = [_marked(message, at) for at, message in enumerate(messages)]
         tools = [*map(shown_tool, conversation.tools)]
         text = super()._write(replace(conversation, messages=marked, tools=tools)).replace(KEPT, "")
-        opener = re.escape(seal("<|tool_call>call:"))
-        text = re.sub(
-            rf"({opener})?{BOOKMARK}(\d+);",
-            lambda found: messages[int(found[2])].content.strip() + found[1] if found[1] else "",
-            text,
-        )
+        text = _unmarked(text, seal("<|tool_call>call:"), messages)
         text = text.replace(seal("<tool_response|><|turn>model\n"), seal("<tool_response|>"))
         unended, ended = "<tool_response|><|turn>", "<tool_response|><turn|>\n<|turn>"
         return text.replace(seal(unended), seal(ended))
@@ -94,3 +88,15 @@ def _marked(message: Message, at: int) -> Message:
     first, *others = message.calls
     first = first._replace(name=f"{BOOKMARK}{at};{first.name}")
     return message._replace(content="", calls=(first, *others))
+
+
+def _unmarked(text: str, opener: str, messages: Sequence[Message]) -> str:
+    """Put each text back before its first call. A mark in the name of a result is dropped."""
+    first, *others = text.split(BOOKMARK)
+    parts = [first]
+    for other in others:
+        at, _, rest = other.partition(";")
+        if parts[-1].endswith(opener):
+            parts[-1:] = parts[-1].removesuffix(opener), messages[int(at)].content.strip(), opener
+        parts.append(rest)
+    return "".join(parts)

@@ -1,6 +1,8 @@
 """What is remembered of a conversation never changes its prompt."""
 
+import cProfile
 import json
+import pstats
 import random
 import tracemalloc
 
@@ -92,6 +94,7 @@ def test_a_makers_template_writes_what_it_does_in_transformers(name, short_stret
 
 
 LOOP = "{% for m in messages %}BODY{% endfor %}{{ ns.a }}"
+ONWARD, END = "{% for k in range(loop.index, messages | length) %}", "{% endfor %}"
 TOP = "{% set ns = namespace(a=0, b=messages | length) %}{% set count = messages | length %}"
 
 
@@ -117,7 +120,23 @@ TOP = "{% set ns = namespace(a=0, b=messages | length) %}{% set count = messages
         ("{% macro f() %}{{ count }}{% endmacro %}{% set g = f %}", "{{ g() }}", False),
         ("", "{{ loop.revindex }}", False),
         ("", "{{ loop.cycle('a', 'b', 'c') }}", False),
-        ("", "{{ messages[loop.index0 + 2] }}", False),
+        ("", "{{ messages[loop.index0 + 4] }}{{ messages[loop.index0 // 2] }}", True),
+        ("", "{{ messages[loop.index0 - 6] }}", True),
+        ("", "{{ messages[-2] }}", False),
+        ("", "{{ messages[99] }}{{ messages[2:9] }}", False),
+        ("", "{{ messages[true] }}", False),
+        ("{% macro f(at) %}{{ messages[at] }}{% endmacro %}", "{{ f(loop.index) }}", False),
+        ("", "{% set messages = [count] %}{{ messages[0] }}", False),
+        ("", ONWARD + "{{ k }}{% if messages[k].v is string %}{% break %}{% endif %}" + END, True),
+        ("", ONWARD + "{{ k }}{% if loop.index > 3 %}{% break %}{% endif %}" + END, True),
+        ("", ONWARD + "{{ loop.length }}{% break %}" + END, False),
+        ("", ONWARD + "{{ k }}" + END, False),
+        (
+            "{% macro f(x) %}{% set ns = namespace(a=x) %}{{ ns.a }}{% endmacro %}",
+            "{{ f(m.v) }}",
+            True,
+        ),
+        ("", "{% if m.v == 1 %}{% set count = 0 %}{% endif %}{{ count }}", False),
         ("", "{{ m.v }}{% if loop.index > 6 %}{% break %}{% endif %}", False),
         ("{% set turns = cycler(1, 2, 3) %}", "{{ turns.next() }}", False),
     ],
@@ -133,6 +152,8 @@ def test_a_loop_is_remembered_only_under_all_that_it_reads(
         messages[chance.randrange(len(messages))] = {"v": chance.choice([1, 1.0, True, "1"])}
         assert template.render({"messages": messages}) == by_jinja(source, messages)
     assert (STRETCH_CACHE.hits > hits) == is_remembered
+    while messages := messages[:-1]:
+        assert template.render({"messages": messages}) == by_jinja(source, messages)
 
 
 @pytest.mark.parametrize(
@@ -205,6 +226,19 @@ def test_the_next_turn_parses_only_the_last_calls(kind, monkeypatch):
     monkeypatch.setattr(history, "parameters", lambda call: parsed.append(call) or parse(call))
     writer(kind).write(rounds(101))
     assert 0 < len(parsed) <= recall.STRETCH
+
+
+# V4.1's templates rebuild the list of messages, so no part of their work can be told apart.
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "4_1_flash" not in kind])
+def test_the_next_turn_takes_few_steps_for_an_old_message(kind):
+    messages = [user(kind)]
+    for n in range(151):
+        calls = [call(f"{n}{each}", "f", {"n": n}) for each in "abc"[: 1 + n % 3]]
+        messages += [assistant("So.", "Why.", calls), *(result(each.id, "Yes.") for each in calls)]
+    writer(kind).write(Conversation(messages[:-2], TOOLS, True))
+    with cProfile.Profile() as profile:
+        writer(kind).write(Conversation(messages, TOOLS, True))
+    assert pstats.Stats(profile).total_calls < 100 * len(messages)
 
 
 def test_a_change_at_the_top_leaves_most_of_the_rest_remembered():
