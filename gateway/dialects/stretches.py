@@ -12,14 +12,15 @@ from parsers.conversation import Message
 
 _STRETCH = 32  # items, and then as many more as it takes to reach a cut
 _LARGEST = 1 << 20  # bytes; reading costs by the item, so there is little to gain from large ones
-_OBJECT_BYTES = 256  # of a message or a call, beside its texts
+_OBJECT_BYTES = 256  # of a message, a call or an attachment, beside its texts
 
 
 def _size_of(message: Message) -> int:
     texts = [message.content, message.reasoning, message.call_id]
     texts += (text for call in message.calls for text in (call.id, call.name, call.arguments))
-    texts += (attachment.url for attachment in message.attachments)
-    return sum(map(sys.getsizeof, texts)) + _OBJECT_BYTES * (1 + len(message.calls))
+    texts += (text for each in message.attachments for text in (each.url, each.param))
+    objects = 1 + len(message.calls) + len(message.attachments)
+    return sum(map(sys.getsizeof, texts)) + _OBJECT_BYTES * objects
 
 
 HISTORY_CACHE = DigestCache[list[Message]](

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.visitor import NodeTransformer
 
 from parsers.prompts.sandbox import Sandbox
 from parsers.prompts.seal import Seal
@@ -13,6 +14,7 @@ from parsers.prompts.stretches import remember_loops
 
 # These tags mark what a trainer computes its loss on, and mean nothing for a prompt.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
+_BLOCK = "burstgate_block"
 
 
 class TemplateRefusal(Exception):
@@ -31,7 +33,7 @@ class ChatTemplate:
             environment.globals[name] = seal(value) if isinstance(value, str) else value
         source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if 1"), source)
         try:
-            tree = environment.parse(source)
+            tree = _CheckedBlocks().visit(environment.parse(source))
             for literal in tree.find_all(nodes.Const):
                 if isinstance(literal.value, str):
                     literal.value = seal(literal.value)
@@ -57,6 +59,21 @@ class ChatTemplate:
             raise
         except Exception as error:  # a template is a program, and may fail as any program does
             raise TemplateRefusal(self._seal.undo(str(error))[:300]) from None
+
+
+class _CheckedBlocks(NodeTransformer):
+    """Jinja holds `{% set a.b = x %}` to namespaces, but lets `{% set a.b %}` write into any dict.
+
+    Messages are shared between requests, so the second is turned into the first.
+    """
+
+    def visit_AssignBlock(self, node: nodes.AssignBlock) -> list[nodes.Node]:
+        self.generic_visit(node)
+        target = node.target
+        if not isinstance(target, nodes.NSRef) and not target.find(nodes.NSRef):
+            return [node]
+        node.target = nodes.Name(_BLOCK, "store")
+        return [node, nodes.Assign(target, nodes.Name(_BLOCK, "load"), lineno=node.lineno)]
 
 
 def _test_first(loop: nodes.For) -> None:

@@ -26,7 +26,7 @@ class LoopReads:
         self._called: list[nodes.Macro] = []
         self._items = loop.iter.name if isinstance(loop.iter, nodes.Name) else None
         self.are_known = bool(self._items) and not (loop.recursive or loop.test or loop.else_)
-        self._visit_all(loop.body, own=True)
+        self._visit_all([loop.target, *loop.body], own=True)
         # A macro can be called from anywhere, so nothing in it may be rewritten for this loop.
         rewritten = len(self.lookups), len(self.searches)
         while self._called:
@@ -52,7 +52,9 @@ class LoopReads:
             ):
                 self._visit(index, own)
                 self._read(path, compared=True)
-            case nodes.Name(name="loop" | "caller" | "varargs" | "kwargs") if own:
+            case nodes.Name(name="loop") if own:
+                self.are_known = False
+            case nodes.Name(name="caller" | "varargs" | "kwargs"):  # the loop becomes a macro
                 self.are_known = False
             case nodes.Name(ctx="store" | "param", name=name):
                 self.are_known &= name != self._items

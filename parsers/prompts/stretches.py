@@ -156,7 +156,7 @@ class _Runner:
 
     def _plain(self, name: str, value: object) -> object:
         """A macro under another name stays what it is, since nobody knows what it reads."""
-        return {name} if type(value) is Macro and name in self._followed else _defined(value)
+        return {name} if type(value) is Macro and name in self._followed else _as_data(value)
 
     def _stretch(
         self,
@@ -171,7 +171,7 @@ class _Runner:
         state = {}
         for name, attribute in varying:
             value = variables[name]
-            value = getattr(value, attribute, ...) if attribute else _defined(value)
+            value = getattr(value, attribute, ...) if attribute else _as_data(value)
             # A bound that lies beyond the stretch is the same to it, however far beyond.
             if self._paths[name, attribute] and type(value) is int:
                 value = min(max(value, start - 1), end + 1)
@@ -197,7 +197,7 @@ class _Runner:
 
 
 def _seen(items: list[Any]) -> list[object]:
-    return [getattr(item, "_digest", None) or [item] for item in items]
+    return [(type(item) is Fields and item._digest) or [item] for item in items]
 
 
 def _beyond(items: list[Any], start: int, end: int, first: int, last: int) -> bytes | None:
@@ -216,7 +216,9 @@ def _places(items: list[Any], start: int, end: int) -> Iterator[tuple[Any, dict[
         yield items[at], place
 
 
-def _defined(value: object) -> object:
+def _as_data(value: object) -> object:
+    if type(value) is Fields:
+        return frozenset([value._digest]) if value._digest else value  # no template can make a set
     return ... if isinstance(value, Undefined) else value
 
 

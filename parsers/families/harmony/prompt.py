@@ -19,7 +19,7 @@ from typing import Any
 import openai_harmony as library  # type: ignore[import-untyped, unused-ignore]
 
 from parsers.conversation import Conversation, Message
-from parsers.families.harmony.signatures import Signatures
+from parsers.families.harmony.signatures import SIGNATURE_CACHE, Signatures
 from parsers.position import Position
 from parsers.prompts import history
 from parsers.prompts.errors import PromptError
@@ -32,7 +32,6 @@ from parsers.vocabulary import Vocabulary
 _MARKERS = ("<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|constrain|>", "<|call|>")
 _ORDINARY_TOKENS = 199_998
 _LONGEST_NAME = 1024
-_HEADERS = 4096  # two for each tool that has been called
 _EFFORTS: dict[str | None, str] = {
     "minimal": "Low",
     "low": "Low",
@@ -49,7 +48,6 @@ class HarmonyRenderer:
         self._encoding = _load_encoding(vocabulary)
         self._signatures = Signatures(self._encoding)
         self._system = functools.cache(self._render_system)
-        self._frame = functools.lru_cache(_HEADERS)(self._render_frame)
         self._answered = Recall(functools.partial(self._parts, with_reasoning=False))
         self._running = Recall(functools.partial(self._parts, with_reasoning=True))
         nothing, assistant = library.Conversation(), library.Role.ASSISTANT
@@ -107,11 +105,13 @@ class HarmonyRenderer:
     def _message(
         self, body: str, role: str, channel: str | None = None, name: str | None = None
     ) -> list[str]:
-        header, end = self._frame(role, channel, name)
+        whose = role, channel, name
+        frame = SIGNATURE_CACHE.get(ascii(whose).encode(), lambda: self._render_frame(*whose))
+        header, end = frame.split()
         return [header, body, end]
 
-    def _render_frame(self, role: str, channel: str | None, name: str | None) -> tuple[str, str]:
-        """A message with no body: its header, and the one token that ends it."""
+    def _render_frame(self, role: str, channel: str | None, name: str | None) -> str:
+        """A message with a space for its body: its header, and the one token that ends it."""
         if name is not None and len(name) > _LONGEST_NAME:
             raise PromptError(f"A call's name is over {_LONGEST_NAME} characters.", "messages")
         function = None if name is None else "functions." + name.encode(errors="replace").decode()
@@ -123,7 +123,7 @@ class HarmonyRenderer:
         elif function:
             message.recipient, message.content_type = function, "<|constrain|>json"
         tokens: list[int] = self._encoding.render(message)
-        return sealed(*tokens[:-1]), sealed(tokens[-1])
+        return f"{sealed(*tokens[:-1])} {sealed(tokens[-1])}"
 
     def _render_system(self, effort: str, has_tools: bool) -> str:
         content = library.SystemContent(reasoning_effort=library.ReasoningEffort(effort))

@@ -27,7 +27,7 @@ _SHOWN_TYPES = ("object", "array", "string", "number", "integer", "boolean")
 _LONG_STRETCH = re.compile(r".{500}(?=.)", re.DOTALL)
 _LARGEST_TOOL = 100_000
 
-_SIGNATURES = DigestCache[str]("signatures", 16 << 20, sys.getsizeof)
+SIGNATURE_CACHE = DigestCache[str]("signatures", 16 << 20, sys.getsizeof)
 
 
 class Signatures:
@@ -40,7 +40,9 @@ class Signatures:
         for tool in tools:
             source = json.dumps(tool["function"])
             if len(source) <= _LARGEST_TOOL:
-                signatures.append(_SIGNATURES.get(source.encode(), partial(self._render, source)))
+                signatures.append(
+                    SIGNATURE_CACHE.get(source.encode(), partial(self._render, source))
+                )
             else:
                 signatures.append(_untyped(tool["function"]))
         return f"# Tools\n\n## functions\n\n{_OPEN}{''.join(signatures)}{_CLOSE}"

@@ -1,6 +1,8 @@
 """A long history is read in stretches, which makes no difference to what is read."""
 
+import json
 import random
+import tracemalloc
 
 import pytest
 
@@ -51,3 +53,21 @@ def test_a_salt_has_stretches_of_its_own_and_a_refusal_names_its_place(shape):
     items[50] = {"role": "wizard", "content": ""}
     with pytest.raises(RequestError, match=r"\[50\]\.role"):
         read(shape, items)
+
+
+def test_many_attachments_take_no_more_memory_than_is_counted(shape):
+    part = {
+        "messages": {"type": "image", "source": {"type": "url", "url": "https://example.com/a"}},
+        "responses": {"type": "input_image", "image_url": "https://example.com/a"},
+    }.get(shape.dialect, {"type": "image_url", "image_url": {"url": "https://example.com/a"}})
+    exchange = [{"role": "user", "content": [part] * 50}, {"role": "assistant", "content": "So."}]
+    text = json.dumps([*exchange * 40, {"role": "user", "content": "Well?"}])
+    read(shape, json.loads(text)[:1])
+    HISTORY_CACHE.resize(64 << 20)
+    tracemalloc.start()
+    try:
+        read(shape, json.loads(text))
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 0.3 * HISTORY_CACHE.size < held < 1.2 * HISTORY_CACHE.size

@@ -11,8 +11,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from parsers.caches import CACHES, DigestCache, SourceCache, digest_of, salted
 from parsers.conversation import Conversation
+from parsers.families.harmony.signatures import SIGNATURE_CACHE
 from parsers.prompts import history, recall, seal, stretches, tokeniser
-from parsers.prompts.jinja import ChatTemplate
+from parsers.prompts.jinja import ChatTemplate, TemplateRefusal
 from parsers.prompts.recall import MESSAGE_CACHE, Recall
 from parsers.prompts.stretches import STRETCH_CACHE
 from parsers.prompts.tokeniser import TOKEN_CACHE
@@ -137,6 +138,8 @@ TOP = "{% set ns = namespace(a=0, b=messages | length) %}{% set count = messages
             True,
         ),
         ("", "{% if m.v == 1 %}{% set count = 0 %}{% endif %}{{ count }}", False),
+        ("", "{% set ns.a %}{{ m.v }}{{ loop.index }}{% endset %}{{ ns.a }}", True),
+        ("{% set kwargs = 7 %}", "{% for x in [1] %}{{ kwargs }}{% endfor %}", False),
         ("", "{{ m.v }}{% if loop.index > 6 %}{% break %}{% endif %}", False),
         ("{% set turns = cycler(1, 2, 3) %}", "{{ turns.next() }}", False),
     ],
@@ -154,6 +157,46 @@ def test_a_loop_is_remembered_only_under_all_that_it_reads(
     assert (STRETCH_CACHE.hits > hits) == is_remembered
     while messages := messages[:-1]:
         assert template.render({"messages": messages}) == by_jinja(source, messages)
+
+
+@pytest.mark.parametrize(
+    ("source", "is_remembered"),
+    [
+        ("{% set vs = messages | map(attribute='w') | list %}{% for v in vs %}{{ not v }}", False),
+        ("{% set first = messages[0] %}{% for m in messages %}{{ first.v }}{{ m.v }}", True),
+        ("{% for messages in messages %}" + ONWARD + "{{ k }}{% break %}" + END, False),
+    ],
+)
+def test_a_template_can_treat_a_message_as_any_dict(source, is_remembered, short_stretches):
+    template, hits = ChatTemplate(source + END, NO_MARKERS, {}), STRETCH_CACHE.hits
+    for first in (0, 0, 1):
+        plain = [{"v": v} for v in (first, *range(9))]
+        ours = template.render({"messages": [*map(stretches.Fields, plain)]})
+        assert ours == by_jinja(source + END, plain)
+    assert (STRETCH_CACHE.hits > hits) == is_remembered
+
+
+@pytest.mark.parametrize("target", ["m.role", "a, m.role"])
+def test_a_template_cannot_change_a_message(target):
+    source = LOOP.replace("BODY", "{% set " + target + " %}xy{% endset %}")
+    message = stretches.Fields({"role": "user"})
+    with pytest.raises(TemplateRefusal, match="non-namespace"):
+        ChatTemplate(TOP + source, NO_MARKERS, {}).render({"messages": [message]})
+    assert message == {"role": "user"}
+
+
+def test_the_headers_of_harmonys_calls_are_counted_and_kept_apart_by_salt():
+    SIGNATURE_CACHE.resize(16 << 20)
+
+    def write(salt):
+        size, misses = SIGNATURE_CACHE.size, SIGNATURE_CACHE.misses
+        with salted(salt):
+            writer("bare:harmony").write(
+                Conversation([assistant(calls=[call("a", "é" * 900, {})])])
+            )
+        return SIGNATURE_CACHE.size - size > 900, SIGNATURE_CACHE.misses - misses
+
+    assert [write(salt) for salt in ("own", "own", "other")] == [(True, 1), (False, 0), (True, 1)]
 
 
 @pytest.mark.parametrize(
