@@ -19,7 +19,7 @@ SHAPE = SHAPES[1]
 CONTEXT = 1 << 17
 FLAGS = ["--max-model-len", CONTEXT, "--max-num-batched-tokens", 8192]
 FLAGS += ["--hf-overrides", json.dumps({"max_position_embeddings": CONTEXT})]
-LOADS = [(1, 5), (8, 2)]  # turns at once, and rounds
+LOADS = [(1, 5), (2, 3), (4, 2), (8, 2)]  # turns at once, and rounds
 _seeds = itertools.count()
 
 

@@ -228,12 +228,25 @@ def test_an_agent_compacts_when_the_prompt_is_too_long(service, engine, tmp_path
     assert NOTES["north.txt"] in prompts[2] and NOTES["north.txt"] not in prompts[-1]
 
 
-def test_claude_code_compacts_when_its_pictures_outgrow_the_body_limit(engine, tmp_path):
-    looks = []
+def large_pictures(home):
     for n in range(4):
         noise = random.Random(n).randbytes(120_000)
-        Image.frombytes("RGB", (200, 200), noise).save(path := tmp_path / f"{n}.png")
-        looks.append(says("Look.", calls=[AGENTS["claude"].reads(path)]))
+        Image.frombytes("RGB", (200, 200), noise).save(path := home / f"{n}.png")
+        yield str(path)
+
+
+def test_codex_goes_on_once_the_body_limit_has_room_for_its_pictures(service, engine, tmp_path):
+    calls = [("view_image", {"path": path}) for path in large_pictures(tmp_path)]
+    prompts = play(engine, "codex", says("Look.", calls=calls), says("Hm.", "Snow, then sun."))
+    with serve(engine, "--max-body-bytes", 650_000) as tight:
+        assert "413" in run("codex", tight, tmp_path, f"--add-dir={tmp_path}").stdout
+    finished = run("codex", service, tmp_path, "resume", "--last")
+    assert finished.returncode == 0 and "Snow, then sun." in finished.stdout, finished.stdout
+    assert prompts[-1].count("[A picture was here") == 4
+
+
+def test_claude_code_compacts_when_its_pictures_outgrow_the_body_limit(engine, tmp_path):
+    looks = [says("Look.", calls=[AGENTS["claude"].reads(at)]) for at in large_pictures(tmp_path)]
     play(engine, "claude", *looks, says("Sum up.", "Snow, then sun."))
     with serve(engine, "--max-body-bytes", 650_000) as service:
         finished = run("claude", service, tmp_path, f"--add-dir={tmp_path}")
