@@ -44,7 +44,7 @@ _NGRAM = {
 VLLM_ON_A_CPU = ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", str(128 << 20)]
 VLLM_FLAGS = [
     *VLLM_ON_A_CPU,
-    "--enable-prompt-tokens-details",
+    *("--enable-prompt-tokens-details", "--scheduling-policy=priority"),
     *("--speculative-config", json.dumps(_NGRAM)),
     *("--structured-outputs-config", json.dumps({"backend": "xgrammar"})),
 ]
