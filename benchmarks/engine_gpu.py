@@ -133,12 +133,14 @@ def time_shapes(device, sizes):
     row("Shape", "One stream", crowd, f"A prompt of {sizes.longest:,}", "Runs")
     row(*["---"] * 5)
     for name, architecture in SHAPES.items():
+        gc.collect()
+        torch.cuda.empty_cache()  # or the weights are cut from the last cache, and pin all of it
         try:
             # The others' steps are many times slower, and the whole has to end in a few minutes.
             own = sizes if architecture == "qwen3" else replace(sizes, steps=sizes.steps // 8 + 1)
             bench = Bench(networks.large_network(device, architecture), own)
-        except (torch.OutOfMemoryError, startup.StartupError):
-            row(name, "It does not fit this card.")
+        except (torch.OutOfMemoryError, startup.StartupError) as error:
+            row(name, f"It does not fit this card: {str(error).splitlines()[0]}")
             missed += [f"{name} did not run"] * (architecture == "qwen3")
             continue
         cells = []
@@ -153,7 +155,6 @@ def time_shapes(device, sizes):
                 missed += [f"{streams} at once"] * (share < least)
         row(name, *cells, f"{bench.reading():.2f} s", startup.summary(bench.engine))
         del bench
-        gc.collect()
     return missed
 
 
@@ -191,7 +192,6 @@ def time_drafts(device, sizes):
 def run(device, sizes):
     transformers.logging.set_verbosity_error()
     time_drafts(device, sizes)
-    gc.collect()
     return time_shapes(device, sizes)
 
 
