@@ -31,7 +31,7 @@ ROWS = {
     ],
     "engine_adapter": [
         "protocol errors context_length",
-        "hosted.options",
+        "hosted.options hosted.support",
         "adapters children",
         "pool hosted.grammar",
         "hosted.scheduling",

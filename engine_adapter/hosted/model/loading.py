@@ -16,14 +16,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from engine_adapter.errors import StartupError
-
-# Each has a parity test. A paged cache is silently wrong for a layer that it does not expect.
-ARCHITECTURES = frozenset({
-    "deepseek_v3", "gpt_oss", "llama", "qwen2", "qwen3", "qwen3_moe",
-    "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text",
-})  # fmt: skip
-
-_ELSEWHERE = "serve it with --engine vllm"
+from engine_adapter.hosted import support
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,13 +52,20 @@ def explained(what: str) -> Iterator[None]:
         raise StartupError(f"{what}: {lines[0] if lines else type(error).__name__}") from error
 
 
+def unsupported(name: str, what: str) -> StartupError:
+    return StartupError(
+        f"the hosted engine does not run {what}, which {name} has; serve it with --engine vllm"
+    )
+
+
 def open_model(name: str, revision: str | None = None) -> ModelFiles:
     """Read all but the weights, so that a model is refused before they are downloaded."""
     wanted = ["config.json", "generation_config.json", "tokenizer.json"]
     folder = fetch(name, wanted, revision=revision)
     config = read_config(name, folder)
     with explained(f"cannot read the configuration of {name}"):
-        _check_supported(name, config)
+        if problem := support.refusal(config):
+            raise unsupported(name, problem)
         text = config.get("text_config", config)
         extra = folder / "generation_config.json"
         generation = json.loads(extra.read_bytes()) if extra.is_file() else {}
@@ -143,21 +143,6 @@ def _load(files: ModelFiles, kind: Any, folder: Path | None, **options: Any) -> 
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
         raise StartupError(f"{files.name} lacks {len(missing)} weights, such as {missing[0]}")
     return network
-
-
-def _check_supported(name: str, config: dict[str, Any]) -> None:
-    if (kind := config.get("model_type")) not in ARCHITECTURES:
-        raise StartupError(
-            f"the hosted engine does not run the architecture {kind!r} of {name}; {_ELSEWHERE}"
-        )
-    method = (config.get("quantization_config") or {}).get("quant_method")
-    if method not in (None, "mxfp4", "fp8"):
-        raise StartupError(f"the hosted engine does not run {method} weights; {_ELSEWHERE}")
-    text = config.get("text_config", config)
-    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
-    # These change with the longest sequence in the batch, so one request would affect another.
-    if (scaling := rope.get("rope_type", rope.get("type"))) in ("dynamic", "longrope"):
-        raise StartupError(f"the hosted engine does not run {scaling} RoPE scaling; {_ELSEWHERE}")
 
 
 def fetch(

@@ -8,9 +8,9 @@ import torch
 
 from engine_adapter.hosted.model import gathered, layers
 from engine_adapter.hosted.model.batch import Piece
-from engine_adapter.hosted.model.loading import ARCHITECTURES
 from engine_adapter.hosted.model.model import Model
 from engine_adapter.hosted.scheduling.cache import Lease
+from engine_adapter.hosted.support import ARCHITECTURES
 from tests.engine_adapter.hosted import networks
 
 
