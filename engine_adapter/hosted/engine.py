@@ -64,6 +64,7 @@ class StepLoop:
         self.drafter = drafter
         self.scheduler = Scheduler(cache, step_tokens)
         self.totals = Totals()
+        self.step_began: float | None = None  # by `time.monotonic`, while a step is running
         self.max_length = min(model.context_length, cache.blocks * cache.block_size)
         # Each sequence comes with whether it is wanted, so that a cancel cannot pass its submit.
         self._inbox: queue.SimpleQueue[tuple[Sequence, bool]] = queue.SimpleQueue()
@@ -80,6 +81,13 @@ class StepLoop:
     def step(self, patience: float = 0.0) -> bool:
         """Run one step, or return False if nothing turns up to do in `patience` seconds."""
         self._read_inbox(patience)
+        self.step_began = time.monotonic()
+        try:
+            return self._step()
+        finally:
+            self.step_began = None
+
+    def _step(self) -> bool:
         began = time.perf_counter()
         schedule = self.scheduler.schedule()
         for sequence in schedule.preempted:
