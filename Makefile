@@ -14,7 +14,7 @@ ENGINE ?= hosted
 # Give the path of a vllm of your own, and none is installed.
 VLLM ?= .venv/vllm/bin/vllm
 
-.PHONY: serve install demo test lint test-clients test-engines test-tools docs pins
+.PHONY: serve install demo test lint test-clients test-engines test-models test-tools docs pins
 # Without its venv package, Debian's Python fails after it has made .venv/bin/python, with no pip.
 .DELETE_ON_ERROR:
 
@@ -49,6 +49,10 @@ test-clients: .venv/dev.stamp
 test-engines: .venv/dev.stamp
 	PYTHON="$(CURDIR)/$(BIN)/python" bash tests/engine_adapter/install_engines.sh
 	$(BIN)/pytest -m engines $(ARGS)
+
+test-models: .venv/dev.stamp
+	PYTHON="$(CURDIR)/$(BIN)/python" bash tests/engine_adapter/install_engines.sh vllm
+	$(BIN)/pytest -m models $(ARGS)
 
 test-tools: .venv/dev.stamp
 	PYTHON="$(CURDIR)/$(BIN)/python" bash tests/engine_adapter/install_engines.sh vllm

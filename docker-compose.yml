@@ -29,6 +29,7 @@ x-hosted: &hosted
     # Not auto: a GPU that cannot be used should be an error, and not a slow service.
     BURSTGATE_DEVICE: cuda
     BURSTGATE_DTYPE:
+    BURSTGATE_QUANTIZE:
     BURSTGATE_SPECULATE:
     BURSTGATE_DRAFT_TOKENS:
     BURSTGATE_KV_TOKENS:

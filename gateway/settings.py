@@ -13,7 +13,7 @@ from gateway import limits
 from parsers.registry import FORMATS
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
-FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FALLBACK_MODEL = "ibm-granite/granite-4.0-350m"
 
 
 def _split(specs: object) -> object:
@@ -69,6 +69,9 @@ class HostedSettings(_Environment):
 
     device: str = Field("auto", description="Hosted engine: auto, cpu, cuda or cuda:N.")
     dtype: str = Field("auto", description="Hosted engine: auto, float32, bfloat16 or float16.")
+    quantize: Literal["int8"] | None = Field(
+        None, description="Hosted engine: int8 gives it 8-bit weights, on a CPU."
+    )
     speculate: str = Field(
         "ngram", description="Hosted engine: ngram, off, draft=MODEL, eagle=HEAD or mtp."
     )
@@ -91,11 +94,11 @@ class BackendSettings(HostedSettings):
         None, description="A TOML file of several models to serve, in place of MODEL."
     )
     engine: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
-        ["hosted"],
+        ["auto"],
         min_length=1,
-        description="hosted, vllm, replay=PATH, or KIND=URL with a KIND of hosted, vllm, sglang "
-        "or llamacpp. Repeat it for replicas, or give KIND=dns+URL for one at each of a name's "
-        "addresses.",
+        description="hosted or vllm, which the gateway starts; auto, which chooses between those "
+        "two; replay=PATH; or KIND=URL with a KIND of hosted, vllm, sglang or llamacpp. Repeat it "
+        "for replicas, or give KIND=dns+URL for one at each of a name's addresses.",
     )
     engine_api_key: str | None = Field(None, repr=False, description="The key that engines expect.")
     format: str | None = Field(

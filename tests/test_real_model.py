@@ -1,7 +1,7 @@
 """A first run: `burstgate serve` with no model named and an empty cache, on SmolLM2's real weights.
 
-The Hub is a local one that refuses the default model. An engine takes a while to start, so the
-tests share one, and those that end it come last.
+The Hub is a local one that refuses the default model, and has SmolLM2 under the name of the
+fallback. An engine takes a while to start, so the tests share one, and those that end it come last.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from huggingface_hub import snapshot_download
 from gateway.settings import DEFAULT_MODEL, FALLBACK_MODEL
 from gateway.tapes.playback import open_tape
 from tests.support import tiny
+from tests.support.checkpoints import SMALL_MODEL
 from tests.support.hub import Hub
 from tests.support.service import Service, burstgate, wait_until
 from tests.support.turns import TOOLS
@@ -32,7 +33,7 @@ CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
 def hub(tmp_path_factory):
     """It has SmolLM2, made greedy by default so that the example takes the same turns each time."""
     real = snapshot_download(
-        FALLBACK_MODEL, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]
+        SMALL_MODEL, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]
     )
     folder = tmp_path_factory.mktemp("model")
     for file in Path(real).iterdir():

@@ -11,6 +11,7 @@ class EngineOptions:
     port: int = 8000
     device: str = "auto"
     dtype: str = "auto"
+    quantize: str | None = None  # int8, for 8-bit weights on a CPU
     speculate: str = "ngram"  # ngram, off, draft=MODEL, eagle=HEAD or mtp
     draft_tokens: int | None = None  # the most drafts in one step; the engine may use fewer
     kv_tokens: int | None = None  # None sizes the cache from free memory

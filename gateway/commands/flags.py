@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import typer
 from pydantic import ValidationError
@@ -59,6 +59,8 @@ def _placeholder(name: str, field: FieldInfo) -> str:
     if get_origin(field.annotation) is dict:
         return "JSON"
     kinds = get_args(field.annotation) or (field.annotation,)
+    if get_origin(kinds[0]) is Literal:  # a choice that may be left out
+        kinds = get_args(kinds[0])
     if all(isinstance(kind, str) for kind in kinds):
         return "|".join(kinds)
     plain = {bool: "", int: "N", float: "SECONDS", Path: "PATH"}

@@ -51,6 +51,7 @@ def default_model() -> str:
 def open_checkpoint(settings: BackendSettings) -> tuple[str, Checkpoint]:
     """The model that is served, as an engine should be told it, and its checkpoint."""
     RequestDefaults(settings.request_defaults)  # a mistake should not wait for a model to load
+    settings.engine = ["hosted" if spec == "auto" else spec for spec in settings.engine]
     if "hosted" in settings.engine:
         require_engine_extra()
     model = settings.model or default_model()

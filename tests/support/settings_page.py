@@ -24,6 +24,7 @@ because other users of a machine can read a command line.
 With no `MODEL`, burstgate serves `{DEFAULT_MODEL}`. If the Hub refuses that one, it says so and
 serves `{FALLBACK_MODEL}`. A model that you name is never swapped. With an engine that is
 already running, name the model that it serves, since the gateway needs its tokenizer.
+[Engines](../guides/engines.md) says how `--engine auto` chooses.
 
 `burstgate serve` takes every setting. The last column says which other commands do, and which
 settings can stand in a table of [`--models`](../guides/models.md).
