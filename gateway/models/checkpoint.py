@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from engine_adapter.context_length import context_length
 from engine_adapter.protocol import Sampling
 from gateway.models.files import RANKS, TOKENIZER, CheckpointError, locate
 from gateway.models.vision import Vision, read_vision
-from parsers.prompts import PromptWriter
+from parsers.conversation import Conversation, Message
+from parsers.prompts import PromptError, PromptWriter
 from parsers.ranks import RankTable
 from parsers.registry import FORMATS, detect_format, marker_tokens, prompt_writer, stop_tokens
 from parsers.vocabulary import Vocabulary
@@ -79,9 +80,6 @@ def load_checkpoint(
             markers = _added_tokens(tokenizer)
             format = format or _detect(model, template, override, markers, config)
             vocabulary = _from_ranks(folder / RANKS, markers, format)
-        stops = [*stop_tokens(format, vocabulary)]
-        if not stops:
-            raise ValueError(f"its vocabulary lacks the token that ends a {format} turn")
         prompts = prompt_writer(
             format,
             vocabulary,
@@ -89,11 +87,17 @@ def load_checkpoint(
             override=override,
             variables={**names, "strftime_now": time.strftime},
         )
-    except ValueError as error:
+        stated = _end_tokens({**config, **generation}, names.get("eos_token"), vocabulary)
+        usual = stop_tokens(format, vocabulary)
+        # A model may borrow a format's calls and end its turns in its own way, as Granite does.
+        detected = detect_format(override or template, vocabulary.markers)
+        if not usual and (detected not in (None, format) or not _ends_turns_with(stated, prompts)):
+            raise ValueError(
+                f"it has no token that ends a {format} turn. Check --format, and that the chat "
+                "template ends turns with the model's eos_token."
+            )
+    except (ValueError, PromptError) as error:
         raise CheckpointError(f"Cannot serve {model}: {error}") from error
-    stops += _end_tokens({**config, **generation}, vocabulary)
-    if names.get("eos_token") in vocabulary.markers:
-        stops.append(vocabulary.markers[names["eos_token"]])
     vision, blindness = _vision(folder, vocabulary) if config.get("vision_config") else (None, None)
     return Checkpoint(
         name=model,
@@ -102,7 +106,7 @@ def load_checkpoint(
         vocabulary=vocabulary,
         prompts=prompts,
         stated_sampling=_sampling(generation, folder / "generation_config.json"),
-        stop_tokens=tuple(dict.fromkeys(stops)),
+        stop_tokens=tuple(dict.fromkeys((*usual, *stated))),
         context_length=context_length(config),
         vision=vision,
         blindness=blindness,
@@ -194,9 +198,19 @@ def _detect(
     )
 
 
-def _end_tokens(fields: Mapping[str, Any], vocabulary: Vocabulary) -> list[int]:
+def _ends_turns_with(stops: Sequence[int], prompts: PromptWriter) -> bool:
+    question, answer = Message("user", "Hello?"), Message("assistant", "Hello.")
+    one_turn, three_turns = (
+        sum(token in stops for token in prompts.write(Conversation(messages)).tokens)
+        for messages in ([question], [question, answer, question])
+    )
+    return three_turns > one_turn
+
+
+def _end_tokens(fields: Mapping[str, Any], named: str | None, vocabulary: Vocabulary) -> list[int]:
+    """Those of `eos_token_id`, and the one that the tokenizer has `named` as its `eos_token`."""
     given = fields.get("eos_token_id")
-    tokens = given if isinstance(given, list) else [given]
+    tokens = [*(given if isinstance(given, list) else [given]), vocabulary.markers.get(named or "")]
     return [token for token in tokens if type(token) is int and 0 <= token < len(vocabulary)]
 
 

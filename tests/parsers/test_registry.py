@@ -54,6 +54,14 @@ def test_r1_and_v3_1_are_not_guessed_at():
     assert detect_format(None, vocabulary("deepseek_r1").markers, "deepseek_v3") is None
 
 
-@pytest.mark.parametrize("name", ["llama3_1", "gemma3", "glm4moe", "lfm2_2_5", "olmo3_instruct"])
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think"])
+def test_qwens_calls_are_known_without_chatml(name):
+    source = template(name).replace("<|im_start|>", "<|role|>")
+    assert detect_format(source, {"<|role|>"}) == TEMPLATES[name]
+
+
+@pytest.mark.parametrize(
+    "name", ["llama3_1", "gemma3", "glm4moe", "laguna", "lfm2_2_5", "olmo3_instruct"]
+)
 def test_another_family_is_not_taken_for_qwen_even_with_its_markers(name):
     assert detect_format(template(name), vocabulary("qwen3").markers) is None

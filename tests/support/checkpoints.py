@@ -12,6 +12,8 @@ from tests.support import vocabularies
 from tests.support.packages import cached, template
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 CONTEXT_LENGTH = 32768
 
 

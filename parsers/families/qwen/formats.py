@@ -1,5 +1,6 @@
 """The formats `qwen3`, whose calls are JSON, and `qwen3_xml`."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -14,11 +15,16 @@ from parsers.prompts.renderer import Renderer, Templates
 from parsers.reading.think import ThinkReader
 from parsers.vocabulary import Vocabulary
 
+# The start of a call in a template's source, where a newline or a quotation mark may be escaped.
+_JSON_CALL = re.compile(r'<tool_call>(\s|\\n)*\{\\?"name\\?":[^}]*"arguments\\?":')
+_XML_CALL = re.compile(r"<tool_call>(\s|\\n)*<function=")
+
 
 def _detect(evidence: Evidence, xml: bool) -> bool:
     template = evidence.template
     if not evidence.uses("<|im_start|>"):
-        return False
+        # Other families have a `<tool_call>` too, so the template has to show what follows it.
+        return bool((_XML_CALL if xml else _JSON_CALL).search(template or ""))
     if template is None:
         return evidence.model_type.startswith("qwen3_5") == xml
     if "<tool_call>" in template:

@@ -53,6 +53,23 @@ def test_the_small_model_comes_from_the_hub_as_plain_chatml():
     assert "write_file" in prompt(checkpoint)
 
 
+def test_granite_has_qwens_calls_and_a_stop_token_of_its_own():
+    checkpoint = load_checkpoint(checkpoints.GRANITE)
+    assert checkpoint.format == "qwen3"
+    assert checkpoint.vocabulary.decode(checkpoint.stop_tokens) == "<|end_of_text|>"
+    assert prompt(checkpoint).endswith("<|start_of_role|>assistant<|end_of_role|>")
+
+
+def test_a_stop_token_that_ends_no_turn_of_the_template_is_not_enough(folder):
+    vocabulary = folder / "tokenizer.json"
+    vocabulary.write_text(vocabulary.read_text().replace("<|im_end|>", "<|unused|>"))
+    (folder / "generation_config.json").write_text('{"eos_token_id": 260}')
+    assert "no token that ends a qwen3 turn" in complaint(folder)
+    template = checkpoints.template("qwen3").replace("<|im_end|>", "<|halt|>")
+    (folder / "chat_template.jinja").write_text(template)
+    assert load_checkpoint(str(folder)).stop_tokens == (260,)
+
+
 def test_sampling_and_stop_tokens_come_from_the_generation_config(folder):
     settings = {"temperature": 0, "top_k": -1, "top_p": None, "repetition_penalty": 1.05}
     (folder / "generation_config.json").write_text(json.dumps(settings | {"eos_token_id": 260}))
