@@ -1,6 +1,7 @@
 """Reads what the gateway needs of a checkpoint: its small files, and never its weights."""
 
 import json
+import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,8 @@ from parsers.prompts import PromptError, PromptWriter
 from parsers.ranks import RankTable
 from parsers.registry import FORMATS, detect_format, marker_tokens, prompt_writer, stop_tokens
 from parsers.vocabulary import Vocabulary
+
+log = logging.getLogger("burstgate")
 
 _SAMPLING_RANGES = {
     "temperature": (0, math.inf),
@@ -111,6 +114,15 @@ def load_checkpoint(
         vision=vision,
         blindness=blindness,
     )
+
+
+def log_omissions(checkpoint: Checkpoint) -> None:
+    """Tell the operator where prompts will differ from those of the model's own template."""
+    if parts := [omission.value for omission in checkpoint.prompts.omissions]:
+        log.info(
+            "The chat template of %s leaves out %s, so the gateway writes them in the %s format.",
+            *(checkpoint.name, " and ".join(", ".join(parts).rsplit(", ", 1)), checkpoint.format),
+        )
 
 
 def _read_text(path: Path) -> str:

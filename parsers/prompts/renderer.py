@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, Protocol
 
 from parsers.conversation import Conversation
@@ -28,6 +29,16 @@ class Rendered:
     skips_reasoning: bool = False  # thinking is off, which the template has no way to say
 
 
+class Omission(Enum):
+    """A part of a tool loop that a chat template leaves out. Its value names it in a message."""
+
+    TOOLS = "the tools"
+    CALLS = "past calls"
+    RESULTS = "the tags around results"
+
+
 class Renderer(Protocol):
+    omissions: tuple[Omission, ...]  # of the template, which the renderer writes in its place
+
     def render(self, conversation: Conversation) -> Rendered:
         """Write a tidy conversation, up to where the model's turn begins."""

@@ -17,7 +17,7 @@ from parsers.prompts import history, seal
 from parsers.prompts.errors import PromptError
 from parsers.prompts.jinja import ChatTemplate, TemplateRefusal
 from parsers.prompts.recall import Recall
-from parsers.prompts.renderer import Rendered, Templates
+from parsers.prompts.renderer import Omission, Rendered, Templates
 from parsers.prompts.stretches import Fields
 from parsers.prompts.tool_text import ToolText
 from parsers.vocabulary import Vocabulary
@@ -35,7 +35,7 @@ _TOOL = {
 
 
 class TemplateRenderer:
-    _tool_text_type: ClassVar[type[ToolText] | None] = None  # for a template that ignores tools
+    _tool_text_type: ClassVar[type[ToolText] | None] = None  # writes what a template omits
     _json_calls: ClassVar[bool] = True  # so a template may be given the arguments as they came
     _block: ClassVar[ThinkBlock] = THINK_TAGS
 
@@ -61,13 +61,9 @@ class TemplateRenderer:
         self._closed = self._seal(end)
         self._raw_arguments = self._json_calls  # on trial in the next line
         self._raw_arguments &= _CALL.arguments in self._try(_LOOP, tools=[_TOOL])
-        self._tool_text = None
-        if "probe_tool" not in self._try([_USER], tools=[_TOOL]):
-            if self._tool_text_type is None:
-                raise ValueError(
-                    "the chat template ignores tools, which this format needs it to list"
-                )
-            self._tool_text = self._tool_text_type(self._seal, self._try(_LOOP))
+        omissions = self._find_omissions()
+        self._tool_text = self._open_tool_text(omissions) if omissions else None
+        self.omissions = () if templates.source is None else omissions
         top, _, rest = self._try([_SYSTEM, _USER, _LATE, _USER]).partition(_USER.content)
         self._takes_late_system = _SYSTEM.content in top and _LATE.content in rest
         running = [_USER, _THOUGHT, _RESULT, _RESULT]
@@ -98,6 +94,27 @@ class TemplateRenderer:
             raise PromptError(f"The chat template refused {param}: {refusal}", param) from None
         unsaid = conversation.thinking is False and not self._has_switch
         return Rendered(text, self._position(text), skips_reasoning=unsaid)
+
+    def _find_omissions(self) -> tuple[Omission, ...]:
+        if "probe_tool" not in self._try([_USER], tools=[_TOOL]):
+            return tuple(Omission)
+        turn = Message("assistant", calls=(_CALL,))
+        drops_calls = "probe_key" not in self._try([_USER, turn, _RESULT], tools=[_TOOL])
+        turn = _ANSWER if drops_calls else turn  # as the template will be given it
+        as_result, as_question = (
+            self._try([_USER, turn, last], tools=[_TOOL])
+            for last in (_RESULT, Message("user", _RESULT.content))
+        )
+        drops_results = _RESULT.content not in as_result or as_result == as_question
+        return (Omission.CALLS,) * drops_calls + (Omission.RESULTS,) * drops_results
+
+    def _open_tool_text(self, omissions: Sequence[Omission]) -> ToolText:
+        if self._tool_text_type is None:
+            raise ValueError(
+                f"the chat template leaves out {omissions[0].value}, which this format needs it to "
+                "write. Give another with --chat-template."
+            )
+        return self._tool_text_type(self._seal, self._try(_LOOP), omissions)
 
     def _known_efforts(self) -> list[str]:
         return [each for each in EFFORTS if self._try([_USER], effort=each)]

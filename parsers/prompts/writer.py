@@ -9,7 +9,7 @@ from parsers.prompts import history
 from parsers.prompts.errors import PromptError, PromptTooLong
 from parsers.prompts.ids import Ids
 from parsers.prompts.prefill import Phrasing, Prefill
-from parsers.prompts.renderer import Renderer
+from parsers.prompts.renderer import Omission, Renderer
 from parsers.prompts.seal import Seal
 from parsers.vocabulary import Vocabulary
 
@@ -42,6 +42,11 @@ class PromptWriter:
         self._renderer, self._vocabulary, self._phrasing = renderer, vocabulary, phrasing
         self._tokeniser = Tokeniser(vocabulary)
         self._header = Seal(vocabulary).undo(phrasing.answer_opener)
+
+    @property
+    def omissions(self) -> tuple[Omission, ...]:
+        """What the chat template leaves out of a tool loop, and so is written for it."""
+        return self._renderer.omissions
 
     def write(self, conversation: Conversation, limit: int | None = None) -> Prompt:
         """The prompt for the next assistant turn, or for the rest of the last one.

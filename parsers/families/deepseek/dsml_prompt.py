@@ -15,7 +15,7 @@ from parsers.position import Position
 from parsers.prompts import history
 from parsers.prompts.history import to_json
 from parsers.prompts.recall import Recall
-from parsers.prompts.renderer import Rendered
+from parsers.prompts.renderer import Omission, Rendered
 from parsers.prompts.seal import Seal
 from parsers.vocabulary import Vocabulary
 
@@ -115,6 +115,7 @@ _V4_1_EFFORTS: dict[str | None, int] = {"minimal": 50, "low": 50, "max": 100}
 
 
 class _DsmlRenderer(ABC):
+    omissions: tuple[Omission, ...] = ()
     _tag: ClassVar[str] = "｜DSML｜"
     _calls: ClassVar[str]
     _no_parameters: ClassVar[str] = "\n"

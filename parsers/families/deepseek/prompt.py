@@ -4,7 +4,7 @@ The tool instructions of V3.1 are the maker's, to the letter, since the models l
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import ClassVar
@@ -13,6 +13,7 @@ from parsers.conversation import Conversation, Message, PastCall, Tool
 from parsers.position import Position
 from parsers.prompts.history import to_json
 from parsers.prompts.recall import Recall
+from parsers.prompts.renderer import Omission
 from parsers.prompts.seal import BOOKMARK, Seal
 from parsers.prompts.templated import TemplateRenderer
 from parsers.prompts.tool_text import ApplyTemplate, ToolText
@@ -31,8 +32,8 @@ class _ToolText(ToolText):
     _between_calls: ClassVar[str]
     _how_to_call: ClassVar[str]
 
-    def __init__(self, seal: Seal, sample: str) -> None:
-        super().__init__(seal, sample)
+    def __init__(self, seal: Seal, sample: str, omissions: Collection[Omission]) -> None:
+        super().__init__(seal, sample, omissions)
         self._end = seal("<｜end▁of▁sentence｜>")
         self._output = self._marker("output▁begin"), self._marker("output▁end")
         self._blocks = Recall(self._block)
@@ -50,10 +51,11 @@ class _ToolText(ToolText):
             messages.append(each[0])
         if group:
             messages.append(self._as_one(group))
-        if conversation.tools:
+        if conversation.tools and Omission.TOOLS in self._omissions:
             system = messages.pop(0).content if messages[0].role == "system" else ""
             messages.insert(0, Message("system", f"{system}\n\n{self._tools(conversation.tools)}"))
-        text = apply_template(replace(conversation, messages=messages, tools=()))
+            conversation = replace(conversation, tools=())
+        text = apply_template(replace(conversation, messages=messages))
         if conversation.messages[-1].role == "tool":
             text = text.rpartition(_UNENDED)[0]
         text = text.replace(_UNENDED + self._end, "").replace(_UNENDED, "")

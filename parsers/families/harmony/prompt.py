@@ -24,7 +24,7 @@ from parsers.position import Position
 from parsers.prompts import history
 from parsers.prompts.errors import PromptError
 from parsers.prompts.recall import Recall
-from parsers.prompts.renderer import Rendered
+from parsers.prompts.renderer import Omission, Rendered
 from parsers.prompts.seal import sealed
 from parsers.prompts.templated import TemplateRenderer
 from parsers.vocabulary import Vocabulary
@@ -44,6 +44,8 @@ _ENVIRONMENT_LOCK = threading.Lock()
 
 
 class HarmonyRenderer:
+    omissions: tuple[Omission, ...] = ()
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._encoding = _load_encoding(vocabulary)
         self._signatures = Signatures(self._encoding)

@@ -1,17 +1,18 @@
-"""Qwen's prompts: the checkpoint's template, and tools in text for one that ignores them.
+"""Qwen's prompts: the checkpoint's template, and in text what that leaves out of a tool loop.
 
 The tool instructions of Qwen3 are the maker's, to the letter, since the models learnt them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 
 from parsers.conversation import Conversation, Message, PastCall, Tool
 from parsers.prompts.history import parameters, to_json
-from parsers.prompts.renderer import Templates
-from parsers.prompts.seal import BOOKMARK
+from parsers.prompts.recall import Recall
+from parsers.prompts.renderer import Omission, Templates
+from parsers.prompts.seal import BOOKMARK, Seal
 from parsers.prompts.templated import TemplateRenderer
 from parsers.prompts.tool_text import ApplyTemplate, ToolText
 from parsers.vocabulary import Vocabulary
@@ -36,20 +37,25 @@ class _JsonToolText(ToolText):
     )
     _before_calls = "\n"
 
+    def __init__(self, seal: Seal, sample: str, omissions: Collection[Omission]) -> None:
+        super().__init__(seal, sample, omissions)
+        self._spelt = Recall(self._spell)
+
     def write(self, conversation: Conversation, apply_template: ApplyTemplate) -> str:
-        messages = []
-        for are_results, group in groupby(conversation.messages, lambda each: each.role == "tool"):
-            if are_results:
-                blocks = (self._block("tool_response", result.content) for result in group)
-                messages.append(Message("user", "\n".join(blocks)))
+        messages: list[Message] = []
+        spelt = self._spelt(conversation.messages)
+        for are_results, group in groupby(spelt, lambda each: each.role == "tool"):
+            if are_results and Omission.RESULTS in self._omissions:
+                messages.append(Message("user", "\n".join([each.content for each in group])))
             else:
-                messages += map(self._turn, group)
-        if conversation.tools:
+                messages += group
+        if conversation.tools and Omission.TOOLS in self._omissions:
             tools = self._tools(conversation.tools)
             if messages[0].role == "system":
                 tools = f"{messages.pop(0).content}\n\n{tools}"
             messages.insert(0, Message("system", tools))
-        return apply_template(replace(conversation, messages=messages, tools=()))
+            conversation = replace(conversation, tools=())
+        return apply_template(replace(conversation, messages=messages))
 
     def _tools(self, tools: Sequence[Tool]) -> str:
         listed = "\n".join(map(to_json, tools))
@@ -59,8 +65,11 @@ class _JsonToolText(ToolText):
             f"<tools>\n{listed}\n</tools>\n\n{self._seal(self._how_to_call)}"
         )
 
-    def _turn(self, message: Message) -> Message:
-        if not message.calls:
+    def _spell(self, message: Message) -> Message:
+        """The message, with what the template would leave out of it in its content."""
+        if message.role == "tool" and Omission.RESULTS in self._omissions:
+            return message._replace(content=self._block("tool_response", message.content))
+        if message.role == "tool" or not message.calls or Omission.CALLS not in self._omissions:
             return message
         calls = "\n".join(self._block("tool_call", self._call(call)) for call in message.calls)
         gap = self._before_calls if message.content and message.content[-1] != "\n" else ""

@@ -2,6 +2,9 @@
 
 import functools
 import json
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
 
 from parsers.conversation import Message, PastCall
 from parsers.registry import prompt_writer
@@ -44,37 +47,49 @@ TEMPLATES = {
     "kimi_k2_thinking": "kimi_k2",
     "gptoss": "harmony",
 }
+# Those whose vocabulary and template are fetched from the Hub. Both speak `qwen3`.
+ON_THE_HUB = {"smollm3": checkpoints.SMOLLM3, "granite": checkpoints.GRANITE}
 # The formats that need no template, then each template but gpt-oss's, which is only an override.
 BARE = [f"bare:{each}" for each in checkpoints.FORMATS if each not in checkpoints.ELSEWHERE]
-KINDS = BARE + [name for name in TEMPLATES if name != "gptoss"]
+KINDS = BARE + [name for name in TEMPLATES if name != "gptoss"] + [*ON_THE_HUB]
 BOS = "<｜begin▁of▁sentence｜>"
 
 
 def format_of(kind):
-    return TEMPLATES.get(kind) or kind.removeprefix("bare:")
+    return "qwen3" if kind in ON_THE_HUB else TEMPLATES.get(kind) or kind.removeprefix("bare:")
 
 
 @functools.cache
-def small_model_vocabulary():
-    from huggingface_hub import hf_hub_download
+def hub_vocabulary(model):
+    return Vocabulary.from_file(hf_hub_download(model, "tokenizer.json"))
 
-    return Vocabulary.from_file(hf_hub_download(checkpoints.SMALL_MODEL, "tokenizer.json"))
+
+def small_model_vocabulary():
+    return hub_vocabulary(checkpoints.SMALL_MODEL)
+
+
+def template_of(kind):
+    if kind in ON_THE_HUB:
+        path = hf_hub_download(ON_THE_HUB[kind], "chat_template.jinja")
+        return Path(path).read_text(encoding="utf-8")
+    return checkpoints.template(kind) if kind in TEMPLATES else None
 
 
 def vocabulary_of(kind):
     if kind == "smollm2":
         return small_model_vocabulary()
+    if kind in ON_THE_HUB:
+        return hub_vocabulary(ON_THE_HUB[kind])
     return checkpoints.vocabulary(format_of(kind))
 
 
 @functools.cache
 def writer(kind):
-    source = checkpoints.template(kind) if kind in TEMPLATES else None
     return prompt_writer(
         format_of(kind),
         vocabulary_of(kind),
         variables={"bos_token": BOS, "strftime_now": lambda _: "2025-08-05"},
-        **{"override" if kind == "gptoss" else "template": source},
+        **{"override" if kind == "gptoss" else "template": template_of(kind)},
     )
 
 
