@@ -62,15 +62,45 @@ RIDDLE = Lesson(
 
 _MOST_STEPS = 1500
 _WORST_LOSS = 0.05  # of any one token, so that no rounding can change what is decoded
+# Rounding can also change which expert is chosen. A model that runs in bfloat16 is trained with
+# several times that much noise before its routers, until some passes in a row are good.
+_ROUTED_IN_BFLOAT16 = ("gpt_oss", "qwen3_moe")
+_NOISE, _GOOD_PASSES = 0.03, 5
+
+_EXPERT_MATRICES = ("experts.gate_up_proj", "experts.down_proj")
+_FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by their codes; the fourth bit is the sign
 
 
 @functools.cache
-def trained(format: str) -> Path:
+def trained(format: str, architecture: str | None = None) -> Path:
     """A whole checkpoint folder, weights included. Do not write to it."""
-    examples = _examples(format)
+    examples, architecture = _examples(format), architecture or ARCHITECTURES[format]
     recipe = json.dumps(examples).encode() + Path(__file__).read_bytes()
-    name = f"tiny/{format}-{hashlib.sha256(recipe).hexdigest()[:12]}"
-    return checkpoints.cached(name, lambda into: build(format, examples, into))
+    name = f"tiny/{architecture}-{hashlib.sha256(recipe).hexdigest()[:12]}"
+    return checkpoints.cached(name, lambda into: build(format, examples, into, architecture))
+
+
+def trained_in_mxfp4() -> Path:
+    """The gpt-oss model, with its experts packed as the published ones are."""
+    source = trained("harmony")
+
+    def pack(into):
+        from safetensors.torch import load_file, save_file
+
+        shutil.copytree(source, into, dirs_exist_ok=True)
+        weights = load_file(source / "model.safetensors")
+        for name in [name for name in weights if name.endswith(_EXPERT_MATRICES)]:
+            codes, exponents, _ = _to_mxfp4(weights.pop(name))
+            weights[f"{name}_blocks"] = codes[..., 0::2] | codes[..., 1::2] << 4
+            weights[f"{name}_scales"] = (exponents + 127).byte()
+        save_file(weights, into / "model.safetensors", {"format": "pt"})
+        kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router"]
+        kept += ["model.embed_tokens", "lm_head"]
+        config = json.loads((source / "config.json").read_bytes())
+        config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+        (into / "config.json").write_text(json.dumps(config, indent=2))
+
+    return checkpoints.cached(f"tiny/{source.name}-mxfp4", pack)
 
 
 def _examples(format):
@@ -100,17 +130,19 @@ def _examples(format):
     ]
 
 
-def build(format, examples, into):
+def build(format, examples, into, architecture=None):
     import torch
     from transformers import AutoModelForCausalLM
 
     from tests.engine_adapter.hosted.networks import configuration
 
+    architecture = architecture or ARCHITECTURES[format]
+
     def network(size):
         shape = {"initializer_range": 0.1, "tie_word_embeddings": False, "sliding_window": 32}
         if format != "harmony":
             del shape["sliding_window"]
-        config = configuration(ARCHITECTURES[format], size, **shape)
+        config = configuration(architecture, size, **shape)
         return AutoModelForCausalLM.from_config(config)
 
     # Training on the few hundred tokens that occur is far cheaper than on the whole vocabulary.
@@ -120,9 +152,8 @@ def build(format, examples, into):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         narrow, wide = network(len(used)), network(size)
-    _memorise(
-        narrow, [[[place[token] for token in part] for part in each] for each in examples], size
-    )
+        narrowed = [[[place[token] for token in part] for part in each] for each in examples]
+        _train(narrow, narrowed, size)
 
     weights = narrow.state_dict()
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
@@ -135,7 +166,36 @@ def build(format, examples, into):
             shutil.copy(path, into)
 
 
-def _memorise(network, examples, size):
+def _train(network, examples, size):
+    import torch
+
+    def add_noise(_, inputs):
+        return inputs[0] * (1 + _NOISE * torch.randn_like(inputs[0]))
+
+    if network.config.model_type not in _ROUTED_IN_BFLOAT16:
+        return _memorise(network, examples, size)
+    for layer in network.model.layers:
+        layer.mlp.register_forward_pre_hook(add_noise)
+    if network.config.model_type == "gpt_oss":
+        # The experts stay at values that MXFP4 holds exactly, so one training serves both forms.
+        for name, weight in network.named_parameters():
+            if name.endswith(_EXPERT_MATRICES):
+                weight.requires_grad_(False).copy_(_to_mxfp4(weight)[2])
+    return _memorise(network, examples, size, _GOOD_PASSES)
+
+
+def _to_mxfp4(weight):
+    """Codes in blocks of 32 inputs, each block's power of two, and the weights that those mean."""
+    import torch
+
+    blocks, values = weight.transpose(1, 2).unflatten(2, (-1, 32)), torch.tensor(_FP4)
+    exponents = (blocks.abs().amax(-1, keepdim=True) / _FP4[-1]).log2().ceil()
+    nearest = ((blocks.abs() / 2**exponents)[..., None] - values).abs().argmin(-1)
+    rounded = (blocks.sign() * values[nearest] * 2**exponents).flatten(2).transpose(1, 2)
+    return (nearest + 8 * (blocks < 0)).byte().contiguous(), exponents[..., 0].contiguous(), rounded
+
+
+def _memorise(network, examples, size, good_passes=1):
     import torch
     from torch.nn.functional import cross_entropy, pad
 
@@ -147,9 +207,11 @@ def _memorise(network, examples, size):
         return cross_entropy(logits, torch.tensor(written), reduction="none")
 
     optimiser = torch.optim.Adam(network.parameters(), lr=0.02, betas=(0.9, 0.95))
+    streak = 0
     for _ in range(_MOST_STEPS):
         loss = torch.cat([losses(*example) for example in examples])
-        if loss.max() < _WORST_LOSS:
+        streak = streak + 1 if loss.max() < _WORST_LOSS else 0
+        if streak == good_passes:
             return
         optimiser.zero_grad()
         loss.mean().backward()
