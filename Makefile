@@ -10,20 +10,29 @@ RESOLVE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-
 	--custom-compile-command 'make pins'
 SYSTEM := $(shell uname -s)
 
-ENGINE ?= hosted
+ENGINE ?= auto
 # Give the path of a vllm of your own, and none is installed.
 VLLM ?= .venv/vllm/bin/vllm
+SERVE := $(BIN)/burstgate serve $(MODEL) $(ARGS)
+SERVE_VLLM := $(BIN)/python -m deploy.serve_vllm $(VLLM) $(or $(MODEL),'') $(ARGS)
+# A recipe that spells out the MAKE variable is run even under --dry-run.
+BUILD := $(MAKE) --silent --no-print-directory
 
 .PHONY: serve install demo test lint test-clients test-engines test-models test-tools docs pins
 # Without its venv package, Debian's Python fails after it has made .venv/bin/python, with no pip.
 .DELETE_ON_ERROR:
 
-ifeq ($(ENGINE),hosted)
-serve: .venv/engine.stamp  # make serve MODEL=Qwen/Qwen3-8B ARGS="--recover 1"
-	@exec $(BIN)/burstgate serve $(MODEL) $(ARGS)
+ifeq ($(ENGINE),auto)
+serve: .venv/gateway.stamp  # make serve MODEL=Qwen/Qwen3-8B ARGS="--recover 1"
+	@engine=$$($(BIN)/python -m deploy.choose_engine $(MODEL) $(ARGS)) || exit; \
+	if [ "$$engine" = vllm ]; then $(BUILD) $(VLLM) && exec $(SERVE_VLLM); \
+	else $(BUILD) .venv/engine.stamp && exec $(SERVE); fi
+else ifeq ($(ENGINE),hosted)
+serve: .venv/engine.stamp
+	@exec env BURSTGATE_ENGINE=hosted $(SERVE)
 else ifeq ($(ENGINE),vllm)
 serve: .venv/gateway.stamp $(VLLM)  # make serve ENGINE=vllm MODEL=openai/gpt-oss-20b
-	@exec $(BIN)/python -m deploy.serve_vllm $(VLLM) $(or $(MODEL),'') $(ARGS)
+	@exec $(SERVE_VLLM)
 else
 serve: .venv/gateway.stamp  # make serve ENGINE=sglang=http://127.0.0.1:8001
 	@exec $(BIN)/burstgate serve $(MODEL) --engine '$(ENGINE)' $(ARGS)

@@ -17,6 +17,7 @@ from typing import Any
 
 from dotenv import dotenv_values
 
+from gateway.commands.cli import split_arguments
 from gateway.models.files import CheckpointError, locate
 from gateway.models.opening import default_model
 
@@ -55,8 +56,7 @@ def main(vllm: str, model: str, *arguments: str) -> None:
         sys.exit(
             f"burstgate: {beside} would run in place of {vllm}. Remove it, or give it as VLLM."
         )
-    at = arguments.index("--") if "--" in arguments else len(arguments)
-    ours, theirs = arguments[:at], arguments[at + 1 :]
+    ours, theirs = split_arguments(arguments)
     given = {name: value for name, value in os.environ.items() if value}
     model = model or given.get("BURSTGATE_MODEL") or default_model()
     preset = preset_for(model)

@@ -15,6 +15,7 @@ import openai
 import pytest
 import torch
 
+from engine_adapter.children.gpus import visible_gpus
 from tests.support import tiny
 from tests.support.service import Reply, Service
 from tests.support.tiny import FORECAST, OTTER, RIDDLE
@@ -123,6 +124,15 @@ def test_the_log_names_the_fast_paths_and_no_failure(service, capsys):
     assert "bfloat16" in paths
     assert ("Triton" in paths, "CUDA graphs" in paths) == (HAS_GPU, HAS_GPU)
     assert "Traceback" not in service.log() and "Restarting" not in service.log()
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="no GPU")
+def test_the_gateway_finds_without_torch_the_gpus_that_torch_finds():
+    cards = [torch.cuda.get_device_properties(at) for at in range(torch.cuda.device_count())]
+    gpus = visible_gpus()
+    assert sorted(gpu.name for gpu in gpus) == sorted(card.name for card in cards)
+    total = sum(card.total_memory for card in cards)
+    assert sum(gpu.memory for gpu in gpus) == pytest.approx(total, rel=0.1)
 
 
 if __name__ == "__main__":  # for gpu_host.sh: a link to each model, in the folder that is named

@@ -114,4 +114,4 @@ def test_only_its_last_step_installs_torch():
         if language == "sh"
     )
     assert b"--editable . openai" in first and b"[engine]" not in first
-    assert b"[engine]" in last and b"burstgate serve  --recover 1" in last
+    assert b"engine.stamp" in last and b"burstgate serve  --recover 1" in last

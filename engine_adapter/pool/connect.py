@@ -140,7 +140,7 @@ def _parse(spec: str) -> tuple[str, str]:
         raise StartupError("An --engine URL cannot hold credentials. Use --engine-api-key.")
     if kind not in ADAPTERS:
         raise StartupError(
-            f"Unknown engine {spec!r}. Use {', '.join(CHILDREN)}, replay=PATH, "
+            f"Unknown engine {spec!r}. Use auto, {', '.join(CHILDREN)}, replay=PATH, "
             f"or KIND=URL where KIND is one of {', '.join(ADAPTERS)}."
         )
     if not equals:

@@ -21,10 +21,13 @@ class Program:
     environment: Mapping[str, str] = field(default_factory=dict)  # on top of this process's
 
 
-def vllm_program(model: str) -> Program:
+def find_vllm() -> str | None:
     # The gateway's environment may hold vLLM without having been activated.
-    vllm = shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
-    if vllm is None:
+    return shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
+
+
+def vllm_program(model: str) -> Program:
+    if (vllm := find_vllm()) is None:
         raise StartupError(
             "--engine vllm needs the vllm command. Install vLLM, or use --engine vllm=URL."
         )

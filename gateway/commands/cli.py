@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -39,14 +40,14 @@ def serve_command(context: typer.Context, settings: Settings) -> None:
 def engine_command(context: typer.Context, settings: EngineSettings) -> None:
     """Run the hosted engine alone, for `--engine hosted=URL`."""
     from engine_adapter.hosted.options import EngineOptions
-    from gateway.models.opening import default_model, require_engine_extra
+    from gateway.models.opening import advise_lone_engine, default_model, require_engine_extra
 
     require_engine_extra()
+    model = settings.model or default_model()
+    advise_lone_engine(model, settings)
     from engine_adapter.hosted.server.server import serve
 
-    serve(
-        EngineOptions(settings.model or default_model(), **settings.model_dump(exclude={"model"}))
-    )
+    serve(EngineOptions(model, **settings.model_dump(exclude={"model"})))
 
 
 @app.command("parse")
@@ -109,11 +110,16 @@ def doctor_command(context: typer.Context, settings: BackendSettings) -> None:
         raise typer.Exit(1)
 
 
+def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The gateway's, and those after `--`, which are its engine's."""
+    at = arguments.index("--") if "--" in arguments else len(arguments)
+    return [*arguments[:at]], [*arguments[at + 1 :]]
+
+
 def main() -> None:
-    arguments, passed_on = sys.argv[1:], []
-    if "--" in arguments and arguments[0] in ("serve", "doctor"):
-        at = arguments.index("--")
-        arguments, passed_on = arguments[:at], arguments[at + 1 :]
+    arguments = sys.argv[1:]
+    has_an_engine = arguments[:1] in (["serve"], ["doctor"])
+    arguments, passed_on = split_arguments(arguments) if has_an_engine else (arguments, [])
     prepare_process()
     try:
         app(arguments, prog_name="burstgate", obj=passed_on)

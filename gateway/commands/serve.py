@@ -14,7 +14,7 @@ import uvloop
 from engine_adapter.errors import StartupError
 from gateway.models.checkpoint import Checkpoint
 from gateway.models.entries import ModelEntry, model_entries
-from gateway.models.opening import open_checkpoint, open_pool, replay_path
+from gateway.models.opening import open_checkpoint, open_pool, replay_path, settle_engine
 from gateway.models.registry import Registry
 from gateway.models.served import ModelBackend
 from gateway.process.supervisor import Workers
@@ -37,9 +37,9 @@ def serve(settings: Settings, passed_on: Sequence[str]) -> None:
         if (tapes := replay_path(entries[0].settings)) is None:
             if settings.record:
                 make_folder(settings.record)
-            checkpoints = [_load(entry) for entry in entries]
+            models = [_load(entry, entries) for entry in entries]
             with contextlib.suppress(asyncio.CancelledError):  # a signal, while an engine loaded
-                uvloop.run(_serve_models(settings, entries, checkpoints, listener))
+                uvloop.run(_serve_models(settings, models, listener))
         elif settings.workers > 1 or settings.record:
             raise StartupError("A replay runs in one worker, and is not recorded again.")
         else:
@@ -47,11 +47,13 @@ def serve(settings: Settings, passed_on: Sequence[str]) -> None:
             uvloop.run(_serve_replay(settings, registry, listener))
 
 
-def _load(entry: ModelEntry) -> Checkpoint:
+def _load(entry: ModelEntry, entries: Sequence[ModelEntry]) -> tuple[ModelEntry, Checkpoint]:
     with entry.blamed():
-        # The default model is chosen once, and not again by each worker.
-        entry.settings.model, checkpoint = open_checkpoint(entry.settings)
-    return checkpoint
+        model, checkpoint = open_checkpoint(entry.settings)
+        settled, choice = settle_engine(entry, checkpoint, entries)
+    if choice:
+        choice.announce(model)
+    return settled, checkpoint
 
 
 async def _serve_replay(settings: Settings, registry: Registry, listener: socket.socket) -> None:
@@ -60,15 +62,12 @@ async def _serve_replay(settings: Settings, registry: Registry, listener: socket
 
 
 async def _serve_models(
-    settings: Settings,
-    entries: Sequence[ModelEntry],
-    checkpoints: Sequence[Checkpoint],
-    listener: socket.socket,
+    settings: Settings, models: Sequence[tuple[ModelEntry, Checkpoint]], listener: socket.socket
 ) -> None:
     async with contextlib.AsyncExitStack() as pools:
         backends, opened = [], []
         # One after another, since an engine sizes its cache by the memory that it finds free.
-        for entry, checkpoint in zip(entries, checkpoints, strict=True):
+        for entry, checkpoint in models:
             starting = asyncio.create_task(
                 open_pool(entry.settings, checkpoint.name, checkpoint, entry.engine_arguments)
             )
@@ -78,7 +77,7 @@ async def _serve_models(
             pools.push_async_callback(pool.aclose)
             backends.append(ModelBackend(checkpoint, pool, entry.settings))
             opened.append((entry, pool.addresses()))
-        registry = Registry(backends, [entry.aliases for entry in entries])
+        registry = Registry(backends, [entry.aliases for entry, _ in models])
         failures = pools.enter_context(private_folder(settings.keep_failed))
         server: Server | Workers = Server(settings, registry, failures)  # refuses as workers would
         if settings.workers > 1:

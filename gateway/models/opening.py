@@ -2,21 +2,37 @@
 
 import importlib.util
 import logging
+import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from engine_adapter.errors import StartupError
-from engine_adapter.pool.connect import connect
+from engine_adapter.pool.connect import CHILDREN, connect
 from engine_adapter.pool.pool import Pool
-from engine_adapter.pool.programs import Program
+from engine_adapter.pool.programs import Program, find_vllm
 from gateway.models.attachments import warn_if_blind
+from gateway.models.auto import (
+    EngineChoice,
+    Machine,
+    choose_engine,
+    hosted_only_flags,
+    shortcomings,
+    usable_gpus,
+)
 from gateway.models.checkpoint import Checkpoint, load_checkpoint
 from gateway.models.defaults import RequestDefaults
-from gateway.models.files import HubRefused, locate
+from gateway.models.entries import ModelEntry
+from gateway.models.files import CheckpointError, HubRefused, locate
 from gateway.settings import DEFAULT_MODEL, FALLBACK_MODEL, BackendSettings, HostedSettings
 
 log = logging.getLogger("burstgate")
+
+_IS_CHILD = "BURSTGATE_IS_CHILD"  # a variable of the hosted engines that a gateway starts
+# Nobody has set up a vLLM that `auto` chose. With these it does as the hosted engine would: it
+# shortens a context that does not fit, and reports cached tokens.
+_AUTO_VLLM_FLAGS = ("--max-model-len=auto", "--enable-prompt-tokens-details")
 
 
 def replay_path(settings: BackendSettings) -> Path | None:
@@ -30,12 +46,16 @@ def replay_path(settings: BackendSettings) -> Path | None:
 
 
 def require_engine_extra() -> None:
-    for module in ("torch", "transformers", "xgrammar"):
-        if importlib.util.find_spec(module) is None:
-            raise StartupError(
-                f"The hosted engine needs {module}, from burstgate's engine extra. Install it "
-                'with pip install ".[engine]" in a clone, or use --engine vllm=URL.'
-            )
+    if module := _missing_library():
+        raise StartupError(
+            f"The hosted engine needs {module}, from burstgate's engine extra. Install it "
+            'with pip install ".[engine]" in a clone, or use --engine vllm=URL.'
+        )
+
+
+def _missing_library() -> str | None:
+    modules = ("torch", "transformers", "xgrammar")
+    return next((each for each in modules if importlib.util.find_spec(each) is None), None)
 
 
 def default_model() -> str:
@@ -51,8 +71,7 @@ def default_model() -> str:
 def open_checkpoint(settings: BackendSettings) -> tuple[str, Checkpoint]:
     """The model that is served, as an engine should be told it, and its checkpoint."""
     RequestDefaults(settings.request_defaults)  # a mistake should not wait for a model to load
-    settings.engine = ["hosted" if spec == "auto" else spec for spec in settings.engine]
-    if "hosted" in settings.engine:
+    if "hosted" in settings.engine or ("auto" in settings.engine and not find_vllm()):
         require_engine_extra()
     model = settings.model or default_model()
     return model, checkpoint_of(model, settings)
@@ -67,6 +86,47 @@ def checkpoint_of(model: str, settings: BackendSettings) -> Checkpoint:
     )
 
 
+def settle_engine(
+    entry: ModelEntry, checkpoint: Checkpoint, entries: Sequence[ModelEntry]
+) -> tuple[ModelEntry, EngineChoice | None]:
+    """One of `entries` with its model named and `auto` replaced, and the choice if there was one.
+
+    Workers are given the result, so that all agree on the default model and on the engine.
+    """
+    settings = entry.settings.model_copy(update={"model": checkpoint.name})
+    arguments, choice = entry.engine_arguments, None
+    if "auto" in settings.engine:
+        started = sum(
+            spec in ("auto", *CHILDREN) for each in entries for spec in each.settings.engine
+        )
+        machine = Machine(usable_gpus(settings), not _missing_library(), bool(find_vllm()))
+        choice = choose_engine(settings, checkpoint.folder, machine, arguments, alone=started == 1)
+        settings.engine = [choice.engine if spec == "auto" else spec for spec in settings.engine]
+        if choice.engine == "vllm":
+            arguments = _AUTO_VLLM_FLAGS
+        else:
+            require_engine_extra()
+    return replace(entry, settings=settings, engine_arguments=arguments), choice
+
+
+def advise_lone_engine(model: str, settings: HostedSettings) -> None:
+    """For `burstgate engine` with no gateway to choose an engine first, as under Compose."""
+    if os.environ.get(_IS_CHILD):
+        return
+    try:
+        refusal, slowness = shortcomings(model, locate(model, settings.revision))
+    except CheckpointError:
+        return  # the engine reads the same files next, and says what is wrong with them
+    remedy = (
+        "Run vLLM, and give the gateway --engine vllm=URL. With Compose, add a vllm preset from "
+        "deploy/presets to .env."
+    )
+    if refusal:
+        raise StartupError(f"Cannot serve {model}, since {refusal}. {remedy}")
+    if slowness and usable_gpus(settings):
+        log.warning("vLLM would be faster for %s: %s. %s", model, slowness, remedy)
+
+
 async def open_pool(
     settings: BackendSettings, model: str, checkpoint: Checkpoint, passed_on: Sequence[str] = ()
 ) -> Pool:
@@ -78,6 +138,11 @@ async def open_pool(
         raise StartupError("Arguments after -- are for an engine that the gateway starts.")
     if any(argument.partition("=")[0] == "--revision" for argument in passed_on):
         log.warning("After --, --revision misses the gateway's tokenizer. Give it before the --.")
+    if "hosted" not in children and (unused := hosted_only_flags(settings)):
+        log.warning(
+            "For %s, nothing uses %s: the gateway starts no hosted engine for it.",
+            *(model, " or ".join(unused)),
+        )
     flags = _hosted_flags(settings) if "hosted" in children else _vllm_flags(settings)
     pool = await connect(
         settings.engine,
@@ -97,7 +162,8 @@ def _hosted_program(model: str) -> Program:
     # Outside a clone, `-m gateway` must not run a gateway.py in the user's working directory.
     in_clone = Path.cwd() == Path(__file__).parents[2]
     command = [sys.executable, "-m", "gateway", "engine", model]
-    return Program(command, "BURSTGATE_API_KEY", {} if in_clone else {"PYTHONSAFEPATH": "1"})
+    environment = {_IS_CHILD: "1"} | ({} if in_clone else {"PYTHONSAFEPATH": "1"})
+    return Program(command, "BURSTGATE_API_KEY", environment)
 
 
 def _hosted_flags(settings: HostedSettings) -> list[str]:

@@ -14,6 +14,7 @@ from tests.deploy.stack import ROOT
 
 INDEX = "http://127.0.0.1:9/cpu"
 NOTE_TAKER = """#!/bin/sh
+if [ "$2" = deploy.choose_engine ]; then exec cat choice; fi
 echo "ran $0 $*"
 if [ "$2" = venv ]; then mkdir -p "$3/bin" && cp "$0" "$3/bin/python"; fi
 """
@@ -24,6 +25,7 @@ def make(tmp_path):
     """make(*arguments): the lines that it prints, in a clone with an empty environment."""
     for name in ("Makefile", "pyproject.toml", "constraints.txt", "constraints-vllm.txt"):
         shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "choice").write_text("hosted")
     (tmp_path / ".venv/bin").mkdir(parents=True)
     for name in ("python", "burstgate"):
         (tmp_path / ".venv/bin" / name).write_text(NOTE_TAKER)
@@ -82,6 +84,34 @@ def test_vllm_is_installed_once_and_apart_and_the_gateway_gets_no_torch(make):
     assert place(".[engine]", lines) is None
     assert lines[-1].endswith("deploy.serve_vllm .venv/vllm/bin/vllm maker/model")
     assert make("serve", "ENGINE=vllm", "MODEL=maker/model") == lines[-1:]
+
+
+def test_vllm_is_installed_and_run_in_the_same_way_when_it_is_chosen(make, tmp_path):
+    (tmp_path / "choice").write_text("vllm")
+    lines = make("serve", "MODEL=maker/model", "ARGS=--port 9")
+    assert place("constraints-vllm.txt vllm", lines) and place(".[engine]", lines) is None
+    assert lines[-1].endswith("deploy.serve_vllm .venv/vllm/bin/vllm maker/model --port 9")
+
+
+def test_vllm_is_not_installed_when_it_is_not_chosen(make):
+    lines = make("serve", "MODEL=maker/model")
+    assert place("vllm.txt", lines) is None and lines[-1].endswith("burstgate serve maker/model")
+
+
+def test_no_engine_is_installed_when_neither_will_do(make, tmp_path):
+    (tmp_path / "choice").unlink()
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        make("serve")
+    assert caught.value.output.count("pip install") == 1
+
+
+def test_a_dry_run_serves_nothing(make):
+    assert place("ran ", make("--dry-run", "serve")) is None
+
+
+def test_the_hosted_engine_can_be_insisted_on(make, tmp_path):
+    (tmp_path / ".venv/bin/burstgate").write_text('#!/bin/sh\necho "on $BURSTGATE_ENGINE"')
+    assert make("serve", "ENGINE=hosted")[-1] == "on hosted"
 
 
 def test_a_running_engine_needs_only_the_gateway(make):

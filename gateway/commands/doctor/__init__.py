@@ -17,9 +17,9 @@ from gateway.inspector.view import view_of
 from gateway.inspector.words import describe_sizes
 from gateway.models.checkpoint import Checkpoint, load_checkpoint
 from gateway.models.defaults import RequestDefaults
-from gateway.models.entries import model_entries
+from gateway.models.entries import ModelEntry, model_entries
 from gateway.models.files import CheckpointError
-from gateway.models.opening import open_checkpoint, open_pool, replay_path
+from gateway.models.opening import open_checkpoint, open_pool, replay_path, settle_engine
 from gateway.settings import BackendSettings
 from gateway.tapes.playback import open_tape
 from gateway.tapes.tape import TapeError
@@ -30,14 +30,16 @@ from parsers.registry import FORMATS, marker_tokens
 def doctor(settings: BackendSettings, passed_on: Sequence[str]) -> bool:
     """Run the checks, and say whether none failed."""
     report = Report()
-    for entry in model_entries(settings, passed_on):
+    entries = model_entries(settings, passed_on)
+    for entry in entries:
         if entry.place:
             report.section(entry.place)
-        _check_model(entry.settings, entry.engine_arguments, report)
+        _check_model(entry, entries, report)
     return report.conclude()
 
 
-def _check_model(settings: BackendSettings, passed_on: Sequence[str], report: Report) -> None:
+def _check_model(entry: ModelEntry, entries: Sequence[ModelEntry], report: Report) -> None:
+    settings = entry.settings
     try:
         if (tapes := replay_path(settings)) is not None:
             _check_tapes(tapes, report)
@@ -47,7 +49,11 @@ def _check_model(settings: BackendSettings, passed_on: Sequence[str], report: Re
             report.add("format", _format(checkpoint, given=settings.format is not None))
             report.add("markers", _markers(checkpoint))
             report.add("sampling", _sampling(checkpoint, settings))
-            uvloop.run(_check_engines(settings, model, checkpoint, passed_on, report))
+            entry, choice = settle_engine(entry, checkpoint, entries)
+            if choice:
+                status = Status.NOTE if choice.advice else Status.OK
+                report.add("engine", Finding(status, str(choice), choice.advice))
+            uvloop.run(_check_engines(entry, checkpoint, report))
     except CheckpointError as error:
         report.add("format", Finding(Status.FAIL, str(error)))
     except StartupError as error:
@@ -104,18 +110,14 @@ def _sampling(checkpoint: Checkpoint, settings: BackendSettings) -> Finding:
     )
 
 
-async def _check_engines(
-    settings: BackendSettings,
-    model: str,
-    checkpoint: Checkpoint,
-    passed_on: Sequence[str],
-    report: Report,
-) -> None:
+async def _check_engines(entry: ModelEntry, checkpoint: Checkpoint, report: Report) -> None:
+    settings = entry.settings
     # The pool's warnings would repeat the findings, out of order.
     logging.getLogger("burstgate").setLevel(logging.ERROR)
     if any(spec in CHILDREN for spec in settings.engine):
         print("Starting the engine, which loads the model.", file=sys.stderr)
-    async with contextlib.aclosing(await open_pool(settings, model, checkpoint, passed_on)) as pool:
+    pool = await open_pool(settings, checkpoint.name, checkpoint, entry.engine_arguments)
+    async with contextlib.aclosing(pool):
         for address in pool.addresses(resolved=True):
             report.section(address[0])
             if f"={PREFIX}" in address[0]:
