@@ -1,4 +1,8 @@
-"""Structural tags to grammars: cached, and compiled where they cannot stall the batch."""
+"""Structural tags to grammars: cached, and compiled where they cannot stall the batch.
+
+The compilers share a quarter of the host's memory. Tags wait for them in a queue that is bounded,
+and a tag leaves that queue when the last request that wants it has gone.
+"""
 
 import os
 import signal
@@ -9,10 +13,12 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import Path
 
 import orjson
+import psutil
 import xgrammar
 from cachetools import LRUCache, TTLCache
 from tokenizers import Tokenizer
@@ -22,63 +28,129 @@ from engine_adapter.hosted.grammar.constraint import CompiledTag, GrammarError
 
 COMPILE_SECONDS = 20.0
 
-_PARALLEL = 8
-_CACHE_BYTES = 512 << 20
+_MOST_PENDING, _MOST_PENDING_BYTES = 1024, 128 << 20
+_MOST_CACHE_BYTES = 512 << 20
 _FAILURES = 4096
 _FAILURE_SECONDS = 600.0  # a tag may have run out of time only because the machine was busy
 _START_SECONDS = 120.0  # for the process to import its libraries, on a busy machine
 
 
+class CompilersBusy(Exception):
+    """The queue is full. The tag may be sound, so it is worth sending again."""
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryShares:
+    compilers: int  # that run at once
+    each: int  # the bytes that one may take
+    cache: int  # the bytes of compiled grammars that are kept
+
+
+def share_memory(host: int) -> MemoryShares:
+    """Even a small host gets two compilers of 1 GiB, so that one slow tag holds up no other."""
+    each = min(max(host // 16, 1 << 30), 4 << 30)
+    compilers = min(max(host // 4 // each, 2), 8)
+    return MemoryShares(compilers, each, cache=min(host // 32, _MOST_CACHE_BYTES))
+
+
+def host_memory(limit_file: Path = Path("/sys/fs/cgroup/memory.max")) -> int:
+    """The machine's, or a container's share of it."""
+    total: int = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # there is no cgroup, or its limit is "max"
+        total = min(total, int(limit_file.read_text()))
+    return total
+
+
+@dataclass(slots=True)
+class _Pending:
+    """A tag that is queued or being compiled, and a future for each request that waits for it."""
+
+    tag: bytes
+    waiters: set[Future[CompiledTag]] = field(default_factory=set)
+    has_begun: bool = False
+
+
 class Compiler:
     def __init__(self, tokenizer_file: Path, size: int, seconds: float = COMPILE_SECONDS) -> None:
-        self._arguments = [str(tokenizer_file), str(size), str(seconds)]
+        memory = share_memory(host_memory())
+        self._arguments = [str(tokenizer_file), str(size), str(memory.each), str(seconds)]
         self._size, self._seconds = size, seconds
         self._lock = threading.Lock()
-        self._cached = LRUCache[bytes, CompiledTag](_CACHE_BYTES, _size_of)
+        # A cache refuses an entry that is larger than itself.
+        self._cached = LRUCache[bytes, CompiledTag](
+            memory.cache, lambda tag: min(tag.compiled.memory_size_bytes, memory.cache)
+        )
         self._failed: TTLCache[bytes, str] = TTLCache(_FAILURES, _FAILURE_SECONDS)
-        self._pending: dict[bytes, Future[CompiledTag]] = {}
+        self._pending: dict[bytes, _Pending] = {}
         self._closed = False
         self._process, self._jobs = self._start()
-        self._threads = ThreadPoolExecutor(_PARALLEL, "grammar")
+        self._threads = ThreadPoolExecutor(memory.compilers, "grammar")
         self._vocabulary = self._threads.submit(
             lambda: compiler_process.describe(Tokenizer.from_file(str(tokenizer_file)), size)
         )
 
     def compile(self, tag: str) -> Future[CompiledTag]:
-        """The grammar, or a `GrammarError`. Requests for one tag share the future."""
+        """The grammar, or a `GrammarError`, or `CompilersBusy`.
+
+        Requests for one tag share the work. Each has its own future, and cancels it as it leaves.
+        """
         text = tag.encode(errors="replace")
         key = blake2b(text, digest_size=16).digest()
+        waiter: Future[CompiledTag] = Future()
         with self._lock:
-            known: Future[CompiledTag] = Future()
             if key in self._cached:
-                known.set_result(self._cached[key])
+                waiter.set_result(self._cached[key])
             elif reason := self._failed.get(key):
-                known.set_exception(GrammarError(reason))
+                waiter.set_exception(GrammarError(reason))
             elif key in self._pending:
-                known = self._pending[key]
+                self._pending[key].waiters.add(waiter)
+            elif self._has_room(text):
+                self._threads.submit(self._serve, key)
+                self._pending[key] = _Pending(text, {waiter})
             else:
-                known = self._pending[key] = self._threads.submit(self._compile_and_keep, key, text)
-            return known
+                waiter.set_exception(CompilersBusy("too many grammars are waiting to be compiled"))
+        waiter.add_done_callback(lambda _: self._leave(key, waiter))
+        return waiter
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._stop()
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.shutdown()  # whatever is still queued now fails at once
 
-    def _compile_and_keep(self, key: bytes, tag: bytes) -> CompiledTag:
+    def _has_room(self, tag: bytes) -> bool:
+        held = sum(len(pending.tag) for pending in self._pending.values())
+        return len(self._pending) < _MOST_PENDING and held + len(tag) <= _MOST_PENDING_BYTES
+
+    def _leave(self, key: bytes, waiter: Future[CompiledTag]) -> None:
+        """A tag that has begun is finished even for nobody, since its client may be retrying."""
+        with self._lock:
+            if pending := self._pending.get(key):
+                pending.waiters.discard(waiter)
+                if not pending.waiters and not pending.has_begun:
+                    del self._pending[key]
+
+    def _serve(self, key: bytes) -> None:
+        with self._lock:
+            if (pending := self._pending.get(key)) is None or pending.has_begun:
+                return  # its requests left, and perhaps a later one has queued it again
+            pending.has_begun = True
+        outcome: CompiledTag | Exception
         try:
-            grammar = self._compile(tag)
-            with self._lock:
-                self._cached[key] = grammar
-            return grammar
-        except GrammarError as error:
-            with self._lock:
-                self._failed[key] = str(error)
-            raise
-        finally:
-            with self._lock:
-                del self._pending[key]
+            outcome = self._compile(pending.tag)
+        except Exception as error:
+            outcome = error
+        with self._lock:
+            del self._pending[key]
+            if isinstance(outcome, CompiledTag):
+                self._cached[key] = outcome
+            elif isinstance(outcome, GrammarError):
+                self._failed[key] = str(outcome)
+        for waiter in filter(Future.set_running_or_notify_cancel, pending.waiters):
+            if isinstance(outcome, CompiledTag):
+                waiter.set_result(outcome)
+            else:
+                waiter.set_exception(outcome)
 
     def _compile(self, tag: bytes) -> CompiledTag:
         try:
@@ -144,7 +216,3 @@ class Compiler:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
-
-
-def _size_of(tag: CompiledTag) -> int:
-    return min(tag.compiled.memory_size_bytes, _CACHE_BYTES)  # a cache refuses what is larger

@@ -22,7 +22,6 @@ from tokenizers import Tokenizer
 
 STARTED, COMPILED, REFUSED = b"S", b"C", b"R"
 
-_MEMORY_LIMIT = 4 << 30
 _SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
 
@@ -53,11 +52,13 @@ def named_tokens(tag: object) -> list[int]:
     return named
 
 
-def _compile(compiler: xgrammar.GrammarCompiler, job: socket.socket, seconds: float) -> None:
+def _compile(
+    compiler: xgrammar.GrammarCompiler, job: socket.socket, memory: int, seconds: float
+) -> None:
     signal.setitimer(signal.ITIMER_REAL, seconds)
     os.nice(5)  # the batch comes first
     with suppress(ValueError, OSError):  # macOS has no such limit
-        limit = psutil.Process().memory_info().vms + _MEMORY_LIMIT
+        limit = psutil.Process().memory_info().vms + memory
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     job.sendall(STARTED)
     tag = job.makefile("rb").read()
@@ -71,7 +72,7 @@ def _compile(compiler: xgrammar.GrammarCompiler, job: socket.socket, seconds: fl
     job.sendall(reply)
 
 
-def main(tokenizer_file: Path, size: int, seconds: float) -> None:
+def main(tokenizer_file: Path, size: int, memory: int, seconds: float) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that forks need no reaping
     jobs = socket.socket(fileno=sys.stdin.fileno())
     compiler = xgrammar.GrammarCompiler(
@@ -85,11 +86,11 @@ def main(tokenizer_file: Path, size: int, seconds: float) -> None:
                 if os.fork() == 0:
                     try:
                         jobs.close()
-                        _compile(compiler, job, seconds)
+                        _compile(compiler, job, memory, seconds)
                     finally:
                         os._exit(0)
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))

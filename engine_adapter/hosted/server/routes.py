@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import logging
 import secrets
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from engine_adapter.hosted.grammar.bans import Bans, spellings
+from engine_adapter.hosted.grammar.compiler import CompilersBusy
 from engine_adapter.hosted.grammar.constraint import Constraint, GrammarError
 from engine_adapter.hosted.options import EngineOptions
 from engine_adapter.hosted.scheduling.sequence import Sequence
@@ -27,6 +29,9 @@ from engine_adapter.protocol import Burst
 log = logging.getLogger("burstgate.engine")
 
 _MAX_BODY_BYTES = 64 << 20
+# A step that has run this long counts as hung. A long prompt takes many steps, but one of them can
+# still be slow: a GPU may have a kernel to compile, and a CPU a large model to run.
+_HUNG_SECONDS = {"cuda": 120.0, "cpu": 300.0}
 
 
 def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
@@ -41,6 +46,11 @@ def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
         return None
 
     async def health(request: Request) -> Response:
+        began = engine.step_began
+        seconds = 0.0 if began is None else time.monotonic() - began
+        if seconds > _HUNG_SECONDS[engine.model.device.type]:
+            hung = wire.Refusal(f"a step has been running for {seconds:.0f} s", status=503)
+            return _json(hung.body, hung.status)
         return Response()
 
     async def metrics(request: Request) -> Response:
@@ -131,13 +141,12 @@ class _Generation(Response):
         if outputs := params.structured_outputs:
             compiling = hosted.compiler.compile(outputs.structural_tag)
             try:
-                # Shielded, because other requests may be waiting for the same grammar.
-                grammar = await asyncio.shield(asyncio.wrap_future(compiling))
+                grammar = await asyncio.wrap_future(compiling)  # cancelled if the client leaves
                 constraint = Constraint(grammar, stops | hosted.eos)
                 if outputs.already_written:
                     await asyncio.to_thread(constraint.resume, prompt[-outputs.already_written :])
             except Exception as error:
-                if not isinstance(error, GrammarError):
+                if not isinstance(error, GrammarError | CompilersBusy):
                     log.error("the request %r failed: %s", self._id, type(error).__name__)
                 raise _refusal(error) from error
         stops, bans = stops if params.ignore_eos else stops | hosted.eos, None
@@ -210,6 +219,8 @@ def _refusal(error: Exception) -> wire.Refusal:
             return error
         case GrammarError():
             return wire.Refusal(str(error), "structured_outputs")
+        case CompilersBusy():
+            return wire.Refusal(str(error), status=503)
     return wire.Refusal(f"the engine failed on this request ({type(error).__name__})", status=500)
 
 

@@ -4,6 +4,8 @@ If either thread ends, so does the process, so that whatever supervises it can s
 """
 
 import gc
+import ipaddress
+import logging
 import signal
 import socket
 import threading
@@ -19,6 +21,8 @@ from engine_adapter.hosted import startup
 from engine_adapter.hosted.options import EngineOptions
 from engine_adapter.hosted.server import wire
 from engine_adapter.hosted.server.routes import create_app
+
+log = logging.getLogger("burstgate.engine")
 
 _IDLE_SECONDS = 0.1  # between looks at whether to stop
 _KEEP_ALIVE_SECONDS = 600  # longer than a client's, so that the client is the one to hang up
@@ -88,6 +92,8 @@ def _bind(options: EngineOptions) -> Iterator[socket.socket]:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         with _port_errors(options):
             listener.bind((options.host, options.port))
+        if not options.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            log.warning("Listening on %s with no --api-key: anybody may call.", options.host)
         yield listener
 
 

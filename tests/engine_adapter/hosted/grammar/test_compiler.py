@@ -1,11 +1,15 @@
 """Grammars compile in processes that can be killed."""
 
 import contextlib
+import secrets
+import threading
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from engine_adapter.hosted.grammar.compiler import Compiler
+from engine_adapter.hosted.grammar import compiler as module
+from engine_adapter.hosted.grammar.compiler import Compiler, CompilersBusy, MemoryShares
 from engine_adapter.hosted.grammar.constraint import GrammarError
 from tests.engine_adapter.hosted import networks, rig
 from tests.support.service import wait_until
@@ -13,6 +17,11 @@ from tests.support.service import wait_until
 OPTIONAL = {f"property_{n}": {"type": "integer"} for n in range(20000)}
 PATIENCE = 121.0  # enough for a busy machine, and it marks this module's processes
 ENDLESS = rig.tag(rig.schema({"type": "object", "properties": OPTIONAL, "minProperties": 300}))
+
+
+def fresh_tag():
+    """One that no test has compiled. All have the same length."""
+    return rig.tag(rig.text(secrets.token_hex(8)))
 
 
 def compilers():
@@ -75,6 +84,88 @@ def test_a_compiler_that_has_died_is_started_again(compiler):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     assert compiler.compile(rig.tag(rig.text("after"))).result()
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "count", "each", "cache"),
+    [(4, 2, 1024, 128), (24, 4, 1536, 512), (128, 8, 4096, 512), (1024, 8, 4096, 512)],
+)
+def test_the_compilers_memory_suits_the_host(gibibytes, count, each, cache):
+    assert module.share_memory(gibibytes << 30) == MemoryShares(count, each << 20, cache << 20)
+
+
+def test_a_containers_limit_counts_as_the_hosts_memory(tmp_path):
+    (limit := tmp_path / "memory.max").write_text("1000000\n")
+    assert module.host_memory(limit) == 1000000
+    limit.write_text("max\n")
+    assert module.host_memory(limit) == psutil.virtual_memory().total
+
+
+def test_a_tag_that_needs_more_than_its_share_of_memory_is_refused(tiny_folder, monkeypatch):
+    monkeypatch.setattr(module, "share_memory", lambda host: MemoryShares(2, 16 << 20, 1 << 20))
+    cramped = Compiler(tiny_folder / "tokenizer.json", networks.SIZE, 60)
+    with contextlib.closing(cramped), pytest.raises(GrammarError, match=r"crashed|alloc|Memory"):
+        cramped.compile(ENDLESS).result(30)
+
+
+@pytest.fixture
+def held(compiler, monkeypatch):
+    """Every thread of `compiler` is busy until `held.release()`, which lists what it compiled."""
+    go, begun, real = threading.Event(), [], compiler._compile
+
+    def wait_and_compile(tag):
+        begun.append(tag.decode())
+        go.wait()
+        return real(tag)
+
+    def release():
+        go.set()
+        compiler.compile(fresh_tag()).result()
+        wait_until(lambda: not compiler._pending)
+        return begun
+
+    monkeypatch.setattr(compiler, "_compile", wait_and_compile)
+    count = module.share_memory(module.host_memory()).compilers
+    running = [compiler.compile(fresh_tag()) for _ in range(count)]
+    wait_until(lambda: len(begun) == count)
+    yield SimpleNamespace(running=running, release=release)
+    go.set()
+    wait_until(lambda: not compiler._pending)
+
+
+def test_a_queued_tag_is_dropped_when_its_last_request_has_left(compiler, held):
+    abandoned, shared, resent = fresh_tag(), fresh_tag(), fresh_tag()
+    staying = compiler.compile(shared)
+    for tag in (abandoned, abandoned, shared, resent):
+        assert compiler.compile(tag).cancel()
+    again = compiler.compile(resent)
+    compiled = held.release()
+    assert [compiled.count(tag) for tag in (abandoned, shared, resent)] == [0, 1, 1]
+    assert staying.result(0) and again.result(0)
+
+
+def test_a_tag_that_has_begun_is_kept_for_the_retry_of_a_client_that_left(compiler, held):
+    assert all(waiter.cancel() for waiter in held.running)
+    assert compiler.compile(held.release()[0]).result(0)
+
+
+@pytest.mark.parametrize("bound", ["_MOST_PENDING", "_MOST_PENDING_BYTES"])
+def test_a_full_queue_refuses_only_new_tags_and_only_for_now(compiler, held, monkeypatch, bound):
+    queued, refused = fresh_tag(), fresh_tag()
+    unit = 1 if bound == "_MOST_PENDING" else len(queued)
+    monkeypatch.setattr(module, bound, (len(held.running) + 1) * unit)
+    waiters = [compiler.compile(queued), compiler.compile(queued)]
+    with pytest.raises(CompilersBusy):
+        compiler.compile(refused).result(0)
+    assert all(waiter.cancel() for waiter in waiters)
+    assert not compiler.compile(refused).done()
+
+
+def test_closing_fails_the_tags_that_are_queued(tiny_folder):
+    closing = Compiler(tiny_folder / "tokenizer.json", networks.SIZE)
+    waiters = [closing.compile(fresh_tag()) for _ in range(20)]
+    closing.close()
+    assert all(isinstance(waiter.exception(0), OSError) for waiter in waiters)
 
 
 def test_a_slow_tag_holds_up_no_other(compiler):

@@ -4,14 +4,18 @@ import os
 import shutil
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
+import httpx
 import psutil
 import pytest
 from tokenizers import Tokenizer
 
 from engine_adapter.hosted.model.loading import open_model
+from engine_adapter.hosted.options import EngineOptions
+from engine_adapter.hosted.server import server
 from engine_adapter.pool.connect import attach
 from parsers import Vocabulary
 from tests.engine_adapter.hosted import rig
@@ -238,6 +242,62 @@ def test_compilers_die_with_an_engine_that_is_killed(tiny_folder):
             family = wait_until(lambda: len(found := doomed.descendants()) == 2 and found, 120)
             doomed.process.kill()
         wait_until(lambda: all(map(gone, family)), 10)
+
+
+def test_health_fails_while_a_step_hangs_and_not_while_slow_steps_go_on(tiny_folder, tmp_path):
+    """Each step waits for a byte on a pipe. The first four together outlast the limit of 3 s."""
+    os.mkfifo(pipe := tmp_path / "pipe")
+    sabotage = (
+        "from engine_adapter.hosted.server import routes; routes._HUNG_SECONDS['cpu'] = 3\n"
+        "from engine_adapter.hosted.scheduling.scheduler import Scheduler as S; real = S.schedule\n"
+        f"pipe = open({str(pipe)!r}, 'r+b', 0)\n"
+        "S.schedule = lambda s: ((s.waiting or s.running) and pipe.read(1), real(s))[1]\n"
+        "from gateway.commands.cli import main; main()"
+    )
+    with (
+        pipe.open("r+b", 0) as steps,
+        ThreadPoolExecutor(1) as pool,
+        start(tiny_folder, program=(sys.executable, "-c", sabotage)) as slow,
+    ):
+        reply = pool.submit(generate, slow, [1] * 1500, max_tokens=1)
+        for _ in range(4):
+            time.sleep(1)
+            assert slow.answers("/health")
+            steps.write(b".")
+        wait_until(lambda: not slow.answers("/health"))
+        assert "a step has been running" in slow.http.get("/health").text
+        steps.write(b"." * 100)
+        assert reply.result().is_success
+        assert slow.answers("/health")
+
+
+def test_requests_that_leave_take_their_grammars_out_of_a_full_queue(tiny_folder):
+    """No compiler ever takes a tag, and there is room for one."""
+    sabotage = (
+        "from engine_adapter.hosted.grammar import compiler; compiler._MOST_PENDING = 1\n"
+        "compiler.Compiler._serve = lambda *_: None\n"
+        "from gateway.commands.cli import main; main()"
+    )
+
+    def status(text, seconds):
+        request = body(structured_outputs={"structural_tag": rig.tag(rig.text(text))})
+        with suppress(httpx.ReadTimeout):
+            return stuck.http.post(ROUTE, json=request, timeout=seconds).status_code
+        return "queued"
+
+    with start(tiny_folder, program=(sys.executable, "-c", sabotage)) as stuck:
+        with ThreadPoolExecutor(2) as pool:
+            assert set(pool.map(status, "ab", [2, 2])) == {"queued", 503}
+        wait_until(lambda: status("c", 1) == "queued")
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "warns"),
+    [("0.0.0.0", None, True), ("0.0.0.0", "sesame", False), ("127.0.0.1", None, False)],
+)
+def test_a_public_address_with_no_key_gets_a_warning(host, key, warns, caplog):
+    with server._bind(EngineOptions("any", host=host, port=0, api_key=key)):  # it never listens
+        assert ("anybody may call" in caplog.text) == warns
 
 
 def test_the_process_exits_when_its_step_loop_dies(tiny_folder):
