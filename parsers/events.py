@@ -52,12 +52,18 @@ class CallArguments:
 
 @dataclass(slots=True)
 class CallEnd:
-    """A call is over. Every `CallStart` gets one, with the `problem` if it is not sound."""
+    """A call is over. Every `CallStart` gets one, with the `problem` if it is not sound.
+
+    A malformed call has a `reason`, which quotes nothing of the turn, and the span of the tokens at
+    `fault`. These two are for people to read, and play no part in equality.
+    """
 
     index: int
     problem: Problem | None
     start: int
     end: int
+    reason: str = field(default="", compare=False, kw_only=True)
+    fault: tuple[int, int] | None = field(default=None, compare=False, kw_only=True)
 
 
 @dataclass(slots=True)

@@ -13,6 +13,7 @@ from parsers import registry
 from parsers.conversation import Tool
 from parsers.events import CallStart, Content, Event, Finish, FinishReason, Reasoning
 from parsers.position import Position, ResumePoint
+from parsers.reading.control import as_control
 from parsers.reading.fast_path import CLOSED, shared_fast_path
 from parsers.reading.lexer import Lexer
 from parsers.reading.state import Delta, ReadState
@@ -30,6 +31,7 @@ class StreamParser:
     `tools` are Chat Completions tool objects, and `in_reasoning` says that the prompt has opened
     the reasoning. `json_answer` says that content has to be JSON, so a marker in one of its strings
     is text. `past_calls` says that the prompt holds calls, so calls are read even with no tools.
+    `bare_calls=False` says that the request asks for an answer, even one in the shape of a call.
     `prefill` is the start of the answer, or with `in_reasoning` of the reasoning, if the prompt
     ends in that; it is not reported again. `stop_tokens` end the turn as the format's own do. With
     `ignore_eos`, all of them are skipped instead.
@@ -44,6 +46,7 @@ class StreamParser:
         in_reasoning: bool = False,
         json_answer: bool = False,
         past_calls: bool = False,
+        bare_calls: bool = True,
         prefill: str = "",
         stop_tokens: Iterable[int] = (),
         ignore_eos: bool = False,
@@ -53,7 +56,7 @@ class StreamParser:
         self.tokens = 0
         """How many tokens have been read: the stop token counts, and what follows it does not."""
         self.stopped = False
-        """Whether a stop token or a made-up result has ended the turn. `finish` is still due."""
+        """Whether a stop token or an invented turn has ended the turn. `finish` is still due."""
         self.in_reasoning = in_reasoning
         """Whether the reasoning is open."""
 
@@ -62,7 +65,10 @@ class StreamParser:
         self._node = CLOSED
         self._delta: Delta = Content
         self._lexer = Lexer(self._fast_path.spelling)
-        self._state = ReadState(self._lexer, tools or (), in_reasoning, json_answer, past_calls)
+        self._state = ReadState(
+            self._lexer, tools or (), in_reasoning, json_answer, past_calls, bare_calls
+        )
+        self._unlexed: list[str] = []  # the text of the fast path, since it took over
         if prefill:
             self._state.take_over(prefill)
         self._reader = known.reader(self._state)
@@ -95,7 +101,10 @@ class StreamParser:
         self._node = node
         start = self.tokens
         self.tokens = end = start + len(tokens)
-        return [self._delta(text, start - first.behind, end - node.silent)] if text else []
+        if not text:
+            return []
+        self._unlexed.append(text)
+        return [self._delta(text, start - first.behind, end - node.silent)]
 
     def finish(self, reason: FinishReason) -> list[Event]:
         """End the turn, and return all that was held back and then one `Finish`."""
@@ -163,10 +172,14 @@ class StreamParser:
         if marker := self._fast_path.marker_of.get(token):
             self._push(b"", final=True)
             self._lexer.push(marker, (self.tokens - 1, self.tokens))
+        elif token in self._vocabulary.controls and not is_stop:
+            self._push(b"", final=True)
+            text = as_control(self._vocabulary.decode([token]))
+            self._lexer.push(text, (self.tokens - 1, self.tokens))
         elif not is_stop:
             self._push(self._vocabulary.piece(token))
         next(self._reader, None)
-        self.in_reasoning = state.phase is Reasoning
+        self.in_reasoning = state.phase is Reasoning and not state.may_close
         self.stopped = state.over and not self._ignore_eos
         self._enter_fast_path()
 
@@ -196,6 +209,8 @@ class StreamParser:
             self._lexer.skip(node.held, self.tokens - node.silent, self.tokens)
             if state.call is None:
                 state.released = self.tokens - node.silent
+                state.phase_prose.add("".join(self._unlexed))
+            self._unlexed.clear()
 
     def _discount_held_calls(self) -> None:
         """Calls in a think block that never closed were counted as reasoning until now."""

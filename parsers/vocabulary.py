@@ -1,7 +1,7 @@
 """The bytes of every token, and the way back from text to tokens."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -12,14 +12,20 @@ from tokenizers import Tokenizer
 from parsers.ranks import RankTable
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# Makers do not mark all their control tokens as special, and fine-tunes mark some words so.
+_BRACKETED = re.compile(r"<\S.*>｜?|\[/?[gs]?[A-Z_]+\]")
+_CONTROL = re.compile(
+    r"<[|｜].*>｜?|<.*[|｜]>|</?tool_response>|<unused\d+>|\[(?:[gs]?MASK|[BE]OS)\]"
+)
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
 class Vocabulary:
     """A model's tokens. Build one with `from_file` and share it between turns and threads.
 
-    `markers` maps the text of every added token to its id, and `longest` is the number of bytes
-    in the longest token.
+    `markers` maps the text of every added token to its id. `controls` has the ids of those that
+    lay out a prompt, as against words that were added. `longest` is the number of bytes in the
+    longest token.
     """
 
     def __init__(
@@ -27,8 +33,14 @@ class Vocabulary:
         pieces: Mapping[int, bytes],
         markers: Mapping[str, int],
         tokenizer: Tokenizer | RankTable | None,
+        special: Collection[int] = (),
     ) -> None:
         self.markers: Mapping[str, int] = dict(markers)
+        self.controls = frozenset(
+            token
+            for text, token in markers.items()
+            if (_BRACKETED if token in special else _CONTROL).fullmatch(text)
+        )
         self._pieces = {**pieces, **{token: text.encode() for text, token in markers.items()}}
         self.longest = max(map(len, self._pieces.values()), default=0)
         self._size = max(self._pieces, default=-1) + 1
@@ -47,7 +59,9 @@ class Vocabulary:
         except orjson.JSONDecodeError as error:
             raise ValueError(f"the vocabulary {path} is not JSON: {error}") from error
         try:
-            markers = {token["content"]: token["id"] for token in spec.get("added_tokens") or ()}
+            added = spec.get("added_tokens") or ()
+            markers = {token["content"]: token["id"] for token in added}
+            special = {token["id"] for token in added if token.get("special")}
             bare = spec | {"added_tokens": [], "truncation": None, "padding": None}
             for stage in ("normalizer", "pre_tokenizer"):
                 bare[stage] = _without_prefix(spec.get(stage))
@@ -56,12 +70,14 @@ class Vocabulary:
             raise ValueError(f"the vocabulary {path} is not a tokenizer.json: {error}") from error
         spell = _speller(spec.get("decoder"))
         pieces = {token: spell(name) for name, token in tokenizer.get_vocab().items()}
-        return cls(pieces, markers, tokenizer)
+        return cls(pieces, markers, tokenizer, special)
 
     @classmethod
-    def from_pieces(cls, pieces: Mapping[int, bytes], markers: Mapping[str, int]) -> Self:
+    def from_pieces(
+        cls, pieces: Mapping[int, bytes], markers: Mapping[str, int], special: Collection[int] = ()
+    ) -> Self:
         """A sparse vocabulary, such as a tape holds. It decodes and parses, but cannot encode."""
-        return cls(pieces, markers, None)
+        return cls(pieces, markers, None, special)
 
     def __len__(self) -> int:
         """One more than the highest id."""

@@ -23,7 +23,7 @@ SENTENCES: dict[str, tuple[str, ...]] = {
     ),
     "missing_opener": (
         _LOST,
-        "The model began a call with no section around it, and it was read as if it had one.",
+        "The model began a call without the markup around it, and it was read as if it had that.",
     ),
     "missing_closer": (
         "The model never closed the value of `{parameter}`, so it was ended at the next tag.",
@@ -102,9 +102,9 @@ SENTENCES: dict[str, tuple[str, ...]] = {
     "missing_header": ("The model wrote text with no header, and it was read as the answer.",),
     "stray_text": (_WROTE + " between two messages, and it was dropped.",),
     "invented_message": (
-        "With `{written}` the model began to speak for a tool or the user. That was dropped, and "
-        "after a call it ends the turn.",
+        "With `{written}` the model began to speak for a tool or the user, which ended its turn.",
     ),
+    "control_token": (_WROTE + ", a control token that has no place there, and it was dropped.",),
 }
 
 

@@ -90,7 +90,7 @@ def request_of(tape: Tape) -> TurnRequest:
 def source_of(tape: Tape, vocabulary: Vocabulary | None = None) -> Source:
     header = tape.header
     if vocabulary is None:
-        vocabulary = Vocabulary.from_pieces(tape.pieces, tape.markers)
+        vocabulary = Vocabulary.from_pieces(tape.pieces, tape.markers, header.hidden_tokens)
     return Source(
         engine=ReplayEngine(tape),
         unsupported=DESCRIPTION.unsupported,

@@ -80,7 +80,7 @@ class Header(_Line):
     stop: list[Annotated[str, Field(min_length=1)]] = []
     stop_tokens: list[Token] = []
     plain: bool = False  # a completion, in which no format is read
-    hidden_tokens: list[Token] = []  # those of a completion that had no text
+    hidden_tokens: list[Token] = []  # control tokens, or those of a completion that had no text
     prompt: list[Token] | None = None
 
 

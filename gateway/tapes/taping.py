@@ -51,10 +51,13 @@ def tape_of(turn: Turn, verdict: str, request_id: str, *, with_prompt: bool = Fa
     bursts = turn.bursts.by_leg(turn.started)
     legs = [replace(leg, bursts=its) for leg, its in zip(turn.legs, bursts, strict=True)]
     used = {*turn.bursts.tokens, *(token for leg in legs for token in leg.injected)}
+    markers = marker_tokens(plan.format, plan.vocabulary)
     if plan.plain:
         header.plain, header.hidden_tokens = True, sorted(used.intersection(plan.plain.hidden))
+    else:
+        known = {*markers.values(), *plan.stop_tokens}
+        header.hidden_tokens = sorted(used.intersection(plan.vocabulary.controls) - known)
     pieces = {token: plan.vocabulary.piece(token) for token in used}
-    markers = marker_tokens(plan.format, plan.vocabulary)
     markers |= {text: token for text, token in plan.vocabulary.markers.items() if token in used}
     return Tape(header, markers, pieces, legs, turn.transcript.ending, verdict)
 

@@ -60,13 +60,15 @@ class Plan:
         if self.plain is not None:
             stops = () if self.sampling.ignore_eos else self.stop_tokens
             return PlainParser(self.vocabulary, stops, self.plain)
+        requirements = self.rules.requirements
         return StreamParser(
             self.format,
             self.vocabulary,
             tools=self.tools,
             in_reasoning=self.position is Position.REASONING,
-            json_answer=self.rules.requirements.answer_schema is not None,
+            json_answer=requirements.answer_schema is not None,
             past_calls=self.past_calls,
+            bare_calls=requirements.choice != "none" and not requirements.binds_answer,
             prefill=self.prefill,
             stop_tokens=self.stop_tokens,
             ignore_eos=self.sampling.ignore_eos,

@@ -2,7 +2,7 @@
 
 import copy
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from engine_adapter.protocol import Ending
 from parsers.events import (
@@ -24,6 +24,8 @@ class Call:
     id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}")
     pieces: list[str] = field(default_factory=list)
     problem: str | None = "truncated"  # until its end says otherwise
+    reason: str = ""  # why it is malformed
+    start: int = 0  # its first token
 
     @property
     def arguments(self) -> str:
@@ -59,10 +61,14 @@ class Transcript:
             case CallArguments():
                 self.calls[event.index].pieces.append(event.text)
             case CallStart():
-                self.calls.append(Call(event.name))
+                self.calls.append(Call(event.name, start=event.start))
                 self._before_calls.append((len(self._reasoning), len(self._content)))
             case CallEnd():
-                self.calls[event.index].problem = event.problem
+                call = self.calls[event.index]
+                call.problem, call.reason = event.problem, event.reason
+                # A call that is refused was not repaired.
+                while call.problem and self.repairs and self.repairs[-1].start >= call.start:
+                    self.repairs.pop()
             case Repair():
                 self.repairs.append(event)
             case Finish():
@@ -81,6 +87,6 @@ class Transcript:
     def copy(self) -> "Transcript":
         twin = copy.copy(self)
         twin._reasoning, twin._content = [*self._reasoning], [*self._content]
-        twin.calls = [Call(call.name, call.id, [*call.pieces], call.problem) for call in self.calls]
+        twin.calls = [replace(call, pieces=[*call.pieces]) for call in self.calls]
         twin.repairs, twin._before_calls = [*self.repairs], [*self._before_calls]
         return twin

@@ -69,6 +69,10 @@ def matching(pattern: AnswerPattern) -> Element:
     return either(*map(const, pattern["choice"]))
 
 
+def _one_of(tokens: list[int]) -> Element:
+    return either(*map(token, tokens))
+
+
 class Alphabet:
     """The elements that depend on a vocabulary's token ids."""
 
@@ -97,6 +101,25 @@ class Alphabet:
     def visible_token(self) -> Element:
         """One ordinary token that is not all whitespace."""
         return self.token_but(*self.tokens_like(r"\s+"))
+
+    def start_of_answer(self, has_tools: bool) -> Element:
+        """The first visible token of an answer, and with tools, enough more to show it is no call.
+
+        A reader takes `{"name": "x", "arguments"` for a call that has lost its opener.
+        """
+        if not has_tools:
+            return self.visible_token()
+        patterns = (r"\s?\{\s{0,2}[\"']?", r"\s{1,4}|\s?[\"']", "name", r"[\"'],\s?[\"']?")
+        braces, gaps, name, commas = map(self.tokens_like, patterns)
+        arguments = self.tokens_like("arguments|parameters")
+        gap = star(_one_of(gaps))
+        no_comma = {"type": "any_tokens", "exclude_tokens": [*self.added, *commas]}
+        second_key = sequence(_one_of(commas), gap, self.token_but(*gaps, *arguments))
+        after_name = either(second_key, _one_of(self.tokens_like(r".{0,2}\}\s?")))
+        named = sequence(_one_of(name), no_comma, after_name) if name and commas else None
+        members = either(self.token_but(*gaps, *name), named)
+        other_start = self.token_but(*self.tokens_like(r"\s+"), *braces)
+        return either(other_start, sequence(_one_of(braces), gap, members))
 
     def tokens_like(self, pattern: str) -> list[int]:
         """The tokens whose whole text matches. The vocabulary is searched once for each pattern."""

@@ -16,6 +16,7 @@ from parsers.grammar.elements import (
     matching,
     optional,
     plus,
+    regex,
     sequence,
     star,
     text_without,
@@ -24,6 +25,8 @@ from parsers.grammar.layout import Layout
 from parsers.grammar.values import json_value
 from parsers.markers import spell
 from parsers.position import Position
+
+_BEFORE_CALLS = regex(r"\n{0,4} ?")  # a call that is indented further would be an example
 
 
 class ThinkGrammar:
@@ -55,7 +58,7 @@ class ThinkGrammar:
                 end = const(spell(self._block.end).removeprefix("</"))
                 return sequence(either(end, self._reasoning()), self._gap, self._answer())
             case Position.CONTENT if self._tools and not self._may_write_prose:
-                return sequence(WHITESPACE, optional(self._bracket), self._calls())
+                return sequence(_BEFORE_CALLS, optional(self._bracket), self._calls())
             case Position.OPENED if self._tools:
                 opener = self._markup(self._opener[1:])
                 if self._layout.section[0]:
@@ -84,7 +87,8 @@ class ThinkGrammar:
         if requirements.answer_schema is not None:
             content = json_value(requirements.answer_schema)
             return sequence(WHITESPACE, either(content, calls and sequence(self._bracket, calls)))
-        content = sequence(self._alphabet.visible_token(), self._text(), optional(calls))
+        start = self._alphabet.start_of_answer(bool(self._tools))
+        content = sequence(start, self._text(), optional(calls))
         # The `<` of an opener is a visible token too, so those calls need no branch of their own.
         return sequence(WHITESPACE, either(content, None if self._bracket else calls))
 

@@ -4,13 +4,12 @@ Arguments go out as they arrive. A value that the schema may yet have to mend is
 is whole, and so are all the arguments if they may be wrapped, or come before the name.
 """
 
-import functools
 import re
 from collections.abc import Iterable
 
 from parsers.events import CallArguments, CallEnd, CallStart, Problem, Repair
 from parsers.markers import spell
-from parsers.reading.lexer import ANYTHING, Mode, Span, Step
+from parsers.reading.lexer import ANYTHING, Mode, Span, Step, up_to
 from parsers.reading.mending import keys, mended_object, mended_value, quoted
 from parsers.reading.state import NoCall, ReadState
 from parsers.tool_schema import ToolSchema
@@ -18,6 +17,15 @@ from parsers.tool_schema import ToolSchema
 _MARKUP_IN_KEY = re.compile(r"""[<>{}",\n]|\A[\s:=]|[\s:=]\Z""")
 # Text that has this is a broken spelling of `{"input": ...}`, and not the input itself.
 _SPELLS_INPUT = re.compile(r"""\A.{0,48}?input["'>]|"\s*\}\s*\Z""", re.DOTALL)
+_BREAKS_OFF, _UNFINISHED = "its markup breaks off", "the turn stops before the call is whole"
+
+
+def refuse(state: ReadState, reason: str, at: int | None = None) -> None:
+    """Report a call of which nothing can be read, at an offset or at the cursor."""
+    at = state.lexer.offset if at is None else at
+    call = CallReader(state, at)
+    call.doubt(reason, at)
+    call.end("malformed")
 
 
 class CallReader:
@@ -30,7 +38,8 @@ class CallReader:
         self.pieces: list[str] = []  # of the arguments
         self.parameter = ""  # whose value is being read
         self.doubtful = False  # something in it has no reading, or more than one
-        self._first_token = state.lexer.span(start)[0]
+        self._fault: tuple[str, Span] | None = None  # the first reason to refuse it, and where
+        self._first_token = state.lexer.span_at(start)[0]
         self._withheld: int | None = 0  # from this piece on
         self._withheld_span: Span | None = None
         self._whole = True  # they are withheld to the end
@@ -138,17 +147,24 @@ class CallReader:
         """A closer is missing. That is doubt if it may have strayed into the last string."""
         self.doubtful |= "".join(self.pieces).rstrip('"]} \n').endswith(spell(closer))
 
-    def abandon(self, rest: Mode = ANYTHING) -> Step[str | None]:
+    def doubt(self, reason: str, at: int | None = None) -> None:
+        """Something has no reading, or two. It is the character `at`, or the latest one read."""
+        if self._fault is None:
+            self._fault = reason, self.lexer.last_span() if at is None else self.lexer.span_at(at)
+
+    def abandon(self, rest: Mode = ANYTHING, reason: str = _BREAKS_OFF) -> Step[str | None]:
         """End a call whose markup is broken, at the marker returned, keeping its raw text."""
         if self.state.held is not None:
             raise NoCall
+        is_over = self.lexer.ended and not self.lexer.unread
+        self.doubt(_UNFINISHED if is_over and reason == _BREAKS_OFF else reason, self.lexer.offset)
         marker = yield from self.relay(rest)
         self.end("malformed")
         return marker
 
     def abandon_until(self, opener: str) -> Step[None]:
         """`abandon`, and leave the next call's opener unread."""
-        if (yield from self.abandon(_up_to(opener))):
+        if (yield from self.abandon(up_to(opener))):
             self.lexer.rewind(self.lexer.edge)
 
     def end(self, problem: Problem | None) -> None:
@@ -156,7 +172,11 @@ class CallReader:
             self.identify("", self.lexer.offset)
         if self._withheld is not None:
             self._release("".join(self.pieces[self._withheld :]))
-        self.state.emit(CallEnd(self.index, problem, *self.lexer.last_span()))
+        reason, fault = (
+            (self._fault or ("it is in doubt", None)) if problem == "malformed" else ("", None)
+        )
+        span = self.lexer.last_span()
+        self.state.emit(CallEnd(self.index, problem, *span, reason=reason, fault=fault))
         self.state.call = None
 
     def _are_sound(self, found: Iterable[str]) -> bool:
@@ -181,8 +201,3 @@ class CallReader:
     def _delta(self, text: str, start: int, end: int) -> CallArguments:
         self.pieces.append(text)
         return CallArguments(self.index, text, start, end)
-
-
-@functools.cache
-def _up_to(marker: str) -> Mode:
-    return Mode((marker,), trims=True)

@@ -60,6 +60,8 @@ class FastPath:
     def _learn(self, node: Node, token: int) -> tuple[str, Node] | None:
         if node.mode is None or token in self.marker_of or token in self.stops:
             return None
+        if token in self._vocabulary.controls:
+            return None
         try:
             piece = self._vocabulary.piece(token).decode()
         except UnicodeDecodeError:

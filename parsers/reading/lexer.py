@@ -8,6 +8,7 @@ A reader may look ahead and `rewind`, but only over whitespace and a few tags, o
 of code. So each character is read a bounded number of times, and cost is linear.
 """
 
+import functools
 import re
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
@@ -40,6 +41,11 @@ ANYTHING = Mode(())
 # A stray backslash must not cost the `</think>` after it.
 REST_OF_STRING = {quote: Mode((quote, "\n"), escapes=r"[^<\ud800-\udfff]") for quote in "\"'"}
 """Ends at the closing quote, or at a raw newline, which shows that there was no string."""
+
+
+@functools.cache
+def up_to(marker: str) -> Mode:
+    return Mode((marker,), trims=True)
 
 
 class Spelling:
@@ -155,6 +161,14 @@ class Lexer:
         if literal := (yield from self.peek(*literals)):
             self.advance(len(self.spelling.of(literal)))
         return literal
+
+    def take_token(self) -> str:
+        """Read the rest of the token at the cursor, and spell it."""
+        start = end = self.offset
+        while end < len(self._spans) and self._spans[end] == self._spans[start]:
+            end += 1
+        self.advance(end - start)
+        return spell(self.text(start))
 
     def start_of(self, literal: str) -> int:
         """The offset of a literal that has just been read."""

@@ -16,7 +16,7 @@ from parsers.events import Content, Event, Problem, Reasoning, Repair
 from parsers.markers import THINK_END, spell
 from parsers.position import Position, ResumePoint
 from parsers.reading.lexer import ANYTHING, REST_OF_STRING, Lexer, Mode, Step
-from parsers.reading.prose import Prose
+from parsers.reading.quoting import Prose, quotes_closer
 from parsers.tool_schema import tool_schemas
 
 Phase: TypeAlias = type[Reasoning] | type[Content]
@@ -48,24 +48,28 @@ class ReadState:
         in_reasoning: bool,
         json_answer: bool,
         past_calls: bool,
+        bare_calls: bool,
     ) -> None:
         self.lexer = lexer
         self.tools = tool_schemas(tools)
         self.reads_calls = bool(self.tools) or past_calls
-        self.prose = Prose()
+        self.reads_bare_calls = bool(self.tools) and bare_calls and not json_answer
+        self.prose, self.thoughts = Prose(), Prose()  # the content, and the reasoning
         self.is_prefilled = False
         self._json_answer = json_answer
         self._in_string = False  # of a JSON answer, where a prefill has left off
         self.events: list[Event] = []
         self.tokens = 0  # read so far, without the stop token
         self.stop = ""  # the text of the stop token
-        self.over = False  # the model has begun to speak for a tool, which ends its turn
+        self.over = False  # the model has begun to speak for someone else, which ends its turn
 
         self.phase: Phase | None = Reasoning if in_reasoning else Content  # of undecided text
         self.in_calls = False
         self.call: OpenCall | None = None
         self.held: list[Event] | None = None  # the events of calls that may yet prove to be text
-        self.since_no_call: list[str] | None = None  # the reasoning after a call that failed in it
+        self.on_trial = False  # those calls count only if the turn stops right after them
+        self.tried = 0  # the offset up to which calls were on trial in vain
+        self.may_close = False  # the reasoning's closer is read, and may yet prove to be quoted
         self.running: tuple[Mode, Delta] | None = None  # set while the fast path may take over
 
         self.position = Position.REASONING if in_reasoning else Position.START
@@ -75,12 +79,16 @@ class ReadState:
         self._whole_calls = 0
         self._calls_before_held = 0
 
+    @property
+    def phase_prose(self) -> Prose:
+        return self.thoughts if self.phase is Reasoning else self.prose
+
     def take_over(self, prefill: str) -> None:
         """Begin in reasoning or an answer of which this much is written."""
         self.is_prefilled = True
+        self.phase_prose.add(prefill)
         if self.phase is Content:
             self.position = Position.CONTENT
-            self.prose.delta(prefill, 0, 0)
             self._in_string = re.sub(r"\\.", "", prefill).count('"') % 2 == 1
 
     def emit(self, event: Event) -> None:
@@ -123,10 +131,13 @@ class ReadState:
 
     def say(self, start: int, end: int | None = None) -> bool:
         """Release characters as text of the current phase. False if they are blank."""
-        text = spell(self.lexer.text(start, end))
-        if self.phase is Content:
-            text = self.prose.joined(text)
-        self.events.append(self._delta()(text, *self.lexer.span(start, end)))
+        assert self.phase is not None
+        text, prose = spell(self.lexer.text(start, end)), self.phase_prose
+        if prose.needs_break and self.phase is Content and not text[0].isspace():
+            text = "\n" + text
+        prose.needs_break = False
+        prose.add(text)
+        self.events.append(self.phase(text, *self.lexer.span(start, end)))
         self.decided = self.lexer.offset if end is None else end
         self.released, self._whole_calls = self.tokens, len(self.call_starts)
         if text.isspace():
@@ -135,12 +146,34 @@ class ReadState:
             self.position = Position.CONTENT
         return True
 
+    def release(self, start: int, at_least: int = 0) -> None:
+        """Release what was taken for markup as text, but for newlines that may touch a marker."""
+        lexer = self.lexer
+        self.discard()
+        lexer.advance(max(0, at_least - lexer.offset))
+        lexer.rewind(start + len(lexer.text(start).rstrip("\n")))
+        self.say(start)
+
+    def read_closer(self, closer: str, start: int) -> Step[bool]:
+        """Read a marker that would end the reasoning or a preamble. False if it is quoted.
+
+        It is then released, with the whitespace before it, which begins at `start`.
+        """
+        self.phase_prose.catch_up(self.lexer.text(start))
+        yield from self.lexer.accept(closer)
+        self.may_close = True
+        is_quoted = yield from quotes_closer(self.phase_prose, self.lexer, closer)
+        self.may_close = False
+        if is_quoted:
+            self.release(start)
+        return not is_quoted
+
     def relay(self, mode: Mode) -> Step[str | None]:
         """Release running text as it arrives, and return the marker that ends it."""
 
         def send(start: int, end: int) -> None:
-            if self.say(start, end):
-                self.running = mode, self._delta()
+            if self.say(start, end) and self.phase:
+                self.running = mode, self.phase
 
         marker = yield from self.lexer.scan(mode, send)
         self.running = None
@@ -181,6 +214,12 @@ class ReadState:
         """Keep the events of the calls that follow back, until `confirm` or `discard`."""
         self.held, self._calls_before_held = [], len(self.call_starts)
 
+    def recognise_call(self) -> None:
+        """What is being read is a call, even if it has no opener, and even if it breaks off."""
+        if not self.on_trial:
+            self.in_calls = True
+            self.confirm()
+
     def confirm(self) -> None:
         self.events += self.held or ()
         self.held = None
@@ -218,16 +257,6 @@ class ReadState:
             elif position is Position.ANSWER:
                 position = Position.CONTENT
         return ResumePoint(keep, position if keep else Position.START, self._whole_calls)
-
-    def _delta(self) -> Delta:
-        if self.phase is Content:
-            return self.prose.delta
-        return Reasoning if self.since_no_call is None else self._remembered
-
-    def _remembered(self, text: str, start: int, end: int) -> Reasoning:
-        assert self.since_no_call is not None
-        self.since_no_call.append(text)
-        return Reasoning(text, start, end)
 
     def _keeps_marker(self, start: int, keep: int) -> bool:
         first = self.lexer.text(start, start + 1)

@@ -4,25 +4,36 @@
     answer = (content | call [<think> reasoning </think>])*
 
 Newlines that touch a think marker or the outside of a call are layout, and are dropped. In the
-reasoning, markup that makes no call is text. In the answer it is text only where it is talked
-about (`mentions.py`). Anywhere else it is a call that has failed, and takes the rest of the turn.
+reasoning, markup that makes no call is text. In the answer it is text only if it is quoted
+(`quoting.py`). Anywhere else it is a call that has failed, and takes the rest of the turn.
 
 What proves to be text is released, and never tried as a call again, so cost is linear.
 """
 
 import re
 
-from parsers.events import Content, Reasoning
+from parsers.events import CallEnd, Content, Reasoning
 from parsers.markers import THINK_TAGS, ThinkBlock, spell
 from parsers.position import Position
-from parsers.reading.call import CallReader
+from parsers.reading.call import CallReader, refuse
 from parsers.reading.call_syntax import CallSyntax
+from parsers.reading.control import CONTROLS, read_control
+from parsers.reading.json_call import read_bare_call
 from parsers.reading.lexer import NEWLINES, SPACE, Lexer, Mode, Step
-from parsers.reading.mentions import read_mention
+from parsers.reading.lookalikes import refuse_foreign_call
+from parsers.reading.quoting import (
+    Prose,
+    is_between_marks,
+    is_set_off,
+    read_code,
+    stands_as_word,
+)
 from parsers.reading.state import NoCall, ReadState
 
 _BLANKS = re.compile(r"[^\S\n]*")
-_TAIL = 8  # of the latest deltas, in which to look for the end of a tag
+_GAPS = ("", "...", "…")
+_AFTER_WORD = re.compile(r"[^\W\d_] \Z")
+_SENTENCE_END = re.compile(r"""[.!?\u3002\uff01\uff1f]["')*\u201d]*\Z""")
 
 
 class ThinkReader:
@@ -32,16 +43,17 @@ class ThinkReader:
         self._labels = (block.label,) if block.label else ()
         self._start, self._end = start, end = block.start, block.end
         openers = (*calls.openers, *calls.bare_openers)
-        # `<think>` is a tag that an answer may hold, but a channel's start is always syntax.
-        thinks = (end, start) if block.label else (end,)
-        self._plain_reasoning, self._plain_content = Mode((end,), trims=True), Mode(thinks)
-        self._reasoning = Mode((end, *openers), trims=True)
-        self._content = Mode((*calls.strays, *openers, *thinks), trims=True)
-        self._later_content = Mode((*self._content.markers, start, *calls.results), trims=True)
+        self._plain_reasoning = Mode((end, *CONTROLS), trims=True)
+        self._reasoning = Mode((end, *openers, *CONTROLS), trims=True)
+        self._plain_content = Mode((end, start, *CONTROLS))
+        self._content = Mode((*calls.strays, *openers, end, start, *CONTROLS), trims=True)
+        # A result's own token is another speaker's anywhere. Plain text is one only after a call.
+        tokens = (result for result in calls.results if result != spell(result))
+        self._later_content = Mode((*self._content.markers, *calls.results), trims=True)
+        self._content = Mode((*self._content.markers, *tokens), trims=True)
         # An opener that needs a line of its own has one at the start of the answer, too.
         self._first_openers = tuple(opener.lstrip("\n") for opener in openers)
         self._markers = (*calls.strays, *self._first_openers, end, start, *calls.results)
-        self._open_block = re.compile(f"{re.escape(spell(start))}(?!.*{re.escape(spell(end))})")
 
     def __call__(self, state: ReadState) -> Step[None]:
         in_answer = state.position is Position.CONTENT
@@ -57,9 +69,22 @@ class ThinkReader:
                 state.repair("repeated_marker", state.lexer.start_of(marker))
                 yield from _enter(state, Position.ANSWER)
         yield from self._read_answer(state)
-        if self._awaits and state.stop == self._awaits and state.prose.calls_any(state.tools):
-            # The model waits for the result of a call that it wrote with no marker at all.
-            CallReader(state, state.lexer.offset - 1).end("malformed")
+        self._check_ending(state)
+
+    def _check_ending(self, state: ReadState) -> None:
+        """Refuse a turn that stops as if it had called a tool, or in the midst of an opener."""
+        if not state.reads_calls:
+            return
+        state.prose.catch_up()
+        line, spelling = state.prose.line, state.lexer.spelling
+        awaits = self._awaits and state.stop == self._awaits
+        last_text = state.prose.text(since_break=True)
+        if awaits and (not state.call_starts or any(name in last_text for name in state.tools)):
+            refuse(state, "the model waits for a result, and has written no call")
+        elif line and any(spelling.of(each)[:-1].startswith(line) for each in self._first_openers):
+            refuse(state, "the turn stops in the middle of a call's opener")
+        else:
+            refuse_foreign_call(state)
 
     def _read_think_marker(self, state: ReadState) -> Step[str | None]:
         """Read a think marker that nothing but whitespace comes before."""
@@ -91,130 +116,195 @@ class ThinkReader:
     def _read_reasoning(self, state: ReadState, is_begun: bool = False) -> Step[None]:
         lexer, after = state.lexer, Position.AFTER_CALL if state.call_starts else Position.ANSWER
         mode = self._reasoning if state.reads_calls else self._plain_reasoning
-        state.since_no_call = None
+        first = lexer.offset
         if not is_begun:
+            state.thoughts.interrupt()
             yield from _enter(state, Position.REASONING)
         while not is_begun and (yield from lexer.accept(self._start)):
             state.repair("repeated_marker", lexer.start_of(self._start))
             yield from self._read_label(state)
             yield from _enter(state, Position.REASONING)
         while marker := (yield from state.relay(mode)):
-            if marker == self._end:
+            start = lexer.edge
+            lexer.rewind(lexer.start_of(marker := marker.lstrip("\n")))
+            if marker in CONTROLS:
+                yield from read_control(state, start)
+            elif marker != self._end:
+                yield from self._read_calls_in_reasoning(state, marker, start, first)
+            elif (yield from state.read_closer(marker, start)):
                 yield from _enter(state, after)
                 return
-            yield from self._read_held_calls(state, marker)
 
-    def _read_held_calls(self, state: ReadState, first: str) -> Step[None]:
-        """Read calls inside the reasoning. They count only if the turn stops right after them."""
-        lexer = state.lexer
-        start, at, past_opener = lexer.edge, lexer.start_of(first.lstrip("\n")), lexer.offset
-        opener: str | None = first.lstrip("\n")
-        state.hold()
+    def _read_calls_in_reasoning(
+        self, state: ReadState, opener: str, start: int, first: int
+    ) -> Step[None]:
+        """They count only if the turn stops right after them. The reasoning began at `first`."""
+        lexer, thoughts, at = state.lexer, state.thoughts, state.lexer.offset
+        past_opener = at + len(lexer.spelling.of(opener))
+        thoughts.catch_up(lexer.text(start))
+        thoughts.in_example = is_set_off(thoughts)
+        follows_broken_call = state.tried > first and thoughts.last_line.rstrip().endswith(">")
         lexer.barrier = self._end
-        lexer.rewind(at)
+        if not thoughts.in_example and (yield from self._try_last_calls(state, opener)):
+            state.repair("unclosed_reasoning", at, past_opener, self._end)
+            if follows_broken_call:
+                refuse(state, "a broken call comes right before it, in the reasoning", at)
+            state.confirm()
+        else:
+            state.release(start, past_opener)
+        lexer.barrier = ""
+
+    def _try_last_calls(self, state: ReadState, first: str) -> Step[bool]:
+        """Read calls, and hold their events. True if the turn stops right after them."""
+        lexer, opener = state.lexer, first or None
+        state.hold()
+        state.on_trial = True
         try:
             while opener:
                 yield from self._calls.read_call(state, opener)
                 yield from self._read_trailers(state)
                 yield from lexer.take(SPACE)
                 opener = yield from lexer.peek(*self._first_openers)
-            if lexer.unread:
-                raise NoCall
-            state.repair("unclosed_reasoning", at, past_opener, self._end)
-            if "".join((state.since_no_call or [])[-_TAIL:]).rstrip().endswith(">"):
-                CallReader(state, at).end("malformed")  # a broken call came right before these
-            state.confirm()
+            are_last = not lexer.unread
         except NoCall:
-            state.since_no_call = []
-            _release(state, start, past_opener)
-        lexer.barrier = ""
+            are_last = False
+        state.on_trial, state.tried = False, max(lexer.offset, state.tried + 1)
+        return are_last
 
     def _read_answer(self, state: ReadState) -> Step[None]:
-        lexer = state.lexer
-        start = lexer.offset
-        marker = (yield from lexer.peek(*self._first_openers)) if state.reads_calls else None
+        lexer, begins_anew = state.lexer, state.position is not Position.CONTENT
         while True:
+            start, marker = lexer.offset, None
+            if begins_anew:
+                start, marker = yield from self._begin_text(state)
             if not marker:
                 state.in_calls = False
                 mode = self._later_content if state.call_starts else self._content
                 mode = mode if state.reads_calls else self._plain_content
-                marker = yield from state.relay_answer(mode)
-                if not marker:
+                if not (marker := (yield from state.relay_answer(mode))):
                     return
                 start = lexer.edge
                 lexer.rewind(lexer.start_of(marker := marker.lstrip("\n")))
-            is_syntax = yield from self._read_marker(state, marker, start)
-            start, marker = lexer.offset, None
-            if is_syntax:
+            if marker in CONTROLS:
+                begins_anew = yield from read_control(state, start)
+            else:
+                begins_anew = yield from self._read_marker(state, marker, start)
+            if begins_anew:
                 state.prose.interrupt()
                 yield from lexer.take(NEWLINES)
                 while (yield from lexer.accept(*self._labels)):
                     yield from self._read_bare_block(state)
-                start = lexer.offset
-                yield from lexer.take(SPACE)
-                if state.call_starts:
-                    marker = yield from lexer.peek(*self._markers)
-                elif state.reads_calls:
-                    marker = yield from lexer.peek(*self._first_openers)
+
+    def _begin_text(self, state: ReadState) -> Step[tuple[int, str | None]]:
+        """Read any calls with no opener that stand where text would begin.
+
+        Returns the marker that is next, if one is, and where the whitespace before it begins.
+        """
+        lexer = state.lexer
+        while state.reads_calls:
+            start = lexer.offset
+            yield from lexer.take(SPACE)
+            if not (yield from read_bare_call(state, self._calls.strays[0])):
+                markers = self._markers if state.call_starts else self._first_openers
+                marker = yield from lexer.peek(*markers)
                 if not marker and (lexer.unread or not state.call_starts):
                     lexer.rewind(start)
+                return start, marker
+            yield from self._read_trailers(state)
+            yield from lexer.take(NEWLINES)
+        return lexer.offset, None
 
     def _read_marker(self, state: ReadState, marker: str, start: int) -> Step[bool]:
         """Read the marker at the cursor, and all that it begins. False if that was text.
 
         The whitespace before it, which goes with it, begins at `start`.
         """
-        lexer, calls = state.lexer, self._calls
-        at = lexer.offset
+        lexer, calls, at = state.lexer, self._calls, state.lexer.offset
         past_marker = at + len(lexer.spelling.of(marker))
-        state.prose.catch_up()
-        if "\n" in lexer.text(start):
-            state.prose.end_line()
-        is_bare = marker in self._first_openers and marker not in calls.openers
-        is_call = marker in calls.openers
-        is_paired = marker == self._end and self._open_block.search(state.prose.line)
-        if is_paired or (yield from read_mention(state, self._read_markup, is_call)):
-            _release(state, start, past_marker)
+        state.prose.catch_up(lexer.text(start))
+        if (yield from self._is_text(state, marker)):
+            state.in_calls = False
+            state.release(start, past_marker)
             return False
+        lexer.rewind(at)
+        if state.prose.in_example:
+            reason = "it ends the turn, and yet is set off as a quotation or an example"
+            return (yield from _refuse_rest(state, reason))
+        is_bare = marker in self._first_openers and marker not in calls.openers
         if marker in (*self._first_openers, *calls.strays):
             try:
                 yield from self._read_call(state, marker, is_bare)
                 return True
             except NoCall:
                 if is_bare and not self._has_closer(lexer, at):
-                    _release(state, start, past_marker)
+                    state.release(start, past_marker)
                     return False
                 state.discard()
                 lexer.rewind(at)
+            if marker in calls.strays:
+                # A closer that comes late may be that of the call before, which then ended early.
+                reason = "a marker of a call stands outside any call"
+                return (yield from _refuse_rest(state, reason, with_previous=True))
+            return (yield from _refuse_rest(state, "no call follows its opener"))
         lexer.advance(past_marker - at)
+        state.in_calls = False
         if marker == self._end:
             state.repair("repeated_marker", at)
-            state.in_calls = False
         elif marker == self._start:
             state.repair("reopened_reasoning", at)
-            state.in_calls = False
             yield from self._read_label(state)
             yield from self._read_reasoning(state)
-        elif marker in calls.results:
+        else:
             state.repair("invented_message", at)
             yield from state.drop_rest()
-        else:
-            # A closer that comes late may be that of the call before, which then ended too soon.
-            state.in_calls = True
-            call = CallReader(state, at, with_previous=marker in calls.strays)
-            lexer.rewind(at)
-            yield from call.abandon()
         return True
+
+    def _is_text(self, state: ReadState, marker: str) -> Step[bool]:
+        """Whether the marker at the cursor is text. If so, read it and any code that it is in."""
+        lexer, prose, at = state.lexer, state.prose, state.lexer.offset
+        is_opener, set_off = marker in self._first_openers, is_set_off(state.prose)
+        # If the token limit falls here, it cuts a call short, unless something has led up to it.
+        state.in_calls |= marker in self._calls.openers and not (
+            set_off or prose.fences or prose.ticks or prose.line[-1:] in (" ", '"', "'")
+        )
+        yield from lexer.accept(marker)
+        yield from self._calls.read_tag_end(lexer, marker)
+        if (yield from is_between_marks(prose, lexer)):
+            return True
+        if (yield from read_code(prose, lexer)) or set_off:
+            prose.in_example = set_off and not prose.fences and not prose.ticks
+            return not (is_opener and (yield from self._are_last_calls(state, marker, at)))
+        if marker == self._end:
+            return not _closes_late(prose, spell(self._start))
+        if marker == self._start and not self._label and not state.call_starts:
+            # `<think>` is a tag that an answer may hold, unless it has a line to itself.
+            return bool(prose.line.strip()) or not (yield from lexer.peek("\n"))
+        follows_word = marker in self._calls.strays and _AFTER_WORD.search(prose.line)
+        if follows_word and (yield from lexer.next_character()) in ("", "\n"):
+            return True
+        if is_opener:  # a sentence may name an opener and its closer as one
+            yield from lexer.accept(*(gap + end for gap in _GAPS for end in self._calls.strays))
+            yield from self._calls.read_tag_end(lexer, lexer.text(lexer.offset - 1))
+        return (yield from stands_as_word(prose, lexer, state.tools))
+
+    def _are_last_calls(self, state: ReadState, opener: str, at: int) -> Step[bool]:
+        """Whether sound calls run from `at` to the end of the turn. Nothing is read."""
+        lexer, cursor = state.lexer, state.lexer.offset
+        if at < state.tried:
+            return False
+        lexer.rewind(at)
+        are_last = yield from self._try_last_calls(state, opener)
+        ends = (event for event in state.held or () if isinstance(event, CallEnd))
+        are_last &= not any(end.problem for end in ends)
+        state.discard()
+        lexer.advance(max(0, cursor - lexer.offset))
+        lexer.rewind(cursor)
+        return are_last
 
     def _has_closer(self, lexer: Lexer, start: int) -> bool:
         """Whether text has run over the end of a call, as a string with no end does."""
         closers = "|".join(re.escape(lexer.spelling.of(stray)) for stray in self._calls.strays)
         return bool(re.search(rf"(?:{closers})(?:\n|\Z)", lexer.text(start)))
-
-    def _read_markup(self, lexer: Lexer) -> Step[bool]:
-        if marker := (yield from lexer.accept(*self._markers)):
-            yield from self._calls.read_tag_end(lexer, marker)
-        return bool(marker)
 
     def _read_call(self, state: ReadState, opener: str, is_bare: bool) -> Step[None]:
         if is_bare:
@@ -249,10 +339,14 @@ def _enter(state: ReadState, position: Position) -> Step[None]:
         state.settle(position)
 
 
-def _release(state: ReadState, start: int, at_least: int) -> None:
-    """Release what was taken for markup as text, but for newlines that may touch a marker."""
-    lexer = state.lexer
-    state.discard()
-    lexer.advance(max(0, at_least - lexer.offset))
-    lexer.rewind(start + len(lexer.text(start).rstrip("\n")))
-    state.say(start)
+def _closes_late(prose: Prose, opener: str) -> bool:
+    """Whether a `</think>` that comes next in the answer ends more reasoning, and is not text."""
+    line = prose.line
+    return not line.strip() or (opener not in line and bool(_SENTENCE_END.search(line)))
+
+
+def _refuse_rest(state: ReadState, reason: str, with_previous: bool = False) -> Step[bool]:
+    """Take the rest of the turn, from the cursor on, as a call that cannot be read."""
+    state.in_calls = True
+    yield from CallReader(state, state.lexer.offset, with_previous).abandon(reason=reason)
+    return True

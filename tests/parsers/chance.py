@@ -62,6 +62,7 @@ def random_turn(format, chance):
     calls = [_call(chance, bare_keys=name == "gemma4") for _ in range(count)]
     reasoning = text(chance).strip("\n")
     content = f"{text(chance)}so{text(chance)}".lstrip("\n")
+    content += "." * content.rpartition("\n")[2].startswith(("<", "{"))  # or it is half an opener
     if calls:
         content = chance.choice(["", content.rstrip("\n")])
     output = opener(name) + reasoning + closer(name) + answer(name, content, calls)

@@ -6,7 +6,6 @@ them up, so all are always read.
 
 import re
 
-from parsers.events import Content
 from parsers.families.deepseek.calls import DeepSeekCalls
 from parsers.families.deepseek.dsml_tags import CLOSING, INSIDE, MARKUP, OPENING, TAG_STARTS
 from parsers.families.deepseek.markers import DSML
@@ -54,7 +53,7 @@ class DsmlCalls:
             if not (in_section and tag.token):
                 raise NoCall
             return (yield from _abandon(CallReader(state, start)))  # its invoke is lost or broken
-        state.in_calls = state.phase is Content
+        state.in_calls = not state.on_trial
         gap.account(state, Kind.SECTION)
         read_next(lexer, gap)
         if not in_section:
@@ -67,8 +66,8 @@ class DsmlCalls:
             call.doubtful = bool(_REMAINS.search(state.prose.last_line))
         elif opener == DSML:
             call.doubtful = bool(_BEGUN_TAG.search(state.prose.last_line))
-        if bare_section and state.phase is Content:
-            state.confirm()
+        if bare_section:
+            state.recognise_call()
         call.identify(tag.name, tag.start)
         parameters = Parameters(call, MARKUP)
         if (yield from parameters.read(tag)):
@@ -92,13 +91,12 @@ class DsmlCalls:
 def _refuse_bare_call(state: ReadState, start: int) -> Step[bool]:
     """An invoke of a declared tool that has lost its tokens is no answer, and no call either."""
     lexer = state.lexer
-    if not (yield from lexer.accept(_BARE_INVOKE)) or state.phase is not Content:
+    if not (yield from lexer.accept(_BARE_INVOKE)) or state.on_trial:
         raise NoCall
     name_start = lexer.offset
     if (name := (yield from lexer.take(_NAME, 256))) not in state.tools:
         raise NoCall
-    state.in_calls = True
-    state.confirm()
+    state.recognise_call()
     call = CallReader(state, start)
     call.identify(name, name_start)
     yield from call.abandon()

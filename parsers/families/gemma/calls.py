@@ -2,7 +2,6 @@
 
 import re
 
-from parsers.events import Content
 from parsers.families.gemma.markers import CALL, CALL_END, PREFIX, QUOTE
 from parsers.families.gemma.values import Arguments
 from parsers.reading.call import CallReader
@@ -47,9 +46,8 @@ class GemmaCalls:
             # Its start may have gone out as content.
             call.doubtful = state.prose.last_line.endswith(PREFIX.rstrip(":"))
         call.identify(name, header_start, header_end)
-        if bare and is_declared and state.phase is Content:
-            state.in_calls = True
-            state.confirm()  # even with no opener, nothing but a call names a tool like that
+        if bare and is_declared:
+            state.recognise_call()  # nothing but a call names a tool like that
         if not has_object or (yield from Arguments(call).read()):
             end = lexer.offset
             if has_object and (yield from skip_braces(lexer)):

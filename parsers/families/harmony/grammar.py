@@ -67,7 +67,8 @@ class HarmonyGrammar:
             return matching(self._requirements.answer_pattern)
         if self._requirements.answer_schema is not None:
             return sequence(WHITESPACE, json_value(self._requirements.answer_schema))
-        return sequence(WHITESPACE, self._alphabet.visible_token(), self._alphabet.prose())
+        start = self._alphabet.start_of_answer(bool(self._tools))
+        return sequence(WHITESPACE, start, self._alphabet.prose())
 
     def _call(self) -> Element | None:
         channel = self._markup(f"{CHANNEL}commentary")

@@ -15,10 +15,13 @@ from parsers.events import Content, Reasoning
 from parsers.families.harmony.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from parsers.markers import spell
 from parsers.position import Position
-from parsers.reading.call import CallReader
+from parsers.reading.call import CallReader, refuse
+from parsers.reading.control import CONTROLS, read_control
 from parsers.reading.json_arguments import FENCES, object_mode, read_arguments, read_text, skip_rest
-from parsers.reading.lexer import SPACE, Lexer, Mode, Step
-from parsers.reading.mentions import read_mention
+from parsers.reading.json_call import read_bare_call
+from parsers.reading.lexer import SPACE, Mode, Step
+from parsers.reading.lookalikes import refuse_foreign_call
+from parsers.reading.quoting import read_quotation, stands_as_word
 from parsers.reading.state import ReadState
 
 _HEADER_MARKERS = (MESSAGE, CHANNEL, CONSTRAIN, START)
@@ -35,10 +38,11 @@ _HEADER_WORDS = ("assistant", *_TYPES, *_OTHER_AUTHORS)
 _BOUNDS = (END, START, CHANNEL)
 _BODY = Mode(_BOUNDS)
 _CONTENT = Mode((*_BOUNDS, CONSTRAIN, MESSAGE))
+_TEXT, _TEXT_WITH_TOOLS = (Mode((*mode.markers, *CONTROLS)) for mode in (_BODY, _CONTENT))
 _BETWEEN = Mode(_HEADER_MARKERS)
 _HEADER_START = re.compile(r"\b(?:to=\S+(?: +\w+)?|analysis|final)\s*\Z")
 _HEADER_GOES_ON = {
-    START: ("assistant", " assistant", START, CHANNEL),
+    START: ("assistant", " assistant", START, CHANNEL, *_OTHER_AUTHORS, "functions."),
     CHANNEL: ("analysis", "comment", "final"),
 }
 _OBJECT = object_mode(*_BOUNDS)
@@ -62,7 +66,7 @@ class _Header:
     author: str = "assistant"
     tool: str | None = None  # the name of the tool that the message calls
     whole: bool = False  # it ends in its marker
-    broken: bool = False
+    is_cut_short: bool = False  # the turn stops in it
 
     def note(self, word: str, state: ReadState) -> None:
         if word in _CHANNELS:
@@ -108,31 +112,34 @@ def read_harmony(state: ReadState) -> Step[None]:
         yield from _read_text(state, opened)
         state.prose.interrupt()
         yield from _read_between(state)
-    state.phase, slipped = None, False
+    state.phase, header = None, None
+    has_answered = state.position is Position.CONTENT
     while (yield from lexer.next_character()):
         header = yield from _read_header(state)
-        slipped |= header.broken and header.channel != "final"
+        has_answered |= header.channel == "final" and header.tool is None
         if header.is_invented():
             state.repair("invented_message", header.start)
-            if state.call_starts:
-                yield from state.drop_rest()
-            elif (yield from lexer.scan(_BODY)) != END:
-                lexer.rewind(lexer.edge)
+            yield from state.drop_rest()
         elif header.tool is not None:
             yield from _read_call(state, header, header.tool)
         else:
             state.in_calls = False
             yield from _read_message(state, header)
         state.prose.interrupt()
-        slipped |= yield from _read_between(state)
-    said = state.position in (Position.CONTENT, Position.PREAMBLE)
-    if slipped and said and state.reads_calls and state.stop == _CALL and not state.call_starts:
-        # The model has stopped as it does after a call, so what slipped was a call's header.
-        CallReader(state, lexer.offset - 1).end("malformed")
+        yield from _read_between(state)
+    if not state.reads_calls or state.over:
+        return
+    announces = bool(state.prose.text().strip()) and not has_answered and not state.call_starts
+    if announces and state.stop == _CALL:
+        refuse(state, "the model waits for a result, and has written no call")
+    elif header and header.is_cut_short and (announces or header.position is Position.PREAMBLE):
+        refuse(state, "the turn stops in the middle of a header")
+    else:
+        refuse_foreign_call(state)
 
 
-def _read_between(state: ReadState) -> Step[bool]:
-    """Pass over what follows a message, up to the next header. True if that was some words."""
+def _read_between(state: ReadState) -> Step[None]:
+    """Pass over what follows a message, up to the next header."""
     lexer = state.lexer
     start = lexer.offset
     state.phase = None
@@ -150,10 +157,9 @@ def _read_between(state: ReadState) -> Step[bool]:
         state.phase = Content
         first = start + len(stray) - len(stray.lstrip(END))
         state.say(first, start + len(stray.rstrip(END)))
-        return True
+        return
     if stray:
         state.repair("stray_text", start, start + len(stray))
-    return bool(words)
 
 
 def _read_header(state: ReadState) -> Step[_Header]:
@@ -174,8 +180,12 @@ def _read_header(state: ReadState) -> Step[_Header]:
     if not _WELL_FORMED.fullmatch(text) or text.startswith(START) != bool(header.start):
         kind = "broken_header" if lexer.offset > header.start else "missing_header"
         state.repair(kind, header.start, meant=header.meant())
-        header.broken = True
     header.whole = marker == MESSAGE
+    if text and not header.whole and header.tool is None and lexer.ended:
+        rest = lexer.unread.strip()
+        # In a commentary header that has no message, the words are what is left of a recipient.
+        header.is_cut_short = header.position is Position.PREAMBLE or rest in ("", "to")
+        lexer.advance(len(lexer.unread) * header.is_cut_short)
     return header
 
 
@@ -251,6 +261,12 @@ def _read_message(state: ReadState, header: _Header) -> Step[None]:
             call.finish()
             return
         lexer.rewind(start)
+    if position is Position.BLANK_FINAL and state.reads_bare_calls:
+        start, state.phase = lexer.offset, Content
+        yield from lexer.take(SPACE)
+        if (yield from read_bare_call(state, END)):
+            return
+        lexer.rewind(start)
     yield from _read_text(state, position)
 
 
@@ -259,28 +275,37 @@ def _read_text(state: ReadState, position: Position) -> Step[None]:
     lexer = state.lexer
     phase = state.phase = Reasoning if position is Position.REASONING else Content
     relay = state.relay_answer if position is Position.BLANK_FINAL else state.relay
-    mode = _CONTENT if phase is Content and state.reads_calls else _BODY
-    while (marker := (yield from relay(mode))) and marker != END:
-        start, state.phase = lexer.edge, None
+    mode = _TEXT_WITH_TOOLS if phase is Content and state.reads_calls else _TEXT
+    while marker := (yield from relay(mode)):
+        start, prose = lexer.edge, state.phase_prose
+        lexer.rewind(start)
+        if marker in CONTROLS:
+            yield from read_control(state, start)
+            continue
+        if marker == END and position is not Position.BLANK_FINAL:
+            if (yield from state.read_closer(END, start)):
+                state.thoughts.interrupt()
+                return
+            continue
+        prose.catch_up()
+        yield from lexer.accept(marker)
+        if (yield from read_quotation(prose, lexer)):
+            state.release(start)
+            continue
+        if marker == END:
+            return
+        state.phase = None
         if (yield from lexer.peek(*_HEADER_GOES_ON.get(marker, ()))):
             state.repair("missing_closer", start, start, END)
             lexer.rewind(start)
             return
         state.phase = phase
-        if mode is _CONTENT:
-            lexer.rewind(start)
-            state.prose.catch_up()
-            if not (yield from read_mention(state, _read_marker, is_call=False)):
-                # Part of a header, whose start has gone out as content.
-                state.in_calls = True
-                lexer.advance(1)
-                yield from CallReader(state, start).abandon()
-                return
+        if mode is _TEXT_WITH_TOOLS and not (yield from stands_as_word(prose, lexer, state.tools)):
+            state.in_calls = True
+            reason = "a marker of a header stands in the answer"
+            yield from CallReader(state, start).abandon(reason=reason)
+            return
         state.say(start)
-
-
-def _read_marker(lexer: Lexer) -> Step[bool]:
-    return bool((yield from lexer.accept(*_HEADER_MARKERS)))
 
 
 def _read_call(state: ReadState, header: _Header, name: str) -> Step[None]:

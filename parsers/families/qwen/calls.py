@@ -6,19 +6,12 @@ Models that were taught one of the two sometimes write the other, so both are al
 import re
 from dataclasses import dataclass
 
-from parsers.events import Content
 from parsers.families.qwen.markers import TOOL_CALL, TOOL_CALL_END, TOOL_RESPONSE
 from parsers.families.qwen.tags import FUNCTION, XML
 from parsers.markers import THINK, THINK_END
 from parsers.reading.call import CallReader
-from parsers.reading.json_arguments import (
-    FENCES,
-    QUOTES,
-    object_mode,
-    read_arguments,
-    read_string,
-    skip_braces,
-)
+from parsers.reading.json_arguments import FENCES, QUOTES, object_mode
+from parsers.reading.json_call import read_members
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
 from parsers.reading.state import NoCall, ReadState
 from parsers.reading.tagged_arguments import Parameters
@@ -26,13 +19,10 @@ from parsers.reading.tags import Kind, Tag, read_gap, read_next
 
 _NAME_KEY = '{"name"'
 _PLACEHOLDER = re.compile(r"[\w.…]*")
-_COMMA = re.compile(r"[\s,]*")
 _OTHER_END = re.compile(r"</(?!function>|parameter>)[\w:]+>\Z")
-_KEYS = ("name", "arguments", "parameters", "id", "type")
-_BEFORE_KEY, _AFTER_KEY = re.compile(r"""[\s{"']*"""), re.compile(r"[\s:]*")
-_WHOLE_KEY = re.compile(r"""(["'])\w+\1\s*:\s*""")
-_OBJECT = object_mode(TOOL_CALL, TOOL_CALL_END)
-_REST = Mode((TOOL_CALL, TOOL_CALL_END), trims=True)
+_BOUNDS = (TOOL_CALL, TOOL_CALL_END)
+_OBJECT = object_mode(*_BOUNDS)
+_REST = Mode(_BOUNDS, trims=True)
 _AFTER_CALL = (_NAME_KEY, TOOL_RESPONSE, THINK, THINK_END)
 
 
@@ -50,6 +40,7 @@ class QwenCalls:
     def read_call(self, state: ReadState, opener: str) -> Step[bool]:
         lexer, start = state.lexer, state.lexer.offset
         bare = not (yield from lexer.accept(TOOL_CALL, TOOL_CALL_END))
+        in_sentence = bool(state.phase_prose.line.strip())
         yield from lexer.take(SPACE)
         if opener == TOOL_CALL_END:
             if state.call_starts or not (yield from lexer.peek(_NAME_KEY, FUNCTION)):
@@ -68,7 +59,8 @@ class QwenCalls:
             state.repair("other_syntax", body, written="{" if is_json else None)
 
         call = CallReader(state, start)
-        if not (yield from _read_xml(call, tag, bare) if tag else _read_json(call, bare)):
+        reading = _read_xml(call, tag, bare) if tag else read_members(call, _OBJECT, _BOUNDS, bare)
+        if not (yield from reading):
             return (yield from _abandon(call, is_json))
 
         if fenced:
@@ -77,7 +69,7 @@ class QwenCalls:
         closed = gap.next.kind is Kind.SECTION_END
         # With neither marker, JSON is just JSON, and XML that prose follows may be an example.
         if bare and not closed:
-            if is_json or _OTHER_END.search(lexer.text(start)[-40:]):
+            if is_json or in_sentence or _OTHER_END.search(lexer.text(start)[-40:]):
                 raise NoCall
             if gap.next.kind is Kind.TEXT:
                 return (yield from _abandon(call, is_json))
@@ -148,15 +140,9 @@ def _open_xml(state: ReadState) -> Step[Tag]:
     return tag
 
 
-def _identify(call: CallReader, name: str, start: int, bare: bool) -> None:
-    call.identify(name, start)
-    if bare and call.name in call.state.tools:
-        call.state.in_calls = call.state.phase is Content
-
-
 def _abandon(call: CallReader, is_json: bool) -> Step[bool]:
-    if not is_json and call.name in call.state.tools and call.state.phase is Content:
-        call.state.confirm()  # even with no opener, nothing but a call names a tool like that
+    if not is_json and call.name in call.state.tools:
+        call.state.recognise_call()  # nothing but a call names a tool like that
     marker = yield from call.abandon(_REST)
     if marker == TOOL_CALL:
         call.lexer.rewind(call.lexer.edge)
@@ -167,58 +153,6 @@ def _read_xml(call: CallReader, tag: Tag, bare: bool) -> Step[bool]:
     """Read a function element. False if it breaks off."""
     if tag.kind is not Kind.CALL:
         return False
-    _identify(call, tag.name, tag.start, bare)
+    call.identify(tag.name, tag.start)
+    call.state.in_calls |= bare and call.name in call.state.tools and not call.state.on_trial
     return (yield from Parameters(call, XML).read(tag))
-
-
-def _read_key(call: CallReader) -> Step[str | None]:
-    """Read a key of the outer object. There are only a few, so its punctuation may have slipped."""
-    lexer, start = call.lexer, call.lexer.offset
-    yield from lexer.take(_BEFORE_KEY, 8)
-    if not (key := (yield from lexer.accept(*_KEYS))):
-        lexer.rewind(start)
-        return None
-    yield from lexer.accept(*QUOTES)
-    yield from lexer.take(_AFTER_KEY)
-    if not _WHOLE_KEY.fullmatch(lexer.text(start)):
-        if key in ("id", "type"):  # it may be the first of the arguments, which lost their brace
-            lexer.rewind(start)
-            return None
-        call.state.repair("broken_tag", start, meant=f'"{key}":')
-    return key
-
-
-def _read_json(call: CallReader, bare: bool) -> Step[bool]:
-    """Read the rest of `{"name": ..., "arguments": ...}`, whose members may come in any order."""
-    lexer, has_arguments = call.lexer, False
-    while True:
-        yield from lexer.take(_COMMA)
-        if not (key := (yield from _read_key(call))):
-            break
-        start = lexer.offset
-        if key in ("arguments", "parameters") and not has_arguments:
-            has_arguments = True
-            if not (yield from read_arguments(call, _OBJECT)):
-                return False
-        elif key in ("name", "id", "type") and (quote := (yield from lexer.accept(*QUOTES))):
-            value = yield from read_string(lexer, quote)
-            if value is None or (key == "name" and call.name is not None):
-                return False
-            if key == "name":
-                if bare and value not in call.state.tools:
-                    raise NoCall
-                _identify(call, value, start, bare)
-        else:
-            return False
-
-    start = lexer.offset
-    braces = yield from skip_braces(lexer)
-    if braces:
-        # A brace that came too early leaves arguments outside the object.
-        whole = not (yield from lexer.peek(",", "]", *QUOTES))
-    else:
-        at_end = not lexer.unread or (yield from lexer.peek(TOOL_CALL, TOOL_CALL_END))
-        whole = has_arguments and bool(at_end) and bool(call.pieces)
-    if whole and braces != 1:
-        call.state.repair("unbalanced_braces", start, meant="}")
-    return whole

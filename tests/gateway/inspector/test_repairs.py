@@ -60,7 +60,7 @@ CASES = [
     ),
     ("missing_opener", ("gemma4", "call:ring{}<tool_call|>"), "left out `<|tool_call>`"),
     ("missing_opener", ("gemma4", "thought\nA<channel|>B"), "left out `<|channel>`"),
-    ("missing_opener", ("deepseek_v4", DSML_RING), "no section"),
+    ("missing_opener", ("deepseek_v4", DSML_RING), "without the markup around it"),
     (
         "missing_opener",
         ("deepseek_v3_1", "<｜tool▁call▁begin｜>ring<｜tool▁sep｜>{}<｜tool▁call▁end｜>"),
@@ -161,8 +161,9 @@ CASES = [
     (
         "invented_message",
         ("qwen3", qwen('{"n": 1}')[1] + "<tool_response>2"),
-        "`<tool_response>`…ends the turn",
+        "`<tool_response>`…ended its turn",
     ),
+    ("control_token", ("qwen3", "Dry.<|vision_pad|>"), "`<|vision_pad|>`…dropped"),
 ]
 
 

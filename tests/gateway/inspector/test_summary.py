@@ -1,5 +1,6 @@
 """`burstgate inspect FOLDER`."""
 
+import json
 import os
 import re
 import shutil
@@ -201,7 +202,10 @@ def test_every_released_tape_is_counted_and_several_processes_count_alike(monkey
     paths = [*TAPES.glob("*.jsonl")]
     assert any(path.read_bytes().startswith(b'{"tape":1,') for path in paths)
     alone = summary_of(TAPES)
-    assert len(alone.turns) == len(paths) and "changed" not in alone.total.marks
+    changed = {alone.turns[at].path for at in alone.total.marks["changed"]}
+    today = {path: json.loads(path.with_suffix(".json").read_bytes())["verdict"] for path in paths}
+    assert len(alone.turns) == len(paths)
+    assert changed == {path for path in paths if read_tape(path).verdict not in (None, today[path])}
     monkeypatch.setattr(reading, "TAPES_PER_PROCESS", 8)
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     assert summary_of(TAPES) == alone

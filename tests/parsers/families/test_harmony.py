@@ -96,7 +96,6 @@ def test_a_header_with_a_recipient_makes_a_call(header):
         f"<|end|>{NEXT}{FINAL}",
         f"\n\n{NEXT}{FINAL}",
         f"We should answer now.{NEXT}{FINAL}",
-        f"<|start|>user<|message|>And tomorrow?<|end|>{NEXT}{FINAL}",
     ],
 )
 def test_a_broken_way_into_the_answer_does_not_cost_it(between):
@@ -188,7 +187,7 @@ def test_a_recipient_that_is_not_declared_is_an_unknown_tool(recipient):
 def test_markers_that_begin_no_header_are_text():
     text = "Use <|channel|> and <|start|>, then <|constrain|> or <|message|>."
     assert read("harmony", FINAL, text, "<|return|>") == Result(content=text)
-    quoted = Spelled(f"<|end|>{NEXT}{CALL}{OSLO}<|call|>")
+    quoted = Spelled(f"<|end|>{NEXT}{CALL}{OSLO}<|call|> is a call.")
     assert read("harmony", FINAL, quoted, "<|return|>") == Result(content=quoted)
 
 

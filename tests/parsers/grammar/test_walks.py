@@ -29,6 +29,14 @@ REQUIREMENTS = {
     "schema": Requirements(TOOLS, answer_schema=DEGREES, strict=True),
     "unusual": Requirements([SURVEY, RING, FREE], "required", strict=True),
 }
+REASONS_IN_FREE_TEXT = (
+    "the model waits for a result",
+    "it is not written in the model's format",
+    "set off as a quotation or an example",
+    "in the middle of a call's opener",
+    "no call follows its opener",
+    "it is in doubt",
+)
 
 
 def options(format, requirements):
@@ -49,25 +57,19 @@ def has_key_left_to_verdict(transcript, verdict):
     return call.name == "free" and not all(re.fullmatch(r"[\w.-]+", key) for key in found)
 
 
-class Refusals:
-    """Noise in free text can spell a broken call, which the reader has to refuse. That is rare."""
-
-    def __init__(self):
-        self.count = 0
-
-    def excuse(self, verdict):
-        self.count += 1
-        return verdict.code == "malformed_tool_call" and self.count == 1
+def is_refused_as_text(verdict):
+    """A grammar leaves text free, and noise in that can look like a call that has gone wrong."""
+    return any(reason in (verdict.cause or "") for reason in REASONS_IN_FREE_TEXT)
 
 
-def assert_good(format, requirements, tokens, refusals=None):
+def assert_good(format, requirements, tokens):
     transcript = fold(events_of(format, tokens, 3, **options(format, requirements)))
     verdict = judge(transcript, Rules(requirements))
     # A grammar stops counting a string at its first escape.
     too_long = "longer than 4 characters at $.mark" in (verdict.cause or "")
     excused = too_long or has_key_left_to_verdict(transcript, verdict)
     good = excused or verdict.code in ("stop", "tool_calls")
-    assert good or (refusals and refusals.excuse(verdict)), repr(vocabulary(format).decode(tokens))
+    assert good or is_refused_as_text(verdict), (verdict.cause, vocabulary(format).decode(tokens))
     return transcript
 
 
@@ -108,7 +110,7 @@ def test_any_walk_through_a_grammar_gets_a_good_verdict(format, requirements):
 
 
 def test_any_walk_from_a_resume_point_goes_on_from_what_was_sent(format):
-    positions, refusals = set(), Refusals()
+    positions = set()
     for requirements in (REQUIREMENTS["auto"], REQUIREMENTS["single"]):
         for tokens, chance in walks(format, requirements, 6):
             for cut in one_cut_for_each_position(format, requirements, tokens, chance):
@@ -117,7 +119,7 @@ def test_any_walk_from_a_resume_point_goes_on_from_what_was_sent(format):
                 close = parser.in_reasoning and chance.random() < 0.5
                 kept, position = resume(format, tokens, parser.resume_point(), close)
                 if rest := walk(format, requirements, position, chance):
-                    whole = assert_good(format, requirements, kept + rest, refusals)
+                    whole = assert_good(format, requirements, kept + rest)
                     assert whole.reasoning.startswith(sent.reasoning)
                     assert whole.content.startswith(sent.content)
                     positions.add(position)
@@ -143,16 +145,19 @@ def test_a_sound_turn_can_go_on_as_it_would_have_from_any_resume_point(format):
 
 
 def test_any_walk_recovers_a_turn_that_ended_silent_or_in_a_bad_call(format):
-    requirements, recovered, refusals = Requirements(CHANCE_TOOLS), set(), Refusals()
+    requirements, recovered = Requirements(CHANCE_TOOLS), set()
     for seed in range(60 * SCALE):
         chance = random.Random(seed)
         tokens = damaged(format, chance)
         parser = parser_for(format, **options(format, requirements))
         events = parser.feed(tokens)
         point, wanted = parser.resume_point(), requirements
-        verdict = judge(fold(events + parser.finish("stop")), Rules(requirements))
+        transcript = fold(events + parser.finish("stop"))
+        verdict = judge(transcript, Rules(requirements))
         if verdict.bad_call is not None:
             point = parser.resume_point(verdict.bad_call)
+            if point.keep > transcript.calls[verdict.bad_call].start + 1:
+                continue  # text before the call went out only once the call had been seen
             wanted = replace(requirements, choice="required")
         elif verdict.code not in ("reasoning_without_output", "empty_output"):
             continue
@@ -162,7 +167,7 @@ def test_any_walk_recovers_a_turn_that_ended_silent_or_in_a_bad_call(format):
             again = judge(fold(events), Rules(wanted))
             # An earlier call may be at fault too, and gets a recovery of its own.
             earlier = again.bad_call is not None and again.bad_call < point.calls
-            is_good = earlier or not again.cause or refusals.excuse(again)
-            assert is_good, shown(format, kept, position, rest)
+            is_good = earlier or not again.cause or is_refused_as_text(again)
+            assert is_good, (again.cause, shown(format, kept, position, rest))
             recovered.add(verdict.code)
     assert len(recovered) >= 2

@@ -89,9 +89,9 @@ def test_any_one_kind_of_opener_may_be_missing(format):
             assert unclosed == Result("Hm.", "", BOTH), output
 
 
-def test_with_no_marker_at_all_json_is_an_example_and_xml_is_a_call_or_in_doubt():
+def test_with_no_marker_at_all_json_after_prose_is_an_example_and_xml_is_a_call_or_in_doubt():
     example = '{"name": "get_weather", "arguments": {"city": "Oslo"}}'
-    assert read("qwen3", example) == Result(content=example)
+    assert read("qwen3", "Send:\n", example) == Result(content=f"Send:\n{example}")
     bare = calls_text("qwen3_xml", [WEATHER]).removeprefix("<tool_call>\n")
     bare = bare.removesuffix("\n</tool_call>")
     assert read("qwen3_xml", bare) == Result(calls=[WEATHER])
@@ -100,7 +100,12 @@ def test_with_no_marker_at_all_json_is_an_example_and_xml_is_a_call_or_in_doubt(
     other = bare.replace("get_weather", "get_wether")
     assert read("qwen3_xml", "So:\n", other) == Result(content="So:", verdict="unknown_tool")
     sentence = "Write <function=get_weather><parameter=city>Oslo</parameter></function> for it."
-    for text in [f"```\n{bare}\n```", f"{other}\nThat is the syntax.", "<function=f>", sentence]:
+    for text in [
+        f"So:\n```\n{bare}\n```",
+        f"{other}\nThat is the syntax.",
+        "<function=f>",
+        sentence,
+    ]:
         assert read("qwen3_xml", text) == Result(content=text)
 
 
@@ -303,7 +308,7 @@ def test_tags_in_the_strings_of_a_json_value_are_text(format):
         ('"name": "ring"}', Result(calls=[("ring", {})])),
         ("function=ring>\n</function>", Result(calls=[("ring", {})])),
         ("<parameter=city>\nOslo\n</parameter>\n</function>", MALFORMED),
-        ('{name: "ring"}', Result(calls=[("ring", {})])),
+        ('{name: "ring"}', MALFORMED),
         ("{name: ring}", MALFORMED),
         ('{"name": "ring", "arguments":id": "7"}}', MALFORMED),
     ],

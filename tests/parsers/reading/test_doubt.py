@@ -66,7 +66,7 @@ def test_an_answer_that_explains_the_markers_stays_an_answer(format):
         f"| `{first}` | opens |\n| ``{last}`` | closes |",
         f"模型用{first}标签开始调用",
         f"Like this:\n````\n{example}\n````\nNothing was run.",
-        f"~~~xml\n{example}\n{example}\n~~~",
+        f"So:\n~~~xml\n{example}\n{example}\n~~~",
         f"1. So:\n   ````\n   {first}\n   ````\n2. Then `</think>`.",
     ]:
         assert read(format, text) == Result(content=text), text

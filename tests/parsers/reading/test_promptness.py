@@ -152,6 +152,8 @@ def test_no_text_of_a_random_turn_waits_for_more_than_a_few_tokens(format):
         tokens, written = random_turn(format, random.Random(seed))
         if format == "harmony" and re.match(r'\{( ?"|\n|\})', written.content):
             continue  # it may be a call that has lost its recipient
+        if "`" in written.reasoning + written.content:
+            continue  # a marker in code waits for the end of that code
         parser = parser_for(format, CHANCE_TOOLS, in_reasoning=opens_reasoning(syntax(format)))
         for token in tokens[:-1]:
             for event in parser.feed([token]):

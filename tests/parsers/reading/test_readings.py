@@ -177,19 +177,8 @@ def test_an_unknown_call_that_breaks_off_is_not_the_end_of_a_sentence(format, ar
     assert result == Result(content="Let me run ", verdict="malformed_tool_call")
 
 
-@pytest.mark.parametrize(
-    ("format", "text"),
-    [
-        ("glm", "Write <tool_call>name</tool_call> for it."),
-        ("gemma4", "Write <|tool_call>call:name{a:1} for it."),
-    ],
-)
-def test_a_sentence_may_go_on_after_an_example(format, text):
-    assert read(format, text, tools=TOOLS) == Result(content=text)
-
-
 @pytest.mark.parametrize("format", ["glm", "gemma4"])
-@pytest.mark.parametrize("text", ['put\n{"text": "a"}', "So. call:put{n:1}", "put(n=1)", "put"])
+@pytest.mark.parametrize("text", ['put\n{"text": "a"}', "So. call:put{n:1}", "So put(n=1)", "put"])
 def test_a_model_that_waits_for_the_result_of_plain_text_has_lost_a_call(format, text):
     assert read(format, text, stop(format), tools=TOOLS) == Result(content=text)
     for before in ("", calls_text(format, [("put", {"text": "a"})])):

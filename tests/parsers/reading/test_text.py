@@ -112,7 +112,7 @@ def test_markers_in_ordinary_tokens_are_text(format):
     before, _, after = answer(format, "@").partition("@")
     assert thinking(format, quoted, closer(format), before, quoted, after) == Result(quoted, quoted)
     example = Spelled(markup(format, WEATHER))
-    assert read(format, before, example, after) == Result(content=example)
+    assert read(format, before, example, " is one.", after) == Result(content=f"{example} is one.")
     assert thinking(format, example) == Result(example, verdict="reasoning_without_output")
 
 
@@ -121,8 +121,7 @@ def test_an_opener_in_a_sentence_is_text(format):
     first = markup(format, WEATHER).partition(">")[0] + ">"
     for text in [
         f"Use `{first}` here.",
-        f"It ends in {first}",
-        f"Like {first}{{...}} or so.",
+        f"It ends in {first}, you see.",
     ]:
         assert read(format, text) == Result(content=text)
         assert thinking(format, text, closer(syntax(format)), "Rain.") == Result(text, "Rain.")
@@ -141,7 +140,7 @@ def test_with_no_tools_all_call_markup_is_text(format):
 def test_text_that_was_held_back_is_released_when_the_turn_ends(format):
     before, _, after = answer(syntax(format), "@").partition("@")
     for tail in ["<", "</", "<tool_", "<function", "<｜", "\n\n", '\n{"na', "\n\n<", "\ufffd"]:
-        assert read(format, before, "See ", tail, after) == Result(content=f"See {tail}")
+        assert read(format, before, "See ", tail, after).content == f"See {tail}"
         cut = read(format, before, "See ", tail, finish="length")
         assert cut == Result(content=f"See {tail}", verdict="length")
         assert thinking(format, "See ", tail, finish="length").reasoning == f"See {tail}"

@@ -1,0 +1,66 @@
+"""Control tokens: those that lay out a prompt, and that are no part of the format being read.
+
+Unless it is quoted, a control token is never text. One that opens another speaker's turn ends this
+turn, and any other is dropped.
+
+A vocabulary can have thousands of them, so they get no character each, as markers do. The lexer
+sees a control token as its text, with one of `CONTROLS` in place of the opening bracket.
+"""
+
+import re
+
+from parsers.events import Content
+from parsers.markers import marker
+from parsers.reading.lexer import Step
+from parsers.reading.quoting import is_set_off, read_quotation, stands_as_word
+from parsers.reading.state import ReadState
+
+_BRACKETS = {bracket: marker(bracket) for bracket in "<["}
+CONTROLS = (*_BRACKETS.values(),)
+
+# The name of a role follows these.
+_HEADER = re.compile(r"<\|(?:im_start|start_of_role|start_header_id|im_assistant)\|>|<\|turn>")
+_OWN_ROLES = ("assistant", "model")
+_OWN_SPEAKER = ("<|assistant|>", "<｜Assistant｜>")
+_OTHER_SPEAKER = re.compile(
+    r"<[|｜]?(?:im_|begin▁)?(?:user|sys|system|developer|observation|tool_response|latest_reminder"
+    r"|tool▁outputs?▁begin)[|｜]?>|\[(?:INST|TOOL_RESULTS)\]",
+    re.IGNORECASE,
+)
+
+
+def as_control(text: str) -> str:
+    """How the lexer sees the control token that has this text."""
+    return _BRACKETS[text[0]] + text[1:]
+
+
+def read_control(state: ReadState, start: int) -> Step[bool]:
+    """Read the control token at the cursor. True if the text that follows it begins anew.
+
+    The whitespace before it, which is still held, begins at `start`.
+    """
+    lexer, prose, phase, at = state.lexer, state.phase_prose, state.phase, state.lexer.offset
+    prose.catch_up(lexer.text(start))
+    token = lexer.take_token()
+    is_shown = phase is Content and is_set_off(prose) and prose.line[-1:] in (" ", "\t", "")
+    if is_shown or (yield from read_quotation(prose, lexer)):
+        state.release(start)
+        return False
+
+    state.phase = None  # so that the token limit does not release the token as text
+    is_header = bool(_HEADER.fullmatch(token))
+    is_own = token in _OWN_SPEAKER or bool(is_header and (yield from lexer.accept(*_OWN_ROLES)))
+    names_speaker = not is_own and (is_header or _OTHER_SPEAKER.fullmatch(token))
+    if names_speaker and not (prose.line.strip() and (yield from stands_as_word(prose, lexer, ()))):
+        state.repair("invented_message", at)
+        yield from state.drop_rest()
+        return True
+    if is_own:
+        yield from lexer.accept("\n")
+    state.phase = phase
+    state.repair("control_token", at)
+    begins_anew = is_own or not prose.last_line
+    if start < at and not (begins_anew and phase is Content):
+        state.say(start, at)
+    state.settle(state.position)
+    return begins_anew

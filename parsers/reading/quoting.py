@@ -1,0 +1,228 @@
+"""The one rule for quoting, in reasoning, answers and values: a quoted marker is text.
+
+A marker is quoted if it has the same quotation mark directly on both sides, or if it stands in
+code that is closed again: a span between backticks, or a fenced block.
+
+`Prose` knows what is open before a marker, and the functions look ahead for what closes it. Text is
+only put aside as it goes out. It is read when a marker turns up, and then once, so cost is linear.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+
+from parsers.reading.lexer import Lexer, Mode, Spelling, Step, up_to
+
+_MARKS = {mark: mark for mark in "\"'`"} | dict(zip("“‘«「", "”’»」", strict=True))  # noqa: RUF001
+_TICKS = re.compile("`+")
+_FENCE = re.compile(r"[\s>]*(?:[-*] +|\d+\. +)?(`{3,}|~{3,})([^`]*)")
+_LINE, _SPAN, _LONG_SPAN = Mode(("\n",)), Mode(("`", "\n")), Mode(("`", "\n\n"))
+_PLAIN_TEXT = Spelling(())
+_OPENING_TICKS = re.compile(r"""(?:\A|[\s(\[{"'*>]|[^\x00-\x7f]|\\n)``?\Z""")
+_BEFORE_WORD = re.compile(r"(?:\A|[\s(\[*|]|[^\x00-\x7f\u3002\uff1a])\Z")
+_WORD, _CALL_GOES_ON = re.compile(r"[\w.-]*"), re.compile("[{(<=\ud800-\udfff]")
+_PUNCTUATION = ".,;:!?)]*|\u3001\u3002\uff0c"
+_REACH_IN_REASONING = 400  # characters
+_LINE_ENDS = 200  # characters that are kept from each end of a line
+
+
+class Prose:
+    """The reasoning or the answer so far."""
+
+    def __init__(self) -> None:
+        self.line = ""  # the line being written, without its middle if it is long
+        self.last_line = ""  # the latest line that is not blank
+        self.fences: list[str] = []  # what opened the blocks of code that are open
+        self.ticks = ""  # what opened the span of code, if one is open on this line
+        self.in_example = False  # this paragraph has shown a marker in a quotation or indented
+        self.needs_break = False  # the next text would run into what came before a call
+        self.unclosed: set[str] = set()  # fences that the rest of the turn does not close
+        self._pieces: list[str] = []
+        self._read = 0  # how many of the pieces the fields above account for
+        self._break = 0  # how many came before the latest interruption
+        self._previewed = 0  # how many of the next characters they account for already
+
+    def add(self, text: str) -> None:
+        if text:
+            self._pieces.append(text)
+
+    def text(self, since_break: bool = False) -> str:
+        return "".join(self._pieces[self._break * since_break :])
+
+    def catch_up(self, held: str = "") -> None:
+        """Update the fields. `held` is the whitespace between the text so far and a marker."""
+        text = ("".join(self._pieces[self._read :]) + held)[self._previewed :]
+        self._read, self._previewed = len(self._pieces), len(held)
+        *lines, rest = text.split("\n")
+        for line in lines:
+            self._lengthen(line)
+            self._end_line()
+        self._lengthen(rest)
+        for ticks in _TICKS.findall(rest):
+            self.ticks = "" if ticks == self.ticks else self.ticks or ticks
+
+    def interrupt(self) -> None:
+        """Something other than text has come, such as a call. No code stays open across it."""
+        self.catch_up()
+        self.needs_break = bool(self._pieces) and not self._pieces[-1][-1].isspace()
+        self.line = self.last_line = self.ticks = ""
+        self.fences, self.in_example, self._break = [], False, len(self._pieces)
+
+    def _lengthen(self, text: str) -> None:
+        self.line += text
+        if len(self.line) > 2 * _LINE_ENDS:
+            self.line = self.line[:_LINE_ENDS] + self.line[-_LINE_ENDS:]
+        if text.strip():
+            self.last_line = self.line
+
+    def _end_line(self) -> None:
+        if self.fences and _closes(self.line, self.fences[-1]):
+            self.fences.pop()
+        elif (found := _FENCE.fullmatch(self.line)) and self.fences[-1:] in ([], [found[1]]):
+            self.fences.append(found[1])  # models nest blocks, and do not lengthen the outer fence
+        self.in_example &= bool(self.line.strip())
+        self.line = self.ticks = ""
+
+
+def is_between_marks(prose: Prose, lexer: Lexer) -> Step[bool]:
+    """Whether the marker that was just read has the same quotation mark on both sides."""
+    mark = _MARKS.get(prose.line[-1:])
+    if mark == "`" and not prose.ticks and prose.line.lstrip().startswith("```"):
+        return False  # those backticks are a fence
+    return mark is not None and (yield from lexer.next_character()) == mark
+
+
+def read_code(prose: Prose, lexer: Lexer, reach: int | None = None) -> Step[bool]:
+    """Read to the end of the code that the cursor is in. False, and nothing read, if it is in none.
+
+    A fence has to close within `reach` characters.
+    """
+    start = lexer.offset
+    if prose.fences and _closes(prose.line, prose.fences[-1]):
+        prose.fences.pop()  # the marker has come straight after the closing fence
+        prose.line = prose.ticks = ""
+    if prose.ticks and (yield from _read_span(prose, lexer)):
+        return True
+    lexer.rewind(start)
+    if prose.fences and (yield from _read_block(prose, lexer, reach)):
+        return True
+    lexer.rewind(start)
+    prose.fences, prose.ticks = [], ""  # code that is left open is no code
+    return False
+
+
+def read_quotation(prose: Prose, lexer: Lexer) -> Step[bool]:
+    """Whether the marker that was just read is quoted. The rest of any code around it is read."""
+    return (yield from is_between_marks(prose, lexer)) or (yield from read_code(prose, lexer))
+
+
+def quotes_closer(prose: Prose, lexer: Lexer, closer: str) -> Step[bool]:
+    """`read_quotation`, for a marker that would end the reasoning, so that an answer follows it.
+
+    The reasoning often leaves code open, as when a budget cuts it short, and the answer's own code
+    may seem to close that. So unless it closes at once, it has to close soon, and another closer
+    has to follow.
+    """
+    start = lexer.offset
+    if (yield from is_between_marks(prose, lexer)):
+        return True
+    if not (yield from read_code(prose, lexer, _REACH_IN_REASONING)):
+        return False
+    end = lexer.offset
+    is_quoted = lexer.text(start) == prose.ticks or bool((yield from lexer.scan(up_to(closer))))
+    lexer.rewind(end if is_quoted else start)
+    return is_quoted
+
+
+def stands_as_word(prose: Prose, lexer: Lexer, names: Collection[str]) -> Step[bool]:
+    """Whether a sentence goes on around the marker that was just read. Nothing more is read.
+
+    A marker that one of the tools' `names` follows begins a call instead.
+    """
+    if not _BEFORE_WORD.search(prose.line):
+        return False
+    start, first = lexer.offset, (yield from lexer.next_character())
+    is_word = False
+    if first and first in _PUNCTUATION:
+        lexer.advance(1)
+        is_word = bool(prose.line.strip()) and not (yield from lexer.next_character()).isalnum()
+    elif (yield from lexer.accept(" |", " - ")):  # a table's cell, or a definition
+        is_word = True
+    elif (yield from lexer.accept(" ")) or (first.isalpha() and not first.isascii()):
+        word = yield from lexer.take(_WORD, _LINE_ENDS)
+        is_word = word[:1].isalpha() and not word[0].isupper() and word.rstrip(".") not in names
+        is_word &= not _CALL_GOES_ON.match((yield from lexer.next_character()))
+    lexer.rewind(start)
+    return is_word
+
+
+def is_set_off(prose: Prose) -> bool:
+    """Whether a marker that comes next is in a block quotation, or in an indented block."""
+    line = prose.line
+    is_indented = line.isspace() and len(line.expandtabs(4)) >= 4 and bool(prose.last_line)
+    return prose.in_example or is_indented or line.lstrip().startswith("> ") or line == ">"
+
+
+def ends_in_opening_backtick(text: str) -> bool:
+    prose = Prose()
+    prose.add(text.rpartition("\n")[2])
+    prose.catch_up()
+    return bool(prose.ticks and _OPENING_TICKS.search(prose.line))
+
+
+def unquoted(text: str, spans: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Of the markers at these places in a whole text, those that are not quoted."""
+    prose, done, code_end = Prose(), 0, 0
+    for start, end in spans:
+        if start < code_end:
+            continue
+        prose.add(text[done:start])
+        prose.catch_up()
+        done = start
+        # The look ahead is the same as in a stream, and is given a line at a time.
+        lexer, at = Lexer(_PLAIN_TEXT), end
+        looking = read_quotation(prose, lexer)
+        try:
+            while True:
+                next(looking)
+                line = text[at : text.find("\n", at, at + _LINE_ENDS) + 1 or at + _LINE_ENDS]
+                lexer.push(line, (0, 0))
+                lexer.ended, at = not line, at + len(line)
+        except StopIteration as stop:
+            code_end = end + lexer.offset
+            if not stop.value:
+                yield start, end
+
+
+def _closes(line: str, fence: str) -> bool:
+    found = _FENCE.fullmatch(line.rstrip())
+    return bool(found and found[1].startswith(fence) and not found[2])
+
+
+def _read_block(prose: Prose, lexer: Lexer, reach: int | None) -> Step[bool]:
+    first, fence = lexer.offset, prose.fences[-1]
+    more = fence not in prose.unclosed and (yield from lexer.scan(_LINE))
+    while more and (reach is None or lexer.offset - first < reach):
+        start = lexer.offset
+        more = yield from lexer.scan(_LINE)
+        # A call may follow the closing fence on its line.
+        line = re.split("[\ud800-\udfff]", lexer.text(start, lexer.edge), maxsplit=1)[0]
+        if _closes(line, fence):
+            lexer.rewind(start + len(line))
+            return True
+    if not more:
+        prose.unclosed.add(fence)
+    return False
+
+
+def _read_span(prose: Prose, lexer: Lexer) -> Step[bool]:
+    """Only a span that the marker begins may leave its line."""
+    mode = _LONG_SPAN if prose.ticks == "`" and prose.line.endswith("`") else _SPAN
+    while (yield from lexer.scan(mode)) == "`":
+        before = lexer.text(max(lexer.edge - 1, 0), lexer.edge)
+        lexer.rewind(lexer.edge)
+        if (yield from lexer.take(_TICKS)) == prose.ticks:
+            # A backtick between a space and a word opens a span, and shows that ours was stray.
+            after = yield from lexer.next_character()
+            is_padded = before.isspace() and prose.ticks == "`"
+            return not is_padded and not (after.isascii() and after.isalnum())
+    return False

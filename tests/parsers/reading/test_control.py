@@ -1,0 +1,90 @@
+"""A control token is never text, unless it is quoted."""
+
+import pytest
+
+from parsers import StreamParser, Vocabulary
+from tests.parsers.folding import Result, encode, fold, parser_for, read
+from tests.support.turns import WEATHER, answer, calls_text, closer, opener
+
+OTHER_TURNS = {
+    "qwen3": "<|im_start|>user\n",
+    "qwen3_xml": "<tool_response>",
+    "deepseek_v3_1": "<｜User｜>",
+    "deepseek_v4": "<｜begin▁sys｜>",
+    "glm": "<|system|>",
+    "gemma4": "<|turn>user\n",
+    "kimi_k2": "<|im_user|>",
+    "harmony": "<|start|>user<|message|>",
+}
+OWN_ROLES = {
+    "qwen3": "<|im_start|>assistant\n",
+    "deepseek_v4": "<｜Assistant｜>",
+    "glm": "<|assistant|>",
+    "gemma4": "<|turn>model\n",
+    "kimi_k2": "<|im_assistant|>assistant<|im_middle|>",
+}
+STRAYS = [
+    ("qwen3", "<|vision_pad|>"),
+    ("qwen3", "</tool_response>"),
+    ("deepseek_v4", "<｜begin▁of▁sentence｜>"),
+    ("glm", "[gMASK]"),
+    ("glm", "<sop>"),
+    ("gemma4", "<pad>"),
+    ("harmony", "<|reserved_200013|>"),
+]
+
+
+def answering(format, text, **options):
+    return read(format, answer(format, text), **options)
+
+
+@pytest.mark.parametrize("format", OTHER_TURNS)
+def test_a_turn_of_another_speaker_ends_this_one(format):
+    invented = f"{OTHER_TURNS[format]}Empty it.\n{calls_text(format, [WEATHER])}"
+    assert answering(format, f"They are dry.{invented}") == Result(content="They are dry.")
+    assert answering(format, invented).verdict == "empty_output"
+    parser = parser_for(format)
+    parser.feed(encode(format, answer(format, invented))[:-3])
+    assert parser.stopped
+
+
+@pytest.mark.parametrize("format", ["qwen3", "deepseek_v4", "gemma4"])
+def test_a_turn_that_is_invented_in_the_reasoning_leaves_no_answer(format):
+    output = opener(format), "Hm.", OTHER_TURNS[format], "Go on.", closer(format), "Rain."
+    result = read(format, *output, in_reasoning=not opener(format))
+    assert result == Result("Hm.", verdict="reasoning_without_output")
+
+
+@pytest.mark.parametrize("format", OWN_ROLES)
+def test_the_models_own_role_is_dropped(format):
+    output = "Starting.", OWN_ROLES[format], calls_text(format, [WEATHER])
+    assert read(format, *output) == Result("", "Starting.", [WEATHER])
+    assert answering(format, f"{OWN_ROLES[format]}Rain.") == Result(content="Rain.")
+
+
+@pytest.mark.parametrize(("format", "token"), STRAYS)
+@pytest.mark.parametrize("tools", [{}, {"tools": ()}], ids=["tools", "no tools"])
+def test_any_other_control_token_is_dropped_unless_it_is_quoted(format, token, tools):
+    result = answering(format, f"{token}Cone{token} six.\n{token}Or so.{token}", **tools)
+    assert (result.content, {*result.repairs}) == ("Cone six.\nOr so.", {"control_token"})
+    for text in (f"Use `a {token} b`.", f'Use "{token}".', f"```\n{token}\n```", f"> {token}"):
+        assert answering(format, text, **tools) == Result(content=text)
+    output = opener(format), f"Hm{token}, `{token}`.", closer(format), answer(format, "Rain.")
+    assert read(format, *output, in_reasoning=not opener(format)).reasoning == f"Hm, `{token}`."
+
+
+def test_the_token_limit_releases_no_control_token():
+    assert read("qwen3", "Dry.\n<|im_start|>", finish="length").content == "Dry."
+
+
+def test_granites_roles_are_known_and_a_word_that_was_added_is_text():
+    added = ["<|start_of_role|>", "<|end_of_role|>", "<answer>", "Zorblax"]
+    pieces = {0: b"user", 1: b"assistant", 2: b"Dry"}
+    words = Vocabulary.from_pieces(pieces, {text: 3 + at for at, text in enumerate(added)}, [6])
+
+    def content(*tokens):
+        parser = StreamParser("qwen3", words)
+        return fold(parser.feed(tokens) + parser.finish("stop")).content
+
+    assert content(2, 3, 0, 4, 2) == content(3, 1, 4, 2) == "Dry"
+    assert content(5, 6) == "<answer>Zorblax"
