@@ -71,6 +71,7 @@ class TemplateRenderer:
             _THOUGHT.reasoning in self._try(messages, tools=[_TOOL], thinking=True)
             for messages in (running, [*running, self._aside(_LATE.content)])
         )
+        self._keeps_reasoning = before
         self._aside_ends_loop = before and not after
         self._needs_user = not self._try([_SYSTEM])
         greeting = self._try([_SYSTEM, _ANSWER, _USER])

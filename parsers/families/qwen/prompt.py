@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import groupby
 
 from parsers.conversation import Conversation, Message, PastCall, Tool
+from parsers.position import Position
 from parsers.prompts.history import parameters, to_json
 from parsers.prompts.recall import Recall
 from parsers.prompts.renderer import Omission, Templates
@@ -16,6 +17,9 @@ from parsers.prompts.seal import BOOKMARK, Seal
 from parsers.prompts.templated import TemplateRenderer
 from parsers.prompts.tool_text import ApplyTemplate, ToolText
 from parsers.vocabulary import Vocabulary
+
+
+_THOUGHT_PLACE = BOOKMARK + "thought"
 
 
 class _JsonToolText(ToolText):
@@ -72,7 +76,8 @@ class _JsonToolText(ToolText):
         if message.role == "tool" or not message.calls or Omission.CALLS not in self._omissions:
             return message
         calls = "\n".join(self._block("tool_call", self._call(call)) for call in message.calls)
-        gap = self._before_calls if message.content and message.content[-1] != "\n" else ""
+        said = message.content.removeprefix(_THOUGHT_PLACE)
+        gap = self._before_calls if said and said[-1] != "\n" else ""
         return message._replace(content=message.content + gap + calls, calls=())
 
     def _call(self, call: PastCall) -> str:
@@ -108,11 +113,35 @@ class _QwenRenderer(TemplateRenderer):
         return Message("user", before + content.strip() + after)
 
     def _write(self, conversation: Conversation) -> str:
-        text = super()._write(conversation)
+        loses_turns = Omission.CALLS in self.omissions and not self._keeps_reasoning
+        write = self._write_with_think_blocks if self._reasons and loses_turns else super()._write
+        text = write(conversation)
         if not self._takes_late_system and any(map(self._is_aside, conversation.messages)):
             before, after = self._wrapping
             text = text.replace(before, "").replace(after, "")
         return text
+
+    def _write_with_think_blocks(self, conversation: Conversation) -> str:
+        """Begin each turn of the running loop with an empty think block, if the model is to think.
+
+        After calls with no block SmolLM3 invents the user's next turn, and after calls with their
+        reasoning it answers inside its own block. docs/reference/figures.md has the measurements.
+        """
+        messages = list(conversation.messages)
+        for at in range(self._loop_start(messages), len(messages)):
+            if messages[at].calls and messages[at].role == "assistant":
+                messages[at] = messages[at]._replace(content=_THOUGHT_PLACE + messages[at].content)
+        text = super()._write(replace(conversation, messages=messages))
+        # Only the finished prompt tells, since a system message can turn thinking off too.
+        thinks = self._position(text) is Position.START
+        return text.replace(_THOUGHT_PLACE, self._seal("<think>\n\n</think>\n\n") if thinks else "")
+
+    def _loop_start(self, messages: Sequence[Message]) -> int:
+        """The place of the first message after the user's last question."""
+        for at in reversed(range(len(messages))):
+            if messages[at].role == "user" and not self._is_aside(messages[at]):
+                return at + 1
+        return 0
 
     def _is_aside(self, message: Message) -> bool:
         return message.role == "user" and message.content.startswith(self._wrapping[0])
@@ -137,9 +166,8 @@ class JsonRenderer(_QwenRenderer):
     def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
         messages = super()._arrange(tidy)
         if self._thinks_in_text:
-            asked = (each.role == "user" and not self._is_aside(each) for each in messages)
-            question = max((at for at, asks in enumerate(asked) if asks), default=-1)
-            messages[question + 1 :] = map(_think_in_content, messages[question + 1 :])
+            start = self._loop_start(messages)
+            messages[start:] = map(_think_in_content, messages[start:])
         return messages
 
     def _write(self, conversation: Conversation) -> str:

@@ -8,10 +8,12 @@ from parsers.prompts.renderer import Omission
 from parsers.registry import prompt_writer
 from tests.parsers.prompts.samples import (
     KINDS,
+    ONE_ROUND,
     QUESTION,
     assistant,
     call,
     result,
+    system,
     template_of,
     text,
     writer,
@@ -71,6 +73,24 @@ def test_smollm3_keeps_its_own_list_of_tools_and_sees_its_loop():
     new_turn = "<|im_start|>assistant\n<think>\n\n</think>\n"
     assert question.count("'name': 'get_weather'") == 1
     assert loop == question + WRITTEN_CALLS + WRITTEN_RESULTS + new_turn
+
+
+@pytest.mark.parametrize(
+    ("opening", "thinking", "block"),
+    [
+        ([], None, "<think>\n\n</think>\n\n"),
+        ([], False, "<think>\n\n</think>\n"),  # the template's own
+        ([system("/no_think")], True, "<think>\n\n</think>\n"),
+    ],
+)
+def test_smollm3s_past_call_follows_one_empty_think_block(opening, thinking, block):
+    prompt = text("smollm3", Conversation([*opening, *ONE_ROUND[1:]], TOOLS, thinking))
+    assert f"<|im_start|>assistant\n{block}<tool_call>\n" in prompt
+
+
+def test_a_new_question_takes_the_empty_think_blocks_away():
+    messages = [*ONE_ROUND, assistant("Yes."), *QUESTION]
+    assert "<think>" not in text("smollm3", Conversation(messages, TOOLS))
 
 
 def test_granites_prompt_is_its_makers():
