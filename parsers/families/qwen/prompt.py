@@ -18,7 +18,6 @@ from parsers.prompts.templated import TemplateRenderer
 from parsers.prompts.tool_text import ApplyTemplate, ToolText
 from parsers.vocabulary import Vocabulary
 
-
 _THOUGHT_PLACE = BOOKMARK + "thought"
 
 
