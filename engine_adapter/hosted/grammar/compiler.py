@@ -1,5 +1,9 @@
 """Structural tags to grammars: cached, and compiled where they cannot stall the batch.
 
+Each tag is compiled twice. A process that can be killed shows that it compiles within its time and
+memory, and then a thread here compiles it for use. To send the first result over would cost far
+more: xgrammar's serialised form is quadratic in a grammar's rules, and takes gigabytes at 64 tools.
+
 The compilers share a quarter of the host's memory. Tags wait for them in a queue that is bounded,
 and a tag leaves that queue when the last request that wants it has gone.
 """
@@ -19,7 +23,6 @@ from pathlib import Path
 
 import orjson
 import psutil
-import xgrammar
 from cachetools import LRUCache, TTLCache
 from tokenizers import Tokenizer
 
@@ -84,7 +87,7 @@ class Compiler:
         self._pending: dict[bytes, _Pending] = {}
         self._closed = False
         self._process, self._jobs = self._start()
-        self._threads = ThreadPoolExecutor(memory.compilers, "grammar")
+        self._threads = ThreadPoolExecutor(memory.compilers, "grammar", _yield_to_the_batch)
         self._vocabulary = self._threads.submit(
             lambda: compiler_process.describe(Tokenizer.from_file(str(tokenizer_file)), size)
         )
@@ -164,10 +167,9 @@ class Compiler:
             reply = stream.read()
 
         if reply.startswith(compiler_process.COMPILED):
-            named, _, text = reply[1:].partition(b"\n")
-            vocabulary = self._vocabulary.result()
-            compiled = xgrammar.CompiledGrammar.deserialize_json(text.decode(), vocabulary)
-            return CompiledTag(compiled, frozenset(orjson.loads(named)), self._size)
+            compiler = compiler_process.compiler_for(self._vocabulary.result())
+            compiled = compiler.compile_structural_tag(tag.decode())  # it releases the GIL
+            return CompiledTag(compiled, frozenset(orjson.loads(reply[1:])), self._size)
         if reply:
             raise GrammarError(f"invalid structural tag: {reply[1:].decode()}")
         if self._closed or self._process.poll() is not None:
@@ -216,3 +218,8 @@ class Compiler:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+
+
+def _yield_to_the_batch() -> None:
+    if sys.platform == "linux":  # elsewhere a priority is the whole process's, and not a thread's
+        os.nice(compiler_process.NICENESS)

@@ -1,4 +1,4 @@
-"""The process that compiles grammars. `compiler.py` starts it, and is its only client.
+"""The process that tries out grammars. `compiler.py` starts it, and is its only client.
 
 xgrammar cannot be interrupted, and some schemas take it for ever. So this process loads the
 vocabulary once and forks for each grammar, and an alarm kills a fork that takes too long.
@@ -21,6 +21,7 @@ import xgrammar
 from tokenizers import Tokenizer
 
 STARTED, COMPILED, REFUSED = b"S", b"C", b"R"
+NICENESS = 5  # the batch comes first
 
 _SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?")
 
@@ -37,6 +38,11 @@ def describe(tokenizer: Tokenizer, size: int) -> xgrammar.TokenizerInfo:
             # text holds the byte 0xFF, so with it the token matches only where its id is named.
             pieces[token] = b"\xff" * added.special + added.content.encode()
     return xgrammar.TokenizerInfo([*pieces, b"\xff"], stop_token_ids=[size])
+
+
+def compiler_for(vocabulary: xgrammar.TokenizerInfo) -> xgrammar.GrammarCompiler:
+    threads = max(1, min(8, (os.cpu_count() or 1) // 2))
+    return xgrammar.GrammarCompiler(vocabulary, max_threads=threads, cache_enabled=False)
 
 
 def named_tokens(tag: object) -> list[int]:
@@ -56,7 +62,7 @@ def _compile(
     compiler: xgrammar.GrammarCompiler, job: socket.socket, memory: int, seconds: float
 ) -> None:
     signal.setitimer(signal.ITIMER_REAL, seconds)
-    os.nice(5)  # the batch comes first
+    os.nice(NICENESS)
     with suppress(ValueError, OSError):  # macOS has no such limit
         limit = psutil.Process().memory_info().vms + memory
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
@@ -64,10 +70,13 @@ def _compile(
     tag = job.makefile("rb").read()
     try:
         named = named_tokens(orjson.loads(tag))
-        compiled = compiler.compile_structural_tag(tag.decode()).serialize_json().encode()
-        reply = COMPILED + orjson.dumps(named) + b"\n" + compiled
+        compiler.compile_structural_tag(tag.decode())
+        reply = COMPILED + orjson.dumps(named)
     except Exception as error:
-        reply = REFUSED + _SOURCE_LOCATION.sub("", str(error)).strip()[:500].encode()
+        reason = _SOURCE_LOCATION.sub("", str(error)).strip()[:500]
+        if isinstance(error, MemoryError) or "bad_alloc" in reason:
+            reason = f"it needs over {memory >> 20:,} MiB to compile; simplify its schema"
+        reply = REFUSED + reason.encode()
     signal.setitimer(signal.ITIMER_REAL, 0)  # a result is worth delivering whole
     job.sendall(reply)
 
@@ -75,11 +84,7 @@ def _compile(
 def main(tokenizer_file: Path, size: int, memory: int, seconds: float) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that forks need no reaping
     jobs = socket.socket(fileno=sys.stdin.fileno())
-    compiler = xgrammar.GrammarCompiler(
-        describe(Tokenizer.from_file(str(tokenizer_file)), size),
-        max_threads=max(1, min(8, (os.cpu_count() or 1) // 2)),
-        cache_enabled=False,
-    )
+    compiler = compiler_for(describe(Tokenizer.from_file(str(tokenizer_file)), size))
     with suppress(ConnectionError):
         while descriptors := socket.recv_fds(jobs, 1, 1)[1]:
             with socket.socket(fileno=descriptors[0]) as job:

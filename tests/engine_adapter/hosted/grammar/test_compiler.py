@@ -104,8 +104,19 @@ def test_a_containers_limit_counts_as_the_hosts_memory(tmp_path):
 def test_a_tag_that_needs_more_than_its_share_of_memory_is_refused(tiny_folder, monkeypatch):
     monkeypatch.setattr(module, "share_memory", lambda host: MemoryShares(2, 16 << 20, 1 << 20))
     cramped = Compiler(tiny_folder / "tokenizer.json", networks.SIZE, 60)
-    with contextlib.closing(cramped), pytest.raises(GrammarError, match=r"crashed|alloc|Memory"):
+    with contextlib.closing(cramped), pytest.raises(GrammarError, match=r"crashed|over 16 MiB"):
         cramped.compile(ENDLESS).result(30)
+
+
+def test_128_tools_compile_within_the_share_of_the_smallest_host(tiny_folder, monkeypatch):
+    def parameters(tool):
+        properties = {f"p{tool}_{n}": {"type": "string"} for n in range(8)}
+        return rig.schema({"type": "object", "properties": properties})
+
+    monkeypatch.setattr(module, "host_memory", lambda: 4 << 30)
+    tag = rig.tag({"type": "or", "elements": [*map(parameters, range(128))]})
+    with contextlib.closing(Compiler(tiny_folder / "tokenizer.json", networks.SIZE)) as small:
+        assert small.compile(tag).result()
 
 
 @pytest.fixture
