@@ -19,7 +19,7 @@ trap 'rm -rf "$scratch"' EXIT
 export PYTHONPATH=$PWD PYTHONUNBUFFERED=1
 
 engine_wheels=(
-  annotated-types apache-tvm-ffi cachetools fla-core==0.6.2 httpcore2 httpx2 huggingface_hub kernels
+  annotated-types apache-tvm-ffi cachetools fla-core httpcore2 httpx2 huggingface_hub kernels
   orjson pydantic pydantic_core tomlkit transformers truststore typing-inspection typing_extensions
   xgrammar
 )
@@ -43,7 +43,7 @@ pack() {
 }
 
 run_tests() {
-  local select=(-m gpu --numprocesses 4)
+  local select=(-m gpu --numprocesses 12)
   python3 -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || select=()
   "${pytest[@]}" --confcutdir tests/engine_adapter/hosted "${select[@]}" \
     tests/engine_adapter/hosted/test_gpu*.py
@@ -54,9 +54,7 @@ run_benchmark() {
 }
 
 run_gateway() {
-  mkdir -p "$scratch/models" &&
-    tar --extract --file $packed/models.tar.xz --directory "$scratch/models" &&
-    TINY_MODELS=$scratch/models OMP_NUM_THREADS=1 "${pytest[@]}" tests/test_gateway_on_a_gpu.py
+  OMP_NUM_THREADS=1 "${pytest[@]}" tests/test_gateway_on_a_gpu.py
 }
 
 run() {
@@ -71,6 +69,9 @@ run() {
       $packed/*.whl
     PYTHONPATH=$PYTHONPATH:$scratch/site
   fi
+  export TINY_MODELS=$scratch/models
+  mkdir "$TINY_MODELS"
+  tar --extract --file $packed/models.tar.xz --directory "$TINY_MODELS"
   for part; do
     "run_$part" 2>&1 | tee "$logs/$part.log" || failed=1
   done

@@ -87,7 +87,7 @@ class Recorder:
 def write_corpus(files, count):
     model = Model(loading.load_network(files, torch.device("cpu"), torch.float32))
     model.allocate(AT_ONCE * LENGTH, AT_ONCE)
-    model.tap = recorder = Recorder()
+    model.set_tap(recorder := Recorder())
     texts, span = list(prompts(files.tokenizer, count)), LENGTH // BLOCK_SIZE
     written = torch.arange(LENGTH) >= torch.tensor([len(text) for text in texts])[:, None]
     shape = count, LENGTH, len(recorder.taps), model.config.hidden_size
@@ -115,7 +115,7 @@ class Unrolled:
     def __init__(self, texts):
         self.texts, self.first = texts, None
 
-    def __call__(self, layer, query, entries, scale, window, sinks):
+    def attend(self, layer, query, entries, scale, sinks):
         query, entries = (
             x.unflatten(0, (self.texts, -1)).transpose(1, 2) for x in (query, entries)
         )

@@ -1,8 +1,8 @@
-"""The step: schedule, draft, vet, one forward pass, sample, commit.
+"""The step: schedule, draft, one forward pass with the masks built meanwhile, sample, commit.
 
 Between steps a sequence, its grammar and its lease count committed tokens only, so a preemption has
 no draft to undo. What goes wrong for one sequence fails that one alone. If a whole pass fails, its
-sequences are each run by themselves, to find the one at fault.
+sequences are each run by themselves, to find the one at fault, and later passes are kept smaller.
 docs/reference/hosted-engine.md has the invariants.
 """
 
@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, Protocol
+
+import torch
 
 from engine_adapter.hosted.grammar.constraint import GrammarError
 from engine_adapter.hosted.model.batch import MAX_DRAFTS, Piece
@@ -51,6 +53,7 @@ class Totals:
     accepted_tokens: int = 0
     preemptions: int = 0
     failures: int = 0
+    failed_steps: int = 0
 
 
 class StepLoop:
@@ -104,8 +107,10 @@ class StepLoop:
             self._recover(works, error.with_traceback(None))  # a traceback would pin GPU memory
         else:
             for work in works:
-                with self._failing_alone(work.sequence):
-                    self._commit(work, next(draws) if work.samples else None)
+                draw = next(draws) if work.samples else None
+                if work.sequence.lease.blocks:  # or its grammar has failed it
+                    with self._failing_alone(work.sequence):
+                        self._commit(work, draw)
         self.totals.steps += 1
         self.totals.step_seconds += time.perf_counter() - began
         return True
@@ -144,23 +149,24 @@ class StepLoop:
         except Exception:
             log.exception("drafting failed, so this step has no drafts")
             return
+        ceiling = self.scheduler.ceiling
+        room = ceiling - sum(work.count for work in works) if ceiling else MAX_DRAFTS * len(works)
         for work in works:
-            work.drafts = proposals.get(work.sequence, [])[: limits.get(work.sequence, 0)]
+            most = min(limits.get(work.sequence, 0), room)
+            work.drafts = proposals.get(work.sequence, [])[:most]
+            room -= len(work.drafts)
 
     def _vet(self, work: Work) -> bool:
         """Cut the drafts where they could not be committed. False if the sequence has failed."""
+        if not work.drafts:
+            return True
         sequence, length = work.sequence, len(work.sequence.tokens)
         with self._failing_alone(sequence):
             work.drafts = _before_stop(work.drafts, sequence.stops, self.model.vocabulary_size)
-            if work.drafts:  # they may take spare blocks, but never preempt
-                room = self.cache.grow(sequence.lease, length + len(work.drafts))
-                del work.drafts[room - length :]
-            if work.samples and sequence.constraint:
-                work.drafts, work.masks = sequence.constraint.vet(work.drafts)
-            if work.samples and sequence.bans:
-                work.drafts, work.masks = sequence.bans.vet(
-                    sequence.tokens, work.drafts, work.masks
-                )
+            if sequence.constraint:
+                work.drafts = sequence.constraint.allowed(work.drafts)
+            # They may take spare blocks, but never preempt.
+            del work.drafts[self.cache.grow(sequence.lease, length + len(work.drafts)) - length :]
             return True
         return False
 
@@ -171,13 +177,25 @@ class StepLoop:
         logits = self.model.forward([_piece(work) for work in works])
         self.totals.forward_seconds += time.perf_counter() - began
         sampling = [work for work in works if work.samples]
+        for work in sampling:  # a GPU is still busy with the pass
+            if work.sequence.constraint or work.sequence.bans:
+                self._mask(work)
         return iter(sample(logits, sampling) if sampling else ())
+
+    def _mask(self, work: Work) -> None:
+        sequence = work.sequence
+        with self._failing_alone(sequence):
+            if sequence.constraint:
+                work.masks = sequence.constraint.masks(work.drafts)
+            if sequence.bans:
+                work.masks = sequence.bans.masks(sequence.tokens, work.drafts, work.masks)
 
     def _commit(self, work: Work, draw: Draw | None) -> None:
         sequence, lease = work.sequence, work.sequence.lease
+        settled = lease.computed + work.count
         if draw is None:
-            self.cache.advance(lease, sequence.tokens, lease.computed + work.count)
-            self.cache.snapshot(lease)
+            self.cache.advance(lease, sequence.tokens, settled)
+            self.cache.snapshot(lease, settled)
             return
         if not draw.tokens and work.drafts:  # no mask hides a NaN, so a draft may be to blame
             self._retry_alone(sequence)
@@ -198,6 +216,7 @@ class StepLoop:
         sequence.tokens += draw.tokens
         sequence.suspect = False
         self.cache.advance(lease, sequence.tokens, len(sequence.tokens) - 1)
+        self.cache.snapshot(lease, settled)
 
         self.totals.generated_tokens += len(draw.tokens)
         self.totals.drafted_tokens += len(work.drafts)
@@ -218,13 +237,20 @@ class StepLoop:
 
     def _recover(self, works: list[Work], error: Exception) -> None:
         """A forward pass has failed, and left its sequences' memory in an unknown state."""
-        if len(works) == 1:
-            self._fail(works[0].sequence, error)
-        else:
+        self.totals.failed_steps += 1
+        size = sum(work.count + len(work.drafts) for work in works)
+        if len(works) > 1 or (size > 1 and isinstance(error, torch.OutOfMemoryError)):
             ids = [work.sequence.request_id for work in works]
-            log.warning("a step failed, so its requests %r will each run alone: %r", ids, error)
-            for work in reversed(works):
-                self._retry_alone(work.sequence)
+            log.warning(
+                "a step of %d tokens failed, so %r will each run alone: %r", size, ids, error
+            )
+            self.scheduler.stay_below(size)
+            for work in works:
+                if work.sequence.lease.blocks:
+                    self._retry_alone(work.sequence)
+        elif works[0].sequence.lease.blocks:
+            self.scheduler.ceiling = None  # this request was at fault, and not the size of a pass
+            self._fail(works[0].sequence, error)
         # If the device itself is broken this raises too, and ends the engine.
         lease = Lease()
         if self.cache.admit(lease, [0]):
@@ -235,6 +261,7 @@ class StepLoop:
     def _retry_alone(self, sequence: Sequence) -> None:
         """From clean memory, and with no drafts."""
         sequence.suspect = True
+        self.totals.preemptions += 1
         self.scheduler.preempt(sequence)
         self._forget(sequence)
 
@@ -250,7 +277,7 @@ class StepLoop:
         self._forget(sequence)
 
     def _forget(self, sequence: Sequence) -> None:
-        sequence.bias = sequence.occurrences = None
+        sequence.occurrences = None
         if self.drafter:
             self.drafter.forget(sequence)
 

@@ -20,9 +20,10 @@ from engine_adapter.hosted.drafting.speculator import DEFAULT_DRAFTS, Speculator
 from engine_adapter.hosted.engine import StepLoop
 from engine_adapter.hosted.grammar.compiler import Compiler
 from engine_adapter.hosted.model import devices, graphs, loading
-from engine_adapter.hosted.model.batch import MAX_DRAFTS
-from engine_adapter.hosted.model.layers import PORTABLE
+from engine_adapter.hosted.model.batch import MAX_DRAFTS, MAX_STEP_TOKENS
+from engine_adapter.hosted.model.layers.operations import PORTABLE
 from engine_adapter.hosted.model.model import Model
+from engine_adapter.hosted.model.parity import checked_model
 from engine_adapter.hosted.model.runner import Runner
 from engine_adapter.hosted.options import EngineOptions
 from engine_adapter.hosted.scheduling.cache import Cache
@@ -65,16 +66,19 @@ def start(options: EngineOptions) -> Iterator[Hosted]:
             torch.ones(1, device=device).item()  # this fails on a card too old for torch's kernels
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for every new shape
     dtype = devices.choose_dtype(options.dtype, device)
+    int8 = devices.wants_int8(options.quantize, device, dtype)
     files = loading.open_model(options.model, options.revision)
-    weights = loading.count_weights(files)
-    drafting = open_draft_network(options.speculate, files, weights)
+    weights, packed = loading.count_weights(files, device, dtype)
+    drafting = open_draft_network(options.speculate, files, device, dtype)
     if options.draft_tokens == 0:
         drafting = _NO_NETWORK
-    devices.check_fit(files.name, weights + drafting.weights, device, dtype)
+    devices.check_fit(files.name, weights + drafting.weights, packed, device, dtype)
 
     with closing(Compiler(files.folder / "tokenizer.json", files.vocabulary_size)) as compiler:
         with loading.explained(f"cannot start {files.name} on {device}"):
-            model = Model(loading.load_network(files, device, dtype), files.vocabulary_size)
+            model = checked_model(
+                loading.load_network(files, device, dtype), files.vocabulary_size, int8
+            )
             network = drafting.load(model)
             gc.collect(1)  # of what loading has left, before the cache is sized by free memory
             engine = assemble(model, network, Guesser(files.tokenizer), options)
@@ -86,9 +90,11 @@ def assemble(
     model: Model, drafting: Model | Head | None, guesser: Guesser, options: EngineOptions
 ) -> StepLoop:
     """An engine on a model, for which a second model or a head may draft."""
-    step_tokens = 256 if model.device.type == "cpu" else 2048
-    tokens, seats = _cache_size([model, drafting] if drafting else [model], options.kv_tokens)
-    cache = model.allocate(tokens, seats)
+    step_tokens = 256 if model.device.type == "cpu" else MAX_STEP_TOKENS
+    tokens, seats, spare = _cache_size(
+        [model, drafting] if drafting else [model], options.kv_tokens
+    )
+    cache = model.allocate(tokens, seats, spare)
     source: DraftSource | None = None
     if isinstance(drafting, Head):
         drafting.attach(cache)
@@ -107,8 +113,9 @@ def summary(engine: StepLoop) -> str:
     model, cache = engine.model, engine.cache
     attention = "portable attention" if model.kernels is PORTABLE else "Triton's paged attention"
     replays = f"CUDA graphs of up to {max(model.graphs)} tokens" if model.graphs else "no graphs"
+    precision = str(model.geometry.dtype).removeprefix("torch.") + " on int8 weights" * model.int8
     return (
-        f"in {str(model.geometry.dtype).removeprefix('torch.')}, with {attention}, {replays} "
+        f"in {precision}, with {attention}, {replays} "
         f"and a cache of {cache.blocks * cache.block_size:,} tokens"
     )
 
@@ -127,12 +134,15 @@ def _check(options: EngineOptions) -> None:
         raise StartupError("name a model: a Hub id or a folder")
 
 
-def open_draft_network(speculate: str, target: loading.ModelFiles, weights: int) -> DraftNetwork:
+def open_draft_network(
+    speculate: str, target: loading.ModelFiles, device: torch.device, dtype: torch.dtype
+) -> DraftNetwork:
     match speculate.split("=", 1):
         case ["ngram" | "off"]:
             return _NO_NETWORK
         case ["mtp"]:
             mtp.check_mtp(target)
+            weights, _ = loading.count_weights(target, device, dtype)
             layer = weights // target.text_config["num_hidden_layers"]
             return DraftNetwork(layer, lambda model: Head(mtp.load_mtp(target, model), model))
         case ["eagle", name] if name:
@@ -149,10 +159,11 @@ def open_draft_network(speculate: str, target: loading.ModelFiles, weights: int)
                 )
 
             def load(model: Model) -> Model:
-                network = loading.load_network(files, model.device, model.geometry.dtype)
-                return Model(network, target.vocabulary_size)
+                network = loading.load_network(files, device, dtype)
+                return checked_model(network, target.vocabulary_size, model.int8)
 
-            return DraftNetwork(loading.count_weights(files), load)
+            weights, packed = loading.count_weights(files, device, dtype)
+            return DraftNetwork(weights + packed // dtype.itemsize, load)
     raise StartupError(
         f"--speculate must be ngram, off, draft=MODEL, eagle=HEAD or mtp, not {speculate!r}"
     )
@@ -165,23 +176,24 @@ def _same_vocabulary(target: loading.ModelFiles, draft: loading.ModelFiles) -> b
     return ours == theirs and rows >= target.vocabulary_size
 
 
-def _cache_size(models: list[Runner], asked: int | None) -> tuple[int, int]:
-    """How many tokens and how many sequences the caches hold."""
+def _cache_size(models: list[Runner], asked: int | None) -> tuple[int, int, int]:
+    """How many tokens and sequences the caches hold, and how many more seats for snapshots."""
     free = devices.free_memory(device := models[0].device)
     if device.type == "cuda":
         budget, seats = max(free * 9 // 10 - _GPU_WORKSPACE, free // 4), 256
     else:
         budget, seats = free // 4, 64  # the host's memory is everyone's
     per_token = sum(model.footprint.token for model in models)
+    spare = 0
     if per_seat := sum(model.footprint.seat for model in models):
-        seats = max(1, min(seats, budget // 3 // per_seat))
-    tokens = asked or min(
-        (budget - seats * per_seat) // per_token, seats * models[0].context_length
-    )
-    if asked and (needed := asked * per_token + seats * per_seat) > free:
+        seats = max(1, min(seats, budget // 4 // per_seat))
+        spare = min(2 * seats, budget // 12 // per_seat)
+    for_seats = (seats + spare) * per_seat
+    tokens = asked or min((budget - for_seats) // per_token, seats * models[0].context_length)
+    if asked and (needed := asked * per_token + for_seats) > free:
         raise StartupError(
             f"--kv-tokens {asked} needs {needed >> 20:,} MiB, and {free >> 20:,} MiB is free"
         )
     if tokens < _LEAST_TOKENS:
         raise StartupError("the model leaves no memory for a cache; use a smaller one")
-    return tokens, seats
+    return tokens, seats, spare

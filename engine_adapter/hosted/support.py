@@ -6,35 +6,47 @@ A model that passes may still be refused at start, when it is compared with tran
 from collections.abc import Mapping
 from typing import Any
 
-# Each has a parity test. A paged cache is silently wrong for a layer that it does not expect.
-ARCHITECTURES = frozenset({
-    "deepseek_v3", "gpt_oss", "llama", "qwen2", "qwen3", "qwen3_moe",
-    "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text",
+# These have stand-ins for their layers, whose shapes have been timed on a GPU at 0.8 or more of
+# vLLM's published rates.
+_FAST_ON_A_GPU = frozenset({
+    "llama", "mistral", "smollm3", "qwen2", "qwen3", "granite", "granitemoehybrid",
 })  # fmt: skip
-
-# Their layers have been timed on a GPU, at 0.8 or more of vLLM's published rates.
-_FAST_ON_A_GPU = frozenset({"llama", "qwen2", "qwen3"})
+_ATTENDING = {"full_attention", "sliding_attention", "attention"}
 
 
 def refusal(config: Mapping[str, Any]) -> str | None:
     """What the engine cannot run in this model, as in "it does not run ...", if anything."""
-    if (kind := config.get("model_type")) not in ARCHITECTURES:
-        return f"the architecture {kind!r}"
-    method = (config.get("quantization_config") or {}).get("quant_method")
-    if method not in (None, "mxfp4", "fp8"):
-        return f"{method} weights"
-    text = config.get("text_config", config)
+    kind, text = str(config.get("model_type")), config.get("text_config") or config
+    known = _ATTENDING | ({"linear_attention"} if kind.startswith("qwen3_5") else set())
+    if unknown := {*(text.get("layer_types") or ())} - known:
+        return f"layers of the type {min(unknown)!r}"
+    match quantisation(config):
+        case "fp8" if not config["quantization_config"].get("weight_block_size"):
+            return "FP8 weights that have no scales for blocks"
+        case "mxfp4" if kind != "gpt_oss":
+            return "mxfp4 weights other than gpt-oss's"
+        case method if method not in (None, "mxfp4", "fp8"):
+            return f"{method} weights"
     rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
     # These change with the longest sequence in the batch, so one request would affect another.
-    if (scaling := rope.get("rope_type", rope.get("type"))) in ("dynamic", "longrope"):
-        return f"{scaling} RoPE scaling"
+    for each in (rope, *filter(lambda value: isinstance(value, dict), rope.values())):
+        if (scaling := each.get("rope_type", each.get("type"))) in ("dynamic", "longrope", "su"):
+            return f"{scaling} RoPE scaling"
     return None
 
 
 def slowness(config: Mapping[str, Any]) -> str | None:
     """Why vLLM would serve this model better on a GPU, as a whole clause, if it would."""
-    if (config.get("quantization_config") or {}).get("quant_method") == "fp8":
+    if quantisation(config) == "fp8":
         return "the hosted engine widens FP8 weights to twice their size"
-    if (kind := config.get("model_type")) not in _FAST_ON_A_GPU:
+    kind = config.get("model_type")
+    if kind not in _FAST_ON_A_GPU or (
+        kind == "granitemoehybrid" and config.get("num_local_experts")
+    ):
         return f"the hosted engine has no fast GPU path for the architecture {kind!r}"
     return None
+
+
+def quantisation(config: Mapping[str, Any]) -> str | None:
+    method: str | None = (config.get("quantization_config") or {}).get("quant_method")
+    return method

@@ -1,13 +1,14 @@
 """What a forward pass costs on this machine, measured once at start."""
 
 import time
+from array import array
 from bisect import bisect_left
 from dataclasses import dataclass
 from itertools import accumulate
 
-from engine_adapter.hosted.model.batch import MAX_DRAFTS, Piece
+from engine_adapter.hosted.model.batch import BLOCK_SIZE, MAX_DRAFTS, Piece
 from engine_adapter.hosted.model.runner import Runner
-from engine_adapter.hosted.scheduling.cache import Cache, Lease
+from engine_adapter.hosted.scheduling.cache import Cache
 
 _ROUNDS = 4
 _ENOUGH_SECONDS = 3.0
@@ -33,9 +34,12 @@ class Costs:
 def measure(runner: Runner, cache: Cache) -> Costs:
     """Time a few passes on an unused cache, with no context and a long one. It warms them up."""
     on_cpu = runner.device.type == "cpu"
-    wanted, context = ((1, 2, 16, 64), 2048) if on_cpu else ((1, 2, 16, 32, 128, 512), 16384)
+    wanted, context = (
+        ((1, 2, 16, 64), 2048) if on_cpu else ((1, 2, 4, 8, 16, 32, 64, 128, 512), 16384)
+    )
     capacity = cache.blocks * cache.block_size
-    sizes = tuple(size for size in wanted if size <= capacity)
+    most = min(capacity, cache.seats * MAX_DRAFTS) if runner.graphs else capacity
+    sizes = tuple(size for size in wanted if size <= most)
     context = max(min(context, runner.context_length, capacity) - 16, 0)
     passes = [(size, 0) for size in sizes] + [(1, context), (16, context)]
     best = _best_times(runner, cache, passes)
@@ -55,33 +59,27 @@ def _best_times(
 ) -> dict[tuple[int, int], float]:
     """For each count of tokens, and length of the context before them."""
     clock = time.thread_time if runner.device.type == "cpu" else time.perf_counter
-    text = [7919 * at % runner.vocabulary_size for at in range(max(map(sum, passes)))]
-    lease = Lease()
-    cache.admit(lease, text)
-    assert lease.seat is not None
+    text = [7919 * at % runner.vocabulary_size for at in range(max(passes)[0])]
     best = dict.fromkeys(passes, float("inf"))
     deadline = time.perf_counter() + _ENOUGH_SECONDS
     for done in range(_ROUNDS):
         if done >= 2 and time.perf_counter() > deadline:
             break
         for count, start in passes:
-            settled = start + max(1, count - MAX_DRAFTS)
-            blocks = lease.blocks[: -(-(start + count) // cache.block_size)]
-            piece = Piece(text[:count], start, settled, blocks, lease.seat, count)
-            runner.pretend(piece)
+            pieces = _as_steps_have_them(text[:count], start, bool(runner.graphs))
+            for piece in pieces:
+                runner.pretend(piece)
             began = clock()  # on a CPU, one that other processes do not move
-            runner.forward(_as_steps_have_them(piece, runner)).argmax(dim=-1).tolist()
+            runner.forward(pieces).argmax(dim=-1).tolist()
             best[count, start] = min(best[count, start], clock() - began)
-    cache.release(lease)
     return best
 
 
-def _as_steps_have_them(piece: Piece, runner: Runner) -> list[Piece]:
+def _as_steps_have_them(tokens: list[int], start: int, replayed: bool) -> list[Piece]:
     """A step's many drafts come in short pieces, and only those are replayed from graphs."""
-    if not runner.graphs:
-        return [piece]
-    cuts = [
-        (at, piece.tokens[at - piece.start :][:MAX_DRAFTS])
-        for at in range(piece.start, piece.end, MAX_DRAFTS)
-    ]
-    return [Piece(part, at, at + 1, piece.blocks, piece.seat, len(part)) for at, part in cuts]
+    length, pieces = MAX_DRAFTS if replayed else len(tokens), list[Piece]()
+    for seat, first in enumerate(range(0, len(tokens), length)):
+        part, at = tokens[first : first + length], start + first
+        blocks = array("q", range(1, 2 + (at + len(part) - 1) // BLOCK_SIZE))
+        pieces.append(Piece(part, at, at + max(1, len(part) - MAX_DRAFTS), blocks, seat, len(part)))
+    return pieces

@@ -146,7 +146,6 @@ class Speculator:
     def _look_up(self, sequence: Sequence, limit: int, least: float) -> _Chain:
         if (record := self._records.get(sequence)) is None:
             record = self._records[sequence] = _Record(Ngrams(sequence.tokens), self._shared)
-        record.ngrams.catch_up()
         chain, constraint = _Chain(), sequence.constraint
         with constraint.tentative() if constraint else nullcontext():
             guesses = self._guesser.chain(sequence.tokens, record.ngrams, constraint, record.odds)

@@ -35,15 +35,15 @@ class Bans:
             self._last_tokens[tuple(start)].append(last)
         self._lengths = {len(start) for start in self._last_tokens}
 
-    def vet(
+    def masks(
         self, tokens: list[int], drafts: list[int], masks: list[Mask] | None
-    ) -> tuple[list[int], list[Mask] | None]:
-        """As `Constraint.vet`, within the masks that it gave, if there is a grammar."""
+    ) -> list[Mask] | None:
+        """As `Constraint.masks`, within the masks that it gave, if there is a grammar."""
         if len(tokens) >= self._least_length and not self._last_tokens:
-            return drafts, masks
+            return masks
         written = tokens[max(self._prompt_length, len(tokens) - max(self._lengths, default=0)) :]
         narrowed: list[Mask] = []
-        for at in range(len(drafts) + 1):
+        for at in range(len(masks) if masks else len(drafts) + 1):
             mask = masks[at] if masks else open_mask(self._size)
             mask = _without(mask, self._completing([*written, *drafts[:at]]))
             if len(tokens) + at < self._least_length:
@@ -56,7 +56,7 @@ class Bans:
                 break
         if not narrowed:
             raise GrammarError("the structural tag allows nothing here but one of bad_words")
-        return drafts[: len(narrowed) - 1], narrowed
+        return narrowed
 
     def _completing(self, written: list[int]) -> Iterable[int]:
         """The tokens that would finish a bad word."""

@@ -11,6 +11,7 @@ Two rules keep speculation from breaking it:
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 import xgrammar
@@ -63,8 +64,15 @@ class Constraint:
         self._tried += accepted
         return accepted
 
-    def vet(self, drafts: list[int]) -> tuple[list[int], list[Mask]]:
-        """The drafts before the first refused one, and the masks before and after each of them."""
+    def allowed(self, drafts: list[int]) -> list[int]:
+        """The drafts before the first refused one. This is far cheaper than their masks."""
+        if not drafts:
+            return drafts
+        with self.tentative():
+            return list(takewhile(self.attempt, drafts))
+
+    def masks(self, drafts: list[int]) -> list[Mask]:
+        """Before and after each draft, as far as the grammar allows them and can go on."""
         masks = [self.mask()]
         if not masks[0].any():
             raise GrammarError(_DEAD_END)
@@ -75,7 +83,14 @@ class Constraint:
                 if not (mask := self.mask()).any():
                     break
                 masks.append(mask)
-        return drafts[: len(masks) - 1], masks
+        return masks
+
+    def forced_marker(self, ordinary: int) -> int | None:
+        """The one token that the grammar names here, unless it may stop or takes `ordinary`."""
+        if not self._named or self._accepts(ordinary) or self._matcher.is_completed():
+            return None
+        markers = [token for token in self._named if self._accepts(token)]
+        return markers[0] if len(markers) == 1 else None
 
     def commit(self, token: int) -> None:
         """Move past a sampled token that is not a stop."""
@@ -100,6 +115,11 @@ class Constraint:
                 mask[stop >> 3] &= 0xFF ^ (1 << (stop & 7))
         return mask
 
+    def _accepts(self, token: int) -> bool:
+        if accepted := self._matcher.accept_token(token):
+            self._matcher.rollback(1)
+        return accepted
+
     def _completes(self, stop: int) -> bool:
         """Whether the grammar itself ends with this stop token, as a Harmony call may."""
         if not self._matcher.accept_token(stop):
@@ -116,12 +136,3 @@ def open_mask(vocabulary_size: int) -> Mask:
 
 def allows(mask: Mask, token: int) -> bool:
     return bool(mask[token >> 3] >> (token & 7) & 1)
-
-
-def only_token(mask: Mask) -> int | None:
-    """The token that a mask allows, if it allows exactly one."""
-    if np.count_nonzero(mask) != 1:
-        return None
-    index = int(mask.argmax())
-    bits = int(mask[index])
-    return index * 8 + bits.bit_length() - 1 if bits.bit_count() == 1 else None

@@ -1,4 +1,4 @@
-"""Attention over the paged cache, plugged into transformers' layers as an attention function.
+"""Attention over the paged cache.
 
 Rolling back needs no work, because a query never sees a position beyond its own, and the next
 piece overwrites what rejected drafts left.
@@ -7,18 +7,14 @@ There are two kinds. `Gathered` runs anywhere, and `InPlace` is the Triton kerne
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from transformers import AttentionInterface
 
-from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece
+from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece, Tables
 from engine_adapter.hosted.scheduling.cache import PADDING_BLOCK
-
-IMPLEMENTATION = "burstgate_paged"  # its name to transformers
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,21 +26,9 @@ class Geometry:
     width: int
     dtype: torch.dtype
     device: torch.device
-    window: int | None = None  # of the layers that have one
+    window: int | None = None  # the widest among the layers that have one
     sinks: bool = False
     origin: int = 0  # positions before this one are hidden from all later ones
-
-    @classmethod
-    def of(cls, layer: Any, origin: int = 0) -> "Geometry":
-        """Read it off one of transformers' attention layers."""
-        config, weight = layer.config, layer.o_proj.weight
-        if hasattr(layer, "qk_head_dim"):  # latent attention, which arrives here expanded
-            keys = config.num_attention_heads, layer.qk_head_dim
-        else:
-            keys = config.num_key_value_heads, layer.head_dim
-        window, sinks = getattr(config, "sliding_window", None), hasattr(layer, "sinks")
-        heads = config.num_attention_heads
-        return cls(heads, *keys, weight.dtype, weight.device, window, sinks, origin)
 
     @property
     def token_bytes(self) -> int:
@@ -55,8 +39,11 @@ class Geometry:
 class Memory:
     """`blocks` is (layers, blocks, block size, 2 × key heads, width): keys, then values."""
 
-    def __init__(self, geometry: Geometry, layers: list[int], blocks: int) -> None:
+    def __init__(
+        self, geometry: Geometry, layers: Collection[int], blocks: int, longest: int = 0
+    ) -> None:
         self.geometry = geometry
+        self.longest = longest  # the most blocks that one piece can have
         # Left uninitialised, so that on a CPU only the part in use takes real memory.
         self.blocks = torch.empty(
             (len(layers), blocks + 1, BLOCK_SIZE, 2 * geometry.key_heads, geometry.width),
@@ -64,63 +51,24 @@ class Memory:
             device=geometry.device,
         )
         self.blocks[:, PADDING_BLOCK].zero_()
-        self.layers = dict(zip(layers, self.blocks, strict=True))  # by their index in the network
+        # By their index in the network.
+        self.layers: dict[int, Tensor] = dict(zip(layers, self.blocks, strict=True))
 
 
 class Attention(ABC):
-    """The attention of one forward pass. What all layers have in common is worked out once."""
+    """One pass's attention over one memory. What its layers have in common is worked out once."""
 
-    @staticmethod
-    def plan(geometry: Geometry, pieces: list[Piece], size: int | None) -> list[list[int]]:
-        """Tables to upload with the pass. Padded to `size` tokens, only the last may vary."""
-        return []
+    def __init__(self, memory: Memory, pieces: list[Piece], tables: Tables) -> None:
+        self.memory = memory
+        # Padding gets slot 0, which is in the padding block.
+        self.slots = tables.per_token([slot for piece in pieces for slot in piece.slots()])
 
-    def __init__(
-        self, memory: Memory, pieces: list[Piece], slots: Tensor, tables: list[Tensor]
-    ) -> None:
-        self._memory = memory
-        self._slots = slots
-
-    def __call__(
-        self,
-        layer: int,
-        query: Tensor,
-        entries: Tensor,
-        scale: float,
-        window: int | None,
-        sinks: Tensor | None,
-    ) -> Tensor:
-        """Store each token's keys and values, and attend. Tensors are (tokens, heads, width)."""
-        memory = self._memory.layers[layer]
-        memory.flatten(0, 1).index_copy_(0, self._slots, entries)
-        return self._attend(memory, query, scale, window, sinks)
+    def entries(self, layer: int) -> Tensor:
+        """A layer's keys and values, as (slots, 2 × key heads, width)."""
+        return self.memory.layers[layer].flatten(0, 1)
 
     @abstractmethod
-    def _attend(
-        self, memory: Tensor, query: Tensor, scale: float, window: int | None, sinks: Tensor | None
-    ) -> Tensor: ...
-
-
-def _paged_attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    attention: Attention,
-    scaling: float,
-    sliding_window: int | None = None,
-    s_aux: Tensor | None = None,
-    **_: object,
-) -> tuple[Tensor, None]:
-    """The function that transformers calls, with tensors of (1, heads, tokens, width)."""
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    if (width := value.shape[-1]) < key.shape[-1]:  # DeepSeek's values are narrower than its keys
-        value = functional.pad(value, (0, key.shape[-1] - width))
-    entries = torch.cat((key, value), dim=1)
-    output = attention(module.layer_idx, query, entries, scaling, sliding_window, s_aux)
-    return output[..., :width], None
-
-
-AttentionInterface.register(IMPLEMENTATION, _paged_attention)
+    def __call__(
+        self, layer: int, query: Tensor, scale: float, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
+        """Queries are (tokens, heads, width). Their own keys and values must be stored already."""

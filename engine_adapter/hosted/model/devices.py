@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from engine_adapter.errors import StartupError
+from engine_adapter.hosted.model.layers.linear import cpu_has_bfloat16, cpu_has_int8, packs
 
 log = logging.getLogger("burstgate.engine")
 
@@ -39,12 +40,26 @@ def choose_device(name: str) -> torch.device:
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name == "auto":
         if device.type == "cpu":
-            return torch.float32  # most CPUs only emulate bfloat16
+            return torch.bfloat16 if cpu_has_bfloat16() else torch.float32  # emulating it is slow
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float16
     if name not in _DTYPES:
         raise StartupError(f"--dtype must be one of auto, {', '.join(_DTYPES)}, not {name!r}")
     return _DTYPES[name]
+
+
+def wants_int8(quantize: str | None, device: torch.device, dtype: torch.dtype) -> bool:
+    if quantize not in (None, "int8"):
+        raise StartupError(f"--quantize must be int8, not {quantize!r}")
+    if quantize and device.type != "cpu":
+        raise StartupError("--quantize int8 is for a CPU. Leave it out, or pass --device cpu.")
+    if quantize and not cpu_has_int8():
+        raise StartupError(
+            "--quantize int8 needs an x86 CPU with VNNI or AMX, and this has neither"
+        )
+    if quantize and not packs(device, dtype):
+        raise StartupError(f"--quantize int8 does not go with {dtype} here. Leave --dtype out.")
+    return bool(quantize)
 
 
 def describe(device: torch.device) -> str:
@@ -63,8 +78,11 @@ def free_memory(device: torch.device) -> int:
     return free
 
 
-def check_fit(name: str, weights: int, device: torch.device, dtype: torch.dtype) -> None:
-    needed, free = weights * dtype.itemsize + _LEAST_SPARE[device.type], free_memory(device)
+def check_fit(
+    name: str, weights: int, packed_bytes: int, device: torch.device, dtype: torch.dtype
+) -> None:
+    needed = weights * dtype.itemsize + packed_bytes + _LEAST_SPARE[device.type]
+    free = free_memory(device)
     if needed > free:
         halved = dtype.itemsize == 4 and needed - 2 * weights <= free
         raise StartupError(

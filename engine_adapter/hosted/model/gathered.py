@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine_adapter.hosted.model.attention import Attention, Memory
-from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece, upload
+from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece, Tables, upload
 from engine_adapter.hosted.scheduling.cache import PADDING_BLOCK
 
 _MAX_PAIRS = 1 << 19  # of a query and a key in one call, which bounds the mask
@@ -48,21 +48,19 @@ class _Rectangle:
 
 
 class Gathered(Attention):
-    def __init__(
-        self, memory: Memory, pieces: list[Piece], slots: Tensor, tables: list[Tensor]
-    ) -> None:
-        super().__init__(memory, pieces, slots, tables)
+    def __init__(self, memory: Memory, pieces: list[Piece], tables: Tables) -> None:
+        super().__init__(memory, pieces, tables)
         self._pieces = pieces
         # Masking cannot hide a NaN, and a block's unwritten tail holds whatever was there before.
         tails = ((piece, (piece.end - 1) // BLOCK_SIZE) for piece in pieces)
         if fresh := [piece.blocks[at] for piece, at in tails if at * BLOCK_SIZE >= piece.start]:
-            memory.blocks.index_fill_(1, upload(fresh, slots.device), 0)
+            memory.blocks.index_fill_(1, upload(fresh, tables.device), 0)
         self._plans: dict[tuple[int | None, bool], tuple[list[_Rectangle], Tensor | None]] = {}
 
-    def _attend(
-        self, memory: Tensor, query: Tensor, scale: float, window: int | None, sinks: Tensor | None
+    def __call__(
+        self, layer: int, query: Tensor, scale: float, window: int | None, sinks: Tensor | None
     ) -> Tensor:
-        _, heads, width = query.shape
+        memory, (_, heads, width) = self.memory.layers[layer], query.shape
         key_heads = memory.shape[2] // 2
         share = heads // key_heads
         if (kind := (window, sinks is not None)) not in self._plans:
@@ -95,7 +93,7 @@ class Gathered(Attention):
         self, window: int | None, sinks: bool, share: int
     ) -> tuple[list[_Rectangle], Tensor | None]:
         """The kernel calls, and where each token's result is among their padded outputs."""
-        device, in_order = self._slots.device, list(range(len(self._slots)))
+        device, in_order = self.slots.device, list(range(len(self.slots)))
         groups, order, offset, pairs = [], in_order.copy(), 0, 0
         for spans in _group_alike(self._spans(window)):
             count = max(span.count for span in spans)
@@ -112,7 +110,7 @@ class Gathered(Attention):
             oldest, newest = upload(sights, device)[:, None].chunk(2, dim=-1)
             groups.append(group := _Rectangle(selected, upload(blocks, device), newest, oldest))
             if (pairs := pairs + len(rows) * length * BLOCK_SIZE) <= _KEPT_PAIRS:
-                group.mask = group.make_mask(self._memory.blocks)
+                group.mask = group.make_mask(self.memory.blocks)
         exact = offset == len(order) and order == in_order
         return groups, None if exact else upload(order, device)
 
@@ -124,8 +122,8 @@ class Gathered(Attention):
             for start in range(piece.start, piece.end, stride):
                 end = min(start + stride, piece.end)
                 first = max(0, start - window + 1) // size if window else 0
-                blocks = piece.blocks[first : (end - 1) // size + 1]
-                origin = self._memory.geometry.origin - first * size
+                blocks = list(piece.blocks[first : (end - 1) // size + 1])
+                origin = self.memory.geometry.origin - first * size
                 spans.append(_Span(row, start - first * size, origin, end - start, blocks))
                 row += end - start
         return spans

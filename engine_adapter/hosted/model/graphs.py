@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece
-from engine_adapter.hosted.model.layers import PORTABLE
+from engine_adapter.hosted.model.layers.operations import PORTABLE
+from engine_adapter.hosted.model.parity import TOLERANCE, distance
 from engine_adapter.hosted.model.runner import LARGEST_PADDED, Runner
 from engine_adapter.hosted.scheduling.cache import Cache
 
@@ -16,13 +17,10 @@ log = logging.getLogger("burstgate.engine")
 
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, LARGEST_PADDED)
 
-# Padding can change which matrix kernel runs, and so the rounding. A stale input changes all.
-_TOLERANCE = 0.2
-
 
 def capture(runner: Runner, cache: Cache) -> None:
     """Give a runner its graphs, if it can have any. The cache must be unused."""
-    if runner.kernels is PORTABLE or not runner.replayable:
+    if runner.kernels is PORTABLE:
         return
     try:
         with torch.inference_mode():
@@ -36,20 +34,23 @@ def capture(runner: Runner, cache: Cache) -> None:
         runner.graphs = {}
         log.warning(
             "The CUDA graphs failed their trial (%s). So each step launches its kernels one by "
-            "one, and a small batch runs at about half the speed.",
+            "one, and a small batch runs at half the speed or less.",
             str(error).strip().partition("\n")[0] or type(error).__name__,
         )
 
 
 def _recorder() -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
     """Its graphs share their memory, so each result lasts until the next replay of any."""
-    pool = torch.cuda.graph_pool_handle()
+    pool, results = torch.cuda.graph_pool_handle(), list[Tensor]()
 
     def record(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        run()  # whatever compiles or allocates on first use must not do so in a capture
+        results.append(run())  # whatever compiles on first use must not do so in a capture
+        # All write into the first and largest result. Each with its own, they would take 1 GB.
+        result = results[0][: len(results[-1])]
+        del results[1:]
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            result = run()
+            result.copy_(run())
 
         def replay() -> Tensor:
             graph.replay()
@@ -64,19 +65,20 @@ def _compare(runner: Runner, cache: Cache, graphs: dict[int, Callable[[], Tensor
     """One replay against an eager step. The graphs were captured on nothing but padding."""
     eager = _two_sequences(runner, cache, {})
     replayed = _two_sequences(runner, cache, graphs)
-    spread = (eager - eager.mean(dim=-1, keepdim=True)).norm(dim=-1)
-    if not (worst := ((replayed - eager).norm(dim=-1) / spread).max().item()) <= _TOLERANCE:
-        raise ArithmeticError(f"a replay's logits are off by {worst:.2g} of their spread")
+    # Padding can change which matrix kernel runs, and so the rounding. A stale input changes all.
+    if not (off := distance(replayed, eager)) <= TOLERANCE:
+        raise ArithmeticError(f"a replay's logits are off by {off:.2g} of their spread")
 
 
 def _two_sequences(runner: Runner, cache: Cache, graphs: dict[int, Callable[[], Tensor]]) -> Tensor:
     """The logits of a step with drafts, after prompts that are read afresh and eagerly."""
     runner.graphs, pieces, blocks = {}, [], list(range(cache.blocks, 0, -1))
-    for start, count in ((BLOCK_SIZE - 6, 4), (3 * BLOCK_SIZE - 1, 3))[: 1 + (cache.blocks > 4)]:
+    spans = (BLOCK_SIZE - 6, 4), (3 * BLOCK_SIZE - 1, 3)
+    for seat, (start, count) in enumerate(spans[: 1 + (cache.blocks > 4 and cache.seats > 1)]):
         own = [blocks.pop() for _ in range((start + count) // BLOCK_SIZE + 1)]
         text = [(7919 * at + start) % runner.vocabulary_size for at in range(start + count)]
-        runner.pretend(prompt := Piece(text[:start], 0, start, own, 0, 0))
+        runner.pretend(prompt := Piece(text[:start], 0, start, own, seat, 0))
         runner.forward([prompt])
-        pieces.append(Piece(text[start:], start, start + 1, own, 0, count))
+        pieces.append(Piece(text[start:], start, start + 1, own, seat, count))
     runner.graphs = graphs
     return runner.forward(pieces)

@@ -1,7 +1,9 @@
 """A checkpoint's files, and its weights on the device. Every failure is one line."""
 
 import json
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +14,23 @@ import torch
 from safetensors import safe_open
 from tokenizers import Tokenizer
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+)
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from engine_adapter.errors import StartupError
 from engine_adapter.hosted import support
+from engine_adapter.hosted.model.layers.experts import PACKED_RUN
+from engine_adapter.hosted.model.layers.linear import packs
+from engine_adapter.hosted.model.probe import Unsupported, probe
+
+# Weights for what the engine leaves out (images, sound and the MTP layer), and tables that are
+# computed afresh.
+_HARMLESS = r"visual\.|vision_|audio_|multi_modal_|^mtp\.|\.inv_freq$|\.attn\.(masked_)?bias$"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,15 +61,12 @@ def explained(what: str) -> Iterator[None]:
         yield
     except StartupError:
         raise
+    except Unsupported as error:
+        problem = f"the hosted engine does not run {error}; serve it with --engine vllm"
+        raise StartupError(f"{what}: {problem}") from error
     except Exception as error:
         lines = [line for line in str(error).splitlines() if line.strip()]
         raise StartupError(f"{what}: {lines[0] if lines else type(error).__name__}") from error
-
-
-def unsupported(name: str, what: str) -> StartupError:
-    return StartupError(
-        f"the hosted engine does not run {what}, which {name} has; serve it with --engine vllm"
-    )
 
 
 def open_model(name: str, revision: str | None = None) -> ModelFiles:
@@ -63,9 +74,9 @@ def open_model(name: str, revision: str | None = None) -> ModelFiles:
     wanted = ["config.json", "generation_config.json", "tokenizer.json"]
     folder = fetch(name, wanted, revision=revision)
     config = read_config(name, folder)
-    with explained(f"cannot read the configuration of {name}"):
+    with explained(f"cannot use the configuration of {name}"):
         if problem := support.refusal(config):
-            raise unsupported(name, problem)
+            raise Unsupported(problem)
         text = config.get("text_config", config)
         extra = folder / "generation_config.json"
         generation = json.loads(extra.read_bytes()) if extra.is_file() else {}
@@ -88,20 +99,67 @@ def read_config(name: str, folder: Path) -> dict[str, Any]:
         return dict(json.loads((folder / "config.json").read_bytes()))
 
 
-def count_weights(files: ModelFiles) -> int:
-    """From the configuration alone. Quantised weights are widened, so each counts as any other."""
-    with explained(f"cannot read the configuration of {files.name}"), torch.device("meta"):
+def count_weights(files: ModelFiles, device: torch.device, dtype: torch.dtype) -> tuple[int, int]:
+    """How many weights will be held in `dtype`, and the bytes of those that stay packed.
+
+    This needs only the configuration, and refuses an architecture that the engine does not run.
+    """
+    with explained(f"cannot use the configuration of {files.name}"):
+        if files.config.get("model_type") not in CONFIG_MAPPING:
+            raise Unsupported(f"the architecture {files.config.get('model_type')!r}")
         config = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
-        text = config.get_text_config()
-        network = AutoModelForCausalLM.from_config(text)  # type: ignore[no-untyped-call]
-        return int(network.num_parameters())
+        found = probe(text := config.get_text_config())
+    plain = found.weights + found.tied * packs(device, dtype)  # packing copies a tied output layer
+    if not _stays_packed(files, device):
+        return plain, 0
+    rows = text.num_hidden_layers * text.num_local_experts
+    shapes = (
+        (2 * text.intermediate_size, text.hidden_size),
+        (text.hidden_size, text.intermediate_size),
+    )
+    padded = sum(outputs * (inputs + -inputs % PACKED_RUN) for outputs, inputs in shapes)
+    return plain - rows * sum(map(math.prod, shapes)), rows * padded * 17 // 32
 
 
 def load_network(files: ModelFiles, device: torch.device, dtype: torch.dtype) -> Any:
     if not any((folder := files.weights()).glob("*.safetensors")):
         raise StartupError(f"{files.name} has no weights in the safetensors format")
+    if _stays_packed(files, device):
+        return load_packed(files, device, dtype)
     options = {"use_safetensors": True, "trust_remote_code": False}
     return _load(files, AutoModelForCausalLM, folder, dtype=dtype, device_map=device, **options)
+
+
+def load_packed(files: ModelFiles, device: torch.device, dtype: torch.dtype) -> Any:
+    """gpt-oss with its experts in MXFP4. transformers would widen them, or fetch kernels to run."""
+    with explained(f"cannot load {files.name}"):
+        network = packed_skeleton(AutoConfig.from_pretrained(files.folder), device, dtype)
+        weights = {
+            name: value.to(device, dtype if value.is_floating_point() else None)
+            for name, value in read_weights(files.weights()).items()
+        }
+        _check_complete(files, *network.load_state_dict(weights, strict=False, assign=True))
+    return network
+
+
+def packed_skeleton(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """A gpt-oss whose weights have the names and shapes of a packed checkpoint's, and no values."""
+    with torch.device("meta"):
+        network = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
+        for layer in network.model.layers:
+            for name in ("gate_up_proj", "down_proj"):
+                experts, inputs, outputs = getattr(layer.mlp.experts, name).shape
+                delattr(layer.mlp.experts, name)
+                blocks = torch.empty(experts, outputs, inputs // 32, 16, dtype=torch.uint8)
+                layer.mlp.experts.register_buffer(f"{name}_blocks", blocks)
+                layer.mlp.experts.register_buffer(f"{name}_scales", blocks[..., 0])
+    network.model.rotary_emb = type(network.model.rotary_emb)(config).to(device)
+    return network
+
+
+def _stays_packed(files: ModelFiles, device: torch.device) -> bool:
+    """A CPU has no kernel for packed experts, and would unpack them again for every token."""
+    return device.type == "cuda" and support.quantisation(files.config) == "mxfp4"
 
 
 def load_part(
@@ -129,20 +187,29 @@ def read_weights(folder: Path, prefix: str = "") -> dict[str, Tensor]:
 
 
 def _load(files: ModelFiles, kind: Any, folder: Path | None, **options: Any) -> Any:
-    # The packed kernels for these come from the Hub at run time, and have no parity test.
-    match files.config.get("quantization_config", {}):
-        case {"quant_method": "mxfp4"}:
+    # transformers' packed kernels for these come from the Hub at run time.
+    match support.quantisation(files.config):
+        case "mxfp4":
             options["quantization_config"] = Mxfp4Config(dequantize=True)
-        case {"quant_method": "fp8"}:
+        case "fp8":
             options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
     with explained(f"cannot load {files.name}"):
         # On CUDA transformers would otherwise download kernels from the Hub, and run them.
         network, report = kind.from_pretrained(
             folder, output_loading_info=True, use_kernels=False, **options
         )
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them with noise
-        raise StartupError(f"{files.name} lacks {len(missing)} weights, such as {missing[0]}")
+        _check_complete(files, report["missing_keys"], report["unexpected_keys"])
     return network
+
+
+def _check_complete(files: ModelFiles, missing: Collection[str], unused: Collection[str]) -> None:
+    """transformers fills missing weights with noise, and drops those that it has no place for."""
+    if missing:
+        raise StartupError(f"{files.name} lacks {len(missing)} weights, such as {min(missing)}")
+    depth = files.text_config.get("num_hidden_layers")
+    harmless = re.compile(rf"{_HARMLESS}|^model\.layers\.{depth}\.")  # that is DeepSeek's MTP layer
+    if dropped := [name for name in unused if not harmless.search(name)]:
+        raise Unsupported(f"a checkpoint with weights that no layer uses, such as {min(dropped)}")
 
 
 def fetch(

@@ -1,22 +1,23 @@
-"""A transformers decoder, run over ragged batches with a paged memory."""
+"""A transformers decoder, run by its own `forward` over ragged batches with a paged memory."""
 
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from engine_adapter.context_length import context_length
-from engine_adapter.hosted.model.attention import IMPLEMENTATION, Geometry
-from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece
-from engine_adapter.hosted.model.layers import Kernels, streamline
-from engine_adapter.hosted.model.recurrent import DeltaNet, Recurrence, Seats
-from engine_adapter.hosted.model.runner import Batch, Footprint, Runner
+from engine_adapter.hosted.model.attention import Geometry
+from engine_adapter.hosted.model.batch import BLOCK_SIZE
+from engine_adapter.hosted.model.layers.inputs import IMPLEMENTATION, Batch
+from engine_adapter.hosted.model.layers.operations import Kernels
+from engine_adapter.hosted.model.layers.recurrent import Seats
+from engine_adapter.hosted.model.layers.stand_ins import DeltaNet
+from engine_adapter.hosted.model.probe import probe
+from engine_adapter.hosted.model.runner import Footprint, Runner
+from engine_adapter.hosted.model.windows import WIDEST_WINDOW, Rings, ring_blocks
 from engine_adapter.hosted.scheduling.cache import Cache
 
 NORMED = -1  # as a tap: the state after the final norm
-
-# Experts and recurrent layers choose their work on the host, or by the values.
-_DENSE = ("llama", "qwen2", "qwen3")
 
 
 class Tap(Protocol):
@@ -31,77 +32,85 @@ class Tap(Protocol):
 
 class Model(Runner):
     def __init__(
-        self, network: Any, vocabulary_size: int | None = None, kernels: Kernels | None = None
+        self,
+        network: Any,
+        vocabulary_size: int | None = None,
+        kernels: Kernels | None = None,
+        int8: bool = False,
     ) -> None:
         """Take over a causal language model. Ids from `vocabulary_size` on are never produced."""
-        self.config = config = network.config
-        network.eval().requires_grad_(False).set_attn_implementation(IMPLEMENTATION)
-        self.context_length = context_length(config.to_dict()) or config.max_position_embeddings
+        self.config = config = network.config.get_text_config()
+        found = probe(network.config)
+        network.set_attn_implementation(IMPLEMENTATION)
+        self.context_length = found.context_length
         # Checkpoints pad their embeddings with rows that are no token.
         self.vocabulary_size = min(config.vocab_size, vocabulary_size or config.vocab_size)
-        self.replayable = config.model_type in _DENSE
-        self.tap: Tap | None = None
-        self._decoder = network.model
-        self.embedding: torch.nn.Module = self._decoder.embed_tokens
+        self.embedding: Any = network.get_input_embeddings()
+        like, windowed = self.embedding.weight, {at: n for at, n in found.windows.items() if n}
+        window = max(windowed.values(), default=None)
+        shape = found.heads, found.key_heads, found.width
+        geometry = Geometry(*shape, like.dtype, like.device, window, found.sinks)
+        super().__init__(network, geometry, found.windows, kernels, int8)
 
-        attending = []
-        self._recurrent: list[Any] = []
-        for index, layer in enumerate(self._decoder.layers):
-            if hasattr(layer, "linear_attn"):
-                self._recurrent.append(layer.linear_attn)
-                layer.linear_attn = DeltaNet(layer.linear_attn, len(self._recurrent) - 1)
-            else:
-                attending.append(index)
-        super().__init__(
-            Geometry.of(self._decoder.layers[attending[0]].self_attn), attending, kernels
-        )
-        streamline(network, self.kernels)
-        self.lm_head: torch.nn.Module = network.lm_head
-        self._seats: Seats | None = None
+        self.network = network
+        self.lm_head: torch.nn.Module = network.get_output_embeddings()
+        recurrent = (layer for layer in network.modules() if isinstance(layer, DeltaNet))
+        self._recurrent = {layer.index: layer.weights for layer in recurrent}
+        in_rings = window and window <= WIDEST_WINDOW and len(windowed) < len(found.windows)
+        self._ringed = list(windowed) if in_rings else []
+        self._paged = [layer for layer in found.windows if layer not in self._ringed]
+        self.tap: Tap | None = None
+        self._tapped: dict[int, Tensor] = {}
 
     @property
     def footprint(self) -> Footprint:
-        seat = 0
+        ring = ring_blocks(self.geometry.window or 0) * BLOCK_SIZE * self.geometry.token_bytes
+        seat = len(self._ringed) * ring
         if self._recurrent:
-            one = Seats(self._recurrent, 1, torch.device("meta"))
-            seat = one.states.nbytes + one.inputs.nbytes
+            seat += Seats(self._recurrent, 1, torch.device("meta")).nbytes
         return Footprint(super().footprint.token, seat)
 
-    def allocate(self, tokens: int, seats: int) -> Cache:
+    def allocate(self, tokens: int, seats: int, spare_seats: int = 0) -> Cache:
         """Make the memory for at least `tokens` tokens of up to `seats` sequences."""
-        self._seats = Seats(self._recurrent, seats, self.device) if self._recurrent else None
-        copy_seat = self._seats.copy if self._seats else None
-        self.attach(cache := Cache(-(-tokens // BLOCK_SIZE), BLOCK_SIZE, seats, copy_seat))
+        count = seats + spare_seats
+        self._seats = Seats(self._recurrent, count, self.device) if self._recurrent else None
+        self._rings = Rings(self.geometry, self._ringed, count) if self._ringed else None
+        copy_seat = self._copy_seat if self._in_seats else None
+        cache = Cache(-(-tokens // BLOCK_SIZE), BLOCK_SIZE, seats, copy_seat, spare_seats)
+        self.attach(cache)
         return cache
 
-    def pretend(self, piece: Piece) -> None:
-        if self._seats:
-            self._seats.clear(piece.seat, piece.start)
-        super().pretend(piece)
+    def set_tap(self, tap: Tap) -> None:
+        def entering(index: int, layer: object, inputs: tuple[Tensor, ...]) -> None:
+            self._tapped[index] = inputs[0][0]
 
-    def prepare(self, pieces: list[Piece], size: int | None = None) -> Batch:
-        batch = super().prepare(pieces, size)
-        if self._seats:
-            batch.extras["recurrence"] = Recurrence(self._seats, pieces)
-        return batch
+        def leaving(layer: object, inputs: object, output: Tensor) -> None:
+            self._tapped[NORMED] = output[0]
+
+        self.tap, decoder = tap, self.network.get_decoder()
+        for index in {*tap.taps} - {NORMED}:
+            [*decoder.layers, decoder.norm][index].register_forward_pre_hook(
+                partial(entering, index)
+            )
+        if NORMED in tap.taps:
+            decoder.norm.register_forward_hook(leaving)
 
     def run(self, batch: Batch) -> Tensor:
-        decoder, taps = self._decoder, self.tap.taps if self.tap else ()
-        hidden = decoder.embed_tokens(batch.tokens)[None]
-        rotation = decoder.rotary_emb(hidden, batch.positions[None])
-        states = {}
-        for index, layer in enumerate(decoder.layers):
-            if index in taps:
-                states[index] = hidden
-            hidden = layer(
-                hidden, position_embeddings=rotation, attention=batch.attention, **batch.extras
-            )
-        normed: Tensor = decoder.norm(hidden)
+        logits: Tensor = self.network(
+            batch.tokens[None],
+            position_ids=batch.positions[None],
+            use_cache=False,
+            logits_to_keep=batch.wanted,
+            batch=batch,
+        ).logits
         if self.tap:
-            states |= {len(decoder.layers): hidden, NORMED: normed}
-            self.tap.keep([states[index][0] for index in taps], batch.slots)
-        return normed[0]
+            self.tap.keep([self._tapped[index] for index in self.tap.taps], batch.slots)
+            self._tapped.clear()
+        return logits[0]
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.lm_head(hidden)
-        return logits[:, : self.vocabulary_size].float()
+    def _finish(self, output: Tensor, batch: Batch) -> Tensor:
+        return output[:, : self.vocabulary_size].to(torch.float32, copy=True)
+
+    def _copy_seat(self, source: int, target: int) -> None:
+        for own in self._in_seats:
+            own.copy(source, target)

@@ -6,36 +6,25 @@ makes the same calls every time, and a CUDA graph can replay them with one launc
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from engine_adapter.hosted.model.attention import Attention, Geometry, Memory
-from engine_adapter.hosted.model.batch import BLOCK_SIZE, MAX_DRAFTS, Piece, staged
-from engine_adapter.hosted.model.layers import PORTABLE, Kernels
-from engine_adapter.hosted.model.trial import choose_kernels
+from engine_adapter.hosted.model.attention import Geometry, Memory
+from engine_adapter.hosted.model.batch import BLOCK_SIZE, MAX_DRAFTS, Piece, Tables
+from engine_adapter.hosted.model.layers.inputs import Batch
+from engine_adapter.hosted.model.layers.operations import PORTABLE, Kernels
+from engine_adapter.hosted.model.layers.recurrent import Recurrence, Seats
+from engine_adapter.hosted.model.layers.stand_ins import equip, streamline
+from engine_adapter.hosted.model.trial import tried
+from engine_adapter.hosted.model.windows import Rings
 from engine_adapter.hosted.scheduling.cache import Cache
 
 LARGEST_PADDED = 512  # tokens
 
-_ALIGNMENT = 2  # numbers; Triton compiles a kernel again for a table off a 16-byte boundary
-_TABLES = 1 << 14  # numbers that a padded batch needs, besides the lists of blocks
-
-
-@dataclass(frozen=True, slots=True)
-class Batch:
-    """The inputs of one pass, on the device."""
-
-    tokens: Tensor
-    positions: Tensor
-    slots: Tensor
-    earlier: Tensor  # the slot of the token before each, if the runner looks back
-    wanted: Tensor  # the rows that need logits, then padding
-    attention: Attention
-    extras: dict[str, object] = field(default_factory=dict)  # what only some networks take
+_TABLES = 1 << 16  # numbers that a padded batch needs, besides the lists of the cache's blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,34 +40,55 @@ class Runner(ABC):
 
     context_length: int
     vocabulary_size: int  # of the ids that it reads
-    replayable: bool  # whether `run` is known to make the same calls for any values
     looks_back = False
 
-    def __init__(self, geometry: Geometry, layers: list[int], kernels: Kernels | None) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        geometry: Geometry,
+        windows: dict[int, int | None],
+        kernels: Kernels | None,
+        int8: bool = False,
+    ) -> None:
+        """`windows` has a key for each attention layer. With no `kernels`, a trial chooses."""
+        streamline(network.eval().requires_grad_(False))
         self.device = geometry.device
         self.geometry = geometry
-        self.kernels = kernels or choose_kernels(geometry)
+        self.kernels = kernels or (
+            tried(geometry, network) if self.device.type == "cuda" else PORTABLE
+        )
+        self.int8 = int8
+        equip(network, self.kernels, int8)
         self.graphs: dict[int, Callable[[], Tensor]] = {}  # by size, smallest first
-        self._layers = layers
-        self._memory = Memory(geometry, layers, 0)
+        self._windows = windows
+        self._paged = list(windows)  # the layers whose keys and values are in the cache's blocks
+        self._memory = Memory(geometry, self._paged, 0)
+        self._rings: Rings | None = None
+        self._seats: Seats | None = None
         self._buffer = torch.empty(0)
 
     @property
     def footprint(self) -> Footprint:
-        return Footprint(len(self._layers) * self.geometry.token_bytes, 0)
+        return Footprint(len(self._paged) * self.geometry.token_bytes, 0)
+
+    @property
+    def _in_seats(self) -> list[Rings | Seats]:
+        return [each for each in (self._rings, self._seats) if each]
 
     def attach(self, cache: Cache) -> None:
         """Make the memory that `cache` keeps the books of."""
         self.graphs = {}
-        self._memory = Memory(self.geometry, self._layers, cache.blocks)
+        longest = min(cache.blocks, (self.context_length + MAX_DRAFTS) // BLOCK_SIZE + 1)
+        self._memory = Memory(self.geometry, self._paged, cache.blocks, longest)
         if self.kernels is not PORTABLE:
-            longest = min(cache.blocks, (self.context_length + MAX_DRAFTS) // BLOCK_SIZE + 1)
-            size = _TABLES + cache.seats * longest
+            size = _TABLES + LARGEST_PADDED * longest
             self._buffer = torch.zeros(size, dtype=torch.int64, device=self.device)
 
     def pretend(self, piece: Piece) -> None:
         """Hold zeros for all that comes before a piece, so that it can be timed without them."""
-        self._memory.blocks[:, piece.blocks] = 0
+        self._memory.blocks[:, list(piece.blocks)] = 0
+        for own in self._in_seats:
+            own.pretend(piece)
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
@@ -92,9 +102,8 @@ class Runner(ABC):
         batch = self.prepare(pieces, size)
         if tokens is not None:
             batch.tokens[: len(tokens)] = tokens
-        hidden = self.graphs[size]() if size else self.run(batch)
-        wanted = batch.wanted[: sum(piece.wanted for piece in pieces)]
-        return self._finish(hidden.index_select(0, wanted), batch, wanted)
+        output = self.graphs[size]() if size else self.run(batch)
+        return self._finish(output[: sum(piece.wanted for piece in pieces)], batch)
 
     def size_for(self, pieces: list[Piece]) -> int | None:
         """The smallest graph that takes these pieces. Prompts have none."""
@@ -105,52 +114,39 @@ class Runner(ABC):
 
     def prepare(self, pieces: list[Piece], size: int | None = None) -> Batch:
         """With a `size`, the batch is padded to it, and lasts until the next such batch."""
-        ends = list(accumulate(len(piece.tokens) for piece in pieces))
-        columns = [
-            [token for piece in pieces for token in piece.tokens],
-            [at for piece in pieces for at in range(piece.start, piece.end)],
-            [slot for piece in pieces for slot in piece.slots()],
-            [slot for piece in pieces if self.looks_back for slot in piece.slots(-1)],
-            [
-                row
-                for piece, end in zip(pieces, ends, strict=True)
-                for row in range(end - piece.wanted, end)
-            ],
-        ]
-        if size:
-            for column in columns:  # as a slot, 0 is in the padding block
-                column += [0] * (size - len(column))
-        kind = self.kernels.attention
-        columns += kind.plan(self.geometry, pieces, size)
-        tokens, positions, slots, earlier, wanted, *tables = self._upload(columns, bool(size))
-        attention = kind(self._memory, pieces, slots, tables)
-        return Batch(tokens, positions, slots, earlier, wanted, attention)
+        tables = Tables(self.device, size, self._buffer if size else None)
+        ends = accumulate(len(piece.tokens) for piece in pieces)
+        rows = (range(end - piece.wanted, end) for piece, end in zip(pieces, ends, strict=True))
+        tokens, positions, earlier, wanted = map(
+            tables.per_token,
+            (
+                [token for piece in pieces for token in piece.tokens],
+                [at for piece in pieces for at in range(piece.start, piece.end)],
+                [slot for piece in pieces if self.looks_back for slot in piece.slots(-1)],
+                [row for each in rows for row in each],
+            ),
+        )
+        recurrence = Recurrence(self._seats, pieces, tables) if self._seats else None
+        attention = {}
+        if rings := self._rings:
+            within_rings = self.kernels.attention(rings.memory, rings.place(pieces), tables)
+            attention = dict.fromkeys(rings.memory.layers, within_rings)
+        # This comes last, so that the upload stops where its long list of blocks does.
+        paged = self.kernels.attention(self._memory, pieces, tables)
+        tables.send()
+        attention |= dict.fromkeys(self._paged, paged)
+        return Batch(
+            tokens, positions, paged.slots, earlier, wanted, attention, self._windows, recurrence
+        )
 
     @abstractmethod
     def run(self, batch: Batch) -> Tensor:
-        """The last hidden state of every row."""
-
-    @abstractmethod
-    def logits(self, hidden: Tensor) -> Tensor: ...
+        """A row for each of `batch.wanted`, which `_finish` makes logits of."""
 
     def token_ids(self, columns: Tensor) -> Tensor:
         """The tokens that these columns of the logits stand for."""
         return columns
 
-    def _finish(self, hidden: Tensor, batch: Batch, rows: Tensor) -> Tensor:
-        return self.logits(hidden)
-
-    def _upload(self, columns: list[list[int]], fixed: bool) -> list[Tensor]:
-        """All in one copy. In the fixed buffer, the last column runs on to the buffer's end."""
-        starts = [0, *accumulate(len(each) + -len(each) % _ALIGNMENT for each in columns)]
-        packed = np.zeros(starts[-1], np.int64)
-        for start, column in zip(starts, columns, strict=False):
-            packed[start : start + len(column)] = column
-        source = staged(packed, self.device)
-        if fixed:
-            whole = self._buffer
-            whole[: len(source)].copy_(source, non_blocking=True)
-        else:
-            whole = source.to(self.device, non_blocking=True)
-        views = [whole[at : at + len(each)] for at, each in zip(starts, columns, strict=False)]
-        return [*views[:-1], whole[starts[-2] :]] if fixed else views
+    @abstractmethod
+    def _finish(self, output: Tensor, batch: Batch) -> Tensor:
+        """The result must be a new tensor, since the next replay overwrites `output`."""

@@ -15,14 +15,16 @@ from hashlib import blake2b
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from engine_adapter.hosted.model.batch import upload
+from engine_adapter.hosted.scheduling.occurrences import Occurrences
 from engine_adapter.hosted.scheduling.scheduler import Work
-from engine_adapter.hosted.scheduling.sequence import Occurrences, Sequence
 from engine_adapter.protocol import Logprob, Sampling
 
 _GREEDY_BELOW = 1e-5
 _ROWS_AT_ONCE = 64  # sorting and summing a row takes ten times its own memory
+_SUMMED_TOGETHER = 512
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -63,19 +65,12 @@ def draw_on_device(logits: Tensor, works: list[Work]) -> Tensor:
     for work in works:
         sequence, count = work.sequence, len(work.drafts) + 1
         sampling = sequence.sampling
-        if sampling.logit_bias:
-            _bias(logits[row : row + count], sequence)
-        if (
-            sampling.presence_penalty
-            or sampling.frequency_penalty
-            or sampling.repetition_penalty != 1
-        ):
-            _penalise(logits[row : row + count], sequence, work.drafts)
         if sampling.temperature >= _GREEDY_BELOW:
             random_rows += range(row, row + count)
             positions = range(len(sequence.tokens), len(sequence.tokens) + count)
             settings += [(sampling, _uniform(sequence.seed, at)) for at in positions]
         row += count
+    _penalise(logits, works)
     _mask(logits, works)
 
     best, tokens = logits.max(dim=-1)
@@ -104,48 +99,41 @@ def _uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest) >> 11) / (1 << 53)
 
 
-def _bias(logits: Tensor, sequence: Sequence) -> None:
-    if sequence.bias is None:
-        bias = np.zeros(logits.shape[-1], np.float32)
-        bias[list(sequence.sampling.logit_bias)] = list(sequence.sampling.logit_bias.values())
-        sequence.bias = upload(bias, logits.device, np.float32)
-    logits += sequence.bias
-
-
-def _penalise(logits: Tensor, sequence: Sequence, drafts: list[int]) -> None:
-    """Each row counts the drafts before it as output."""
-    sampling, device, size = sequence.sampling, logits.device, logits.shape[-1]
-    if (state := sequence.occurrences) is None:
-        in_prompt = np.zeros(size, np.bool_)
-        in_prompt[sequence.tokens[: sequence.prompt_length]] = True
-        state = sequence.occurrences = Occurrences(
-            upload(in_prompt, device, np.bool_), logits.new_zeros(size), sequence.prompt_length
-        )
-    fresh = upload(sequence.tokens[state.counted :], device)
-    state.counts.index_add_(0, fresh, logits.new_ones(len(fresh)))
-    state.counted = len(sequence.tokens)
-
-    counts = state.counts[None]
-    if drafts:
-        drafted = logits.new_zeros(len(drafts), size)
-        drafted.scatter_(1, upload(drafts, device)[:, None], 1.0)
-        counts = torch.cat((counts, drafted)).cumsum(dim=0)
-    if (penalty := sampling.repetition_penalty) != 1:
-        penalised = torch.where(logits > 0, logits / penalty, logits * penalty)
-        logits.copy_(torch.where(state.in_prompt | (counts > 0), penalised, logits))
-    logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * counts.sign()
+def _penalise(logits: Tensor, works: list[Work]) -> None:
+    """Apply biases and penalties, in the same few launches for any number of requests."""
+    cells, changes, row = [], [], 0
+    for work in works:
+        sequence, rows = work.sequence, range(row, row := row + len(work.drafts) + 1)
+        sampling = sequence.sampling
+        penalties = sampling.presence_penalty, sampling.frequency_penalty
+        if sampling.logit_bias or any(penalties) or sampling.repetition_penalty != 1:
+            if sequence.occurrences is None:
+                prompt = sequence.tokens[: sequence.prompt_length]
+                sequence.occurrences = Occurrences(sampling, prompt)
+            tokens, own = sequence.occurrences.changes(sequence.tokens, work.drafts)
+            cells.append(np.add.outer(np.multiply(rows, logits.shape[1]), tokens).ravel())
+            changes.append(own.reshape(3, -1))
+    if cells:
+        index = upload(np.concatenate(cells), logits.device)
+        bias, divisor, penalty = upload(np.hstack(changes), logits.device, np.float32)
+        biased = logits.view(-1)[index] + bias
+        divided = torch.where(biased > 0, biased / divisor, biased * divisor)
+        logits.view(-1).index_copy_(0, index, divided - penalty)
 
 
 def _mask(logits: Tensor, works: list[Work]) -> None:
-    width = next((len(work.masks[0]) for work in works if work.masks), 0)
-    if not width:
+    if all(work.masks is None for work in works):
         return
-    anything = np.full(width, 0xFF, np.uint8)
-    rows = [mask for work in works for mask in work.masks or [anything] * (len(work.drafts) + 1)]
-    packed = upload(np.stack(rows), logits.device, np.uint8)
+    packed, row = np.full((len(logits), -(-logits.shape[1] // 8)), 0xFF, np.uint8), 0
+    for work in works:
+        rows = packed[row : (row := row + len(work.drafts) + 1)]
+        if work.masks is not None:
+            rows[len(work.masks) :] = 0
+            for own, mask in zip(rows, work.masks, strict=False):
+                own[:] = mask[: len(own)]
     bits = upload([1 << bit for bit in range(8)], logits.device, np.uint8)
-    refused = (~packed[..., None] & bits).flatten(1)[:, : logits.shape[-1]]
-    logits.masked_fill_(refused.bool(), -torch.inf)
+    refused = upload(~packed, logits.device, np.uint8)[..., None] & bits
+    logits.masked_fill_(refused.flatten(1)[:, : logits.shape[1]].bool(), -torch.inf)
 
 
 def _draw(logits: Tensor, settings: list[tuple[Sampling, float]]) -> Tensor:
@@ -170,9 +158,21 @@ def _draw(logits: Tensor, settings: list[tuple[Sampling, float]]) -> Tensor:
         last = torch.searchsorted(mass, top_p * mass[:, -1:]).clamp_(max=ranked.shape[-1] - 1)
         weights *= weights >= ranked.gather(1, last)
 
+    # A running sum over a whole vocabulary is slow, so it finds a run of tokens and then a token.
+    runs = functional.pad(weights, (0, -size % _SUMMED_TOGETHER))
+    runs = runs.view(len(weights), -1, _SUMMED_TOGETHER)
+    run, within = _invert(runs.sum(dim=-1), uniform)
+    chosen = runs.take_along_dim(run[..., None], dim=1)[:, 0]
+    token, _ = _invert(chosen, within)
+    return torch.where(chosen.gather(1, token) > 0, run * _SUMMED_TOGETHER + token, -1)[:, 0]
+
+
+def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """The column in which this share of a row's weight is reached, and how far into it."""
     mass = weights.cumsum(dim=-1, dtype=torch.float64)
-    tokens = torch.searchsorted(mass, uniform * mass[:, -1:], right=True).clamp_(max=size - 1)
-    return torch.where(weights.gather(1, tokens) > 0, tokens, -1)[:, 0]
+    target = uniform * mass[:, -1:]
+    column = torch.searchsorted(mass, target, right=True).clamp_(max=weights.shape[-1] - 1)
+    return column, 1 + (target - mass.gather(1, column)) / weights.gather(1, column)
 
 
 def _largest(weights: Tensor, count: int) -> Tensor:

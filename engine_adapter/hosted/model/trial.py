@@ -7,14 +7,20 @@ have failed: keys that are split and keys that are not, in a small batch and in 
 import logging
 import random
 from dataclasses import replace
-from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from engine_adapter.hosted.model.attention import Geometry, Memory
-from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece, upload
-from engine_adapter.hosted.model.layers import PORTABLE, Kernels
+from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece, Tables
+from engine_adapter.hosted.model.layers.operations import PORTABLE, Kernels
+from engine_adapter.hosted.model.layers.recurrent import (
+    LONGEST_SERIAL,
+    DeltaWeights,
+    Recurrence,
+    Seats,
+)
+from engine_adapter.hosted.model.layers.stand_ins import DeltaNet, Experts
 
 log = logging.getLogger("burstgate.engine")
 
@@ -25,24 +31,28 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
 
 def triton_kernels() -> Kernels:
-    from engine_adapter.hosted.model.kernels import fused, paged
+    from engine_adapter.hosted.model.kernels import delta, fused, grouped, paged
 
-    return Kernels(paged.InPlace, fused.norm, fused.rotate, fused.gate)
-
-
-@cache
-def choose_kernels(geometry: Geometry) -> Kernels:
-    return tried(geometry) if geometry.device.type == "cuda" else PORTABLE
+    return Kernels(paged.InPlace, fused.norm, fused.rotate, fused.gate, grouped.mix, delta.recur)
 
 
-def tried(geometry: Geometry) -> Kernels:
-    """Triton's kernels if they agree with the portable ones, and else those, with a warning."""
+@torch.inference_mode()
+def tried(geometry: Geometry, network: nn.Module) -> Kernels:
+    """Triton's kernels if they agree with the portable ones, and else those, with a warning.
+
+    Experts and recurrent layers are tried with the weights of the network's first such layer.
+    """
     try:
-        kernels = triton_kernels()
+        kernels, first = triton_kernels(), {type(each): each for each in [*network.modules()][::-1]}
         _compare_fused(kernels, geometry)
         for keys in KEYS:
             for sequences in SEQUENCES:
                 _compare_attention(kernels, geometry, keys, sequences)
+        for layer in first.values():
+            if isinstance(layer, Experts):
+                _compare_experts(kernels, geometry, layer)
+            elif isinstance(layer, DeltaNet):
+                _compare_recurrence(kernels, geometry, layer.weights)
     except Exception as error:
         log.warning(
             "The Triton kernels failed their trial (%s). So each step copies all the keys and "
@@ -91,27 +101,64 @@ def attend(
     sinks: Tensor | None,
 ) -> Tensor:
     """One layer's attention, with no model around it."""
-    kind, geometry = kernels.attention, memory.geometry
-    slots = upload([slot for piece in pieces for slot in piece.slots()], query.device)
-    tables = [upload(table, query.device) for table in kind.plan(geometry, pieces, None)]
-    attention = kind(memory, pieces, slots, tables)
-    return attention(0, query, entries, 2 * geometry.width**-0.5, window, sinks)
+    attention = kernels.attention(memory, pieces, Tables(query.device))
+    attention.entries(0).index_copy_(0, attention.slots, entries)
+    return attention(0, query, 2 * memory.geometry.width**-0.5, window, sinks)
 
 
 def _compare_fused(kernels: Kernels, geometry: Geometry) -> None:
     noise, count, width = _Noise(geometry), geometry.heads + geometry.key_heads, geometry.width
-    wide = noise(1, 3, 2400)
+    wide, gains = noise(1, 3, 2400), noise(2400)
     _agree("the gate", kernels.gate(wide), PORTABLE.gate(wide.float()))
-    gains = noise(2400)
-    expected = PORTABLE.norm(wide.float(), gains.float(), 1e-6)
-    _agree("the norm", kernels.norm(wide, gains, 1e-6), expected)
-    angles = noise(1, 3, width // 2).repeat(1, 1, 2)
-    for each_gain in (None, noise(count, width)):
-        found = noise(3, count + geometry.key_heads, width)
-        expected = found.to(torch.float32, copy=True)
-        for each, heads in ((kernels, found), (PORTABLE, expected)):
-            each.rotate(heads[:, :count], each_gain, 1e-6, angles.cos(), angles.sin())
-        _agree("the rotation", found, expected)
+    for residual in (None, noise(1, 3, 2400)):
+        exact = PORTABLE.norm(wide.float(), gains.float(), 1e-6, residual)
+        _agree("the norm", torch.cat(kernels.norm(wide, gains, 1e-6, residual)), torch.cat(exact))
+
+    heads, results = noise(3, count + geometry.key_heads, width), list[Tensor]()
+    slots = torch.arange(3, device=geometry.device).flip(0)
+    for each_gain, pairs in ((None, width // 2), (noise(count, width), width // 8)):
+        angles = noise(3, pairs)
+        for each, own in ((kernels, heads), (PORTABLE, heads.to(torch.float32, copy=True))):
+            entries = own.new_empty(3, 2 * geometry.key_heads, width)
+            query = each.rotate(own, each_gain, 1e-6, (angles.cos(), angles.sin()), entries, slots)
+            results.append(torch.cat((query, entries), dim=1))
+        _agree("the rotation", *results[-2:])
+
+
+def _compare_experts(kernels: Kernels, geometry: Geometry, layer: Experts) -> None:
+    """Steps of each size that has its own tiles. The last row of each is padding."""
+    noise, mixture = _Noise(geometry), layer.mixture
+    experts, width, _ = mixture.narrow.shape
+    for count in (3, 17 * experts // mixture.top + 1):
+        hidden, residual = noise(count, width), noise(count, width) / 1000
+        scores, slots = layer.scores(hidden), torch.arange(count, device=geometry.device).flip(0)
+        _agree(
+            f"the experts' output for {count} tokens",
+            kernels.mix(mixture, hidden, scores, slots, residual),
+            PORTABLE.mix(mixture, hidden.float(), scores, slots, residual.float()),
+        )
+
+
+def _compare_recurrence(kernels: Kernels, geometry: Geometry, weights: DeltaWeights) -> None:
+    """A long prompt and a short one, then drafts, and then a step that accepts some of those."""
+    noise, long = _Noise(geometry), LONGEST_SERIAL + 9
+    seats = [Seats({0: weights}, 2, geometry.device) for _ in range(2)]
+    for spans in (  # of each piece: where it starts, where its drafts do, and where it ends
+        [(0, long, long), (0, 2, 2)],
+        [(long, long + 1, long + 4), (2, 3, 8)],
+        [(long + 1, long + 2, long + 2), (6, 7, 9)],
+    ):
+        pieces = [
+            Piece([0] * (end - start), start, settled, [], seat, 0)
+            for seat, (start, settled, end) in enumerate(spans)
+        ]
+        count = sum(len(piece.tokens) for piece in pieces)
+        inputs, results = noise(count, weights.kept_width + weights.heads * weights.width), []
+        for each, own in zip((kernels, PORTABLE), seats, strict=True):
+            recurrence = Recurrence(own, pieces, Tables(geometry.device))
+            results.append(each.recur(weights, recurrence, 0, inputs))
+            recurrence.keep(0, inputs)
+        _agree("the delta rule", results[0], results[1].float())
 
 
 def _agree(what: str, found: Tensor, expected: Tensor) -> None:

@@ -4,9 +4,9 @@ Keys and values live in *blocks* of a fixed number of tokens. A block is free, h
 leases, or idle: held by none, but still findable as part of a prefix. Only a full block of
 committed tokens is ever findable, and nothing writes to it again, so sharing needs no copying.
 
-A model with recurrent layers also needs a *seat* for each sequence, which holds those layers'
-state. Such a state cannot be cut back to a prefix, so a prefix is reused only up to a point where
-a copy of the seat was taken.
+A model with recurrent layers or short sliding windows also needs a *seat* for each sequence, which
+holds those layers' state. Such a state cannot be cut back to a prefix, so a prefix is reused only
+up to a point where a *snapshot* of the seat was taken.
 """
 
 from array import array
@@ -26,10 +26,13 @@ class Lease:
     """One sequence's share of a cache."""
 
     salt: str | None = None  # it finds only the prefixes that leases with the same salt have left
-    blocks: list[int] = field(default_factory=list)
+    blocks: "array[int]" = field(
+        default_factory=lambda: array("q")
+    )  # it uploads faster than a list
     seat: int | None = None
     computed: int = 0  # leading tokens that the model has in memory, all of them committed
     landmarks: tuple[int, ...] = ()  # lengths at which the seat is worth copying
+    latest: bytes | None = None  # the digest of the snapshot that moves along with it
     digests: list[bytes] = field(default_factory=list)  # of the prefix that each full block ends
 
 
@@ -40,8 +43,12 @@ class Cache:
         block_size: int,
         seats: int,
         copy_seat: Callable[[int, int], None] | None = None,
+        spare_seats: int = 0,
     ) -> None:
-        """`copy_seat(source, target)` is given for a model with recurrent layers."""
+        """`copy_seat(source, target)` is given if seats hold anything.
+
+        Snapshots take the seats that no lease holds, and `spare_seats` more.
+        """
         self.blocks = blocks
         self.block_size = block_size
         self.seats = seats
@@ -51,7 +58,8 @@ class Cache:
         self._holders = [0] * (blocks + 1)
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
-        self._free_seats = list(range(seats))[::-1]
+        self._spare_seats = spare_seats
+        self._free_seats = list(range(seats + spare_seats))[::-1]
         self._snapshots: OrderedDict[bytes, int] = OrderedDict()
 
     @property
@@ -61,7 +69,7 @@ class Cache:
 
     @property
     def available_seats(self) -> int:
-        return len(self._free_seats) + len(self._snapshots)
+        return len(self._free_seats) + len(self._snapshots) - self._spare_seats
 
     def admit(self, lease: Lease, tokens: list[int], spare: int = 0) -> bool:
         """Give an empty lease room for all of `tokens`, reusing the longest known prefix.
@@ -81,7 +89,7 @@ class Cache:
         for block in shared:
             self._idle.pop(block, None)
             self._holders[block] += 1
-        lease.blocks = list(shared)
+        lease.blocks = array("q", shared)
         lease.computed = len(shared) * self.block_size
         self.grow(lease, len(tokens))
 
@@ -117,13 +125,24 @@ class Cache:
                 self._digest_of[block] = digest
         self._shrink(lease, self._span(len(tokens)))
 
-    def snapshot(self, lease: Lease) -> None:
-        """Keep a copy of the seat if it stands at a landmark. The seat must hold no draft."""
-        if self._copy_seat and lease.seat is not None and lease.computed in lease.landmarks:
-            digest = lease.digests[lease.computed // self.block_size - 1]
-            if digest not in self._snapshots and self.available_seats:
-                self._snapshots[digest] = seat = self._take_seat()
-                self._copy_seat(lease.seat, seat)
+    def snapshot(self, lease: Lease, settled: int) -> None:
+        """Copy the seat if its last piece has completed a block.
+
+        A seat can go on from any length between that piece's `settled` and its end. A snapshot at
+        a landmark stays. Any other replaces the lease's last one, so that the next turn of a
+        conversation finds one near the end of this turn's output.
+        """
+        full = lease.computed // self.block_size
+        if not self._copy_seat or lease.seat is None or full * self.block_size < settled:
+            return
+        if (digest := lease.digests[full - 1]) in self._snapshots:
+            return
+        if lease.latest and lease.latest in self._snapshots:
+            self._free_seats.append(self._snapshots.pop(lease.latest))
+        if self._free_seats or self._snapshots:
+            self._snapshots[digest] = seat = self._take_seat()
+            self._copy_seat(lease.seat, seat)
+            lease.latest = None if full * self.block_size in lease.landmarks else digest
 
     def release(self, lease: Lease) -> None:
         """Empty a lease. It may be empty already, and may be admitted again."""

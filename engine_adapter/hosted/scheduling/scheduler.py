@@ -1,16 +1,22 @@
 """Which sequences run in a step, and for how many tokens.
 
-Sequences wait in order of priority, and then of arrival. One is admitted when its whole prompt
-fits, so only decoding can run out of blocks, and then the youngest sequence gives way. Any one
-sequence fits the cache alone, so the oldest that runs always gets on.
+Sequences rank by priority, and then by arrival. That order decides who is admitted, whose prompt is
+read first, and who is preempted. One is admitted when its whole prompt fits, so only decoding can
+run out of blocks, and then the last in rank gives way. Any one sequence fits the cache alone, so
+the first in rank always gets on.
 """
 
-from collections import deque
+from bisect import insort
 from dataclasses import dataclass, field
+from itertools import count
+from operator import attrgetter
 
 from engine_adapter.hosted.grammar.constraint import Mask
 from engine_adapter.hosted.scheduling.cache import Cache
 from engine_adapter.hosted.scheduling.sequence import Sequence
+
+_RANK = attrgetter("sampling.priority", "arrival")
+_FIRST_CAUTION, _LONGEST_CAUTION = 64, 4096  # steps
 
 
 @dataclass(slots=True)
@@ -21,7 +27,7 @@ class Work:
     count: int  # committed tokens to read
     samples: bool  # whether those reach the sequence's end
     drafts: list[int] = field(default_factory=list)
-    masks: list[Mask] | None = None  # one more than the drafts, under a grammar or a ban
+    masks: list[Mask] | None = None  # under a grammar or a ban; a position with none is never used
 
 
 @dataclass(slots=True)
@@ -34,45 +40,51 @@ class Scheduler:
     def __init__(self, cache: Cache, step_tokens: int) -> None:
         self.cache = cache
         self.step_tokens = step_tokens
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
+        self.ceiling: int | None = None  # on a pass's tokens and drafts, after one has failed
+        self.waiting: list[Sequence] = []  # both are in order of rank
+        self.running: list[Sequence] = []
+        self._arrivals = count()
+        self._caution = _FIRST_CAUTION  # how many steps a ceiling lasts
+        self._since_failure = _LONGEST_CAUTION * 2
+        self._suspects_turn = False
 
     def add(self, sequence: Sequence) -> None:
-        """It waits ahead of those whose priority is a higher number, unless they have run."""
-        at, priority = len(self.waiting), sequence.sampling.priority
-        for ahead in reversed(self.waiting):
-            if ahead.sampling.priority <= priority or ahead.cached_tokens is not None:
-                break
-            at -= 1
-        self.waiting.insert(at, sequence)
+        sequence.arrival = next(self._arrivals)
+        insort(self.waiting, sequence, key=_RANK)
 
     def schedule(self) -> Schedule:
         schedule = Schedule()
         for sequence in list(self.running):
             length = len(sequence.tokens)
             while sequence.lease.blocks and self.cache.grow(sequence.lease, length) < length:
-                schedule.preempted.append(self.running[-1])
-                self.preempt(self.running[-1])
+                self._preempt_last(schedule)
+        if self._since_failure >= self._caution:
+            self.ceiling = None
+        self._share_out(schedule, min(self.ceiling or self.step_tokens, self.step_tokens))
+        self._since_failure += bool(schedule.works)
 
-        # Every running sequence gets a token, so that a long prompt never silences a stream.
-        budget = self.step_tokens - len(self.running)
-        for sequence in self.running:
-            schedule.works.append(work := _work(sequence, 1 + max(budget, 0)))
-            budget -= work.count - 1
-        may_admit = not schedule.preempted
-        while may_admit and self.waiting and budget > 0 and self._admit(self.waiting[0]):
-            self.running.append(sequence := self.waiting.popleft())
-            schedule.works.append(work := _work(sequence, budget))
-            budget -= work.count
-
-        if suspects := [work for work in schedule.works if work.sequence.suspect]:
-            schedule.works = suspects[:1]
+        # A suspect runs alone, in every other step, so that the rest keep moving.
+        trusted = [work for work in schedule.works if not work.sequence.suspect]
+        self._suspects_turn = not self._suspects_turn
+        if len(trusted) < len(schedule.works) and (self._suspects_turn or not trusted):
+            suspects = (work for work in schedule.works if work.sequence.suspect)
+            schedule.works = [min(suspects, key=lambda work: work.sequence.pending)]
+        else:
+            schedule.works = trusted[: self.ceiling]
         return schedule
+
+    def stay_below(self, size: int) -> None:
+        """A pass of this size has failed. If that happens again soon, the ceiling lasts longer."""
+        if self._since_failure >= 2 * _LONGEST_CAUTION:
+            self._caution = _FIRST_CAUTION
+        elif self.ceiling is None:
+            self._caution = min(2 * self._caution, _LONGEST_CAUTION)
+        self.ceiling, self._since_failure = max(size * 3 // 4, 1), 0
 
     def preempt(self, sequence: Sequence) -> None:
         """Take a running sequence's memory. Its tokens and its grammar stay as they are."""
         self.remove(sequence)
-        self.waiting.appendleft(sequence)
+        insort(self.waiting, sequence, key=_RANK)
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence, wherever it is. It may be gone already."""
@@ -82,13 +94,42 @@ class Scheduler:
             self.waiting.remove(sequence)
         self.cache.release(sequence.lease)
 
-    def _admit(self, sequence: Sequence) -> bool:
+    def _share_out(self, schedule: Schedule, tokens: int) -> None:
+        """Every running sequence gets a token, so that a long prompt never silences a stream."""
+        running, waiting, works = self.running, self.waiting, schedule.works
+        admitting, spent = not schedule.preempted, 0
+        while True:
+            at, spare = len(works), tokens - len(running) - spent
+            if (
+                admitting
+                and waiting
+                and spare > 0
+                and (at == len(running) or _RANK(waiting[0]) < _RANK(running[at]))
+            ):
+                admitting = self._admit_first(schedule, at)
+                spare = tokens - len(running) - spent
+            if at == len(running):
+                return
+            sequence = running[at]
+            works.append(work := _work(sequence, tokens if sequence.suspect else 1 + max(spare, 0)))
+            spent += 0 if sequence.suspect else work.count - 1
+
+    def _admit_first(self, schedule: Schedule, at: int) -> bool:
+        """The first that waits, in place of less urgent ones if there is no other room."""
+        sequence, running = self.waiting[0], self.running
         # Without a block to spare, the newcomer would be preempted before it had paid its way.
-        if not self.cache.admit(sequence.lease, sequence.tokens, spare=min(len(self.running), 1)):
-            return False
+        while not self.cache.admit(sequence.lease, sequence.tokens, spare=min(len(running), 1)):
+            if not running or running[-1].sampling.priority <= sequence.sampling.priority:
+                return False
+            self._preempt_last(schedule)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.lease.computed
+        running.insert(at, self.waiting.pop(0))
         return True
+
+    def _preempt_last(self, schedule: Schedule) -> None:
+        schedule.preempted.append(self.running[-1])
+        self.preempt(self.running[-1])
 
 
 def _work(sequence: Sequence, budget: int) -> Work:

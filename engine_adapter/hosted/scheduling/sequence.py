@@ -4,11 +4,10 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
 from engine_adapter.hosted.grammar.bans import Bans
 from engine_adapter.hosted.grammar.constraint import Constraint
 from engine_adapter.hosted.scheduling.cache import Lease
+from engine_adapter.hosted.scheduling.occurrences import Occurrences
 from engine_adapter.protocol import Burst, Sampling
 
 Listener = Callable[[Burst | Exception], None]
@@ -30,9 +29,9 @@ class Sequence:
     prompt_length: int = field(init=False)
     seed: int = field(init=False)
     lease: Lease = field(init=False)
+    arrival: int = 0  # its place among all that the scheduler has been given
     cached_tokens: int | None = None  # set when it is first admitted
-    bias: Tensor | None = None  # this and the next are the sampler's, on the device
-    occurrences: "Occurrences | None" = None
+    occurrences: Occurrences | None = None  # the sampler's, under a bias or a penalty
     suspect: bool = False  # it was in a batch that failed, and must run alone until it gets on
 
     def __post_init__(self) -> None:
@@ -44,12 +43,3 @@ class Sequence:
     def pending(self) -> int:
         """Tokens that the model has yet to read. One, while it is decoding."""
         return len(self.tokens) - self.lease.computed
-
-
-@dataclass(slots=True)
-class Occurrences:
-    """What penalties need to know of the committed tokens."""
-
-    in_prompt: Tensor
-    counts: Tensor  # of each token in the output
-    counted: int  # the length of the sequence that `counts` covers

@@ -16,7 +16,8 @@ _COUNTERS = {  # each is a field of `Totals`
     "generated_tokens": "Tokens generated.",
     "drafted_tokens": "Drafts verified by the model.",
     "accepted_tokens": "Drafts accepted.",
-    "preemptions": "Times that a request gave up its blocks to an older one.",
+    "preemptions": "Times that a request gave up its blocks.",
+    "failed_steps": "Steps whose forward pass failed, and whose requests were run again.",
     "failures": "Requests that failed within a step.",
 }
 

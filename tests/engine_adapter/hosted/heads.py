@@ -16,6 +16,7 @@ from engine_adapter.hosted import startup
 from engine_adapter.hosted.drafting.costs import Costs
 from engine_adapter.hosted.drafting.heads import eagle as eagle_module
 from engine_adapter.hosted.drafting.heads.head import Head, HeadSource
+from engine_adapter.hosted.drafting.heads.mtp import load_mtp
 from engine_adapter.hosted.engine import StepLoop
 from engine_adapter.hosted.model import graphs, loading
 from engine_adapter.hosted.model.model import Model
@@ -68,7 +69,11 @@ class Built:
         files = loading.open_model(str(self.model))
         model = Model(loading.load_network(files, torch.device(device), dtype), kernels=kernels)
         if kernels is None:
-            return model, startup.open_draft_network(self.speculate, files, 0).load(model)
+            return model, startup.open_draft_network(
+                self.speculate, files, model.device, dtype
+            ).load(model)
+        if self.speculate == "mtp":
+            return model, Head(load_mtp(files, model), model, kernels)
         config = eagle_module.open_eagle(self.speculate.removeprefix("eagle="), files)
         return model, Head(eagle_module.load_eagle(config, model), model, kernels)
 

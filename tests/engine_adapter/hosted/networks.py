@@ -3,11 +3,12 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from engine_adapter.hosted.model import loading
 from engine_adapter.hosted.model.model import Model
 
 SIZE = 96
 
-_COMMON = {
+COMMON = {
     "hidden_size": 32,
     "intermediate_size": 32,
     "num_hidden_layers": 2,
@@ -90,7 +91,21 @@ QWEN3_5_9B = {
     "max_position_embeddings": 262144,
 }
 GPT_OSS_20B = {"num_hidden_layers": 24, "num_local_experts": 32}
-LARGE = {"qwen3": QWEN3_8B, "qwen3_5_text": QWEN3_5_9B, "gpt_oss": GPT_OSS_20B}
+QWEN3_30B_A3B = QWEN3_8B | {
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+LARGE = {
+    "qwen3": QWEN3_8B,
+    "qwen3_moe": QWEN3_30B_A3B,
+    "qwen3_5_text": QWEN3_5_9B,
+    "gpt_oss": GPT_OSS_20B,
+}
 # What stands in for Qwen3-8B where the GPU's tests and benchmark are rehearsed on a CPU.
 UNDERSTUDY = QWEN3_8B | {
     "vocab_size": 512,
@@ -105,7 +120,7 @@ UNDERSTUDY = QWEN3_8B | {
 
 
 def configuration(architecture, size=SIZE, **changes):
-    shape = {**_COMMON, **SHAPES[architecture], "vocab_size": size, **changes}
+    shape = {**COMMON, **SHAPES[architecture], "vocab_size": size, **changes}
     return AutoConfig.for_model(architecture, **shape)
 
 
@@ -128,15 +143,32 @@ def model(architecture="qwen3", kernels=None, **arguments):
     return Model(network(architecture, **arguments), kernels=kernels)
 
 
-def large_network(device, architecture="qwen3"):
-    """A published shape with random weights in bfloat16. On a CPU, a small one."""
+def large_network(device, architecture="qwen3", size=512):
+    """A published shape with random weights in bfloat16, and gpt-oss's experts in MXFP4.
+
+    On a CPU it is a small one, with `size` tokens.
+    """
     torch.manual_seed(0)
     if device != "cpu":
         config = AutoConfig.for_model(architecture, **LARGE[architecture])
     elif architecture == "qwen3":
-        config = AutoConfig.for_model(architecture, **UNDERSTUDY)
+        config = AutoConfig.for_model(architecture, **UNDERSTUDY | {"vocab_size": size})
     else:
-        config = configuration(architecture)
+        config = configuration(architecture, size)
+    if architecture == "gpt_oss" and device != "meta":
+        return packed_network(config, device, torch.bfloat16)
     with torch.device(device):
         built = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return built.eval().requires_grad_(False)
+
+
+def packed_network(config, device, dtype):
+    built, weights = loading.packed_skeleton(config, device, dtype), {}
+    for name, like in built.state_dict().items():
+        weights[name] = weight = torch.empty(like.shape, dtype=like.dtype, device=device)
+        if weight.is_floating_point():
+            weight.normal_("norm" in name, config.initializer_range)
+        else:
+            weight.random_(*((118, 122) if name.endswith("scales") else (0, 256)))
+    built.load_state_dict(weights, assign=True)
     return built.eval().requires_grad_(False)

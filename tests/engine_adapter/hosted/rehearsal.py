@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from engine_adapter.hosted.model import graphs, trial
+from engine_adapter.hosted.model.layers.recurrent import delta_rule
 
 
 @contextmanager
@@ -34,6 +35,8 @@ def gpu_paths():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton.JITFunction, "run", launch)
         patch.setattr(triton.JITFunction, "__call__", call)
+        # flash-linear-attention's chunked rule does not run under the interpreter.
+        patch.setattr("engine_adapter.hosted.model.kernels.delta.chunked_rule", delta_rule)
         # As in a graph, all that was decided on the host stays as it was when it was captured.
         patch.setattr(graphs, "_recorder", lambda: lambda run: run)
         yield trial.triton_kernels()

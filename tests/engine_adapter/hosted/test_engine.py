@@ -5,7 +5,10 @@ import random
 import pytest
 import torch
 
-from engine_adapter.hosted.grammar.constraint import GrammarError
+from engine_adapter.hosted.drafting.costs import Costs
+from engine_adapter.hosted.drafting.lookup import Guesser
+from engine_adapter.hosted.drafting.speculator import Speculator
+from engine_adapter.hosted.grammar.constraint import Constraint, GrammarError
 from tests.engine_adapter.hosted import networks, rig
 from tests.engine_adapter.hosted.rig import CALL, STOP
 
@@ -38,11 +41,11 @@ def test_output_is_the_same_with_and_without_speculation_and_preemption(architec
     prompts, dice = rig.prompts(8), random.Random(0)
     plain = run_all(rig.engine(architecture), prompts, **sampling)
     drafter = rig.oracle(plain, right=lambda: dice.randint(0, 5), tail=[3, STOP, -1, 10**9])
-    for drafts, kv_tokens in ((drafter, 4096), (None, 128), (drafter, 128)):
+    for drafts, kv_tokens in ((drafter, 4096), (None, 112), (drafter, 112)):
         engine = rig.engine(architecture, drafts, kv_tokens, step_tokens=24)
         assert tokens(run_all(engine, prompts, **sampling)) == tokens(plain)
         assert bool(engine.totals.accepted_tokens) == bool(drafts)
-        assert bool(engine.totals.preemptions) == (kv_tokens == 128)
+        assert bool(engine.totals.preemptions) == (kv_tokens == 112)
 
 
 def test_a_burst_stops_at_the_token_limit():
@@ -71,7 +74,7 @@ def test_a_long_prompt_is_read_in_chunks_while_others_go_on_decoding():
     assert reading.finish
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_text"])
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_text", "gpt_oss"])
 def test_the_next_turn_reuses_the_prefix_and_says_the_same(architecture):
     first = rig.prompts(1)[0][:1] + list(range(74))
     second = [*first[:-2], 5, 6, 7, 8, 9]
@@ -82,6 +85,29 @@ def test_the_next_turn_reuses_the_prefix_and_says_the_same(architecture):
     assert warm.tokens == rig.generate(rig.engine(architecture), second).tokens
 
 
+@pytest.mark.parametrize("drafts", [0, 7, 32])
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", "gpt_oss"])
+def test_the_next_turn_reuses_the_output_too_wherever_bursts_ended(architecture, drafts):
+    prompt, options = list(range(40)), {"stops": (), **RANDOM}
+    plain = rig.generate(rig.engine(architecture), prompt, 100, **options)
+    engine = rig.engine(architecture, rig.oracle([plain], lambda: drafts, [3] * bool(drafts)))
+    assert rig.generate(engine, prompt, 100, **options).tokens == plain.tokens
+    engine.drafter = None
+    for kept, reused in ((100, 128), (0, 32)):  # a template may leave the reasoning out
+        second = [*prompt, *plain.tokens[:kept], 5, 6, 7]
+        warm = rig.generate(engine, second, **options)
+        assert warm.bursts[0].cached_tokens == reused
+        assert warm.tokens == rig.generate(rig.engine(architecture), second, **options).tokens
+
+
+def test_snapshots_outlive_a_full_batch_in_the_spare_seats():
+    model = networks.model("gpt_oss")
+    engine = rig.StepLoop(model, model.allocate(4096, seats=2, spare_seats=6))
+    prompts = [[n] * 50 for n in range(3)]
+    run_all(engine, prompts, 5, stops=())
+    assert [each.bursts[0].cached_tokens for each in run_all(engine, prompts, 5)] == [32] * 3
+
+
 def test_a_recurrent_model_learns_where_prompts_part():
     engine, system = rig.engine("qwen3_5_text"), list(range(50))
     prompts = [system + [user] * 40 for user in (1, 2, 3)]
@@ -90,7 +116,7 @@ def test_a_recurrent_model_learns_where_prompts_part():
     assert outcomes[2].tokens == rig.generate(rig.engine("qwen3_5_text"), prompts[2]).tokens
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_text"])
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_text", "gpt_oss"])
 def test_shared_prefixes_survive_eviction_cancellation_and_a_shortage_of_seats(architecture):
     dice = random.Random(1)
     stems = [dice.choices(range(STOP), k=50) for _ in range(3)]
@@ -122,7 +148,7 @@ def test_a_request_that_breaks_the_model_fails_alone(architecture, fault, caplog
     def spoil(layer, inputs, output):
         if fault == "exception" and (inputs[0] == CALL).any():
             raise torch.OutOfMemoryError
-        return output.masked_fill((inputs[0] == CALL)[:, None], torch.nan)
+        return output.masked_fill((inputs[0] == CALL)[..., None], torch.nan)
 
     network.model.embed_tokens.register_forward_hook(spoil)
     model = networks.Model(network)
@@ -135,6 +161,59 @@ def test_a_request_that_breaks_the_model_fails_alone(architecture, fault, caplog
     assert isinstance(broken.error, torch.OutOfMemoryError | FloatingPointError)
     assert tokens(outcomes) == expected
     assert r"the request 'the\nbroken' failed" in caplog.text
+
+
+def with_room_for(engine, most):
+    forward = engine.model.forward
+
+    def bounded(pieces):
+        if sum(len(piece.tokens) for piece in pieces) > most:
+            raise torch.OutOfMemoryError
+        return forward(pieces)
+
+    engine.model.forward = bounded
+    return engine
+
+
+@pytest.mark.parametrize("drafts", [[], [1, 2, 3]])
+def test_a_pass_that_is_too_large_is_not_soon_tried_again(drafts):
+    prompts, options = [[n] for n in range(8)], {"stops": (), **RANDOM}
+    engine = with_room_for(rig.engine(drafter=rig.Scripted(lambda _: drafts)), 6)
+    found = run_all(engine, prompts, 60, **options)
+    assert tokens(found) == tokens(run_all(rig.engine(), prompts, 60, **options))
+    totals = engine.totals
+    assert totals.steps < 170 and 0 < totals.failed_steps < 12 and totals.preemptions >= 8
+
+
+def test_a_prompt_whose_chunks_are_too_large_is_read_in_smaller_ones():
+    prompt = list(range(90)) * 3
+    found = rig.generate(with_room_for(rig.engine(), 100), prompt)
+    assert found.tokens == rig.generate(rig.engine(), prompt).tokens
+
+
+def test_a_suspects_long_prompt_does_not_silence_the_others():
+    engine = rig.engine(step_tokens=32)
+    reading, talking = rig.submit(engine, [2] * 900, 1), rig.submit(engine, [1], 100, stops=())
+    reading.sequence.suspect = talking.sequence.suspect = True
+    for _ in range(20):
+        engine.step()
+    assert len(talking.tokens) >= 10 and 0 < reading.sequence.lease.computed < 900
+
+
+def test_masks_are_built_once_and_after_the_pass_has_been_launched(monkeypatch):
+    speculator = Speculator(Guesser(rig.tokenizer()), Costs((1, 64), (1.0, 1.1)))
+    engine, events = rig.engine(drafter=speculator), []
+    grammar = rig.grammar(
+        rig.text("ab"), rig.marker(CALL), {"type": "regex", "pattern": "[cd]{40}"}
+    )
+    outcome = rig.submit(engine, [1], 60, grammar)
+    mask, forward = Constraint.mask, engine.model.forward
+    monkeypatch.setattr(Constraint, "mask", lambda self: events.append("mask") or mask(self))
+    engine.model.forward = lambda pieces: events.append(pieces[0].wanted) or forward(pieces)
+    rig.drain(engine)
+    passes = [each for each in events if each != "mask"]
+    assert outcome.finish == "stop" and passes[0] >= 4
+    assert events == [each for rows in passes for each in (rows, *["mask"] * rows)]
 
 
 def test_a_broken_device_ends_the_step_loop():

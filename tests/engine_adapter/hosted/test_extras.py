@@ -35,6 +35,28 @@ def test_the_lowest_priority_is_admitted_first_and_equals_keep_their_order():
     assert order == [2, 4, 0, 3, 1]
 
 
+def test_the_least_urgent_is_preempted_although_it_is_the_oldest():
+    engine = rig.engine(kv_tokens=96)
+    idle = rig.submit(engine, [1] * 20, 60, stops=(), priority=5)
+    engine.step()
+    urgent = rig.submit(engine, [2] * 20, 60, stops=(), priority=-5)
+    for _ in range(60):
+        engine.step()
+    assert engine.totals.preemptions and urgent.finish and not idle.finish
+
+
+@pytest.mark.parametrize("kv_tokens", [4096, 640], ids=["with room for both", "with none"])
+def test_an_urgent_request_does_not_wait_behind_an_unimportant_prompt(kv_tokens):
+    engine = rig.engine(kv_tokens=kv_tokens, step_tokens=32)
+    long = rig.submit(engine, [1] * 630, 5, stops=(), priority=1)
+    engine.step()
+    urgent = rig.submit(engine, [2] * 20, 1)
+    engine.step()
+    assert urgent.finish and engine.totals.preemptions == (kv_tokens == 640)
+    rig.drain(engine)
+    assert long.tokens == rig.generate(rig.engine(), [1] * 630, 5, stops=()).tokens
+
+
 def test_a_stop_comes_at_once_after_min_tokens_whatever_is_drafted():
     eager = {"logit_bias": {STOP: 100}}
     plain = banned(rig.engine(), 5, **eager)

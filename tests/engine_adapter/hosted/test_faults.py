@@ -121,10 +121,7 @@ def test_a_burst_ends_at_its_stop_token(drafting):
 
 
 def keep_the_first_mask_across_the_boundary(patch):
-    def vet(self, drafts):
-        return drafts, [self.mask()] * (len(drafts) + 1)
-
-    patch.setattr(Constraint, "vet", vet)
+    patch.setattr(Constraint, "masks", lambda self, drafts: [self.mask()] * (len(drafts) + 1))
 
 
 def leave_drafts_in_the_matcher(patch):

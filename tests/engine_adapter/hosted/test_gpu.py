@@ -22,7 +22,7 @@ from engine_adapter.hosted.grammar.constraint import Constraint
 from engine_adapter.hosted.model import graphs, trial
 from engine_adapter.hosted.model.attention import Geometry
 from engine_adapter.hosted.model.batch import Piece
-from engine_adapter.hosted.model.layers import PORTABLE
+from engine_adapter.hosted.model.layers.operations import PORTABLE
 from engine_adapter.hosted.model.model import Model
 from engine_adapter.hosted.model.sampler import draw_on_device, sample
 from engine_adapter.hosted.options import EngineOptions
@@ -31,6 +31,7 @@ from engine_adapter.hosted.scheduling.sequence import Sequence
 from engine_adapter.protocol import Sampling
 from tests.engine_adapter.hosted import heads, networks, rig
 from tests.engine_adapter.hosted.drafting.test_heads import check_following
+from tests.engine_adapter.hosted.model import test_experts
 from tests.engine_adapter.hosted.model.test_kernels import CASES, RAGGED, SMALL, check_attention
 from tests.engine_adapter.hosted.model.test_model import check_parity
 
@@ -57,7 +58,7 @@ def large(request):
 def allocated(model, tokens, seats):
     """A cache, with graphs where the engine would have them."""
     graphs.capture(model, cache := model.allocate(tokens, seats))
-    assert bool(model.graphs) == (model.replayable and model.device.type == "cuda")
+    assert bool(model.graphs) == (model.device.type == "cuda")
     return cache
 
 
@@ -71,7 +72,7 @@ def works_of_every_kind(size):
         sequence = Sequence([1, 2, 3], 99, Sampling(seed=seed, **settings), frozenset(), print)
         works.append(work := Work(sequence, 3, samples=True, drafts=rig.encode("ab")[: seed % 3]))
         if seed >= len(SETTINGS):
-            work.drafts, work.masks = Constraint(grammar, frozenset()).vet(work.drafts)
+            work.masks = Constraint(grammar, frozenset()).masks(work.drafts)
     return works
 
 
@@ -91,11 +92,49 @@ def test_the_kernel_computes_attention_as_it_is_defined(case, device):
 )
 def test_it_does_so_at_real_sizes_and_passes_its_trial(shape, dtype, device):
     geometry = Geometry(*shape[:3], dtype, torch.device(device), *shape[3:])
-    kernels = trial.tried(geometry)
+    kernels = trial.tried(geometry, torch.nn.Identity())
     assert kernels is not PORTABLE
     for spans in (RAGGED, [(30000, 5), (4000, 1), (3000, 600)], [(n * 97, 1) for n in range(64)]):
         check_attention(kernels, geometry, spans)
         check_attention(kernels, replace(geometry, window=None), spans)
+
+
+@ON_CUDA
+@pytest.mark.parametrize("dtype", test_experts.TOLERANCES, ids=str)
+@pytest.mark.parametrize("kind", test_experts.KINDS)
+def test_the_experts_match_transformers(kind, dtype, device):
+    for count in (1, 19, 700):
+        test_experts.check_experts(trial.triton_kernels(), kind, count, dtype, device)
+
+
+@ON_CUDA
+@pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_moe", "qwen3_5_text"])
+def test_four_layers_at_a_real_size_follow_the_portable_path(architecture, device, monkeypatch):
+    """A prompt in two chunks, then a crowd with drafts from a graph, and never a race."""
+    shape = networks.LARGE[architecture] | {"num_hidden_layers": 4, "vocab_size": 4096}
+    monkeypatch.setitem(networks.LARGE, architecture, shape)
+    dice, logits = random.Random(0), []
+    texts = [dice.choices(range(4096), k=700) for _ in range(5)]
+    for kernels in (None, PORTABLE):
+        model = Model(networks.large_network(device, architecture), kernels=kernels)
+        assert (model.kernels is PORTABLE) == bool(kernels)
+        graphs.capture(model, model.allocate(4096, 5))
+        assert bool(model.graphs) != bool(kernels)
+
+        def step(seats, start, end, drafts=0, model=model):
+            return model.forward([
+                Piece(texts[n][start : end + drafts], start, end, range(1 + 50 * n, 300), n, 3)
+                for n in seats
+            ])  # fmt: skip
+
+        def turn():
+            prompts = [step([n], *span) for n in range(5) for span in ((0, 400), (400, 690))]
+            return torch.cat([*prompts, step(range(5), 690, 691, 4), step(range(5), 693, 694, 2)])
+
+        logits.append(turn())
+        assert kernels or all(torch.equal(turn(), logits[0]) for _ in range(5)), "a race"
+    assert torch.cosine_similarity(*logits).median() > 0.995
+    assert torch.cosine_similarity(*logits).min() > 0.8  # rounding may choose another expert
 
 
 def test_bfloat16_logits_follow_transformers_across_a_page_and_a_rollback(large):
@@ -198,7 +237,7 @@ def test_an_engine_starts_on_the_gpu_and_says_which_paths_it_takes(kind, device,
         assert hosted.engine.model.device.type == device
         assert len(rig.generate(hosted.engine, TEXT, 40, stops=()).tokens) == 40
     assert "in bfloat16, with Triton's paged attention" in caplog.text
-    assert ("CUDA graphs of up to" in caplog.text) == (kind != "qwen3_5 mtp")
+    assert "CUDA graphs of up to" in caplog.text
     assert "failed" not in caplog.text
 
 
@@ -212,8 +251,9 @@ class NoStrayTensors(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("architecture", networks.SHAPES)
-def test_nothing_before_the_one_transfer_reads_a_value(architecture):
-    model = Model(networks.network(architecture).to("meta", torch.bfloat16))
+def test_nothing_before_the_one_transfer_reads_a_value(architecture, kernels, monkeypatch):
+    monkeypatch.setattr("triton.JITFunction.run", lambda *_, **__: None)
+    model = Model(networks.network(architecture).to("meta", torch.bfloat16), kernels=kernels)
     model.allocate(4096, seats=8)
     works = works_of_every_kind(networks.SIZE)
     pieces = [
@@ -227,7 +267,12 @@ def test_nothing_before_the_one_transfer_reads_a_value(architecture):
 
 @pytest.mark.parametrize(
     ("architecture", "billions", "token_kib"),
-    [("qwen3", 8.19, 144), ("qwen3_5_text", 8.95, 32), ("gpt_oss", 20.91, 48)],
+    [
+        ("qwen3", 8.19, 144),
+        ("qwen3_moe", 30.53, 96),
+        ("qwen3_5_text", 8.95, 32),
+        ("gpt_oss", 20.91, 24),
+    ],
 )
 def test_the_large_shapes_are_the_published_ones(architecture, billions, token_kib):
     network = networks.large_network("meta", architecture)
@@ -235,7 +280,8 @@ def test_the_large_shapes_are_the_published_ones(architecture, billions, token_k
     assert Model(network).footprint.token == token_kib << 10
 
 
-def test_the_benchmark_runs(capsys):
-    engine_gpu.run("cpu", engine_gpu.Sizes(steps=3, prompt=8, crowd=3, context=40, longest=300))
+@pytest.mark.parametrize("shape", ["gpt-oss-20b", "Qwen3.5-9B"])
+def test_the_benchmark_runs(shape, capsys):
+    engine_gpu.run("cpu", engine_gpu.Sizes(steps=2, crowd=2, longest=40), [shape])
     printed = capsys.readouterr().out
-    assert "| Forced text |" in printed and "| gpt-oss-20b |" in printed
+    assert "under a strict tool" in printed and "A prompt of 40 tokens" in printed

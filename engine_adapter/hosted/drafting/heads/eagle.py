@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers import AutoConfig
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
@@ -15,7 +14,7 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 from engine_adapter.errors import StartupError
 from engine_adapter.hosted.drafting.heads.head import HeadNetwork
 from engine_adapter.hosted.model import loading
-from engine_adapter.hosted.model.attention import IMPLEMENTATION, Attention
+from engine_adapter.hosted.model.layers.inputs import IMPLEMENTATION, Batch
 from engine_adapter.hosted.model.model import Model
 
 log = logging.getLogger("burstgate.engine")
@@ -106,41 +105,16 @@ def _read(name: str, whole: dict[str, Any], depth: int) -> EagleConfig:
     )
 
 
-class _PartialRope(nn.Module):
-    """RoPE on the start of each query and key, which heads for Qwen3.5 take over from it.
-
-    The engine's layers turn the whole width, the first half against the second. Any order of the
-    dimensions gives the same attention, so they are put in one where the rest turn by no angle.
-    """
-
-    def __init__(self, config: EagleConfig) -> None:
-        super().__init__()
-        narrow = copy.deepcopy(config.layer)
-        narrow.head_dim = config.rotated
-        narrow.partial_rotary_factor = narrow.rope_parameters["partial_rotary_factor"] = 1.0
-        self.rope = llama.LlamaRotaryEmbedding(narrow)
-        self._width, self._rotated = config.layer.head_dim, config.rotated
-
-    def reorder(self, weight: Tensor) -> Tensor:
-        """For a weight whose rows are the dimensions of queries or of keys."""
-        heads = weight.view(-1, self._width, *weight.shape[1:])
-        low, high = heads[:, : self._rotated].tensor_split(2, dim=1)
-        rest = heads[:, self._rotated :].tensor_split(2, dim=1)
-        return torch.cat((low, rest[0], high, rest[1]), dim=1).view_as(weight)
-
-    def forward(self, states: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        cos, sin = self.rope(states, positions)
-        return self._widened(cos, 1), self._widened(sin, 0)
-
-    def _widened(self, table: Tensor, filler: int) -> Tensor:
-        rest = 0, (self._width - self._rotated) // 2
-        return functional.pad(table[..., : self._rotated // 2], rest, value=filler).tile(2)
+def _rope(config: EagleConfig) -> nn.Module:
+    """Heads for Qwen3.5 turn only the start of each query and key, as it does."""
+    narrow = copy.deepcopy(config.layer)
+    narrow.head_dim = config.rotated
+    narrow.partial_rotary_factor = narrow.rope_parameters["partial_rotary_factor"] = 1.0
+    return llama.LlamaRotaryEmbedding(narrow)
 
 
 class Eagle(HeadNetwork):
     """Its weights have the names that they have in speculators' files."""
-
-    replayable = True
 
     def __init__(self, config: EagleConfig) -> None:
         super().__init__()
@@ -172,8 +146,7 @@ class Eagle(HeadNetwork):
         self.lm_head: nn.Module = nn.Linear(self.width, config.draft_vocabulary, bias=False)
         self.d2t: Tensor = nn.Buffer(torch.zeros(config.draft_vocabulary, dtype=torch.int64))
         with torch.device("cpu"):  # it has no weights to load, so it cannot wait for them
-            whole = config.rotated == layer.head_dim
-            self.rotary_emb = llama.LlamaRotaryEmbedding(layer) if whole else _PartialRope(config)
+            self.rotary_emb = _rope(config)
 
     def condense(self, states: list[Tensor]) -> Tensor:
         joined = torch.cat(states, dim=-1)
@@ -185,13 +158,11 @@ class Eagle(HeadNetwork):
         condensed: Tensor = self.fc(joined)
         return condensed
 
-    def forward(
-        self, tokens: Tensor, states: Tensor, positions: Tensor, attention: Attention
-    ) -> Tensor:
+    def forward(self, tokens: Tensor, states: Tensor, positions: Tensor, batch: Batch) -> Tensor:
         first, *later = self.layers
         shared = {
             "position_embeddings": self.rotary_emb(states, positions[None]),
-            "attention": attention,
+            "batch": batch,
             "attention_mask": None,
         }
         normed = first.hidden_norm(states)
@@ -245,9 +216,6 @@ def load_eagle(config: EagleConfig, model: Model) -> Eagle:
             head.lm_head = model.lm_head
             del expected["lm_head.weight"]
     _check_weights(name, weights, expected)
-    if isinstance(rope := head.rotary_emb, _PartialRope):
-        turned = (key for key in weights if ".self_attn.q_" in key or ".self_attn.k_" in key)
-        weights |= {key: rope.reorder(weights[key]) for key in turned}
     head.load_state_dict(weights, strict=False, assign=True)
     head.rotary_emb.to(model.device)
 

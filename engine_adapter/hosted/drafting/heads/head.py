@@ -11,6 +11,7 @@ model overwrites when it gets there.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,11 +19,11 @@ from torch import Tensor, nn
 
 from engine_adapter.hosted.drafting.costs import Costs
 from engine_adapter.hosted.drafting.source import DraftSource
-from engine_adapter.hosted.model.attention import Attention, Geometry
 from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece, upload
-from engine_adapter.hosted.model.layers import Kernels, streamline
+from engine_adapter.hosted.model.layers.inputs import Batch
+from engine_adapter.hosted.model.layers.operations import Kernels
 from engine_adapter.hosted.model.model import Model
-from engine_adapter.hosted.model.runner import Batch, Footprint, Runner
+from engine_adapter.hosted.model.runner import Footprint, Runner
 from engine_adapter.hosted.scheduling.cache import Cache
 from engine_adapter.hosted.scheduling.sequence import Sequence
 
@@ -33,7 +34,6 @@ class HeadNetwork(nn.Module, ABC):
     taps: tuple[int, ...]  # the model's states that it takes
     width: int  # of a state, once condensed
     layers: Any  # transformers' decoder layers
-    replayable = False
     # A head that makes all its guesses in one pass reads these in place of its earlier guesses.
     mask: tuple[int, Tensor] | None = None
 
@@ -41,9 +41,7 @@ class HeadNetwork(nn.Module, ABC):
     def condense(self, states: list[Tensor]) -> Tensor: ...
 
     @abstractmethod
-    def forward(
-        self, tokens: Tensor, states: Tensor, positions: Tensor, attention: Attention
-    ) -> Tensor:
+    def forward(self, tokens: Tensor, states: Tensor, positions: Tensor, batch: Batch) -> Tensor:
         """For each pair, the state that gives its logits and goes into the next pair."""
 
     @abstractmethod
@@ -58,15 +56,21 @@ class Head(Runner):
 
     def __init__(self, network: HeadNetwork, model: Model, kernels: Kernels | None = None) -> None:
         """Take over a head's network, and tap the model for it."""
-        geometry = Geometry.of(network.layers[0].self_attn, origin=1)
-        super().__init__(geometry, list(range(len(network.layers))), kernels)
-        streamline(network.eval().requires_grad_(False), self.kernels)
+        layers = [layer.self_attn for layer in network.layers]
+        windows = {at: getattr(each, "sliding_window", None) for at, each in enumerate(layers)}
+        window = max(filter(None, windows.values()), default=None)
+        geometry = replace(model.geometry, window=window, sinks=False, origin=1)
+        if width := getattr(layers[0], "head_dim", None):  # DeepSeek's has none, and is the model's
+            config = layers[0].config
+            heads, key_heads = config.num_attention_heads, config.num_key_value_heads
+            geometry = replace(geometry, heads=heads, key_heads=key_heads, width=width)
+        super().__init__(network, geometry, windows, kernels, model.int8)
         self.context_length, self.vocabulary_size = model.context_length, model.vocabulary_size
-        self.replayable, self.taps = network.replayable, network.taps
+        self.taps = network.taps
         self.mask_token = network.mask[0] if network.mask else None
         self._network = network
         self._states = torch.empty(0)
-        model.tap = self
+        model.set_tap(self)
 
     @property
     def footprint(self) -> Footprint:
@@ -80,7 +84,7 @@ class Head(Runner):
         self._states[:BLOCK_SIZE] = 0
 
     def pretend(self, piece: Piece) -> None:
-        self._states.view(-1, BLOCK_SIZE, self._network.width)[piece.blocks] = 0
+        self._states.view(-1, BLOCK_SIZE, self._network.width)[list(piece.blocks)] = 0
         super().pretend(piece)
 
     def keep(self, states: list[Tensor], slots: Tensor) -> None:
@@ -96,17 +100,14 @@ class Head(Runner):
 
     def run(self, batch: Batch) -> Tensor:
         states = self._states.index_select(0, batch.earlier)
-        return self._network.forward(batch.tokens, states, batch.positions, batch.attention)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._network.logits(hidden).float()
+        return self._network.forward(batch.tokens, states, batch.positions, batch)[batch.wanted]
 
     def token_ids(self, columns: Tensor) -> Tensor:
         return self._network.token_ids(columns)
 
-    def _finish(self, hidden: Tensor, batch: Batch, rows: Tensor) -> Tensor:
-        self._states.index_copy_(0, batch.slots.index_select(0, rows), hidden)
-        return self.logits(hidden)
+    def _finish(self, output: Tensor, batch: Batch) -> Tensor:
+        self._states.index_copy_(0, batch.slots[batch.wanted[: len(output)]], output)
+        return self._network.logits(output).float()
 
 
 class HeadSource(DraftSource):

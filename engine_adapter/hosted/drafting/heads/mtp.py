@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from engine_adapter.errors import StartupError
 from engine_adapter.hosted.drafting.heads.head import HeadNetwork
 from engine_adapter.hosted.model import loading
-from engine_adapter.hosted.model.attention import IMPLEMENTATION, Attention
+from engine_adapter.hosted.model.layers.inputs import IMPLEMENTATION, Batch
 from engine_adapter.hosted.model.model import NORMED, Model
 
 
@@ -77,21 +77,20 @@ class Mtp(HeadNetwork):
     def condense(self, states: list[Tensor]) -> Tensor:
         return states[0]
 
-    def forward(
-        self, tokens: Tensor, states: Tensor, positions: Tensor, attention: Attention
-    ) -> Tensor:
+    def forward(self, tokens: Tensor, states: Tensor, positions: Tensor, batch: Batch) -> Tensor:
         entry, embeddings = self.entry, self._model.embedding(tokens)
         if self._blanks_first:
             embeddings = embeddings.masked_fill(positions[:, None] == 1, 0)
         pairs = entry["embedding_norm"](embeddings), entry["state_norm"](states)
         hidden = entry["projection"](torch.cat(pairs, dim=-1))[None]
         rotation = self.rotary_emb(hidden, positions[None])
-        hidden = self.layers[0](hidden, position_embeddings=rotation, attention=attention)
+        hidden = self.layers[0](hidden, position_embeddings=rotation, batch=batch)
         normed: Tensor = self.norm(hidden[0])
         return normed
 
     def logits(self, states: Tensor) -> Tensor:
-        return self._model.logits(states)
+        logits: Tensor = self._model.lm_head(states)
+        return logits[:, : self._model.vocabulary_size]
 
 
 def load_mtp(files: loading.ModelFiles, model: Model) -> Mtp:

@@ -10,6 +10,7 @@ does. Lengths are read from tables and never passed, so one CUDA graph serves an
 """
 
 import math
+from array import array
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
@@ -20,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_adapter.hosted.model.attention import Attention, Geometry, Memory
-from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece
+from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece, Tables
 
 _JOB = tl.constexpr(5)  # numbers in a job: row, count, start, where its blocks are listed, share
 _FLOOR = tl.constexpr(-1e30)  # finite, so that a row that sees no key gives 0 and not NaN
@@ -172,42 +173,35 @@ def tilings(geometry: Geometry) -> tuple[Tiling, Tiling]:
 
 
 class InPlace(Attention):
-    @staticmethod
-    def plan(geometry: Geometry, pieces: list[Piece], size: int | None) -> list[list[int]]:
-        """The jobs of short pieces and of long ones, the bounds, and all pieces' blocks."""
-        short, long = tilings(geometry)
+    def __init__(self, memory: Memory, pieces: list[Piece], tables: Tables) -> None:
+        super().__init__(memory, pieces, tables)
+        short, long = tilings(memory.geometry)
         tiles: dict[bool, list[tuple[int, int, int, int]]] = {True: [], False: []}
-        blocks: list[int] = []
-        row = 0
+        blocks, row = array("q"), 0
         for piece in pieces:
             most = (short if piece.short else long).queries
             for start in range(piece.start, piece.end, most):
                 count = min(most, piece.end - start)
                 tiles[piece.short].append((row, count, start, len(blocks)))
                 row += count
-            blocks += piece.blocks[: -(-piece.end // BLOCK_SIZE)]
+            blocks.extend(piece.blocks[: -(-piece.end // BLOCK_SIZE)])
 
-        counts = [0] * (size or row)  # of each row's parts
-        jobs = [_jobs(tiles[True], short, counts), _jobs(tiles[False], long, counts)]
-        if size:
-            jobs[0] += [0] * (_JOB.value * (size + short.shares) - len(jobs[0]))
-        return [*jobs, [0, *accumulate(counts)], blocks]
+        size = tables.size or row
+        counts = [0] * size  # of each row's parts
+        self._launches = []
+        if tiles[True] or tables.size:
+            room = _JOB.value * (size + short.shares)
+            self._launches.append((short, tables.add(_jobs(tiles[True], short, counts), room)))
+        if tiles[False]:  # a padded pass has none
+            self._launches.append((long, tables.add(_jobs(tiles[False], long, counts), 0)))
+        self._bounds = tables.add([0, *accumulate(counts)], size + 1)
+        self._blocks = tables.per_token(blocks, memory.longest)
 
-    def __init__(
-        self, memory: Memory, pieces: list[Piece], slots: Tensor, tables: list[Tensor]
-    ) -> None:
-        super().__init__(memory, pieces, slots, tables)
-        *jobs, self._bounds, self._blocks = tables
-        self._launches = [
-            (tiling, table)
-            for tiling, table in zip(tilings(memory.geometry), jobs, strict=True)
-            if len(table)
-        ]
-
-    def _attend(
-        self, memory: Tensor, query: Tensor, scale: float, window: int | None, sinks: Tensor | None
+    def __call__(
+        self, layer: int, query: Tensor, scale: float, window: int | None, sinks: Tensor | None
     ) -> Tensor:
-        geometry, (rows, heads, width) = self._memory.geometry, query.shape
+        memory = self.memory.layers[layer]
+        geometry, (rows, heads, width) = self.memory.geometry, query.shape
         query = query.flatten(1)
         assert query.stride(1) == 1
         # Every query has a part, and there are no more than `shares` jobs beyond each one's first.

@@ -1,10 +1,13 @@
 """Where drafts come from, and when the engine stops asking for them."""
 
+import random
+import tracemalloc
+
 import pytest
 
 from engine_adapter.hosted.drafting.costs import Costs
 from engine_adapter.hosted.drafting.draft_model import DraftModel
-from engine_adapter.hosted.drafting.lookup import Guesser
+from engine_adapter.hosted.drafting.lookup import Guesser, Ngrams
 from engine_adapter.hosted.drafting.speculator import Speculator
 from engine_adapter.hosted.scheduling.sequence import Sequence
 from engine_adapter.protocol import Sampling
@@ -35,6 +38,31 @@ def test_a_repeated_passage_is_drafted_up_to_the_limits():
     assert speculator().propose({copying: 32}, load=1) == {copying: PHRASE[20:36]}
     assert speculator().propose({copying: 3}, load=1) == {copying: PHRASE[20:23]}
     assert speculator(most=5).propose({copying: 32}, load=1) == {copying: PHRASE[20:25]}
+
+
+def test_a_long_prompt_is_searched_whole_at_once_with_no_index():
+    dice = random.Random(0)
+    copying = sequence(PHRASE + dice.choices(range(90), k=100_000) + PHRASE[:20])
+    tracemalloc.start()
+    drafts = (drafter := speculator()).propose({copying: 32}, load=1)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert drafter and drafts == {copying: PHRASE[20:36]} and held < 1_000_000
+
+
+def test_the_first_guess_follows_the_latest_of_the_longest_matches():
+    dice = random.Random(0)
+    ngrams = Ngrams(text := [0])
+    for _ in range(400):
+        text.append(dice.randrange(4))
+        ends = {
+            length: at
+            for length in range(1, 9)
+            for at in range(length, len(text))
+            if text[at - length : at] == text[-length:]
+        }
+        first = next(ngrams.guesses(text[-16:]), None)
+        assert (first and first.token) == (text[ends[max(ends)]] if ends else None) or 8 in ends
 
 
 def test_drafts_shorten_with_load_down_to_none():

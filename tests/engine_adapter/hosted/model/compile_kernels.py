@@ -12,7 +12,9 @@ from triton.backends.compiler import GPUTarget
 
 from engine_adapter.hosted.model import trial
 from engine_adapter.hosted.model.attention import Geometry, Memory
-from engine_adapter.hosted.model.batch import Piece
+from engine_adapter.hosted.model.batch import Piece, Tables
+from engine_adapter.hosted.model.layers.experts import Mixture, Mxfp4
+from engine_adapter.hosted.model.layers.recurrent import DeltaWeights, Recurrence, Seats
 
 # Qwen3-8B, Qwen3.5-9B and gpt-oss
 SHAPES = [(32, 8, 128, False), (16, 4, 256, False), (64, 8, 64, True)]
@@ -55,9 +57,30 @@ def main():
         )
         inputs = empty(64, heads, width), empty(64, 2 * key_heads, width)
         trial.attend(kernels, memory, pieces, *inputs, None, empty(heads) if sinks else None)
-    kernels.rotate(empty(2, 48, 128)[:, :40], empty(40, 128), 1e-6, empty(2, 128), empty(2, 128))
-    kernels.norm(empty(2, 4096), empty(4096), 1e-6)
+    slots = torch.empty(2048, dtype=torch.int64)
+    angles = empty(2, 32), empty(2, 32)
+    kernels.rotate(empty(2, 24, 256), empty(20, 256), 1e-6, angles, empty(2, 8, 256), slots)
+    kernels.norm(empty(2, 4096), empty(4096), 1e-6, empty(2, 4096))
     kernels.gate(empty(2, 24576))
+
+    def packed(outputs):
+        blocks = torch.zeros(2, outputs, 90, 16, dtype=torch.uint8)
+        return Mxfp4(blocks, blocks[..., 0])
+
+    biases = {"widen_bias": empty(2, 5760), "narrow_bias": empty(2, 2880)}
+    for mixture in (  # two experts of gpt-oss-20b, and of Qwen3-30B-A3B
+        Mixture(2, packed(5760), packed(2880), **biases, interleaved=True),
+        Mixture(2, empty(2, 1536, 2048), empty(2, 2048, 768)),
+    ):
+        for count in (1, 2048):
+            hidden = empty(count, mixture.narrow.shape[1])
+            kernels.mix(mixture, hidden, empty(count, 2), slots, hidden)
+
+    rates = torch.empty(32)
+    weights = DeltaWeights(16, 128, 32, 128, empty(4, 8192), rates, rates, empty(128), 1e-6)
+    device = torch.device("cpu")
+    recurrence = Recurrence(Seats({0: weights}, 1, device), pieces, Tables(device))
+    kernels.recur(weights, recurrence, 0, empty(64, 12352))
 
 
 if __name__ == "__main__":

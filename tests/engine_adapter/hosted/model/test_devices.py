@@ -88,7 +88,40 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(
     assert expected in line and "--engine vllm" in line
 
 
+def test_gpt_oss_stays_packed_on_a_gpu_and_fits_one_of_16_gb(tiny_folder, tmp_path):
+    networks.large_network("meta", "gpt_oss").config.save_pretrained(tmp_path)
+    heads.edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    shutil.copy(tiny_folder / "tokenizer.json", tmp_path)
+    files = loading.open_model(str(tmp_path))
+    plain, packed = loading.count_weights(files, torch.device("cuda"), torch.bfloat16)
+    assert round((2 * plain + packed) / 1e9, 1) == 14.0
+
+
+def test_the_copy_that_packing_makes_of_a_tied_output_layer_is_counted(tiny_folder, monkeypatch):
+    files, counts = loading.open_model(str(tiny_folder)), []
+    for packs in (False, True):
+        monkeypatch.setattr(loading, "packs", lambda *_, packs=packs: packs)
+        counts.append(loading.count_weights(files, torch.device("cpu"), torch.float32)[0])
+    assert counts[1] - counts[0] == 128 * 32
+
+
+@pytest.mark.parametrize(("has", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_a_cpu_runs_in_bfloat16_if_it_has_the_instructions(has, expected, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has})
+    assert devices.choose_dtype("auto", torch.device("cpu")) == expected
+
+
+def test_int8_is_refused_where_it_would_be_wrong_or_ignored(monkeypatch):
+    with pytest.raises(StartupError, match="is for a CPU"):
+        devices.wants_int8("int8", torch.device("cuda"), torch.bfloat16)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
+    with pytest.raises(StartupError, match="VNNI"):
+        devices.wants_int8("int8", torch.device("cpu"), torch.float32)
+
+
 def test_the_log_says_which_paths_run(tiny_folder, caplog):
     caplog.set_level(logging.INFO, "burstgate")
-    with startup.start(EngineOptions(str(tiny_folder), device="cpu", kv_tokens=1000)):
+    with startup.start(
+        EngineOptions(str(tiny_folder), device="cpu", dtype="float32", kv_tokens=1000)
+    ):
         assert "on the CPU, in float32, with portable attention, no graphs" in caplog.text

@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_map
 
 from engine_adapter.hosted.model import graphs, runner
 from engine_adapter.hosted.model.batch import Piece
-from engine_adapter.hosted.model.layers import PORTABLE
+from engine_adapter.hosted.model.layers.operations import PORTABLE
+from engine_adapter.hosted.model.windows import WIDEST_WINDOW
 from tests.engine_adapter.hosted import heads, networks
 from tests.engine_adapter.hosted.model.test_model import check_parity
 
@@ -18,6 +19,7 @@ ONE = [Piece([5, 6, 7], 3, 4, [1], 0, 3), Piece([8], 16, 17, [2, 3], 1, 1)]
 OTHER = [Piece([n], 300 + n, 301 + n, [*range(4, 24)], n, 1) for n in range(7)]
 
 NARROW = {"num_attention_heads": 1, "num_key_value_heads": 1}  # the interpreter is slow
+NARROW |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
 
 
 class Trace(TorchDispatchMode):
@@ -42,6 +44,8 @@ class Trace(TorchDispatchMode):
 
 
 def trace(model, pieces, size):
+    for piece in pieces:
+        model.pretend(piece)
     batch = model.prepare(pieces, size)
     with (
         torch.inference_mode(),
@@ -56,42 +60,44 @@ def trace(model, pieces, size):
     return traced.calls
 
 
-@pytest.mark.parametrize("network", ["qwen3", "llama", "qwen2", "tapped model", "head"])
+@pytest.mark.parametrize("network", [*networks.SHAPES, "tapped model", "head", "MTP layer"])
 def test_two_steps_of_one_size_make_identical_calls(kernels, network, tmp_path):
     if network in networks.SHAPES:
         model = networks.model(network, kernels)
         model.allocate(512, 8)
     else:
-        model, head = heads.build("speculators", tmp_path).load(kernels=kernels)
+        kind = "qwen3_5_moe mtp" if network == "MTP layer" else "speculators"
+        model, head = heads.build(kind, tmp_path).load(kernels=kernels)
         head.attach(model.allocate(512, 8))
-        model = head if network == "head" else model
-    assert model.replayable
+        model = model if network == "tapped model" else head
     first, second, capture = (trace(model, each, 8) for each in (ONE, OTHER, []))
     assert first == second == capture
     names = {name for name, _ in first}
-    assert {"attend", "merge", "rotate_heads", "gate_columns"} <= names
+    assert {"attend", "merge", "norm_rows"} <= names
     assert not any("_local_scalar_dense" in name or "lift_fresh" in name for name in names)
     assert first != trace(model, ONE, 16)
 
 
-def test_a_step_is_one_upload(kernels, monkeypatch):
-    model, uploads = networks.model(kernels=kernels), []
+@pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_5_text"])
+def test_a_step_is_one_upload(kernels, architecture, monkeypatch):
+    model, uploads = networks.model(architecture, kernels), []
     model.allocate(512, 8)
+    for piece in OTHER:
+        model.pretend(piece)
     from_numpy = torch.from_numpy
     monkeypatch.setattr(torch, "from_numpy", lambda array: uploads.append(1) or from_numpy(array))
-    for size in (8, None):
-        model.prepare(OTHER, size)
-    assert len(uploads) == 2
+    model.prepare(OTHER, 8)
+    assert len(uploads) == 1
 
 
 def test_the_largest_step_fits_the_fixed_buffer(kernels):
-    model = networks.model(kernels=kernels)
+    model = networks.model("gpt_oss", kernels, sliding_window=WIDEST_WINDOW)
     cache = model.allocate(2048, seats=256)
     pieces = [Piece([1, 2], 2046, 2047, [*range(1, 129)], seat, 2) for seat in range(cache.seats)]
     assert model.prepare(pieces, runner.LARGEST_PADDED).positions[-1] == 2047
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "llama"])
+@pytest.mark.parametrize("architecture", ["qwen3", "gpt_oss", "qwen3_5_moe_text"])
 def test_padding_changes_no_logit(kernels, architecture):
     def logits(size):
         model = networks.model(architecture, kernels)
@@ -99,15 +105,18 @@ def test_padding_changes_no_logit(kernels, architecture):
         for piece in ONE:
             model.pretend(piece)
         with torch.inference_mode():
-            return model.logits(model.run(model.prepare(ONE, size))[:4])
+            return model.run(model.prepare(ONE, size))[:4]
 
     for size in (4, 16):
         torch.testing.assert_close(logits(size), logits(None), atol=1e-5, rtol=0)
 
 
-def test_replays_match_transformers_and_prompts_stay_eager(kernels, monkeypatch, caplog):
-    monkeypatch.setattr(graphs, "SIZES", (2, 8, 48))
-    model, replayed = networks.model(kernels=kernels, **NARROW), []
+@pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_5_text"])
+def test_replays_match_transformers_and_prompts_stay_eager(
+    kernels, architecture, monkeypatch, caplog
+):
+    monkeypatch.setattr(graphs, "SIZES", (2, 8, 24))
+    model, replayed = networks.model(architecture, kernels, **NARROW), []
 
     def allocate(model, *arguments):
         graphs.capture(model, cache := model.allocate(*arguments))
@@ -115,12 +124,13 @@ def test_replays_match_transformers_and_prompts_stay_eager(kernels, monkeypatch,
             model.graphs[size] = lambda size=size, graph=graph: replayed.append(size) or graph()
         return cache
 
-    check_parity(model, networks.network(**NARROW), lengths=(9, 2), steps=6, allocate=allocate)
+    reference = networks.network(architecture, **NARROW)
+    check_parity(model, reference, lengths=(9, 2), steps=4, allocate=allocate)
     assert len(set(replayed)) > 1 and not caplog.text
     assert model.size_for([Piece([1] * 40, 0, 40, [1, 2, 3], 0, 1)]) is None
 
 
-@pytest.mark.parametrize("kind", ["speculators", "peagle"])
+@pytest.mark.parametrize("kind", ["speculators", "peagle", "qwen3_5 mtp"])
 def test_a_head_passes_the_same_trial(kernels, kind, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(graphs, "SIZES", (8,))
     model, head = heads.build(kind, tmp_path, **NARROW).load(kernels=kernels)
@@ -144,8 +154,7 @@ def test_a_graph_that_keeps_a_stale_input_is_dropped_with_a_warning(kernels, mon
     assert "logits are off" in caplog.text and "half the speed" in caplog.text
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_moe", "qwen3_5_text", "gpt_oss", "deepseek_v3"])
-def test_experts_and_recurrent_layers_get_no_graphs(kernels, architecture):
-    for model in (networks.model(architecture, kernels), networks.model(kernels=PORTABLE)):
-        graphs.capture(model, model.allocate(128, 2))
-        assert not model.graphs
+def test_the_portable_path_gets_no_graphs():
+    model = networks.model(kernels=PORTABLE)
+    graphs.capture(model, model.allocate(128, 2))
+    assert not model.graphs

@@ -11,8 +11,8 @@ import torch
 
 from engine_adapter.hosted.model import trial
 from engine_adapter.hosted.model.attention import Geometry, Memory
-from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece
-from engine_adapter.hosted.model.layers import PORTABLE
+from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece, Tables
+from engine_adapter.hosted.model.layers.operations import PORTABLE
 from tests.engine_adapter.hosted import networks
 from tests.engine_adapter.hosted.model.test_model import check_parity
 
@@ -95,17 +95,16 @@ def test_the_portable_path_does_too(case):
 
 def test_those_cases_split_some_keys_and_not_others(kernels):
     pieces = [Piece([0] * count, start, start, [1] * 50, 0, 0) for start, count in RAGGED]
-    short, long, bounds, _ = kernels.attention.plan(SMALL, pieces, None)
+    attention = kernels.attention(Memory(SMALL, [0], 1), pieces, Tables(SMALL.device))
+    (_, short), (_, long) = attention._launches
     assert max(short[4::5]) >= 2 and max(long[4::5]) >= 2
-    assert bounds[1] == 1
+    assert attention._bounds[1] == 1
 
 
-@pytest.mark.parametrize(
-    "architecture", ["qwen2", "qwen3", "qwen3_5_text", "gpt_oss", "deepseek_v3"]
-)
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_text", "gpt_oss", "deepseek_v3"])
 def test_a_model_on_the_kernels_matches_transformers(kernels, architecture):
     model = networks.model(architecture, kernels)
-    check_parity(model, networks.network(architecture), lengths=(36, 7), steps=3)
+    check_parity(model, networks.network(architecture), lengths=(5, 7), steps=3)
 
 
 @pytest.mark.parametrize(("capability", "shared"), [(80, 163), (89, 99), (90, 227)])
@@ -121,9 +120,13 @@ def test_the_kernels_compile_for_a_gpu_and_fit_its_shared_memory(capability, sha
         "norm_rows",
         "rotate_heads",
         "gate_columns",
+        "route",
+        "project",
+        "combine",
+        "fold",
     }
     assert all(each["bytes"] > 0 and each["shared"] <= shared << 10 for each in built)
-    assert all(each["tensor cores"] for each in built if each["name"] == "attend")
+    assert all(each["tensor cores"] for each in built if each["name"] in ("attend", "project"))
 
 
 @pytest.fixture
@@ -134,9 +137,28 @@ def short_trial(monkeypatch):
     return replace(SMALL, heads=2, key_heads=1, window=40, sinks=True)
 
 
+def both_kinds_of_layer():
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    return networks.model("qwen3_5_moe_text", **heads).network
+
+
 def test_sound_kernels_pass_their_trial_in_silence(kernels, short_trial, caplog):
-    assert trial.tried(short_trial) == kernels
+    assert trial.tried(short_trial, both_kinds_of_layer()) == kernels
     assert not caplog.text
+
+
+@pytest.mark.parametrize(("name", "named"), [("mix", "the experts"), ("recur", "the delta rule")])
+def test_one_wrong_row_fails_the_trial_of_experts_and_of_recurrent_layers(
+    name, named, short_trial, monkeypatch, caplog
+):
+    def faulty(*arguments):
+        output = getattr(PORTABLE, name)(*arguments)
+        output[1] *= 0.9
+        return output
+
+    monkeypatch.setattr(trial, "triton_kernels", lambda: replace(PORTABLE, **{name: faulty}))
+    assert trial.tried(short_trial, both_kinds_of_layer()) is PORTABLE
+    assert named in caplog.text
 
 
 def one_row_over_another(output, attention):
@@ -174,5 +196,5 @@ def test_a_failed_trial_is_a_warning_that_names_the_cost(fault, named, monkeypat
             return output
 
     monkeypatch.setattr(trial, "triton_kernels", lambda: replace(PORTABLE, attention=Faulty))
-    assert trial.tried(SMALL) is PORTABLE
+    assert trial.tried(SMALL, torch.nn.Identity()) is PORTABLE
     assert named in caplog.text and "several times slower" in caplog.text

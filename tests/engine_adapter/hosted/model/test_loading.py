@@ -88,6 +88,29 @@ def test_gpt_oss_loads_from_mxfp4(tmp_path):
     )
     check_parity(load(tmp_path), reference, steps=3)
 
+    packed = loading.load_packed(loading.open_model(str(tmp_path)), "cpu", torch.float32)
+    check_parity(Model(packed), reference, steps=3)  # as a GPU holds it
+    del weights["model.layers.1.mlp.experts.down_proj_scales"]
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(StartupError, match="lacks 1 weights"):
+        loading.load_packed(loading.open_model(str(tmp_path)), "cpu", torch.float32)
+
+
+def test_weights_that_no_layer_uses_are_not_dropped(tiny_folder, tmp_path):
+    """A checkpoint in per-tensor FP8 has such scales, and is garbage without them."""
+    path = shutil.copytree(tiny_folder, tmp_path / "model") / "model.safetensors"
+    weights = {name: value.clone() for name, value in load_file(path).items()}
+    harmless = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
+    save_file(weights | harmless, path, {"format": "pt"})
+    assert load(path.parent)
+    scale = "model.layers.0.mlp.up_proj.weight_scale"
+    save_file(weights | {scale: torch.ones(1)}, path, {"format": "pt"})
+    assert scale in refusal(path.parent)
+    edit_config(
+        path.parent, quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8]}
+    )
+    assert "--engine vllm" in refusal(path.parent)
+
 
 def test_deepseek_loads_from_block_scaled_fp8(tmp_path):
     weights = load_file(publish(networks.network("deepseek_v3"), tmp_path) / "model.safetensors")
@@ -134,6 +157,8 @@ def refusal(model, **options):
         ({"device": "tpu"}, "--device"),
         ({"device": "cuda:99"}, "--device"),
         ({"dtype": "int4"}, "--dtype"),
+        ({"quantize": "int4"}, "--quantize"),
+        ({"quantize": "int8", "dtype": "float16"}, "--quantize"),
         ({"draft_tokens": 33}, "--draft-tokens"),
         ({"kv_tokens": 0}, "--kv-tokens"),
         ({"kv_tokens": 10**13}, "MiB is free"),
@@ -153,8 +178,10 @@ def test_a_port_in_use_is_named(tiny_folder):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"model_type": "gemma3"},
-        {"model_type": "deepseek_v4"},
+        {"model_type": "not_in_transformers"},
+        {"model_type": "gemma2", "sliding_window": 64},
+        {"layer_types": ["full_attention", "conv"]},
+        {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}},
         {"quantization_config": {"quant_method": "awq"}},
         {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
     ],

@@ -6,11 +6,11 @@ import weakref
 import pytest
 import torch
 
-from engine_adapter.hosted.model import gathered, layers
-from engine_adapter.hosted.model.batch import Piece
+from engine_adapter.hosted.model import gathered
+from engine_adapter.hosted.model.batch import MAX_DRAFTS, Piece
+from engine_adapter.hosted.model.layers import linear
 from engine_adapter.hosted.model.model import Model
 from engine_adapter.hosted.scheduling.cache import Lease
-from engine_adapter.hosted.support import ARCHITECTURES
 from tests.engine_adapter.hosted import networks
 
 
@@ -51,14 +51,29 @@ def test_logits_match_transformers_through_chunks_drafts_and_rollbacks(architect
     check_parity(networks.model(architecture), networks.network(architecture))
 
 
-def test_every_architecture_that_the_engine_accepts_has_that_test():
-    wrappers = {name.removesuffix("_text") for name in networks.SHAPES}
-    assert {*networks.SHAPES, *wrappers} == ARCHITECTURES
+def test_recurrent_layers_match_over_a_prompt_that_is_read_in_chunks():
+    model, text = networks.model("qwen3_5_text"), random.Random(0).choices(range(96), k=400)
+    model.allocate(512, 1)
+    model.forward([Piece(text[:2], 0, 2, range(1, 30), 0, 0)])
+    found = model.forward([Piece(text[2:], 2, 390, range(1, 30), 0, 398)])
+    expected = networks.network("qwen3_5_text")(torch.tensor([text])).logits[0, 2:]
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("window", [1, 16, 17, 128])
+def test_a_window_survives_the_longest_rollback_at_every_offset_in_its_ring(window):
+    model, text = networks.model("gpt_oss", sliding_window=window), [*range(96)] * 3
+    expected = networks.network("gpt_oss", sliding_window=window)(torch.tensor([text])).logits[0]
+    model.allocate(512, 1)
+    model.forward([Piece(text[:200], 0, 200, range(1, 30), 0, 0)])
+    for at in range(200, 218):
+        piece = Piece([text[at], *[7] * MAX_DRAFTS], at, at + 1, range(1, 30), 0, 1 + MAX_DRAFTS)
+        torch.testing.assert_close(model.forward([piece])[0], expected[at], atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("architecture", networks.SHAPES)
 def test_logits_match_with_matrices_packed_as_large_ones_are(architecture, monkeypatch):
-    monkeypatch.setattr(layers, "_SMALL", 0)
+    monkeypatch.setattr(linear, "_SMALL", 0)
     model = networks.model(architecture)
     check_parity(model, networks.network(architecture), lengths=(20, 7), steps=4)
     assert model.forward([Piece([1, 2], 0, 2, [1], 0, wanted=0)]).shape == (0, networks.SIZE)
@@ -92,12 +107,3 @@ def test_what_a_block_held_before_cannot_reach_its_next_user():
 def test_logits_match_when_masks_are_too_many_to_keep(monkeypatch):
     monkeypatch.setattr(gathered, "_KEPT_PAIRS", 500)
     check_parity(networks.model("gpt_oss"), networks.network("gpt_oss"), steps=4)
-
-
-def test_a_recurrent_layer_pads_no_decode_to_the_length_of_another_piece():
-    model = networks.model("qwen3_5_text")
-    model.allocate(1024, seats=34)
-    decodes = [Piece([1], 0, 1, [1 + seat], seat, 1) for seat in range(32)]
-    drafting, reading = Piece([1] * 3, 0, 1, [33], 32, 3), Piece([1] * 64, 0, 64, [34] * 4, 33, 1)
-    groups = model.prepare([*decodes, drafting, reading]).extras["recurrence"].groups
-    assert sum(group.real.numel() for group in groups) == 32 + 3 + 64

@@ -100,6 +100,31 @@ def test_speculation_keeps_the_joint_distribution_of_three_tokens(constrained):
     assert_fits(Counter(tuple(outcome.tokens) for outcome in outcomes), expected)
 
 
+def test_the_draw_is_exact_across_the_runs_that_are_summed_together():
+    odds = {0: 0.1, 511: 0.2, 512: 0.3, 1500: 0.15, 2049: 0.25}
+    logits = torch.full((2050,), -torch.inf)
+    logits[list(odds)] = torch.tensor([*odds.values()]).log()
+    sequences = (Sequence([1], 9, Sampling(seed=n), frozenset(), print) for n in range(3000))
+    draws = sample(logits.repeat(3000, 1), [Work(each, 1, samples=True) for each in sequences])
+    assert_fits(Counter(draw.tokens[0] for draw in draws), odds)
+
+
+def test_each_row_of_a_batch_gets_its_own_bias_and_counts_the_drafts_before_it():
+    logits = torch.randn(8, 12, generator=torch.Generator().manual_seed(0))
+    every = {"repetition_penalty": 1.4, "presence_penalty": 0.3, "frequency_penalty": 0.2}
+    asked = [(every | {"logit_bias": {2: 1.0, 9: -2.0}}, [9, 5, 5]), ({}, [1]), (every, [3])]
+    works, expected = [], []
+    for settings, drafts in asked:
+        sampling = Sampling(temperature=1, **settings)
+        works.append(Work(Sequence([1, 2], 99, sampling, frozenset(), print), 1, True, drafts))
+        works[-1].sequence.tokens += [3, 3]
+        for at in range(len(drafts) + 1):
+            output = [3, 3, *drafts[:at]]
+            expected.append(distribution(logits[len(expected)], [1, 2], output, sampling))
+    sample(logits, works)
+    torch.testing.assert_close(logits.softmax(dim=-1), torch.stack(expected))
+
+
 def test_requests_without_a_seed_differ():
     engine = rig.engine()
     first, second = (rig.generate(engine, [1], 30, stops=(), temperature=2) for _ in range(2))
