@@ -6,7 +6,7 @@ import random
 import re
 from dataclasses import dataclass, field
 
-from tests.parsers.slips import outcome, slipped_turns
+from tests.parsers.slips import damaged_turns, outcome
 from tests.support.checkpoints import vocabulary
 from tests.support.turns import TOOLS, answer, closer, opener, stops_in_reasoning, turn
 
@@ -63,9 +63,8 @@ class Case:
         if self.kind == "loop":
             cut_short = LOOP_TOKENS < len(reasoning) < len(self.reasoning) // 2
             return cut_short and self.reasoning.startswith(reasoning) and content == self.content
-        if self.kind == "slipped call":  # as in the benchmark of slips, a stray bracket is forgiven
-            same = re.findall(r"\w", content) == re.findall(r"\w", self.content)
-            return same and reasoning == self.reasoning
+        if self.kind == "slipped call":  # its whitespace may have slipped into the content
+            return (reasoning, content.split()) == (self.reasoning, self.content.split())
         return (reasoning, content) == (self.reasoning, self.content)
 
 
@@ -115,11 +114,11 @@ def case_in(model, prompt):
 def _slips(model):
     """Slipped answers, each with whether it is read right when it comes whole and unharmed."""
     head = len(vocabulary(model).encode(opener(model) + "Go." + closer(model)))
-    turns = (each for seed in range(50) for each in slipped_turns(model, seed, 20))
+    turns = (each for seed in range(50) for each in damaged_turns(model, seed, 20))
     return [
-        (tokens[head:], *rest, result == "right")
-        for tokens, *rest in turns
-        if (result := outcome(model, tokens, *rest)) != "other"
+        (each.tokens[head:], each.tools, each.content, each.calls, result == "right")
+        for each in turns
+        if each.damage == "slip" and (result := outcome(each)) != "other"
     ]
 
 

@@ -20,6 +20,7 @@ RETRYABLE_STATUS = {
     "reasoning_without_output": 502,
     "reasoning_truncated": 502,
     "reasoning_loop": 502,
+    "output_loop": 502,
     "empty_output": 502,
     "truncated_tool_call": 502,
     "malformed_tool_call": 502,

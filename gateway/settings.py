@@ -136,7 +136,8 @@ class ModelSettings(BackendSettings):
     loop_tokens: int = Field(
         2048,
         ge=0,
-        description="End reasoning whose latest tokens, this many or more, only repeat. 0 is off.",
+        description="End reasoning whose latest tokens, this many or more, only repeat. An answer "
+        "gets four times as many. 0 is off.",
     )
     tool_deltas: Literal["held", "eager"] = Field(
         "held", description="Send calls whole after a good verdict, or stream their arguments."
@@ -144,8 +145,9 @@ class ModelSettings(BackendSettings):
     on_truncation: Literal["error", "length"] = Field(
         "error", description="What a token limit inside reasoning or a call gives."
     )
-    invalid_calls: Literal["error", "forward"] = Field(
-        "error", description="What becomes of unknown and malformed calls."
+    invalid_calls: Literal["rewrite", "error", "forward"] = Field(
+        "rewrite",
+        description="Have a call that cannot be read written again, fail its turn, or pass it on.",
     )
     reasoning_field: Literal["reasoning", "reasoning_content"] = Field(
         "reasoning", description="The Chat Completions field that carries reasoning."

@@ -65,6 +65,7 @@ class Requirements:
     strict: bool = False  # treat every tool as strict
     answer_schema: Mapping[str, Any] | None = None  # content has to be JSON of this schema
     answer_pattern: AnswerPattern | None = None  # or else it has to match this
+    next_name: str | None = None  # the tool of the next call, if that is being written again
 
     @property
     def binds_answer(self) -> bool:

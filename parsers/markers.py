@@ -34,6 +34,10 @@ class ThinkBlock:
     label: str = ""  # text that follows the start, if that opens a channel of any name
 
 
+# A vocabulary can have thousands of control tokens, so they get no character each. The lexer sees
+# one as its text, with a marker in place of the opening bracket.
+CONTROLS = (marker("<"), marker("["))
+
 THINK = marker("<think>")
 THINK_END = marker("</think>")
 THINK_TAGS = ThinkBlock(THINK, THINK_END)

@@ -83,7 +83,8 @@ def turn_grammar(
     format: str, vocabulary: Vocabulary, requirements: Requirements, position: Position
 ) -> str:
     """The grammar of every way to finish a turn from `position` that meets the requirements."""
-    rest = format_named(format).grammar(Alphabet(vocabulary), requirements).rest(position)
+    alphabet = Alphabet(vocabulary, marker_tokens(format, vocabulary).values())
+    rest = format_named(format).grammar(alphabet, requirements).rest(position)
     tag = {"type": "structural_tag", "format": rest}
     return json.dumps(tag, ensure_ascii=False, separators=(",", ":"))
 

@@ -12,8 +12,8 @@ from dataclasses import replace
 from parsers import registry
 from parsers.conversation import Tool
 from parsers.events import CallStart, Content, Event, Finish, FinishReason, Reasoning
+from parsers.markers import marker
 from parsers.position import Position, ResumePoint
-from parsers.reading.control import as_control
 from parsers.reading.fast_path import CLOSED, shared_fast_path
 from parsers.reading.lexer import Lexer
 from parsers.reading.state import Delta, ReadState
@@ -87,6 +87,11 @@ class StreamParser:
     def mid_character(self) -> bool:
         """Whether the latest token leaves a character unfinished."""
         return bool(self._partial)
+
+    @property
+    def answer_start(self) -> ResumePoint | None:
+        """The place from which the answer could be written again, once it has begun."""
+        return self._state.answer_start
 
     def feed(self, tokens: Sequence[int]) -> list[Event]:
         """Read a burst, and return the events that it makes certain."""
@@ -169,13 +174,13 @@ class StreamParser:
             return
         state.tokens = self.tokens
         self._reasoning_tokens += self.in_reasoning
-        if marker := self._fast_path.marker_of.get(token):
+        if character := self._fast_path.marker_of.get(token):
             self._push(b"", final=True)
-            self._lexer.push(marker, (self.tokens - 1, self.tokens))
+            self._lexer.push(character, (self.tokens - 1, self.tokens))
         elif token in self._vocabulary.controls and not is_stop:
             self._push(b"", final=True)
-            text = as_control(self._vocabulary.decode([token]))
-            self._lexer.push(text, (self.tokens - 1, self.tokens))
+            text = self._vocabulary.decode([token])
+            self._lexer.push(marker(text[0]) + text[1:], (self.tokens - 1, self.tokens))
         elif not is_stop:
             self._push(self._vocabulary.piece(token))
         next(self._reader, None)

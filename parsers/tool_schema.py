@@ -57,18 +57,6 @@ class ToolSchema:
         lists = [values_of(branch) for branch in branches if "string" in self.types_of(branch)]
         return [value for values in lists for value in values] if lists and all(lists) else None
 
-    def takes(self, key: str, blank: str | None) -> bool:
-        """Whether a parameter may be null, or this empty string."""
-        if type_of(blank) not in self.types(key):
-            return False
-        return blank is None or any(
-            "string" in self.types_of(branch)
-            and not branch.get("minLength")
-            and blank in (values_of(branch) or [blank])
-            for schema in self._schemas(key)
-            for branch in self.branches(schema)
-        )
-
     def takes_any_string(self, key: str) -> bool:
         """Whether a parameter's schema names strings, and sets them no limit."""
         return self.types(key) != ANY_TYPE and any(
@@ -79,7 +67,8 @@ class ToolSchema:
 
     def spares(self, key: str, blank: str | None) -> bool:
         """Whether null, or this empty string, can only mean that a parameter is not given."""
-        return key in self.properties and key not in self.required and not self.takes(key, blank)
+        is_optional = key in self.properties and key not in self.required
+        return is_optional and type_of(blank) not in self.types(key)
 
     def miscases(self, key: str, text: str) -> bool:
         """Whether `None` may be a listed `"none"`, for a parameter that cannot be null."""

@@ -35,6 +35,12 @@ class Writer(Protocol):
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]: ...
 
 
+def report_of(turns: Sequence[Turn]) -> dict[str, object]:
+    """The `burstgate` field of a response that has one choice, if its turn has a report."""
+    report = turns[0].report() if turns else None
+    return {"burstgate": report} if report else {}
+
+
 class Dialect(Protocol):
     """A module of `gateway.dialects`."""
 

@@ -53,6 +53,7 @@ SENTENCES: dict[str, tuple[str, ...]] = {
     "other_syntax": (
         "The model wrote the call in {used}, where its format has {due}. It was read as {used}.",
     ),
+    "round_brackets": ("The model put the arguments in round brackets, and not in `{meant}`.",),
     "code_fence": ("The model opened a code fence, `{written}`, in a call. It was dropped.",),
     "quoted_arguments": (
         "The model wrote the arguments as a string, `{written}`. They were read as `{meant}`.",

@@ -74,7 +74,14 @@ def _episodes(tape: Tape, recovery: Mark) -> Iterator[Episode]:
                     kept=kept,
                 )
                 yield Episode(recovery, number, told)
-            case Cause.RECOVERY if number > 1:
+            case Cause.QUOTED_STOP:
+                told = sentence(
+                    "After {kept} the model quoted a stop token, so the gateway spelled it in "
+                    "ordinary tokens and had the model go on.",
+                    kept=kept,
+                )
+                yield Episode(recovery, number, told)
+            case Cause.RECOVERY | Cause.REWRITE if number > 1:
                 before = replace(tape, legs=tape.legs[: number - 1], finish="stop")
                 yield Episode(recovery, number, *_recovery(before, leg))
         for failure in leg.failures:
@@ -98,6 +105,8 @@ def _recovery(before: Tape, leg: LegRecord) -> tuple[Sentence, str | None]:
     tool = tool_at_fault(playback)
     if verdict.cause is None:  # today's parser reads what was refused then
         template = "The turn would have failed, so the gateway kept {kept} and had the model go on."
+    elif verdict.bad_answer:
+        template = "The answer was refused as `{code}`, so the gateway had it written again."
     elif tool is None:
         deed = "closed the reasoning" if leg.injected else "kept {kept}"
         template = (

@@ -15,6 +15,7 @@ from gateway.tapes.playback import Playback, play
 from gateway.tapes.tape import Tape
 from gateway.turn.legs import Cause, LegRecord
 from gateway.turn.loops import last_repetition
+from gateway.turn.transcript import Call
 from parsers.events import CallEnd, CallStart, Content, Reasoning
 
 PART_OF_A_CHARACTER = "◌"
@@ -145,7 +146,7 @@ def view_of(tape: Tape, name: str) -> TapeView:
             CallView(
                 visible(call.name),
                 visible(call.arguments),
-                call.problem or ("" if call.id in passed else "withheld"),
+                _problem(call, standing) or ("" if call.id in passed else "withheld"),
             )
             for call in transcript.calls
         ],
@@ -177,6 +178,14 @@ def _remarks(tape: Tape, playback: Playback) -> Iterator[str]:
 
 def _lines(text: str) -> list[str]:
     return [visible(line.expandtabs(4)) for line in text.split("\n")] if text else []
+
+
+def _problem(call: Call, tokens: Sequence[TokenView]) -> str | None:
+    if call.fault is None:
+        return call.problem
+    start, end = call.fault
+    at_fault = _excerpt(tokens[start:end])
+    return f"{call.problem}: {call.reason}, at token {start}" + f": {at_fault}" * bool(at_fault)
 
 
 def _excerpt(tokens: Sequence[TokenView]) -> str:

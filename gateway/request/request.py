@@ -16,7 +16,8 @@ class Policy(BaseModel, extra="forbid"):
     recover: int | None = Field(default=None, ge=0, le=limits.RECOVERIES)
     tool_deltas: Literal["held", "eager"] | None = None
     on_truncation: Literal["error", "length"] | None = None
-    invalid_calls: Literal["error", "forward"] | None = None
+    invalid_calls: Literal["rewrite", "error", "forward"] | None = None
+    report: bool | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,7 +52,9 @@ def log_turn(request_id: str, turn: Turn, verdict: str, **facts: str | None) -> 
         "ms": round((time.monotonic() - turn.started) * 1000),
     }
     replica = next((leg.replica for leg in reversed(turn.legs) if leg.replica), None)
-    _write(request_id, line | _given({"replica": replica, "failures": failures, **facts}))
+    refusal = next((call.reason for call in turn.transcript.calls if call.reason), None)
+    more = {"refusal": refusal, "off_schema": len(turn.off_schema), "replica": replica}
+    _write(request_id, line | _given({**more, "failures": failures, **facts}))
 
 
 def _given(fields: dict[str, object]) -> dict[str, object]:

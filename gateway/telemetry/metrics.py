@@ -47,11 +47,14 @@ class Metrics:
         self._tokens = counter("tokens", "Tokens of prompts and completions.", "kind")
         self._legs: dict[str, Counter] = {
             Cause.RECOVERY: counter("recoveries", "Legs started to recover a turn."),
+            Cause.REWRITE: counter("rewrites", "Legs started to write a call again."),
+            Cause.QUOTED_STOP: counter("quoted_stops", "Legs started after a quoted stop token."),
             Cause.FAILOVER: counter("failovers", "Legs started after an engine was lost."),
             Cause.BUDGET: counter("budget_closings", "Legs started by a thinking budget."),
         }
         self._legs[Cause.LOOP] = self._legs[Cause.RECOVERY]
         self._loops = counter("loops", "Legs ended for repeating themselves.")
+        self._off_schema = counter("off_schema_calls", "Calls delivered that break their schema.")
         self._caches = CacheCounts(counted)
         self._first_token = histogram(
             "time_to_first_token_seconds", "From a turn's start to its first token.", _SECONDS
@@ -67,6 +70,7 @@ class Metrics:
         for series in (
             *self._legs.values(),
             self._loops,
+            self._off_schema,
             self._first_token,
             self._first_content,
             self._whole,
@@ -106,6 +110,8 @@ class Metrics:
             self._legs[leg.cause].labels(model).inc()
         if turn.loops:
             self._loops.labels(model).inc(turn.loops)
+        if turn.off_schema:
+            self._off_schema.labels(model).inc(len(turn.off_schema))
         self._caches.update()
         if turn.first_token is not None:
             self._first_token.labels(model).observe(turn.first_token - turn.started)

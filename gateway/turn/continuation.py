@@ -8,29 +8,38 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 
 from engine_adapter.protocol import Ending
 from gateway.turn.legs import Cause
 from gateway.turn.loops import LoopFinder
 from gateway.turn.plain import Parser
 from gateway.turn.plan import Plan
-from gateway.turn.transcript import Transcript
+from gateway.turn.rewriting import stands_in_for
+from gateway.turn.transcript import Call, Transcript
 from gateway.turn.verdict import Verdict
 from parsers.conversation import Requirements
 from parsers.position import Position, ResumePoint
+from parsers.reading.quoting import ends_in_opening_backtick
 from parsers.registry import close_reasoning
 
 ANSWER_RESERVE = 1024  # with recovery on, the most tokens that reasoning must leave to the answer
+MOST_COPIES = 16  # of one call in a turn
+ANSWER_LOOP = 4  # an answer may have been asked to repeat itself, so it may do so this much longer
 
+_LONGEST_LINE = 512  # tokens in which to look for the backticks before a stop token
+_LONGEST_NAME = 256
 _NOTHING_SAID = ("reasoning_without_output", "reasoning_loop", "empty_output")
 
 
 @dataclass(frozen=True, slots=True)
 class Continue:
     cause: Cause
-    point: ResumePoint  # which never unsays text, so the client sees one unbroken stream
+    point: ResumePoint  # which unsays nothing that a client has, so it sees one unbroken stream
     close: bool  # whether to close the reasoning there
     requirements: Requirements | None = None  # for a grammar; None keeps those of the last leg
+    inject: Sequence[int] = ()  # tokens to add there
+    unsays_answer: bool = False  # unlike any other, this point lies before text that is released
 
 
 class Watcher(ABC):
@@ -56,7 +65,8 @@ def watchers(plan: Plan) -> list[Watcher]:
     if plan.recoveries:
         rules.append(Deadline(plan))
     if plan.loop_tokens:
-        rules.append(Loop(plan.loop_tokens))
+        rules.append(Loop(plan.loop_tokens, in_reasoning=True))
+        rules.append(Loop(ANSWER_LOOP * plan.loop_tokens, in_reasoning=False))
     return rules
 
 
@@ -97,13 +107,14 @@ class Deadline(Watcher):
 
 
 class Loop(Watcher):
-    """Ends reasoning that only repeats itself. An answer or a call may have been asked to."""
+    """Ends the reasoning, or else what follows it, when that only repeats itself."""
 
-    def __init__(self, tokens: int) -> None:
-        self._finder = LoopFinder(tokens)
+    def __init__(self, tokens: int, in_reasoning: bool) -> None:
+        self._finder, self._in_reasoning = LoopFinder(tokens), in_reasoning
 
     def after_token(self, parser: Parser, tokens: Sequence[int]) -> Ending | None:
-        return "repetition" if self._finder.is_loop(tokens) and parser.in_reasoning else None
+        is_loop = self._finder.is_loop(tokens) and parser.in_reasoning == self._in_reasoning
+        return "repetition" if is_loop else None
 
     def due(self, parser: Parser) -> int:
         return self._finder.due
@@ -116,26 +127,95 @@ class Recovery:
     """Has the model write, under a grammar, the answer that it left out or the call it spoiled."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self.tries = plan.recoveries
+        self._plan, self._requirements = plan, plan.rules.requirements
+        self._declared = {tool["function"]["name"] for tool in self._requirements.tools}
+        self._rewritten: tuple[int, Call, Verdict] | None = None  # its place, the call, its fault
+        self.tries = plan.recoveries or int(plan.rewrites and bool(self._declared))
 
     def after_verdict(
         self, parser: Parser, transcript: Transcript, verdict: Verdict
     ) -> Continue | None:
-        requirements = self._plan.rules.requirements
         if not self.tries:
             return None
-        if verdict.bad_call is not None and not self._plan.eager:
-            point = parser.resume_point(verdict.bad_call)
-            if requirements.choice == "auto" and requirements.tools:
-                requirements = replace(requirements, choice="required")
-        elif verdict.code in _NOTHING_SAID or transcript.looped:
-            point = parser.resume_point()
+        if verdict.bad_call is not None:
+            step = self._after_bad_call(parser, transcript, verdict, verdict.bad_call)
         else:
+            step = self._after_bad_ending(parser, transcript, verdict)
+        self.tries -= step is not None
+        return step
+
+    def review(self, transcript: Transcript, verdict: Verdict) -> Verdict:
+        """The verdict, or the earlier error if a call that was written again is not the same."""
+        if self._rewritten is None or verdict.cause is not None:
+            return verdict
+        index, old, error = self._rewritten
+        calls = transcript.calls
+        is_same = index < len(calls) and stands_in_for(calls[index], old)
+        return verdict if is_same else replace(error, bad_call=None)
+
+    def _after_bad_call(
+        self, parser: Parser, transcript: Transcript, verdict: Verdict, index: int
+    ) -> Continue | None:
+        plan, requirements = self._plan, self._requirements
+        point, bad = parser.resume_point(index), transcript.calls[index]
+        if plan.eager or (bad.name and point.keep >= bad.named):
+            return None  # the client has its start, or text that only its end has released
+        first = transcript.calls[point.calls]  # an earlier call goes too, if its end is in doubt
+        is_free = requirements.choice == "auto" and bool(self._declared)
+        if first.name in self._declared:
+            requirements = replace(requirements, choice="required") if is_free else requirements
+            is_unread = verdict.code == "malformed_tool_call" and bad.name in (*self._declared, "")
+            if is_unread and plan.rewrites:
+                self._rewritten = point.calls, first, verdict
+                same_tool = replace(requirements, next_name=first.name)
+                return Continue(Cause.REWRITE, point, True, same_tool)
+        elif is_free:
+            # The model has named none of the tools, so no call is forced on it.
+            if point.position is Position.OPENED:
+                return None
+            if point.position is Position.NEXT_CALL:
+                point = replace(point, position=Position.AFTER_CALL)
+            requirements = (
+                _with_tools_like(first.name, requirements) if first.name else requirements
+            )
+        return Continue(Cause.RECOVERY, point, True, requirements) if plan.recoveries else None
+
+    def _after_bad_ending(
+        self, parser: Parser, transcript: Transcript, verdict: Verdict
+    ) -> Continue | None:
+        if not self._plan.recoveries:
             return None
-        self.tries -= 1
-        cause = Cause.LOOP if transcript.looped else Cause.RECOVERY
-        return Continue(cause, point, True, requirements)
+        if verdict.code in _NOTHING_SAID or transcript.looped:
+            cause = Cause.LOOP if transcript.looped else Cause.RECOVERY
+            return Continue(cause, parser.resume_point(), True, self._requirements)
+        if verdict.bad_answer and not self._plan.stream and (point := parser.answer_start):
+            return Continue(Cause.RECOVERY, point, False, self._requirements, unsays_answer=True)
+        return None
+
+
+class QuotedStop:
+    """Goes on after a stop token that comes straight after an opening backtick."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._tries = plan, plan.quoted_stops
+
+    def after_stop(
+        self, parser: Parser, transcript: Transcript, tokens: Sequence[int]
+    ) -> Continue | None:
+        plan, keep = self._plan, parser.tokens - 1
+        if not (self._tries and parser.stopped and transcript.stop_string is None):
+            return None
+        stop, words = tokens[keep], plan.vocabulary
+        if stop not in plan.stop_tokens or stop in plan.sampling.stop_token_ids:
+            return None  # a client's own stop token ends the turn wherever it stands
+        if not words.decode(tokens[keep - 1 : keep]).endswith("`"):
+            return None
+        if not ends_in_opening_backtick(words.decode(tokens[max(keep - _LONGEST_LINE, 0) : keep])):
+            return None
+        self._tries -= 1
+        point = ResumePoint(keep, parser.resume_point().position, len(transcript.calls))
+        spelled = words.encode_text(words.decode([stop]))
+        return Continue(Cause.QUOTED_STOP, point, False, inject=spelled)
 
 
 class Failover:
@@ -152,6 +232,14 @@ class Failover:
             return None
         self._tries -= 1
         return Continue(Cause.FAILOVER, point, False)
+
+
+def _with_tools_like(name: str, requirements: Requirements) -> Requirements:
+    """Only a tool that an unknown name may misspell. A model that is denied `read_file` would
+    otherwise go on to call `write_file`."""
+    tools = {tool["function"]["name"]: tool for tool in requirements.tools}
+    alike = get_close_matches(name[:_LONGEST_NAME], tools, cutoff=0.8)
+    return replace(requirements, tools=[tools[each] for each in alike])
 
 
 def _can_close(parser: Parser) -> bool:

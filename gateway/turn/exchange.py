@@ -19,6 +19,7 @@ from gateway.turn.plan import Plan
 from gateway.turn.turn import Turn
 from gateway.turn.verdict import Verdict
 from parsers.caches import salted
+from parsers.events import Reasoning
 
 
 class Exchange:
@@ -130,6 +131,9 @@ class Exchange:
         else:
             self._waiting[choice] = parts
         self.wake()
+
+    def take_back_answer(self, choice: int) -> None:
+        self._kept[choice] = [part for part in self._kept[choice] if isinstance(part, Reasoning)]
 
     async def drained(self) -> None:
         self._room.clear()

@@ -13,6 +13,8 @@ class Cause(StrEnum):
     BUDGET = "budget"
     RECOVERY = "recovery"
     LOOP = "loop"  # a recovery too, from reasoning that repeated itself
+    REWRITE = "rewrite"  # of a call that could not be read
+    QUOTED_STOP = "quoted_stop"  # the model wrote a stop token only to quote it
     FAILOVER = "failover"
 
 

@@ -21,7 +21,9 @@ class Logprobs:
     def add(self, position: int, logprobs: Sequence[Logprob]) -> None:
         self._waiting.update(enumerate(logprobs, position))
 
-    def rewind(self, keep: int) -> None:
+    def rewind(self, keep: int, unsays_answer: bool) -> None:
+        if unsays_answer:
+            self.sent.clear()
         self._waiting = {at: logprob for at, logprob in self._waiting.items() if at < keep}
 
     def attach(self, parts: list[Part]) -> list[Part]:

@@ -22,6 +22,7 @@ class PlainParser:
 
     in_reasoning = False
     reasoning_tokens = 0
+    answer_start = None
 
     def __init__(self, vocabulary: Vocabulary, stops: Collection[int], plain: Plain) -> None:
         self.tokens = 0

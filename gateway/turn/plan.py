@@ -28,11 +28,15 @@ class Plan:
     stand_ins: Mapping[int, int] = field(default_factory=dict)  # for tokens that no prompt may have
     prefill: str = ""  # the start of the reasoning or of the answer, which the prompt ends in
     stop: Sequence[str] = ()
+    stream: bool = False
     eager: bool = False
+    reports: bool = False  # the client has asked what the gateway did to the turn
     past_calls: bool = False  # no tools are declared, but the prompt shows calls
     grammar: Grammar | None = None  # for the first leg, which may begin within it
     grammar_param: str = "tools"  # the field that is at fault if an engine refuses it
     recoveries: int = 0
+    rewrites: bool = False  # a call that cannot be read is written again, even with no recoveries
+    quoted_stops: int = 0
     failovers: int = 0
     thinking_budget: int | None = None
     loop_tokens: int = 0

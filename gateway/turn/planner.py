@@ -18,6 +18,8 @@ from parsers.conversation import Conversation
 from parsers.position import Position
 from parsers.prompts import Begun
 
+QUOTED_STOPS = 4  # the most times that one turn goes on after a stop token which it quotes
+
 
 @dataclass(frozen=True, slots=True)
 class Source:
@@ -60,7 +62,9 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
         max_tokens=min(request.max_tokens or source.room, source.room),
         rules=rules,
         stop=request.stop,
+        stream=request.stream,
         eager=_is_eager(request, rules, settings),
+        reports=bool(request.policy.report),
         past_calls=source.past_calls or _has_lost_its_tools(request.conversation),
     )
     if not source.steerable:
@@ -70,12 +74,15 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
     answer_param = "response_format" if rules.requirements.binds_answer else "tools"
     recoveries, budget = request.policy.recover, request.thinking_budget
     recoveries = 0 if rules.probe else settings.recover if recoveries is None else recoveries
+    invalid_calls = request.policy.invalid_calls or settings.invalid_calls
     return replace(
         plan,
         rules=replace(rules, recovering=recoveries > 0),
         grammar=grammar,
         grammar_param=request.constraint or answer_param,
         recoveries=recoveries,
+        rewrites=invalid_calls == "rewrite" and not rules.probe,
+        quoted_stops=0 if rules.probe or rules.requirements.binds_answer else QUOTED_STOPS,
         failovers=limits.FAILOVERS,
         thinking_budget=settings.thinking_budget if budget is None else budget,
         loop_tokens=0 if sampling.ignore_eos else settings.loop_tokens,
@@ -100,7 +107,7 @@ def _rules(request: TurnRequest, sampling: Sampling, settings: Settings) -> Rule
     return Rules(
         in_json_schema(replace(requirements, strict=requirements.strict or settings.strict_tools)),
         policy.on_truncation or settings.on_truncation,
-        policy.invalid_calls or settings.invalid_calls,
+        "forward" if (policy.invalid_calls or settings.invalid_calls) == "forward" else "error",
         probe=sampling.ignore_eos or _is_probe(request),
         barred=declared - allowed,
     )

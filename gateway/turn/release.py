@@ -73,6 +73,12 @@ class Release:
             self._stops.flush()
             self._stops.matched, self._unsent = None, ()
 
+    def forget_answer(self) -> None:
+        self.transcript.forget_answer()
+        self._unsent = ()
+        if self._stops is not None:
+            self._stops.flush()
+
     def copy(self) -> "Release":
         twin = copy.copy(self)
         twin.transcript, twin._stops = self.transcript.copy(), copy.copy(self._stops)

@@ -2,6 +2,7 @@
 
 import copy
 import secrets
+from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from engine_adapter.protocol import Ending
@@ -25,7 +26,9 @@ class Call:
     pieces: list[str] = field(default_factory=list)
     problem: str | None = "truncated"  # until its end says otherwise
     reason: str = ""  # why it is malformed
+    fault: tuple[int, int] | None = None  # the tokens that show that
     start: int = 0  # its first token
+    named: int = 0  # how many of the turn's tokens it took to name it
 
     @property
     def arguments(self) -> str:
@@ -38,6 +41,8 @@ class Transcript:
         self._content: list[str] = []
         self.calls: list[Call] = []
         self._before_calls: list[tuple[int, int]] = []  # how much of each text there was
+        self._copies = Counter[tuple[str, str]]()  # of each call
+        self.most_copies = 0  # of any one call
         self.repairs: list[Repair] = []
         self.finish: Finish | None = None
         self.stop_string: str | None = None  # the one that ended the turn
@@ -61,11 +66,12 @@ class Transcript:
             case CallArguments():
                 self.calls[event.index].pieces.append(event.text)
             case CallStart():
-                self.calls.append(Call(event.name, start=event.start))
+                self.calls.append(Call(event.name, start=event.start, named=event.end))
                 self._before_calls.append((len(self._reasoning), len(self._content)))
             case CallEnd():
                 call = self.calls[event.index]
-                call.problem, call.reason = event.problem, event.reason
+                call.problem, call.reason, call.fault = event.problem, event.reason, event.fault
+                self._count(call)
                 # A call that is refused was not repaired.
                 while call.problem and self.repairs and self.repairs[-1].start >= call.start:
                     self.repairs.pop()
@@ -80,13 +86,24 @@ class Transcript:
             reasoning, content = self._before_calls[point.calls]
             del self._reasoning[reasoning:], self._content[content:]
             del self.calls[point.calls :], self._before_calls[point.calls :]
+            self._copies, self.most_copies = Counter(), 0
+            for call in self.calls:
+                self._count(call)
         self.repairs = [repair for repair in self.repairs if repair.end <= point.keep]
         self.finish = self.stop_string = self.ending = None
         self.looped = False
+
+    def forget_answer(self) -> None:
+        self._content.clear()
 
     def copy(self) -> "Transcript":
         twin = copy.copy(self)
         twin._reasoning, twin._content = [*self._reasoning], [*self._content]
         twin.calls = [replace(call, pieces=[*call.pieces]) for call in self.calls]
         twin.repairs, twin._before_calls = [*self.repairs], [*self._before_calls]
+        twin._copies = self._copies.copy()
         return twin
+
+    def _count(self, call: Call) -> None:
+        self._copies[key := (call.name, call.arguments)] += 1
+        self.most_copies = max(self.most_copies, self._copies[key])

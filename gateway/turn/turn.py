@@ -16,15 +16,22 @@ from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, Engi
 from engine_adapter.protocol import Burst, Ending, Failure, Label, Leg
 from gateway.turn.binding import Binding
 from gateway.turn.bursts import BurstLog
-from gateway.turn.continuation import Continue, Failover, Recovery, watchers
-from gateway.turn.legs import LegRecord
+from gateway.turn.continuation import (
+    MOST_COPIES,
+    Continue,
+    Failover,
+    QuotedStop,
+    Recovery,
+    watchers,
+)
+from gateway.turn.legs import Cause, LegRecord
 from gateway.turn.logprobs import Logprobs, echo
 from gateway.turn.parts import Part
 from gateway.turn.plan import Plan
 from gateway.turn.release import Release
 from gateway.turn.sampling import for_leg
 from gateway.turn.transcript import Transcript
-from gateway.turn.verdict import Verdict, checks_schemas, judge
+from gateway.turn.verdict import Verdict, checks_schemas, judge, off_schema
 from parsers.events import Content, Reasoning
 from parsers.position import Position
 from parsers.registry import close_reasoning
@@ -37,6 +44,9 @@ class Outbox(Protocol):
     full: bool
 
     def put(self, choice: int, parts: list[Part]) -> None: ...
+
+    def take_back_answer(self, choice: int) -> None:
+        """Only for a response that does not stream."""
 
     def begin(self) -> None:
         """An engine has taken the request."""
@@ -54,6 +64,7 @@ class Turn:
         self.legs = [LegRecord()]  # with no bursts in them until a tape is made
         self.bursts = BurstLog()
         self.loops = 0  # legs that were ended for repeating themselves
+        self.off_schema: list[str] = []  # the tools whose delivered calls break their schemas
         self.cached_tokens: int | None = None
         self.logprobs = None if plan.sampling.logprobs is None else Logprobs(plan.vocabulary)
         self.started = time.monotonic()
@@ -68,6 +79,7 @@ class Turn:
         self._binding = Binding(plan)
         self._watchers = watchers(plan)
         self._recovery = Recovery(plan)
+        self._quoted_stop = QuotedStop(plan)
         self._failover = Failover(plan)
         self._due = 0  # once the turn has so many tokens, the watchers are asked
 
@@ -78,6 +90,15 @@ class Turn:
     def tokens(self, start: int = 0, end: int | None = None) -> list[int]:
         """Of those that have been read. Any after the last text that was sent may be taken back."""
         return self._tokens[start : self.parser.tokens if end is None else end]
+
+    def report(self) -> dict[str, list[str]] | None:
+        """What its text does not show, if the client has asked or the gateway has stepped in."""
+        replayed = [leg for leg in self.plan.taped_legs if leg.keep < self.parser.tokens]
+        legs = [leg.cause for leg in (*self.legs, *replayed)]
+        if not (self.plan.reports or self.off_schema or {*legs} - {Cause.START, Cause.FAILOVER}):
+            return None
+        report = {"legs": legs, "repairs": [repair.kind for repair in self.transcript.repairs]}
+        return report | {"off_schema": self.off_schema} if self.off_schema else report
 
     async def run(self) -> Verdict:
         """Stream the turn to the outbox. Raises `EngineError` if no engine can finish it."""
@@ -99,7 +120,10 @@ class Turn:
                 return failed  # the client is not to blame for a recovery's request
             if ending is None:
                 continue
-            self.loops += ending == "repetition"
+            if self._continue(
+                self._quoted_stop.after_stop(self.parser, self.transcript, self._tokens)
+            ):
+                continue
             verdict, recovering = await self._conclude(ending)
             if not recovering:
                 return verdict
@@ -141,6 +165,8 @@ class Turn:
                     elif (ending := self._feed_watched(tokens)) or self.legs[-1] is not taped:
                         return ending
                     finish = burst.finish if tokens is burst.tokens else None
+                if self._repeats_a_call(self.transcript):
+                    return "repetition"
                 if finish is None and (self.parser.stopped or not room):
                     await self._await_last_word(stream)
                     return "stop" if self.parser.stopped else "length"
@@ -197,18 +223,27 @@ class Turn:
         """Judge the turn, and say whether a recovery is set up instead of sending that verdict."""
         # A recovery has to undo what the ending flushes, so the judging is done on a copy.
         release = self._release.copy() if self._recovery.tries else self._release
-        parts = release.take(release.end(self.parser, ending))
+        parts, transcript = release.take(release.end(self.parser, ending)), release.transcript
+        if self._repeats_a_call(transcript):
+            transcript.ending = "repetition"
+        self.loops += transcript.ending == "repetition"
         rules = self.plan.rules
         if checks_schemas(rules.requirements):
-            verdict = await asyncio.to_thread(judge, release.transcript, rules)
+            verdict = await asyncio.to_thread(judge, transcript, rules)
         else:
-            verdict = judge(release.transcript, rules)
-        if self._continue(self._recovery.after_verdict(self.parser, release.transcript, verdict)):
+            verdict = judge(transcript, rules)
+        verdict = self._recovery.review(transcript, verdict)
+        if self._continue(self._recovery.after_verdict(self.parser, transcript, verdict)):
             return verdict, True
+        if verdict.calls and not rules.requirements.strict:
+            self.off_schema = await asyncio.to_thread(off_schema, verdict.calls, rules.requirements)
         self._release = release
         if parts:
             self._send(parts)
         return verdict, False
+
+    def _repeats_a_call(self, transcript: Transcript) -> bool:
+        return transcript.most_copies > MOST_COPIES and self.plan.loop_tokens > 0
 
     def _watch(self) -> Ending | None:
         """Ask the watchers. One may set up another leg, or give this one its ending."""
@@ -228,7 +263,7 @@ class Turn:
             return False
         plan, point = self.plan, step.point
         position = plan.position if point.position is Position.START else point.position
-        injected: list[int] = []
+        injected = [*step.inject]
         if step.close:
             injected, position = close_reasoning(plan.format, plan.vocabulary, position)
         if point.keep + len(injected) >= plan.max_tokens:
@@ -237,8 +272,11 @@ class Turn:
         self.parser = plan.parser()
         self.parser.feed(self._tokens)  # the client has these events already
         self._release.rewind(point)
+        if step.unsays_answer:
+            self._release.forget_answer()
+            self._outbox.take_back_answer(self.choice)
         if self.logprobs is not None:
-            self.logprobs.rewind(point.keep)
+            self.logprobs.rewind(point.keep, step.unsays_answer)
         self.legs.append(LegRecord(step.cause, point.keep, injected))
         self.bursts.begin_leg()
         self._feed(injected)

@@ -1,7 +1,8 @@
 """How a turn ended: in content, in valid calls, or in an error that says why not."""
 
+import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gateway import limits
@@ -9,7 +10,7 @@ from gateway.errors import TurnError
 from gateway.json_text import read_json
 from gateway.request.answers import mismatch
 from gateway.request.bounded_validator import Unchecked
-from gateway.request.schemas import violation
+from gateway.request.schemas import flaw, violation
 from gateway.turn.transcript import Call, Transcript
 from parsers.conversation import Requirements
 
@@ -36,6 +37,7 @@ class Verdict:
     calls: Sequence[Call] = ()  # those that the client may have
     cause: str | None = None  # on an error, what happened
     bad_call: int | None = None  # the call at fault, if one is
+    bad_answer: bool = False  # the answer is at fault
 
     @property
     def error(self) -> TurnError | None:
@@ -61,6 +63,11 @@ def _judge(transcript: Transcript, rules: Rules) -> Verdict:
     has_content = bool(transcript.content.strip())
     cut_in_calls = cut and (finish.in_calls or any(call.problem == "truncated" for call in calls))
 
+    is_loop = transcript.ending == "repetition" and not transcript.looped and not rules.probe
+    # Whoever takes a cut turn as a plain length finish must still not run calls that loop.
+    if is_loop and (rules.on_truncation == "error" or any(not call.problem for call in calls)):
+        cause = "The model was stopped for repeating itself in its answer or its calls."
+        return Verdict("output_loop", cause=cause)
     if cut and rules.probe:
         return Verdict("length", [call for call in calls if not _faulty_call([call], rules)])
     if cut_in_calls or transcript.looped or (cut and not has_content and not calls):
@@ -79,8 +86,24 @@ def _judge(transcript: Transcript, rules: Rules) -> Verdict:
     if calls:
         return Verdict("tool_calls", calls)
     if transcript.stop_string is None and (fault := _faulty_answer(transcript, rules)):
-        return fault
+        return replace(fault, bad_answer=True)
     return Verdict("stop")
+
+
+def off_schema(calls: Sequence[Call], requirements: Requirements) -> list[str]:
+    """The tools, among those of sound calls, whose schemas the arguments break. It takes a while.
+
+    Unless a tool is strict its call is delivered all the same, since forcing it into the schema
+    would make the model invent a value.
+    """
+    schemas = {each["function"]["name"]: each["function"] for each in requirements.tools}
+    names = []
+    for call in calls:
+        schema = schemas.get(call.name, {}).get("parameters")
+        if schema and not call.problem and not flaw(schema):
+            with contextlib.suppress(Unchecked):  # nothing rests on it, so it is left uncounted
+                names += [call.name] * bool(_breach(call.arguments, schema))
+    return names
 
 
 def checks_schemas(requirements: Requirements) -> bool:
@@ -92,9 +115,6 @@ def checks_schemas(requirements: Requirements) -> bool:
 
 
 def _truncation(recovery: str, in_calls: bool, looped: bool) -> Verdict:
-    if in_calls and looped:
-        cause = "The model was stopped for repeating itself inside a tool call."
-        return Verdict("truncated_tool_call", cause=cause)
     if looped:
         cause = f"The model was stopped for repeating itself in its reasoning. {recovery}"
         return Verdict("reasoning_loop", cause=cause)

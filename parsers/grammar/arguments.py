@@ -3,7 +3,9 @@
 If no object fits the schema, any is allowed: the request is still served, and the verdict decides.
 """
 
+import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from parsers.conversation import Requirements
@@ -16,6 +18,7 @@ from parsers.markers import spell
 from parsers.tool_schema import ToolSchema, tool_schemas, type_of
 
 _NO_PARAMETERS = ToolSchema({"additionalProperties": False})
+_OVERLAPS = re.compile(r"'(?:anyOf|oneOf|patternProperties|additionalProperties(?!': False))'")
 
 
 def callable_tools(requirements: Requirements) -> dict[str, ToolSchema]:
@@ -33,6 +36,17 @@ def json_arguments(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
     return JsonValues(ebnf, tool).arguments()
 
 
+def ordinary_tokens(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema, closer: str) -> str | None:
+    """A string of any ordinary tokens, even those that spell a marker, and its closer.
+
+    xgrammar loses its place when a token fits both by its id and by its bytes, so this is None for
+    a tool in which two rules may apply to one value.
+    """
+    if _OVERLAPS.search(repr(tool.schema)):
+        return None
+    return ebnf.rule(f"{ebnf.tokens_but(alphabet.added)} {closer}")
+
+
 class TaggedArguments:
     """The parameters of one tool, each in tags. A family spells the tags."""
 
@@ -46,14 +60,20 @@ class TaggedArguments:
         self._ebnf, self._tool, self._values = ebnf, tool, JsonValues(ebnf, tool)
         opener, self._after_key, self._closer = (self._spelled(alphabet, tag) for tag in tags)
         self._opener = ebnf.rule(opener)
-        self._quoting = tag_quoting(ebnf, self._closer, spell(tags[2])[0], self._not_in_values)
+        quoting = tag_quoting(ebnf, self._closer, spell(tags[2])[0], self._not_in_values)
+        self._quoting = replace(quoting, whole=self._any_string(alphabet))
+
+    def _any_string(self, alphabet: Alphabet) -> str | None:
+        """Any string and the closer, if the family can allow more than is `_not_in_values`."""
+        return None
 
     def _spelled(self, alphabet: Alphabet, tag: str) -> str:
         return spelled(alphabet.markup(tag))
 
     def _value(self, strings: list[str], others: list[str], types: set[str]) -> list[str]:
         """What follows a key: one of these strings, or of these values in JSON, with the closer."""
-        return [self._quoting.free] if self._quoting.free in strings else [*strings, *others]
+        free = self._quoting.whole or self._quoting.free
+        return [free] if free in strings else [*strings, *others]
 
     def rule(self) -> str:
         choices = [*filter(None, map(self._parameters, self._values.shapes([self._tool.schema])))]

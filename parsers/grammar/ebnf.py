@@ -81,6 +81,10 @@ class Ebnf:
         listed = ", ".join(map(literal, excluded))
         return self.rule(f"TagDispatch(loop_after_dispatch=false, excludes=({listed}))")
 
+    def tokens_but(self, excluded: Iterable[int]) -> str:
+        """Any tokens but these, whatever they spell. It has to begin and end between tokens."""
+        return self.rule(f"ExcludeToken({', '.join(map(str, excluded))})*")
+
     def afford(self, cost: float, what: Hashable) -> bool:
         """Whether the grammar can take this on. The same thing is paid for once."""
         if ("paid", what) not in self._names:

@@ -1,6 +1,7 @@
 """The pieces of xgrammar's structural tags that turns are built from, as plain JSON."""
 
 import re
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -76,9 +77,10 @@ def _one_of(tokens: list[int]) -> Element:
 class Alphabet:
     """The elements that depend on a vocabulary's token ids."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, markers: Iterable[int]) -> None:
+        """`markers` are the format's own tokens. A word that was added is an ordinary token."""
         self.vocabulary = vocabulary
-        self.added = [*vocabulary.markers.values()]
+        self.added = sorted({*markers, *vocabulary.controls})
 
     def has_token(self, marker: str) -> bool:
         return spell(marker) in self.vocabulary.markers

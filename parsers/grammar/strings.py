@@ -35,6 +35,7 @@ class Quoting:
     end: str
     free: str  # any text, and the end
     escaped: tuple[str, ...]  # a special character, any text, and the end
+    whole: str | None = None  # a wider rule than `free`, for a string that has no limits at all
 
 
 def json_quoting(ebnf: Ebnf) -> Quoting:
@@ -75,7 +76,11 @@ def text(ebnf: Ebnf, shape: Shape, quoting: Quoting) -> str:
         if ebnf.afford(2 * OPEN_STATE, counted):
             escaped = (f"{plain}{{0,{longest}}} {each}" for each in quoting.escaped if longest)
             return ebnf.rule(counted, *escaped)
-    return ebnf.rule(f"{plain} {quoting.free}", *quoting.escaped) if shortest else quoting.free
+    return (
+        ebnf.rule(f"{plain} {quoting.free}", *quoting.escaped)
+        if shortest
+        else quoting.whole or quoting.free
+    )
 
 
 def name_other_than(ebnf: Ebnf, names: Collection[str], quoting: Quoting) -> str:

@@ -1,6 +1,5 @@
 """The grammar of the formats that put their reasoning in a think block."""
 
-from collections.abc import Callable
 from functools import cached_property
 
 from parsers.conversation import Requirements
@@ -25,6 +24,7 @@ from parsers.grammar.layout import Layout
 from parsers.grammar.values import json_value
 from parsers.markers import spell
 from parsers.position import Position
+from parsers.tool_schema import ToolSchema
 
 _BEFORE_CALLS = regex(r"\n{0,4} ?")  # a call that is indented further would be an example
 
@@ -63,11 +63,14 @@ class ThinkGrammar:
                 opener = self._markup(self._opener[1:])
                 if self._layout.section[0]:
                     opener = sequence(opener, self._markup(self._layout.call[0]))
-                return sequence(opener, self._call, self._later_calls(star))
+                return sequence(opener, self._next_call, self._later_calls())
             case Position.CONTENT | Position.OPENED:
                 return sequence(self._text(), optional(self._calls()))
+            case Position.NEXT_CALL if self._tools and self._requirements.parallel:
+                opener = self._markup(self._layout.call[0])
+                return sequence(NEWLINES, opener, self._next_call, self._later_calls())
             case Position.AFTER_CALL | Position.NEXT_CALL:
-                return self._later_calls(plus if position is Position.NEXT_CALL else star)
+                return self._later_calls()
         return self._answer()
 
     def _reasoning(self) -> Element:
@@ -108,29 +111,39 @@ class ThinkGrammar:
         """One call or more, from just after the `<` that they may begin with."""
         if not self._tools:
             return None
-        layout, opener, call = self._layout, self._markup(self._opener), self._call
-        many = plus if self._requirements.parallel else sequence
+        layout, opener = self._layout, self._markup(self._opener)
+        is_uniform = self._requirements.parallel and not self._requirements.next_name
+        if is_uniform and (layout.section[0] or not self._bracket):
+            # A second copy of the tools' rules would double the time to compile them.
+            calls = plus(sequence(self._markup(layout.call[0]), self._any_call, NEWLINES))
+            section = opener if layout.section[0] else None
+            return sequence(section, calls, self._markup(layout.section[1]))
         if layout.section[0]:
-            calls = many(sequence(self._markup(layout.call[0]), call))
-            return sequence(opener, calls, self._markup(layout.section[1]))
-        if self._bracket:
-            return sequence(opener, call, self._later_calls(star))
-        return many(sequence(opener, call))
+            opener = sequence(opener, self._markup(layout.call[0]))
+        return sequence(opener, self._next_call, self._later_calls())
 
-    def _later_calls(self, many: Callable[[Element], Element]) -> Element:
+    def _later_calls(self) -> Element:
         calls = None
         if self._tools and self._requirements.parallel:
-            calls = many(sequence(self._markup(self._layout.call[0]), self._call))
+            calls = star(sequence(self._markup(self._layout.call[0]), self._any_call, NEWLINES))
         return sequence(NEWLINES, calls, self._markup(self._layout.section[1]))
 
+    @property
+    def _next_call(self) -> Element:
+        name = self._requirements.next_name
+        return self._call({name: self._tools[name]}) if name in self._tools else self._any_call
+
     @cached_property
-    def _call(self) -> Element:
-        """A call from its name on, and the newlines after it. All tools share their rules."""
+    def _any_call(self) -> Element:
+        return self._call(self._tools)
+
+    def _call(self, tools: dict[str, ToolSchema]) -> Element:
+        """A call from its name on. All tools share their rules."""
         ebnf, arguments = Ebnf(), self._layout.arguments
         _, after_name, closer = self._layout.call
         between = f"{self._layout.name_suffix} {spelled(self._markup(after_name))}".lstrip()
         named = [
             f"{literal(name)} {between} {arguments(ebnf, self._alphabet, tool)}"
-            for name, tool in self._tools.items()
+            for name, tool in tools.items()
         ]
-        return sequence(ebnf.element(*named), self._markup(closer), NEWLINES)
+        return sequence(ebnf.element(*named), self._markup(closer))

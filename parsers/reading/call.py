@@ -5,25 +5,30 @@ is whole, and so are all the arguments if they may be wrapped, or come before th
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable
 
 from parsers.events import CallArguments, CallEnd, CallStart, Problem, Repair
 from parsers.markers import spell
 from parsers.reading.lexer import ANYTHING, Mode, Span, Step, up_to
-from parsers.reading.mending import keys, mended_object, mended_value, quoted
+from parsers.reading.mending import is_json, keys, mended_object, mended_value, quoted, strings
+from parsers.reading.quoting import has_unquoted
 from parsers.reading.state import NoCall, ReadState
 from parsers.tool_schema import ToolSchema
 
 _MARKUP_IN_KEY = re.compile(r"""[<>{}",\n]|\A[\s:=]|[\s:=]\Z""")
 # Text that has this is a broken spelling of `{"input": ...}`, and not the input itself.
 _SPELLS_INPUT = re.compile(r"""\A.{0,48}?input["'>]|"\s*\}\s*\Z""", re.DOTALL)
+CUT_HEADER = "a part of its header has gone out as content"
+_REPEATED_KEY = "a key is repeated"
 _BREAKS_OFF, _UNFINISHED = "its markup breaks off", "the turn stops before the call is whole"
 
 
-def refuse(state: ReadState, reason: str, at: int | None = None) -> None:
+def refuse(
+    state: ReadState, reason: str, at: int | None = None, with_previous: bool = False
+) -> None:
     """Report a call of which nothing can be read, at an offset or at the cursor."""
     at = state.lexer.offset if at is None else at
-    call = CallReader(state, at)
+    call = CallReader(state, at, with_previous)
     call.doubt(reason, at)
     call.end("malformed")
 
@@ -37,8 +42,9 @@ class CallReader:
         self.index = state.begin(self, with_previous)
         self.pieces: list[str] = []  # of the arguments
         self.parameter = ""  # whose value is being read
-        self.doubtful = False  # something in it has no reading, or more than one
+        self.mentions: set[str] = set()  # markers that were taken for text, and have to be quoted
         self._fault: tuple[str, Span] | None = None  # the first reason to refuse it, and where
+        self._start = start
         self._first_token = state.lexer.span_at(start)[0]
         self._withheld: int | None = 0  # from this piece on
         self._withheld_span: Span | None = None
@@ -78,16 +84,30 @@ class CallReader:
         self.state.running = None
         return marker
 
-    def is_plain_string(self, key: str, empty: str) -> Step[bool]:
-        """Whether the string at the cursor can need no mending. `empty` spells an empty one."""
-        tool = self.tool
-        if "string" not in tool.types(key) or tool.choices(key) is not None:
-            return False
-        return not (tool.spares(key, "") and (yield from self.lexer.peek(empty)))
+    def relay_raw(self, mode: Mode, ends: Callable[[str], Step[bool]]) -> Step[str | None]:
+        """`relay` a string with no escapes, up to a marker that `ends` it by what follows that.
+
+        Any other marker is taken for text, and the call is refused unless it is quoted.
+        """
+        lexer = self.lexer
+        while marker := (yield from self.relay(mode)):
+            edge, past_marker = lexer.edge, lexer.offset
+            is_end = yield from ends(marker)
+            lexer.rewind(past_marker)
+            if is_end:
+                break
+            self.mentions.add(spell(marker))
+            self.copy(mode, edge)
+        return marker
+
+    def is_plain_string(self, key: str) -> bool:
+        """Whether a string for this parameter can need no mending."""
+        return "string" in self.tool.types(key) and self.tool.choices(key) is None
 
     def begin_member(self, key: str, label: str, plain: bool) -> None:
         """Write the `label` before a value, from its comma on. A `plain` value needs no mending."""
-        self.doubtful |= key in self._keys
+        if key in self._keys:
+            self.doubt(_REPEATED_KEY)
         self._keys.add(key)
         self.parameter = key
         if not self._has_members and self.tool.is_foreign(key):
@@ -133,9 +153,9 @@ class CallReader:
             sent = len("".join(self.pieces[: self._withheld]))
             meant = mended_object(self.tool, self.name, "".join(self.pieces), self._report)
             self._release(meant[sent:])
-        found = keys("".join(self.pieces))
-        sound = self.name and found is not None and self._are_sound(found) and not self.doubtful
-        self.end(None if sound else "malformed")
+        if flaw := self._flaw("".join(self.pieces)):
+            self.doubt(flaw)
+        self.end("malformed" if self._fault else None)
 
     def finish_unclosed(self, closer: str) -> None:
         """End a call that lacks its closer."""
@@ -145,7 +165,8 @@ class CallReader:
 
     def miss(self, closer: str) -> None:
         """A closer is missing. That is doubt if it may have strayed into the last string."""
-        self.doubtful |= "".join(self.pieces).rstrip('"]} \n').endswith(spell(closer))
+        if "".join(self.pieces).rstrip('"]} \n').endswith(spell(closer)):
+            self.doubt("its closer is inside its last value")
 
     def doubt(self, reason: str, at: int | None = None) -> None:
         """Something has no reading, or two. It is the character `at`, or the latest one read."""
@@ -172,19 +193,28 @@ class CallReader:
             self.identify("", self.lexer.offset)
         if self._withheld is not None:
             self._release("".join(self.pieces[self._withheld :]))
-        reason, fault = (
-            (self._fault or ("it is in doubt", None)) if problem == "malformed" else ("", None)
-        )
+        reason, fault = self._fault if self._fault and problem == "malformed" else ("", None)
         span = self.lexer.last_span()
         self.state.emit(CallEnd(self.index, problem, *span, reason=reason, fault=fault))
         self.state.call = None
 
-    def _are_sound(self, found: Iterable[str]) -> bool:
-        return not any(
-            (not key and key not in self.tool.properties)
-            or (self.tool.is_foreign(key) and _MARKUP_IN_KEY.search(key))
-            for key in found
-        )
+    def _flaw(self, arguments: str) -> str | None:
+        if not self.name:
+            return "it has no name"
+        if (found := keys(arguments)) is None:
+            is_object = arguments.startswith("{") and is_json(arguments)
+            return _REPEATED_KEY if is_object else "its arguments are not a JSON object"
+        if any(self._is_markup(key) for key in found):
+            return "a key is empty, or is made of markup"
+        markers = self.mentions | self.lexer.control_tokens(self._start)
+        if markers and any(has_unquoted(text, markers) for text in strings(arguments)):
+            return "a value holds a marker or a control token that is not quoted"
+        return None
+
+    def _is_markup(self, key: str) -> bool:
+        if key in self.tool.properties:
+            return False
+        return not key or bool(self.tool.properties and _MARKUP_IN_KEY.search(key))
 
     def _release(self, text: str) -> None:
         """Send this in place of what is withheld."""

@@ -2,21 +2,14 @@
 
 Unless it is quoted, a control token is never text. One that opens another speaker's turn ends this
 turn, and any other is dropped.
-
-A vocabulary can have thousands of them, so they get no character each, as markers do. The lexer
-sees a control token as its text, with one of `CONTROLS` in place of the opening bracket.
 """
 
 import re
 
 from parsers.events import Content
-from parsers.markers import marker
 from parsers.reading.lexer import Step
 from parsers.reading.quoting import is_set_off, read_quotation, stands_as_word
 from parsers.reading.state import ReadState
-
-_BRACKETS = {bracket: marker(bracket) for bracket in "<["}
-CONTROLS = (*_BRACKETS.values(),)
 
 # The name of a role follows these.
 _HEADER = re.compile(r"<\|(?:im_start|start_of_role|start_header_id|im_assistant)\|>|<\|turn>")
@@ -27,11 +20,6 @@ _OTHER_SPEAKER = re.compile(
     r"|tool▁outputs?▁begin)[|｜]?>|\[(?:INST|TOOL_RESULTS)\]",
     re.IGNORECASE,
 )
-
-
-def as_control(text: str) -> str:
-    """How the lexer sees the control token that has this text."""
-    return _BRACKETS[text[0]] + text[1:]
 
 
 def read_control(state: ReadState, start: int) -> Step[bool]:

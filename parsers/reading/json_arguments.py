@@ -11,7 +11,7 @@ import re
 from parsers.markers import spell
 from parsers.reading.call import CallReader
 from parsers.reading.lexer import REST_OF_STRING, SPACE, Lexer, Mode, Step
-from parsers.reading.mending import CONSTANTS, quoted
+from parsers.reading.mending import CONSTANTS, STRING, quoted
 
 QUOTES = ('"', "'")
 FENCES = ("```json", "```JSON", "```")
@@ -19,6 +19,7 @@ TICKS_AND_SPACE = re.compile(r"[\s`]*")
 
 # Models that write a file forget to escape its newlines and tabs.
 _CONTROLS = {chr(code): json.dumps(chr(code))[1:-1] for code in range(0x20)}
+_ESCAPES = str.maketrans(_CONTROLS)
 # Some write the object as Python would print it.
 _RESPELLED = {'"': {**_CONTROLS, "\\'": "'"}, "'": {**_CONTROLS, '"': '\\"', "\\'": "'"}}
 _STRINGS = {
@@ -28,6 +29,7 @@ _SLIPS = {"\\": "backslash", "\\'": "value_spelling", '"': "value_spelling"}
 _STRUCTURE = (*"{}[],", *QUOTES, *CONSTANTS)
 _HEX = re.compile("[0-9a-fA-F]*")
 _ESCAPE = re.compile(r"\\.")
+_ESCAPE_OR_QUOTE = re.compile(r'\\.|"')
 _BRACES = re.compile(r"[\s}]*")
 
 
@@ -50,7 +52,10 @@ def read_arguments(call: CallReader, mode: Mode) -> Step[bool]:
             # The object comes as a string, the way that OpenAI's API shows it.
             call.state.repair("quoted_arguments", start, meant=text.strip())
             call.withhold_all()
-            call.write(text.strip())
+            escaped = STRING.sub(lambda found: found[0].translate(_ESCAPES), text.strip())
+            if escaped != text.strip():
+                call.state.repair("control_character", start, meant="\\n", written="\n")
+            call.write(escaped)
         return text is not None
     yield from lexer.accept("null")
     return True
@@ -90,8 +95,11 @@ def read_string(lexer: Lexer, quote: str) -> Step[str | None]:
     start = lexer.offset
     if (yield from lexer.scan(REST_OF_STRING[quote])) != quote:
         return None
+    raw = spell(lexer.text(start, lexer.edge))
+    if quote == "'":
+        raw = _ESCAPE_OR_QUOTE.sub(lambda found: _RESPELLED[quote].get(found[0], found[0]), raw)
     try:
-        text: str = json.loads(f'"{spell(lexer.text(start, lexer.edge))}"')
+        text: str = json.loads(f'"{raw}"')
         text.encode()  # an escape can name half a surrogate pair
     except ValueError:
         return None
@@ -151,7 +159,7 @@ def _begin_member(call: CallReader, start: int) -> Step[bool]:
     first = yield from lexer.next_character()
     plain = first in ("{", "[")
     if first in QUOTES:
-        plain = yield from call.is_plain_string(key, first * 2)
+        plain = call.is_plain_string(key)
     call.begin_member(key, label, plain)
     return True
 
@@ -181,12 +189,12 @@ def _relay_string(call: CallReader, quote: str) -> Step[bool]:
             call.write(meant)
     else:
         call.write('"')
-    if "backslash" in repaired:
-        # In `C:\new\dir` or `\d+\n`, nothing says which backslashes stand for themselves.
-        call.doubtful |= len(_ESCAPE.findall("".join(call.pieces[first_piece:]))) > added
-    if apostrophes:
-        # Beside bare ones, as in a shell's `'it'\''s'`, the backslash may be meant.
-        call.doubtful |= "".join(call.pieces[first_piece:]).count("'") > apostrophes
+    text = "".join(call.pieces[first_piece:]) if repaired else ""
+    # In `C:\new\dir` or `\d+\n`, nothing says which backslashes stand for themselves. And beside
+    # bare apostrophes, as in a shell's `'it'\''s'`, the backslash before one may be meant.
+    is_mixed = "backslash" in repaired and len(_ESCAPE.findall(text)) > added
+    if is_mixed or 0 < apostrophes < text.count("'"):
+        call.doubt("only some of the backslashes in a string are escapes")
     lexer.barrier = barrier
     return marker is not None
 

@@ -24,7 +24,8 @@ class JsonBody:
         lexer, closer = call.lexer, self._closer
         yield from lexer.accept("\n")
         whole = yield from read_text(call, self._raw_text)
-        call.doubtful |= whole and not (yield from lexer.peek(closer))  # only that shows its end
+        if whole and not (yield from lexer.peek(closer)):
+            call.doubt("no closer shows where its text ends")
         if not whole:
             yield from lexer.take(TICKS_AND_SPACE)
             while (yield from lexer.accept(self._separator, "json", "JSON")):

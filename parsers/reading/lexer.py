@@ -14,7 +14,7 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-from parsers.markers import spell
+from parsers.markers import CONTROLS, spell
 
 _T = TypeVar("_T")
 Step: TypeAlias = Generator[None, None, _T]
@@ -24,6 +24,7 @@ Span: TypeAlias = tuple[int, int]
 
 SPACE = re.compile(r"\s*")
 NEWLINES = re.compile(r"\n*")
+_CONTROL = re.compile("|".join(CONTROLS))
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -163,12 +164,21 @@ class Lexer:
         return literal
 
     def take_token(self) -> str:
-        """Read the rest of the token at the cursor, and spell it."""
-        start = end = self.offset
+        """Read the control token at the cursor, and spell it."""
+        self.advance(len(text := self._token_at(self.offset)))
+        return text
+
+    def control_tokens(self, start: int) -> set[str]:
+        """Those that have been read since an offset."""
+        return {
+            self._token_at(start + found.start()) for found in _CONTROL.finditer(self.text(start))
+        }
+
+    def _token_at(self, start: int) -> str:
+        end = start
         while end < len(self._spans) and self._spans[end] == self._spans[start]:
             end += 1
-        self.advance(end - start)
-        return spell(self.text(start))
+        return spell(self.text(start, end))
 
     def start_of(self, literal: str) -> int:
         """The offset of a literal that has just been read."""

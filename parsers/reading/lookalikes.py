@@ -1,4 +1,4 @@
-"""Answers that are really a call, in a syntax that the model's format does not have."""
+"""Content that is really a call, in a syntax that the model's format does not have."""
 
 import re
 from collections.abc import Collection
@@ -18,13 +18,51 @@ _SYNTAX_WORDS = frozenset(
     "tool tools call calls function functions invoke name type id json to commentary dsml".split()  # noqa: SIM905
 )
 _ARGUMENTS = re.compile(r"""["'](?:arg\w*|param\w*|input)["']\s*:""")
+_BARE_CALL = re.compile(r"""^\{\s*["']name["']: ?["']([^"'\n]+)["'],\s*["'](?:arg|param)""", re.M)
+# The words come in the parts that vocabularies have for them.
+_LEFTOVER = re.compile(
+    r"""(?:[\s<>/|(){}\[\]"`:=,_]|functions?|parameter|tool|c?alls?|c|inv|oke|json|thought)++"""
+)
+_SENTENCE_END = re.compile(r"[.:!?\u3002\uff1a](?=\w[\w-]*\Z)")
+_ENDS_IN_MARKUP = re.compile(r"(?:</?|\A[(\[]|<[^<>]*(?:tool|call|DSML)[^<>]*>)\Z")
+_PROSE_LINE = re.compile(r"\n[^\s{}\]]")
 _LONGEST_HEADER = 200
 
 
 def refuse_foreign_call(state: ReadState) -> None:
-    """At the end of a turn, refuse an answer that is such a call."""
-    if state.reads_bare_calls and _is_foreign_call(state.prose.text(), state.tools):
+    """At the end of a turn, refuse content that is such a call, or that is left of a call."""
+    answer, parts = state.prose.text(), state.prose.parts()
+    if state.call_starts and any(_is_leftover(part, state) for part in parts):
+        reason = "pieces of its markup are left over beside it"
+        refuse(state, reason, with_previous=_is_leftover(parts[-1], state))
+    elif state.reads_bare_calls and (
+        any(_is_foreign_call(part, state.tools) for part in parts) or _has_lost_call(answer, state)
+    ):
         refuse(state, "it is not written in the model's format")
+
+
+def _is_leftover(text: str, state: ReadState) -> bool:
+    """Whether text beside a call is only pieces of tags, or ends in a line of them."""
+    text = text.strip()
+    line = text.rpartition("\n")[2]
+    is_cut = _ENDS_IN_MARKUP.search(line[-80:]) or ("<" in line and _LEFTOVER.fullmatch(line))
+    # A call with no arguments is only a name, once it has lost its markers.
+    tool = state.tools.get(_SENTENCE_END.split(line)[-1])
+    return bool(is_cut or (tool and not tool.required) or _LEFTOVER.fullmatch(text))
+
+
+def _has_lost_call(answer: str, state: ReadState) -> bool:
+    """Whether a call in bare JSON begins a line, and ends the answer or stands beside other calls.
+
+    After a colon it is taken for an example, and a whole answer for data unless it names a tool.
+    """
+    calls, first = _BARE_CALL.finditer(answer), len(answer) - len(answer.lstrip())
+    found = [each.span() for each in calls if each[1] in state.tools or each.start() > first]
+    if found and not state.call_starts:
+        start = found[-1][0]
+        is_last = answer.rstrip().endswith("}") and not _PROSE_LINE.search(answer, start)
+        found = found[-1:] if is_last and not answer[:start].rstrip().endswith(":") else []
+    return any(unquoted(answer, found))
 
 
 def _is_foreign_call(answer: str, names: Collection[str]) -> bool:

@@ -14,6 +14,8 @@ Report: TypeAlias = Callable[[str, str, str, str], None]
 """Takes each repair's kind, its parameter, the JSON that was written, and the JSON meant."""
 
 CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as Python prints them
+_WRAPPERS = ("arguments", "args", "parameters", "params", "input")
+STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _SURROGATE = re.compile("[\ud800-\udfff]")  # an escape can name half a pair
 
 
@@ -46,6 +48,11 @@ def keys(text: str) -> KeysView[str] | None:
         return _DISTINCT.decode(text).keys() if text.startswith("{") else None
     except (ValueError, RecursionError):
         return None
+
+
+def strings(text: str) -> Iterator[str]:
+    """Every string in some valid JSON, keys included."""
+    return (json.loads(string, strict=False) for string in STRING.findall(text))
 
 
 def members(text: str) -> list[tuple[str, str]] | None:
@@ -116,13 +123,13 @@ def _object_of(pairs: list[tuple[str, str]]) -> str:
 def _unwrapped(
     tool: ToolSchema, name: str, written: list[tuple[str, str]]
 ) -> list[tuple[str, str]] | None:
-    """The arguments within one key that the tool does not have, if they fit the tool."""
+    """The arguments within a known wrapper that the tool does not have, if they fit the tool."""
     if not all(tool.is_foreign(key) for key, _ in written):
         return None
     if tool.schema.get("additionalProperties") and not tool.required:
         return None  # the tool takes them as they are, too
-    match [value for key, value in written if (key, value) != ("name", quoted(name))]:
-        case [text]:
+    match [member for member in written if member != ("name", quoted(name))]:
+        case [(key, text)] if key in _WRAPPERS:
             inner = members(json.loads(text).strip() if text.startswith('"') else text)
         case _:
             return None

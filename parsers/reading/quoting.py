@@ -9,6 +9,7 @@ only put aside as it goes out. It is read when a marker turns up, and then once,
 
 import re
 from collections.abc import Collection, Iterable, Iterator
+from itertools import pairwise
 
 from parsers.reading.lexer import Lexer, Mode, Spelling, Step, up_to
 
@@ -19,8 +20,9 @@ _LINE, _SPAN, _LONG_SPAN = Mode(("\n",)), Mode(("`", "\n")), Mode(("`", "\n\n"))
 _PLAIN_TEXT = Spelling(())
 _OPENING_TICKS = re.compile(r"""(?:\A|[\s(\[{"'*>]|[^\x00-\x7f]|\\n)``?\Z""")
 _BEFORE_WORD = re.compile(r"(?:\A|[\s(\[*|]|[^\x00-\x7f\u3002\uff1a])\Z")
-_WORD, _CALL_GOES_ON = re.compile(r"[\w.-]*"), re.compile("[{(<=\ud800-\udfff]")
+_WORD, _CALL_GOES_ON = re.compile(r"[\w.-]*"), re.compile("[{(<>=\ud800-\udfff]")
 _PUNCTUATION = ".,;:!?)]*|\u3001\u3002\uff0c"
+_OPEN_LITERAL = re.compile(r"""(?:[^"']|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')*+(?P<mark>["']).*""")
 _REACH_IN_REASONING = 400  # characters
 _LINE_ENDS = 200  # characters that are kept from each end of a line
 
@@ -38,15 +40,19 @@ class Prose:
         self.unclosed: set[str] = set()  # fences that the rest of the turn does not close
         self._pieces: list[str] = []
         self._read = 0  # how many of the pieces the fields above account for
-        self._break = 0  # how many came before the latest interruption
+        self._breaks: list[int] = []  # how many came before each interruption
         self._previewed = 0  # how many of the next characters they account for already
 
     def add(self, text: str) -> None:
         if text:
             self._pieces.append(text)
 
-    def text(self, since_break: bool = False) -> str:
-        return "".join(self._pieces[self._break * since_break :])
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def parts(self) -> list[str]:
+        """The text before, between and after the interruptions."""
+        return ["".join(self._pieces[a:b]) for a, b in pairwise([0, *self._breaks, None])]
 
     def catch_up(self, held: str = "") -> None:
         """Update the fields. `held` is the whitespace between the text so far and a marker."""
@@ -65,7 +71,8 @@ class Prose:
         self.catch_up()
         self.needs_break = bool(self._pieces) and not self._pieces[-1][-1].isspace()
         self.line = self.last_line = self.ticks = ""
-        self.fences, self.in_example, self._break = [], False, len(self._pieces)
+        self.fences, self.in_example = [], False
+        self._breaks.append(len(self._pieces))
 
     def _lengthen(self, text: str) -> None:
         self.line += text
@@ -147,10 +154,12 @@ def stands_as_word(prose: Prose, lexer: Lexer, names: Collection[str]) -> Step[b
         is_word = bool(prose.line.strip()) and not (yield from lexer.next_character()).isalnum()
     elif (yield from lexer.accept(" |", " - ")):  # a table's cell, or a definition
         is_word = True
-    elif (yield from lexer.accept(" ")) or (first.isalpha() and not first.isascii()):
-        word = yield from lexer.take(_WORD, _LINE_ENDS)
-        is_word = word[:1].isalpha() and not word[0].isupper() and word.rstrip(".") not in names
-        is_word &= not _CALL_GOES_ON.match((yield from lexer.next_character()))
+    elif (yield from lexer.accept(" ")) or not (first.isascii() or prose.line[-1:].isascii()):
+        word = (yield from lexer.take(_WORD, _LINE_ENDS)).rstrip(".")
+        after = yield from lexer.next_character()
+        is_cut = after in ("", "\ufffd") and any(name.startswith(word) for name in names)
+        is_word = word[:1].isalpha() and not word[0].isupper() and word not in names
+        is_word &= not is_cut and not _CALL_GOES_ON.match(after)
     lexer.rewind(start)
     return is_word
 
@@ -191,6 +200,27 @@ def unquoted(text: str, spans: Iterable[tuple[int, int]]) -> Iterator[tuple[int,
             code_end = end + lexer.offset
             if not stop.value:
                 yield start, end
+
+
+def has_unquoted(value: str, markers: Collection[str]) -> bool:
+    """Whether one of these markers stands unquoted in an argument's value.
+
+    Values are often source code, so here a string literal that holds the marker quotes it too.
+    """
+    spans = (found.span() for found in re.finditer("|".join(map(re.escape, markers)), value))
+    return any(not _is_in_literal(value, *span) for span in unquoted(value, spans))
+
+
+def ends_in_quotation(value: str) -> bool:
+    line = value[-2 * _LINE_ENDS :].rpartition("\n")[2]
+    return any(line.count(mark) % 2 for mark in '"`')
+
+
+def _is_in_literal(text: str, start: int, end: int) -> bool:
+    before = text[max(start - 2 * _LINE_ENDS, 0) : start].rpartition("\n")[2]
+    after = text[end : end + 2 * _LINE_ENDS].partition("\n")[0]
+    opened = _OPEN_LITERAL.fullmatch(before)
+    return opened is not None and opened["mark"] in after
 
 
 def _closes(line: str, fence: str) -> bool:

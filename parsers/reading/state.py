@@ -24,10 +24,7 @@ Delta: TypeAlias = Callable[[str, int, int], Event]
 
 _BEFORE_CONTENT = frozenset(Position) - {Position.CONTENT, Position.PREAMBLE}
 _LONGEST_NAME = 256
-# Quotes, Harmony's namespace, and the next word of a header that has lost a space or a marker.
-# After a hyphen that word is the name's own: `code-analysis` is not the tool `code`.
-_BEFORE_NAME = re.compile(r"""\A[\s"'=.]*(?:functions?[./:])*""")
-_AFTER_NAME = re.compile(r"\W*(?:(?<!-)(?:json|commentary|analysis))?\W*\Z")
+_AROUND_NAME = re.compile(r"""\A[\s"']*(?:functions?[./:])*|(?:\(\))?[\s"']*\Z""")
 
 
 class NoCall(Exception):
@@ -76,6 +73,7 @@ class ReadState:
         self.decided = 0
         self.released = 0  # how many tokens it took to release all the text so far
         self.call_starts: list[ResumePoint] = []
+        self.answer_start: ResumePoint | None = None  # where the first content began
         self._whole_calls = 0
         self._calls_before_held = 0
 
@@ -113,16 +111,14 @@ class ReadState:
         self.emit(Repair(kind, *span, written=written, meant=spell(meant), parameter=parameter))
 
     def tool_meant(self, written: str) -> str | None:
-        """The one declared tool that a name gives, in any case and with anything at its ends."""
+        """The one declared tool that a name gives, in any case, in quotes or after `functions.`."""
         if written in self.tools:
             return written
-        name = _BEFORE_NAME.sub("", written[:_LONGEST_NAME])
-        for each in (name, _AFTER_NAME.sub("", name)):
-            if each in self.tools:
-                return each
-            if alike := [tool for tool in self.tools if tool.lower() == each.lower()]:
-                return alike[0] if len(alike) == 1 else None
-        return None
+        name = _AROUND_NAME.sub("", written[:_LONGEST_NAME])
+        if name in self.tools:
+            return name
+        alike = [tool for tool in self.tools if tool.lower() == name.lower()]
+        return alike[0] if len(alike) == 1 else None
 
     def settle(self, position: Position) -> None:
         """All that is read is decided, and leaves the turn at `position`."""
@@ -133,6 +129,9 @@ class ReadState:
         """Release characters as text of the current phase. False if they are blank."""
         assert self.phase is not None
         text, prose = spell(self.lexer.text(start, end)), self.phase_prose
+        if self.phase is Content and self.answer_start is None:
+            keep = self.lexer.span(start, end)[0]
+            self.answer_start = ResumePoint(keep, self.position if keep else Position.START, 0)
         if prose.needs_break and self.phase is Content and not text[0].isspace():
             text = "\n" + text
         prose.needs_break = False

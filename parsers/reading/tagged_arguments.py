@@ -16,6 +16,7 @@ from parsers.markers import spell
 from parsers.reading.call import CallReader
 from parsers.reading.json_arguments import read_arguments
 from parsers.reading.lexer import SPACE, Step
+from parsers.reading.quoting import ends_in_quotation
 from parsers.reading.tagged_value import TaggedValue
 from parsers.reading.tags import Gap, Kind, Markup, Tag, read_gap, read_next
 
@@ -24,9 +25,9 @@ _CALL_OVER = (Kind.SECTION_END, Kind.SECTION, Kind.CALL, Kind.STOP)
 _TAG_IN_KEY = re.compile(r"""[="]|\A/|\A\s|\s\Z| string\Z""")
 # Where a tag is not whole, part of it may have gone into the edge of the value beside it.
 _BROKEN_START = re.compile(r"""\s*(?:["=]?>|(?:true|false)?">)""")
-_BROKEN_END = re.compile(r"(?:[<>]|</[\w ]*|parameter|function|DSML\W*)\s*\Z")
+_BROKEN_END = re.compile(r"(?:[<>]|</[\w ]*|(?:parameter|function|DSML).{0,16})\s*\Z")
 _BROKEN_LINE = re.compile(r"(?:</|\nparameter>?|</(?:parameter)?>?|\n[ \t]+)\Z")
-_EMPTY_OR_ENDS_IN_TAG = re.compile(r"(?:\A|</[\w:.-]+>|/>)\Z")
+_IN_VALUE = "a tag in a value may be text, or may end that value"
 
 
 class Parameters:
@@ -38,7 +39,7 @@ class Parameters:
         self._seen: set[str] = set()
         self._quoted: set[str] = set()  # keys whose own tags were taken for text in a value
         self._slips: set[str] = set()  # "missing" and "spare", of closers
-        self._last_string: str | None = None  # the latest value, if it is a string
+        self._was_free = False  # the latest value is a string that may hold anything
         self.closed = False  # the call's own closer was there
 
     def read(self, opener: Tag) -> Step[bool]:
@@ -66,15 +67,17 @@ class Parameters:
             read_next(lexer, gap)
             if not (yield from self._read_value(gap.next)):
                 return False
-            closer_end = lexer.offset
             gap = yield from read_gap(lexer, markup)
-            call.doubtful |= markup.padded and self._may_be_last_lines(closer_end, gap)
-        # With no closer, only the schema can tell that the model had finished.
-        begun = bool(self._seen or gap.tags) or gap.next.kind is Kind.SECTION_END
-        if not self._close(gap, begun and self._tool.required <= self._seen):
+            if markup.padded and self._was_free and self._has_spare_closer(gap):
+                call.doubt(_IN_VALUE)  # the first closer may have been the value's last line
+        # With none of its closers, only the schema can tell that the model had finished.
+        is_ended = gap.next.kind is Kind.SECTION_END
+        due = self._tool.required if is_ended else self._tool.properties.keys()
+        if not self._close(gap, (is_ended or bool(self._seen)) and due <= self._seen):
             return False
         # If one of those has no value of its own, the value that quoted it may have run over it.
-        call.doubtful |= bool(self._quoted & (self._tool.properties.keys() - self._seen))
+        if self._quoted & (self._tool.properties.keys() - self._seen):
+            call.doubt(_IN_VALUE)
         call.write("}" if self._seen else "{}")
         return True
 
@@ -90,18 +93,9 @@ class Parameters:
             self._call.state.repair("missing_closer", gap.next.start, written="")
         return True
 
-    def _may_be_last_lines(self, closer_end: int, gap: Gap) -> bool:
-        """Whether a string's closer may be a line of it, and a spare one in the gap its true end.
-
-        Both give the same tokens. The closer counts as doubled only if the second comes straight
-        after it, and the string has some text, which does not end as a piece of XML would.
-        """
-        ends = (tag for tag in gap.tags if tag.kind in (Kind.PARAMETER_END, Kind.CALL_END))
-        spare = next(ends, None)
-        if self._last_string is None or spare is None or spare.kind is Kind.CALL_END:
-            return False
-        is_next = self._lexer.text(closer_end, spare.start) in ("", "\n")
-        return not is_next or bool(_EMPTY_OR_ENDS_IN_TAG.search(self._last_string[-64:]))
+    def _has_spare_closer(self, gap: Gap) -> bool:
+        ends = [tag.kind for tag in gap.tags if tag.kind is not Kind.OTHER_END]
+        return ends[:1] == [Kind.PARAMETER_END]
 
     def _account(self, gap: Gap, due: Kind | None = None) -> None:
         gap.account(self._call.state, due)
@@ -111,7 +105,8 @@ class Parameters:
     def _note(self, slip: str) -> None:
         """A closer too few and then one too many is also what a value that quotes them gives."""
         self._slips.add(slip)
-        self._call.doubtful |= len(self._slips) > 1
+        if len(self._slips) > 1:
+            self._call.doubt(_IN_VALUE)
 
     def _read_text(self) -> Step[bool]:
         """Read raw text that has the call's closer after it, and no other tag in it."""
@@ -130,13 +125,15 @@ class Parameters:
             call.write("{")
         self._seen.add(key)
         padded = self._markup.padded and bool((yield from lexer.accept("\n")))
+        is_empty = padded and bool((yield from lexer.peek(*self._markup.closers)))
         # A tag that is not quite the format's may have lost the end of its key.
         loose = bool(tag.slip) or (not padded if self._markup.padded else tag.string is None)
-        if tool.is_foreign(key) and loose:
-            call.doubtful |= bool(tag.slip) or key.startswith((*tool.properties,))
-        call.doubtful |= key not in tool.properties and bool(_TAG_IN_KEY.search(key))
+        is_longer = (loose or is_empty) and key.startswith((*tool.properties,))
+        if key not in tool.properties and (
+            _TAG_IN_KEY.search(key) or (tool.properties and (tag.slip or is_longer))
+        ):
+            call.doubt("a parameter's tag is broken")
 
-        is_empty = padded and bool((yield from lexer.peek(*self._markup.closers)))
         value = TaggedValue(call, key, tag.string, constants=self._markup.padded)
         start = lexer.offset
         is_string = yield from value.begin(self._markup.value)
@@ -150,16 +147,26 @@ class Parameters:
             call.write('"')
         else:
             value.write(start, end)
-        self._last_string = None
+        self._was_free = call.is_plain_string(key) and call.pieces[first_piece].startswith('"')
         if call.pieces[first_piece].startswith('"'):
-            text = self._last_string = json.loads("".join(call.pieces[first_piece:]))
-            call.doubtful |= (
-                bool(loose and _BROKEN_START.match(text))
-                or bool(edge and edge.search(text[-64:]))
+            text = json.loads("".join(call.pieces[first_piece:]))
+            is_lined = lexer.text(end, end + 1) == "\n"
+            if (
+                (loose and _BROKEN_START.match(text))
+                or (edge and edge.search(text[-64:]))
+                or (edge is _BROKEN_END and ends_in_quotation(text))
+                or self._has_loose_space(text, tag, padded, is_lined)
                 or self._markup.has_remains(text, tool)
-            )
+            ):
+                call.doubt("a value holds what is left of a tag", start)
         call.end_member()
         return True
+
+    def _has_loose_space(self, text: str, tag: Tag, padded: bool, is_lined: bool) -> bool:
+        """Whether whitespace at a value's end may be layout, since the layout has slipped there."""
+        if not self._markup.padded:
+            return bool(tag.slip) and text.startswith("\n")
+        return padded != is_lined and (text[-1:] if padded else text[:1]).isspace()
 
     def _find_end(
         self, types: frozenset[str], streams: bool, padded: bool, own_line: bool
@@ -194,11 +201,14 @@ class Parameters:
             elif (yield from self._replaces_closer(tag, opened)):
                 call.state.repair("missing_closer", tag.start, tag.start)
                 self._note("missing")
+                if streams and tag.kind is Kind.PARAMETER and not tag.token:
+                    call.doubt(_IN_VALUE, tag.start)
                 lexer.rewind(end)
                 return end, _BROKEN_END
             lexer.rewind(tag.end)
             tag.apart &= newline or not own_line  # a value may begin with a closer
-            call.doubtful |= not (yield from self._is_text(tag, opened))
+            if not (yield from self._is_text(tag, opened)):
+                call.doubt(_IN_VALUE, tag.start)
             lexer.rewind(end)
             lexer.advance(past_marker - end)
             own_line = False
@@ -238,6 +248,10 @@ class Parameters:
 
     def _is_text(self, tag: Tag, opened: list[Tag]) -> Step[bool]:
         """Whether a tag that does not end a value can be part of it."""
+        if tag.token and self._markup.token:
+            self._call.mentions.add(self._markup.token)
+            self._quoted.update([tag.name] if tag.kind is Kind.PARAMETER else [])
+            return tag.kind is not Kind.CALL or tag.name not in self._call.state.tools
         if tag.token:
             return not tag.apart
         after = yield from self._lexer.next_character()

@@ -38,13 +38,12 @@ class TaggedValue:
         """
         lexer, tool, key = self.call.lexer, self.call.tool, self.key
         types, choices = tool.types(key), tool.choices(key)
-        may_be_empty = tool.spares(key, "") and (yield from lexer.peek(*mode.markers))
         is_string = bool(self.string)
         may_be_string = self.string is None and "string" in types
         if may_be_string and choices is None:
             others = (first for name in types - _STRING for first in _FIRST_CHARACTERS[name])
             is_string = not (yield from lexer.peek(*others))
-        plain = is_string and "string" in types and choices is None and not may_be_empty
+        plain = is_string and self.call.is_plain_string(key)
         self.call.begin_member(key, f", {quoted(key)}: ", plain)
         if is_string:
             self.call.write('"')
@@ -86,7 +85,7 @@ class TaggedValue:
         if "string" in types and types != ANY_TYPE:
             call.state.repair("value_type", start, end, quoted(raw))
         else:
-            call.doubtful = True
+            call.doubt("a value is not of its parameter's type", start)
         return quoted(raw)
 
 

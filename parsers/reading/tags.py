@@ -1,7 +1,7 @@
 """The tags of a call whose arguments are tagged, and the gaps between its values.
 
-Only a tag that bears a name carries anything of the call. So between two values, closers and the
-debris of broken ones can come in any number, and the call still has one reading.
+Only a tag that bears a name carries anything of the call. So between two values, closers
+can come in any number, and the call still has one reading.
 """
 
 import json
@@ -26,13 +26,12 @@ class Kind(Enum):
     CALL_END = auto()
     SECTION_END = auto()
     OTHER_END = auto()  # it closes an element that the format does not have
-    DEBRIS = auto()  # a bracket or a word of a tag that has come apart
     NAMESAKE = auto()  # an element of some document, which a parameter's closer would close
     STOP = auto()  # the end of the turn
     TEXT = auto()  # no tag at all
 
 
-_IN_GAP = (Kind.PARAMETER_END, Kind.CALL_END, Kind.OTHER_END, Kind.DEBRIS)
+_IN_GAP = (Kind.PARAMETER_END, Kind.CALL_END, Kind.OTHER_END)
 
 
 @dataclass(slots=True)
@@ -55,7 +54,7 @@ class Markup:
     `read_tag` may leave the cursor anywhere in a line if it finds only text. `tag_starts` begin
     the tags that can end a value. If `padded`, tags are plain text and stand on lines of their own.
     `has_remains` says whether a string holds what is left of two broken tags, where it should have
-    ended and the next begun.
+    ended and the next begun. `token` is the text of the one token that is in every tag, if any is.
     """
 
     def __init__(
@@ -64,10 +63,11 @@ class Markup:
         tag_starts: tuple[str, ...],
         padded: bool,
         has_remains: Callable[[str, ToolSchema], bool],
+        token: str = "",
     ) -> None:
         self._read_tag = read_tag
         self.closers = tuple(start for start in tag_starts if spell(start).startswith("</"))
-        self.padded, self.has_remains = padded, has_remains
+        self.padded, self.has_remains, self.token = padded, has_remains, token
         self.value = Mode((*(f"\n{start}" for start in tag_starts), *tag_starts), render=escape)
         self.object = object_mode(*tag_starts)
 
@@ -85,7 +85,7 @@ def escape(text: str) -> str:
 
 @dataclass(slots=True)
 class Gap:
-    """Closers and debris, and what comes after them."""
+    """Closers, and what comes after them."""
 
     next: Tag  # it is unread
     tags: list[Tag] = field(default_factory=list)
@@ -96,7 +96,7 @@ class Gap:
     @property
     def ends_twice(self) -> bool:
         """Whether a call ends here a second time, so that the first may have been in a value."""
-        order = [tag.kind for tag in self.tags if tag.kind is not Kind.DEBRIS]
+        order = [tag.kind for tag in self.tags]
         while order[:1] == [Kind.PARAMETER_END]:
             del order[0]
         if Kind.PARAMETER_END not in order:
@@ -115,7 +115,7 @@ class Gap:
 
 
 def read_gap(lexer: Lexer, markup: Markup, *also: Kind) -> Step[Gap]:
-    """Read closers, debris and tags of the kinds `also`, but no whitespace after the last."""
+    """Read closers and tags of the kinds `also`, but no whitespace after the last."""
     tags: list[Tag] = []
     start = lexer.offset
     while True:
@@ -129,8 +129,6 @@ def read_gap(lexer: Lexer, markup: Markup, *also: Kind) -> Step[Gap]:
         tags.append(tag)
         if tag.kind is Kind.CALL_END and tag.token and not also:
             return Gap(Tag(Kind.TEXT), tags)  # nothing can undo it, so there is no need to wait
-    while tag.kind is Kind.TEXT and tags and tags[-1].kind is Kind.DEBRIS and not tags[-1].token:
-        tags.pop()  # it is the start of that text
     lexer.rewind(tags[-1].end if tags else start)
     return Gap(tag, tags)
 

@@ -13,11 +13,11 @@ What proves to be text is released, and never tried as a call again, so cost is 
 import re
 
 from parsers.events import CallEnd, Content, Reasoning
-from parsers.markers import THINK_TAGS, ThinkBlock, spell
+from parsers.markers import CONTROLS, THINK_TAGS, ThinkBlock, spell
 from parsers.position import Position
 from parsers.reading.call import CallReader, refuse
 from parsers.reading.call_syntax import CallSyntax
-from parsers.reading.control import CONTROLS, read_control
+from parsers.reading.control import read_control
 from parsers.reading.json_call import read_bare_call
 from parsers.reading.lexer import NEWLINES, SPACE, Lexer, Mode, Step
 from parsers.reading.lookalikes import refuse_foreign_call
@@ -45,12 +45,10 @@ class ThinkReader:
         openers = (*calls.openers, *calls.bare_openers)
         self._plain_reasoning = Mode((end, *CONTROLS), trims=True)
         self._reasoning = Mode((end, *openers, *CONTROLS), trims=True)
-        self._plain_content = Mode((end, start, *CONTROLS))
-        self._content = Mode((*calls.strays, *openers, end, start, *CONTROLS), trims=True)
-        # A result's own token is another speaker's anywhere. Plain text is one only after a call.
-        tokens = (result for result in calls.results if result != spell(result))
-        self._later_content = Mode((*self._content.markers, *calls.results), trims=True)
-        self._content = Mode((*self._content.markers, *tokens), trims=True)
+        self._plain_content = Mode((*calls.results, end, start, *CONTROLS))
+        self._content = Mode(
+            (*calls.strays, *openers, *calls.results, end, start, *CONTROLS), trims=True
+        )
         # An opener that needs a line of its own has one at the start of the answer, too.
         self._first_openers = tuple(opener.lstrip("\n") for opener in openers)
         self._markers = (*calls.strays, *self._first_openers, end, start, *calls.results)
@@ -78,7 +76,7 @@ class ThinkReader:
         state.prose.catch_up()
         line, spelling = state.prose.line, state.lexer.spelling
         awaits = self._awaits and state.stop == self._awaits
-        last_text = state.prose.text(since_break=True)
+        last_text = state.prose.parts()[-1]
         if awaits and (not state.call_starts or any(name in last_text for name in state.tools)):
             refuse(state, "the model waits for a result, and has written no call")
         elif line and any(spelling.of(each)[:-1].startswith(line) for each in self._first_openers):
@@ -179,8 +177,7 @@ class ThinkReader:
                 start, marker = yield from self._begin_text(state)
             if not marker:
                 state.in_calls = False
-                mode = self._later_content if state.call_starts else self._content
-                mode = mode if state.reads_calls else self._plain_content
+                mode = self._content if state.reads_calls else self._plain_content
                 if not (marker := (yield from state.relay_answer(mode))):
                     return
                 start = lexer.edge
@@ -268,6 +265,9 @@ class ThinkReader:
             set_off or prose.fences or prose.ticks or prose.line[-1:] in (" ", '"', "'")
         )
         yield from lexer.accept(marker)
+        is_spelled = lexer.spelling.of(marker) == spell(marker)
+        if marker in self._calls.results and is_spelled and not state.call_starts:
+            return True  # in ordinary tokens, it begins a result only after a call
         yield from self._calls.read_tag_end(lexer, marker)
         if (yield from is_between_marks(prose, lexer)):
             return True

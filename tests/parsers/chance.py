@@ -63,6 +63,7 @@ def random_turn(format, chance):
     reasoning = text(chance).strip("\n")
     content = f"{text(chance)}so{text(chance)}".lstrip("\n")
     content += "." * content.rpartition("\n")[2].startswith(("<", "{"))  # or it is half an opener
+    content += "." * content.rstrip().endswith(("<", "</"))
     if calls:
         content = chance.choice(["", content.rstrip("\n")])
     output = opener(name) + reasoning + closer(name) + answer(name, content, calls)

@@ -1,19 +1,22 @@
-"""Turns with random tools and values, in which one or two tokens of a call's markup have slipped.
+"""Turns with random tools, values and prose, and with damage to the markup of their calls.
 
-A slip drops, doubles or swaps a token. Names, keys, values and the stop token are left alone.
+Damage drops, doubles or swaps a token, replaces it with a near one, stops the turn early, or writes
+a call in another format. Apart from an early stop, it leaves names, keys and values alone.
 This uses only the parser's public names, so that it can measure another release as well.
 """
 
 import json
 import random
 import re
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from parsers import CallArguments, CallEnd, CallStart, Content, StreamParser
-from tests.support.checkpoints import vocabulary
+from tests.support.checkpoints import FORMATS, vocabulary
 from tests.support.turns import (
     answer,
     call_text,
+    calls_text,
     closer,
     gemma_value,
     opener,
@@ -21,15 +24,65 @@ from tests.support.turns import (
     stop,
 )
 
-_NAMES = ["read_file", "Bash", "tide_table", "mcp__git__log", "plan.v2-b", "ring", "search", "edit"]
-_KEYS = ["path", "body", "old_string", "n", "title", "maxItems", "name", "type", "query", "id"]
+DAMAGE = ("slip", "replace", "stop", "mix")
+
+_NAMES = [
+    *("read_file", "Bash", "tide_table", "mcp__git__log", "plan.v2-b", "ring", "search", "edit"),
+    *("获取时间", "погода", "날씨_조회", "größe"),
+]
+_KEYS = [
+    "path",
+    "body",
+    "old_string",
+    "n",
+    "title",
+    "maxItems",
+    "name",
+    "type",
+    "query",
+    "id",
+    "城市",
+]
 _WORDS = [
     *("Oban", "Two coats.", " the tide", "\n", "\n\n", "    x = 1", "\t", "é서울🦩", "42", "true"),
     *("<b>", "</div>", "a > b", '"', "'s", "C:\\tmp", "{}", "[1]", "`ls`", "src/", ", ", "# Notes"),
     *("the parameter", "function f()", "=", ">", "<"),
 ]
 _AROUND_A_STAND_IN = re.compile(r'\A(?:"|<\|"\|>)\]|\[(?:"|<\|"\|>)\Z')
-_CONTENTS = ["", "", "One moment.", "I will look it up:", "See `a.py` first"]
+_LEADS = [
+    "",
+    "",
+    "Sure! ",
+    "# Plan\n\n- read `a.py`\n",
+    "```sh\nls\n```\n",
+    "> Is it 5 < 6?\n\n",
+    "好的。",
+]
+_SENTENCES = [
+    *(
+        "One moment.",
+        "I will look it up:",
+        "See `a.py` first",
+        "Let me check",
+        "Okay,",
+        "我来查一下\uff1a",
+    ),
+    *("Сейчас проверю.", 'It says "no".', "Step 2", "That needs a tool (or two)", "잠시만요"),
+]
+_NEAR = {">": "]/", "<": "[(", "/": "\\", '"': "'", "=": ": ", ":": "=", "{": "([", "}": ")]"}
+_NEAR |= {"\n": " \t", " ": "\n", ",": ";", "_": "-", ".": ",", "`": "'"}
+
+
+@dataclass(frozen=True)
+class Damaged:
+    """A turn's tokens, and what the model meant by them."""
+
+    format: str
+    damage: str
+    tokens: list
+    tools: list
+    content: str
+    calls: list
 
 
 def _text(chance):
@@ -110,26 +163,61 @@ def _markup_tokens(format, content, calls):
     ]
 
 
-def slipped_turns(format, seed, count):
-    """Some slipped turns for one draw of tools: each its tokens, tools, content and calls."""
-    chance = random.Random(f"{format} {seed}")
+def damaged_turns(format, seed, count):
+    """So many damaged turns of each kind, for one draw of tools and prose."""
+    chance, words = random.Random(f"{format} {seed}"), vocabulary(format)
     tools, calls = random_calls(format, chance)
-    content = chance.choice(_CONTENTS)
+    content = chance.choice(["", chance.choice(_LEADS) + chance.choice(_SENTENCES)])
     tokens, places = _markup_tokens(format, content, calls)
-    head = vocabulary(format).encode(opener(format) + "Go." + closer(format))
+    head = words.encode(opener(format) + "Go." + closer(format))
+    stops = [*words.encode(stop(format)), tokens[-1]]
     for _ in range(count):
-        turn = [(token, at in places) for at, token in enumerate(tokens[:-1])]
         at = chance.choice(places)
-        _slip(turn, at, chance)
-        if chance.random() < 0.5:
-            # Two slips do most harm when they are close.
-            reach = chance.choice([3, 10, len(turn)])
-            near = [
-                other for other, (_, free) in enumerate(turn) if free and abs(other - at) <= reach
-            ]
-            if near:
-                _slip(turn, chance.choice(near), chance)
-        yield head + [token for token, _ in turn] + tokens[-1:], tools, content, calls
+        answers = {
+            "slip": _slipped(tokens, places, chance),
+            "replace": [*tokens[:at], *near_tokens(words, tokens, at, chance), *tokens[at + 1 :]],
+            "stop": [*tokens[: chance.randrange(len(tokens) - 1)], chance.choice(stops)],
+            "mix": words.encode(_mixed(format, content, calls, chance)),
+        }
+        yield from (
+            Damaged(format, damage, head + answers[damage], tools, content, calls)
+            for damage in DAMAGE
+        )
+
+
+def _slipped(tokens, places, chance):
+    turn = [(token, at in places) for at, token in enumerate(tokens[:-1])]
+    _slip(turn, at := chance.choice(places), chance)
+    # Two slips do most harm when they are close.
+    reach = chance.choice([3, 10, len(turn)])
+    near = [other for other, (_, free) in enumerate(turn) if free and abs(other - at) <= reach]
+    if near and chance.random() < 0.5:
+        _slip(turn, chance.choice(near), chance)
+    return [token for token, _ in turn] + tokens[-1:]
+
+
+def near_tokens(words, tokens, at, chance):
+    """A marker becomes another of the turn's, or its own text. Other tokens change a character."""
+    text, markers = words.decode([tokens[at]]), {*words.markers.values()}
+    if tokens[at] in markers:
+        others = sorted(markers.intersection(tokens[:-1]) - {tokens[at]})
+        near = chance.choice([words.encode_text(text), *([other] for other in others)])
+    else:
+        place = chance.randrange(len(text))
+        character = chance.choice(_NEAR.get(text[place], text[place].swapcase() + "x"))
+        near = words.encode_text(text[:place] + character + text[place + 1 :])
+    return near
+
+
+def _mixed(format, content, calls, chance):
+    other = chance.choice([each for each in FORMATS if each != format])
+    if format == "harmony":
+        return answer(format, f"{content}\n{calls_text(other, calls)}".lstrip())
+    if chance.random() < 0.5:
+        return f"{content}\n{calls_text(other, calls)}{stop(format, calls)}"
+    index = chance.randrange(len(calls))
+    own, foreign = (call_text(each, *calls[index], index) for each in (format, other))
+    return answer(format, content, calls).replace(own, foreign)
 
 
 def _slip(turn, at, chance):
@@ -148,12 +236,12 @@ def _slip(turn, at, chance):
             turn[at : at + 2] = turn[at + 1], turn[at]
 
 
-def outcome(format, tokens, tools, content, calls):
+def outcome(turn):
     """What a client gets: "right", "error", "wrong", or "other" for another well-formed turn."""
-    words = vocabulary(format)
-    parser = StreamParser(format, words, tools=tools, in_reasoning=opens_reasoning(format))
-    said, read, declared = "", [], {tool["function"]["name"] for tool in tools}
-    for event in parser.feed(tokens) + parser.finish("stop"):
+    format, words = turn.format, vocabulary(turn.format)
+    parser = StreamParser(format, words, tools=turn.tools, in_reasoning=opens_reasoning(format))
+    said, read, declared = "", [], {tool["function"]["name"] for tool in turn.tools}
+    for event in parser.feed(turn.tokens) + parser.finish("stop"):
         match event:
             case Content():
                 said += event.text
@@ -166,34 +254,29 @@ def outcome(format, tokens, tools, content, calls):
     if not read and not said.strip():
         return "error"
     got = [(name, json.loads(arguments)) for name, arguments in read]
-    # A bracket that lands in the content, outside the calls' markers, is forgiven.
-    if json.dumps(got) == json.dumps(calls) and _letters(said) == _letters(content):
+    if json.dumps(got) == json.dumps(turn.calls) and said.split() == turn.content.split():
         return "right"
-    return "other" if _is_another_turn(format, words.decode(tokens), said, got, calls) else "wrong"
+    return "other" if _is_another_turn(turn, said, got) else "wrong"
 
 
-def _letters(text):
-    return re.sub(r"\W", "", text)
+def _is_another_turn(turn, said, got):
+    """Whether a model that meant what was read would have written these very characters.
 
-
-def _is_another_turn(format, text, said, got, calls):
-    """Whether the text is how the format writes what was read, with no value taken into another."""
-    if bare := [call for call in calls if f'{{"name": "{call[0]}", "arguments": {{' in said]:
-        # With both of its markers lost, a call in JSON is an answer that shows some JSON.
-        return "tool_call>" not in said and got == [call for call in calls if call not in bare]
-    if format in ("glm", "gemma4"):
-        # So few tokens are markup that two can be both of a call's markers, or of a string's.
-        rest = text.partition(closer(format))[2].removesuffix(stop(format, calls))
-        for name, arguments in got:
-            # If Gemma's string had plain quotes of its own, it is now the slip that uses those.
-            whole = call_text(format, name, arguments)
-            plain = (whole.replace(gemma_value(each), f'"{each}"') for each in arguments.values())
-            rest = rest.replace(next((each for each in plain if each in rest), whole), "", 1)
-        return rest == said.replace("\n", "") and not re.search("tool_call|arg_", rest)
-    shape = [(name, len(arguments)) for name, arguments in calls]
-    if [(name, len(arguments)) for name, arguments in got] != shape:
+    The answer has to be a part of the one that was meant, so markup in it is always wrong.
+    """
+    format, said = turn.format, said.rstrip("\ufffd")
+    if not _solid(turn.content).startswith(_solid(said)):
         return False
-    written = re.sub(r"\s", "", answer(format, said, got))
-    return re.sub(r"\s", "", text).endswith(re.sub(r"\A.*?(?=<)", "", written)) and (
-        _letters(said) in map(_letters, _CONTENTS)
-    )
+    text = vocabulary(format).decode(turn.tokens[:-1]).partition(closer(format))[2]
+    if turn.damage == "stop" and text.endswith("json<|message|>"):
+        return vocabulary(format).decode(turn.tokens[-1:]) == "<|call|>"  # a call with no arguments
+    if turn.damage == "stop":
+        # It stops in the prose, or where no more than closers were left of the calls before.
+        whole = answer(format, turn.content, got) if got or format != "harmony" else text
+        is_start = _solid(whole).startswith(_solid(text).rstrip("\ufffd"))
+        return is_start and got == turn.calls[: len(got)]
+    return text + stop(format, got) == answer(format, turn.content, got)
+
+
+def _solid(text):
+    return re.sub(r"\s", "", text)

@@ -6,7 +6,6 @@ from typing import Any
 
 from gateway.dialects.chat.writer import ChatWriter, usage_counts
 from gateway.dialects.frames import frame
-from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
 from gateway.turn.parts import CallOpened, Part
 from gateway.turn.turn import Turn
@@ -20,7 +19,6 @@ class Details:
     prompt_text: bool = False
     stop_string: bool = False
     running_usage: bool = False
-    report: bool = False
 
 
 class DetailedWriter(ChatWriter):
@@ -28,14 +26,14 @@ class DetailedWriter(ChatWriter):
         """The other arguments are those of `ChatWriter`."""
         super().__init__(*arguments)
         self._details = details
-        self._turns: Sequence[Turn] = ()
         self._unsaid: dict[str, Any] = {}  # about the prompt, for the first chunk
         # A turn never takes back the tokens of a text that it has sent, so those go out with it.
         self._settled = [0] * self._choices
         self._sent = [0] * self._choices
 
     def follow(self, turns: Sequence[Turn]) -> None:
-        self._turns, plan = turns, turns[0].plan
+        super().follow(turns)
+        plan = turns[0].plan
         if self._details.token_ids:
             self._unsaid["prompt_token_ids"] = list(plan.prompt)
         if self._details.prompt_text:
@@ -57,23 +55,14 @@ class DetailedWriter(ChatWriter):
         self._settled = [turn.parser.tokens for turn in self._turns]
         stops = [(choice, self._stop_string(outcome)) for choice, outcome in enumerate(outcomes)]
         frames = [self._chunk(choice, {"content": stop}) for choice, stop in stops if stop]
-        return b"".join(frames) + self._reports() + super().close(outcomes, usage)
-
-    def fail(self, error: GatewayError) -> bytes:
-        return self._reports() + super().fail(error)
+        return b"".join(frames) + super().close(outcomes, usage)
 
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
         completion = super().whole(outcomes, usage)
         for choice, turn in zip(completion["choices"], self._turns, strict=True):
             if self._details.token_ids:
                 choice["token_ids"] = turn.tokens()
-            if self._details.report:
-                choice["burstgate"] = _report(turn)
         return completion | self._unsaid
-
-    def _reports(self) -> bytes:
-        turns = self._turns if self._details.report else ()
-        return b"".join(self._chunk(turn.choice, {}, burstgate=_report(turn)) for turn in turns)
 
     def _message(self, outcome: Outcome) -> dict[str, Any]:
         message = super()._message(outcome)
@@ -96,12 +85,3 @@ class DetailedWriter(ChatWriter):
             counts = turn.plan.prompt_tokens, turn.parser.tokens, turn.parser.reasoning_tokens
             chunk["usage"] = usage_counts(Usage(*counts, None))
         return frame(chunk)
-
-
-def _report(turn: Turn) -> dict[str, list[str]]:
-    """What the gateway did to a turn, which its text does not show."""
-    replayed = [leg for leg in turn.plan.taped_legs if leg.keep < turn.parser.tokens]
-    return {
-        "legs": [leg.cause for leg in (*turn.legs, *replayed)],
-        "repairs": [repair.kind for repair in turn.transcript.repairs],
-    }

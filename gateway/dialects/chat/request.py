@@ -16,7 +16,6 @@ from gateway.dialects.wire import (
     StreamOptions,
     TokenCount,
     Wire,
-    WirePolicy,
     field_path,
     narrowed,
     only_hosted,
@@ -83,10 +82,6 @@ class _ResponseFormat(Wire):
         return self.json_schema.schema_
 
 
-class _ChatPolicy(WirePolicy):
-    report: bool | None = None
-
-
 class ChatRequest(ThinkingFields):
     messages: list[Any] = Field(min_length=1)
     tools: list[dict[str, Any]] | None = Field(default=None, max_length=limits.TOOLS)
@@ -111,7 +106,6 @@ class ChatRequest(ThinkingFields):
     functions: Any = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
-    burstgate: _ChatPolicy | None = None
 
     def turn_request(self) -> TurnRequest:
         if self.audio:
@@ -169,7 +163,6 @@ class ChatRequest(ThinkingFields):
             prompt_text=bool(self.return_prompt_text),
             stop_string=bool(self.include_stop_str_in_output),
             running_usage=bool(options.include_usage and options.continuous_usage_stats),
-            report=bool(self.burstgate and self.burstgate.report),
         )
 
     def custom_names(self) -> frozenset[str]:

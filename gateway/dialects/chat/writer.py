@@ -39,6 +39,7 @@ class ChatWriter:
             "model": model,
         }
         self._choices = choices
+        self._turns: Sequence[Turn] = ()
         self._reasoning_field = reasoning_field
         self._with_usage = with_usage
         # Nearly every chunk is one text delta, so all of it but the text is written once.
@@ -48,7 +49,7 @@ class ChatWriter:
         self._content = delta % (head, b"content")
 
     def follow(self, turns: Sequence[Turn]) -> None:
-        pass
+        self._turns = turns
 
     def open(self, usage: Usage) -> bytes:
         return b"".join(self._chunk(n, {"role": "assistant"}) for n in range(self._choices))
@@ -78,10 +79,11 @@ class ChatWriter:
             self._chunk(choice, {}, finish_reason=outcome.verdict.code)
             for choice, outcome in enumerate(outcomes)
         ]
-        return b"".join([*frames, closing(self._head, usage if self._with_usage else None)])
+        end = closing(self._head, usage if self._with_usage else None)
+        return b"".join([self._reports(), *frames, end])
 
     def fail(self, error: GatewayError) -> bytes:
-        return failing(error)
+        return self._reports() + failing(error)
 
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
         choices = [
@@ -93,12 +95,19 @@ class ChatWriter:
             }
             for choice, outcome in enumerate(outcomes)
         ]
+        for turn in self._turns:
+            if report := turn.report():
+                choices[turn.choice]["burstgate"] = report
         return {
             **self._head,
             "object": "chat.completion",
             "choices": choices,
             "usage": usage_counts(usage),
         }
+
+    def _reports(self) -> bytes:
+        reports = ((turn.choice, turn.report()) for turn in self._turns)
+        return b"".join(self._chunk(choice, {}, burstgate=each) for choice, each in reports if each)
 
     def _message(self, outcome: Outcome) -> dict[str, Any]:
         transcript, calls = outcome.transcript, outcome.verdict.calls

@@ -11,6 +11,7 @@ import orjson
 
 from gateway.dialects import carried
 from gateway.dialects.frames import dumps, frame
+from gateway.dialects.protocol import report_of
 from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
 from gateway.turn.parts import CallOpened, LogprobContent, Part
@@ -57,12 +58,13 @@ class MessagesWriter:
             "role": "assistant",
             "model": model,
         }
+        self._turns: Sequence[Turn] = ()
         self._index = -1  # of the open block
         self._kind: str | None = None
         self._delta = b""  # its delta event, but for the text
 
     def follow(self, turns: Sequence[Turn]) -> None:
-        pass
+        self._turns = turns
 
     def open(self, usage: Usage) -> bytes:
         counts = _usage(Usage(usage.prompt_tokens, 0, 0, usage.cached_tokens))
@@ -89,8 +91,8 @@ class MessagesWriter:
         return _event("ping")
 
     def close(self, outcomes: Sequence[Outcome], usage: Usage) -> bytes:
-        ending = _event("message_delta", delta=_ending(outcomes[0]), usage=_usage(usage))
-        return self._stop() + ending + _event("message_stop")
+        fields = {"delta": _ending(outcomes[0]), "usage": _usage(usage), **report_of(self._turns)}
+        return self._stop() + _event("message_delta", **fields) + _event("message_stop")
 
     def fail(self, error: GatewayError) -> bytes:
         # The open block stays open, because Claude Code runs a call once its block stops.
@@ -98,7 +100,8 @@ class MessagesWriter:
 
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
         content = [_block(part, self._omits_thinking) for part in outcomes[0].parts]
-        return {**self._head, "content": content, **_ending(outcomes[0]), "usage": _usage(usage)}
+        ending = {**_ending(outcomes[0]), "usage": _usage(usage), **report_of(self._turns)}
+        return {**self._head, "content": content, **ending}
 
     def _start(self, block: dict[str, Any]) -> bytes:
         stop = self._stop()

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gateway.dialects.frames import dumps, frame, logprob_entries
+from gateway.dialects.protocol import report_of
 from gateway.dialects.responses.items import (
     CallItem,
     CustomCallItem,
@@ -57,6 +58,7 @@ class ResponsesWriter:
             **echo,
         }
         self._targets = targets
+        self._turns: Sequence[Turn] = ()
         self._reasoning_kind = SummaryItem if summary else ReasoningItem
         self._sequence = itertools.count()
         self._items: list[Item] = []
@@ -66,6 +68,7 @@ class ResponsesWriter:
 
     def follow(self, turns: Sequence[Turn]) -> None:
         """A response gives the values that were used, wherever they came from."""
+        self._turns = turns
         self._response |= {name: getattr(turns[0].plan.sampling, name) for name in _SAMPLING}
 
     def open(self, usage: Usage) -> bytes:
@@ -100,7 +103,7 @@ class ResponsesWriter:
             events += self._text.finish(status)
         # Still open is an eager call that the token limit cut.
         self._items = [item for item in self._items if item.status != "in_progress"]
-        self._response |= {"status": status, "usage": _usage(usage)}
+        self._response |= {"status": status, "usage": _usage(usage), **report_of(self._turns)}
         if status == "incomplete":
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         else:

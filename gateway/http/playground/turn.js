@@ -5,6 +5,8 @@ import { $, element, extend } from "./dom.js";
 const LEGS = {
   budget: "Cut at the thinking budget. The gateway closed the reasoning there.",
   recovery: "Recovered. The model gave no answer or valid call, so the gateway had it go on.",
+  rewrite: "Written again. A call could not be read, so the gateway had the model rewrite it.",
+  quoted_stop: "The model quoted a stop token, so the gateway had it go on.",
   loop: "Recovered from a loop. The reasoning repeated itself, so the gateway closed it.",
   failover: "Failed over. An engine was lost, so the gateway went on from where it stopped.",
 };

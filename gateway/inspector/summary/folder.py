@@ -121,7 +121,7 @@ def _outlined(path: Path) -> Digest | None:
     tape, outline = skimmed
     if tape.verdict is None or any(each.kind not in SENTENCES for each in outline.repairs):
         return None  # another release wrote it
-    if any(leg.cause == Cause.RECOVERY for leg in tape.legs):
+    if any(leg.cause in (Cause.RECOVERY, Cause.REWRITE) for leg in tape.legs):
         return digest_of(read_tape(path), path, outline, tape.verdict)
     return digest_of(tape, path, outline, tape.verdict)
 

@@ -15,7 +15,7 @@ from parsers.families.deepseek.markers import (
     OUTPUTS_BEGIN,
     SEPARATOR,
 )
-from parsers.reading.call import CallReader
+from parsers.reading.call import CUT_HEADER, CallReader
 from parsers.reading.json_arguments import TICKS_AND_SPACE
 from parsers.reading.json_body import JsonBody
 from parsers.reading.lexer import SPACE, Lexer, Step
@@ -77,9 +77,9 @@ class DeepSeekCalls:
             header = _TYPE + SEPARATOR + name if is_typed else name + SEPARATOR
             meant = CALLS_BEGIN * (not in_section) + CALL_BEGIN + header
             state.repair("repeated_marker", start, meant=meant)
-        if _TYPE not in parts and (not opened or name_end == lexer.offset):
-            # Part of the header has gone out as content.
-            call.doubtful = state.prose.last_line.endswith(_TYPE)
+        may_be_cut = _TYPE not in parts and (not opened or name_end == lexer.offset)
+        if may_be_cut and state.prose.last_line.endswith(_TYPE):
+            call.doubt(CUT_HEADER)
         if SEPARATOR not in parts and name not in state.tools:
             name = name.removeprefix(_TYPE)
         call.identify(name, name_start, name_end)

@@ -9,7 +9,7 @@ import re
 from parsers.families.deepseek.calls import DeepSeekCalls
 from parsers.families.deepseek.dsml_tags import CLOSING, INSIDE, MARKUP, OPENING, TAG_STARTS
 from parsers.families.deepseek.markers import DSML
-from parsers.reading.call import CallReader
+from parsers.reading.call import CUT_HEADER, CallReader
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
 from parsers.reading.state import NoCall, ReadState
 from parsers.reading.tagged_arguments import Parameters
@@ -62,10 +62,10 @@ class DsmlCalls:
             state.repair(tag.slip, tag.start, meant=tag.meant)
 
         call = CallReader(state, start)
-        if not bare_section and not (gap.tags and gap.tags[0].name in _SECTIONS):
-            call.doubtful = bool(_REMAINS.search(state.prose.last_line))
-        elif opener == DSML:
-            call.doubtful = bool(_BEGUN_TAG.search(state.prose.last_line))
+        is_opened = bare_section or (gap.tags and gap.tags[0].name in _SECTIONS)
+        remains = _REMAINS if not is_opened else _BEGUN_TAG if opener == DSML else None
+        if remains and remains.search(state.prose.last_line):
+            call.doubt(CUT_HEADER)
         if bare_section:
             state.recognise_call()
         call.identify(tag.name, tag.start)

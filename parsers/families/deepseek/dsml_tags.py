@@ -22,12 +22,7 @@ _ELEMENT = re.compile(
 )
 _ATTRIBUTE = re.compile(r"""(\w+)\s*=\s*["']?((?<=["'])[^"']*|[^\s"']+)""")
 _FLAGS = {"true": True, "false": False}
-# The words and signs around them may slip, so long as the name and the flag are whole.
-_SLIPPED = re.compile(r'[\w ]*(?:=")+([^"=]+)"(?:[ a-z="]*?(true|false)")?')
 _SECTION = re.compile(r"\w*calls?|tools?")
-# The words of the tags, in the parts that the vocabulary has for them.
-_PARTS = ("inv", "oke", "parameter", "function", "tool", "calls", "_calls", "_c", "alls")
-_WORD_PARTS = re.compile(f"(?: |{'|'.join(_PARTS)})*")
 # From one string to the next with both tokens lost, and so with all else whole.
 _SEAM = re.compile(r'</ ?parameter>\n< ?parameter name="([^"\n]*)" string="(?:true|false)">')
 
@@ -35,7 +30,7 @@ _SEAM = re.compile(r'</ ?parameter>\n< ?parameter name="([^"\n]*)" string="(?:tr
 def _read_tag(lexer: Lexer) -> Step[Tag]:
     bracket = yield from lexer.accept(*TAG_STARTS)
     if not bracket:
-        return (yield from _read_debris(lexer))
+        return (yield from _read_other_end(lexer))
     inside = yield from lexer.take(INSIDE, 512)
     ended = bool((yield from lexer.accept(">")))
     tag = _named(inside) if '"' in inside or "=" in inside else _nameless(bracket, inside.strip())
@@ -69,45 +64,36 @@ def _named(inside: str) -> Tag:
     if element := _ELEMENT.fullmatch(inside):
         attributes = dict(_ATTRIBUTE.findall(element[2]))
         flag = attributes.get("string", "").lower()
-        if "name" in attributes and (flag in _FLAGS or "string" not in attributes):
-            kind = Kind.CALL if element[1] == "invoke" else Kind.PARAMETER
+        kind = Kind.CALL if element[1] == "invoke" else Kind.PARAMETER
+        is_whole = attributes.keys() == ({"name", "string"} if flag in _FLAGS else {"name"})
+        if is_whole and (kind is Kind.CALL or not element[3]):
             return Tag(kind, attributes["name"], _FLAGS.get(flag), empty=bool(element[3]))
-    if (found := _SLIPPED.fullmatch(inside)) and (found[2] or "parameter" not in inside[:20]):
-        kind = Kind.PARAMETER if found[2] else Kind.CALL
-        return Tag(kind, found[1], _FLAGS.get(found[2]), slip="broken_tag")
     return Tag(Kind.TEXT)
 
 
 def _nameless(bracket: str, word: str) -> Tag:
-    if bracket in (OPENING, spell(OPENING)):
-        if _SECTION.fullmatch(word):
-            return Tag(Kind.SECTION, word)
-        is_debris = _WORD_PARTS.fullmatch(word) and word != "parameter"
-        return Tag(Kind.DEBRIS if is_debris else Kind.TEXT)
-    if word == "invoke":
-        return Tag(Kind.CALL_END)
-    if not word.replace("parameter", "").strip():
-        return Tag(Kind.PARAMETER_END, slip="" if word == "parameter" else "broken_tag")
-    if _SECTION.fullmatch(word):
-        return Tag(Kind.DEBRIS if bracket == DSML else Kind.SECTION_END, word)
-    return Tag(Kind.DEBRIS if _WORD_PARTS.fullmatch(word) else Kind.TEXT)
+    is_section = bool(_SECTION.fullmatch(word))
+    if bracket in (OPENING, spell(OPENING)) or (bracket == DSML and is_section):
+        return Tag(Kind.SECTION if is_section else Kind.TEXT, word)
+    if bracket == DSML:
+        return Tag(Kind.TEXT)  # a part of its bracket may have gone into the value before it
+    if word in ("parameter", ""):
+        return Tag(Kind.PARAMETER_END, slip="" if word else "broken_tag")
+    return Tag(
+        Kind.CALL_END if word == "invoke" else Kind.SECTION_END if is_section else Kind.TEXT, word
+    )
 
 
-def _read_debris(lexer: Lexer) -> Step[Tag]:
-    piece = yield from lexer.accept("</", "<", ">", *_PARTS)
-    if piece == "</":
-        start = lexer.offset
-        yield from lexer.accept(" ")
-        if (yield from lexer.take(_WORD, 32)) == "think":
-            return Tag(Kind.TEXT)
-        if (yield from lexer.accept(">")):
+def _read_other_end(lexer: Lexer) -> Step[Tag]:
+    if (yield from lexer.accept("</")):
+        name = yield from lexer.take(_WORD, 32)
+        if name and name != "think" and (yield from lexer.accept(">")):
             return Tag(Kind.OTHER_END)
-        lexer.rewind(start)
-    return Tag(Kind.DEBRIS if piece else Kind.TEXT)
+    return Tag(Kind.TEXT)
 
 
 def _has_remains(text: str, tool: ToolSchema) -> bool:
     return any(not tool.is_foreign(key) for key in _SEAM.findall(text))
 
 
-MARKUP = Markup(_read_tag, TAG_STARTS, padded=False, has_remains=_has_remains)
+MARKUP = Markup(_read_tag, TAG_STARTS, padded=False, has_remains=_has_remains, token=spell(DSML))

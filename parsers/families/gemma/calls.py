@@ -4,13 +4,12 @@ import re
 
 from parsers.families.gemma.markers import CALL, CALL_END, PREFIX, QUOTE
 from parsers.families.gemma.values import Arguments
-from parsers.reading.call import CallReader
+from parsers.reading.call import CUT_HEADER, CallReader
 from parsers.reading.json_arguments import skip_braces
 from parsers.reading.lexer import SPACE, Lexer, Step
 from parsers.reading.state import NoCall, ReadState
 
 _HEADER = re.compile(r"[^\s<{}(\ud800-\udfff]*")
-_BEFORE_NAME = re.compile(r"(?:call|:)*(?<!call:call)")  # in `call:callback` it is the name's
 _LONGEST_HEADER = 300
 
 
@@ -31,10 +30,10 @@ class GemmaCalls:
         header_start = lexer.offset
         header = yield from lexer.take(_HEADER, _LONGEST_HEADER)
         header_end = lexer.offset
-        name = _name_in(header, state)
+        name = header.removeprefix(PREFIX)
         is_declared = bool(state.tool_meant(name))
         yield from lexer.take(SPACE)
-        has_object = yield from lexer.accept("{")
+        has_object = yield from lexer.accept("{", "(")
         if not name or not (has_object or (is_declared and not bare)):
             raise NoCall
 
@@ -43,12 +42,12 @@ class GemmaCalls:
             state.repair("missing_opener", start, start, CALL)
         if header != PREFIX + name:
             state.repair("broken_tag", header_start, header_end, PREFIX + name)
-            # Its start may have gone out as content.
-            call.doubtful = state.prose.last_line.endswith(PREFIX.rstrip(":"))
+            if state.prose.last_line.endswith(PREFIX.rstrip(":")):
+                call.doubt(CUT_HEADER)
         call.identify(name, header_start, header_end)
         if bare and is_declared:
             state.recognise_call()  # nothing but a call names a tool like that
-        if not has_object or (yield from Arguments(call).read()):
+        if not has_object or (yield from Arguments(call).read(has_object)):
             end = lexer.offset
             if has_object and (yield from skip_braces(lexer)):
                 state.repair("unbalanced_braces", end)
@@ -68,13 +67,3 @@ class GemmaCalls:
 
     def read_tag_end(self, lexer: Lexer, marker: str) -> Step[None]:
         yield from ()
-
-
-def _name_in(header: str, state: ReadState) -> str:
-    """What follows `call:`. If a part of that is lost or doubled, it has to be a declared name."""
-    name = header.removeprefix(PREFIX)
-    if header.startswith(PREFIX) and state.tool_meant(name):
-        return name
-    cuts = (at for at in range(len(header)) if _BEFORE_NAME.fullmatch(header, 0, at))
-    names = [header[at:] for at in cuts if header[at:] in state.tools]
-    return names[0] if len(names) == 1 else name

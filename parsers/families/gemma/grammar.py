@@ -1,8 +1,10 @@
 """The grammar of Gemma's calls."""
 
 import re
+from dataclasses import replace
 
 from parsers.families.gemma.markers import CALL, CALL_END, PREFIX, QUOTE, THOUGHT
+from parsers.grammar.arguments import ordinary_tokens
 from parsers.grammar.ebnf import Ebnf, literal, spelled
 from parsers.grammar.elements import Alphabet
 from parsers.grammar.layout import Layout
@@ -30,6 +32,8 @@ class _GemmaValues(JsonValues):
 
 def _arguments(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
     quoting = tag_quoting(ebnf, spelled(alphabet.markup(QUOTE)), "<", _NOT_IN_STRINGS)
+    if alphabet.has_token(QUOTE):
+        quoting = replace(quoting, whole=ordinary_tokens(ebnf, alphabet, tool, quoting.end))
     return _GemmaValues(ebnf, tool, quoting).arguments()
 
 

@@ -11,7 +11,7 @@ import re
 from parsers.families.gemma.markers import CALL, CALL_END, QUOTE
 from parsers.markers import spell
 from parsers.reading.call import CallReader
-from parsers.reading.json_arguments import read_string
+from parsers.reading.json_arguments import QUOTES, read_string
 from parsers.reading.lexer import SPACE, Mode, Step
 from parsers.reading.mending import CONSTANTS, is_json, quoted
 from parsers.reading.tags import escape
@@ -19,7 +19,10 @@ from parsers.reading.tags import escape
 _STRING = Mode((QUOTE, CALL, CALL_END), render=escape)
 _BARE_KEY = re.compile(r'[^:,{}\[\]"\n\ud800-\udfff]*')
 _SCALAR = re.compile(r"[\w.+-]*", re.ASCII)
-_IN_QUOTES = re.compile(r"(['`]).*\1")
+_KEYWORD = re.compile(r"[\w.-]*")
+# It begins as a word or a path does, and has no other key in it.
+_UNOPENED = re.compile(r"[\w/](?!.*,\s*[\w.-]+[:=]).*", re.DOTALL)
+_SEAM = re.compile(r'[:=,\[]<\|\\"\|>')  # in JSON: a quote that stands where a string would begin
 # In JSON: a string whose first ordinary quote ends it, and is followed by another key and quote.
 _MIXED_QUOTES = re.compile(r'(?<!\\)"(?:[^"\\]|\\[^"])*+\\",\w+:\\"')
 _CLOSERS = {"{": "}", "[": "]"}
@@ -31,10 +34,14 @@ class Arguments:
         self._call, self._lexer, self._state = call, call.lexer, call.state
         self._closers = ["}"]  # of the objects and lists that are open
         self._seen: set[str] = set()
+        self._is_spaced = False  # whitespace came before the value of the latest parameter
 
-    def read(self) -> Step[bool]:
-        """Read an object, from after its first brace. False if it breaks off."""
+    def read(self, bracket: str) -> Step[bool]:
+        """Read an object, from after its first bracket. False if it breaks off."""
         call, lexer, closers = self._call, self._lexer, self._closers
+        if bracket == "(":
+            self._state.repair("round_brackets", lexer.offset - 1, meant="{")
+            closers[0] = ")"
         call.write("{")
         is_first = True
         while closers:
@@ -45,7 +52,7 @@ class Arguments:
             if (yield from lexer.accept(closers[-1])):
                 if comma:
                     self._state.repair("trailing_comma", start, start + 1)
-                call.write(closers.pop())
+                call.write(closers.pop().replace(")", "}"))
                 is_first = False
             elif not (comma or is_first) or not (yield from self._read_label(is_first)):
                 return False
@@ -61,8 +68,9 @@ class Arguments:
                 call.end_member()
         # A string that has lost a quote at each end of a key has run over that parameter.
         text = "".join(call.pieces)
-        call.doubtful |= any(f",{key}:" in text for key in call.tool.required - self._seen)
-        call.doubtful |= bool(_MIXED_QUOTES.search(text))
+        is_overrun = any(f",{key}:" in text for key in call.tool.required - self._seen)
+        if is_overrun or _MIXED_QUOTES.search(text) or (call.mentions and _SEAM.search(text)):
+            call.doubt("a string may have run over the next value")
         return True
 
     def _read_label(self, is_first: bool) -> Step[bool]:
@@ -74,7 +82,8 @@ class Arguments:
             return True
         key = yield from self._read_key()
         yield from lexer.take(SPACE)
-        if key is None or not (yield from lexer.accept(":")):
+        separators = (":", "=") if self._closers == [")"] else (":",)
+        if key is None or not (yield from lexer.accept(*separators)):
             return False
         start = lexer.offset
         yield from lexer.take(SPACE)
@@ -85,14 +94,18 @@ class Arguments:
         if tool.is_foreign(key):  # it may be two keys and a value that have lost their punctuation
             keys = (*tool.properties,)
             rests = (key.removeprefix(each) for each in keys if key.startswith(each))
-            call.doubtful |= any(rest[1:].endswith(keys) for rest in rests)
+            if any(rest[1:].endswith(keys) for rest in rests):
+                call.doubt("two keys have run together")
         first = yield from lexer.peek(QUOTE, *_CLOSERS)
         plain = first in _CLOSERS
         if first == QUOTE:
-            plain = yield from call.is_plain_string(key, QUOTE * 2)
-        elif tool.types(key) == {"string"}:
-            # It may be a string that has lost both quotes, and then this whitespace is part of it.
-            call.doubtful |= start < lexer.offset and not (yield from lexer.peek('"'))
+            plain = call.is_plain_string(key)
+        elif "string" in tool.types(key) and not first:
+            # It may be a string that has lost a quote, and then this whitespace is part of it.
+            self._is_spaced = start < lexer.offset
+            is_bare = tool.types(key) == {"string"} and not (yield from lexer.peek(*QUOTES))
+            if self._is_spaced and is_bare:
+                call.doubt("no quote shows where a string begins")
         call.begin_member(key, f", {quoted(key)}: ", plain)
         return True
 
@@ -102,25 +115,25 @@ class Arguments:
             start = lexer.offset
             closed = (yield from lexer.scan(_STRING)) == QUOTE
             return spell(lexer.text(start, lexer.edge)) if closed else None
-        if (yield from lexer.accept('"')):
-            key = yield from read_string(lexer, '"')
+        if quote := (yield from lexer.accept(*QUOTES)):
+            key = yield from read_string(lexer, quote)
             self._state.repair("value_spelling", start, meant=key or "")
             return key
-        key = (yield from lexer.take(_BARE_KEY, _LONGEST_KEY)).rstrip()
-        self._call.doubtful |= key not in self._call.tool.properties and bool(_IN_QUOTES.match(key))
-        return key or None
+        run = _KEYWORD if self._closers == [")"] else _BARE_KEY
+        key = (yield from lexer.take(run, _LONGEST_KEY)).rstrip()
+        return None if not key or key[0] == "`" else key
 
     def _read_leaf(self) -> Step[bool]:
         call, lexer, start = self._call, self._lexer, self._lexer.offset
         if (yield from lexer.accept(QUOTE)):
             call.write('"')
-            if (yield from call.relay(_STRING)) != QUOTE:
+            if (yield from call.relay_raw(_STRING, self._ends_string)) != QUOTE:
                 lexer.rewind(lexer.edge)
                 return False
             call.write('"')
             return True
-        if (yield from lexer.accept('"')):
-            text = yield from read_string(lexer, '"')
+        if quote := (yield from lexer.accept(*QUOTES)):
+            text = yield from read_string(lexer, quote)
             if text is None or any(marker in lexer.text(start) for marker in _STRING.markers):
                 lexer.rewind(start)
                 return False
@@ -128,10 +141,34 @@ class Arguments:
             call.write(quoted(text), lexer.span(start))
             return True
         word = yield from lexer.take(_SCALAR)
-        if not is_json(value := CONSTANTS.get(word, word)):
+        if not is_json(value := CONSTANTS.get(word, word)) or not (yield from self._is_at_end()):
             lexer.rewind(start)
-            return False
+            return (yield from self._read_unopened_string())
         if word in ("True", "False"):  # the first template itself writes `None`
             self._state.repair("value_spelling", start, meant=value)
         call.write(value, lexer.span(start))
         return True
+
+    def _read_unopened_string(self) -> Step[bool]:
+        """Read a parameter's string that has lost its first quote, if the rest shows its extent."""
+        call, lexer, start = self._call, self._lexer, self._lexer.offset
+        may_be_string = len(self._closers) == 1 and "string" in call.tool.types(call.parameter)
+        if may_be_string and not self._is_spaced and (yield from lexer.scan(_STRING)) == QUOTE:
+            text = lexer.text(start, lexer.edge)
+            if _UNOPENED.fullmatch(text) and (yield from self._is_at_end()):
+                self._state.repair("missing_opener", start, start, QUOTE)
+                call.write(quoted(spell(text)), lexer.span(start))
+                return True
+        lexer.rewind(start)
+        return False
+
+    def _ends_string(self, marker: str) -> Step[bool]:
+        return marker == QUOTE and (yield from self._is_at_end())
+
+    def _is_at_end(self) -> Step[bool]:
+        """Whether what follows a value is next. Nothing is read."""
+        start = self._lexer.offset
+        yield from self._lexer.take(SPACE)
+        is_at_end = not self._lexer.unread or (yield from self._lexer.peek(*",}])"))
+        self._lexer.rewind(start)
+        return bool(is_at_end)

@@ -3,9 +3,11 @@
     <tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>
 
 4.5 puts a newline after the name and after each closer, and later versions put none. Every tag is
-a token. So a value ends at the first of them, and unless that is its own closer the call is broken.
+a token. A string ends at the closer that the rest of a call follows, and any tag before that has to
+be quoted.
 """
 
+import json
 import re
 
 from parsers.families.glm.markers import CALL, CALL_END, KEY, KEY_END, RESULT, VALUE, VALUE_END
@@ -13,6 +15,7 @@ from parsers.markers import spell
 from parsers.reading.call import CallReader
 from parsers.reading.json_arguments import object_mode, read_arguments
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
+from parsers.reading.quoting import ends_in_quotation
 from parsers.reading.state import NoCall, ReadState
 from parsers.reading.tagged_value import TaggedValue
 from parsers.reading.tags import escape
@@ -24,7 +27,6 @@ _NAME = re.compile(r"[^\s<{\ud800-\udfff]*")
 _KEY = re.compile(r"[^<\n\ud800-\udfff]*")
 # What may be left of `<arg_value>`, or stand in its place.
 _LIKE_OPENER = (*" \t:=>", "<arg", "</arg", "arg_", "_value", "<value", "value>")
-_SENTENCE_ENDS = ".:!?\u3002\uff1a\uff01\uff1f"  # in Chinese too
 _LONGEST = 256
 
 
@@ -50,7 +52,6 @@ class GlmCalls:
 
         call = CallReader(state, start)
         call.identify(name, name_start, name_end)
-        call.doubtful = _follows_unmarked_call(call)
         # Raw text has no opener, so its start is in doubt unless the name ends cleanly.
         is_clean = name.lower().endswith((call.name or "").lower())
         is_clean &= lined or not (yield from lexer.peek(" ", "\t"))
@@ -77,6 +78,7 @@ class _Arguments:
         """`lined` says that this call has 4.5's newlines."""
         self._call, self._lexer, self._state, self._lined = call, call.lexer, call.state, lined
         self._seen: set[str] = set()
+        self._last_string = ""
 
     def read(self, may_be_text: bool) -> Step[bool]:
         """Read up to the call's closer, or to where that belongs. False if they break off."""
@@ -97,10 +99,18 @@ class _Arguments:
         if not (yield from lexer.peek(CALL_END)):
             # With no closer, only the schema can tell that the model had finished.
             is_over = not lexer.unread or (yield from lexer.peek(CALL))
-            if not (is_over and self._seen and call.tool.required <= self._seen):
+            if not (is_over and self._seen and call.tool.properties.keys() <= self._seen):
                 return False
+        if call.mentions and self._has_run_over("".join(call.pieces)):
+            call.doubt("a value may have run over the next parameter or call")
         call.write("}" if self._seen else "{}")
         return True
+
+    def _has_run_over(self, arguments: str) -> bool:
+        due = self._call.tool.properties.keys() - self._seen
+        seams = [seam for key in due for seam in (KEY + key, key + KEY_END)]
+        seams += (CALL + name for name in self._state.tools)
+        return any(spell(seam) in arguments for seam in seams)
 
     def _read_text(self) -> Step[bool]:
         """Read raw text in place of the arguments, if only the call's closer comes after it."""
@@ -143,8 +153,8 @@ class _Arguments:
         state.repair("missing_opener", lexer.offset, meant=VALUE)
         # Only the rest of the call shows whether a newline here is layout, or begins the value.
         has_newline = bool((yield from lexer.accept("\n")))
-        self._call.doubtful |= has_newline != self._lined or not is_whole
-        self._call.doubtful |= bool((yield from lexer.peek(*_LIKE_OPENER)))
+        if has_newline != self._lined or not is_whole or (yield from lexer.peek(*_LIKE_OPENER)):
+            self._call.doubt("no opener shows where a value begins")
         return key
 
     def _read_value(self, key: str) -> Step[bool]:
@@ -152,18 +162,34 @@ class _Arguments:
         if not self._seen:
             call.write("{")
         self._seen.add(key)
+        if call.tool.is_foreign(key) and ends_in_quotation(self._last_string):
+            call.doubt("the tags before a key may be quoted in the value before it")
         value, start = TaggedValue(call, key), lexer.offset
         is_string = yield from value.begin(_TEXT)
-        marker = yield from call.relay(_TEXT) if is_string else lexer.scan(_TEXT)
+        first_piece, self._last_string = len(call.pieces) - 1, ""
+        marker = (
+            yield from call.relay_raw(_TEXT, self._ends_string) if is_string else lexer.scan(_TEXT)
+        )
         if marker != VALUE_END:
             lexer.rewind(lexer.edge if is_string else start)
             return False
         if is_string:
             call.write('"')
+            self._last_string = json.loads("".join(call.pieces[first_piece:]))
         else:
             value.write(start, lexer.edge)
         call.end_member()
         return True
+
+    def _ends_string(self, marker: str) -> Step[bool]:
+        if marker != VALUE_END:
+            return False
+        lexer = self._lexer
+        yield from lexer.take(SPACE)
+        if not lexer.unread or (yield from lexer.peek(KEY, CALL_END, CALL, VALUE_END)):
+            return True
+        key = yield from lexer.take(_NAME, _LONGEST)
+        return key in self._call.tool.properties and bool((yield from lexer.peek(KEY_END)))
 
 
 def _next_is(lexer: Lexer, *literals: str) -> Step[bool]:
@@ -182,19 +208,6 @@ def _skip_all(state: ReadState, marker: str, repair: str) -> Step[None]:
     while (yield from lexer.accept(marker)):
         state.repair(repair, lexer.start_of(marker))
         yield from lexer.take(SPACE)
-
-
-def _follows_unmarked_call(call: CallReader) -> bool:
-    """Whether the content ends in another tool's name, which stands in no sentence.
-
-    A call with no arguments is only that, once it has lost both of its markers.
-    """
-    line = call.state.prose.last_line.rstrip()
-    return any(
-        line.removesuffix(name)[-1:] in ("", *_SENTENCE_ENDS)
-        for name, tool in call.state.tools.items()
-        if line.endswith(name) and name != call.name and not tool.required
-    )
 
 
 def _tool_before_key(word: str, state: ReadState) -> str | None:

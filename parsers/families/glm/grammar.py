@@ -1,7 +1,7 @@
 """The grammar of GLM's calls. The newlines of 4.5 are optional, so it serves every version."""
 
 from parsers.families.glm.markers import CALL, CALL_END, KEY, KEY_END, VALUE, VALUE_END
-from parsers.grammar.arguments import TaggedArguments
+from parsers.grammar.arguments import TaggedArguments, ordinary_tokens
 from parsers.grammar.ebnf import Ebnf, spelled
 from parsers.grammar.elements import Alphabet
 from parsers.grammar.layout import Layout
@@ -14,6 +14,11 @@ class _GlmArguments(TaggedArguments):
     # xgrammar loses its place when a token fits both by its id and by its bytes.
     _not_in_values = ("arg_value>", "arg_key>", "tool_call>")
     _not_in_keys = "<>\n"
+
+    def _any_string(self, alphabet: Alphabet) -> str | None:
+        if not alphabet.has_token(VALUE_END):
+            return None
+        return ordinary_tokens(self._ebnf, alphabet, self._tool, self._closer)
 
     def _spelled(self, alphabet: Alphabet, tag: str) -> str:
         return f" {_NEWLINE} ".join(spelled(alphabet.markup(part)) for part in tag.split("\n"))

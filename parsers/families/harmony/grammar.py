@@ -75,6 +75,8 @@ class HarmonyGrammar:
         ebnf, calls = Ebnf(), []
         body = ebnf.rule(spelled(self._body))
         for name, tool in self._tools.items():
+            if self._requirements.next_name not in (None, name):
+                continue
             recipient = const(f" to=functions.{name}")
             header = either(sequence(channel, recipient), sequence(recipient, channel))
             calls.append(f"{spelled(header)} {body} {json_arguments(ebnf, self._alphabet, tool)}")

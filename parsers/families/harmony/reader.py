@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 
 from parsers.events import Content, Reasoning
 from parsers.families.harmony.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
-from parsers.markers import spell
+from parsers.markers import CONTROLS, spell
 from parsers.position import Position
 from parsers.reading.call import CallReader, refuse
-from parsers.reading.control import CONTROLS, read_control
+from parsers.reading.control import read_control
 from parsers.reading.json_arguments import FENCES, object_mode, read_arguments, read_text, skip_rest
 from parsers.reading.json_call import read_bare_call
 from parsers.reading.lexer import SPACE, Mode, Step
@@ -184,7 +184,10 @@ def _read_header(state: ReadState) -> Step[_Header]:
     if text and not header.whole and header.tool is None and lexer.ended:
         rest = lexer.unread.strip()
         # In a commentary header that has no message, the words are what is left of a recipient.
-        header.is_cut_short = header.position is Position.PREAMBLE or rest in ("", "to")
+        begun = ("to=",) if header.channel == "final" else ("to=", "assistant", *_CHANNELS)
+        is_half = any(word.startswith(rest) for word in begun)
+        header.is_cut_short = is_half or header.position is Position.PREAMBLE
+        header.channel = header.channel or rest * is_half
         lexer.advance(len(lexer.unread) * header.is_cut_short)
     return header
 
@@ -313,8 +316,10 @@ def _read_call(state: ReadState, header: _Header, name: str) -> Step[None]:
     state.in_calls = True
     call = CallReader(state, header.start)
     call.identify(name, header.start)
-    call.doubtful = '":' in lexer.text(header.start)  # the header has run into the arguments
-    call.doubtful |= len({state.tool_meant(each) for each in header.recipients} - {None}) > 1
+    if '":' in lexer.text(header.start):
+        call.doubt("its header has run into its arguments")
+    if len({state.tool_meant(each) for each in header.recipients} - {None}) > 1:
+        call.doubt("its header names two tools")
     while (yield from lexer.accept(MESSAGE)):
         state.repair("repeated_marker", lexer.start_of(MESSAGE))
     whole = header.whole and (yield from read_text(call, _CONTENT))
@@ -323,6 +328,12 @@ def _read_call(state: ReadState, header: _Header, name: str) -> Step[None]:
     if whole or (yield from read_arguments(call, _OBJECT)):
         yield from skip_rest(call)
         if not lexer.unread or (yield from lexer.accept(END)) or (yield from lexer.peek(*_BOUNDS)):
+            # JSON shows where it ends. Raw text, or none at all, may have been cut short.
+            has_json = bool(call.pieces) and not whole
+            if not has_json and ((yield from lexer.next_character()) or state.stop != _CALL):
+                call.doubt("it has no JSON, and does not end as a call does")
+            if not (has_json or header.whole):
+                call.doubt("the turn stops in the middle of its header")
             call.finish()
             return
     if (yield from call.abandon(_BODY)) != END:

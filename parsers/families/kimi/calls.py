@@ -15,7 +15,7 @@ from parsers.families.kimi.markers import (
     SECTION,
     SECTION_END,
 )
-from parsers.reading.call import CallReader
+from parsers.reading.call import CUT_HEADER, CallReader
 from parsers.reading.json_body import JsonBody
 from parsers.reading.lexer import SPACE, Lexer, Step
 from parsers.reading.state import NoCall, ReadState
@@ -66,9 +66,10 @@ class KimiCalls:
             state.repair("missing_separator", id_end, id_end, ARGUMENTS)
         if names and not whole:
             state.repair("tool_name", id_start, id_end, names[0])
-        # With no opener before it, the start of the id may have gone out as content.
-        is_cut = not whole and state.prose.last_line.endswith("functions")
-        call.doubtful = is_cut or len(names) > 1
+        if not whole and state.prose.last_line.endswith("functions"):
+            call.doubt(CUT_HEADER)
+        if len(names) > 1:
+            call.doubt("its id fits more than one tool")
         call.identify(names[0] if names else id, id_start, id_end)
         return (yield from _BODY.read(call))
 

@@ -6,6 +6,7 @@ from parsers.grammar.elements import Alphabet, Element, either, sequence, star, 
 from parsers.grammar.think import ThinkGrammar
 from parsers.tool_schema import ToolSchema
 
+_CLOSER = "\n</parameter>"
 _PYTHON_SPELLINGS = {"boolean": ("True", "False"), "null": ("None",)}
 
 
@@ -32,10 +33,16 @@ def xml_arguments(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
 
 class _XmlArguments(TaggedArguments):
     _not_in_values = (
-        *("\n</parameter>", "\n<parameter=", "<function=", "</parameter>\n</function>"),
+        *(_CLOSER, "\n<parameter=", "</parameter>\n</function>"),
         *("\n<tool_call>", "\n</tool_call>"),
     )
     _not_in_keys = "<>\n"
+
+    def _any_string(self, alphabet: Alphabet) -> str:
+        """A document's own `<parameter …>` element may have its closer on a line of its own."""
+        text = self._ebnf.text_without(*self._not_in_values)
+        element = f'"<parameter" [ >] {text} {literal(_CLOSER)}'
+        return self._ebnf.rule(f"{text} ({element} {text})* {self._closer}")
 
     def _value(self, strings: list[str], others: list[str], types: set[str]) -> list[str]:
         # Qwen's own template writes Python's constants.

@@ -14,6 +14,7 @@ _CLOSERS = {"function": Kind.CALL_END, "parameter": Kind.PARAMETER_END}
 _WORD = re.compile(r"[\w:]*")
 _INSIDE = re.compile(r"[^<>\n\ud800-\udfff]*")
 _ATTRIBUTE = re.compile(r"""\s+name\s*=\s*(["'])([^"']*)\1\s*(/?)""")
+_IN_QUOTES = re.compile(r"""\A(["'])(.*)\1\Z""")
 _LONGEST = 256
 
 # From one value to the next there are these pieces, and then the key. A slip loses one or two.
@@ -26,34 +27,30 @@ _KEY = re.compile(r"[\w.-]{1,64}[>\n]")
 def _read_tag(lexer: Lexer) -> Step[Tag]:
     if marker := (yield from lexer.accept(*_MARKERS)):
         return Tag(_MARKERS[marker], token=True)
-    bracket = yield from lexer.accept("</", "<", ">")
-    if bracket == ">":
-        return Tag(Kind.DEBRIS)
+    bracket = yield from lexer.accept("</", "<")
     if bracket == "</":
-        start = lexer.offset
-        if (name := (yield from lexer.take(_WORD, 32))) == "think":
-            return Tag(Kind.TEXT)
-        if (yield from lexer.accept(">")):
+        name = yield from lexer.take(_WORD, 32)
+        if name and name != "think" and (yield from lexer.accept(">")):
             return Tag(_CLOSERS.get(name, Kind.OTHER_END))
-        lexer.rewind(start)
-    elif word := (yield from lexer.accept(*_OPENERS)):
+    elif bracket and (word := (yield from lexer.accept(*_OPENERS))):
         if (yield from lexer.accept("=")):
-            return (yield from _finish_opener(lexer, _OPENERS[word], bool(bracket)))
-        if bracket and (yield from lexer.peek(">", " ", "\t", "\n", "\r")):
+            return (yield from _finish_opener(lexer, _OPENERS[word]))
+        if (yield from lexer.peek(">", " ", "\t", "\n", "\r")):
             return (yield from _finish_element(lexer, _OPENERS[word]))
-        return Tag(Kind.DEBRIS)
-    return Tag(Kind.DEBRIS if bracket else Kind.TEXT)
+    return Tag(Kind.TEXT)
 
 
-def _finish_opener(lexer: Lexer, kind: Kind, bracket: bool) -> Step[Tag]:
+def _finish_opener(lexer: Lexer, kind: Kind) -> Step[Tag]:
     """Read what follows the `=` in a tag."""
     name = yield from lexer.take(_INSIDE, _LONGEST)
     # A newline serves as well as the `>`, which models drop.
     whole = bool((yield from lexer.accept(">")))
     if not whole and not (yield from lexer.peek("\n")):
         return Tag(Kind.TEXT)
-    slip = "" if whole and bracket else "broken_tag"
-    return _opener(kind, name.removesuffix("/").strip(" \"'"), name.endswith("/"), slip)
+    slip = "" if whole else "broken_tag"
+    return _opener(
+        kind, _IN_QUOTES.sub(r"\2", name.removesuffix("/").strip()), name.endswith("/"), slip
+    )
 
 
 def _finish_element(lexer: Lexer, kind: Kind) -> Step[Tag]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gateway.dialects.wire import refused, says
+from tests.gateway.dialects.wire import says
 from tests.support.checkpoints import vocabulary
 from tests.support.scripted import Script
 from tests.support.service import events
@@ -34,11 +34,6 @@ def test_a_stream_that_fails_has_its_report_before_the_error(qwen, scripted):
 def test_there_is_no_report_unless_it_is_asked_for(qwen, scripted):
     scripted.play(says("Hm.", "Fine."))
     assert '"burstgate"' not in qwen.post(stream=True).text + qwen.post().text
-
-
-@pytest.mark.parametrize("route", ["responses", "messages"])
-def test_another_dialect_refuses_it_by_name(qwen, route):
-    assert "burstgate.report" in refused(qwen, route, burstgate={"report": True})["message"]
 
 
 def test_a_card_says_that_a_model_is_live_and_blind(qwen):

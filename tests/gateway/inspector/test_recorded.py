@@ -29,7 +29,7 @@ TURNS = [  # what the engine does, and what the request adds
     ([Script(turn(FORMAT, "Hm.", calls=[WRITE, ("Get_Weather", '{"city": "Oban",}')]))], {}),
     ([Script(SILENT)], {}),
     ([Script(SILENT), Script(DRY)], RECOVER),
-    ([Script(SPOILED)], {}),
+    ([Script(SPOILED)], {"burstgate": {"invalid_calls": "error"}}),
     ([Script(SPOILED), Script(AGAIN)], RECOVER),
     ([Script(LOOP, 200)], {}),
     ([Script(LOOP, 200), Script(DRY)], RECOVER),

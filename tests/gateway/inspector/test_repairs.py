@@ -12,7 +12,7 @@ from gateway.inspector.repairs import SENTENCES, explain
 from parsers import Repair
 from tests.parsers.chance import CHANCE_TOOLS, SCALE, damaged
 from tests.parsers.folding import encode, events_of
-from tests.parsers.slips import slipped_turns
+from tests.parsers.slips import damaged_turns
 from tests.support.checkpoints import FORMATS
 from tests.support.turns import TOOLS, calls_text, opens_reasoning, stop, tool
 
@@ -80,7 +80,7 @@ CASES = [
         "`<|end|>`",
     ),
     ("spare_markup", xml("<function=ring>\n</function>\n</function>"), "`</function>`…dropped"),
-    ("broken_tag", xml("function=ring>\n</function>"), "`function=ring>`…`<function=ring>`"),
+    ("broken_tag", xml("<function=ring\n</function>"), "`<function=ring`…`<function=ring>`"),
     ("broken_tag", ("gemma4", "<|tool_call>ring{}<tool_call|>"), "`ring`…`call:ring`"),
     (
         "broken_tag",
@@ -103,6 +103,7 @@ CASES = [
         ("qwen3", '<tool_call>\n{"name": "ring"}\n</tool_call>'),
         "no arguments…`{}`",
     ),
+    ("round_brackets", ("gemma4", "<|tool_call>call:put(n=1)<tool_call|>"), "round brackets…`{`"),
     ("self_closed_call", xml("<function=ring/>"), "`<function=ring/>`…no arguments"),
     ("other_syntax", ("qwen3", xml("<function=ring>\n</function>")[1]), "in tags…has JSON"),
     ("other_syntax", ("qwen3_xml", qwen("{}", "ring")[1]), "in JSON…has tags"),
@@ -199,7 +200,9 @@ def test_a_sentence_says_what_was_written_and_how_it_was_read(kind, turn, said):
 @pytest.mark.parametrize("format", FORMATS)
 def test_any_slip_is_told_with_no_gap_and_alike_in_any_bursts(format):
     seeds = range(12 * SCALE)
-    slipped = [turn[:2] for seed in seeds for turn in slipped_turns(format, seed, 10)]
+    slipped = [
+        (each.tokens, each.tools) for seed in seeds for each in damaged_turns(format, seed, 3)
+    ]
     slipped += [(damaged(format, random.Random(seed)), CHANCE_TOOLS) for seed in seeds]
     count = 0
     for tokens, tools in slipped:

@@ -202,7 +202,8 @@ def test_every_released_tape_is_counted_and_several_processes_count_alike(monkey
     paths = [*TAPES.glob("*.jsonl")]
     assert any(path.read_bytes().startswith(b'{"tape":1,') for path in paths)
     alone = summary_of(TAPES)
-    changed = {alone.turns[at].path for at in alone.total.marks["changed"]}
+    afresh = sum_up(TAPES, [*reading.read_all(paths, afresh=True)])
+    changed = {afresh.turns[at].path for at in afresh.total.marks["changed"]}
     today = {path: json.loads(path.with_suffix(".json").read_bytes())["verdict"] for path in paths}
     assert len(alone.turns) == len(paths)
     assert changed == {path for path in paths if read_tape(path).verdict not in (None, today[path])}

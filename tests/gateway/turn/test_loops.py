@@ -168,6 +168,14 @@ def test_a_loop_of_empty_thoughts_is_one(gateway, scripted, empty):
     assert ask(gateway("gemma4"), **RECOVER) == Reply("", "Dry.", [], "stop")
 
 
+@pytest.mark.parametrize("policy", ["error", "length"])
+def test_an_answer_is_cut_once_it_has_repeated_four_times_as_long(gateway, scripted, policy):
+    scripted.play(Script(turn("qwen3", "Go.", "la " * 20_000), 64))
+    reply = ask(gateway("qwen3"), burstgate={"on_truncation": policy})
+    assert reply.verdict == {"error": "output_loop", "length": "length"}[policy]
+    assert reply.content.count("la") == 4 * 2048 + 1
+
+
 def test_a_loop_after_a_call_does_not_deliver_that_call(gateway, scripted):
     words = vocabulary("qwen3")
     tokens = words.encode(calls_text("qwen3", [WEATHER])) + looping("qwen3")

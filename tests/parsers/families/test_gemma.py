@@ -65,8 +65,10 @@ def test_values_become_json(written, meant, repairs):
         f'{{text:"a{Q}}}',
         f'{{text:"a{Q},data:{{k:{Q}b"}}}}',
         f'{{text:{Q}a",data:"b{Q}}}',
-        f"{{'text':{Q}a{Q}}}",
-        "{data:{'k':1}}",
+        f"{{text:a,n:{Q}1{Q}}}",
+        f"{{text: a{Q}}}",
+        f"{{text:<a{Q}}}",
+        "(text=a)",
         "{text:a}",
         "{text:}",
         "{n:1 text:2}",
@@ -227,3 +229,25 @@ def test_the_templates_searches_do_not_make_a_long_loop_quadratic(template):
 
     steps(1)
     assert steps(200) < 5 * steps(50)
+
+
+@pytest.mark.parametrize(
+    ("written", "repair"),
+    [
+        (f"(text={Q}it's, n: 4{Q}, n=9)", "round_brackets"),
+        (f"(text:{Q}it's, n: 4{Q},n:9)", "round_brackets"),
+        (r"{'text':'it\'s, n: 4',n:9}", "value_spelling"),
+    ],
+)
+def test_a_call_that_is_written_as_in_python_is_repaired(written, repair):
+    result = calling(written)
+    assert (result.calls, {*result.repairs}) == (
+        [("put", {"text": "it's, n: 4", "n": 9})],
+        {repair},
+    )
+
+
+@pytest.mark.parametrize("text", ["red, thin", "42 cones", "/srv/a.txt", "7"])
+def test_a_string_may_lose_its_first_quote_if_the_rest_shows_its_extent(text):
+    result = calling(f"{{text:{text}{Q},n:9}}")
+    assert (result.calls, result.repairs) == ([("put", {"text": text, "n": 9})], ["missing_opener"])

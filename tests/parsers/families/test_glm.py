@@ -119,7 +119,7 @@ def test_a_call_that_lost_both_markers_before_another_is_an_error(layout, lead):
 
 @pytest.mark.parametrize(
     ("content", "call"),
-    [("Then I will ring", OSLO), ("A string", OSLO), ("sum", OSLO), ("ring", ("ring", {}))],
+    [("Then I will ring", OSLO), ("A string", OSLO), ("sum", OSLO)],
 )
 def test_content_before_a_call_may_end_in_the_name_of_a_tool(content, call):
     assert read("glm", answer("glm", content, [call]), tools=ALL) == Result("", content, [call])

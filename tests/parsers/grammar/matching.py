@@ -47,17 +47,27 @@ def compiler_for(words, stops):
     return xgrammar.GrammarCompiler(info, max_threads=1)
 
 
-def matcher_for(format, requirements, position):
+def _matcher(format, tag):
     words = vocabulary(format)
     compiler = compiler_for(words, stop_tokens(syntax(format), words))
-    tag = turn_grammar(syntax(format), words, requirements, position)
     return xgrammar.GrammarMatcher(compiler.compile_structural_tag(tag))
 
 
-def allows(format, requirements, position, tokens):
+def matcher_for(format, requirements, position):
+    return _matcher(
+        format, turn_grammar(syntax(format), vocabulary(format), requirements, position)
+    )
+
+
+def grammar_allows(format, tag, tokens):
     """Whether the tokens, which end in a stop token, are a whole sentence of the grammar."""
-    matcher = matcher_for(format, requirements, position)
+    matcher = _matcher(format, tag)
     return all(map(matcher.accept_token, tokens)) and matcher.is_terminated()
+
+
+def allows(format, requirements, position, tokens):
+    tag = turn_grammar(syntax(format), vocabulary(format), requirements, position)
+    return grammar_allows(format, tag, tokens)
 
 
 @functools.cache

@@ -149,3 +149,18 @@ def test_harmony_allows_each_published_call_header_with_either_stop_token(header
 def test_qwen_xml_allows_the_python_spellings_that_its_template_writes():
     call = ("survey", {"depth": 1, "wet": "True", "soil": "clay"})
     assert fits("qwen3_xml", Requirements([SURVEY, RING, FREE], "required"), calls=[call])
+
+
+@pytest.mark.parametrize("format", ["glm", "gemma4"])
+def test_a_free_string_may_begin_as_a_listed_one_does(format):
+    either = tool("say", text={"anyOf": [{"enum": ["hello there"]}, {"type": "string"}]})
+    for text in ("hello there", "hello you", "hello there now"):
+        assert fits(format, Requirements([either]), calls=[("say", {"text": text})]), text
+
+
+def test_qwen_xml_allows_a_document_that_closes_a_parameter_of_its_own():
+    def allowed(text):
+        return fits("qwen3_xml", Requirements(TOOLS), calls=[("write_file", {"path": text})])
+
+    assert allowed('<parameter name="a">\n1\n</parameter>\n<b>2</b>')
+    assert not allowed("1\n</parameter>\n<b>2</b>")

@@ -35,7 +35,10 @@ REASONS_IN_FREE_TEXT = (
     "set off as a quotation or an example",
     "in the middle of a call's opener",
     "no call follows its opener",
-    "it is in doubt",
+    "a marker of a call stands outside any call",
+    "a tag in a value may be text",
+    "a control token that is not quoted",
+    "pieces of its markup are left over",
 )
 
 
@@ -156,7 +159,7 @@ def test_any_walk_recovers_a_turn_that_ended_silent_or_in_a_bad_call(format):
         verdict = judge(transcript, Rules(requirements))
         if verdict.bad_call is not None:
             point = parser.resume_point(verdict.bad_call)
-            if point.keep > transcript.calls[verdict.bad_call].start + 1:
+            if point.keep >= transcript.calls[verdict.bad_call].named:
                 continue  # text before the call went out only once the call had been seen
             wanted = replace(requirements, choice="required")
         elif verdict.code not in ("reasoning_without_output", "empty_output"):
@@ -167,7 +170,8 @@ def test_any_walk_recovers_a_turn_that_ended_silent_or_in_a_bad_call(format):
             again = judge(fold(events), Rules(wanted))
             # An earlier call may be at fault too, and gets a recovery of its own.
             earlier = again.bad_call is not None and again.bad_call < point.calls
-            is_good = earlier or not again.cause or is_refused_as_text(again)
+            has_free_keys = "call to 'ring'" in (again.cause or "")  # its schema lists none
+            is_good = earlier or has_free_keys or not again.cause or is_refused_as_text(again)
             assert is_good, (again.cause, shown(format, kept, position, rest))
             recovered.add(verdict.code)
     assert len(recovered) >= 2

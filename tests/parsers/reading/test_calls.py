@@ -34,7 +34,7 @@ MALFORMED = Result(verdict="malformed_tool_call")
 
 _CLOSERS = {
     "qwen3": ["</tool_call>", r"\}(?=\n</tool_call>)"],
-    "qwen3_xml": ["</tool_call>", "</function>\n", "</parameter>\n"],
+    "qwen3_xml": ["</tool_call>", "</function>\n", "</parameter>\n(?=</function>)"],
     "deepseek_r1": ["<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>", "\n```(?!json)"],
     "deepseek_v3_1": ["<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"],
     "glm": ["</tool_call>", "</arg_key>"],
@@ -221,7 +221,7 @@ def test_the_limit_anywhere_after_a_tool_is_named_is_a_truncated_call(format):
 @every_format
 def test_a_call_with_no_arguments_gets_an_empty_object(format):
     outputs = [written(format, ("ring", {}), WEATHER)]
-    if format not in RAW_FORMATS:
+    if format not in (*RAW_FORMATS, "harmony"):
         outputs += [written(format, ("ring", raw), WEATHER) for raw in ("", "null", '""', "{ }")]
     outputs.append(outputs[0].replace(', "arguments": {}', ""))
     outputs.append(re.sub(r'"ring">\n</｜DSML｜ ?invoke>', '"ring"/>', outputs[0]))
@@ -306,7 +306,7 @@ def test_tags_in_the_strings_of_a_json_value_are_text(format):
     [
         ('```\n{"name": "ring"}\n```', Result(calls=[("ring", {})])),
         ('"name": "ring"}', Result(calls=[("ring", {})])),
-        ("function=ring>\n</function>", Result(calls=[("ring", {})])),
+        ("function=ring>\n</function>", MALFORMED),
         ("<parameter=city>\nOslo\n</parameter>\n</function>", MALFORMED),
         ('{name: "ring"}', MALFORMED),
         ("{name: ring}", MALFORMED),

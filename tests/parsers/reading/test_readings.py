@@ -75,6 +75,7 @@ def test_a_string_that_begins_like_a_list_does_not_run_on_to_a_later_quote(forma
     "text",
     [
         "</parameter>",
+        "lib/a.jar\n</parameter>",
         "<type>int</type>\n</parameter>",
         "  <default/>\n</parameter>",
         "one\n</parameter>\n",
@@ -86,8 +87,8 @@ def test_a_spare_closer_that_may_be_a_line_of_the_value_is_refused(text):
     assert calling("qwen3_xml", {"text": text, "mode": "auto"}) == MALFORMED
 
 
-@pytest.mark.parametrize("value", [{"text": "a > b"}, {"text": "<p>a</p>\n"}, {"items": ["<a/>"]}])
-def test_a_closer_that_is_only_doubled_is_repaired(value):
+@pytest.mark.parametrize("value", [{"mode": "auto"}, {"items": ["<a/>"]}])
+def test_a_doubled_closer_is_repaired_after_a_value_that_cannot_hold_it(value):
     output = answer("qwen3_xml", calls=[("put", value)])
     output = output.replace("</parameter>\n", "</parameter>\n" * 2)
     assert read("qwen3_xml", output, tools=TOOLS).calls == [("put", value)]
@@ -158,7 +159,7 @@ def test_a_repeated_key_is_refused_even_if_one_of_its_values_is_empty(format, wr
     assert result == MALFORMED
 
 
-@pytest.mark.parametrize("name", ["put-json", "patch-analysis"])
+@pytest.mark.parametrize("name", ["put-json", "putjson", "put.json", "patch-analysis", "put?"])
 def test_a_name_that_only_begins_as_a_declared_one_does_is_unknown(name):
     assert calling("qwen3", {"text": "a"}, name).verdict == "unknown_tool"
 

@@ -1,0 +1,215 @@
+"""A call that cannot be read is written again, and the client sees one turn."""
+
+import json
+
+import pytest
+
+from gateway.turn.rewriting import stands_in_for
+from gateway.turn.transcript import Call
+from tests.gateway.turn.test_continuation import RECOVER, ask, continued, goes_on_with
+from tests.parsers.grammar.matching import grammar_allows
+from tests.support.checkpoints import FORMATS, vocabulary
+from tests.support.scripted import Script
+from tests.support.service import Reply
+from tests.support.turns import TOOLS, WEATHER, WRITE, answer, turn
+
+QUESTION = [{"role": "user", "content": "Weather?"}]
+words = vocabulary("qwen3")
+
+
+def spoiled(format, calls):
+    """A turn whose weather call gives one key twice."""
+    text = vocabulary(format).decode(turn(format, "Go.", calls=calls))
+    return vocabulary(format).encode(text.replace("unit", "city"))
+
+
+def allowed(scripted, format, tokens):
+    """Whether the last leg's grammar lets the turn go on to be these tokens."""
+    tag = scripted.requests[-1]["structured_outputs"]["structural_tag"]
+    return grammar_allows(format, tag, tokens[len(continued(scripted)) :])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_by_default_the_same_tool_is_called_again_under_the_grammar(gateway, scripted, format):
+    calls = [WEATHER] if format == "harmony" else [WRITE, WEATHER, WRITE]
+    good = turn(format, "Go.", calls=calls)
+    goes_on_with(scripted, Script(spoiled(format, calls)), good)
+    assert ask(gateway(format)) == Reply("Go.", "", calls, "tool_calls")
+    assert allowed(scripted, format, good)
+    assert not allowed(scripted, format, turn(format, "Go.", calls=[WRITE] * len(calls)))
+
+
+@pytest.mark.parametrize(
+    ("policy", "legs"),
+    [({}, 2), ({"recover": 3}, 4), ({"invalid_calls": "error"}, 1), ({"tool_deltas": "eager"}, 1)],
+)
+def test_the_error_says_why_once_the_tries_are_used(gateway, scripted, policy, legs):
+    bad = spoiled("qwen3", [WEATHER])
+    goes_on_with(scripted, Script(bad), bad)
+    body = {"messages": QUESTION, "tools": TOOLS, "burstgate": policy, "stream": True}
+    text = gateway("qwen3").post(**body).text
+    assert "malformed_tool_call" in text and "cannot be read: a key is repeated." in text
+    assert len(scripted.requests) == legs
+
+
+@pytest.mark.parametrize(
+    ("output", "verdict"),
+    [
+        (answer("qwen3", calls=[("launch", '{"a": }')]), "malformed_tool_call"),
+        (answer("qwen3", calls=[("launch", {})]), "unknown_tool"),
+        (answer("qwen3", "They are:\n<tool_call>\n</tool_call>"), "malformed_tool_call"),
+        (answer("qwen3", "<think>\nHm."), "reasoning_without_output"),
+    ],
+)
+def test_nothing_is_written_again_unless_a_declared_tool_was_named(
+    gateway, scripted, output, verdict
+):
+    scripted.play(Script(words.encode(output)))
+    assert ask(gateway("qwen3")).verdict == verdict and len(scripted.requests) == 1
+
+
+@pytest.mark.parametrize("calls", [[], [WRITE]])
+def test_a_recovery_forces_no_call_on_a_model_that_named_no_tool(gateway, scripted, calls):
+    good = turn("qwen3", "Go.", "" if calls else "None needed.", calls)
+    start = good[:-1] if calls else turn("qwen3", "Go.")[:-1]
+    goes_on_with(scripted, Script(start + words.encode("<tool_call>\n- no<|im_end|>")), good)
+    assert ask(gateway("qwen3"), **RECOVER).calls == calls
+    assert allowed(scripted, "qwen3", good)
+
+
+@pytest.mark.parametrize(("name", "may_write"), [("read_file", False), ("write_files", True)])
+def test_an_unknown_tool_is_recovered_only_as_an_answer_or_a_tool_of_nearly_its_name(
+    gateway, scripted, name, may_write
+):
+    apology = turn("qwen3", "Go.", "I have no such tool.")
+    goes_on_with(scripted, Script(turn("qwen3", "Go.", calls=[(name, WRITE[1])])), apology)
+    assert ask(gateway("qwen3"), **RECOVER).verdict == "stop" and allowed(
+        scripted, "qwen3", apology
+    )
+    assert allowed(scripted, "qwen3", turn("qwen3", "Go.", calls=[WRITE])) == may_write
+
+
+@pytest.mark.parametrize(
+    "again",
+    [{"content": "Never mind."}, {"calls": [WRITE]}, {"calls": [("get_weather", {"city": "a "})]}],
+    ids=["no call", "another tool", "half the value"],
+)
+def test_a_rewrite_that_is_not_the_same_call_leaves_the_error(gateway, scripted, again):
+    bad = turn("qwen3", "Go.", calls=[("get_weather", '{"city": "a "big" one"}')])
+    goes_on_with(scripted, Script(bad), turn("qwen3", "Go.", **again))
+    reply = ask(gateway("qwen3"))
+    assert (reply.verdict, reply.calls, len(scripted.requests)) == ("malformed_tool_call", [], 2)
+
+
+@pytest.mark.parametrize(
+    ("written", "value", "is_whole"),
+    [
+        ('{"a": "echo "hi""}', 'echo "hi"', True),
+        ('{"a": "echo "hi""}', "echo ", False),
+        ('{"a": "5" tall"}', "5", False),
+        ('{"a": "one" "b": 2}', "one", True),
+        (r'{"a": "one\n</parameter>\ntwo"', "one", False),
+        (r'{"a": "one\n</parameter]\n</function>', "one", True),
+    ],
+)
+def test_a_string_that_the_grammar_cut_short_is_noticed(written, value, is_whole):
+    new = Call("f", pieces=[json.dumps({"a": value})])
+    assert stands_in_for(new, Call("f", pieces=[written])) == is_whole
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("chat/completions", {"messages": QUESTION, "tools": TOOLS}),
+        (
+            "responses",
+            {"input": "Weather?", "tools": [{"type": "function", **TOOLS[0]["function"]}]},
+        ),
+        (
+            "messages",
+            {
+                "messages": QUESTION,
+                "max_tokens": 999,
+                "tools": [{"name": "get_weather", "input_schema": {"type": "object"}}],
+            },
+        ),
+    ],
+)
+def test_every_api_reports_a_rewrite_unasked_and_a_plain_turn_if_asked(
+    gateway, scripted, route, body, stream
+):
+    def text(first, **more):
+        goes_on_with(scripted, Script(first), good)
+        response = gateway("qwen3").http.post(
+            f"/v1/{route}", json={**body, **more, "stream": stream}
+        )
+        return response.raise_for_status().text
+
+    good, report = (
+        turn("qwen3", "Go.", calls=[WEATHER]),
+        '"burstgate":{"legs":["start"%s],"repairs":[]}',
+    )
+    assert text(spoiled("qwen3", [WEATHER])).count(report % ',"rewrite"') == 1
+    assert report % "" in text(good, burstgate={"report": True})
+    assert '"legs"' not in text(good)
+
+
+def test_a_call_that_breaks_a_loose_schema_is_delivered_named_and_counted(gateway, scripted):
+    service = gateway("qwen3")
+    scripted.play(Script(turn("qwen3", "Go.", calls=[("get_weather", {"unit": "kelvin"}), WRITE])))
+    [choice] = service.post(tools=TOOLS).json()["choices"]
+    assert len(choice["message"]["tool_calls"]) == 2 and len(scripted.requests) == 1
+    assert choice["burstgate"]["off_schema"] == ["get_weather"]
+
+
+@pytest.mark.parametrize("format", ["qwen3", "harmony", "deepseek_v4"])
+def test_a_json_answer_is_tried_again_if_none_of_it_was_sent(gateway, scripted, format):
+    bad, good = turn(format, "Go.", '{"a": 1'), turn(format, "Go.", '{"a": 2}')
+    asked = {"tools": None, "response_format": {"type": "json_object"}, **RECOVER}
+    goes_on_with(scripted, Script(bad), good)
+    assert ask(gateway(format), stream=False, **asked) == Reply("Go.", '{"a": 2}', [], "stop")
+    assert allowed(scripted, format, good)
+    goes_on_with(scripted, Script(bad), good)
+    assert ask(gateway(format), **asked).verdict == "invalid_output"
+
+
+@pytest.mark.parametrize("place", ["reasoning", "content", "value"])
+def test_the_model_goes_on_after_a_stop_token_that_it_quotes(gateway, scripted, place):
+    text = "It ends with `<|im_end|>`, always."
+    call = ("write_file", {"path": text})
+    expected = {
+        "reasoning": Reply(text, "Yes.", [], "stop"),
+        "content": Reply("Go.", text, [], "stop"),
+        "value": Reply("Go.", "", [call], "tool_calls"),
+    }[place]
+    tokens = turn("qwen3", expected.reasoning, expected.content, expected.calls)
+    at = tokens.index(tokens[-1]) + 1
+    scripted.play(Script(tokens[:at]), Script(tokens[at:]))
+    assert ask(gateway("qwen3")) == expected
+    assert continued(scripted) == tokens[: at - 1] + words.encode_text("<|im_end|>")
+
+
+@pytest.mark.parametrize(
+    ("ending", "legs"),
+    [
+        ("Run `ls`", 1),
+        ("```\nls\n```", 1),
+        ("Run `f()`", 1),
+        ("a ` b `", 1),
+        ("` `", 1),
+        ("\nUse `", 5),
+    ],
+)
+def test_only_an_opening_backtick_quotes_a_stop_and_only_a_few_times(
+    gateway, scripted, ending, legs
+):
+    scripted.play(Script(words.encode(f"So. {ending}<|im_end|>".replace(". ```", ".\n```"))))
+    assert ask(gateway("qwen3")).verdict == "stop" and len(scripted.requests) == legs
+
+
+@pytest.mark.parametrize("burst", [1, 10_000])
+@pytest.mark.parametrize(("copies", "verdict"), [(16, "tool_calls"), (17, "output_loop")])
+def test_more_than_sixteen_identical_calls_are_a_loop(gateway, scripted, burst, copies, verdict):
+    scripted.play(Script(turn("qwen3", "Go.", calls=[WEATHER] * copies + [WRITE]), burst))
+    assert ask(gateway("qwen3")).verdict == verdict
