@@ -28,6 +28,9 @@ _MOST_IN_STEP = 256  # drafts; each is a row of logits
 _SHARED_RATE = 0.02
 _SHARED_WEIGHT = 4.0  # the shared odds count as this many of a sequence's own guesses
 _OWN_MEMORY = 0.9
+_LOOKUP_SECONDS = 2e-5  # of the host, for one sequence; a GPU is idle meanwhile
+_LOOKUP_SHARE = 0.01  # of a step's time, that lookups which find nothing may take
+_LONGEST_REST = 3  # steps
 _PROBE_STEPS = 32  # a source that is not paying is tried again this often
 _PROBED = 4  # sequences; it has to catch up with each
 
@@ -43,6 +46,7 @@ class _Record:
     ngrams: Ngrams
     shared: dict[str, float]
     own: dict[str, tuple[float, float]] = field(default_factory=dict)  # right, tried
+    resting: int = 0  # steps until its next lookup
 
     def odds(self, kind: str) -> float:
         right, tried = self.own.get(kind, (0.0, 0.0))
@@ -101,8 +105,11 @@ class Speculator:
         step = _Step(self._costs, load, sum(len(sequence.tokens) for sequence in limits))
         least = min(_LEAST_CHANCE * len(limits), _ENOUGH_CHANCE)
         limits = {sequence: min(limit, self._most) for sequence, limit in limits.items()}
+        share = len(limits) * _LOOKUP_SECONDS * step.rate(0, 0, 0.0) / load
+        rest = min(int(share / _LOOKUP_SHARE), _LONGEST_REST)
         self._looked_up = {
-            sequence: self._look_up(sequence, limit, least) for sequence, limit in limits.items()
+            sequence: self._look_up(sequence, limit, least, rest)
+            for sequence, limit in limits.items()
         }
         self._computed = self._ask(self._source, limits, step) if self._source else {}
         chains = self._looked_up | {
@@ -143,16 +150,22 @@ class Speculator:
         if self._source:
             self._source.forget(sequence)
 
-    def _look_up(self, sequence: Sequence, limit: int, least: float) -> _Chain:
+    def _look_up(self, sequence: Sequence, limit: int, least: float, rest: int) -> _Chain:
+        """If it finds nothing worth sending, the next `rest` steps do not look."""
         if (record := self._records.get(sequence)) is None:
             record = self._records[sequence] = _Record(Ngrams(sequence.tokens), self._shared)
         chain, constraint = _Chain(), sequence.constraint
+        if record.resting:
+            record.resting -= 1
+            return chain
         with constraint.tentative() if constraint else nullcontext():
             guesses = self._guesser.chain(sequence.tokens, record.ngrams, constraint, record.odds)
             for guess in islice(guesses, limit):
                 chain.add(guess, record.odds(guess.kind))
                 if chain.chances[-1] < least:
                     break
+        if max(chain.chances, default=0.0) < least:
+            record.resting = rest
         return chain
 
     def _ask(

@@ -80,6 +80,16 @@ def test_a_batch_is_not_held_up_for_a_long_shot():
     assert list(speculator().propose({unsure: 32, copying: 2, **others}, load=8)) == [copying]
 
 
+@pytest.mark.parametrize(("step_seconds", "wait"), [(0.005, 3), (0.5, 0)], ids=["GPU", "CPU"])
+def test_where_steps_are_quick_a_crowd_with_nothing_to_copy_is_looked_up_less(step_seconds, wait):
+    drafter = Speculator(Guesser(None), Costs((1, 64), (step_seconds, 1.1 * step_seconds)))
+    crowd = {sequence(PHRASE): 32 for _ in range(32)}
+    assert not drafter.propose(crowd, load=32)
+    (copying := next(iter(crowd))).tokens.extend(PHRASE[:20])
+    drafted = [copying in drafter.propose(crowd, load=32) for _ in range(6)]
+    assert drafted == [False] * wait + [True] * (6 - wait)
+
+
 def test_drafts_stop_while_they_are_wrong_and_come_back_when_they_would_be_right():
     drafter, talking = speculator(), sequence([0, 1])
 

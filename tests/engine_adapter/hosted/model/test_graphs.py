@@ -39,7 +39,8 @@ class Trace(TorchDispatchMode):
         return value.shape, value.stride(), value.dtype, address
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        self.note(str(operator), arguments, options)
+        if not operator.is_view and "empty" not in str(operator):
+            self.note(str(operator), arguments, options)
         return operator(*arguments, **(options or {}))
 
 
@@ -76,6 +77,15 @@ def test_two_steps_of_one_size_make_identical_calls(kernels, network, tmp_path):
     assert {"attend", "merge", "norm_rows"} <= names
     assert not any("_local_scalar_dense" in name or "lift_fresh" in name for name in names)
     assert first != trace(model, ONE, 16)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "most"), [("gpt_oss", 300), ("qwen3_5_text", 330), ("qwen3_moe", 590)]
+)
+def test_a_step_of_a_published_shape_is_a_few_launches_for_each_layer(kernels, architecture, most):
+    model = networks.Model(networks.large_network("meta", architecture), kernels=kernels)
+    model.allocate(512, 8)
+    assert len(trace(model, ONE, 8)) <= most
 
 
 @pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_5_text"])
