@@ -21,7 +21,7 @@ from gateway.models.auto import (
     shortcomings,
     usable_gpus,
 )
-from gateway.models.checkpoint import Checkpoint, load_checkpoint
+from gateway.models.checkpoint import Checkpoint, load_checkpoint, log_omissions
 from gateway.models.defaults import RequestDefaults
 from gateway.models.entries import ModelEntry
 from gateway.models.files import CheckpointError, HubRefused, locate
@@ -74,7 +74,9 @@ def open_checkpoint(settings: BackendSettings) -> tuple[str, Checkpoint]:
     if "hosted" in settings.engine or ("auto" in settings.engine and not find_vllm()):
         require_engine_extra()
     model = settings.model or default_model()
-    return model, checkpoint_of(model, settings)
+    checkpoint = checkpoint_of(model, settings)
+    log_omissions(checkpoint)  # here, since each worker loads the checkpoint again
+    return model, checkpoint
 
 
 def checkpoint_of(model: str, settings: BackendSettings) -> Checkpoint:
