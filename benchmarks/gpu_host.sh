@@ -43,7 +43,7 @@ pack() {
 }
 
 run_tests() {
-  local select=(-m gpu --numprocesses 12)
+  local select=(-m gpu --numprocesses 12 --dist loadgroup)
   python3 -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || select=()
   "${pytest[@]}" --confcutdir tests/engine_adapter/hosted "${select[@]}" \
     tests/engine_adapter/hosted/test_gpu*.py

@@ -47,7 +47,12 @@ TEXT = random.Random(0).choices(range(networks.SIZE), k=300)
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+ONE_WORKER = pytest.mark.xdist_group("large")  # each worker would hold 16 GB of its own
+
+
+@pytest.fixture(
+    scope="module", params=["cpu", pytest.param("cuda", marks=[*NEEDS_GPU, ONE_WORKER])]
+)
 def large(request):
     """The model, and the logits that transformers gave for `TEXT` before it was taken over."""
     network = networks.large_network(request.param)
