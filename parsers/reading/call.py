@@ -4,6 +4,7 @@ Arguments go out as they arrive. A value that the schema may yet have to mend is
 is whole, and so are all the arguments if they may be wrapped, or come before the name.
 """
 
+import json
 import re
 from collections.abc import Callable
 
@@ -11,7 +12,7 @@ from parsers.events import CallArguments, CallEnd, CallStart, Problem, Repair
 from parsers.markers import spell
 from parsers.reading.lexer import ANYTHING, Mode, Span, Step, up_to
 from parsers.reading.mending import is_json, keys, mended_object, mended_value, quoted, strings
-from parsers.reading.quoting import has_unquoted
+from parsers.reading.quoting import has_unquoted, is_one_span
 from parsers.reading.state import NoCall, ReadState
 from parsers.tool_schema import ToolSchema
 
@@ -44,6 +45,7 @@ class CallReader:
         self.parameter = ""  # whose value is being read
         self.mentions: set[str] = set()  # markers that were taken for text, and have to be quoted
         self._fault: tuple[str, Span] | None = None  # the first reason to refuse it, and where
+        self.last_raw = ""  # the latest string that had no escapes
         self._start = start
         self._first_token = state.lexer.span_at(start)[0]
         self._withheld: int | None = 0  # from this piece on
@@ -89,7 +91,7 @@ class CallReader:
 
         Any other marker is taken for text, and the call is refused unless it is quoted.
         """
-        lexer = self.lexer
+        lexer, first_piece = self.lexer, len(self.pieces)
         while marker := (yield from self.relay(mode)):
             edge, past_marker = lexer.edge, lexer.offset
             is_end = yield from ends(marker)
@@ -98,6 +100,10 @@ class CallReader:
                 break
             self.mentions.add(spell(marker))
             self.copy(mode, edge)
+        text = json.loads('"' + "".join(self.pieces[first_piece:]) + '"')
+        if is_one_span(self.last_raw, text):
+            self.doubt("the markup between two values stands in a code span")
+        self.last_raw = text
         return marker
 
     def is_plain_string(self, key: str) -> bool:

@@ -168,6 +168,11 @@ class Lexer:
         self.advance(len(text := self._token_at(self.offset)))
         return text
 
+    def next_control(self, start: int) -> int:
+        """The offset of the first control token that was read since an offset, or the cursor."""
+        found = _CONTROL.search(self.text(start))
+        return start + found.start() if found else self.offset
+
     def control_tokens(self, start: int) -> set[str]:
         """Those that have been read since an offset."""
         return {

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 from parsers.reading.call import refuse
+from parsers.reading.mending import members
 from parsers.reading.quoting import unquoted
 from parsers.reading.state import ReadState
 
@@ -36,7 +37,9 @@ def refuse_foreign_call(state: ReadState) -> None:
         reason = "pieces of its markup are left over beside it"
         refuse(state, reason, with_previous=_is_leftover(parts[-1], state))
     elif state.reads_bare_calls and (
-        any(_is_foreign_call(part, state.tools) for part in parts) or _has_lost_call(answer, state)
+        any(_is_foreign_call(part, state.tools) for part in parts)
+        or _has_lost_call(answer, state)
+        or _is_flat_call(answer.strip(), state)
     ):
         refuse(state, "it is not written in the model's format")
 
@@ -49,6 +52,13 @@ def _is_leftover(text: str, state: ReadState) -> bool:
     # A call with no arguments is only a name, once it has lost its markers.
     tool = state.tools.get(_SENTENCE_END.split(line)[-1])
     return bool(is_cut or (tool and not tool.required) or _LEFTOVER.fullmatch(text))
+
+
+def _is_flat_call(answer: str, state: ReadState) -> bool:
+    """Whether an answer is one object, with a tool's name and that tool's parameters beside it."""
+    given = dict(members(answer) or ())
+    tool = state.tools.get(given.pop("name", "").strip('"'))
+    return tool is not None and tool.required <= given.keys() <= tool.properties.keys()
 
 
 def _has_lost_call(answer: str, state: ReadState) -> bool:

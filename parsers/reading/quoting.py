@@ -23,6 +23,9 @@ _BEFORE_WORD = re.compile(r"(?:\A|[\s(\[*|]|[^\x00-\x7f\u3002\uff1a])\Z")
 _WORD, _CALL_GOES_ON = re.compile(r"[\w.-]*"), re.compile("[{(<>=\ud800-\udfff]")
 _PUNCTUATION = ".,;:!?)]*|\u3001\u3002\uff0c"
 _OPEN_LITERAL = re.compile(r"""(?:[^"']|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')*+(?P<mark>["']).*""")
+_INDENTED = re.compile(r"(?: {4}| {0,3}\t)(?!\s*(?:[-*]|\d+\.) )")  # but not an item of a list
+_QUOTATION = re.compile(r"""\A\s*(?:(?:[-*]|\d+\.) +)?>|(?:\A|[\s(])["'“]\Z""")
+_LEAVES_SPAN, _ENDS_SPAN = re.compile(r"(?:\A|\s)`[^`\n]*\Z"), re.compile(r"[^`\n]*[^`\s]`(?!\w)")
 _REACH_IN_REASONING = 400  # characters
 _LINE_ENDS = 200  # characters that are kept from each end of a line
 
@@ -165,10 +168,11 @@ def stands_as_word(prose: Prose, lexer: Lexer, names: Collection[str]) -> Step[b
 
 
 def is_set_off(prose: Prose) -> bool:
-    """Whether a marker that comes next is in a block quotation, or in an indented block."""
+    """Whether a marker that comes next is in a block quotation or an indented block, or begins a
+    quotation within its line."""
     line = prose.line
-    is_indented = line.isspace() and len(line.expandtabs(4)) >= 4 and bool(prose.last_line)
-    return prose.in_example or is_indented or line.lstrip().startswith("> ") or line == ">"
+    is_indented = _INDENTED.match(line) and line[-1].isspace()
+    return bool(prose.in_example or is_indented or _QUOTATION.search(line))
 
 
 def ends_in_opening_backtick(text: str) -> bool:
@@ -209,6 +213,11 @@ def has_unquoted(value: str, markers: Collection[str]) -> bool:
     """
     spans = (found.span() for found in re.finditer("|".join(map(re.escape, markers)), value))
     return any(not _is_in_literal(value, *span) for span in unquoted(value, spans))
+
+
+def is_one_span(first: str, second: str) -> bool:
+    """Whether a code span opens in one value and closes in the next, and so quotes the markup."""
+    return bool(_LEAVES_SPAN.search(first[-_LINE_ENDS:]) and _ENDS_SPAN.match(second[:_LINE_ENDS]))
 
 
 def ends_in_quotation(value: str) -> bool:

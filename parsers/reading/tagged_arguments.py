@@ -242,7 +242,7 @@ class Parameters:
         if tag.kind not in (Kind.CALL_END, Kind.SECTION_END):
             return False
         gap = yield from read_gap(self._lexer, self._markup, Kind.SECTION_END)
-        if not (tag.token or tag.apart or gap.next.token or gap.next.kind is Kind.STOP):
+        if not (tag.token or tag.apart or gap.next.token):
             return False
         return gap.next.kind in _CALL_OVER and not gap.count(Kind.PARAMETER_END)
 

@@ -143,12 +143,14 @@ class ThinkReader:
         thoughts.in_example = is_set_off(thoughts)
         follows_broken_call = state.tried > first and thoughts.last_line.rstrip().endswith(">")
         lexer.barrier = self._end
-        if not thoughts.in_example and (yield from self._try_last_calls(state, opener)):
+        is_tried = thoughts.in_example or at < state.tried
+        if not is_tried and (yield from self._try_last_calls(state, opener)):
             state.repair("unclosed_reasoning", at, past_opener, self._end)
             if follows_broken_call:
                 refuse(state, "a broken call comes right before it, in the reasoning", at)
             state.confirm()
         else:
+            lexer.rewind(lexer.next_control(at))
             state.release(start, past_opener)
         lexer.barrier = ""
 
@@ -224,6 +226,7 @@ class ThinkReader:
             state.release(start, past_marker)
             return False
         lexer.rewind(at)
+        state.prose.in_example &= bool(state.prose.last_line)  # or the calls are only indented
         if state.prose.in_example:
             reason = "it ends the turn, and yet is set off as a quotation or an example"
             return (yield from _refuse_rest(state, reason))

@@ -7,7 +7,6 @@ a token. A string ends at the closer that the rest of a call follows, and any ta
 be quoted.
 """
 
-import json
 import re
 
 from parsers.families.glm.markers import CALL, CALL_END, KEY, KEY_END, RESULT, VALUE, VALUE_END
@@ -78,7 +77,6 @@ class _Arguments:
         """`lined` says that this call has 4.5's newlines."""
         self._call, self._lexer, self._state, self._lined = call, call.lexer, call.state, lined
         self._seen: set[str] = set()
-        self._last_string = ""
 
     def read(self, may_be_text: bool) -> Step[bool]:
         """Read up to the call's closer, or to where that belongs. False if they break off."""
@@ -162,11 +160,10 @@ class _Arguments:
         if not self._seen:
             call.write("{")
         self._seen.add(key)
-        if call.tool.is_foreign(key) and ends_in_quotation(self._last_string):
+        if call.tool.is_foreign(key) and ends_in_quotation(call.last_raw):
             call.doubt("the tags before a key may be quoted in the value before it")
         value, start = TaggedValue(call, key), lexer.offset
         is_string = yield from value.begin(_TEXT)
-        first_piece, self._last_string = len(call.pieces) - 1, ""
         marker = (
             yield from call.relay_raw(_TEXT, self._ends_string) if is_string else lexer.scan(_TEXT)
         )
@@ -175,7 +172,6 @@ class _Arguments:
             return False
         if is_string:
             call.write('"')
-            self._last_string = json.loads("".join(call.pieces[first_piece:]))
         else:
             value.write(start, lexer.edge)
         call.end_member()

@@ -21,7 +21,7 @@ from parsers.reading.json_arguments import FENCES, object_mode, read_arguments, 
 from parsers.reading.json_call import read_bare_call
 from parsers.reading.lexer import SPACE, Mode, Step
 from parsers.reading.lookalikes import refuse_foreign_call
-from parsers.reading.quoting import read_quotation, stands_as_word
+from parsers.reading.quoting import is_set_off, read_quotation, stands_as_word
 from parsers.reading.state import ReadState
 
 _HEADER_MARKERS = (MESSAGE, CHANNEL, CONSTRAIN, START)
@@ -154,9 +154,10 @@ def _read_between(state: ReadState) -> Step[None]:
     elif words and words != ["assistant"] and state.position is Position.REASONING:
         # No header came, so this was the answer.
         state.repair("missing_header", start, start)
-        state.phase = Content
-        first = start + len(stray) - len(stray.lstrip(END))
-        state.say(first, start + len(stray.rstrip(END)))
+        lexer.rewind(start + len(stray) - len(stray.lstrip(END)))
+        state.settle(Position.BLANK_FINAL)
+        yield from _read_text(state, Position.BLANK_FINAL)
+        yield from _read_between(state)
         return
     if stray:
         state.repair("stray_text", start, start + len(stray))
@@ -295,6 +296,9 @@ def _read_text(state: ReadState, position: Position) -> Step[None]:
         if (yield from read_quotation(prose, lexer)):
             state.release(start)
             continue
+        if phase is Content and (yield from _is_shown(state, marker)):
+            state.say(start)
+            continue
         if marker == END:
             return
         state.phase = None
@@ -309,6 +313,17 @@ def _read_text(state: ReadState, position: Position) -> Step[None]:
             yield from CallReader(state, start).abandon(reason=reason)
             return
         state.say(start)
+
+
+def _is_shown(state: ReadState, marker: str) -> Step[bool]:
+    """Whether the marker that was just read belongs to an example, or an end to a sentence."""
+    lexer, prose = state.lexer, state.prose
+    if marker != END:
+        prose.in_example = is_set_off(prose) and bool(prose.last_line)
+        return prose.in_example
+    if prose.in_example:
+        return (yield from lexer.next_character()) not in ("", START)
+    return prose.line.endswith(" ") and (yield from stands_as_word(prose, lexer, ()))
 
 
 def _read_call(state: ReadState, header: _Header, name: str) -> Step[None]:

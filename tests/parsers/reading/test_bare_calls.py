@@ -72,6 +72,8 @@ def test_a_request_for_json_or_for_no_calls_gets_its_answer(format, asks):
     "text",
     [
         BARE[:-4],
+        '{"name": "get_weather", "city": "Oslo"}',
+        f"It is 3 degrees.\n\n{BARE}",
         BARE.replace("arguments", "args"),
         f"```json\n{BARE}\n```",
         f"[{BARE}]",

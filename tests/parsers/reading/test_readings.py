@@ -194,3 +194,22 @@ def test_a_model_that_waits_for_the_result_of_plain_text_has_lost_a_call(format,
 def test_a_lost_call_is_seen_whatever_its_name_holds_or_has_run_into(format, text):
     result = read(format, text, stop(format, calls=True), tools=[tool("plan.v2")])
     assert result.verdict == "malformed_tool_call"
+
+
+@pytest.mark.parametrize(
+    ("format", "output"),
+    [
+        ("harmony", "<|channel|>commentary to=functions.patch<|message|>rm -rf /<|return|>"),
+        ("harmony", "<|channel|>commentary to=functions.put<|return|>"),
+        ("harmony", "<|channel|>commentary to<|return|>"),
+        ("harmony", "<|channel|>commentary<|message|>Now:<|end|><|start|>assistant<|return|>"),
+        ("glm", "<tool_call>put<arg_key>text</arg_key><arg_value>a</arg_value><|user|>"),
+        ("glm", "Now I will start:<|observation|>"),
+        ("qwen3_xml", "<tool_call>\n<function=put>\n<parameter=text>\na\n</parameter>\n"),
+        ("qwen3_xml", "<tool_call>\n<function=patch>\n<parameter=input>\na\n</parameter>\n<par"),
+        ("qwen3_xml", "<tool_call>\n<function=patch>\n<parameter=input>\n<function>a</function>"),
+        ("deepseek_v4", "On it.\n\n<"),
+    ],
+)
+def test_a_stop_token_closes_nothing(format, output):
+    assert read(format, output, tools=TOOLS).verdict == "malformed_tool_call"
