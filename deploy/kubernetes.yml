@@ -81,6 +81,7 @@ spec:
             - --enable-prompt-tokens-details
             - --scheduling-policy=priority
           env:
+            - { name: VLLM_NO_USAGE_STATS, value: "1" }
             - name: VLLM_API_KEY
               valueFrom: { secretKeyRef: { name: burstgate, key: engine-api-key } }
           ports: [{ name: http, containerPort: 8000 }]
@@ -100,3 +101,14 @@ spec:
   clusterIP: None # headless: the name has the address of each ready pod
   selector: { app: qwen }
   ports: [{ name: http, port: 8000 }]
+---
+# vLLM's key leaves some routes open, and one of them generates. So only the gateways may reach it.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: { name: qwen }
+spec:
+  podSelector: { matchLabels: { app: qwen } }
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{ podSelector: { matchLabels: { app: burstgate } } }]
+      ports: [{ port: http }]

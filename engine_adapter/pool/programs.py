@@ -1,6 +1,7 @@
 """How each kind of child is run."""
 
 import importlib.metadata
+import os
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from engine_adapter.adapters.base import is_before
 from engine_adapter.adapters.vllm import SOUND_GRAMMAR_CACHE
+from engine_adapter.children.for_vllm import burstgate_guard
 from engine_adapter.errors import StartupError
 
 
@@ -31,9 +33,14 @@ def vllm_program(model: str) -> Program:
         raise StartupError(
             "--engine vllm needs the vllm command. Install vLLM, or use --engine vllm=URL."
         )
-    environment = {} if _can_cache_grammars(Path(vllm)) else {"VLLM_XGRAMMAR_CACHE_MB": "0"}
+    guard = Path(burstgate_guard.__file__)
+    paths = filter(None, (os.environ.get("PYTHONPATH"), str(guard.parent)))
+    environment = {"PYTHONPATH": os.pathsep.join(paths), "VLLM_NO_USAGE_STATS": "1"}
+    if not _can_cache_grammars(Path(vllm)):
+        environment["VLLM_XGRAMMAR_CACHE_MB"] = "0"
     # Under its default policy vLLM ignores `priority`. Under this one, equals still go in order.
     flags = ["--enable-scale-out", "--scheduling-policy=priority"]
+    flags.append(f"--middleware={guard.stem}.{burstgate_guard.RequireKey.__name__}")
     return Program([vllm, "serve", model, *flags], "VLLM_API_KEY", environment)
 
 

@@ -37,6 +37,14 @@ def test_the_gateway_is_pointed_at_the_headless_service_of_its_model(tmp_path):
     assert vllm["image"] in (ROOT / "docker-compose.yml").read_text(encoding="utf-8")
 
 
+def test_only_the_gateways_may_reach_the_engines():
+    policy = OBJECTS["NetworkPolicy", "qwen"]["spec"]
+    assert policy["podSelector"]["matchLabels"] == pod_of("qwen")["metadata"]["labels"]
+    [rule] = policy["ingress"]
+    assert rule["from"] == [{"podSelector": {"matchLabels": {"app": "burstgate"}}}]
+    assert pod_of("burstgate")["metadata"]["labels"] == {"app": "burstgate"}
+
+
 @pytest.mark.parametrize("name", ["burstgate", "qwen"])
 def test_a_pod_is_not_killed_while_it_drains(name):
     pod = pod_of(name)["spec"]

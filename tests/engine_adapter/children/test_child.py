@@ -79,6 +79,7 @@ async def test_a_child_serves_on_loopback_behind_a_key_and_ends_with_the_pool(po
     url = httpx.URL(spec.removeprefix("vllm="))
     place = ["--host", "127.0.0.1", "--port", str(url.port)]
     flags = ["--enable-scale-out", "--scheduling-policy=priority"]
+    flags.append("--middleware=burstgate_guard.RequireKey")
     assert start["argv"] == ["serve", str(folder), *flags, *place, "--dtype", "half"]
     async with httpx.AsyncClient(base_url=url, trust_env=False) as client:
         assert (await client.get("/v1/models")).status_code == 401 and len(key) > 32
