@@ -239,7 +239,7 @@ class StepLoop:
         """A forward pass has failed, and left its sequences' memory in an unknown state."""
         self.totals.failed_steps += 1
         size = sum(work.count + len(work.drafts) for work in works)
-        if len(works) > 1 or (size > 1 and isinstance(error, torch.OutOfMemoryError)):
+        if len(works) > 1 or (size > 1 and _is_out_of_memory(error)):
             ids = [work.sequence.request_id for work in works]
             log.warning(
                 "a step of %d tokens failed, so %r will each run alone: %r", size, ids, error
@@ -280,6 +280,11 @@ class StepLoop:
         sequence.occurrences = None
         if self.drafter:
             self.drafter.forget(sequence)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """A CPU's allocator and cuBLAS raise a plain `RuntimeError`."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "alloc" in str(error).lower()
 
 
 def _before_stop(drafts: list[int], stops: frozenset[int], vocabulary_size: int) -> list[int]:

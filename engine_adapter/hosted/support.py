@@ -20,6 +20,10 @@ def refusal(config: Mapping[str, Any]) -> str | None:
     known = _ATTENDING | ({"linear_attention"} if kind.startswith("qwen3_5") else set())
     if unknown := {*(text.get("layer_types") or ())} - known:
         return f"layers of the type {min(unknown)!r}"
+    if kind.startswith("qwen3_5") and (activation := text.get("hidden_act", "silu")) != "silu":
+        return f"recurrent layers with the activation {activation!r}"
+    if text.get("attn_temperature_tuning"):  # Llama 4's, which would count the rows of a batch
+        return "attention whose temperature depends on the position"
     match quantisation(config):
         case "fp8" if not config["quantization_config"].get("weight_block_size"):
             return "FP8 weights that have no scales for blocks"
@@ -48,5 +52,6 @@ def slowness(config: Mapping[str, Any]) -> str | None:
 
 
 def quantisation(config: Mapping[str, Any]) -> str | None:
-    method: str | None = (config.get("quantization_config") or {}).get("quant_method")
-    return method
+    if not (packing := config.get("quantization_config")):
+        return None
+    return str(packing.get("quant_method", "quantised"))

@@ -28,9 +28,15 @@ from engine_adapter.hosted.model.layers.experts import PACKED_RUN
 from engine_adapter.hosted.model.layers.linear import packs
 from engine_adapter.hosted.model.probe import Unsupported, probe
 
-# Weights for what the engine leaves out (images, sound and the MTP layer), and tables that are
-# computed afresh.
-_HARMLESS = r"visual\.|vision_|audio_|multi_modal_|^mtp\.|\.inv_freq$|\.attn\.(masked_)?bias$"
+# Weights that the text's logits do not depend on.
+_HARMLESS = re.compile(
+    r"""
+    visual\. | vision_ | audio_ | multi_modal_ | ^mtp\. | ^v_head\.  # parts with other jobs
+    | rotary_emb\. | \.attn\.(masked_)?bias$                         # tables that are made afresh
+    | \.(input|[qkv]|prob)_scale$                                    # for rounding activations
+    """,
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +114,7 @@ def count_weights(files: ModelFiles, device: torch.device, dtype: torch.dtype) -
         if files.config.get("model_type") not in CONFIG_MAPPING:
             raise Unsupported(f"the architecture {files.config.get('model_type')!r}")
         config = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
-        found = probe(text := config.get_text_config())
+        found, text = probe(config), config.get_text_config()
     plain = found.weights + found.tied * packs(device, dtype)  # packing copies a tied output layer
     if not _stays_packed(files, device):
         return plain, 0
@@ -206,9 +212,13 @@ def _check_complete(files: ModelFiles, missing: Collection[str], unused: Collect
     """transformers fills missing weights with noise, and drops those that it has no place for."""
     if missing:
         raise StartupError(f"{files.name} lacks {len(missing)} weights, such as {min(missing)}")
-    depth = files.text_config.get("num_hidden_layers")
-    harmless = re.compile(rf"{_HARMLESS}|^model\.layers\.{depth}\.")  # that is DeepSeek's MTP layer
-    if dropped := [name for name in unused if not harmless.search(name)]:
+
+    def beyond_the_last_layer(name: str) -> bool:
+        """DeepSeek's MTP layers are, and so are those that a config.json has cut off."""
+        layer = re.search(r"\blayers\.(\d+)\.", name)
+        return bool(layer and int(layer[1]) >= files.text_config.get("num_hidden_layers", math.inf))
+
+    if dropped := [n for n in unused if not (_HARMLESS.search(n) or beyond_the_last_layer(n))]:
         raise Unsupported(f"a checkpoint with weights that no layer uses, such as {min(dropped)}")
 
 

@@ -12,7 +12,7 @@ from engine_adapter.hosted.model.layers.inputs import IMPLEMENTATION, Batch
 from engine_adapter.hosted.model.layers.operations import Kernels
 from engine_adapter.hosted.model.layers.recurrent import Seats
 from engine_adapter.hosted.model.layers.stand_ins import DeltaNet
-from engine_adapter.hosted.model.probe import probe
+from engine_adapter.hosted.model.probe import only_logits, probe
 from engine_adapter.hosted.model.runner import Footprint, Runner
 from engine_adapter.hosted.model.windows import WIDEST_WINDOW, Rings, ring_blocks
 from engine_adapter.hosted.scheduling.cache import Cache
@@ -41,6 +41,7 @@ class Model(Runner):
         """Take over a causal language model. Ids from `vocabulary_size` on are never produced."""
         self.config = config = network.config.get_text_config()
         found = probe(network.config)
+        only_logits(network)
         network.set_attn_implementation(IMPLEMENTATION)
         self.context_length = found.context_length
         # Checkpoints pad their embeddings with rows that are no token.

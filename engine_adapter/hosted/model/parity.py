@@ -9,7 +9,7 @@ from torch import Tensor
 from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece
 from engine_adapter.hosted.model.layers.stand_ins import DeltaNet, Experts, stand_in_for
 from engine_adapter.hosted.model.model import Model
-from engine_adapter.hosted.model.probe import Unsupported
+from engine_adapter.hosted.model.probe import Unsupported, only_logits
 
 # For two sequences that run together: the tokens that each step commits, and its rejected drafts.
 _STEPS = [((12, 0), (3, 2)), ((1, 4), (15, 0)), ((5, 1), (1, 0)), ((2, 0), (1, 3))]
@@ -27,7 +27,10 @@ def checked_model(network: Any, vocabulary_size: int, int8: bool = False) -> Mod
     dice, length = random.Random(0), sum(step[0][0] for step in _STEPS)
     texts = [dice.choices(range(vocabulary_size), k=length) for _ in _STEPS[0]]
     with torch.inference_mode():
+        only_logits(network)
         expected = network(torch.tensor(texts, device=network.device), use_cache=False).logits
+    if expected.isnan().any():
+        raise FloatingPointError(f"its numbers overflow in {network.dtype}; try --dtype float32")
     model = Model(network, vocabulary_size, int8=int8)
     exact = expected.dtype == torch.float32 and not int8
     off = distance(_in_steps(model, texts), expected[..., :vocabulary_size].float())

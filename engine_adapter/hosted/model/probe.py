@@ -6,9 +6,10 @@ the attention function, with its mask and its arguments, and that needs only the
 
 import copy
 import inspect
+import re
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,28 +59,28 @@ class _Call:
 
 def probe(config: Any) -> Architecture:
     """`config` is transformers', for a causal language model. Raises `Unsupported`."""
-    if not (length := context_length(config.to_dict()) or _positions(config)):
+    text = config.get_text_config()
+    if not (
+        length := context_length(text.to_dict()) or getattr(text, "max_position_embeddings", 0)
+    ):
         raise Unsupported("a model that does not say how long its context is")
     calls: list[_Call] = []
     with torch.device("meta"), torch.inference_mode():
-        network = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-            copy.deepcopy(config), dtype=torch.bfloat16, attn_implementation=_PROBE
-        )
+        with _refusing("this architecture as a text model"):
+            network = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+                copy.deepcopy(config), dtype=torch.bfloat16, attn_implementation=_PROBE
+            )
         weights, embedding = network.num_parameters(), network.get_input_embeddings().weight
         tied = embedding.numel() * (network.get_output_embeddings().weight is embedding)
         _skip_recurrent_layers(network)
         if "position_ids" not in inspect.signature(network.forward).parameters:
             raise Unsupported("a model that counts positions by itself")
+        only_logits(network)
         tokens = torch.zeros(1, 2, dtype=torch.int64)
         # With no mask given, transformers would read the positions to look for packed sequences.
         inputs = {"position_ids": tokens, "attention_mask": torch.ones(1, 2, device="cpu")}
-        try:
+        with _refusing("layers that cannot be given a paged cache"):
             network.eval()(tokens, **inputs, use_cache=False, logits_to_keep=tokens[0], calls=calls)
-        except Unsupported:
-            raise
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise Unsupported(f"layers that cannot be given a paged cache ({reason})") from error
     if not calls:
         raise Unsupported("a model that does not use transformers' attention functions")
     if len({call.shape for call in calls}) > 1:
@@ -90,8 +91,22 @@ def probe(config: Any) -> Architecture:
     return Architecture(*calls[0].shape, windows, length, weights, tied)
 
 
-def _positions(config: Any) -> int | None:
-    return getattr(config, "max_position_embeddings", None)
+def only_logits(network: Any) -> None:
+    """A fine-tune's configuration may still ask for what its training needed."""
+    for config in (network.config, network.config.get_text_config()):
+        config.output_router_logits = config.output_hidden_states = False
+        config.output_attentions, config.return_dict = False, True
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported:
+        raise
+    except Exception as error:
+        reason = re.split(r"\n|\. | <", str(error).strip())[0]
+        raise Unsupported(f"{what} ({reason})") from error
 
 
 def _skip_recurrent_layers(parent: nn.Module) -> None:

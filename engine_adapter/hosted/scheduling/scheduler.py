@@ -69,8 +69,11 @@ class Scheduler:
         if len(trusted) < len(schedule.works) and (self._suspects_turn or not trusted):
             suspects = (work for work in schedule.works if work.sequence.suspect)
             schedule.works = [min(suspects, key=lambda work: work.sequence.pending)]
+        elif self.ceiling and len(trusted) > self.ceiling:  # they take turns
+            first = self._since_failure * self.ceiling % len(trusted)
+            schedule.works = (trusted * 2)[first : first + self.ceiling]
         else:
-            schedule.works = trusted[: self.ceiling]
+            schedule.works = trusted
         return schedule
 
     def stay_below(self, size: int) -> None:
@@ -103,7 +106,7 @@ class Scheduler:
             if (
                 admitting
                 and waiting
-                and spare > 0
+                and (spare > 0 or waiting[0].suspect)
                 and (at == len(running) or _RANK(waiting[0]) < _RANK(running[at]))
             ):
                 admitting = self._admit_first(schedule, at)
@@ -119,7 +122,13 @@ class Scheduler:
         sequence, running = self.waiting[0], self.running
         # Without a block to spare, the newcomer would be preempted before it had paid its way.
         while not self.cache.admit(sequence.lease, sequence.tokens, spare=min(len(running), 1)):
-            if not running or running[-1].sampling.priority <= sequence.sampling.priority:
+            # If it would not fit even then, nobody is preempted for it.
+            staying = [
+                each for each in running if each.sampling.priority <= sequence.sampling.priority
+            ]
+            blocks = sum(len(each.lease.blocks) for each in staying) + min(len(staying), 1)
+            room = (self.cache.blocks - blocks) * self.cache.block_size
+            if len(staying) == len(running) or len(sequence.tokens) > room:
                 return False
             self._preempt_last(schedule)
         if sequence.cached_tokens is None:

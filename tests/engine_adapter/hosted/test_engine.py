@@ -163,12 +163,12 @@ def test_a_request_that_breaks_the_model_fails_alone(architecture, fault, caplog
     assert r"the request 'the\nbroken' failed" in caplog.text
 
 
-def with_room_for(engine, most):
+def with_room_for(engine, most, error=torch.OutOfMemoryError):
     forward = engine.model.forward
 
     def bounded(pieces):
         if sum(len(piece.tokens) for piece in pieces) > most:
-            raise torch.OutOfMemoryError
+            raise error
         return forward(pieces)
 
     engine.model.forward = bounded
@@ -185,9 +185,20 @@ def test_a_pass_that_is_too_large_is_not_soon_tried_again(drafts):
     assert totals.steps < 170 and 0 < totals.failed_steps < 12 and totals.preemptions >= 8
 
 
-def test_a_prompt_whose_chunks_are_too_large_is_read_in_smaller_ones():
+def test_streams_take_turns_while_passes_are_kept_small():
+    engine = with_room_for(rig.engine(), 6)
+    outcomes = [rig.submit(engine, [n], 200, stops=()) for n in range(8)]
+    for _ in range(40):
+        engine.step()
+    assert engine.scheduler.ceiling == 6 and min(len(each.tokens) for each in outcomes) > 15
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("DefaultCPUAllocator: not enough memory")]
+)
+def test_a_prompt_whose_chunks_are_too_large_is_read_in_smaller_ones(error):
     prompt = list(range(90)) * 3
-    found = rig.generate(with_room_for(rig.engine(), 100), prompt)
+    found = rig.generate(with_room_for(rig.engine(), 100, error), prompt)
     assert found.tokens == rig.generate(rig.engine(), prompt).tokens
 
 

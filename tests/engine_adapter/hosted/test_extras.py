@@ -57,6 +57,18 @@ def test_an_urgent_request_does_not_wait_behind_an_unimportant_prompt(kv_tokens)
     assert long.tokens == rig.generate(rig.engine(), [1] * 630, 5, stops=()).tokens
 
 
+def test_nobody_is_preempted_for_a_request_that_would_not_fit_even_then():
+    engine = rig.engine(kv_tokens=640)
+    rig.submit(engine, [1] * 400, 50, stops=())
+    idle = rig.submit(engine, [2], 20, stops=(), priority=1)
+    for _ in range(3):
+        engine.step()
+    rig.submit(engine, [3] * 300, 1)
+    for _ in range(20):
+        engine.step()
+    assert idle.finish and not engine.totals.preemptions
+
+
 def test_a_stop_comes_at_once_after_min_tokens_whatever_is_drafted():
     eager = {"logit_bias": {STOP: 100}}
     plain = banned(rig.engine(), 5, **eager)

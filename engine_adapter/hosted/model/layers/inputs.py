@@ -54,7 +54,7 @@ def _paged_attention(
         value = functional.pad(value, (0, key.shape[-1] - width))
     entries, scale = torch.cat((key, value), dim=1), scaling or key.shape[-1] ** -0.5
     output = batch.attend(module.layer_idx, query, entries, scale, s_aux)
-    return output[None, ..., :width], None
+    return output[None, ..., :width].contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _paged_attention)

@@ -100,7 +100,9 @@ def test_weights_that_no_layer_uses_are_not_dropped(tiny_folder, tmp_path):
     """A checkpoint in per-tensor FP8 has such scales, and is garbage without them."""
     path = shutil.copytree(tiny_folder, tmp_path / "model") / "model.safetensors"
     weights = {name: value.clone() for name, value in load_file(path).items()}
-    harmless = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
+    inside = "0.self_attn.rotary_emb.cos_cached", "0.self_attn.k_scale", "3.mlp.up_proj.weight"
+    names = "v_head.summary.weight", *(f"model.layers.{each}" for each in inside)
+    harmless = {name: torch.ones(8) for name in names}
     save_file(weights | harmless, path, {"format": "pt"})
     assert load(path.parent)
     scale = "model.layers.0.mlp.up_proj.weight_scale"
@@ -126,6 +128,20 @@ def test_deepseek_loads_from_block_scaled_fp8(tmp_path):
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     edit_config(tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8]})
     check_parity(load(tmp_path), reference, steps=3)
+
+
+@pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_moe", "llama"])
+def test_what_a_fine_tune_asked_for_in_training_is_left_out(architecture, tmp_path):
+    folder = publish(networks.network(architecture), tmp_path)
+    edit_config(folder, output_router_logits=True, output_hidden_states=True, return_dict=False)
+    with startup.start(EngineOptions(str(folder), dtype="float32", kv_tokens=64)) as hosted:
+        check_parity(hosted.engine.model, networks.network(architecture), steps=2)
+
+
+def test_a_model_that_overflows_in_float16_is_told_to_use_another_type(tmp_path):
+    network = networks.network()
+    network.model.embed_tokens.weight *= 1e6
+    assert "--dtype float32" in refusal(publish(network, tmp_path), dtype="float16")
 
 
 def test_yarn_lengthens_the_context():
@@ -180,6 +196,9 @@ def test_a_port_in_use_is_named(tiny_folder):
     [
         {"model_type": "not_in_transformers"},
         {"model_type": "gemma2", "sliding_window": 64},
+        {"model_type": "mistral3"},
+        {"attn_temperature_tuning": True},
+        {"quantization_config": {"quant_algo": "NVFP4"}},
         {"layer_types": ["full_attention", "conv"]},
         {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}},
         {"quantization_config": {"quant_method": "awq"}},
