@@ -2,7 +2,8 @@
 
 granite is asked for a call, and what it writes is damaged as in `benchmarks.slips`. A proxy gives
 the gateway that as the turn's first leg, and passes any later leg on to the hosted engine. A call
-is the same if it equals the one that granite wrote unharmed.
+is the same if it equals the one that granite wrote unharmed. Damage may also fall on punctuation
+inside a value, which no reader can notice, so every other reply is printed.
 """
 
 import random

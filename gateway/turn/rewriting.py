@@ -4,19 +4,21 @@ import json
 import re
 
 from gateway.turn.transcript import Call
-from parsers.reading.mending import strings
+from parsers.reading.mending import members, strings
 
 # A quote or a tag, and then more text, where the rest of the call should have come.
 _GOES_ON = re.compile(r'(?:"|(?:\\n)?<[^<>]{1,32}>)(?:\s|\\n)*[^\s,:}\]"<\\]')
 
 
 def stands_in_for(new: Call, old: Call) -> bool:
-    """It has to call the same tool, and the grammar must not have cut one of its strings short.
+    """It has to call the same tool, and none of its strings may have been emptied or cut short.
 
     A model that forgets to escape a quote may forget it again. The grammar then takes that quote
     for the end of the string, and forces a sound call with half a value.
     """
-    if new.name != old.name:
+    emptied = (key for key, value in members(new.arguments) or () if value == '""')
+    had_text = (re.search(rf'"{re.escape(key)}": ?"[^"]', old.arguments) for key in emptied)
+    if new.name != old.name or any(had_text):
         return False
     return not any(_is_cut_from(old.arguments, string) for string in strings(new.arguments))
 

@@ -66,7 +66,10 @@ def read_bare_call(state: ReadState, closer: str) -> Step[bool]:
     False, and nothing read, if there is no such JSON at the cursor.
     """
     lexer, start = state.lexer, state.lexer.offset
-    has_shape = state.reads_bare_calls and (yield from _has_shape_of_call(state))
+    may_call = state.reads_bare_calls and start >= state.tried
+    has_shape = may_call and (yield from _has_shape_of_call(state))
+    if not has_shape:
+        state.tried = max(state.tried, lexer.offset)
     lexer.rewind(start)
     if not has_shape:
         return False

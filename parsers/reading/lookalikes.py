@@ -19,7 +19,9 @@ _SYNTAX_WORDS = frozenset(
     "tool tools call calls function functions invoke name type id json to commentary dsml".split()  # noqa: SIM905
 )
 _ARGUMENTS = re.compile(r"""["'](?:arg\w*|param\w*|input)["']\s*:""")
-_BARE_CALL = re.compile(r"""^\{\s*["']name["']: ?["']([^"'\n]+)["'],\s*["'](?:arg|param)""", re.M)
+_BARE_CALL = re.compile(
+    r"""\{(?<![^\n]\{)(?<!>\n\{)\s*["']name["']: ?["']([^"'\n]+)["'],\s*["'](?:arg|param)"""
+)
 # The words come in the parts that vocabularies have for them.
 _LEFTOVER = re.compile(
     r"""(?:[\s<>/|(){}\[\]"`:=,_]|functions?|parameter|tool|c?alls?|c|inv|oke|json|thought)++"""
@@ -62,17 +64,17 @@ def _is_flat_call(answer: str, state: ReadState) -> bool:
 
 
 def _has_lost_call(answer: str, state: ReadState) -> bool:
-    """Whether a call in bare JSON begins a line, and ends the answer or stands beside other calls.
+    """Whether a call in bare JSON begins a line, and follows no tag. It may be a real attempt.
 
-    After a colon it is taken for an example, and a whole answer for data unless it names a tool.
+    One that names no declared tool counts only if it ends an answer which began as prose.
     """
-    calls, first = _BARE_CALL.finditer(answer), len(answer) - len(answer.lstrip())
-    found = [each.span() for each in calls if each[1] in state.tools or each.start() > first]
-    if found and not state.call_starts:
-        start = found[-1][0]
-        is_last = answer.rstrip().endswith("}") and not _PROSE_LINE.search(answer, start)
-        found = found[-1:] if is_last and not answer[:start].rstrip().endswith(":") else []
-    return any(unquoted(answer, found))
+    found = [*_BARE_CALL.finditer(answer)]
+    spans = [each.span() for each in found if each[1] in state.tools]
+    if found and not spans and answer.rstrip().endswith("}"):
+        start = found[-1].start()
+        if answer[:start].strip() and not _PROSE_LINE.search(answer, start):
+            spans = [found[-1].span()]
+    return any(unquoted(answer, spans))
 
 
 def _is_foreign_call(answer: str, names: Collection[str]) -> bool:

@@ -62,6 +62,15 @@ class Prose:
         text = ("".join(self._pieces[self._read :]) + held)[self._previewed :]
         self._read, self._previewed = len(self._pieces), len(held)
         *lines, rest = text.split("\n")
+        if len(lines) > 2 and not self.in_example:
+            # Of the lines in between, only fences matter, and the last that is not blank.
+            last = next((at for at in range(len(lines) - 1, 0, -1) if lines[at].strip()), 1)
+            between = lines[1:last] if "```" in text or "~~~" in text else ()
+            lines = [
+                lines[0],
+                *(each for each in between if "``" in each or "~~" in each),
+                lines[last],
+            ]
         for line in lines:
             self._lengthen(line)
             self._end_line()

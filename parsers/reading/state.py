@@ -66,6 +66,7 @@ class ReadState:
         self.held: list[Event] | None = None  # the events of calls that may yet prove to be text
         self.on_trial = False  # those calls count only if the turn stops right after them
         self.tried = 0  # the offset up to which calls were on trial in vain
+        self.maybe_drafts = 0  # how many calls came before a stray end of the reasoning
         self.may_close = False  # the reasoning's closer is read, and may yet prove to be quoted
         self.running: tuple[Mode, Delta] | None = None  # set while the fast path may take over
 

@@ -81,6 +81,8 @@ class ThinkReader:
             refuse(state, "the model waits for a result, and has written no call")
         elif line and any(spelling.of(each)[:-1].startswith(line) for each in self._first_openers):
             refuse(state, "the turn stops in the middle of a call's opener")
+        elif 0 < state.maybe_drafts < len(state.call_starts):
+            refuse(state, "the calls before a stray end of the reasoning may have been drafts")
         else:
             refuse_foreign_call(state)
 
@@ -250,6 +252,7 @@ class ThinkReader:
         state.in_calls = False
         if marker == self._end:
             state.repair("repeated_marker", at)
+            state.maybe_drafts = state.maybe_drafts or len(state.call_starts)
         elif marker == self._start:
             state.repair("reopened_reasoning", at)
             yield from self._read_label(state)
@@ -326,8 +329,9 @@ class ThinkReader:
         while True:
             start = lexer.offset
             yield from lexer.take(SPACE)
-            if state.phase is Content and (yield from lexer.accept(self._end)):
+            if not state.on_trial and (yield from lexer.accept(self._end)):
                 state.repair("repeated_marker", lexer.start_of(self._end))
+                state.maybe_drafts = state.maybe_drafts or len(state.call_starts)
             elif not (yield from self._calls.read_trailer(state)):
                 lexer.rewind(start)
                 return

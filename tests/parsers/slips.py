@@ -86,7 +86,9 @@ class Damaged:
 
 
 def _text(chance):
-    return "".join(chance.choices(_WORDS, k=chance.randint(1, 5)))
+    text = "".join(chance.choices(_WORDS, k=chance.randint(1, 5)))
+    # If it began as a tag ends, then damage to that tag would be damage to the value.
+    return f"a{text}" if text.startswith('">') else text
 
 
 def _parameter(chance):
@@ -265,9 +267,12 @@ def _is_another_turn(turn, said, got):
     The answer has to be a part of the one that was meant, so markup in it is always wrong.
     """
     format, said = turn.format, said.rstrip("\ufffd")
+    text = vocabulary(format).decode(turn.tokens[:-1]).partition(closer(format))[2]
+    if format == "glm" and (said.removeprefix(turn.content), {}) in turn.calls and turn.content:
+        # With both of its markers lost, a call with no arguments is one more word of the prose.
+        return text + stop(format, got) == answer(format, said, got)
     if not _solid(turn.content).startswith(_solid(said)):
         return False
-    text = vocabulary(format).decode(turn.tokens[:-1]).partition(closer(format))[2]
     if turn.damage == "stop" and text.endswith("json<|message|>"):
         return vocabulary(format).decode(turn.tokens[-1:]) == "<|call|>"  # a call with no arguments
     if turn.damage == "stop":

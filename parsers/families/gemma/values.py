@@ -69,6 +69,7 @@ class Arguments:
         # A string that has lost a quote at each end of a key has run over that parameter.
         text = "".join(call.pieces)
         is_overrun = any(f",{key}:" in text for key in call.tool.required - self._seen)
+        is_overrun |= any(f',{key}:"' in text for key in call.tool.properties.keys() - self._seen)
         if is_overrun or _MIXED_QUOTES.search(text) or (call.mentions and _SEAM.search(text)):
             call.doubt("a string may have run over the next value")
         return True

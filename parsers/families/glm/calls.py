@@ -25,7 +25,7 @@ _OBJECT = object_mode(*_TAGS)
 _NAME = re.compile(r"[^\s<{\ud800-\udfff]*")
 _KEY = re.compile(r"[^<\n\ud800-\udfff]*")
 # What may be left of `<arg_value>`, or stand in its place.
-_LIKE_OPENER = (*" \t:=>", "<arg", "</arg", "arg_", "_value", "<value", "value>")
+_LIKE_OPENER = (*" \t:=>", VALUE_END, "<arg", "</arg", "arg_", "_value", "<value", "value>")
 _LONGEST = 256
 
 

@@ -1,9 +1,12 @@
 """A call that cannot be read is written again, and the client sees one turn."""
 
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from gateway.tapes.playback import open_tape, play
 from gateway.turn.rewriting import stands_in_for
 from gateway.turn.transcript import Call
 from tests.gateway.turn.test_continuation import RECOVER, ask, continued, goes_on_with
@@ -108,6 +111,8 @@ def test_a_rewrite_that_is_not_the_same_call_leaves_the_error(gateway, scripted,
         ('{"a": "echo "hi""}', "echo ", False),
         ('{"a": "5" tall"}', "5", False),
         ('{"a": "one" "b": 2}', "one", True),
+        ('{"a": "index.html", "b": "<p "', "", False),
+        ('{"a": "", "b": }', "", True),
         (r'{"a": "one\n</parameter>\ntwo"', "one", False),
         (r'{"a": "one\n</parameter]\n</function>', "one", True),
     ],
@@ -213,3 +218,11 @@ def test_only_an_opening_backtick_quotes_a_stop_and_only_a_few_times(
 def test_more_than_sixteen_identical_calls_are_a_loop(gateway, scripted, burst, copies, verdict):
     scripted.play(Script(turn("qwen3", "Go.", calls=[WEATHER] * copies + [WRITE]), burst))
     assert ask(gateway("qwen3")).verdict == verdict
+
+
+def test_granites_own_rewrite_that_lost_its_path_does_not_stand():
+    tape = open_tape(
+        Path(__file__).parents[2] / "tapes/qwen3-vllm-granite-forced-call-loses-content.jsonl"
+    )
+    [old], [new] = (play(replace(tape, legs=tape.legs[:n])).transcript.calls for n in (1, 2))
+    assert old.problem and not new.problem and not stands_in_for(new, old)

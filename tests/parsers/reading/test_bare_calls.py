@@ -51,7 +51,7 @@ def test_other_calls_and_prose_may_follow_a_call_with_no_opener():
         '{"name": "get_weather"}',
         '{"name": "get_weather", "version": "1.0"}',
         '{"name": "get_weather", "description": "x", "parameters": {"properties": {}}}',
-        f"You would send:\n{BARE}",
+        f"You would send {BARE} for it.",
         f"```json\n{BARE}\n```\nThat is the shape.",
         "<b>get_weather</b>",
         "```python\nget_weather('Oslo')\n```",
@@ -73,7 +73,8 @@ def test_a_request_for_json_or_for_no_calls_gets_its_answer(format, asks):
     [
         BARE[:-4],
         '{"name": "get_weather", "city": "Oslo"}',
-        f"It is 3 degrees.\n\n{BARE}",
+        f"Here is the request:\n\n{BARE}\n\nThat will tell us.",
+        'It is 3.\n\n{"name": "get_total", "arguments": {}}',
         BARE.replace("arguments", "args"),
         f"```json\n{BARE}\n```",
         f"[{BARE}]",

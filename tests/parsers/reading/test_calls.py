@@ -89,9 +89,9 @@ def test_any_one_kind_of_opener_may_be_missing(format):
             assert unclosed == Result("Hm.", "", BOTH), output
 
 
-def test_with_no_marker_at_all_json_after_prose_is_an_example_and_xml_is_a_call_or_in_doubt():
+def test_with_no_marker_at_all_json_in_a_sentence_is_an_example_and_xml_is_a_call_or_in_doubt():
     example = '{"name": "get_weather", "arguments": {"city": "Oslo"}}'
-    assert read("qwen3", "Send:\n", example) == Result(content=f"Send:\n{example}")
+    assert read("qwen3", "Send ", example) == Result(content=f"Send {example}")
     bare = calls_text("qwen3_xml", [WEATHER]).removeprefix("<tool_call>\n")
     bare = bare.removesuffix("\n</tool_call>")
     assert read("qwen3_xml", bare) == Result(calls=[WEATHER])
