@@ -1,6 +1,15 @@
 """Messages, from a history that gives each assistant turn in pieces."""
 
+from collections.abc import Sized
+
+from gateway import limits
+from gateway.errors import prompt_too_long
 from parsers.conversation import Message, PastCall
+
+
+def check_length(messages: Sized) -> None:
+    if len(messages) > limits.MESSAGES:
+        raise prompt_too_long(f"it has more than {limits.MESSAGES:,} messages.")
 
 
 class History:

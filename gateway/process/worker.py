@@ -13,7 +13,6 @@ import uvicorn
 from sse_starlette.sse import AppStatus
 
 from engine_adapter.errors import StartupError
-from gateway.dialects.stretches import HISTORY_CACHE
 from gateway.http.account import Books
 from gateway.http.admission import Admission
 from gateway.http.app import create_app
@@ -27,8 +26,6 @@ from gateway.tapes.kept import KeptTapes
 from gateway.tapes.recorder import Recorder
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.tracing import open_tracer
-from parsers.prompts.recall import MESSAGE_CACHE
-from parsers.prompts.stretches import STRETCH_CACHE
 from parsers.prompts.tokeniser import TOKEN_CACHE
 
 BACKLOG = 4096
@@ -84,10 +81,7 @@ class Server:
             backend.name: Quota(backend.name, backend.settings.max_concurrency, room, its, worker)
             for backend, its in zip(backends, by_model, strict=True)
         }
-        fifth = settings.prompt_cache_bytes // 5
-        for cache in (HISTORY_CACHE, MESSAGE_CACHE, STRETCH_CACHE):
-            cache.resize(fifth)
-        TOKEN_CACHE.resize(2 * fifth)
+        TOKEN_CACHE.resize(settings.prompt_cache_bytes)
         self._stopping = asyncio.Event()
         self._books = books = Books(
             Metrics(backends, self._running),

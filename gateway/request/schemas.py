@@ -11,12 +11,10 @@ from gateway import limits
 from gateway.json_text import json_bytes
 from gateway.request.bounded_validator import BoundedValidator, Unchecked
 from gateway.request.spellings import allow_nulls
-from parsers.caches import DigestCache
+from parsers.caches import Cache
 
 # An agent sends the same tools on every turn. A validator is many times the size of its schema.
-_VALIDATORS = DigestCache[tuple[BoundedValidator, int]](
-    "validators", 64 << 20, lambda kept: kept[1]
-)
+_VALIDATORS = Cache[tuple[BoundedValidator, int]]("validators", 64 << 20, lambda kept: kept[1])
 
 
 def flaw(schema: object) -> str | None:

@@ -8,12 +8,12 @@ from engine_adapter.protocol import Grammar
 from gateway.json_text import json_bytes
 from gateway.turn.plan import Plan
 from parsers import Vocabulary
-from parsers.caches import DigestCache
+from parsers.caches import Cache
 from parsers.conversation import Requirements
 from parsers.position import Position
 from parsers.registry import turn_grammar
 
-_GRAMMARS = DigestCache[tuple[Grammar, Vocabulary]](
+_GRAMMARS = Cache[tuple[Grammar, Vocabulary]](
     "grammars", 32 << 20, lambda kept: sys.getsizeof(kept[0].whole) + sys.getsizeof(kept[0].answer)
 )
 

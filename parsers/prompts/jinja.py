@@ -6,15 +6,12 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
-from jinja2.visitor import NodeTransformer
 
 from parsers.prompts.sandbox import Sandbox
 from parsers.prompts.seal import Seal
-from parsers.prompts.stretches import remember_loops
 
 # These tags mark what a trainer computes its loss on, and mean nothing for a prompt.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
-_BLOCK = "burstgate_block"
 
 
 class TemplateRefusal(Exception):
@@ -33,7 +30,7 @@ class ChatTemplate:
             environment.globals[name] = seal(value) if isinstance(value, str) else value
         source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if 1"), source)
         try:
-            tree = _CheckedBlocks().visit(environment.parse(source))
+            tree = environment.parse(source)
             for literal in tree.find_all(nodes.Const):
                 if isinstance(literal.value, str):
                     literal.value = seal(literal.value)
@@ -42,7 +39,6 @@ class ChatTemplate:
             for loop in tree.find_all(nodes.For):
                 _test_first(loop)
                 _end_early(loop)
-            environment.globals.update(remember_loops(tree))
             self._template = environment.from_string(tree)
         except TemplateSyntaxError as error:
             where = f"line {error.lineno} of the chat template"
@@ -59,21 +55,6 @@ class ChatTemplate:
             raise
         except Exception as error:  # a template is a program, and may fail as any program does
             raise TemplateRefusal(self._seal.undo(str(error))[:300]) from None
-
-
-class _CheckedBlocks(NodeTransformer):
-    """Jinja holds `{% set a.b = x %}` to namespaces, but lets `{% set a.b %}` write into any dict.
-
-    Messages are shared between requests, so the second is turned into the first.
-    """
-
-    def visit_AssignBlock(self, node: nodes.AssignBlock) -> list[nodes.Node]:
-        self.generic_visit(node)
-        target = node.target
-        if not isinstance(target, nodes.NSRef) and not target.find(nodes.NSRef):
-            return [node]
-        node.target = nodes.Name(_BLOCK, "store")
-        return [node, nodes.Assign(target, nodes.Name(_BLOCK, "load"), lineno=node.lineno)]
 
 
 def _test_first(loop: nodes.For) -> None:

@@ -11,8 +11,6 @@ from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from parsers.prompts.stretches import Fields
-
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _SCOPES = frozenset({"_loop_vars", "_block_vars"})  # which Jinja adds to a call, and drops again
 _STRING_METHODS = frozenset({"startswith", "endswith", "strip", "lstrip", "rstrip", "split"})
@@ -22,7 +20,7 @@ _DATA = frozenset({str, int, bool, float, list, dict, type(None)})
 class Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
-        if (kind is Fields or kind is dict) and attribute not in _DICT_ATTRIBUTES:
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if (kind is Namespace or kind is LoopContext) and attribute[0] != "_":
             value = getattr(obj, attribute, self)

@@ -16,9 +16,7 @@ from parsers.position import Position
 from parsers.prompts import history, seal
 from parsers.prompts.errors import PromptError
 from parsers.prompts.jinja import ChatTemplate, TemplateRefusal
-from parsers.prompts.recall import Recall
 from parsers.prompts.renderer import Omission, Rendered, Templates
-from parsers.prompts.stretches import Fields
 from parsers.prompts.tool_text import ToolText
 from parsers.vocabulary import Vocabulary
 
@@ -48,7 +46,6 @@ class TemplateRenderer:
                 raise ValueError("there is no chat template")
             source = self._tool_text_type.template
         self._template = ChatTemplate(source, self._seal, templates.variables)
-        self._fields = Recall[Mapping[str, Any]](lambda message: Fields(self._message(message)))
         self._check(vocabulary)
 
         # Instruct models have the think tokens too, so only a template shows that a model reasons.
@@ -178,7 +175,7 @@ class TemplateRenderer:
         return text
 
     def _messages(self, conversation: Conversation) -> list[Mapping[str, Any]]:
-        return self._fields(conversation.messages)
+        return [*map(self._message, conversation.messages)]
 
     def _message(self, message: Message) -> dict[str, Any]:
         fields: dict[str, Any] = {"role": message.role, "content": message.content}

@@ -6,14 +6,17 @@ remembered in segments of several such runs, because a look-up costs more than a
 
 import secrets
 import sys
+from functools import partial
 
-from parsers.caches import SourceCache
+from parsers.caches import Cache
 from parsers.prompts import seal
 from parsers.prompts.errors import PromptTooLong
 from parsers.prompts.ids import Encoded, Ids
 from parsers.vocabulary import Vocabulary
 
-TOKEN_CACHE = SourceCache[Encoded]("tokens", 160 << 20)
+TOKEN_CACHE = Cache[Encoded](
+    "tokens", 400 << 20, lambda part: sum(map(sys.getsizeof, (part, part.packed, part.spelt)))
+)
 
 SEGMENT = 1024  # characters, and then as many more as it takes to reach a seal
 
@@ -26,18 +29,15 @@ _TOKENS_ADDED_BY_A_CUT = 16
 class Tokeniser:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._scope = secrets.token_hex(16)  # the cache serves every vocabulary
+        self._scope = secrets.token_bytes(16)  # the cache serves every vocabulary
 
     def tokenise(self, text: str, limit: int) -> Ids:
         """Raises `PromptTooLong`, having tokenised little more than fits."""
         by_text: dict[str, list[int]] = {}  # most runs are a template's own few words
         parts, room = [], limit
-
-        def encode(segment: str) -> tuple[Encoded, int]:
-            part = Encoded.of(self._encode(segment, by_text, room, limit))
-            return part, sum(map(sys.getsizeof, (segment, part, part.packed, part.spelt)))
-
-        for part in TOKEN_CACHE.get(self._scope, seal.segments(text, SEGMENT), encode):
+        for segment in seal.segments(text, SEGMENT):
+            source = self._scope + segment.encode(errors="surrogatepass")
+            part = TOKEN_CACHE.get(source, partial(self._encode, segment, by_text, room, limit))
             parts.append(part)
             if (room := room - part.length) < 0:
                 raise PromptTooLong(limit)
@@ -45,7 +45,7 @@ class Tokeniser:
 
     def _encode(
         self, segment: str, by_text: dict[str, list[int]], room: int, limit: int
-    ) -> list[int]:
+    ) -> Encoded:
         tokens: list[int] = []
         for markers, text in seal.runs(segment):
             if text not in by_text:
@@ -54,7 +54,7 @@ class Tokeniser:
                 by_text[text] = self._vocabulary.encode_text(text)
             tokens += markers
             tokens += by_text[text]
-        return tokens
+        return Encoded.of(tokens)
 
     def _overflows(self, text: str, room: int) -> bool:
         """Whether a long text surely does not fit, found by tokenising no more of it than fits."""

@@ -5,7 +5,7 @@ from typing import Literal
 
 from gateway.dialects.content import message_of, plain_text, read_content
 from gateway.dialects.custom_tools import custom_arguments
-from gateway.dialects.stretches import read_in_stretches
+from gateway.dialects.history import check_length
 from gateway.dialects.wire import Arguments, Wire, field_path, refusal, validated
 from parsers.conversation import Message, PastCall, Role
 
@@ -45,18 +45,11 @@ class _Message(Wire):
     name: object = None  # read only in the role `function`
 
 
-def read_messages(given: Sequence[object], salt: str | None) -> list[Message]:
-    return read_in_stretches(given, salt, _read, _is_cut)
-
-
-def _is_cut(before: object, after: object) -> bool:
-    return isinstance(after, dict) and after.get("role") == "assistant"
-
-
-def _read(given: Sequence[object], start: int) -> tuple[list[Message], bool]:
+def read_messages(given: Sequence[object]) -> list[Message]:
+    check_length(given)
     messages = []
     unanswered: list[PastCall] = []
-    for index, raw in enumerate(given, start):
+    for index, raw in enumerate(given):
         message = validated(_Message, raw, "messages", index)
         content = read_content(message.content, "messages", index, "content")
         if message.refusal and not any(content):
@@ -77,4 +70,4 @@ def _read(given: Sequence[object], start: int) -> tuple[list[Message], bool]:
         unanswered = list(calls)
         reasoning = message.reasoning or message.reasoning_content or ""
         messages.append(Message("assistant", plain_text(content), reasoning, tuple(calls)))
-    return messages, True
+    return messages

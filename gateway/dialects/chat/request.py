@@ -126,7 +126,7 @@ class ChatRequest(ThinkingFields):
             raise only_hosted("web_search_options", ["web_search"])
         requirements, wish = self._requirements(tools), self.thinking_wish()
         conversation = self.conversation(
-            read_messages(self.messages, self.cache_salt),
+            read_messages(self.messages),
             tools,
             effort=wish.effort,
             thinking=wish.on,

@@ -7,8 +7,7 @@ from pydantic import BeforeValidator
 
 from gateway.dialects import carried
 from gateway.dialects.content import Passage, attachment, message_of, plain_text, read_content
-from gateway.dialects.history import History
-from gateway.dialects.stretches import read_in_stretches
+from gateway.dialects.history import History, check_length
 from gateway.dialects.wire import Arguments, Wire, field_path, refusal, validated
 from parsers.conversation import Message, PastCall
 
@@ -85,21 +84,10 @@ def read_system(blocks: Sequence[object]) -> list[Message]:
     return [Message("system", "\n\n".join(filter(None, texts)))] if any(texts) else []
 
 
-def read_messages(messages: Sequence[object], salt: str | None) -> list[Message]:
-    return read_in_stretches(messages, salt, _read, _is_cut)
-
-
-def _is_cut(before: object, after: object) -> bool:
-    """Whether somebody else has spoken, and so ended the assistant's turn."""
-    match before:
-        case {"role": "user" | "system", "content": str() | [_, *_]}:
-            return True
-    return False
-
-
-def _read(messages: Sequence[object], start: int) -> tuple[list[Message], bool]:
+def read_messages(messages: Sequence[object]) -> list[Message]:
+    check_length(messages)
     history = History()
-    for index, raw in enumerate(messages, start):
+    for index, raw in enumerate(messages):
         message = validated(_Message, raw, "messages", index)
         at = ("messages", index, "content")
         if message.role == "assistant":
@@ -113,7 +101,7 @@ def _read(messages: Sequence[object], start: int) -> tuple[list[Message], bool]:
                 passages += _passages(block, (*at, place))
         if passages:
             history.add(message_of(message.role, passages))
-    return history.messages(), True
+    return history.messages()
 
 
 def _read_assistant(blocks: Sequence[object], history: History, at: _At) -> None:

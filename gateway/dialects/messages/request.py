@@ -77,7 +77,7 @@ class CountRequest(SharedFields):
         if self.thread and self.thread.previous_message_id:
             message = "thread: this server stores nothing, so send the whole history in messages."
             raise RequestError(message, "thread", "not_found")
-        messages = [*read_system(self.system or ()), *read_messages(self.messages, self.cache_salt)]
+        messages = [*read_system(self.system or ()), *read_messages(self.messages)]
         if not messages:
             raise refusal("messages", "there is no message to answer")
         config = self.output_config or _OutputConfig()

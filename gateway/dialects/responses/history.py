@@ -6,9 +6,8 @@ from typing import Any, Literal
 from gateway.dialects import carried
 from gateway.dialects.content import message_of, plain_text, read_content
 from gateway.dialects.custom_tools import custom_arguments
-from gateway.dialects.history import History
+from gateway.dialects.history import History, check_length
 from gateway.dialects.responses.tools import Toolbox, flat_name
-from gateway.dialects.stretches import read_in_stretches
 from gateway.dialects.wire import Arguments, Wire, refusal, validated
 from parsers.conversation import Message, PastCall
 
@@ -68,24 +67,11 @@ class _MoreTools(Wire):
     tools: list[Any]
 
 
-def read_items(items: Sequence[object], toolbox: Toolbox, salt: str | None) -> list[Message]:
+def read_items(items: Sequence[object], toolbox: Toolbox) -> list[Message]:
     """The history. Tools that an item declares go into the toolbox."""
-    return read_in_stretches(items, salt, lambda some, start: _read(some, start, toolbox), _is_cut)
-
-
-def _is_cut(before: object, after: object) -> bool:
-    """Whether somebody else has spoken, and so ended the assistant's turn."""
-    match before:
-        case {"type": "function_call_output" | "custom_tool_call_output"}:
-            return True
-        case {"role": "system" | "developer" | "user", **others}:
-            return others.get("type") in (None, "message")
-    return False
-
-
-def _read(items: Sequence[object], start: int, toolbox: Toolbox) -> tuple[list[Message], bool]:
-    history, previous, has_tools = History(), None, False
-    for index, raw in enumerate(items, start):
+    check_length(items)
+    history, previous = History(), None
+    for index, raw in enumerate(items):
         at = ("input", index)
         item = validated(_Item, raw, *at)
         match kind := item.kind():
@@ -110,7 +96,6 @@ def _read(items: Sequence[object], start: int, toolbox: Toolbox) -> tuple[list[M
                 history.add(message_of("tool", output, result.call_id or ""))
             case "additional_tools" | "tool_search_output":
                 toolbox.add(validated(_MoreTools, raw, *at).tools, *at, "tools")
-                has_tools = True
             case "item_reference":
                 # A model does without its old reasoning, but not without what it said and did.
                 if (item.id or "").startswith(_SAID):
@@ -119,7 +104,7 @@ def _read(items: Sequence[object], start: int, toolbox: Toolbox) -> tuple[list[M
             case _ if not _of_hosted_tool(kind):
                 raise refusal(f"input[{index}].type", f"{kind[:40]!r} items are not supported")
         previous = kind
-    return history.messages(), not has_tools
+    return history.messages()
 
 
 def _is_think_block(content: Sequence[str]) -> bool:

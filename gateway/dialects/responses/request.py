@@ -100,7 +100,7 @@ class ResponsesRequest(SharedFields):
         for name, advice in _NEEDS_STORAGE.items():
             if stated[name]:
                 raise refusal(name, f"this server stores nothing, so {advice}")
-        messages = read_items(self.input or (), toolbox, self.cache_salt)
+        messages = read_items(self.input or (), toolbox)
         if self.instructions:
             messages.insert(0, Message("system", self.instructions))
         if not messages:

@@ -14,7 +14,6 @@ from parsers.families.deepseek.prompt import DeepSeekRenderer
 from parsers.position import Position
 from parsers.prompts import history
 from parsers.prompts.history import to_json
-from parsers.prompts.recall import Recall
 from parsers.prompts.renderer import Omission, Rendered
 from parsers.prompts.seal import Seal
 from parsers.vocabulary import Vocabulary
@@ -125,7 +124,6 @@ class _DsmlRenderer(ABC):
         # Sealed once, since a long history has them hundreds of times.
         self._marks = [*map(self._seal, ("<think>", "</think>", "<｜end▁of▁sentence｜>"))]
         self._sealed_tag, self._sealed_calls = self._seal(self._tag), self._seal(self._calls)
-        self._blocks = Recall(self._block)
 
     def render(self, conversation: Conversation) -> Rendered:
         thinking = conversation.thinking
@@ -149,14 +147,14 @@ class _DsmlRenderer(ABC):
             text += _SCHEMA + to_json(conversation.answer_schema)
         return text
 
-    def _turn(self, message: Message, block: str, with_reasoning: bool) -> str:
+    def _turn(self, message: Message, with_reasoning: bool) -> str:
         opener, closer, end = self._marks
         reasoning = opener + message.reasoning if with_reasoning else ""
-        return f"{reasoning}{closer}{message.content}{block}{end}"
+        return f"{reasoning}{closer}{message.content}{self._block(message)}{end}"
 
     def _block(self, message: Message) -> str:
         """The calls that it makes."""
-        if message.role != "assistant" or not message.calls:
+        if not message.calls:
             return ""
         tag = self._sealed_calls
         return f"\n\n<{tag}>\n{''.join(map(self._invoke, message.calls))}</{tag}>"
@@ -180,12 +178,12 @@ class V32Renderer(_DsmlRenderer):
         yield system + self._declarations(conversation)
         question = history.last_index(messages, "user")
         assistant = self._seal("<｜Assistant｜>")
-        opener, blocks = assistant, self._blocks(messages)
+        opener = assistant
         for at, message in enumerate(messages):
             if message.role in ("user", "system"):
                 yield self._seal("<｜User｜>") + message.content
             elif message.role == "assistant":
-                yield opener + self._turn(message, blocks[at], thinking and at > question)
+                yield opener + self._turn(message, thinking and at > question)
             else:
                 if opener == assistant:
                     yield "\n\n<function_results>"
@@ -213,9 +211,9 @@ class V4Renderer(_DsmlRenderer):
         user, assistant = self._seal("<｜User｜>"), self._seal("<｜Assistant｜>")
         keep_reasoning = bool(conversation.tools) and (thinking or self._keeps_reasoning_when_off)
         opener = user  # questions and results that follow each other share one turn
-        for message, block in zip(messages, self._blocks(messages), strict=True):
+        for message in messages:
             if message.role == "assistant":
-                yield assistant + self._turn(message, block, keep_reasoning)
+                yield assistant + self._turn(message, keep_reasoning)
             elif message.role == "system":
                 yield self._seal(self._later_system) + message.content
             elif message.role == "tool":

@@ -4,7 +4,7 @@ The tool instructions of V3.1 are the maker's, to the letter, since the models l
 """
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import ClassVar
@@ -12,7 +12,6 @@ from typing import ClassVar
 from parsers.conversation import Conversation, Message, PastCall, Tool
 from parsers.position import Position
 from parsers.prompts.history import to_json
-from parsers.prompts.recall import Recall
 from parsers.prompts.renderer import Omission
 from parsers.prompts.seal import BOOKMARK, Seal
 from parsers.prompts.templated import TemplateRenderer
@@ -22,7 +21,7 @@ from parsers.prompts.tool_text import ApplyTemplate, ToolText
 _UNENDED = BOOKMARK + "unended"
 # They also cut a message at `</think>`, which V3.1's turns begin with. So that goes in afterwards.
 _NEXT_TURN = BOOKMARK + "next"
-_TELLERS = ("system", "user")
+_ASKING = ("system", "user")
 
 
 class _ToolText(ToolText):
@@ -36,21 +35,12 @@ class _ToolText(ToolText):
         super().__init__(seal, sample, omissions)
         self._end = seal("<｜end▁of▁sentence｜>")
         self._output = self._marker("output▁begin"), self._marker("output▁end")
-        self._blocks = Recall(self._block)
 
     def write(self, conversation: Conversation, apply_template: ApplyTemplate) -> str:
         messages: list[Message] = []
-        group: list[tuple[Message, str]] = []
-        for each in zip(conversation.messages, self._blocks(conversation.messages), strict=True):
-            if each[0].role not in _TELLERS:
-                group.append(each)
-                continue
-            if group:
-                messages.append(self._as_one(group))
-                group = []
-            messages.append(each[0])
-        if group:
-            messages.append(self._as_one(group))
+        for are_prompts, group in groupby(conversation.messages, lambda each: each.role in _ASKING):
+            run = list(group)
+            messages += run if are_prompts else [self._as_one(run)]
         if conversation.tools and Omission.TOOLS in self._omissions:
             system = messages.pop(0).content if messages[0].role == "system" else ""
             messages.insert(0, Message("system", f"{system}\n\n{self._tools(conversation.tools)}"))
@@ -61,15 +51,13 @@ class _ToolText(ToolText):
         text = text.replace(_UNENDED + self._end, "").replace(_UNENDED, "")
         return text.replace(_NEXT_TURN, self._seal(self._next_turn))
 
-    def _as_one(self, group: list[tuple[Message, str]]) -> Message:
-        if len(group) == 1 and group[0][0].role == "assistant" and not group[0][1]:
-            return Message("assistant", group[0][0].content)  # the same string, whose hash is known
+    def _as_one(self, group: Iterable[Message]) -> Message:
         parts, (begin, end) = [], self._output
-        for role, run in groupby(group, lambda each: each[0].role):
+        for role, run in groupby(group, lambda each: each.role):
             if role == "tool":
-                parts.append(self._results([f"{begin}{each.content}{end}" for each, _ in run]))
+                parts.append(self._results([f"{begin}{each.content}{end}" for each in run]))
             else:
-                turns = [f"{each.content}{block}{self._end}" for each, block in run]
+                turns = [f"{each.content}{self._block(each)}{self._end}" for each in run]
                 parts.append(_NEXT_TURN.join(turns))
         text = "".join(parts)
         is_ended = text.endswith(self._end)
@@ -77,7 +65,7 @@ class _ToolText(ToolText):
 
     def _block(self, message: Message) -> str:
         """The calls that it makes."""
-        if message.role != "assistant" or not message.calls:
+        if not message.calls:
             return ""
         begin, end = self._marker("call▁begin"), self._marker("call▁end")
         calls = self._between_calls.join(begin + self._call(each) + end for each in message.calls)

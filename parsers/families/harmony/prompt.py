@@ -10,11 +10,10 @@ import functools
 import os
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import openai_harmony as library  # type: ignore[import-untyped, unused-ignore]
 
@@ -23,7 +22,6 @@ from parsers.families.harmony.signatures import SIGNATURE_CACHE, Signatures
 from parsers.position import Position
 from parsers.prompts import history
 from parsers.prompts.errors import PromptError
-from parsers.prompts.recall import Recall
 from parsers.prompts.renderer import Omission, Rendered
 from parsers.prompts.seal import sealed
 from parsers.prompts.templated import TemplateRenderer
@@ -43,6 +41,12 @@ _FOLDER_VARIABLE = "TIKTOKEN_ENCODINGS_BASE"
 _ENVIRONMENT_LOCK = threading.Lock()
 
 
+class _Header(NamedTuple):
+    role: str
+    channel: str | None = None
+    tool: str | None = None
+
+
 class HarmonyRenderer:
     omissions: tuple[Omission, ...] = ()
 
@@ -50,8 +54,6 @@ class HarmonyRenderer:
         self._encoding = _load_encoding(vocabulary)
         self._signatures = Signatures(self._encoding)
         self._system = functools.cache(self._render_system)
-        self._answered = Recall(functools.partial(self._parts, with_reasoning=False))
-        self._running = Recall(functools.partial(self._parts, with_reasoning=True))
         nothing, assistant = library.Conversation(), library.Role.ASSISTANT
         opener = self._encoding.render_conversation_for_completion(nothing, assistant)
         self._new_turn = sealed(*opener)
@@ -60,10 +62,9 @@ class HarmonyRenderer:
         effort = _EFFORTS.get(conversation.effort, "High")
         if conversation.thinking is False:
             effort = "Low"  # gpt-oss cannot stop reasoning
-        parts = [self._system(effort, bool(conversation.tools))]
         count = history.opening(conversation.messages)
-        if brief := self._brief(conversation, history.join(conversation.messages[:count])):
-            parts += self._message(brief, "developer")
+        brief = self._brief(conversation, history.join(conversation.messages[:count]))
+        parts = [(_Header("developer"), brief)] if brief else []
         messages = history.one_call_a_turn(conversation.messages[count:])
         # The model was trained to see its reasoning only until it has answered.
         answers = [
@@ -72,9 +73,12 @@ class HarmonyRenderer:
             if not each.calls and each.role == "assistant"
         ]
         answered = max(answers, default=0)
-        parts += chain.from_iterable(self._answered(messages[:answered]))
-        parts += chain.from_iterable(self._running(messages[answered:]))
-        return Rendered("".join([*parts, self._new_turn]), Position.START)
+        for at, message in enumerate(messages):
+            parts += _parts(message, with_reasoning=at >= answered)
+        frames = {header: self._frame(header) for header in dict(parts)}
+        text = "".join([body.join(frames[header]) for header, body in parts])
+        system = self._system(effort, bool(conversation.tools))
+        return Rendered(system + text + self._new_turn, Position.START)
 
     def _brief(self, conversation: Conversation, instructions: str) -> str:
         sections = [f"# Instructions\n\n{instructions}"] if instructions else []
@@ -85,32 +89,10 @@ class HarmonyRenderer:
             sections.append(f"# Response Formats\n\n## answer\n\n{schema}")
         return "\n\n".join(sections)
 
-    def _parts(self, message: Message, with_reasoning: bool) -> list[str]:
-        name = message.calls[0].name if message.calls else "unknown"
-        match message.role:
-            case "tool":
-                return self._message(message.content, "tool", "commentary", name)
-            case "assistant":
-                parts = []
-                if message.reasoning and with_reasoning:
-                    parts += self._message(message.reasoning, "assistant", "analysis")
-                if message.content:
-                    channel = "commentary" if message.calls else "final"
-                    parts += self._message(message.content, "assistant", channel)
-                for call in message.calls:
-                    parts += self._message(call.arguments, "assistant", "commentary", name)
-                return parts
-            case "user":
-                return self._message(message.content, "user")
-        return self._message(f"# Instructions\n\n{message.content}", "developer")
-
-    def _message(
-        self, body: str, role: str, channel: str | None = None, name: str | None = None
-    ) -> list[str]:
-        whose = role, channel, name
-        frame = SIGNATURE_CACHE.get(ascii(whose).encode(), lambda: self._render_frame(*whose))
-        header, end = frame.split()
-        return [header, body, end]
+    def _frame(self, header: _Header) -> list[str]:
+        """What stands before a message's body, and what stands after it."""
+        source = ascii(header).encode()
+        return SIGNATURE_CACHE.get(source, lambda: self._render_frame(*header)).split()
 
     def _render_frame(self, role: str, channel: str | None, name: str | None) -> str:
         """A message with a space for its body: its header, and the one token that ends it."""
@@ -134,6 +116,26 @@ class HarmonyRenderer:
             library.RenderOptions(conversation_has_function_tools=has_tools),
         )
         return sealed(*tokens)
+
+
+def _parts(message: Message, with_reasoning: bool) -> Iterator[tuple[_Header, str]]:
+    """The Harmony messages that one chat message becomes, each as its header and body."""
+    tool = message.calls[0].name if message.calls else "unknown"
+    match message.role:
+        case "tool":
+            yield _Header("tool", "commentary", tool), message.content
+        case "assistant":
+            if message.reasoning and with_reasoning:
+                yield _Header("assistant", "analysis"), message.reasoning
+            if message.content:
+                channel = "commentary" if message.calls else "final"
+                yield _Header("assistant", channel), message.content
+            for call in message.calls:
+                yield _Header("assistant", "commentary", tool), call.arguments
+        case "user":
+            yield _Header("user"), message.content
+        case _:
+            yield _Header("developer"), f"# Instructions\n\n{message.content}"
 
 
 class HarmonyTemplateRenderer(TemplateRenderer):

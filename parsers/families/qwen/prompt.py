@@ -3,7 +3,7 @@
 The tool instructions of Qwen3 are the maker's, to the letter, since the models learnt them.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
@@ -11,9 +11,8 @@ from itertools import groupby
 from parsers.conversation import Conversation, Message, PastCall, Tool
 from parsers.position import Position
 from parsers.prompts.history import parameters, to_json
-from parsers.prompts.recall import Recall
 from parsers.prompts.renderer import Omission, Templates
-from parsers.prompts.seal import BOOKMARK, Seal
+from parsers.prompts.seal import BOOKMARK
 from parsers.prompts.templated import TemplateRenderer
 from parsers.prompts.tool_text import ApplyTemplate, ToolText
 from parsers.vocabulary import Vocabulary
@@ -40,13 +39,9 @@ class _JsonToolText(ToolText):
     )
     _before_calls = "\n"
 
-    def __init__(self, seal: Seal, sample: str, omissions: Collection[Omission]) -> None:
-        super().__init__(seal, sample, omissions)
-        self._spelt = Recall(self._spell)
-
     def write(self, conversation: Conversation, apply_template: ApplyTemplate) -> str:
         messages: list[Message] = []
-        spelt = self._spelt(conversation.messages)
+        spelt = map(self._spell, conversation.messages)
         for are_results, group in groupby(spelt, lambda each: each.role == "tool"):
             if are_results and Omission.RESULTS in self._omissions:
                 messages.append(Message("user", "\n".join([each.content for each in group])))

@@ -311,7 +311,7 @@ def test_caches_report_their_hits_and_a_salt_has_none_of_anothers(gateway, scrip
     said = [{"role": role, "content": role} for role in ("user", "assistant")] * 20
 
     def hits_of(salt):
-        caches = ("histories", "messages", "templates", "tokens", "validators", "grammars")
+        caches = ("tokens", "validators", "grammars")
         name = "burstgate_cache_lookups_total"
         before = [service.metric(name, cache=cache, result="hit") for cache in caches]
         body = {"messages": said + QUESTION, "tools": tools, "cache_salt": salt}
@@ -320,7 +320,7 @@ def test_caches_report_their_hits_and_a_salt_has_none_of_anothers(gateway, scrip
         return [later - earlier for earlier, later in zip(before, after, strict=True)]
 
     assert not any(hits_of("one") + hits_of("another"))
-    assert all(again := hits_of("one")) and again[4] == 520
+    assert all(again := hits_of("one")) and again[1] == 520
     assert service.metric("burstgate_cache_bytes", cache="tokens") > 0
 
 
