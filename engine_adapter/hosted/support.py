@@ -6,8 +6,8 @@ A model that passes may still be refused at start, when it is compared with tran
 from collections.abc import Mapping
 from typing import Any
 
-# These have stand-ins for their layers, whose shapes have been timed on a GPU at 0.8 or more of
-# vLLM's published rates.
+# These run on the same layers and kernels as dense Qwen3, which was timed on a GPU at over 0.8 of
+# vLLM's published rate.
 _FAST_ON_A_GPU = frozenset({
     "llama", "mistral", "smollm3", "qwen2", "qwen3", "granite", "granitemoehybrid",
 })  # fmt: skip
