@@ -11,7 +11,7 @@ AnswerPattern: TypeAlias = Mapping[str, Any]
 """One of `{"choice": [text, ...]}`, `{"regex": text}` and `{"grammar": GBNF}`."""
 
 Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
-AttachmentKind: TypeAlias = Literal["picture", "file", "sound", "video"]
+AttachmentKind: TypeAlias = Literal["picture", "file", "sound", "video", "part"]
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -52,6 +52,7 @@ class Conversation:
     answer_schema: Mapping[str, Any] | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)
     continues: bool = False  # the last message is the assistant's, and the model goes on with it
+    only_by_switch: bool = False  # `thinking=False` is not forced on a model that has no switch
 
 
 @dataclass(frozen=True, slots=True)

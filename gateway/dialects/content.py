@@ -10,13 +10,17 @@ from parsers.conversation import Attachment, AttachmentKind, Message, Role
 
 Passage: TypeAlias = str | Attachment
 
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_TEXT_KEYS = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    "refusal": "refusal",
+    "encrypted_content": "encrypted_content",  # between Codex's agents this is plain text
+}
 # Proxies pass one API's parts on in another, so every dialect takes all of these.
 _ATTACHMENTS: Mapping[str, AttachmentKind] = {
     **dict.fromkeys(("image_url", "input_image", "image"), "picture"),
-    **dict.fromkeys(("file", "input_file", "document"), "file"),
+    **dict.fromkeys(("file", "input_file", "document", "container_upload"), "file"),
     **dict.fromkeys(("input_audio", "audio_url"), "sound"),
-    "video_url": "video",
+    **dict.fromkeys(("video_url", "input_video_reference"), "video"),
 }
 
 
@@ -30,11 +34,9 @@ def read_content(content: object, *at: str | int) -> list[Passage]:
     for place, part in enumerate(content):
         if isinstance(part, dict):
             kind = str(part.get("type", "text"))
-            if kind in _ATTACHMENTS:
+            if kind not in _TEXT_KEYS:
                 passages.append(attachment(part, *at, place))
                 continue
-            if kind not in _TEXT_KEYS:
-                raise refusal(field_path(*at), f"a {kind[:40]!r} part is not supported")
             part = part.get(_TEXT_KEYS[kind])
         if not isinstance(part, str):
             raise refusal(field_path(*at), "a text part has no text")
@@ -43,7 +45,8 @@ def read_content(content: object, *at: str | int) -> list[Passage]:
 
 
 def attachment(part: Any, *at: str | int) -> Attachment:
-    """Nothing is refused here: whether a bad one matters depends on the message that has it."""
+    """Any part that is not text, even of an unknown type. Nothing is refused here, because only
+    an attachment in the user's newest message may fail a request."""
     match part:
         case {"source": {"type": "base64", "data": str(data)}}:
             url = f"data:;base64,{data}"  # its type is read from the data
@@ -55,7 +58,7 @@ def attachment(part: Any, *at: str | int) -> Attachment:
             pass
         case _:
             url = ""
-    return Attachment(_ATTACHMENTS[part["type"]], url, field_path(*at))
+    return Attachment(_ATTACHMENTS.get(str(part["type"]), "part"), url, field_path(*at))
 
 
 def message_of(role: Role, passages: Sequence[Passage], call_id: str = "") -> Message:

@@ -24,6 +24,8 @@ from gateway.errors import RequestError
 from gateway.request.request import Policy, TurnRequest
 from parsers.caches import salted
 from parsers.conversation import Conversation, Message, Requirements, Tool
+from parsers.prompts import PromptError
+from parsers.prompts.writer import settle_thinking
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TokenCount: TypeAlias = Annotated[int, Field(ge=1, lt=1 << 63)]
@@ -130,20 +132,20 @@ class SharedFields(Wire, ConstraintFields):
         *,
         effort: Effort | None = None,
         thinking: bool | None = None,
-        answer_schema: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> Conversation:
-        """`thinking` is the dialect's own switch, which those of every dialect override."""
-        thinking = thinking if self.enable_thinking is None else self.enable_thinking
-        options = dict(self.chat_template_kwargs or {})
-        for name in ("thinking", "enable_thinking"):
-            if (switch := options.pop(name, None)) is None:
-                continue
-            if not isinstance(switch, bool):
-                raise refusal(f"chat_template_kwargs.{name}", "must be true or false")
-            thinking = switch
-        if effort == "none":
-            thinking, effort = False, None
-        return Conversation(messages, tools, thinking, effort, answer_schema, options)
+        """The keywords are the API's own fields, which the shared ones override."""
+        conversation = Conversation(
+            messages,
+            tools,
+            thinking=thinking if self.enable_thinking is None else self.enable_thinking,
+            effort=effort,
+            template_options={**(options or {}), **(self.chat_template_kwargs or {})},
+        )
+        try:
+            return settle_thinking(conversation)
+        except PromptError as error:
+            raise RequestError(str(error), error.param) from None
 
     def plain_request(self, conversation: Conversation, requirements: Requirements) -> TurnRequest:
         """The request as far as these fields settle it."""

@@ -32,6 +32,7 @@ _REFUSALS = {
     "file": "Could not process PDF or other file",
     "sound": "Could not process audio",
     "video": "Could not process video",
+    "part": "Could not process a part of this type",
 }
 _BLIND_ENGINES = {"hosted": "the hosted engine", "llamacpp": "llama.cpp"}
 

@@ -9,7 +9,6 @@ from gateway.dialects.chat.request import ChatRequest
 from gateway.dialects.wire import validated
 from gateway.errors import RequestError
 from gateway.request.request import TurnRequest
-from parsers.conversation import EFFORTS, Conversation
 
 FIELDS = (
     *("temperature", "top_p", "top_k", "min_p", "seed"),
@@ -37,7 +36,7 @@ class RequestDefaults:
         self.sampling = self._given.sampling
 
     def fill(self, request: TurnRequest) -> TurnRequest:
-        ours, theirs = _with_effort(self._given.conversation), _with_effort(request.conversation)
+        ours, theirs = self._given.conversation, request.conversation
         # To ask for an effort is to ask for reasoning, and to turn that off leaves no effort.
         asked = theirs.thinking is not None or theirs.effort is not None
         conversation = replace(
@@ -54,12 +53,3 @@ class RequestDefaults:
             max_tokens=request.max_tokens or self._given.max_tokens,
             thinking_budget=self._given.thinking_budget if budget is None else budget,
         )
-
-
-def _with_effort(conversation: Conversation) -> Conversation:
-    """An effort may also come among the template's options, and is as much asked for there."""
-    options = dict(conversation.template_options)
-    effort = options.pop("reasoning_effort", None)
-    if effort not in ("none", *EFFORTS):
-        return conversation
-    return replace(conversation, effort=conversation.effort or effort, template_options=options)

@@ -84,11 +84,13 @@ class Exchange:
 
     def usage(self) -> Usage:
         turns = self._turns
+        firsts = turns[:: len(turns) // len(self._plans)]  # a prompt's choices count it once
+        cached = [turn.cached_tokens for turn in firsts if turn.cached_tokens is not None]
         return Usage(
             prompt_tokens=sum(plan.prompt_tokens for plan in self._plans),
             completion_tokens=sum(turn.parser.tokens for turn in turns),
             reasoning_tokens=sum(turn.parser.reasoning_tokens for turn in turns),
-            cached_tokens=turns[0].cached_tokens,
+            cached_tokens=sum(cached) if cached else None,
         )
 
     def verdict(self, turn: Turn) -> str:

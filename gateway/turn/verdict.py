@@ -150,7 +150,7 @@ def _faulty_call(calls: Sequence[Call], rules: Rules) -> Verdict | None:
                 cause = f"The model's call to {_quoted(call)} cannot be read: {call.reason}."
                 return Verdict("malformed_tool_call", cause=cause, bad_call=index)
         for index, call in enumerate(calls):
-            if call.name not in declared:
+            if call.name not in declared and call.name not in rules.barred:
                 cause = f"The model called {_quoted(call)}, which is not among the tools."
                 return Verdict("unknown_tool", cause=cause, bad_call=index)
     for index, call in enumerate(calls):

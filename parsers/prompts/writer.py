@@ -69,7 +69,8 @@ class PromptWriter:
             rendered = self._renderer.render(conversation)
         except RecursionError:
             raise PromptError("A schema or a call is nested too deeply.", "tools") from None
-        if rendered.skips_reasoning:  # as a template with a switch does, by an empty think block
+        if rendered.skips_reasoning and not conversation.only_by_switch:
+            # An empty think block, as a template with a switch would write.
             rendered = Prefill("", "").after(rendered, self._phrasing)
         if prefill:
             rendered = prefill.after(rendered, self._phrasing)
@@ -88,26 +89,33 @@ class PromptWriter:
         return Begun(answer, count)
 
 
-def _tidy(conversation: Conversation) -> Conversation:
-    """Tidy the history, and read the switches that have a field out of the template options."""
+def settle_thinking(conversation: Conversation) -> Conversation:
+    """Decide `thinking` and `effort`, and take their other names out of the template options.
+
+    A switch among the options overrides `thinking`, and an effort there stands in for a missing
+    `effort`. The effort "none" turns thinking off, whatever any switch says. Raises `PromptError`.
+    """
     options = dict(conversation.template_options)
-    switches = [options.pop(name, None) for name in ("enable_thinking", "thinking")]
     thinking, effort = conversation.thinking, conversation.effort
-    if options.get("reasoning_effort") in ("none", *EFFORTS):
-        optional_effort = options.pop("reasoning_effort")
-        effort = effort or optional_effort
-    if thinking is None:
-        thinking = next((switch for switch in switches if isinstance(switch, bool)), None)
+    for name in ("thinking", "enable_thinking"):
+        if isinstance(switch := options.pop(name, None), bool):
+            thinking = switch
+        elif switch is not None:
+            param = f"chat_template_kwargs.{name}"
+            raise PromptError(f"{param}: must be true or false.", param)
+    if options.get("reasoning_effort") in ("none", *EFFORTS):  # any other is the template's own
+        stand_in = options.pop("reasoning_effort")
+        effort = effort or stand_in
     if effort == "none":
-        thinking, effort = bool(thinking), None
-    if effort is not None and effort not in EFFORTS:
-        choices = ", ".join(EFFORTS)
-        raise PromptError(f"The effort has to be none, {choices}.", "reasoning_effort")
+        thinking, effort = False, None
+    if effort not in (None, *EFFORTS):
+        raise PromptError(f"The effort has to be none, {', '.join(EFFORTS)}.", "reasoning_effort")
+    return replace(conversation, thinking=thinking, effort=effort, template_options=options)
+
+
+def _tidy(conversation: Conversation) -> Conversation:
     return replace(
-        conversation,
+        settle_thinking(conversation),
         messages=history.tidy(conversation.messages),
         tools=[history.tidy_tool(tool) for tool in conversation.tools],
-        thinking=thinking,
-        effort=effort,
-        template_options=options,
     )

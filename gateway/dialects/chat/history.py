@@ -1,5 +1,6 @@
 """A Chat Completions request's messages, those of the old function calling included."""
 
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Literal
 
@@ -48,17 +49,15 @@ class _Message(Wire):
 def read_messages(given: Sequence[object]) -> list[Message]:
     check_length(given)
     messages = []
-    unanswered: list[PastCall] = []
+    unanswered = defaultdict[str, deque[str]](deque)  # the last turn's call ids, by tool
     for index, raw in enumerate(given):
         message = validated(_Message, raw, "messages", index)
         content = read_content(message.content, "messages", index, "content")
         if message.refusal and not any(content):
             content = [message.refusal]
         if message.role == "function":  # such a result names its tool, and has no id
-            call = next((each for each in unanswered if each.name == message.name), None)
-            if call:
-                unanswered.remove(call)
-            messages.append(message_of("tool", content, call.id if call else ""))
+            ids = unanswered.get(str(message.name))
+            messages.append(message_of("tool", content, ids.popleft() if ids else ""))
             continue
         if message.role != "assistant":
             messages.append(message_of(message.role, content, message.tool_call_id or ""))
@@ -67,7 +66,9 @@ def read_messages(given: Sequence[object]) -> list[Message]:
         calls = [each.call("messages", index, "tool_calls", place) for place, each in listed]
         if (old := message.function_call) and not calls:
             calls = [PastCall("", old.name, old.arguments)]
-        unanswered = list(calls)
+        unanswered.clear()
+        for call in calls:
+            unanswered[call.name].append(call.id)
         reasoning = message.reasoning or message.reasoning_content or ""
         messages.append(Message("assistant", plain_text(content), reasoning, tuple(calls)))
     return messages

@@ -130,13 +130,9 @@ class ChatRequest(ThinkingFields):
             tools,
             effort=wish.effort,
             thinking=wish.on,
-            answer_schema=requirements.answer_schema,
+            options=wish.template_options,
         )
-        conversation = replace(
-            conversation,
-            continues=self._continues(conversation),
-            template_options={**wish.template_options, **conversation.template_options},
-        )
+        conversation = replace(conversation, continues=self._continues(conversation))
         request = self.plain_request(conversation, requirements)
         if self.custom_names():  # a chunk has no field for a part of a custom call's input
             request = replace(

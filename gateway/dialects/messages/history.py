@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 from gateway.dialects import carried
 from gateway.dialects.content import Passage, attachment, message_of, plain_text, read_content
 from gateway.dialects.history import History, check_length
-from gateway.dialects.wire import Arguments, Wire, field_path, refusal, validated
+from gateway.dialects.wire import Arguments, Wire, validated
 from parsers.conversation import Message, PastCall
 
 # Claude Code opens its system prompt with this line. It is meant for Anthropic's servers, and it
@@ -139,11 +139,9 @@ def _text(block: object, at: _At) -> str:
 
 
 def _passages(block: object, at: _At) -> list[Passage]:
-    match kind := _kind(block, at):
+    match _kind(block, at):
         case "text":
             return [validated(_Text, block, *at).text]
-        case "image":
-            return [attachment(block, *at)]
         case "tool_reference":  # a deferred tool, which the prompt has listed all along
             return [f"The tool {validated(_ToolReference, block, *at).tool_name} is available."]
         case "search_result":
@@ -156,7 +154,7 @@ def _passages(block: object, at: _At) -> list[Passage]:
                 return _lines(document.title, document.context, attachment(block, *at))
             body = read_content(source.data or source.content, *at, "source", "content")
             return _lines(document.title, document.context, *body)
-    raise refusal(field_path(*at), f"a {kind[:40]!r} block is not supported")
+    return [attachment(block, *at)]
 
 
 def _lines(*passages: Passage | None) -> list[Passage]:

@@ -22,6 +22,8 @@ from gateway.errors import RequestError
 from gateway.request.request import TurnRequest
 from parsers.conversation import Requirements, Tool
 
+_LEAST_THINKING = 1024  # tokens: Anthropic's smallest thinking budget
+
 
 class _Kind(Wire):
     type: str | None = None
@@ -87,7 +89,6 @@ class CountRequest(SharedFields):
             requirements.tools,
             effort=config.effort,
             thinking=None if self.thinking is None else self.thinking.type != "disabled",
-            answer_schema=requirements.answer_schema,
         )
         continues = self.messages[-1]["role"] == messages[-1].role == "assistant"
         return self.plain_request(replace(conversation, continues=continues), requirements)
@@ -130,8 +131,17 @@ class MessagesRequest(CountRequest):
 
     def turn_request(self) -> TurnRequest:
         request = self.prompt_request()
+        if self._has_no_room_to_think(request):
+            conversation = replace(request.conversation, thinking=False, only_by_switch=True)
+            request = replace(request, conversation=conversation)
         if request.thinking_budget is None and self.thinking and self.thinking.type != "disabled":
             request = replace(request, thinking_budget=self.thinking.budget_tokens)
         return replace(
             request, max_tokens=self.max_tokens, stop=self.stop_sequences, parses_arguments=True
         )
+
+    def _has_no_room_to_think(self, request: TurnRequest) -> bool:
+        """At Anthropic a short request never thinks, so its client has left no tokens for that."""
+        conversation = request.conversation
+        unasked = conversation.thinking is None and request.thinking_budget is None
+        return unasked and self.max_tokens < _LEAST_THINKING and not conversation.continues

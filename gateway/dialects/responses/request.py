@@ -112,7 +112,6 @@ class ResponsesRequest(SharedFields):
             messages,
             toolbox.tools,
             effort=self.reasoning.effort if self.reasoning else None,
-            answer_schema=requirements.answer_schema,
         )
         sampling = self.sampling()
         if self.top_logprobs or "message.output_text.logprobs" in (self.include or ()):

@@ -265,7 +265,7 @@ def user_part(**part):
             "without vision",
         ),
         (user_part(type="input_audio", input_audio={}), "messages[0].content[1]", "audio"),
-        (user_part(type="hologram"), "messages[0].content", "hologram"),
+        (user_part(type="hologram"), "messages[0].content[1]", "a part of this type"),
         ({"modalities": ["text", "audio"]}, "modalities", "only text"),
         ({"audio": {"voice": "alloy"}}, "audio", "only text"),
         ({"functions": [{"name": "f"}]}, "functions", "use tools"),

@@ -232,3 +232,9 @@ def test_the_key_guards_it(gateway, scripted, path):
     http, body = gateway("qwen3", "--api-key", KEY).http, {"prompt": "a", "tokens": [1]}
     assert http.post(path, json=body).status_code == 401
     assert http.post(path, json=body, headers={"x-api-key": KEY}).status_code == 200
+
+
+def test_a_batch_adds_up_the_cached_tokens_of_its_prompts(service, scripted):
+    scripted.act(lambda prompt: Script(encode("ok"), cached=len(prompt) - 1))
+    usage = post(service, prompt=[[1, 2, 3], [1, 2, 3, 4, 5]], n=2).json()["usage"]
+    assert (usage["prompt_tokens"], usage["prompt_tokens_details"]) == (8, {"cached_tokens": 6})

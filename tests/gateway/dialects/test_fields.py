@@ -334,3 +334,40 @@ def test_every_response_object_has_what_open_responses_requires(qwen, scripted):
             assert None not in [each[name] for name in others.split()]
             assert (each["presence_penalty"], each["prompt_cache_key"]) == (0.5, "k")
             assert each["temperature"] == scripted.requests[0]["temperature"]
+
+
+@pytest.mark.parametrize("switch_in_options", [False, True])
+@pytest.mark.parametrize("effort_in_options", [False, True])
+def test_the_effort_none_beats_a_switch_wherever_either_stands(
+    switch_in_options, effort_in_options
+):
+    body = {"messages": QUESTION, "chat_template_kwargs": (options := {})}
+    (options if switch_in_options else body)["enable_thinking"] = True
+    (options if effort_in_options else body)["reasoning_effort"] = "none"
+    settled = validated(ChatRequest, body).turn_request().conversation
+    assert (settled.thinking, settled.effort, settled.template_options) == (False, None, {})
+
+
+def test_a_tool_outside_allowed_tools_is_against_tool_choice_and_not_unknown(qwen, scripted):
+    scripted.play(says("Go.", calls=[WRITE]))
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[:1]}}
+    error = qwen.chat(tools=TOOLS, tool_choice=choice).error
+    assert error["code"] == "invalid_output" and "against tool_choice" in error["message"]
+
+
+def test_each_function_result_answers_the_first_open_call_of_its_name():
+    calls = [{"id": f"{name}{n}", "function": {"name": name}} for n in (1, 2) for name in "fg"]
+    results = [{"role": "function", "name": name} for name in "ghfgg"]
+    body = {"messages": [{"role": "assistant", "tool_calls": calls}, *results]}
+    _, *read = validated(ChatRequest, body).turn_request().conversation.messages
+    assert [message.call_id for message in read] == ["g1", "", "f1", "g2", ""]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_part_of_an_unknown_type_is_refused_only_while_it_is_the_newest(qwen, scripted, route):
+    scripted.play(Script(MILD))
+    field = "input" if route == "responses" else "messages"
+    odd = [{"role": "user", "content": [{"type": "hologram"}]}]
+    assert refused(qwen, route, **{field: odd})["param"] == f"{field}[0].content[0]"
+    assert post(qwen, route, **{field: [*odd, *QUESTION]}).status_code == 200
+    assert "[A part was here" in prompt(scripted)

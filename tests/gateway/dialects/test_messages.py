@@ -237,7 +237,6 @@ def test_an_eager_call_that_fails_is_never_stopped(qwen, scripted):
     [
         ({"max_tokens": None}, "max_tokens", "integer"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]", "vision"),
-        ({"system": [IMAGE | {"type": "hologram"}]}, "system[0]", "'hologram'"),
         (
             {"messages": [{"role": "assistant", "content": [{"type": "tool_use", "name": "f"}]}]},
             "messages",
@@ -325,3 +324,21 @@ def test_omitted_thinking_is_not_shown_and_still_comes_back(qwen, scripted):
     assert "Ask about 雪." in vocabulary("qwen3").decode(scripted.requests[-1]["prompt"])
     body["thinking"]["display"] = "summarized"
     assert message(qwen, **body)["content"][0]["thinking"] == "Ask about 雪."
+
+
+@pytest.mark.parametrize(
+    ("body", "thinks"),
+    [
+        ({"max_tokens": 1023}, False),
+        ({"max_tokens": 64, "output_config": {"effort": "high"}}, False),
+        ({"max_tokens": 1024}, True),
+        ({"max_tokens": 64, "thinking": {"type": "adaptive"}}, True),
+        ({"max_tokens": 64, "chat_template_kwargs": {"enable_thinking": True}}, True),
+        ({"max_tokens": 64, "thinking_token_budget": 20}, True),
+    ],
+    ids=str,
+)
+def test_a_short_request_thinks_only_if_it_asks_to(qwen, scripted, body, thinks):
+    scripted.play(says("Hm.", "Fine."))
+    post(qwen, "messages", **body)
+    assert prompt(scripted).endswith("</think>\n\n") != thinks

@@ -85,6 +85,12 @@ def test_a_template_with_no_switch_gets_an_empty_think_block_for_off(kind, added
     assert off == on + added
 
 
+@pytest.mark.parametrize(("kind", "changes"), [("qwen3", True), ("qwen3_thinking_2507", False)])
+def test_off_by_switch_leaves_a_model_without_one_as_it_is(kind, changes):
+    off = Conversation(QUESTION, thinking=False, only_by_switch=True)
+    assert (text(kind, off) != text(kind, Conversation(QUESTION))) == changes
+
+
 def test_off_is_low_effort_in_a_harmony_template_too():
     assert "Reasoning: low" in text("gptoss", Conversation(QUESTION, thinking=False))
 
