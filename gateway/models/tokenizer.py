@@ -6,17 +6,16 @@ as BOS, and so gives the ids that vLLM would.
 
 import threading
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from gateway.errors import RequestError
 from gateway.models.files import RANKS, TOKENIZER
-from parsers.prompts import PromptTooLong
+from parsers.prompts import PromptError, PromptTooLong
+from parsers.prompts.tokeniser import encode_within
 from parsers.vocabulary import Vocabulary
-
-_SLICE = 1 << 16  # characters
 
 
 class WholeTokenizer:
@@ -34,17 +33,14 @@ class WholeTokenizer:
         return frozenset(token for token, about in added.items() if about.special)
 
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int]:
-        """Raises `PromptTooLong` past `limit` tokens, after work that is bounded by that."""
-        if len(text) > max(limit, _SLICE):
-            counted = 0
-            for start in range(0, len(text), _SLICE):
-                counted += len(self._encode(text[start : start + _SLICE], False))
-                if counted > 2 * limit:  # each cut adds a few
-                    raise PromptTooLong(limit)
-        tokens = self._encode(text, add_special_tokens)
-        if len(tokens) > limit:
-            raise PromptTooLong(limit)
-        return tokens
+        """Raises `PromptTooLong` past `limit` tokens, and `RequestError` if the tokenizer fails."""
+        encode = partial(self._encode, add_special_tokens=add_special_tokens)
+        try:
+            return encode_within(encode, text, limit, limit, "prompt")
+        except PromptTooLong:
+            raise
+        except PromptError as error:
+            raise RequestError(error.message, error.param) from None
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode_batch([list(tokens)], skip_special_tokens=False)[0])

@@ -7,6 +7,7 @@ carries the call that it answers in `calls`.
 """
 
 import json
+import re
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
@@ -15,6 +16,8 @@ from typing import Any
 from parsers.conversation import Message, PastCall, Tool
 
 _NO_RESULT = "(no result)"
+# A `</think>` at the start of a line or straight after a sentence, which is where models write it.
+_REASONING_END = re.compile(r"(?<![^\n.!?\u3002\uff01\uff1f])</think>")
 _ENCODER, _DECODER = json.JSONEncoder(ensure_ascii=False), json.JSONDecoder()
 
 
@@ -99,6 +102,12 @@ def tidy_turn(message: Message) -> Message:
         if closed:
             reasoning = message.reasoning or inside.strip("\n")
             message = message._replace(content=after.lstrip("\n"), reasoning=reasoning)
+    elif not message.reasoning and "</think>" in message.content:
+        # Where the prompt opens the block, a server with no parser returns only its end.
+        end = _REASONING_END.search(text := message.content)
+        if end and text.count("`", 0, end.start()) % 2 == 0:  # else it is quoted as code
+            reasoning, answer = text[: end.start()].strip("\n"), text[end.end() :].lstrip("\n")
+            message = message._replace(content=answer, reasoning=reasoning)
     for call in message.calls:
         if not call.arguments.strip():
             return message._replace(calls=tuple(map(_with_arguments, message.calls)))

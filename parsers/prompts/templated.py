@@ -30,6 +30,9 @@ _TOOL = {
     "type": "function",
     "function": {"name": "probe_tool", "description": "", "parameters": {"properties": {}}},
 }
+_SCHEMA = {"title": "probe-schema"}
+
+_ASK_FOR_JSON = "Write your final answer as JSON alone, which has to fit this JSON Schema:\n"
 
 
 class TemplateRenderer:
@@ -73,16 +76,21 @@ class TemplateRenderer:
         self._needs_user = not self._try([_SYSTEM])
         greeting = self._try([_SYSTEM, _ANSWER, _USER])
         self._may_greet = bool(greeting) and _SYSTEM.content + _ANSWER.content not in greeting
+        self._shows_schema = "probe-schema" in self._try([_USER], answer_schema=_SCHEMA)
         self._efforts = _nearest(self._known_efforts())
         self._has_switch = self._try([_USER], thinking=False) != self._try([_USER], thinking=True)
 
     def render(self, conversation: Conversation) -> Rendered:
         if conversation.thinking is None and conversation.effort and self._reasons:
             conversation = replace(conversation, thinking=True)
+        if conversation.answer_schema is not None and not self._shows_schema:
+            conversation = _with_schema_in_question(conversation)
+        # A template with no switch for thinking would otherwise ask for its default effort.
+        forced_off = conversation.thinking is False and not self._has_switch
         conversation = replace(
             conversation,
             messages=self._arrange(conversation.messages),
-            effort=self._efforts.get(conversation.effort),
+            effort=self._efforts.get(EFFORTS[0] if forced_off else conversation.effort),
         )
         try:
             text = self._write(conversation)
@@ -90,8 +98,7 @@ class TemplateRenderer:
             blameless = self._try([_USER], template_options=conversation.template_options)
             param = "messages" if blameless else "chat_template_kwargs"
             raise PromptError(f"The chat template refused {param}: {refusal}", param) from None
-        unsaid = conversation.thinking is False and not self._has_switch
-        return Rendered(text, self._position(text), skips_reasoning=unsaid)
+        return Rendered(text, self._position(text), skips_reasoning=forced_off)
 
     def _find_omissions(self) -> tuple[Omission, ...]:
         if "probe_tool" not in self._try([_USER], tools=[_TOOL]):
@@ -115,6 +122,15 @@ class TemplateRenderer:
         return self._tool_text_type(self._seal, self._try(_LOOP), omissions)
 
     def _known_efforts(self) -> list[str]:
+        # Nemotron's templates have a switch for each effort below their default, as `low_effort`.
+        usual = self._try([_USER], thinking=True)
+        switched = [
+            each
+            for each in EFFORTS
+            if self._try([_USER], thinking=True, template_options={f"{each}_effort": True}) != usual
+        ]
+        if switched:
+            return [*switched, "high"]
         return [each for each in EFFORTS if self._try([_USER], effort=each)]
 
     def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
@@ -170,6 +186,7 @@ class TemplateRenderer:
             variables["enable_thinking"] = variables["thinking"] = conversation.thinking
         if conversation.effort is not None:
             variables["reasoning_effort"] = conversation.effort
+            variables.setdefault(f"{conversation.effort}_effort", conversation.thinking is True)
         text = self._template.render(variables)
         messages.clear()  # a template's macros make a cycle, which would keep them
         return text
@@ -210,6 +227,20 @@ class TemplateRenderer:
         plain = "\n".join(seal.split(text)[::2])
         if pieced := next((marker for marker in vocabulary.markers if marker in plain), None):
             raise ValueError(f"the chat template builds {pieced} from pieces; spell it out whole")
+
+
+def _with_schema_in_question(conversation: Conversation) -> Conversation:
+    """Add the answer's schema to the user's last message.
+
+    There it stays in place all through a tool loop, and a schema that is new or changed leaves the
+    earlier conversation as the engine has cached it.
+    """
+    messages, ask = list(conversation.messages), history.to_json(conversation.answer_schema)
+    if (at := history.last_index(messages, "user")) >= 0:
+        messages[at] = Message("user", f"{messages[at].content}\n\n{_ASK_FOR_JSON}{ask}")
+    else:
+        messages.insert(history.opening(messages), Message("user", _ASK_FOR_JSON + ask))
+    return replace(conversation, messages=messages, answer_schema=None)
 
 
 def _nearest(accepted: Sequence[str]) -> dict[str | None, str]:

@@ -6,11 +6,12 @@ remembered in segments of several such runs, because a look-up costs more than a
 
 import secrets
 import sys
+from collections.abc import Callable
 from functools import partial
 
 from parsers.caches import Cache
 from parsers.prompts import seal
-from parsers.prompts.errors import PromptTooLong
+from parsers.prompts.errors import PromptError, PromptTooLong
 from parsers.prompts.ids import Encoded, Ids
 from parsers.vocabulary import Vocabulary
 
@@ -49,22 +50,37 @@ class Tokeniser:
         tokens: list[int] = []
         for markers, text in seal.runs(segment):
             if text not in by_text:
-                if len(text) > _SLICE and self._overflows(text, room):
-                    raise PromptTooLong(limit)
-                by_text[text] = self._vocabulary.encode_text(text)
+                by_text[text] = encode_within(self._vocabulary.encode_text, text, room, limit)
             tokens += markers
             tokens += by_text[text]
         return Encoded.of(tokens)
 
-    def _overflows(self, text: str, room: int) -> bool:
-        """Whether a long text surely does not fit, found by tokenising no more of it than fits."""
-        if len(text) <= room * _LIKELY_TO_FIT:
-            return False
-        if len(text) > room * self._vocabulary.longest:
-            return True
-        for start in range(0, len(text), _SLICE):
-            counted = len(self._vocabulary.encode_text(text[start : start + _SLICE]))
-            room -= counted - _TOKENS_ADDED_BY_A_CUT
-            if room < 0:
-                return True
-        return False
+
+def encode_within(
+    encode: Callable[[str], list[int]], text: str, room: int, limit: int, param: str = "messages"
+) -> list[int]:
+    """The ids of `text`, which has `room` tokens left of a prompt's `limit`.
+
+    A text that may be far too long is first counted in slices, so that the work is bounded by the
+    room. Raises `PromptTooLong`, or `PromptError` about `param` if the tokenizer gives up.
+    """
+    try:
+        if len(text) > max(_SLICE, room * _LIKELY_TO_FIT):
+            counted = 0
+            for start in range(0, len(text), _SLICE):
+                counted += len(encode(text[start : start + _SLICE])) - _TOKENS_ADDED_BY_A_CUT
+                if counted > room:
+                    raise PromptTooLong(limit)
+        tokens = encode(text)
+    except BaseException as error:
+        # A panic in the tokenizer's Rust is no `Exception`, and its class cannot be imported.
+        if type(error).__name__ != "PanicException":
+            raise
+        raise PromptError(
+            f"{param}: the model's tokenizer gave up on a text of {len(text):,} characters. That "
+            "happens on a run of millions of spaces or the like, so shorten any such run.",
+            param,
+        ) from None
+    if len(tokens) > room:
+        raise PromptTooLong(limit)
+    return tokens

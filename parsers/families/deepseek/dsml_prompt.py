@@ -109,7 +109,7 @@ Do not stop reasoning until you have independently verified the solution from mu
 are certain that no assumption remains unchecked and no error remains undiscovered.
 
 """
-_V4_EFFORTS: dict[str | None, str] = {"minimal": "", "low": "", "max": _V4_MAX}
+_V4_EFFORTS: dict[str | None, str] = {"minimal": "", "low": "", "medium": "", "max": _V4_MAX}
 _V4_1_EFFORTS: dict[str | None, int] = {"minimal": 50, "low": 50, "max": 100}
 
 

@@ -211,10 +211,13 @@ def test_a_later_system_message_is_v4_1s_own_and_a_user_turn_in_v4(dsml, request
 
 
 @pytest.mark.parametrize("effort", ["minimal", "low", "medium", "high", "xhigh", "max"])
-def test_dsml_efforts_are_those_of_deepseek_recipe(dsml, effort):
+def test_dsml_efforts_are_those_of_deepseek_recipe(dsml, effort, request):
     ours, theirs = dsml
     messages = chat_messages(samples.CHAT, str)
-    body = {"model": "DeepSeek-V4-Pro", "messages": messages, "reasoning_effort": effort}
+    # The recipe rounds V4's `medium` up to its "absolute maximum". vLLM rounds it down, as we do.
+    is_lowered = (request.node.callspec.params["dsml"], effort) == ("deepseek_v4", "medium")
+    body = {"model": "DeepSeek-V4-Pro", "messages": messages}
+    body["reasoning_effort"] = "low" if is_lowered else effort
     expected = recipe.ChatCompletionRequest(body).convert(recipe.ConversionOptions()).conversation
     assert ours.write(Conversation(samples.CHAT, effort=effort)).tokens == theirs.encode(expected)
 

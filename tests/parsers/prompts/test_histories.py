@@ -142,7 +142,10 @@ def test_a_leading_think_block_is_the_same_as_reasoning(kind):
         return text(kind, Conversation(messages, TOOLS, True))
 
     assert loop("<think>\nHm.\n</think>\n\nWait.", "") == loop("Wait.", "Hm.")
-    assert "A </think> ends it." in loop("A </think> ends it.", "")
+    assert loop("Hm\n</think>\n\nWait.", "") == loop("Wait.", "Hm")
+    assert loop("Try `a`.</think>Wait.", "") == loop("Wait.", "Try `a`.")
+    for quoted in ("A </think> ends it.", "So:\n```\n</think>\n```", "Write `a.</think>`."):
+        assert quoted in loop(quoted, "")
 
 
 def test_blank_arguments_are_an_empty_object(kind):

@@ -13,6 +13,8 @@ from parsers.prompts import PromptError, PromptTooLong
 from parsers.registry import prompt_writer
 from tests.parsers.prompts.samples import (
     BARE,
+    CHAT,
+    KINDS,
     LONG_LOOP,
     ONE_ROUND,
     PARALLEL,
@@ -107,10 +109,46 @@ def test_an_effort_that_a_template_refuses_becomes_the_nearest_it_takes(effort, 
 
 
 @pytest.mark.parametrize(
-    "kind", ["bare:harmony", "bare:deepseek_v3_2", "bare:deepseek_v4", "deepseekv4_1_flash"]
+    ("kind", "settings", "told"),
+    [
+        ("bare:deepseek_v4", {"effort": "medium"}, []),
+        ("bare:deepseek_v4", {"effort": "high"}, ["Absolute"]),
+        ("glm5_3", {}, ["Max"]),
+        ("glm5_3", {"thinking": False}, ["Low"]),
+        ("nemotron_3_super", {"effort": "minimal"}, ["low"]),
+        ("nemotron_3_super", {"effort": "medium"}, []),
+        ("nemotron_3_super", {"effort": "low", "thinking": False}, []),
+        ("nemotron_3_super", {"effort": "low", "template_options": {"low_effort": False}}, []),
+        ("nemotron_3_ultra", {"effort": "low"}, ["efficient"]),
+        ("nemotron_3_ultra", {"effort": "medium"}, ["efficient"]),
+        ("nemotron_3_ultra", {"effort": "high"}, []),
+    ],
 )
-def test_the_answer_schema_is_shown_where_the_format_has_a_place_for_it(kind):
-    assert '{"const": "né"}' in text(kind, Conversation(QUESTION, answer_schema={"const": "né"}))
+def test_a_model_is_told_the_effort_in_its_own_words(kind, settings, told):
+    written = text(kind, Conversation(QUESTION, **settings))
+    assert re.findall(r"(?i)reasoning effort: (\w+)", written) == told
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "gptoss"])
+def test_the_answer_schema_is_shown_once_and_stays_in_place_through_a_tool_loop(kind):
+    def up_to_schema(messages):
+        written = text(kind, Conversation(messages, TOOLS, answer_schema={"const": "né"}))
+        before, _ = written.split('{"const": "né"}')
+        return before
+
+    assert up_to_schema(ONE_ROUND) == up_to_schema(ONE_ROUND[:2])
+    assert "Be brief." in up_to_schema([system("Be brief.")])
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_8", "deepseekv3", "glm5_3", "gemma4", "kimi_k2"])
+def test_a_new_answer_schema_leaves_the_earlier_conversation_as_it_was(kind):
+    plain, bound = (text(kind, Conversation(CHAT, answer_schema=each)) for each in (None, {}))
+    assert bound.startswith("".join(plain.partition("And 서울?")[:2])) and plain != bound
+
+
+def test_a_text_that_the_tokenizer_gives_up_on_is_a_prompt_error():
+    with pytest.raises(PromptError, match="gave up on a text of 10,000,002 characters"):
+        writer("bare:harmony").write(Conversation([user(f"x{' ' * 10_000_000}x")]))
 
 
 def test_options_reach_the_template():
