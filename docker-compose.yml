@@ -48,8 +48,9 @@ x-hosted: &hosted
 x-external: &external
   restart: unless-stopped
   ipc: host # its workers share memory
-  # Not the gateway's cache: these images run as root, and would leave files that it cannot replace.
-  volumes: ["external-models:/root/.cache"]
+  volumes:
+    # Not the gateway's cache: these images run as root, and would leave files it cannot replace.
+    - &external-cache external-models:/root/.cache
   deploy:
     resources:
       reservations:
@@ -137,20 +138,26 @@ services:
   vllm:
     <<: *external
     profiles: [vllm]
-    image: ${VLLM_IMAGE:-vllm/vllm-openai:v0.35.0}
+    image: ${VLLM_IMAGE:-vllm/vllm-openai:v0.36.0}
     entrypoint: [vllm, serve]
     command: >-
       ${BURSTGATE_MODEL:-Qwen/Qwen3-0.6B} --host 0.0.0.0 --port 8000
       --enable-scale-out --enable-prompt-tokens-details --scheduling-policy priority
       --structured-outputs-config '{"backend": "xgrammar"}'
-      --speculative-config '${VLLM_SPECULATION:-{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}}'
+      --middleware burstgate_guard.RequireKey
+      ${VLLM_SPECULATION:+--speculative-config '${VLLM_SPECULATION}'}
       ${BURSTGATE_REVISION:+--revision '${BURSTGATE_REVISION}' --tokenizer-revision '${BURSTGATE_REVISION}'}
       ${VLLM_ARGUMENTS:-}
     environment:
       VLLM_API_KEY: ${BURSTGATE_ENGINE_API_KEY:-}
       VLLM_NO_USAGE_STATS: "1"
       VLLM_XGRAMMAR_CACHE_MB:
+      PYTHONPATH: /opt/burstgate
       HF_TOKEN:
+    volumes:
+      - *external-cache
+      # vLLM's own key leaves some routes open, and one of them generates. This middleware shuts them.
+      - ./engine_adapter/children/for_vllm:/opt/burstgate:ro
 
   sglang:
     <<: *external
@@ -159,9 +166,9 @@ services:
     entrypoint: [python3, -m, sglang.launch_server]
     command: >-
       --model-path ${BURSTGATE_MODEL:-Qwen/Qwen3-0.6B} --host 0.0.0.0 --port 8000
-      --incremental-streaming-output --grammar-backend xgrammar
+      --incremental-streaming-output --grammar-backend xgrammar --mm-preprocess-cache-size-mb 256
       ${BURSTGATE_ENGINE_API_KEY:+--api-key='${BURSTGATE_ENGINE_API_KEY}'}
-      ${SGLANG_SPECULATION:---speculative-algorithm NGRAM}
+      ${SGLANG_SPECULATION:---speculative-algorithm NGRAM --speculative-ngram-max-bfs-breadth 1 --max-running-requests 256}
       ${BURSTGATE_REVISION:+--revision '${BURSTGATE_REVISION}'}
       ${SGLANG_ARGUMENTS:-}
     environment:

@@ -73,14 +73,16 @@ spec:
       terminationGracePeriodSeconds: 180
       containers:
         - name: vllm
-          image: vllm/vllm-openai:v0.35.0
+          image: vllm/vllm-openai:v0.36.0
           args:
             - Qwen/Qwen3-8B
             - --port=8000
             - --enable-scale-out
             - --enable-prompt-tokens-details
             - --scheduling-policy=priority
+            - --middleware=burstgate_guard.RequireKey
           env:
+            - { name: PYTHONPATH, value: /opt/burstgate }
             - { name: VLLM_NO_USAGE_STATS, value: "1" }
             - name: VLLM_API_KEY
               valueFrom: { secretKeyRef: { name: burstgate, key: engine-api-key } }
@@ -91,8 +93,13 @@ spec:
           # Its address leaves the name within the DNS's 30 s, and then its turns get time to end.
           lifecycle: { preStop: { sleep: { seconds: 150 } } }
           resources: { limits: { nvidia.com/gpu: 1 } }
-          volumeMounts: [{ name: shm, mountPath: /dev/shm }]
-      volumes: [{ name: shm, emptyDir: { medium: Memory } }]
+          volumeMounts:
+            - { name: shm, mountPath: /dev/shm }
+            - { name: guard, mountPath: /opt/burstgate }
+      volumes:
+        - { name: shm, emptyDir: { medium: Memory } }
+        # vLLM's own key leaves some routes open, and one of them generates. A middleware shuts them.
+        - { name: guard, configMap: { name: burstgate-guard } } # made in the guide's steps
 ---
 apiVersion: v1
 kind: Service
@@ -102,7 +109,7 @@ spec:
   selector: { app: qwen }
   ports: [{ name: http, port: 8000 }]
 ---
-# vLLM's key leaves some routes open, and one of them generates. So only the gateways may reach it.
+# Only the gateways may reach vLLM, which also listens on ports that no key guards.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: { name: qwen }

@@ -27,6 +27,10 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}
 MTP = {"method": "mtp", "num_speculative_tokens": 1}
 FLAGS = ["--enable-prompt-tokens-details", "--structured-outputs-config", '{"backend": "xgrammar"}']
 
+# Each family of models with recurrent layers shows them by other fields of its config.json.
+_RECURRENT_FIELDS = ("linear_", "mamba_", "ssm_", "conv_L_cache", "hybrid_override_pattern")
+_RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "recurrent"}
+
 
 def preset_for(model: str) -> dict[str, str]:
     for path in sorted(PRESETS.glob("vllm-*.env")):
@@ -40,10 +44,15 @@ def preset_for(model: str) -> dict[str, str]:
 def speculation_for(config: Mapping[str, Any]) -> str:
     """On recurrent layers, vLLM's n-gram drafts have been reported to corrupt the output."""
     config = {**config, **(config.get("text_config") or {})}
+    if drafts := config.get("dspark_block_size"):  # these declare MTP layers too, but have none
+        return json.dumps({"method": "dspark", "num_speculative_tokens": drafts})
     if config.get("mtp_num_hidden_layers") or config.get("num_nextn_predict_layers"):
         return json.dumps(MTP)
-    layers = {*(config.get("layer_types") or ())}
-    if layers & {"linear_attention", "mamba", "conv"} or "linear_key_head_dim" in config:
+    layers = {*(config.get("layer_types") or ()), *(config.get("layers_block_type") or ())}
+    if layers & _RECURRENT_LAYERS:
+        return "off"
+    # Granite's models have the mamba_ fields even when they list only attention layers.
+    if layers != {"attention"} and any(name.startswith(_RECURRENT_FIELDS) for name in config):
         return "off"
     return json.dumps(NGRAM)
 
@@ -91,10 +100,11 @@ def _over(lower: str, upper: str) -> str:
 
 
 def _at_revision(speculation: str, revision: str | None) -> str:
-    """vLLM reads a model's own MTP layer from main, whichever revision the model has."""
+    """vLLM reads a model's own draft layers from main, whichever revision the model has."""
     with suppress(ValueError, TypeError, KeyError):  # it is off, or is vLLM's to refuse
         config = json.loads(speculation)
-        if revision and "mtp" in config["method"] and "model" not in config:
+        has_own_layers = "mtp" in config["method"] or config["method"] == "dspark"
+        if revision and has_own_layers and "model" not in config:
             return json.dumps({"revision": revision} | config)
     return speculation
 

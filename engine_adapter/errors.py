@@ -3,6 +3,7 @@
 EngineError
 ├── EngineRefused       the request is at fault, and would fail on any replica
 ├── EngineUnavailable   no engine could be reached
+│   └── EngineBusy      the engine is healthy, but its queue is full
 ├── EngineFailed        the engine broke off, or sent what cannot be read
 └── EngineStalled       the engine went silent
 StartupError            something cannot be started as configured
@@ -53,6 +54,10 @@ def shortened(said: str, length: int) -> str:
 
 
 class EngineUnavailable(EngineError):
+    pass
+
+
+class EngineBusy(EngineUnavailable):
     pass
 
 

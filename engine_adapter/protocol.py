@@ -109,6 +109,7 @@ class Leg:
     pictures: Sequence[Picture] = ()  # in the prompt's order
     lora: str | None = None  # one of the engine's `loras`, in place of its base model
     label: Label = Label()
+    rank: int | None = None  # the data-parallel rank that the pool chose, if the engine has several
     trail: Trail = field(default_factory=Trail, compare=False)  # which a pool fills in
 
 
@@ -143,6 +144,8 @@ class Description:
     unsupported: Mapping[str, str] = field(default_factory=dict)
     loras: frozenset[str] = frozenset()  # the names of its LoRA adapters
     pictures: int = 0  # the most that it takes in one prompt, if its model can see
+    picture_tag: str = ""  # text that the engine would mistake for one more picture
+    ranks: int = 1  # data-parallel copies of the model behind its URL, each with its own cache
 
 
 class Engine(Protocol):

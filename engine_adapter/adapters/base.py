@@ -11,7 +11,13 @@ import orjson
 
 from engine_adapter.adapters.link import Link, read_body, unavailable
 from engine_adapter.adapters.stream import Reader, Stream
-from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, not_supported
+from engine_adapter.errors import (
+    EngineBusy,
+    EngineError,
+    EngineFailed,
+    EngineRefused,
+    not_supported,
+)
 from engine_adapter.protocol import EXTRAS, Codec, Description, Leg, Sampling
 
 LONGEST_REFUSAL = 500  # characters of the engine's own that a client is shown
@@ -21,6 +27,7 @@ _ABOUT_GRAMMAR = re.compile(r"structur(al|ed)[ _](tag|output)|grammar|json.schem
 _ABOUT_CONTEXT = re.compile(
     r"context.(length|size)|model.len|maximum allowed length|prompt is too long", re.IGNORECASE
 )
+_ABOUT_QUEUE = re.compile(r"currently busy|backlog limit|queue is full")
 
 _NEUTRAL = dataclasses.asdict(Sampling())
 
@@ -74,6 +81,8 @@ class Adapter(ABC):
         if not isinstance(status, int) or status == 500:
             # Its text can name the engine's own workers and their addresses, so no client gets it.
             return EngineFailed("The engine reported an internal error.", said=said)
+        if status == 503 and _ABOUT_QUEUE.search(said):
+            return EngineBusy("The engine's queue is full.", said=said)
         if status not in (400, 413, 422):
             return unavailable(status, said)
         said = said[:LONGEST_REFUSAL]

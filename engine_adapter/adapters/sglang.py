@@ -66,6 +66,8 @@ class Sglang(Adapter):
                 grammar="structured_outputs" not in unsupported,
                 unsupported=unsupported,
                 pictures=await sglang_pictures(self.link, server),
+                # Without that cache, SGLang decodes the prompt and searches its text for pictures.
+                picture_tag="" if server.get("mm_preprocess_cache_size_mb") else "<image>",
             )
         return replace(self._description, loras=loras_of(cards))
 

@@ -8,11 +8,13 @@ streams a prompt's logprobs.
 """
 
 import logging
-from contextlib import aclosing
+import re
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import httpx
 import orjson
 
 from engine_adapter.adapters.base import (
@@ -25,10 +27,10 @@ from engine_adapter.adapters.base import (
     prompt_ids,
     sampling_params,
 )
-from engine_adapter.adapters.link import Link, read_document
+from engine_adapter.adapters.link import Link, read_body, read_document
 from engine_adapter.adapters.pictures import VllmPictures
 from engine_adapter.adapters.stream import Stream
-from engine_adapter.errors import EngineError, EngineFailed, EngineUnavailable
+from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, EngineUnavailable
 from engine_adapter.protocol import Burst, Codec, Description, Grammar, Leg, Logprob, Sampling
 
 log = logging.getLogger("burstgate")
@@ -41,6 +43,8 @@ _ROUTE_IS_OFF = (403, 404, 405, 501)
 _BESIDE_SAMPLING = ("cache_salt", "priority")
 _WITHIN_SAMPLING = ("min_tokens", "bad_words", "allowed_token_ids", "repetition_detection")
 _ALMOST_ALL = 0.9999999  # a top_p that is not 1 in 32 bits, and cuts nothing that matters
+_PRIORITIES = range(-(1 << 31), 1 << 31)
+_RANK_LABEL = re.compile(rb'^vllm:\w+\{[^}]*?\bengine="(\d+)"', re.MULTILINE)
 
 
 class Vllm(Adapter):
@@ -51,6 +55,7 @@ class Vllm(Adapter):
         self._defers_grammars: bool | None = None  # on /v1/completions; None until it is known
         self._owner: str | None = None  # tells the servers of this protocol apart
         self._pictures = VllmPictures(link)
+        self._ranks: int | None = None  # None until it is known
         self._has_had_priority = False
 
     async def describe(self) -> Description:
@@ -60,12 +65,17 @@ class Vllm(Adapter):
         except EngineUnavailable:
             self._token_route, self._defers_grammars = True, None  # it may return with other flags
             self._pictures.forget()
+            self._ranks = None
             raise
         models = await self.link.ask("/v1/models")
         if not models:
             return Description()
         card = models["data"][0]
         self._served_name, self._owner = card["id"], card.get("owned_by")
+        if self._owner == "vllm-frontend-rs":  # the same engine, behind a server written in Rust
+            self._owner = "vllm"
+        if self._ranks is None and self._owner == "vllm":
+            self._ranks = await self._count_ranks()
         lacks = lacking("burstgate's own", "prompt_logprobs", but=card.get("extras", ()))
         return Description(
             str(card.get("root") or card["id"]),
@@ -73,7 +83,15 @@ class Vllm(Adapter):
             pictures=await self._pictures.most(self._owner) if self._token_route else 0,
             unsupported=lacks if self._owner == "burstgate" else {},
             loras=loras_of(models["data"]),
+            ranks=self._ranks or 1,
         )
+
+    async def _count_ranks(self) -> int:
+        """Only vLLM's metrics show its data-parallel size. Without them, vLLM chooses the rank."""
+        with suppress(EngineFailed):
+            metrics = await read_body(await self.link.send("/metrics"))
+            return max(len(set(_RANK_LABEL.findall(bytes(metrics)))), 1)
+        return 1
 
     async def caveat(self) -> str | None:
         if self._owner != "vllm":
@@ -93,6 +111,8 @@ class Vllm(Adapter):
         if self._owner == "vllm" and leg.sampling.top_k and leg.sampling.top_p == 1:
             # With no Triton, as on a CPU, top_k alone kills a server whose drafts come out empty.
             leg = replace(leg, sampling=replace(leg.sampling, top_p=_ALMOST_ALL))
+        if self._owner == "vllm" and leg.sampling.priority not in _PRIORITIES:
+            raise EngineRefused("vLLM's priority has to fit in 32 bits.", param="priority")
         if self._owner == "vllm" and leg.sampling.priority and not self._has_had_priority:
             self._has_had_priority = True
             log.warning(
@@ -112,9 +132,7 @@ class Vllm(Adapter):
             }
             if leg.pictures:
                 body["content_parts"] = [{"type": "image_url", "url": p.url} for p in leg.pictures]
-            response = await self.link.send_leg(
-                "/inference/v1/generate", body | _STREAMED, leg.label
-            )
+            response = await self._send("/inference/v1/generate", body | _STREAMED, leg)
             if response.status_code not in _ROUTE_IS_OFF:
                 return await self.accept(response, leg, partial(self._read, leg))
             if leg.lora and f"`{leg.lora}`" in str(await read_document(response)):  # a 404 too
@@ -130,8 +148,17 @@ class Vllm(Adapter):
         return await self._complete(leg)
 
     def fault(self, error: Any, leg: Leg, status: int | None = None) -> EngineError:
+        if leg.rank is not None and "data_parallel_rank" in str(error):
+            self._ranks = None
+            return EngineUnavailable("The engine has fewer data-parallel ranks than it had.")
         limit = self._pictures.learn_from(error) if leg.pictures else None
         return limit or super().fault(error, leg, status)
+
+    async def _send(self, path: str, body: dict[str, Any], leg: Leg) -> httpx.Response:
+        label = leg.label
+        if leg.rank is not None:
+            label = replace(label, headers={**label.headers, "x-data-parallel-rank": str(leg.rank)})
+        return await self.link.send_leg(path, body, label)
 
     async def _complete(self, leg: Leg) -> Stream:
         body = {
@@ -143,7 +170,7 @@ class Vllm(Adapter):
             **chosen(leg.sampling, *_BESIDE_SAMPLING),
         }
         body |= _sampling(leg) | _STREAMED
-        response = await self.link.send_leg("/v1/completions", body, leg.label)
+        response = await self._send("/v1/completions", body, leg)
         stream = await self.accept(response, leg, partial(self._read, leg))
         if self._token_route and not leg.sampling.prompt_logprobs:
             self._token_route = False
@@ -162,7 +189,7 @@ class Vllm(Adapter):
         # It leaves the prompt in the cache, so it needs the salt too.
         sampling = Sampling(temperature=0, **chosen(leg.sampling, *_BESIDE_SAMPLING))
         grammar = Grammar(orjson.dumps(tag).decode())
-        trial = Leg(leg.prompt, 1, sampling, grammar=grammar, label=leg.label)
+        trial = Leg(leg.prompt, 1, sampling, grammar=grammar, rank=leg.rank, label=leg.label)
         async with aclosing(await self._complete(trial)) as stream:
             return (await stream.read())[0].tokens != [unlikely]
 

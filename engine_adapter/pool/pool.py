@@ -9,16 +9,22 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from engine_adapter.adapters.base import refuse_unsupported
 from engine_adapter.adapters.link import read_body
 from engine_adapter.adapters.stream import Stream
-from engine_adapter.errors import EngineError, EngineRefused, EngineStalled, EngineUnavailable
+from engine_adapter.errors import (
+    EngineBusy,
+    EngineError,
+    EngineRefused,
+    EngineStalled,
+    EngineUnavailable,
+)
 from engine_adapter.pool.affinity import as_cached, prefixes
 from engine_adapter.pool.discovery import Discovery
-from engine_adapter.pool.replica import CHECK_TIMEOUT, Replica
+from engine_adapter.pool.replica import CHECK_TIMEOUT, Rank, Replica
 from engine_adapter.protocol import ANY_NUMBER, Burst, Description, Failure, Leg
 
 MAX_QUEUE_SECONDS = 1800.0  # the longest wait for a first token, even from a healthy engine
@@ -80,6 +86,7 @@ class Pool:
             grammar=all(each.grammar for each in known),
             unsupported=dict(pair for each in known for pair in each.unsupported.items()),
             pictures=min((each.pictures for each in known), default=ANY_NUMBER),
+            picture_tag=max((each.picture_tag for each in known), default=""),
         )
 
     @property
@@ -156,13 +163,18 @@ class Pool:
         refuse_unsupported(leg.sampling, self.description.unsupported)
         if not (untried := self._able(leg)):
             raise EngineUnavailable("No engine has this LoRA adapter." if leg.lora else _NO_ADDRESS)
-        hashes = prefixes(as_cached(leg)) if len(untried) > 1 else []
+        has_choice = len(untried) > 1 or len(untried[0].ranks) > 1
+        hashes = prefixes(as_cached(leg)) if has_choice else []
         tried: set[Replica] = set()
         while True:
-            tried.add(replica := _choose(untried, hashes))
+            replica, rank = _choose(untried, hashes)
+            tried.add(replica)
+            if rank.number != leg.rank:
+                leg = replace(leg, rank=rank.number)
             leg.trail.replica = replica.name
-            replica.chosen_at = time.monotonic()
-            replica.recent.add(hashes)
+            rank.chosen_at = time.monotonic()
+            rank.recent.add(hashes)
+            rank.load += 1
             replica.load += 1
             watch = _Watch(replica)
             self._watches.add(watch)
@@ -181,13 +193,15 @@ class Pool:
             except EngineRefused:
                 raise
             except EngineError as error:
-                replica.note_failure(error)
+                if not isinstance(error, EngineBusy):
+                    replica.note_failure(error)
                 untried = [each for each in self._able(leg) if each not in tried]
                 if bursts or not untried or not isinstance(error, EngineUnavailable):
                     raise
                 # What is raised is the caller's to note. This it would never hear of.
                 leg.trail.failures.append(Failure(replica.name, *error.for_operator()))
             finally:
+                rank.load -= 1
                 replica.load -= 1
                 self._watches.discard(watch)
                 if watch.stream:
@@ -245,18 +259,20 @@ async def _begin(watch: _Watch, leg: Leg) -> tuple[Stream, list[Burst]]:
         watch.queue = None
 
 
-def _choose(replicas: Sequence[Replica], hashes: Sequence[int]) -> Replica:
-    """The least loaded of the replicas in good standing, counting a cold cache as load.
+def _choose(replicas: Sequence[Replica], hashes: Sequence[int]) -> tuple[Replica, Rank]:
+    """The least loaded rank of the replicas in good standing, counting a cold cache as load.
 
     With none in good standing, the one that failed longest ago. Even one that is down gets its
     try, because that is cheap and it may be back before its next health check.
     """
     good = [replica for replica in replicas if replica.up and not replica.avoided]
     if not good:
-        return min(replicas, key=lambda each: (not each.up, each.failed_at, each.load))
-    costs = _cold_costs(replica.recent.shared_tokens(hashes) for replica in good)
-    ranked = zip(good, costs, strict=True)
-    return min(ranked, key=lambda pair: (pair[0].load + pair[1], pair[0].chosen_at))[0]
+        good = [min(replicas, key=lambda each: (not each.up, each.failed_at, each.load))]
+    ranks = {rank: replica for replica in good for rank in replica.ranks}
+    cold = _cold_costs(rank.recent.shared_tokens(hashes) for rank in ranks)
+    costs = dict(zip(ranks, cold, strict=True))
+    best = min(ranks, key=lambda rank: (rank.load + costs[rank], rank.chosen_at))
+    return ranks[best], best
 
 
 def _cold_costs(shared_tokens: Iterable[int]) -> list[float]:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from engine_adapter.adapters.base import Adapter
 from engine_adapter.adapters.identity import compare_tokenizers, same_name
@@ -21,6 +22,16 @@ CHECK_INTERVAL_DOWN = 0.5
 CHECK_TIMEOUT = 5.0
 CHECK_REUSE = 0.1  # /ready is open to all, and must not be a way to flood the engines
 FIRST_REST, LONGEST_REST = 2.0, 60.0  # how long a replica is avoided after it fails a leg
+
+
+@dataclass(eq=False, slots=True)
+class Rank:
+    """One copy of the model in a replica, with its own queue and prefix cache."""
+
+    number: int | None = None  # None if the replica has only one
+    load: int = 0  # legs in flight
+    chosen_at: float = 0.0
+    recent: RecentPrompts = field(default_factory=RecentPrompts)
 
 
 class Replica:
@@ -43,8 +54,8 @@ class Replica:
         self.trouble: EngineError | None = None  # why it is not up, once that is known
         self.load = 0  # legs in flight
         self.heard = 0  # reads that brought tokens, for any leg
-        self.chosen_at = self.failed_at = 0.0
-        self.recent = RecentPrompts()
+        self.failed_at = 0.0
+        self.ranks = [Rank()]
         self._markers = markers
         self._reports = reports
         self._difference: str | None = None  # of its tokenizer, until it is seen to agree again
@@ -158,11 +169,14 @@ class Replica:
         elif self.child is None and str(trouble) != str(self.trouble):
             log.warning("Waiting for the engine %s. %s", self.name, trouble)
         self.up, self.trouble = False, trouble
-        self.recent.clear()
+        for rank in self.ranks:
+            rank.recent.clear()
 
     async def _admit(self, description: Description) -> None:
         known, self.description = self.description, description
         self.known_loras |= description.loras
+        if (count := description.ranks) != len(self.ranks):
+            self.ranks = [Rank(number) for number in range(count)] if count > 1 else [Rank()]
         if self._reports and (description != known or not self.up):
             await self._report(description)
         if not self.up and self.trouble and (known or self.child is None):

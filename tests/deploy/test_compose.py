@@ -113,6 +113,25 @@ def test_no_preset_has_what_its_engine_is_known_to_refuse():
         assert not (name.startswith("sglang") and "speculator.eagle3" in preset)  # vLLM's layout
 
 
+@pytest.mark.parametrize("dotenv", ["", PRESETS["sglang-gpt-oss-20b"]], ids=["plain", "preset"])
+def test_sglangs_ngram_drafts_form_a_chain_and_do_not_cap_it_at_48_requests(dotenv):
+    sglang = services(dotenv, *EVERYTHING)["sglang"]
+    assert value_of("--speculative-algorithm", sglang) == "NGRAM"
+    assert value_of("--speculative-ngram-max-bfs-breadth", sglang) == "1"
+    assert int(value_of("--max-running-requests", sglang)) > 48
+    assert int(value_of("--mm-preprocess-cache-size-mb", sglang)) > 0
+
+
+def test_vllm_loads_the_guard_and_speculates_only_when_told_how():
+    vllm = services("", *EVERYTHING)["vllm"]
+    folder = environment_of(vllm)["PYTHONPATH"]
+    [source] = [each["source"] for each in vllm["volumes"] if each["target"] == folder]
+    module, _, name = value_of("--middleware", vllm).partition(".")
+    assert f"class {name}" in Path(source, f"{module}.py").read_text(encoding="utf-8")
+    assert environment_of(vllm)["VLLM_NO_USAGE_STATS"] == "1"
+    assert "--speculative-config" not in vllm["command"]
+
+
 def test_two_replicas_take_a_gpu_each():
     stack = services(PRESETS["replicas"])
     assert [gpus(stack[name])[0]["device_ids"] for name in ("engine", "engine-2")] == [["0"], ["1"]]

@@ -1,5 +1,7 @@
 """The Kubernetes example, against the API's schemas and against the gateway's own settings."""
 
+import re
+
 import httpx
 import kubernetes_validate
 import pytest
@@ -52,3 +54,16 @@ def test_a_pod_is_not_killed_while_it_drains(name):
     flags = dict(zip(container["args"], container["args"][1:], strict=False))
     sleep = container["lifecycle"]["preStop"]["sleep"]["seconds"]
     assert sleep + int(flags.get("--drain-timeout", 0)) < pod["terminationGracePeriodSeconds"]
+
+
+def test_vllm_loads_the_guard_that_the_guide_puts_in_a_config_map():
+    pod = pod_of("qwen")["spec"]
+    [vllm] = pod["containers"]
+    guide = (ROOT / "docs/guides/deployment.md").read_text(encoding="utf-8")
+    [(name, file)] = re.findall(r"kubectl create configmap (\S+) --from-file=(\S+)", guide)
+    [volume] = [each["name"] for each in pod["volumes"] if each.get("configMap") == {"name": name}]
+    [folder] = [each["mountPath"] for each in vllm["volumeMounts"] if each["name"] == volume]
+    assert {"name": "PYTHONPATH", "value": folder} in vllm["env"]
+    assert {"name": "VLLM_NO_USAGE_STATS", "value": "1"} in vllm["env"]
+    assert f"--middleware={(ROOT / file).stem}.RequireKey" in vllm["args"]
+    assert "class RequireKey" in (ROOT / file).read_text(encoding="utf-8")

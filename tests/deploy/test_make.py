@@ -131,9 +131,19 @@ def test_a_running_engine_needs_only_the_gateway(make):
         ),
         ({"layer_types": ["linear_attention", "full_attention"]}, "off"),
         ({"linear_key_head_dim": 128}, "off"),
+        ({"hybrid_override_pattern": "MEM*E", "mamba_head_dim": 64}, "off"),  # Nemotron 3 Nano
+        ({"linear_attn_config": {"kda_layers": [1, 2]}}, "off"),  # Kimi-Linear
+        ({"layers_block_type": ["attention", "mamba"]}, "off"),
+        ({"layer_types": ["attention"], "mamba_d_state": 128}, json.dumps(NGRAM)),  # Granite 4.0
+        (
+            {"num_nextn_predict_layers": 3, "dspark_block_size": 5},
+            '{"method": "dspark", "num_speculative_tokens": 5}',
+        ),
     ],
 )
-def test_a_recurrent_model_never_gets_ngram_drafts_on_vllm(config, chosen):
+def test_speculation_is_one_that_vllm_accepts_and_never_ngrams_for_a_recurrent_model(
+    config, chosen
+):
     assert speculation_for(config) == chosen
 
 

@@ -15,7 +15,7 @@ from engine_adapter.errors import EngineRefused, EngineStalled, EngineUnavailabl
 from engine_adapter.pool import affinity, replica
 from engine_adapter.pool import pool as pool_module
 from engine_adapter.pool.connect import attach
-from engine_adapter.protocol import ANY_NUMBER, Description, Leg
+from engine_adapter.protocol import ANY_NUMBER, Description, Leg, Sampling
 from tests.engine_adapter.fakes import LlamaCpp
 from tests.engine_adapter.legs import LEG, outcome, small_vocabulary, until
 from tests.support.checkpoints import SMALL_MODEL
@@ -333,3 +333,60 @@ async def test_a_refused_key_is_reported_once_and_never_shown(pool_of, start, ca
     pool = await pool_of(start(key="right-key"), api_key="wrong-key")
     assert not await pool.healthy() and not await pool.healthy()
     assert caplog.text.count("--engine-api-key") == 1 and "wrong-key" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("reason", "is_rested"),
+    [
+        ("The engine is currently busy and cannot accept new requests.", False),
+        ("The engine has reached its prefill token backlog limit.", False),
+        ("The request queue is full.", False),
+        ("The engine has faulted and cannot accept new requests.", True),
+    ],
+)
+async def test_a_full_queue_passes_a_leg_on_and_rests_no_replica(pool_of, pair, reason, is_rested):
+    pair[0].play(Script(end="error", status=503, reason=reason), GOOD)
+    pool = await pool_of(*pair)
+    assert [await outcome(pool) for _ in range(2)] == [DONE] * 2
+    assert served(pair) == ([1, 2] if is_rested else [2, 1])
+
+
+class DataParallel(ScriptedEngine):
+    ranks = 3
+
+    def routes(self):
+        return [*super().routes(), web.get("/metrics", self.metrics)]
+
+    async def metrics(self, _):
+        line = 'vllm:prompt_tokens_total{{engine="{}",model_name="m"}} 0.0\n'
+        return web.Response(text="".join(map(line.format, range(self.ranks))))
+
+
+@pytest.mark.parametrize("owner", ["vllm", "vllm-frontend-rs"])
+async def test_each_conversation_returns_to_its_data_parallel_rank(pool_of, start, owner):
+    engine = start(DataParallel)
+    engine.owner = owner
+    engine.play(GOOD)
+    pool = await pool_of(engine)
+    for length, order in ((128, (1, 2, 3)), (256, (3, 1, 2))):
+        for token in order:
+            await outcome(pool, Leg([token] * length, 9))
+    assert [each["x-data-parallel-rank"] for each in engine.headers] == [*"012", *"201"]
+    engine.ranks = 1
+    engine.play(Script(end="refuse", reason="data_parallel_rank 2 is out of range [0, 1)."), GOOD)
+    with pytest.raises(EngineUnavailable):
+        await anext(pool.generate(LEG))
+    await pool.refresh()
+    assert await outcome(pool) == DONE and "x-data-parallel-rank" not in engine.headers[-1]
+
+
+@pytest.mark.parametrize("owner", ["vllm", "vllm-frontend-rs"])
+async def test_vllm_is_sent_no_priority_of_more_than_32_bits(pool_of, start, owner):
+    engine = start()
+    engine.owner = owner
+    engine.play(GOOD)
+    pool = await pool_of(engine)
+    assert await outcome(pool, Leg([1], 9, Sampling(priority=-(1 << 31)))) == DONE
+    with pytest.raises(EngineRefused) as refusal:
+        await anext(pool.generate(Leg([1], 9, Sampling(priority=1 << 31))))
+    assert (refusal.value.param, len(engine.requests)) == ("priority", 1)
