@@ -113,6 +113,34 @@ def test_an_integers_bounds_are_exact(low, high):
         assert allows(str(value)) == fits, value
 
 
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {},
+        {"minimum": 0, "maximum": 1},
+        {"exclusiveMinimum": 0, "exclusiveMaximum": 1},
+        {"exclusiveMinimum": 0},
+        {"maximum": 0},
+        {"minimum": 0.25, "maximum": 0.255},
+        {"minimum": 1e-05, "exclusiveMaximum": 0.001},
+        {"exclusiveMinimum": -12.5, "maximum": 100},
+        {"minimum": 1.5},
+        {"minimum": -1, "maximum": -1},
+        {"exclusiveMaximum": -0.05},
+    ],
+    ids=str,
+)
+def test_a_numbers_bounds_are_exact(bounds):
+    schema = {"type": "number", **bounds}
+    allows = writable("qwen3", Requirements(answer_schema=schema))
+    fractions = ["", ".0", ".0001", ".001", ".05", ".25", ".2549", ".2550", ".2551", ".5", ".99"]
+    texts = [f"{whole}{rest}" for whole in (0, 1, 2, 12, 13, 99, 100, 101) for rest in fractions]
+    powers = ["e-07", "e-6", "e-05", "E-3", "e-2", "e-1", "e0", "e1", "e+02", "e20"]
+    texts += [f"{digits}{power}" for digits in ("1", "1.25", "2.5", "5", "9.9") for power in powers]
+    for text in (*texts, *(f"-{text}" for text in texts if float(text))):
+        assert allows(text) == (violation(json.loads(text), schema) is None), text
+
+
 @pytest.mark.parametrize("format", KINDS)
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
