@@ -85,8 +85,10 @@ def _judge(transcript: Transcript, rules: Rules) -> Verdict:
         return Verdict("length", calls)
     if calls:
         return Verdict("tool_calls", calls)
-    if transcript.stop_string is None and (fault := _faulty_answer(transcript, rules)):
-        return replace(fault, bad_answer=True)
+    if fault := _faulty_answer(transcript, rules):
+        if transcript.stop_string is None:
+            return replace(fault, bad_answer=True)
+        return _invalid(f"{fault.cause} The stop string {transcript.stop_string[:80]!r} cut it.")
     return Verdict("stop")
 
 

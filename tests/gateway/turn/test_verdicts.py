@@ -57,6 +57,9 @@ def verdict_on(content="", calls=(), requirements=AUTO, cut=0, stop=(), **polici
         ({"content": "Mild.", "requirements": DEGREES}, "invalid_output"),
         ({"content": '{"c": 18}', "requirements": DEGREES}, "stop"),
         ({"content": '{"c": 18}', "requirements": DEGREES, "cut": 3}, "length"),
+        ({"content": '{"c": 18}', "requirements": DEGREES, "stop": ["}"]}, "invalid_output"),
+        ({"content": '{"c": 18}', "requirements": DEGREES, "stop": ["{"]}, "invalid_output"),
+        ({"content": '{"c": 18}\nEND', "requirements": DEGREES, "stop": ["END"]}, "stop"),
         ({"content": "END of it", "stop": ["END"]}, "stop"),
     ],
 )
