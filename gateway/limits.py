@@ -16,6 +16,8 @@ SCHEMA_CHECK_SECONDS = 2  # to check one value against a schema
 PICTURES = 64  # that are shown in one prompt
 PICTURE_BYTES = 20 << 20
 PICTURE_PIXELS = 1 << 26
+# The bytes of memory and seconds of CPU for a picture, in each of a worker's two decoders.
+PICTURE_DECODERS = ((64 << 20, 1), (300 << 20, 10))
 CHOICES = 16  # `n`
 COMPLETIONS = 256  # a batch's prompts, times `n`
 TEXT_TOKENS = 1 << 20  # of a text that is only tokenised, or is then cut to fit

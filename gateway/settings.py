@@ -168,7 +168,7 @@ class Settings(ModelSettings, _Listening):
         100,
         ge=0,
         le=10_000,
-        description="Failed turns whose tapes are kept, and served under /v1/tapes/. 0 is off.",
+        description="Failed turns of each model whose tapes are served under /v1/tapes/. 0 is off.",
     )
     record: Path | None = Field(None, description="A folder that gets a tape of every turn.")
     record_only: Literal["all", "failed"] = Field(

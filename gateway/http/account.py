@@ -43,6 +43,9 @@ class Account:
         self._books = books
         self._id: str = scope["request_id"]
         self._trace = books.tracer.trace(context, self._id, request, turns)
+        self._backend: str = scope["backend"]
+        self._hides_reasoning = request.hides_reasoning
+        self._tape: str | None = None
         self._keeping: asyncio.Task[None] | None = None
 
     def label(self, turn: Turn) -> Label:
@@ -65,14 +68,16 @@ class Account:
         error, turn, kept = exchange.error, exchange.failed, self._books.kept
         if kept and error and turn and error.code != "shutting_down":  # which would take it along
             await _settle(turn)
-            if name := await kept.keep(turn, error.code, self._id):
-                error.tape = TAPES + name
+            if name := await kept.keep(self._backend, turn, error.code, self._id):
+                self._tape = TAPES + name
+                if not self._hides_reasoning:  # the tape would show it, so only the log links to it
+                    error.tape = self._tape
 
     def _report(self, exchange: Exchange, turn: Turn) -> None:
         books, verdict, recorded = self._books, exchange.verdict(turn), None
         # One choice's error is that of the whole request.
         error = exchange.error
-        code, param, tape = (error.code, error.param, error.tape) if error else (None, None, None)
+        code, param, tape = (error.code, error.param, self._tape) if error else (None, None, None)
         books.metrics.count_turn(turn, verdict)
         if books.recorder:
             failed = turn is exchange.failed

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from gateway.http.admission import Admission
 from gateway.http.body import Bodies, decode_body
 from gateway.http.quota import Quota
 from gateway.models.registry import Registry, ServedModel
+from gateway.request.pictures import Decoders, NewPicture, NewPictures
 from gateway.request.request import TurnRequest
 from gateway.request.tools import check_request
 from gateway.settings import Settings
@@ -44,6 +45,7 @@ class Gateway:
     bodies: Bodies
     quotas: Mapping[str, Quota]  # by backend
     books: Books
+    decoders: Decoders
 
     async def admit(
         self,
@@ -58,9 +60,27 @@ class Gateway:
         small = len(data) <= SMALL_BODY
         body = decode_body(data) if small else await asyncio.to_thread(decode_body, data)
         model = await self.registry.resolve(body.get("model"))
-        request.scope["model"] = model.name
+        request.scope["model"], request.scope["backend"] = model.name, model.backend.name
         owned.enter_context(self.quotas[model.backend.name].share(len(data)))
-        return await asyncio.to_thread(prepare, body, model)
+        while True:
+            try:
+                return await asyncio.to_thread(prepare, body, model)
+            except NewPictures as new:
+                await self._decode(new.pictures, request)
+
+    async def _decode(self, pictures: Sequence[NewPicture], request: Request) -> None:
+        """Raises `ClientDisconnect`, and stops decoding, if the client leaves first."""
+        decoding = asyncio.create_task(self.decoders.decode(pictures))
+        gone = asyncio.ensure_future(request.receive())  # only a disconnect follows the body
+        try:
+            async with self.admission.until_closed():
+                await asyncio.wait([decoding, gone], return_when=asyncio.FIRST_COMPLETED)
+            if not decoding.done():
+                raise ClientDisconnect
+            decoding.result()
+        finally:
+            decoding.cancel()
+            gone.cancel()
 
     def refuse(self, scope: Scope, dialect: Dialect, error: GatewayError) -> Response:
         model, path, key = scope.get("model"), scope["path"], self.settings.api_key

@@ -17,7 +17,7 @@ from gateway import limits
 from gateway.errors import RequestError
 from gateway.models.checkpoint import Checkpoint
 from gateway.request.notes import note
-from gateway.request.pictures import Unfit, check_picture
+from gateway.request.pictures import NewPicture, NewPictures, Unfit, check_picture
 from parsers.conversation import Attachment, Conversation, Message
 from parsers.prompts import Prompt, PromptTooLong
 from parsers.prompts.ids import Encoded, Ids
@@ -44,6 +44,7 @@ class Sight:
     checkpoint: Checkpoint
     engine_pictures: int
     context_length: int
+    picture_tag: str = ""  # as in the engines' `Description`
 
     def write(
         self,
@@ -53,7 +54,7 @@ class Sight:
         write_text: Callable[[Conversation, int], Prompt],
     ) -> tuple[Prompt, list[Picture]]:
         """The prompt and its pictures, in `limit` tokens together. Raises what `write_text` does,
-        and `RequestError`."""
+        `RequestError` and `NewPictures`."""
         if not any(message.attachments for message in conversation.messages):
             return write_text(conversation, limit), []
         showing = _Showing(self, conversation, limit, salt)
@@ -62,6 +63,8 @@ class Sight:
             showing.fill(message, place == fresh) if message.attachments else message
             for place, message in enumerate(conversation.messages)
         ]
+        if showing.new:
+            raise NewPictures(showing.new)
         return showing.place(write_text(replace(conversation, messages=messages), showing.room))
 
 
@@ -72,7 +75,9 @@ class _Showing:
         self, sight: Sight, conversation: Conversation, limit: int, salt: str | None
     ) -> None:
         self.room = limit  # for the text, and one placeholder a picture
+        self.new: list[NewPicture] = []  # those that have to be decoded first
         self._vision = sight.checkpoint.vision
+        self._tag = sight.picture_tag if _has_text(conversation, sight.picture_tag) else ""
         self._first_id = len(sight.checkpoint.vocabulary)
         self._context_length = sight.context_length
         self._salt = salt
@@ -123,7 +128,16 @@ class _Showing:
         if self._too_old:
             self._too_old -= 1
             raise Unfit(f"no more than {self._most} pictures are shown at once")
-        sound = check_picture(attachment.url, self._salt)
+        if self._tag:
+            raise Unfit(
+                f"the conversation has the text {self._tag[1:-1]!r} in angle brackets, which "
+                "SGLang takes for one more picture unless it has --mm-preprocess-cache-size-mb"
+            )
+        try:
+            sound = check_picture(attachment.url, self._salt)
+        except NewPictures as new:
+            self.new += new.pictures
+            return ""
         tokens = vision.tokens(sound.width, sound.height)
         if tokens >= self._context_length and not fresh:  # no shorter history would make room
             raise Unfit("it takes more tokens than the context has")
@@ -134,6 +148,15 @@ class _Showing:
         self._pictures.append(Picture(sound.url, sound.digest, tokens))
         label = f"Picture {len(self._pictures)}: " if self._numbered else ""
         return label + "".join(map(sealed, ids))
+
+
+def _has_text(conversation: Conversation, text: str) -> bool:
+    if not text:
+        return False
+    said = ((each.content, each.reasoning, each.calls) for each in conversation.messages)
+    return any(
+        text in str(each) for each in (*said, conversation.tools, conversation.answer_schema)
+    )
 
 
 def _count_pictures(message: Message) -> int:

@@ -2,6 +2,7 @@
 
 A name is tried as a model's own, as an alias, as a LoRA adapter that an engine lists, and last
 against the aliases that have a `*`. Without `--models`, the one model has the alias `*`.
+That alias matches nothing while its model has adapters, since the name may be a misspelt one.
 """
 
 import asyncio
@@ -66,7 +67,8 @@ class Registry:
         name = asked[:LONGEST_NAME] if isinstance(asked, str) else ""
         if found := self._exact.get(name):
             return found
-        matched = next((model for each, model in self._patterns if fnmatchcase(name, each)), None)
+        matches = (pair for pair in self._patterns if fnmatchcase(name, pair[0]))
+        pattern, matched = next(matches, ("", None))
         if not name:
             if matched or len(self._own) == 1:
                 return matched or self._own[0]
@@ -79,7 +81,7 @@ class Registry:
             if found := self._loras().get(name):
                 return found
         self._refuse_adapter(name)
-        if matched is None:
+        if matched is None or (pattern == "*" and matched.backend.loras):
             raise _not_found(f"There is no model {name[:200]!r}. {self._choices()}")
         if name not in self._asked_about and (trouble := matched.backend.trouble):
             return replace(matched, doubt=trouble)

@@ -193,7 +193,8 @@ class ModelBackend:
         )
 
     def _prompt(self, request: TurnRequest, limit: int) -> tuple[Prompt, list[Picture]]:
-        sight = Sight(self._checkpoint, self._pool.description.pictures, self.context_length)
+        engines = self._pool.description
+        sight = Sight(self._checkpoint, engines.pictures, self.context_length, engines.picture_tag)
         write = self._checkpoint.prompts.write
         try:
             with salted(request.cache_salt):

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import logging
+import os
 import resource
 import sys
 
@@ -18,6 +19,11 @@ def prepare_process() -> None:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
+    # FastAPI imports OpenTelemetry's propagators, which raises for one that is not installed.
+    # The gateway uses none of them, and reads W3C's headers itself.
+    propagators = os.environ.pop("OTEL_PROPAGATORS", "")
+    if propagators and "tracecontext" not in propagators:
+        log.warning("OTEL_PROPAGATORS is ignored. Only W3C's traceparent header is followed.")
     # A stream takes two sockets, and the usual soft limit of 1,024 files would stop at 500.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):

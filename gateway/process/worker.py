@@ -21,6 +21,7 @@ from gateway.http.connection import KEEP_ALIVE, bounded_connection
 from gateway.http.endpoint import Gateway
 from gateway.http.quota import Quota
 from gateway.models.registry import Registry
+from gateway.request.pictures import Decoders
 from gateway.settings import Settings
 from gateway.tapes.kept import KeptTapes
 from gateway.tapes.recorder import Recorder
@@ -86,11 +87,13 @@ class Server:
         self._books = books = Books(
             Metrics(backends, self._running),
             open_tracer(quiet=True),  # `serve` has warned, once for all workers
-            KeptTapes(failures, settings.keep_failed) if failures else None,
+            KeptTapes(failures, settings.keep_failed, [*self._quotas]) if failures else None,
             Recorder(settings.record, settings) if settings.record else None,
         )
+        self._decoders = decoders = Decoders()
+        bodies = Bodies(settings)
         app = create_app(
-            Gateway(settings, registry, self._admission, Bodies(settings), self._quotas, books)
+            Gateway(settings, registry, self._admission, bodies, self._quotas, books, decoders)
         )
         self._http = _Uvicorn(
             uvicorn.Config(
@@ -129,6 +132,7 @@ class Server:
         finally:
             draining.cancel()
             self._books.close()
+            await self._decoders.aclose()
 
     def _running(self) -> dict[str | None, int]:
         """By model. A request has none until its body has been read."""

@@ -46,6 +46,7 @@ class TurnRequest:
     constraint: str | None = None  # the field, if it is one of vLLM's that binds the answer
     policy: Policy = field(default_factory=Policy)
     parses_arguments: bool = False  # the client does so as they stream, and crashes on bad JSON
+    hides_reasoning: bool = False  # the client is not to see it
     probe: bool = False  # it is known to be one, as that of a tape may be
     completion: Completion | None = None  # if so, the conversation is empty
 

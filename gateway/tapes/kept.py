@@ -10,7 +10,7 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,7 +24,7 @@ log = logging.getLogger("burstgate")
 
 PATIENCE = 5  # seconds that a client's error may wait for its tape
 
-_ID = re.compile(r"[0-9a-f]{48}")  # the time, by which they sort, and 128 random bits
+_ID = re.compile(r"[0-9a-f]{48}")  # the model's number, the time, and 112 random bits
 _TAPES = "tapes"
 
 
@@ -62,14 +62,17 @@ def _delete_abandoned() -> None:
 
 
 class KeptTapes:
-    def __init__(self, folder: Path, count: int) -> None:
+    """Each model has its own `count` and share of the bytes, so that it pushes out no other's."""
+
+    def __init__(self, folder: Path, count: int, models: Sequence[str]) -> None:
+        self._models = models
         self._folder = folder
         self._count = count
         self._writer = ThreadPoolExecutor(1, "keeper")
 
-    async def keep(self, turn: Turn, verdict: str, request_id: str) -> str | None:
+    async def keep(self, model: str, turn: Turn, verdict: str, request_id: str) -> str | None:
         """The tape's id, once any worker can read it."""
-        writing = self._writer.submit(self._write, turn, verdict, request_id)
+        writing = self._writer.submit(self._write, model, turn, verdict, request_id)
         try:
             return await asyncio.wait_for(asyncio.wrap_future(writing), PATIENCE)
         except Exception as error:  # the client is still owed its own
@@ -83,14 +86,15 @@ class KeptTapes:
     def close(self) -> None:
         self._writer.shutdown(cancel_futures=True)
 
-    def _write(self, turn: Turn, verdict: str, request_id: str) -> str:
+    def _write(self, model: str, turn: Turn, verdict: str, request_id: str) -> str:
         data = tape_bytes(tape_of(turn, verdict, request_id))
-        if len(data) > limits.KEPT_BYTES:
+        prefix, share = f"{self._models.index(model):04x}", limits.KEPT_BYTES // len(self._models)
+        if len(data) > share:
             raise TapeError(f"its {len(data):,} bytes are too many to keep")
         with locked(self._folder):
-            prune(self._folder, _ID, limits.KEPT_BYTES - len(data), self._count - 1)
+            prune(self._folder, re.compile(f"{prefix}.+"), share - len(data), self._count - 1)
             # Nobody has the id until the file is whole, and it need not outlive a crash.
-            path = self._folder / f"{time.time_ns():016x}{secrets.token_hex(16)}"
+            path = self._folder / f"{prefix}{time.time_ns():016x}{secrets.token_hex(14)}"
             try:
                 path.touch(0o600)
                 path.write_bytes(data)

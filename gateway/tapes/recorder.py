@@ -22,7 +22,7 @@ _NAME = re.compile(r"\d{8}T\d{6}\.\d{6}-[a-z_]+-[0-9a-f]{6}\.jsonl")
 
 def make_folder(folder: Path) -> None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise StartupError(f"cannot record to {folder}: {reason}") from None

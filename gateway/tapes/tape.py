@@ -181,10 +181,10 @@ def tape_bytes(tape: Tape, outline: Outline | None = None) -> bytes:
 
 
 def write_whole(data: bytes, path: Path) -> None:
-    """Write the file whole or not at all. Raises `OSError`."""
+    """Write the file whole or not at all, for this user alone. Raises `OSError`."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

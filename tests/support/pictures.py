@@ -1,12 +1,15 @@
 """Pictures, weightless checkpoints that can see them, and the ways in which clients send them."""
 
+import asyncio
 import base64
+import contextlib
 import io
 import json
 import shutil
 
 from PIL import Image
 
+from gateway.request.pictures import Decoders, NewPictures
 from tests.support import checkpoints
 
 PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -96,3 +99,24 @@ def looked(route, *results, backwards=False):
 def history(route, *messages):
     """The field of a request that has these messages."""
     return {"input" if route == "responses" else "messages": list(messages)}
+
+
+def with_decoding(prepare):
+    """What `prepare()` gives once its new pictures are decoded, as the gateway would do."""
+
+    async def decode(pictures):
+        async with contextlib.aclosing(Decoders()) as decoders:
+            await decoders.decode(pictures)
+
+    try:
+        return prepare()
+    except NewPictures as new:
+        asyncio.run(decode(new.pictures))
+    return prepare()
+
+
+def vast_webp(width, height):
+    """A whole lossless picture of one colour, in a few bytes whatever its size."""
+    data = bytearray(drawn(size=(1, 1), format="WEBP", lossless=True))
+    data[21:25] = (width - 1 | height - 1 << 14).to_bytes(4, "little")
+    return data_url(data, "image/webp")

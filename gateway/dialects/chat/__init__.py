@@ -1,5 +1,6 @@
 """OpenAI's Chat Completions."""
 
+from dataclasses import replace
 from typing import Any
 
 from gateway.dialects.chat.detailed import DetailedWriter, Details
@@ -14,7 +15,7 @@ from gateway.settings import Settings
 
 def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequest, Writer]:
     fields = validated(ChatRequest, body)
-    request = fields.turn_request()
+    request = replace(fields.turn_request(), hides_reasoning=fields.hides_reasoning())
     with_usage = bool(fields.stream_options and fields.stream_options.include_usage)
     chosen = fields.burstgate.reasoning_field if fields.burstgate else None
     field = chosen or settings.reasoning_field

@@ -1,5 +1,6 @@
 """Anthropic's Messages."""
 
+from dataclasses import replace
 from typing import Any
 
 from gateway.dialects.messages.request import CountRequest, MessagesRequest
@@ -23,7 +24,8 @@ _ERROR_TYPES = {
 def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequest, Writer]:
     fields = validated(MessagesRequest, body)
     omitted = fields.thinking is not None and fields.thinking.display == "omitted"
-    return fields.turn_request(), MessagesWriter(model, omits_thinking=omitted)
+    request = replace(fields.turn_request(), hides_reasoning=omitted)
+    return request, MessagesWriter(model, omits_thinking=omitted)
 
 
 def read_count(body: dict[str, Any]) -> TurnRequest:

@@ -29,6 +29,7 @@ from tests.support.pictures import (
     looked,
     seeing,
     user,
+    with_decoding,
 )
 
 CHAT = "chat/completions"
@@ -46,12 +47,14 @@ def checkpoint(format="qwen3"):
     return loaded(seeing(format), format)
 
 
-def written(*messages, format="qwen3", most=64, context=32768, **body):
+def written(*messages, format="qwen3", most=64, context=32768, tag="", **body):
     """The prompt's text, and its pictures."""
     model = checkpoint(format)
     request, _ = chat.read({"messages": list(messages), **body}, "any", Settings())
-    sight = Sight(model, most, context)
-    prompt, pictures = sight.write(request.conversation, context - 1, None, model.prompts.write)
+    sight = Sight(model, most, context, tag)
+    prompt, pictures = with_decoding(
+        lambda: sight.write(request.conversation, context - 1, None, model.prompts.write)
+    )
     placeholders = [at for at, id in enumerate(prompt.tokens) if id == model.vision.placeholder]
     assert [picture.at for picture in pictures] == placeholders
     return model.vocabulary.decode(prompt.tokens), [picture.url for picture in pictures]
@@ -182,3 +185,12 @@ def test_the_processor_is_read_from_either_file_and_missed_aloud(caplog, tmp_pat
 def test_a_processor_that_is_not_understood_is_not_guessed_at(change, why):
     with pytest.raises(ValueError, match=why):
         read_vision(PROCESSOR | change, checkpoints.vocabulary("qwen3"))
+
+
+def test_text_that_the_engine_would_take_for_a_picture_does_not_end_the_conversation():
+    tagged = user(CHAT, "Is this an SVG <image>?", RED)
+    with pytest.raises(RequestError, match="--mm-preprocess-cache-size-mb"):
+        written(tagged, tag="<image>")
+    text, pictures = written(tagged, {"role": "assistant", "content": "?"}, ASK, tag="<image>")
+    assert (text.count("<image>"), pictures) == (1, []) and "cannot be shown" in text
+    assert written(tagged)[1] == written(user(CHAT, RED), tag="<image>")[1] == [RED]

@@ -164,6 +164,15 @@ def test_the_one_model_never_answers_for_an_adapter_that_has_gone(gateway, scrip
     assert [request.get("model") for request in scripted.requests] == ["fleeting", None]
 
 
+def test_nor_for_one_whose_name_is_misspelt(gateway, scripted):
+    service, base = gateway("qwen3"), str(folder("qwen3"))
+    scripted.play(Script(MILD))
+    scripted.loras = ["support"]
+    assert answer(service, "suport") == (404, "model_not_found")
+    assert [answer(service, name)[0] for name in ("support", base, None)] == ["support", base, base]
+    scripted.loras = []
+
+
 def test_nor_for_one_that_nobody_had_asked_this_worker_for(gateway, scripted):
     service = gateway("qwen3")
     scripted.play(Script(MILD))

@@ -1,14 +1,23 @@
+import asyncio
 import base64
+import contextlib
+import os
 import random
 
 import pytest
 from PIL import Image
 
 from gateway import limits
-from gateway.request.pictures import Unfit, check_picture
-from tests.support.pictures import data_url, drawn
+from gateway.request import pictures
+from gateway.request.pictures import Decoders, NewPictures, Unfit
+from tests.engine_adapter.legs import until
+from tests.support.pictures import data_url, drawn, vast_webp, with_decoding
 
 NOISE = Image.frombytes("RGB", (96, 64), random.Random(0).randbytes(96 * 64 * 3))
+
+
+def check_picture(url, salt=None):
+    return with_decoding(lambda: pictures.check_picture(url, salt))
 
 
 def saved(path, **options):
@@ -63,7 +72,6 @@ def test_what_is_no_picture_says_why(url, why):
         check_picture(url)
 
 
-@pytest.mark.filterwarnings("ignore:::PIL.Image")
 @pytest.mark.parametrize("side", [8193, 10000, 65535])  # Pillow warns of one, and refuses one
 def test_a_small_file_of_too_many_pixels_is_never_decoded(side):
     header = bytearray(drawn(size=(8, 8), format="BMP"))
@@ -79,9 +87,58 @@ def test_a_file_of_too_many_bytes_is_refused(monkeypatch):
         check_picture(data_url(data))
 
 
-def test_a_picture_is_decoded_once_for_each_salt(monkeypatch):
-    opened, really_open = [], Image.open
-    monkeypatch.setattr(Image, "open", lambda *a, **k: opened.append(1) or really_open(*a, **k))
+def test_a_picture_is_decoded_once_for_each_salt():
     url = data_url(drawn("teal"))
-    found = {check_picture(url, salt) for salt in (None, None, "a", "a", "b")}
-    assert (len(found), len(opened)) == (1, 3)
+    assert check_picture(url, "a") == pictures.check_picture(url, "a")
+    with pytest.raises(NewPictures):
+        pictures.check_picture(url, "b")
+
+
+def test_a_picture_is_refused_for_the_memory_that_it_needs_and_not_for_its_bytes():
+    assert check_picture(vast_webp(2048, 2048)).width == 2048  # too much for the small decoder
+    for size in ((8192, 8192), (4400, 4400), (16000, 16000)):
+        with pytest.raises(Unfit, match="more than 300 MiB"):
+            check_picture(vast_webp(*size))
+
+
+def new(url):
+    with pytest.raises(NewPictures) as raised:
+        pictures.check_picture(url)
+    return raised.value.pictures
+
+
+@pytest.fixture
+def stuck(monkeypatch, tmp_path):
+    """The large decoder loops for ever, once it has written its process id to this file."""
+    (script := tmp_path / "decoder.py").write_text(
+        "import os, runpy, sys; from PIL import WebPImagePlugin as webp\n"
+        "def load(_):\n"
+        f"    os.symlink(str(os.getpid()), {str(tmp_path / 'pid')!r})\n"
+        "    while True: pass\n"
+        "webp.WebPImageFile.load = load\n"
+        f"runpy.run_path({str(pictures._DECODER)!r}, run_name='__main__')"
+    )
+    monkeypatch.setattr(pictures, "_DECODER", script)
+    return tmp_path / "pid"
+
+
+def test_a_large_picture_delays_no_small_one_and_stops_with_its_request(stuck):
+    asyncio.run(overtake_and_cancel(stuck))
+
+
+async def overtake_and_cancel(stuck):
+    async with contextlib.aclosing(Decoders()) as decoders:
+        large = asyncio.create_task(decoders.decode(new(vast_webp(3000, 3000))))
+        await until(stuck.is_symlink)
+        await decoders.decode(new(small := data_url(drawn("olive"))))
+        assert pictures.check_picture(small).url == small and not large.done()
+        large.cancel()
+        await asyncio.wait([large])
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(stuck.readlink().name), 0)
+
+
+def test_a_picture_that_takes_too_long_is_given_up(stuck, monkeypatch):
+    monkeypatch.setattr(limits, "PICTURE_DECODERS", [(300 << 20, 1)])
+    with pytest.raises(Unfit, match="seconds to decode"):
+        check_picture(vast_webp(9, 9))

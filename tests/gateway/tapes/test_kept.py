@@ -100,11 +100,12 @@ def test_a_tape_needs_the_key_and_its_id_and_can_be_a_page(service, scripted):
 
 
 def test_a_replay_keeps_its_failures_and_imports_no_tracing(fetch):
-    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1", "OTEL_PROPAGATORS": "b3"}
     with Service("serve", "--engine", f"replay={DEMO}", env=environment) as service:
         tape, source = fetch(service, service.chat().error["tape"]), open_tape(DEMO)
         assert "gateway.telemetry.tracing" in service.log()
         assert "opentelemetry.sdk" not in service.log()
+        assert "OTEL_PROPAGATORS is ignored" in service.log()
     assert play(tape).to_json() == play(source).to_json()
     assert tape.header.origin == source.header.origin and "A replay" in tape.header.note
 
@@ -169,7 +170,9 @@ def test_kept_tapes_are_bounded_in_bytes_and_a_bad_disk_only_warns(
     failed, tmp_path, monkeypatch, caplog
 ):
     def keep(place=tmp_path):
-        return asyncio.run(KeptTapes(place, 100).keep(failed, "empty_output", "some-id"))
+        return asyncio.run(
+            KeptTapes(place, 100, ["m"]).keep("m", failed, "empty_output", "some-id")
+        )
 
     keep()
     monkeypatch.setattr(limits, "KEPT_BYTES", size_of(tmp_path) * 5 // 2)
@@ -178,6 +181,29 @@ def test_kept_tapes_are_bounded_in_bytes_and_a_bad_disk_only_warns(
     assert keep(tmp_path / "missing") is None and "no tape for some-id: No such" in caplog.text
     monkeypatch.setattr(limits, "KEPT_BYTES", 10)
     assert keep() is None and "too many to keep" in caplog.text
+
+
+def test_one_models_failures_push_out_only_its_own_tapes(failed, tmp_path):
+    kept = KeptTapes(tmp_path, 2, ["up", "down"])
+    models = ["up", *["down"] * 5]
+    names = [asyncio.run(kept.keep(model, failed, "empty_output", "id")) for model in models]
+    assert sorted(names_in(tmp_path)) == [names[0], *names[-2:]]
+
+
+@pytest.mark.parametrize(
+    ("path", "hiding"),
+    [
+        ("/v1/chat/completions", {"include_reasoning": False}),
+        ("/v1/chat/completions", {"reasoning": {"exclude": True}, "stream": True}),
+        ("/v1/messages", {"thinking": {"type": "adaptive", "display": "omitted"}}),
+    ],
+)
+def test_only_the_log_links_to_a_tape_with_hidden_reasoning(service, scripted, fetch, path, hiding):
+    scripted.play(Script(SILENT))
+    response = service.http.post(path, json=BODIES[path] | hiding, headers=KEYED)
+    assert "reasoning_without_output" in response.text and "/v1/tapes" not in response.text
+    [line] = lines_of(service, response.headers["x-request-id"])
+    assert fetch(service, line["tape"]).tokens() == SILENT
 
 
 def record(place, turn, count, failed=True, **flags):
@@ -191,6 +217,11 @@ def record(place, turn, count, failed=True, **flags):
 def test_record_only_failed_passes_over_the_rest(failed, tmp_path):
     assert record(tmp_path, failed, 1, failed=False, record_only="failed") == [None]
     assert record(tmp_path, failed, 1, record_only="failed") == names_in(tmp_path)
+
+
+def test_a_recorded_tape_is_private(failed, tmp_path):
+    [name] = record(tmp_path, failed, 1)
+    assert (tmp_path / name).stat().st_mode & 0o777 == 0o600
 
 
 def test_a_bound_holds_over_workers_and_restarts(failed, tmp_path):
