@@ -83,10 +83,10 @@ class ThinkGrammar:
     def _answer(self) -> Element:
         requirements, calls = self._requirements, self._calls()
         if calls and requirements.choice == "required":
-            return sequence(WHITESPACE, self._bracket, calls)
+            return sequence(_BEFORE_CALLS, self._bracket, calls)
         if requirements.answer_pattern is not None:
             content = matching(requirements.answer_pattern)
-            return either(content, calls and sequence(WHITESPACE, self._bracket, calls))
+            return either(content, calls and sequence(_BEFORE_CALLS, self._bracket, calls))
         if requirements.answer_schema is not None:
             content = json_value(requirements.answer_schema)
             return sequence(WHITESPACE, either(content, calls and sequence(self._bracket, calls)))

@@ -27,7 +27,7 @@ _LEFTOVER = re.compile(
     r"""(?:[\s<>/|(){}\[\]"`:=,_]|functions?|parameter|tool|c?alls?|c|inv|oke|json|thought)++"""
 )
 _SENTENCE_END = re.compile(r"[.:!?\u3002\uff1a](?=\w[\w-]*\Z)")
-_ENDS_IN_MARKUP = re.compile(r"(?:</?|\A[(\[]|<[^<>]*(?:tool|call|DSML)[^<>]*>)\Z")
+_ENDS_IN_MARKUP = re.compile(r"(?:</?|\A[(\[]|<[^<>]*(?:tool|call|DSML)[^<>]*>|call:\S+\{.*\})\Z")
 _PROSE_LINE = re.compile(r"\n[^\s{}\]]")
 _LONGEST_HEADER = 200
 
@@ -50,7 +50,9 @@ def _is_leftover(text: str, state: ReadState) -> bool:
     """Whether text beside a call is only pieces of tags, or ends in a line of them."""
     text = text.strip()
     line = text.rpartition("\n")[2]
-    is_cut = _ENDS_IN_MARKUP.search(line[-80:]) or ("<" in line and _LEFTOVER.fullmatch(line))
+    is_cut = _ENDS_IN_MARKUP.search(line[-_LONGEST_HEADER:]) or (
+        "<" in line and _LEFTOVER.fullmatch(line)
+    )
     # A call with no arguments is only a name, once it has lost its markers.
     tool = state.tools.get(_SENTENCE_END.split(line)[-1])
     return bool(is_cut or (tool and not tool.required) or _LEFTOVER.fullmatch(text))

@@ -155,18 +155,18 @@ class Parameters:
                 (loose and _BROKEN_START.match(text))
                 or (edge and edge.search(text[-64:]))
                 or (edge is _BROKEN_END and ends_in_quotation(text))
-                or self._has_loose_space(text, tag, padded, is_lined)
+                or self._has_loose_edge(text, tag, padded, is_lined)
                 or self._markup.has_remains(text, tool)
             ):
                 call.doubt("a value holds what is left of a tag", start)
         call.end_member()
         return True
 
-    def _has_loose_space(self, text: str, tag: Tag, padded: bool, is_lined: bool) -> bool:
-        """Whether whitespace at a value's end may be layout, since the layout has slipped there."""
+    def _has_loose_edge(self, text: str, tag: Tag, padded: bool, is_lined: bool) -> bool:
+        """Whether the layout has slipped at one end of a string, so that its edge is in doubt."""
         if not self._markup.padded:
             return bool(tag.slip) and text.startswith("\n")
-        return padded != is_lined and (text[-1:] if padded else text[:1]).isspace()
+        return text[-1:].isspace() and not is_lined if padded else is_lined
 
     def _find_end(
         self, types: frozenset[str], streams: bool, padded: bool, own_line: bool

@@ -294,14 +294,15 @@ class ThinkReader:
         return (yield from stands_as_word(prose, lexer, state.tools))
 
     def _are_last_calls(self, state: ReadState, opener: str, at: int) -> Step[bool]:
-        """Whether sound calls run from `at` to the end of the turn. Nothing is read."""
+        """Whether calls run from `at` to the end of the turn. Nothing is read."""
         lexer, cursor = state.lexer, state.lexer.offset
         if at < state.tried:
             return False
         lexer.rewind(at)
         are_last = yield from self._try_last_calls(state, opener)
         ends = (event for event in state.held or () if isinstance(event, CallEnd))
-        are_last &= not any(end.problem for end in ends)
+        # In code, an example that breaks off may have run over the calls that follow it.
+        are_last &= state.prose.in_example or not any(end.problem for end in ends)
         state.discard()
         lexer.advance(max(0, cursor - lexer.offset))
         lexer.rewind(cursor)

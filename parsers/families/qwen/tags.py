@@ -49,7 +49,10 @@ def _finish_opener(lexer: Lexer, kind: Kind) -> Step[Tag]:
         return Tag(Kind.TEXT)
     slip = "" if whole else "broken_tag"
     return _opener(
-        kind, _IN_QUOTES.sub(r"\2", name.removesuffix("/").strip()), name.endswith("/"), slip
+        kind,
+        _IN_QUOTES.sub(r"\2", name.removesuffix("/").strip(" " * whole)),
+        name.endswith("/"),
+        slip,
     )
 
 

@@ -185,7 +185,7 @@ def test_a_model_that_waits_for_the_result_of_plain_text_has_lost_a_call(format,
     for before in ("", calls_text(format, [("put", {"text": "a"})])):
         result = read(format, before, text, stop(format, calls=True), tools=TOOLS)
         assert result.verdict == "malformed_tool_call"
-    announced = answer(format, text + "\n", [("put", {"text": "a"})])
+    announced = answer(format, text + " next.\n", [("put", {"text": "a"})])
     assert read(format, announced, tools=TOOLS).verdict == "tool_calls"
 
 
@@ -212,4 +212,18 @@ def test_a_lost_call_is_seen_whatever_its_name_holds_or_has_run_into(format, tex
     ],
 )
 def test_a_stop_token_closes_nothing(format, output):
+    assert read(format, output, tools=TOOLS).verdict == "malformed_tool_call"
+
+
+@pytest.mark.parametrize(
+    ("format", "output"),
+    [
+        ("qwen3_xml", "<function=put>\n<parameter=text>a\n</parameter>\n</function>"),
+        ("qwen3_xml", "<function=put>\n<parameter=text\t\n</parameter>\n</function>"),
+        ("glm", "<tool_call>put<arg_key>text</arg_key></arg_value>\n</arg_value></tool_call>"),
+        ("gemma4", '<|tool_call>call:put{text:<|"|>a,mode:<|"|>\n}<tool_call|>'),
+        ("gemma4", "So.call:put{}<|tool_call>call:put{}<tool_call|>"),
+    ],
+)
+def test_damage_that_would_change_a_value_or_lose_a_call_is_refused(format, output):
     assert read(format, output, tools=TOOLS).verdict == "malformed_tool_call"
