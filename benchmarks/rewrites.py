@@ -3,7 +3,8 @@
 granite is asked for a call, and what it writes is damaged as in `benchmarks.slips`. A proxy gives
 the gateway that as the turn's first leg, and passes any later leg on to the hosted engine. A call
 is the same if it equals the one that granite wrote unharmed. Damage may also fall on punctuation
-inside a value, which no reader can notice, so every other reply is printed.
+inside a value, which no reader can notice, so every other reply is printed. Some questions are hard
+enough for granite to spoil the call by itself, and each rewrite of those is printed too.
 """
 
 import random
@@ -19,7 +20,7 @@ from tests.support.scripted import Script, ScriptedEngine
 from tests.support.service import Service
 from tests.support.turns import tool
 
-MODEL, DAMAGED_COPIES = "ibm-granite/granite-4.0-350m", 8
+MODEL, DAMAGED_COPIES, HARD_COPIES = "ibm-granite/granite-4.0-350m", 8, 5
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
 TOOLS = [
     tool("get_weather", city=TEXT, days=NUMBER),
@@ -32,6 +33,12 @@ QUESTIONS = [
     *(f"Run the command: {command}" for command in ("ls -la /srv", 'echo "hi there"', "df -h")),
     *(f"Write the file {name}" for name in ("a.txt with: two coats", 'b.py with: print("ok")')),
     *(f"Mail {who} with the subject Kiln is hot" for who in ("ann@example.com", "bo@example.org")),
+]
+HARD_QUESTIONS = [
+    "Write the file index.html with a tiny HTML page in English, with the title Kiln",
+    'Write the file c.json with: {"glaze": "ash", "cone": 9}',
+    r'Run the command: grep -E "\d+\.\d+" "C:\new\log.txt"',
+    'Write the file hi.py, which prints "hi" and then "bye"',
 ]
 _SAMPLING = ("temperature", "max_tokens", "stop_token_ids", "structured_outputs")
 
@@ -75,9 +82,13 @@ def main(temperature=0.0):
         ScriptedEngine(model=MODEL) as proxy,
         Service("serve", MODEL, "--engine", f"vllm={proxy.url}") as gateway,
     ):
-        for question in QUESTIONS:
+        for question in QUESTIONS + HARD_QUESTIONS * (HARD_COPIES if temperature else 1):
             meant, tokens = ask(question).calls, [*written]
-            for _ in range(DAMAGED_COPIES if meant and len(proxy.requests) == 1 else 0):
+            if len(proxy.requests) > 1:
+                counts["spoiled by granite", "same" if meant else "error"] += 1
+                print(f"{question}: {meant or 'an error'}, from {words.decode(written)!r}")
+            is_sound = meant and len(proxy.requests) == 1 and question in QUESTIONS
+            for _ in range(DAMAGED_COPIES if is_sound else 0):
                 first_legs.append(damaged(words, tokens, chance))
                 reply = ask(question)
                 way = "written again" if len(proxy.requests) > 1 else "not written again"
@@ -86,7 +97,7 @@ def main(temperature=0.0):
                 if result == "another":
                     print(f"{way}: {reply.calls or reply.content}, in place of {meant}")
     print("| Turns | The same call | Another reply | Error |\n|---|---|---|---|")
-    for way in ("not written again", "written again"):
+    for way in ("not written again", "written again", "spoiled by granite"):
         cells = (str(counts[way, each]) for each in ("same", "another", "error"))
         print(f"| {way} | {' | '.join(cells)} |")
 

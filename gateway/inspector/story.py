@@ -81,6 +81,12 @@ def _episodes(tape: Tape, recovery: Mark) -> Iterator[Episode]:
                     kept=kept,
                 )
                 yield Episode(recovery, number, told)
+            case Cause.RESTORE:
+                told = sentence(
+                    "That gave no valid call with the same values, so the gateway put the first "
+                    "attempt back, and sent its error."
+                )
+                yield Episode(recovery, number, told)
             case Cause.RECOVERY | Cause.REWRITE if number > 1:
                 before = replace(tape, legs=tape.legs[: number - 1], finish="stop")
                 yield Episode(recovery, number, *_recovery(before, leg))

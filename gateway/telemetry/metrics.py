@@ -48,6 +48,7 @@ class Metrics:
         self._legs: dict[str, Counter] = {
             Cause.RECOVERY: counter("recoveries", "Legs started to recover a turn."),
             Cause.REWRITE: counter("rewrites", "Legs started to write a call again."),
+            Cause.RESTORE: counter("failed_rewrites", "Turns that no rewrite could save."),
             Cause.QUOTED_STOP: counter("quoted_stops", "Legs started after a quoted stop token."),
             Cause.FAILOVER: counter("failovers", "Legs started after an engine was lost."),
             Cause.BUDGET: counter("budget_closings", "Legs started by a thinking budget."),

@@ -15,8 +15,8 @@ from gateway.turn.legs import Cause
 from gateway.turn.loops import LoopFinder
 from gateway.turn.plain import Parser
 from gateway.turn.plan import Plan
-from gateway.turn.rewriting import stands_in_for
-from gateway.turn.transcript import Call, Transcript
+from gateway.turn.rewriting import says_the_same
+from gateway.turn.transcript import Transcript
 from gateway.turn.verdict import Verdict
 from parsers.conversation import Requirements
 from parsers.position import Position, ResumePoint
@@ -29,6 +29,7 @@ ANSWER_LOOP = 4  # an answer may have been asked to repeat itself, so it may do 
 
 _LONGEST_LINE = 512  # tokens in which to look for the backticks before a stop token
 _LONGEST_NAME = 256
+_REWRITE_FAILED = "It was written again, but not as a valid call with the same values."
 _NOTHING_SAID = ("reasoning_without_output", "reasoning_loop", "empty_output")
 
 
@@ -123,35 +124,59 @@ class Loop(Watcher):
         self._finder.rewind()
 
 
+@dataclass(frozen=True, slots=True)
+class FirstAttempt:
+    """A turn as it stood before a call was written again."""
+
+    rewrite: Continue
+    tokens: Sequence[int]  # from the resume point on
+    text: str  # of the calls among those tokens
+    ending: Ending
+    error: Verdict
+
+    @property
+    def restore(self) -> Continue:
+        return Continue(Cause.RESTORE, self.rewrite.point, False, inject=self.tokens)
+
+
 class Recovery:
     """Has the model write, under a grammar, the answer that it left out or the call it spoiled."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._requirements = plan, plan.rules.requirements
         self._declared = {tool["function"]["name"] for tool in self._requirements.tools}
-        self._rewritten: tuple[int, Call, Verdict] | None = None  # its place, the call, its fault
+        self.first_attempt: FirstAttempt | None = None  # set once a rewrite has begun
         self.tries = plan.recoveries or int(plan.rewrites and bool(self._declared))
 
     def after_verdict(
-        self, parser: Parser, transcript: Transcript, verdict: Verdict
+        self, parser: Parser, transcript: Transcript, tokens: Sequence[int], verdict: Verdict
     ) -> Continue | None:
-        if not self.tries:
+        if not self.tries or transcript.finish is None:
             return None
-        if verdict.bad_call is not None:
+        if self.first_attempt:
+            step = self.first_attempt.rewrite if verdict.cause else None
+        elif verdict.bad_call is not None:
             step = self._after_bad_call(parser, transcript, verdict, verdict.bad_call)
         else:
             step = self._after_bad_ending(parser, transcript, verdict)
+        if step and step.cause is Cause.REWRITE and not self.first_attempt:
+            keep, ending = step.point.keep, transcript.ending or "stop"
+            end = transcript.calls[-1].prose or transcript.finish.start
+            text = self._plan.vocabulary.decode(tokens[keep:end])
+            error = replace(verdict, cause=f"{verdict.cause} {_REWRITE_FAILED}")
+            self.first_attempt = FirstAttempt(step, tokens[keep:], text, ending, error)
         self.tries -= step is not None
         return step
 
-    def review(self, transcript: Transcript, verdict: Verdict) -> Verdict:
-        """The verdict, or the earlier error if a call that was written again is not the same."""
-        if self._rewritten is None or verdict.cause is not None:
+    def review(self, tokens: Sequence[int], verdict: Verdict) -> Verdict:
+        """The verdict, or the first attempt's error if a rewrite failed or changed a value."""
+        if (first := self.first_attempt) is None:
             return verdict
-        index, old, error = self._rewritten
-        calls = transcript.calls
-        is_same = index < len(calls) and stands_in_for(calls[index], old)
-        return verdict if is_same else replace(error, bad_call=None)
+        point = first.rewrite.point
+        calls = [(call.name, call.arguments) for call in verdict.calls[point.calls :]]
+        text = self._plan.vocabulary.decode(tokens[point.keep :])
+        is_same = calls and says_the_same(first.text, text, calls)
+        return verdict if is_same else first.error
 
     def _after_bad_call(
         self, parser: Parser, transcript: Transcript, verdict: Verdict, index: int
@@ -165,10 +190,12 @@ class Recovery:
         if first.name in self._declared:
             requirements = replace(requirements, choice="required") if is_free else requirements
             is_unread = verdict.code == "malformed_tool_call" and bad.name in (*self._declared, "")
-            if is_unread and plan.rewrites:
-                self._rewritten = point.calls, first, verdict
-                same_tool = replace(requirements, next_name=first.name)
-                return Continue(Cause.REWRITE, point, True, same_tool)
+            if is_unread:
+                # A name in which the turn stopped may have been the start of a longer one.
+                longer = (each for each in self._declared - {first.name} if first.name in each)
+                is_cut = first.named >= parser.tokens - parser.stopped and any(longer)
+                name = None if is_cut else first.name
+                return Continue(Cause.REWRITE, point, True, replace(requirements, next_name=name))
         elif is_free:
             # The model has named none of the tools, so no call is forced on it.
             if point.position is Position.OPENED:

@@ -14,6 +14,7 @@ class Cause(StrEnum):
     RECOVERY = "recovery"
     LOOP = "loop"  # a recovery too, from reasoning that repeated itself
     REWRITE = "rewrite"  # of a call that could not be read
+    RESTORE = "restore"  # of the first attempt, when no rewrite stands; no engine is asked
     QUOTED_STOP = "quoted_stop"  # the model wrote a stop token only to quote it
     FAILOVER = "failover"
 

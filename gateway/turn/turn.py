@@ -10,6 +10,7 @@ import contextlib
 import sys
 import time
 from collections.abc import AsyncGenerator, Iterator
+from dataclasses import replace
 from typing import Protocol
 
 from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, EngineStalled
@@ -222,7 +223,8 @@ class Turn:
     async def _conclude(self, ending: Ending) -> tuple[Verdict, bool]:
         """Judge the turn, and say whether a recovery is set up instead of sending that verdict."""
         # A recovery has to undo what the ending flushes, so the judging is done on a copy.
-        release = self._release.copy() if self._recovery.tries else self._release
+        recovery = self._recovery
+        release = self._release.copy() if recovery.tries else self._release
         parts, transcript = release.take(release.end(self.parser, ending)), release.transcript
         if self._repeats_a_call(transcript):
             transcript.ending = "repetition"
@@ -232,9 +234,15 @@ class Turn:
             verdict = await asyncio.to_thread(judge, transcript, rules)
         else:
             verdict = judge(transcript, rules)
-        verdict = self._recovery.review(transcript, verdict)
-        if self._continue(self._recovery.after_verdict(self.parser, transcript, verdict)):
+        if first := recovery.first_attempt:
+            verdict = await asyncio.to_thread(recovery.review, self.tokens(), verdict)
+        if self._continue(recovery.after_verdict(self.parser, transcript, self.tokens(), verdict)):
             return verdict, True
+        if first and verdict.cause:
+            # The error is the first attempt's, so the turn and its tape have to end as that did.
+            self._rewind(first.restore)
+            self._release.take(self._release.end(self.parser, first.ending))
+            return verdict, False
         if verdict.calls and not rules.requirements.strict:
             self.off_schema = await asyncio.to_thread(off_schema, verdict.calls, rules.requirements)
         self._release = release
@@ -268,6 +276,13 @@ class Turn:
             injected, position = close_reasoning(plan.format, plan.vocabulary, position)
         if point.keep + len(injected) >= plan.max_tokens:
             return False
+        self._rewind(replace(step, inject=injected))
+        self._binding.move(step.requirements, position, len(self._tokens))
+        return True
+
+    def _rewind(self, step: Continue) -> None:
+        """Go back to a resume point, and add the step's tokens there."""
+        plan, point, injected = self.plan, step.point, [*step.inject]
         del self._tokens[point.keep :]
         self.parser = plan.parser()
         self.parser.feed(self._tokens)  # the client has these events already
@@ -283,8 +298,6 @@ class Turn:
         self._due = 0
         for watcher in self._watchers:
             watcher.rewind()
-        self._binding.move(step.requirements, position, len(self._tokens))
-        return True
 
 
 @contextlib.contextmanager

@@ -1,29 +1,30 @@
 """A call that cannot be read is written again, and the client sees one turn."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from gateway.tapes.playback import open_tape, play
-from gateway.turn.rewriting import stands_in_for
-from gateway.turn.transcript import Call
+from gateway.turn.rewriting import says_the_same
 from tests.gateway.turn.test_continuation import RECOVER, ask, continued, goes_on_with
 from tests.parsers.grammar.matching import grammar_allows
-from tests.support.checkpoints import FORMATS, vocabulary
+from tests.support.checkpoints import FORMATS, folder, vocabulary
+from tests.support.nursery import Forked
 from tests.support.scripted import Script
 from tests.support.service import Reply
-from tests.support.turns import TOOLS, WEATHER, WRITE, answer, turn
+from tests.support.turns import TOOLS, WEATHER, WRITE, answer, call_text, tool, turn
 
 QUESTION = [{"role": "user", "content": "Weather?"}]
 words = vocabulary("qwen3")
 
 
 def spoiled(format, calls):
-    """A turn whose weather call gives one key twice."""
+    """A turn whose weather call has a bracket too many before its second key."""
     text = vocabulary(format).decode(turn(format, "Go.", calls=calls))
-    return vocabulary(format).encode(text.replace("unit", "city"))
+    return vocabulary(format).encode(re.sub(r"(🦦(?:\"|\n?<[^<>]*>))", r"\1]", text))
 
 
 def allowed(scripted, format, tokens):
@@ -51,7 +52,7 @@ def test_the_error_says_why_once_the_tries_are_used(gateway, scripted, policy, l
     goes_on_with(scripted, Script(bad), bad)
     body = {"messages": QUESTION, "tools": TOOLS, "burstgate": policy, "stream": True}
     text = gateway("qwen3").post(**body).text
-    assert "malformed_tool_call" in text and "cannot be read: a key is repeated." in text
+    assert "malformed_tool_call" in text and "cannot be read: its arguments are not a JSON" in text
     assert len(scripted.requests) == legs
 
 
@@ -104,22 +105,120 @@ def test_a_rewrite_that_is_not_the_same_call_leaves_the_error(gateway, scripted,
     assert (reply.verdict, reply.calls, len(scripted.requests)) == ("malformed_tool_call", [], 2)
 
 
+def test_a_later_try_is_held_to_the_first_attempt(gateway, scripted):
+    def writes(*cities):
+        calls = (("get_weather", f'{{"city": "{city}"}}') for city in cities)
+        first, *later = (turn("qwen3", "Go.", calls=[call]) for call in calls)
+        keep = len(turn("qwen3", "Go.")) - 1
+        scripted.play(Script(first), *(Script(each[keep:]) for each in later))
+        return ask(gateway("qwen3"), burstgate={"recover": 2})
+
+    assert writes('St "Ives"', 'St "Kew"', r"St \"Kew\"").verdict == "malformed_tool_call"
+    assert writes('St "Ives"', "St ", r"St \"Ives\"").calls == [
+        ("get_weather", {"city": 'St "Ives"'})
+    ]
+
+
+def test_the_tape_of_a_failed_rewrite_plays_as_the_same_error(scripted, tmp_path):
+    other = turn("qwen3", "Go.", calls=[("get_weather", {"city": "Lima"})])
+    goes_on_with(scripted, Script(spoiled("qwen3", [WEATHER])), other)
+    engine = f"vllm={scripted.url}"
+    with Forked("serve", folder("qwen3"), "--engine", engine, "--record", tmp_path) as service:
+        assert "not as a valid call with the same values" in service.post(tools=TOOLS).text
+    [tape] = map(open_tape, tmp_path.glob("*.jsonl"))
+    assert [leg.cause for leg in tape.legs] == ["start", "rewrite", "restore"]
+    assert play(tape).verdict.code == tape.verdict == "malformed_tool_call"
+
+
+def test_a_name_in_which_the_turn_stopped_may_become_a_longer_one(gateway, scripted):
+    good = turn("glm", "Go.", calls=[("clean_all", {})])
+    cut = vocabulary("glm").encode("Go.</think><tool_call>clean<|observation|>")
+    goes_on_with(scripted, Script(cut), good)
+    assert ask(gateway("glm"), tools=[tool("clean"), tool("clean_all")]).calls == [
+        ("clean_all", {})
+    ]
+    assert allowed(scripted, "glm", good)
+
+
+def is_same(format, first, *arguments):
+    second = "\n".join(call_text(format, "f", each) for each in arguments)
+    return says_the_same(first, second, [("f", json.dumps(each)) for each in arguments])
+
+
 @pytest.mark.parametrize(
-    ("written", "value", "is_whole"),
+    ("written", "meant", "wrong"),
     [
-        ('{"a": "echo "hi""}', 'echo "hi"', True),
-        ('{"a": "echo "hi""}', "echo ", False),
-        ('{"a": "5" tall"}', "5", False),
-        ('{"a": "one" "b": 2}', "one", True),
-        ('{"a": "index.html", "b": "<p "', "", False),
-        ('{"a": "", "b": }', "", True),
-        (r'{"a": "one\n</parameter>\ntwo"', "one", False),
-        (r'{"a": "one\n</parameter]\n</function>', "one", True),
+        ('{"a": "echo "hi""}', {"a": 'echo "hi"'}, [{"a": "echo "}, {"a": 'echo "hi'}]),
+        ('{"a": "print("hi")"}', {"a": 'print("hi")'}, [{"a": 'print("hi'}, {"a": "print('hi')"}]),
+        ('{"a": "x = """}', {"a": 'x = ""'}, [{"a": "x = "}]),
+        ('{"a": "5" tall"}', {"a": '5" tall'}, [{"a": "5"}, {"a": '5" wide'}]),
+        ('{"a": "ls /srv/" "b": -2}', {"a": "ls /srv/", "b": -2}, [{"a": "ls /srv", "b": -2}]),
+        ('{"a": 1 "b": -2}', {"a": 1, "b": -2}, [{"a": 1, "b": 2}, {"a": -2, "b": 1}, {"a": 1}]),
+        ('{"a": "x",, "b": True}', {"a": "x", "b": True}, [{"a": "x", "b": True, "c": 1}]),
+        ('{"a": "Oslo, "b": 3}', {"a": "Oslo", "b": 3}, [{"a": "Oslo, ", "b": 3}]),
+        ('{"a": "ls}', {"a": "ls"}, [{"a": "ls}}"}, {"a": "ls}"}]),
+        ('{"a": "/" "b": "é\\n"}', {"a": "/", "b": "é\n"}, [{"a": "", "b": "é\n"}]),
+        ('{"a": "\\u00e9\\n"]', {"a": "é\n"}, [{"a": "é"}, {"a": "é\\n"}, {"a": "É\n"}]),
+        (
+            '{"a": "" "b": [" x", "/y"]}',
+            {"a": "", "b": [" x", "/y"]},
+            [{"a": "", "b": ["x", "/y"]}],
+        ),
+        (r'{"a": "C:\new\dir"}', {"a": r"C:\new\dir"}, [{"a": "C:\new\\dir"}]),
+        (
+            r'"{\n \"a\": \"x.html\",\n \"b\": \"<p id=\"en\">\n</p>\"\n}"',
+            {"a": "x.html", "b": '<p id="en">\n</p>'},
+            [
+                {"a": "", "b": "<p>"},
+                {"a": "x.html", "b": "<p id="},
+                {"a": "x.html", "b": "<p></p>"},
+            ],
+        ),
     ],
 )
-def test_a_string_that_the_grammar_cut_short_is_noticed(written, value, is_whole):
-    new = Call("f", pieces=[json.dumps({"a": value})])
-    assert stands_in_for(new, Call("f", pieces=[written])) == is_whole
+def test_a_rewrite_may_correct_the_markup_and_nothing_else(written, meant, wrong):
+    first = call_text("qwen3", "f", written)
+    assert is_same("qwen3", first, meant) and not is_same("qwen3", first, meant, meant)
+    assert [each for each in wrong if is_same("qwen3", first, each)] == []
+
+
+@pytest.mark.parametrize(
+    ("format", "first", "again", "stands"),
+    [
+        ("qwen3", '{"a": }', {"a": "made up"}, False),
+        ("qwen3", '{"a": "x", "a": "y"}', {"a": "y"}, False),
+        ("qwen3_xml", "<b>x</b>\n</parameter]", {"a": "<b>x</b>"}, True),
+        ("qwen3_xml", "ls\n</parameter]", {"a": "ls\n"}, False),
+        ("qwen3_xml", "ls\n</parameter]", {"a": "ls"}, True),
+        ("qwen3_xml", "ls\n</parameter]", {"a": "ls\n</parameter]\n</function>"}, False),
+        ("qwen3_xml", "one\n</parameter>\ntwo\n</parameter>", {"a": "one"}, False),
+        ("qwen3_xml", "one\n</parameter>\n</parameter>", {"a": "one"}, False),
+        ("qwen3_xml", '"<b>x</b>"\n</parameter>]', {"a": '"<b>x</b>"'}, True),
+        ("qwen3_xml", '"<b>x</b>"\n</parameter>]', {"a": "<b>x</b>"}, False),
+    ],
+)
+def test_a_rewrite_that_has_to_choose_or_invent_does_not_stand(format, first, again, stands):
+    written = call_text(format, "f", first if format == "qwen3" else {"a": "@"})
+    assert is_same(format, written.replace("@\n</parameter>", first), again) == stands
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_call_that_stopped_early_has_to_go_on_from_what_it_had(format):
+    first = call_text(format, "f", {"a": "rm -r /srv/b"}).partition("/b")[0]
+    assert is_same(format, first, {"a": "rm -r /srv/build", "b": 1})
+    assert not is_same(format, first, {"a": "rm -r /tmp"})
+    assert not is_same(format, first, {"a": "rm -r /srv/build", "b": ""})
+
+
+def test_a_rewrite_may_not_take_the_closing_braces_into_its_string():
+    assert not is_same(
+        "qwen3", '<tool_call>\n{"name": "f", "arguments": {"a": "ls}}', {"a": "ls}}"}
+    )
+
+
+def test_a_rewrite_may_not_leave_a_later_call_out():
+    first = call_text("qwen3", "f", '{"a": 1,,}') + call_text("qwen3", "f", {"a": 2})
+    assert is_same("qwen3", first, {"a": 1}, {"a": 2}) and not is_same("qwen3", first, {"a": 1})
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -224,5 +323,7 @@ def test_granites_own_rewrite_that_lost_its_path_does_not_stand():
     tape = open_tape(
         Path(__file__).parents[2] / "tapes/qwen3-vllm-granite-forced-call-loses-content.jsonl"
     )
-    [old], [new] = (play(replace(tape, legs=tape.legs[:n])).transcript.calls for n in (1, 2))
-    assert old.problem and not new.problem and not stands_in_for(new, old)
+    first, second = (replace(tape, legs=tape.legs[:count]) for count in (1, 2))
+    [call] = play(second).verdict.calls
+    texts = (b"".join(map(tape.pieces.get, each.tokens())).decode() for each in (first, second))
+    assert not says_the_same(*texts, [(call.name, call.arguments)])
