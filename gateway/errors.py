@@ -7,6 +7,7 @@ GatewayError
 
 import logging
 import traceback
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -68,6 +69,12 @@ class GatewayError(Exception):
             "retryable": self.retryable,
             **({"tape": self.tape} if self.tape else {}),
         }
+
+    def param_as(self, names: Mapping[str, str]) -> str | None:
+        """`param` under another API's name for it, unless the message quotes it as it was sent."""
+        if self.param is None or self.message.startswith(self.param):
+            return self.param
+        return names.get(self.param, self.param)
 
     def headers(self) -> dict[str, str]:
         if not self.retryable:

@@ -2,7 +2,7 @@
 
 One that would change the reply is refused by name. One that is known to change nothing is passed
 over. So is one that nobody knows, but its name is logged once.
-docs/guides/vllm.md lists the first two.
+docs/guides/vllm.md and docs/reference/api.md list the first two kinds.
 """
 
 import logging
@@ -68,8 +68,48 @@ WITHOUT_EFFECT = frozenset(
     }
 )
 
+_SHORTEN = "the gateway does not compact a history, so shorten it in the client"
+# The same two classes, for the fields of OpenAI's and Anthropic's own SDKs.
+SDK_REFUSED: dict[str, tuple[object, str]] = {
+    "function_call": ("auto", "use tool_choice"),
+    "moderation": (None, "no moderation model runs here"),
+    "multi_agent": ({"enabled": False}, "no agent runs in the gateway"),
+    "container": (None, "no hosted tool runs here"),
+    "resumption": ({"type": "disabled"}, "send the partial reply back as a prefill"),
+    **dict.fromkeys(("compaction", "context_management"), (None, _SHORTEN)),
+}
+SDK_WITHOUT_EFFECT = frozenset(
+    {
+        # Billing, routing and access at the provider.
+        *("access_programs", "billing_policy", "fallback_credit_token", "fallbacks", "speed"),
+        *("inference_geo", "storage_routing", "user_profile_id", "workspace_id", "betas"),
+        # Hints, and options for what does not happen here.
+        *("background_options", "diagnostics", "image", "prompt_cache_options", "verbosity"),
+        *("server_timeout_minutes", "stream_options", "client_metadata"),
+    }
+)
+
+# Each group has one setting under the names of different APIs, and the value that asks for nothing.
+# A name that is sent to the wrong API is refused, since to ignore it would change the reply.
+_SYNONYMS: list[tuple[tuple[str, ...], object]] = [
+    (("response_format", "text", "output_config", "output_format"), {"type": "text"}),
+    (("max_completion_tokens", "max_output_tokens", "max_tokens"), None),
+    (("stop", "stop_sequences"), None),
+    (("reasoning_effort", "reasoning", "thinking", "thinking_budget"), None),
+    (("instructions", "system"), None),
+    (("messages", "input"), None),
+    (("top_logprobs", "logprobs"), False),
+    (("truncation",), "disabled"),
+    (("parallel_tool_calls",), True),
+    (("n",), 1),
+    *(((name,), None) for name in ("logit_bias", "previous_response_id", "tools")),
+]
+_OF_OTHER_APIS = {name: (names, neutral) for names, neutral in _SYNONYMS for name in names}
+# Tools that the client would run, but that need a model which was trained for them.
+_UNAVAILABLE_TOOLS = ("computer", "browser_toolset", "video_read")
+
 _MOST_LOGGED = 256  # names, so that a client can fill neither the log nor the memory
-_logged = set[str]()
+_logged = set[tuple[str, str]]()
 _lock = threading.Lock()
 
 
@@ -80,15 +120,36 @@ def review(body: Mapping[str, Any], read: Collection[str]) -> None:
             continue
         if name == "best_of" and "n" in read and value == body.get("n"):
             continue  # every reply is sent, so none is chosen
-        if name not in REFUSED:
-            _log_once(name[:80])
-        elif value not in (None, "", [], {}) and value != REFUSED[name][0]:
-            raise RequestError(f"{name} is not supported: {REFUSED[name][1]}.", name)
+        if name == "prompt_cache_options" and isinstance(value, dict) and value.get("prewarm"):
+            param = "prompt_cache_options.prewarm"
+            raise RequestError(f"{param} is not supported: set a small token limit instead.", param)
+        if refused := REFUSED.get(name) or SDK_REFUSED.get(name) or _of_another_api(name, read):
+            if value not in (None, "", [], {}) and value != refused[0]:
+                raise RequestError(f"{name} is not supported: {refused[1]}.", name)
+        elif name not in SDK_WITHOUT_EFFECT:
+            warn_once("A request has the unknown field %r, which is ignored.", name)
 
 
-def _log_once(name: str) -> None:
+def _of_another_api(name: str, read: Collection[str]) -> tuple[object, str] | None:
+    if name not in _OF_OTHER_APIS:
+        return None
+    names, neutral = _OF_OTHER_APIS[name]
+    advice = next((f", so use {each}" for each in names if each in read), "")
+    return neutral, f"it belongs to another API{advice}"
+
+
+def skip_tool(kind: str, *at: str | int) -> None:
+    """Pass over a hosted tool, as agents declare one whether or not they need it. A tool that the
+    client would run is refused instead, unless it stands in the history."""
+    if at[0] == "tools" and kind.startswith(_UNAVAILABLE_TOOLS):
+        raise RequestError(f"tools: the tool type {kind[:80]!r} is not supported.", "tools")
+    warn_once("A request has a tool of the type %r, which does not run here and is skipped.", kind)
+
+
+def warn_once(message: str, name: str) -> None:
+    """`message` has a `%r` for `name`, which comes from a client."""
     with _lock:
-        if name in _logged or len(_logged) >= _MOST_LOGGED:
+        if (message, name[:80]) in _logged or len(_logged) >= _MOST_LOGGED:
             return
-        _logged.add(name)
-    log.warning("A request has the unknown field %r, which is ignored.", name)
+        _logged.add((message, name[:80]))
+    log.warning(message, name[:80])

@@ -214,3 +214,19 @@ def narrowed(
     """OpenAI's allowed tools. The prompt still lists all, so only a grammar keeps to these."""
     allowed = [tool for tool in requirements.tools if tool["function"]["name"] in names]
     return replace(requirements, tools=allowed, choice=mode)
+
+
+def described(schema: dict[str, Any], description: str | None) -> dict[str, Any]:
+    """A response format's schema with that format's description, for the model to read."""
+    return {"description": description, **schema} if description else schema
+
+
+def keep_reasoning(messages: Sequence[Message], turns: int) -> list[Message]:
+    """The history with reasoning only in its last `turns` turns. A user's message begins one."""
+    starts = [0, *(at for at, message in enumerate(messages) if message.role == "user")]
+    first = starts[max(len(starts) - turns, 0)]
+    return [*(each._replace(reasoning="") for each in messages[:first]), *messages[first:]]
+
+
+def with_held_calls(request: TurnRequest) -> TurnRequest:
+    return replace(request, policy=request.policy.model_copy(update={"tool_deltas": "held"}))

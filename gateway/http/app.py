@@ -18,7 +18,7 @@ from gateway.http.endpoint import Endpoint, Gateway, error_response, json_respon
 from gateway.http.guard import Guard
 from gateway.http.playground import pages
 from gateway.http.tapes import TAPES, TapeRoute
-from gateway.http.tokens import count_tokens, detokenize, tokenize
+from gateway.http.tokens import count_tokens, detokenize, input_tokens, tokenize
 from gateway.models.registry import ServedModel
 from gateway.tapes.backend import ReplayBackend
 
@@ -30,6 +30,7 @@ DIALECTS: dict[str, Dialect] = {
 }
 QUERIES = {
     "/v1/messages/count_tokens": count_tokens,
+    "/v1/responses/input_tokens": input_tokens,
     "/tokenize": tokenize,
     "/detokenize": detokenize,
 }

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from gateway import limits
-from gateway.dialects import chat, messages
+from gateway.dialects import chat, messages, responses
 from gateway.dialects.completions.request import TokenId
 from gateway.dialects.wire import Wire, refusal, validated
 from gateway.models.registry import ServedModel
@@ -27,6 +27,12 @@ def count_tokens(body: dict[str, Any], model: ServedModel) -> dict[str, Any]:
     request = messages.read_count(body)
     check_request(request)
     return {"input_tokens": model.backend.count_tokens(request)}
+
+
+def input_tokens(body: dict[str, Any], model: ServedModel) -> dict[str, Any]:
+    request = responses.read_count(body)
+    check_request(request)
+    return {"object": "response.input_tokens", "input_tokens": model.backend.count_tokens(request)}
 
 
 def tokenize(body: dict[str, Any], model: ServedModel) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from gateway.models.completions import plan_completions
 from gateway.models.defaults import RequestDefaults
 from gateway.models.tokenizer import WholeTokenizer, whole_tokenizer
 from gateway.request.request import TurnRequest
+from gateway.request.truncation import truncated
 from gateway.settings import Settings
 from gateway.turn.binding import prepare_grammars
 from gateway.turn.plan import Plan
@@ -116,6 +117,8 @@ class ModelBackend:
 
     def plan(self, request: TurnRequest) -> Plan:
         request, context = self._defaults.fill(request), self.context_length
+        if request.truncates:
+            request = truncated(request, context, self._prompt)
         prompt, pictures = self._prompt(request, context - 1)
         source = self._source(context, prompt.ids, prompt.position, pictures)
         plan = plan_turn(request, replace(source, begun=prompt.begun), self.settings)

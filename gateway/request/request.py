@@ -43,6 +43,7 @@ class TurnRequest:
     thinking_budget: int | None = None
     stop: Sequence[str] = ()
     choices: int = 1
+    truncates: bool = False  # the oldest messages are dropped if the prompt is too long
     constraint: str | None = None  # the field, if it is one of vLLM's that binds the answer
     policy: Policy = field(default_factory=Policy)
     parses_arguments: bool = False  # the client does so as they stream, and crashes on bad JSON

@@ -16,11 +16,13 @@ from gateway.dialects.wire import (
     StreamOptions,
     TokenCount,
     Wire,
+    described,
     field_path,
     narrowed,
     only_hosted,
     refusal,
     validated,
+    with_held_calls,
 )
 from gateway.request.request import TurnRequest
 from parsers.conversation import Conversation, Requirements, Tool
@@ -67,6 +69,7 @@ class _AllowedTools(Wire):
 
 
 class _JsonSchema(Wire):
+    description: str | None = None
     schema_: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
@@ -79,7 +82,7 @@ class _ResponseFormat(Wire):
             return {"type": "object"} if self.type == "json_object" else None
         if self.json_schema is None or self.json_schema.schema_ is None:
             raise refusal("response_format.json_schema.schema", "Field required")
-        return self.json_schema.schema_
+        return described(self.json_schema.schema_, self.json_schema.description)
 
 
 class ChatRequest(ThinkingFields):
@@ -135,9 +138,7 @@ class ChatRequest(ThinkingFields):
         conversation = replace(conversation, continues=self._continues(conversation))
         request = self.plain_request(conversation, requirements)
         if self.custom_names():  # a chunk has no field for a part of a custom call's input
-            request = replace(
-                request, policy=request.policy.model_copy(update={"tool_deltas": "held"})
-            )
+            request = with_held_calls(request)
         return replace(
             request,
             sampling=sampling,

@@ -8,14 +8,16 @@ from pydantic import BeforeValidator
 from gateway.dialects import carried
 from gateway.dialects.content import Passage, attachment, message_of, plain_text, read_content
 from gateway.dialects.history import History, check_length
-from gateway.dialects.wire import Arguments, Wire, validated
+from gateway.dialects.messages.tools import Toolset
+from gateway.dialects.wire import Arguments, Effort, Wire, arguments_text, refusal, validated
 from parsers.conversation import Message, PastCall
 
 # Claude Code opens its system prompt with this line. It is meant for Anthropic's servers, and it
 # changes from one request to the next, so in a prompt it would only defeat the prefix cache.
 _BILLING = "x-anthropic-billing-header:"
 # Blocks that only Anthropic's own models and server tools can make sense of.
-_FOREIGN = ("redacted_thinking", "server_tool_use", "mcp_tool_use", "mcp_tool_listing")
+_FOREIGN = ("redacted_thinking", "server_tool_use", "mcp_tool_use", "mcp_tool_listing", "fallback")
+_SUMMARY = "This is a summary of the conversation so far:"
 
 
 def _as_blocks(content: object) -> object:
@@ -26,9 +28,20 @@ Blocks = Annotated[list[Any], BeforeValidator(_as_blocks)]
 _At = tuple[str | int, ...]
 
 
+class _OutputConfig(Wire):
+    effort: Effort | None = None
+
+
 class _Message(Wire):
     role: Literal["user", "assistant", "system"]
-    content: Blocks
+    content: Blocks | None = None
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: _OutputConfig | None = None
+
+
+class _Compaction(Wire):
+    content: str | None = None  # null if the compaction failed
+    tool_changes: list[Any] | None = None
 
 
 class _Block(Wire):
@@ -54,6 +67,7 @@ class _ToolResult(Wire):
     tool_use_id: str = ""
     content: Blocks | None = None
     is_error: bool | None = None
+    status: str | None = None
 
 
 class _ToolReference(Wire):
@@ -84,37 +98,51 @@ def read_system(blocks: Sequence[object]) -> list[Message]:
     return [Message("system", "\n\n".join(filter(None, texts)))] if any(texts) else []
 
 
-def read_messages(messages: Sequence[object]) -> list[Message]:
-    check_length(messages)
-    history = History()
-    for index, raw in enumerate(messages):
-        message = validated(_Message, raw, "messages", index)
-        at = ("messages", index, "content")
-        if message.role == "assistant":
-            _read_assistant(message.content, history, at)
-            continue
-        passages = []
-        for place, block in enumerate(message.content):
-            if _kind(block, (*at, place)) == "tool_result":
-                history.add(_result(block, (*at, place)))
-            else:
-                passages += _passages(block, (*at, place))
-        if passages:
+def read_messages(given: Sequence[object], tools: Toolset) -> tuple[list[Message], Effort | None]:
+    """The history, and the last effort that it sets. Its changes of tools are made in `tools`."""
+    check_length(given)
+    messages = [validated(_Message, raw, "messages", index) for index, raw in enumerate(given)]
+    last_user = max((at for at, each in enumerate(messages) if each.role == "user"), default=-1)
+    history, effort = History(), None
+    for index, message in enumerate(messages):
+        if message.content is None and message.output_config is None:
+            raise refusal(f"messages[{index}].content", "Field required")
+        effort = (message.output_config and message.output_config.effort) or effort
+        passages: list[Passage] = []
+        for place, block in enumerate(message.content or ()):
+            at = ("messages", index, "content", place)
+            match kind := _kind(block, at):
+                case "tool_addition" | "tool_removal":
+                    tools.change(block, *at)
+                case "compaction":
+                    compaction = validated(_Compaction, block, *at)
+                    for number, change in enumerate(compaction.tool_changes or ()):
+                        tools.change(change, *at, "tool_changes", number)
+                    if compaction.content:  # it stands for everything before it
+                        history, passages = History(), []
+                        history.add(Message("user", f"{_SUMMARY}\n\n{compaction.content}"))
+                case "tool_result":
+                    history.add(_result(block, at))
+                case _ if kind in _FOREIGN or kind.endswith("_tool_result"):
+                    pass
+                case _ if message.role == "assistant":
+                    _read_assistant(kind, block, history, at)
+                case _:
+                    passages += _passages(block, at)
+        if passages and not (message.clear_at == "next_user_message" and index < last_user):
             history.add(message_of(message.role, passages))
-    return history.messages()
+    return history.messages(), effort
 
 
-def _read_assistant(blocks: Sequence[object], history: History, at: _At) -> None:
-    for place, block in enumerate(blocks):
-        match kind := _kind(block, (*at, place)):
-            case "thinking":
-                thought = validated(_Thinking, block, *at, place)
-                history.reasoning.append(thought.thinking or carried.decode(thought.signature))
-            case "tool_use":
-                use = validated(_ToolUse, block, *at, place)
-                history.calls.append(PastCall(use.id, use.name, use.input))
-            case _ if kind not in _FOREIGN and not kind.endswith("_tool_result"):
-                history.content.append(_text(block, (*at, place)))
+def _read_assistant(kind: str, block: object, history: History, at: _At) -> None:
+    if kind == "thinking":
+        thought = validated(_Thinking, block, *at)
+        history.reasoning.append(thought.thinking or carried.decode(thought.signature))
+    elif kind == "tool_use":
+        use = validated(_ToolUse, block, *at)
+        history.calls.append(PastCall(use.id, use.name, use.input))
+    else:
+        history.content.append(_text(block, at))
 
 
 def _result(block: object, at: _At) -> Message:
@@ -122,7 +150,7 @@ def _result(block: object, at: _At) -> Message:
     parts = enumerate(result.content or ())
     passages = [each for place, part in parts for each in _passages(part, (*at, "content", place))]
     # No format has a flag for a failed call, so the text has to say it.
-    if result.is_error:
+    if result.is_error or result.status == "failed":
         text = passages.pop(0) if passages and isinstance(passages[0], str) else ""
         passages.insert(0, text if str(text)[:5].lower() == "error" else f"Error: {text}")
     return message_of("tool", passages, result.tool_use_id)
@@ -144,6 +172,8 @@ def _passages(block: object, at: _At) -> list[Passage]:
             return [validated(_Text, block, *at).text]
         case "tool_reference":  # a deferred tool, which the prompt has listed all along
             return [f"The tool {validated(_ToolReference, block, *at).tool_name} is available."]
+        case "browser_state":
+            return [arguments_text(block)]
         case "search_result":
             found = validated(_SearchResult, block, *at)
             return _lines(found.title, found.source, *read_content(found.content, *at, "content"))

@@ -7,33 +7,22 @@ from pydantic import Field
 
 from gateway import limits
 from gateway.dialects.messages.history import Blocks, read_messages, read_system
+from gateway.dialects.messages.tools import Toolset
 from gateway.dialects.wire import (
     Effort,
     SharedFields,
     Stops,
     TokenCount,
     Wire,
-    function_tool,
+    keep_reasoning,
     only_hosted,
     refusal,
-    validated,
 )
 from gateway.errors import RequestError
 from gateway.request.request import TurnRequest
-from parsers.conversation import Requirements, Tool
+from parsers.conversation import Message, Requirements, Tool
 
 _LEAST_THINKING = 1024  # tokens: Anthropic's smallest thinking budget
-
-
-class _Kind(Wire):
-    type: str | None = None
-
-
-class _Tool(Wire):
-    name: str
-    description: str | None = None
-    input_schema: dict[str, Any]
-    strict: bool | None = None
 
 
 class _ToolChoice(Wire):
@@ -58,6 +47,20 @@ class _OutputConfig(Wire):
     format: _Format | None = None
 
 
+class _Keep(Wire):
+    type: str = "thinking_turns"
+    value: int = Field(default=1, ge=0)
+
+
+class _Edit(Wire):
+    type: str
+    keep: _Keep | Literal["all"] | None = None
+
+
+class _ContextManagement(Wire):
+    edits: list[_Edit] | None = None
+
+
 class _Thread(Wire):
     previous_message_id: str | None = None
 
@@ -74,29 +77,42 @@ class CountRequest(SharedFields):
     output_format: _Format | None = None  # where `output_config.format` stood in its beta
     thread: _Thread | None = None
     mcp_servers: Any = None
+    context_management: _ContextManagement | None = None
+    max_tokens: TokenCount | None = None
 
     def prompt_request(self) -> TurnRequest:
         if self.thread and self.thread.previous_message_id:
             message = "thread: this server stores nothing, so send the whole history in messages."
             raise RequestError(message, "thread", "not_found")
-        messages = [*read_system(self.system or ()), *read_messages(self.messages)]
+        toolset = Toolset(self.tools or ())
+        if toolset.hosted and not toolset.tools:
+            raise only_hosted("tools", toolset.hosted)
+        if self.mcp_servers and not toolset.tools:
+            raise only_hosted("mcp_servers", ["mcp"])
+        history, effort = read_messages(self.messages, toolset)
+        messages = self._edited([*read_system(self.system or ()), *history])
         if not messages:
             raise refusal("messages", "there is no message to answer")
         config = self.output_config or _OutputConfig()
-        requirements = self._requirements(config.format or self.output_format)
+        requirements = self._requirements(toolset.tools, config.format or self.output_format)
         conversation = self.conversation(
             messages,
             requirements.tools,
-            effort=config.effort,
+            effort=effort or config.effort,
             thinking=None if self.thinking is None else self.thinking.type != "disabled",
         )
         continues = self.messages[-1]["role"] == messages[-1].role == "assistant"
+        # At Anthropic a short request never thinks, so its client has left no tokens for that.
+        is_short = self.max_tokens is not None and self.max_tokens < _LEAST_THINKING
+        unasked = conversation.thinking is None and self.thinking_token_budget is None
+        if is_short and unasked and not continues:
+            conversation = replace(conversation, thinking=False, only_by_switch=True)
         return self.plain_request(replace(conversation, continues=continues), requirements)
 
-    def _requirements(self, answer: _Format | None) -> Requirements:
+    def _requirements(self, tools: list[Tool], answer: _Format | None) -> Requirements:
         choice = self.tool_choice or _ToolChoice()
         requirements = Requirements(
-            self._tools(),
+            tools,
             parallel=not choice.disable_parallel_tool_use,
             answer_schema=None if answer is None else answer.schema_,
         )
@@ -109,20 +125,20 @@ class CountRequest(SharedFields):
                 return replace(requirements, choice="required", name=choice.name)
         return replace(requirements, choice=choice.type)
 
-    def _tools(self) -> list[Tool]:
-        """Those with a type of their own are skipped: only Anthropic has their schemas."""
-        tools, skipped = [], []
-        for index, tool in enumerate(self.tools or ()):
-            kind = validated(_Kind, tool, "tools", index).type
-            if kind is None or kind in ("custom", "function"):
-                tools.append(validated(_Tool, tool, "tools", index))
-            else:
-                skipped.append(kind)
-        if skipped and not tools:
-            raise only_hosted("tools", skipped)
-        if self.mcp_servers and not tools:
-            raise only_hosted("mcp_servers", ["mcp"])
-        return [function_tool(t.name, t.description, t.input_schema, t.strict) for t in tools]
+    def _edited(self, messages: list[Message]) -> list[Message]:
+        """The history after the edits that `context_management` asks for."""
+        edits = self.context_management.edits if self.context_management else None
+        turns = len(messages) + 1
+        for index, edit in enumerate(edits or ()):
+            if not edit.type.startswith("clear_thinking_"):
+                reason = f"{edit.type[:80]!r} is not supported; shorten the history in the client"
+                raise refusal(f"context_management.edits[{index}]", reason)
+            if isinstance(keep := edit.keep or _Keep(), _Keep) and keep.type != "all":
+                turns = min(turns, max(keep.value, 1))
+        if turns > len(messages):
+            return messages
+        # A question that has no answer yet is no turn of thinking.
+        return keep_reasoning(messages, turns + (messages[-1].role == "user"))
 
 
 class MessagesRequest(CountRequest):
@@ -131,17 +147,8 @@ class MessagesRequest(CountRequest):
 
     def turn_request(self) -> TurnRequest:
         request = self.prompt_request()
-        if self._has_no_room_to_think(request):
-            conversation = replace(request.conversation, thinking=False, only_by_switch=True)
-            request = replace(request, conversation=conversation)
         if request.thinking_budget is None and self.thinking and self.thinking.type != "disabled":
             request = replace(request, thinking_budget=self.thinking.budget_tokens)
         return replace(
             request, max_tokens=self.max_tokens, stop=self.stop_sequences, parses_arguments=True
         )
-
-    def _has_no_room_to_think(self, request: TurnRequest) -> bool:
-        """At Anthropic a short request never thinks, so its client has left no tokens for that."""
-        conversation = request.conversation
-        unasked = conversation.thinking is None and request.thinking_budget is None
-        return unasked and self.max_tokens < _LEAST_THINKING and not conversation.continues

@@ -36,8 +36,7 @@ _DELTA = (
 
 def error_event(error: GatewayError, kind: str | None = None) -> dict[str, Any]:
     kind = kind or ("api_error" if error.retryable else "invalid_request_error")
-    param = _PARAMS.get(error.param or "", error.param)
-    wire = error.to_wire() | {"type": kind, "param": param}
+    wire = error.to_wire() | {"type": kind, "param": error.param_as(_PARAMS)}
     # The SDK shows `error_code`, and not `code`. Its models allow ours on this type alone.
     if kind == "api_error":
         wire["details"] = {"error_code": error.code}

@@ -25,5 +25,11 @@ def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequ
     return request, ResponsesWriter(echo, toolbox.targets, fields.wants_summary())
 
 
+def read_count(body: dict[str, Any]) -> TurnRequest:
+    """The request whose prompt `input_tokens` is asked to measure."""
+    fields = validated(ResponsesRequest, body)
+    return fields.turn_request(Toolbox(fields.tools or ()))
+
+
 def error_body(error: GatewayError) -> dict[str, Any]:
     return {"error": error_object(error)}

@@ -1,23 +1,54 @@
-"""A Responses request's input items, as messages."""
+"""A Responses request's input items, as messages.
+
+A client sends its whole history on every turn, so to refuse an item would end the conversation.
+An item that cannot be shown to the model is replaced by a note.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Literal
+
+from pydantic import Field
 
 from gateway.dialects import carried
 from gateway.dialects.content import message_of, plain_text, read_content
 from gateway.dialects.custom_tools import custom_arguments
 from gateway.dialects.history import History, check_length
-from gateway.dialects.responses.tools import Toolbox, flat_name
-from gateway.dialects.wire import Arguments, Wire, refusal, validated
+from gateway.dialects.other_fields import warn_once
+from gateway.dialects.responses.builtin_tools import past_arguments, result_text
+from gateway.dialects.responses.tools import Toolbox, ToolReference, flat_name
+from gateway.dialects.wire import Arguments, Effort, Wire, described, refusal, validated
 from parsers.conversation import Message, PastCall
 
 _SAID = ("msg_", "fc_", "ctc_")  # how the ids of messages and calls begin
+_UNREADABLE = "[A part of the conversation was here, but you cannot be shown it.]"
+_COMPACTED = "[The conversation so far was summarised by another server, and you cannot read that.]"
+
+
+class TextFormat(Wire):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+    strict: bool | None = None
+
+    def answer_schema(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.schema_ is None:
+            raise refusal("text.format.schema", "Field required")
+        return described(self.schema_, self.description)
+
+
+class TextOptions(Wire):
+    format: TextFormat | None = None
 
 
 class _Item(Wire):
     type: str | None = None
     id: str | None = None
     role: str | None = None
+    call_id: str | None = None
+    execution: str | None = None
 
     def kind(self) -> str:
         return self.type or ("item_reference" if self.id and not self.role else "message")
@@ -59,7 +90,6 @@ class _Call(Wire):
 
 
 class _Output(Wire):
-    call_id: str | None = None
     output: object
 
 
@@ -67,50 +97,132 @@ class _MoreTools(Wire):
     tools: list[Any]
 
 
-def read_items(items: Sequence[object], toolbox: Toolbox) -> list[Message]:
-    """The history. Tools that an item declares go into the toolbox."""
-    check_length(items)
-    history, previous = History(), None
-    for index, raw in enumerate(items):
-        at = ("input", index)
-        item = validated(_Item, raw, *at)
+class _AgentMessage(Wire):
+    author: str | None = None
+    content: object
+
+
+class _TimeReminder(Wire):
+    current_time: str
+
+
+class _ToolEntry(Wire):
+    definition: Any = None
+    reference: ToolReference | None = None
+
+
+class _ToolUpdate(Wire):
+    replace: list[_ToolEntry] | None = None
+    add: list[_ToolEntry] | None = None
+    remove: list[ToolReference] | None = None
+
+
+class _EffortUpdate(Wire):
+    effort: Effort | None = None
+
+
+class _Update(Wire):
+    reasoning: _EffortUpdate | None = None
+    text: TextOptions | None = None
+    tools: _ToolUpdate | None = None
+
+
+class ItemReader:
+    """Reads one request's items. Those that add or remove tools change the toolbox."""
+
+    def __init__(self, toolbox: Toolbox) -> None:
+        self.effort: Effort | None = None  # the last that a `configuration_update` sets
+        self.format: TextFormat | None = None  # likewise
+        self._toolbox = toolbox
+        self._history = History()
+        self._previous = ""  # the kind of the item before
+
+    def read(self, items: Sequence[Any]) -> list[Message]:
+        check_length(items)
+        for index, raw in enumerate(items):
+            item = validated(_Item, raw, "input", index)
+            if item.type == "compaction_trigger" and index == len(items) - 1:
+                reason = "'compaction_trigger' is not supported; shorten the history in the client"
+                raise refusal(f"input[{index}]", reason)
+            self._read(item, raw, "input", index)
+            self._previous = item.kind()
+        return self._history.messages()
+
+    def _read(self, item: _Item, raw: dict[str, Any], *at: str | int) -> None:
+        history, call_id = self._history, item.call_id or ""
+        in_client = bool(call_id) and item.execution != "server"
         match kind := item.kind():
             case "message":
-                message = validated(_Message, raw, *at)
-                content = read_content(message.content, *at, "content")
-                if message.role != "assistant":
-                    history.add(message_of(message.role, content))
-                else:
-                    # A turn has no two messages in a row, unless the first is its reasoning,
-                    # which pydantic-ai can send back as text.
-                    if previous == "message" and not _is_think_block(history.content):
-                        history.end_turn()
-                    history.content.append(plain_text(content))
+                self._read_message(validated(_Message, raw, *at), *at)
             case "reasoning":
                 history.reasoning.append(validated(_Reasoning, raw, *at).text())
             case "function_call" | "custom_tool_call":
                 history.calls.append(validated(_Call, raw, *at).call())
             case "function_call_output" | "custom_tool_call_output":
-                result = validated(_Output, raw, *at)
-                output = read_content(result.output, *at, "output")
-                history.add(message_of("tool", output, result.call_id or ""))
+                output = read_content(validated(_Output, raw, *at).output, *at, "output")
+                history.add(message_of("tool", output, call_id))
+            case "tool_search_call" | "shell_call" | "local_shell_call" | "apply_patch_call":
+                if in_client:
+                    name = kind.removesuffix("_call")
+                    history.calls.append(PastCall(call_id, name, past_arguments(name, raw)))
+            case "shell_call_output" | "local_shell_call_output" | "apply_patch_call_output":
+                history.add(Message("tool", result_text(raw), call_id=call_id or item.id or ""))
             case "additional_tools" | "tool_search_output":
-                toolbox.add(validated(_MoreTools, raw, *at).tools, *at, "tools")
+                names = self._toolbox.add(validated(_MoreTools, raw, *at).tools, *at, "tools")
+                if in_client:
+                    found = f"You can now call: {', '.join(names)}" if names else "No tool found."
+                    history.add(Message("tool", found, call_id=call_id))
+            case "agent_message":
+                sent = validated(_AgentMessage, raw, *at)
+                heading = f"A message from the agent {sent.author or 'that you work with'}:"
+                content = read_content(sent.content, *at, "content")
+                # As text alone, since no user is there to take back a picture that is refused.
+                history.add(Message("user", plain_text([heading, *content])))
+            case "configuration_update":
+                self._update(validated(_Update, raw, *at), *at)
+            case "current_time_reminder":
+                now = validated(_TimeReminder, raw, *at).current_time
+                history.add(Message("system", f"The time is now {now}."))
             case "item_reference":
                 # A model does without its old reasoning, but not without what it said and did.
                 if (item.id or "").startswith(_SAID):
                     reason = "nothing is stored here; set store to false and send the item itself"
-                    raise refusal(f"input[{index}]", reason)
-            case _ if not _of_hosted_tool(kind):
-                raise refusal(f"input[{index}].type", f"{kind[:40]!r} items are not supported")
-        previous = kind
-    return history.messages()
+                    raise refusal(f"input[{at[1]}]", reason)
+            case "reasoning_deadline" | "compaction_trigger":
+                pass  # each was meant for a turn that is over, or that no model here can take
+            case _ if not _is_of_hosted_tool(kind):
+                warn_once("The model gets a note in place of an item of the type %r.", kind)
+                history.add(Message("user", _COMPACTED if kind == "compaction" else _UNREADABLE))
+
+    def _read_message(self, message: _Message, *at: str | int) -> None:
+        history, content = self._history, read_content(message.content, *at, "content")
+        if message.role != "assistant":
+            history.add(message_of(message.role, content))
+            return
+        # A turn has no two messages in a row, unless the first is its reasoning, which pydantic-ai
+        # can send back as text.
+        if self._previous == "message" and not _is_think_block("".join(history.content[-1:])):
+            history.end_turn()
+        history.content.append(plain_text(content))
+
+    def _update(self, update: _Update, *at: str | int) -> None:
+        self.effort = (update.reasoning and update.reasoning.effort) or self.effort
+        self.format = (update.text and update.text.format) or self.format
+        tools = update.tools or _ToolUpdate()
+        if tools.replace is not None:
+            self._toolbox.withdraw_all()
+        for reference in tools.remove or ():
+            self._toolbox.switch(reference, on=False)
+        for entry in (*(tools.replace or ()), *(tools.add or ())):
+            if entry.reference:
+                self._toolbox.switch(entry.reference, on=True)
+            else:
+                self._toolbox.add([entry.definition], *at, "tools")
 
 
-def _is_think_block(content: Sequence[str]) -> bool:
-    text = "".join(content).strip()
-    return text.startswith("<think>") and text.endswith("</think>")
+def _is_think_block(text: str) -> bool:
+    return text.lstrip().startswith("<think>") and text.rstrip().endswith("</think>")
 
 
-def _of_hosted_tool(kind: str) -> bool:
-    return kind.endswith(("_call", "_call_output")) or kind.startswith("mcp_")
+def _is_of_hosted_tool(kind: str) -> bool:
+    return kind.endswith(("_call", "_call_output")) or kind.startswith(("mcp_", "program"))

@@ -172,3 +172,19 @@ class CustomCallItem(CallItem):
         events = super().extend(rest) if rest else []
         self.pieces = [whole]
         return [*events, ("custom_tool_call_input.done", {**self.place, "input": whole})]
+
+
+class BuiltinCallItem(Item):
+    """A call to a built-in tool. It is always held, so it is whole when it opens."""
+
+    prefix = "bc"
+
+    def __init__(self, index: int, call_id: str, fields: dict[str, Any]) -> None:
+        super().__init__(index)
+        self._whole = {"call_id": call_id, **fields}
+
+    def _fields(self) -> dict[str, Any]:
+        return self._whole
+
+    def _last_events(self) -> list[Event]:
+        return []

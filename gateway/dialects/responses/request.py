@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from gateway import limits
-from gateway.dialects.responses.history import read_items
-from gateway.dialects.responses.tools import Toolbox, flat_name
+from gateway.dialects.responses.builtin_tools import ARGUMENT_FIELDS
+from gateway.dialects.responses.history import ItemReader, TextFormat, TextOptions
+from gateway.dialects.responses.tools import Toolbox, ToolReference
 from gateway.dialects.wire import (
     Bias,
     Effort,
@@ -16,10 +17,12 @@ from gateway.dialects.wire import (
     TokenCount,
     Wire,
     arguments_text,
+    keep_reasoning,
     narrowed,
     only_hosted,
     refusal,
     validated,
+    with_held_calls,
 )
 from gateway.request.request import TurnRequest
 from parsers.conversation import Message, Requirements
@@ -32,40 +35,17 @@ _NEEDS_STORAGE = {
 }
 
 
-class _Format(Wire):
-    type: Literal["text", "json_object", "json_schema"]
-    name: str | None = None
-    description: str | None = None
-    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
-    strict: bool | None = None
-
-    def answer_schema(self) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if self.schema_ is None:
-            raise refusal("text.format.schema", "Field required")
-        return self.schema_
-
-
-class _TextOptions(Wire):
-    format: _Format | None = None
-
-
 class _ReasoningOptions(Wire):
     effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed", "none"] | None = None
     generate_summary: Literal["auto", "concise", "detailed"] | None = None  # its older name
-
-
-class _Named(Wire):
-    type: str = "function"
-    name: str = ""
-    namespace: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    experimental: dict[str, Any] | None = None
 
 
 class _AllowedTools(Wire):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[_Named]
+    tools: list[ToolReference]
 
 
 def _as_items(value: object) -> object:
@@ -78,9 +58,10 @@ class ResponsesRequest(SharedFields):
     tools: list[Any] | None = Field(default=None, max_length=limits.TOOLS)
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
-    text: _TextOptions | None = None
+    text: TextOptions | None = None
     reasoning: _ReasoningOptions | None = None
     max_output_tokens: TokenCount | None = None
+    truncation: Literal["auto", "disabled"] | None = None
     include: list[str] | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
     metadata: dict[str, Any] | None = None
@@ -100,27 +81,36 @@ class ResponsesRequest(SharedFields):
         for name, advice in _NEEDS_STORAGE.items():
             if stated[name]:
                 raise refusal(name, f"this server stores nothing, so {advice}")
-        messages = read_items(self.input or (), toolbox)
+        options = self.reasoning or _ReasoningOptions()
+        if options.experimental:
+            raise refusal("reasoning.experimental", "it is not supported")
+        items = ItemReader(toolbox)
+        messages = items.read(self.input or ())
+        if options.context == "current_turn":
+            messages = keep_reasoning(messages, 1)
         if self.instructions:
             messages.insert(0, Message("system", self.instructions))
         if not messages:
             raise refusal("input", "there is no message to answer")
-        if toolbox.skipped and not toolbox.tools:
-            raise only_hosted("tools", toolbox.skipped)
-        requirements = self._requirements(toolbox)
-        conversation = self.conversation(
-            messages,
-            toolbox.tools,
-            effort=self.reasoning.effort if self.reasoning else None,
-        )
+        if toolbox.hosted and not toolbox.targets:
+            raise only_hosted("tools", toolbox.hosted)
+        requirements = self._requirements(toolbox, items.format or self._format())
+        effort = items.effort or options.effort
+        conversation = self.conversation(messages, toolbox.tools, effort=effort)
         sampling = self.sampling()
         if self.top_logprobs or "message.output_text.logprobs" in (self.include or ()):
             sampling["logprobs"] = self.top_logprobs or 0
         if self.logit_bias:
             sampling["logit_bias"] = self.logit_bias
         request = self.plain_request(conversation, requirements)
+        if any(target.type in ARGUMENT_FIELDS for target in toolbox.targets.values()):
+            request = with_held_calls(request)  # their items have no event for a part of a call
         return replace(
-            request, sampling=sampling, max_tokens=self.max_output_tokens, stop=self.stop
+            request,
+            sampling=sampling,
+            max_tokens=self.max_output_tokens,
+            stop=self.stop,
+            truncates=self.truncation == "auto",
         )
 
     def wants_summary(self) -> bool:
@@ -155,17 +145,17 @@ class ResponsesRequest(SharedFields):
             "store": False,
             "background": False,
             "service_tier": "default",
-            "truncation": "disabled",
+            "truncation": self.truncation or "disabled",
         }
 
-    def _format(self) -> _Format:
-        return (self.text and self.text.format) or _Format(type="text")
+    def _format(self) -> TextFormat:
+        return (self.text and self.text.format) or TextFormat(type="text")
 
-    def _requirements(self, toolbox: Toolbox) -> Requirements:
+    def _requirements(self, toolbox: Toolbox, answer: TextFormat) -> Requirements:
         requirements = Requirements(
             toolbox.tools,
             parallel=self.parallel_tool_calls is not False,
-            answer_schema=self._format().answer_schema(),
+            answer_schema=answer.answer_schema(),
         )
         match self.tool_choice:
             case None:
@@ -176,14 +166,15 @@ class ResponsesRequest(SharedFields):
                 allowed = validated(_AllowedTools, self.tool_choice, "tool_choice")
                 return narrowed(requirements, _names(allowed.tools, toolbox), allowed.mode)
             case {"type": "function" | "custom", "name": str()}:
-                named = validated(_Named, self.tool_choice, "tool_choice")
-                name = flat_name(named.name, named.namespace)
+                name = validated(ToolReference, self.tool_choice, "tool_choice").flat_name()
                 return replace(requirements, choice="required", name=name)
+            case {"type": str(kind)} if kind in ARGUMENT_FIELDS:
+                return replace(requirements, choice="required", name=kind)
         reason = 'must be "auto", "required", "none", a function, a custom tool or allowed tools'
         raise refusal("tool_choice", f"{reason}; hosted tools are not available")
 
 
-def _names(listed: list[_Named], toolbox: Toolbox) -> set[str]:
+def _names(listed: list[ToolReference], toolbox: Toolbox) -> set[str]:
     namespaces = {each.name for each in listed if each.type == "namespace"}
     members = {name for name, target in toolbox.targets.items() if target.namespace in namespaces}
-    return members | {flat_name(each.name, each.namespace) for each in listed}
+    return members | {each.flat_name() for each in listed}

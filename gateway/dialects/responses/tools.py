@@ -1,17 +1,21 @@
 """Responses' kinds of tools, as the plain functions that every format can call.
 
 A tool in a namespace gets a longer name. A custom tool, whose input is free text, becomes a
-function of one string. Hosted tools are skipped, because there is nothing here to run them.
+function of one string, and a built-in tool that the client runs becomes a function too. Hosted
+tools are skipped, because there is nothing here to run them.
 """
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from gateway import limits
 from gateway.dialects.custom_tools import custom_tool
+from gateway.dialects.other_fields import skip_tool
+from gateway.dialects.responses.builtin_tools import ARGUMENT_FIELDS, BuiltinTool
 from gateway.dialects.wire import Wire, function_tool, refusal, validated
 from parsers.conversation import Tool
 
@@ -49,7 +53,7 @@ class _Custom(Wire):
 
 class _Namespace(Wire):
     type: Literal["namespace"]
-    name: str
+    name: str = Field(max_length=limits.TOOL_NAME)
     description: str | None = None
     tools: list[Any]
 
@@ -60,7 +64,18 @@ class Target:
 
     name: str
     namespace: str | None = None
-    custom: bool = False
+    type: str = "function"  # or "custom", or that of a built-in tool
+
+
+class ToolReference(Wire):
+    """A tool or a namespace, as `tool_choice` and a `configuration_update` name it."""
+
+    type: str = "function"
+    name: str = ""
+    namespace: str | None = None
+
+    def flat_name(self) -> str:
+        return self.type if self.type in ARGUMENT_FIELDS else flat_name(self.name, self.namespace)
 
 
 def flat_name(name: str, namespace: str | None) -> str:
@@ -71,63 +86,102 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 
 class Toolbox:
+    """A request's tools, with those that its history adds and removes."""
+
     def __init__(self, declared: Iterable[object]) -> None:
         self.targets: dict[str, Target] = {}
-        self.skipped: list[str] = []  # their types
+        self.hosted: list[str] = []  # the types of the declared tools that were skipped
         self._tools: dict[str, Tool] = {}
-        self.echo = self.add(declared, "tools")
+        # When each tool, each namespace and "all" was last switched, and whether it was on. The
+        # latest of a tool's three entries decides, so no change has to visit every tool.
+        self._switches: dict[tuple[str, str | None], tuple[int, bool]] = {}
+        self._clock = itertools.count(1)
+        self.echo = self._add(declared, None, {}, ("tools",))
 
     @property
     def tools(self) -> list[Tool]:
-        return list(self._tools.values())
+        def is_on(name: str) -> bool:
+            keys = ("tool", name), ("namespace", self.targets[name].namespace), ("all", None)
+            return max(self._switches.get(key, (0, True)) for key in keys)[1]
 
-    def add(self, declared: Iterable[object], *at: str | int) -> list[dict[str, Any]]:
-        """Add tools, each in place of an earlier one of its name. Returns those not skipped."""
-        return self._add(declared, None, set(), at)
+        return [tool for name, tool in self._tools.items() if is_on(name)]
+
+    def add(self, declared: Iterable[object], *at: str | int) -> list[str]:
+        """Add tools from the history, each in place of any of its name. Returns their names."""
+        added: dict[str, None] = {}
+        self._add(declared, None, added, at)
+        return list(added)
+
+    def switch(self, reference: ToolReference, *, on: bool) -> None:
+        """Offer or withdraw a known tool, or all those of a namespace."""
+        if reference.type == "namespace":
+            self._switches["namespace", reference.name] = (next(self._clock), on)
+        elif reference.type != "mcp":
+            self._switches["tool", reference.flat_name()] = (next(self._clock), on)
+
+    def withdraw_all(self) -> None:
+        self._switches["all", None] = (next(self._clock), False)
 
     def _add(
         self,
-        declared: Iterable[object],
+        declared: Iterable[Any],
         namespace: _Namespace | None,
-        seen: set[str],
+        added: dict[str, None],
         at: tuple[str | int, ...],
     ) -> list[dict[str, Any]]:
+        """Returns the tools that were not skipped, as a response repeats them."""
         kept: list[dict[str, Any]] = []
+        group = namespace.name if namespace else None
         for index, raw in enumerate(declared):
-            tool: _Function | _Custom
-            match validated(_Kind, raw, *at, index).type:
-                case "function":
-                    tool = validated(_Function, raw, *at, index)
-                case "custom":
-                    tool = validated(_Custom, raw, *at, index)
-                case "namespace" if namespace is None:
-                    group = validated(_Namespace, raw, *at, index)
-                    members = self._add(group.tools, group, seen, (*at, index, "tools"))
-                    about = {"description": group.description or "", "tools": members}
-                    kept.append(group.model_dump(include={"type", "name"}) | about)
-                    continue
-                case kind:
-                    self.skipped.append(kind)
-                    continue
             # A namespace's description can be pages long, so only its first tool carries it.
             preface = namespace.description if namespace and not kept else None
-            self._put(tool, namespace.name if namespace else None, preface, seen)
-            kept.append(tool.model_dump(exclude_none=isinstance(tool, _Custom)))
+            match kind := validated(_Kind, raw, *at, index).type:
+                case "function":
+                    plain = validated(_Function, raw, *at, index)
+                    target, echo = Target(plain.name, group), plain.model_dump()
+                    name, about = flat_name(plain.name, group), _joined(preface, plain.description)
+                    tool = function_tool(name, about, plain.parameters, plain.strict)
+                case "custom":
+                    free = validated(_Custom, raw, *at, index)
+                    target, echo = (
+                        Target(free.name, group, kind),
+                        free.model_dump(exclude_none=True),
+                    )
+                    name, about = flat_name(free.name, group), _joined(preface, free.description)
+                    tool = custom_tool(name, about, free.format.definition if free.format else None)
+                case "namespace" if namespace is None:
+                    inner = validated(_Namespace, raw, *at, index)
+                    members = self._add(inner.tools, inner, added, (*at, index, "tools"))
+                    echo = {"description": inner.description or "", "tools": members}
+                    kept.append({"type": kind, "name": inner.name, **echo})
+                    continue
+                case _ if (
+                    kind in ARGUMENT_FIELDS
+                    and (builtin := validated(BuiltinTool, raw, *at, index)).runs_in_client()
+                ):
+                    name, target, echo, tool = (
+                        kind,
+                        Target(kind, None, kind),
+                        raw,
+                        builtin.function(),
+                    )
+                case _:
+                    skip_tool(kind, *at)
+                    self.hosted += [kind] if at[0] == "tools" else []
+                    continue
+            if name in added and at[0] == "tools":
+                raise refusal("tools", f"two tools are named {name[:80]!r}")
+            self._put(name, tool, target)
+            added[name] = None
+            kept.append(echo)
         return kept
 
-    def _put(
-        self, tool: _Function | _Custom, namespace: str | None, preface: str | None, seen: set[str]
-    ) -> None:
-        name = flat_name(tool.name, namespace)
-        if name in seen:
-            raise refusal("tools", f"two tools are named {name[:80]!r}")
+    def _put(self, name: str, tool: Tool, target: Target) -> None:
         if len(self._tools) >= limits.TOOLS and name not in self._tools:
             raise refusal("tools", f"there are more than {limits.TOOLS} tools")
-        seen.add(name)
-        description = "\n\n".join(filter(None, [preface, tool.description])) or None
-        if isinstance(tool, _Function):
-            self._tools[name] = function_tool(name, description, tool.parameters, tool.strict)
-        else:
-            grammar = tool.format.definition if tool.format else None
-            self._tools[name] = custom_tool(name, description, grammar)
-        self.targets[name] = Target(tool.name, namespace, isinstance(tool, _Custom))
+        self._tools[name], self.targets[name] = tool, target
+        self._switches["tool", name] = (next(self._clock), True)
+
+
+def _joined(*descriptions: str | None) -> str | None:
+    return "\n\n".join(filter(None, descriptions)) or None

@@ -12,7 +12,9 @@ from typing import Any
 
 from gateway.dialects.frames import dumps, frame, logprob_entries
 from gateway.dialects.protocol import report_of
+from gateway.dialects.responses.builtin_tools import ARGUMENT_FIELDS, call_fields
 from gateway.dialects.responses.items import (
+    BuiltinCallItem,
     CallItem,
     CustomCallItem,
     Event,
@@ -41,7 +43,7 @@ _SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 
 
 def error_object(error: GatewayError) -> dict[str, Any]:
-    return error.to_wire() | {"param": _PARAMS.get(error.param or "", error.param)}
+    return error.to_wire() | {"param": error.param_as(_PARAMS)}
 
 
 class ResponsesWriter:
@@ -120,7 +122,7 @@ class ResponsesWriter:
             code = error.code
         self._response |= {"status": "failed", "error": {"code": code, "message": error.message}}
         # A client that reads the failed response must find no call in it to run.
-        self._items = [item for item in self._items if not isinstance(item, CallItem)]
+        self._items = [item for item in self._items if isinstance(item, TextItem)]
         return b"".join([self._frame("error", flat | {"error": nested}), self._report("failed")])
 
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
@@ -158,7 +160,10 @@ class ResponsesWriter:
 
     def _open_call(self, part: CallOpened) -> bytes:
         target = self._targets.get(part.name) or Target(part.name)
-        kind = CustomCallItem if target.custom else CallItem
+        if target.type in ARGUMENT_FIELDS and (fields := call_fields(target.type, part.arguments)):
+            builtin = BuiltinCallItem(len(self._items), part.id, fields)
+            return self._open(builtin) + self._frames(builtin.finish())
+        kind = CustomCallItem if target.type == "custom" else CallItem
         item = self._calls[part.index] = kind(len(self._items), part.id, target)
         frames = self._open(item)
         if part.arguments:  # a held call, whose verdict is in

@@ -13,6 +13,7 @@ import io
 import os
 import random
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -266,6 +267,43 @@ def test_codex_applies_a_patch_through_its_custom_tool(service, engine, tmp_path
     # It offers the tool only to models that it knows.
     finished = run("codex", service, tmp_path, "--sandbox=workspace-write", "--model=gpt-5.5")
     assert (tmp_path / "work" / "east.txt").read_text() == "Rain in Kōbe.\n", finished.stdout
+
+
+def test_codex_finds_an_mcp_tool_by_searching_and_calls_it(service, engine, tmp_path):
+    prompts = play(
+        engine,
+        "codex",
+        says("Search.", calls=[("tool_search", {"query": "high tide"})]),
+        says("Ask.", calls=[("mcp__sea__tide", {"harbour": "Bergen"})]),
+        says("Done.", "At noon."),
+    )
+    server = Path(__file__).with_name("mcp_server.py")
+    table = f"-cmcp_servers.sea={{command='{sys.executable}', args=['{server}'], required=true}}"
+    finished = run("codex", service, tmp_path, "--model=gpt-5.5", table)
+    assert finished.returncode == 0 and "At noon." in finished.stdout, finished.stdout
+    assert ["high tide in a harbour" in each for each in prompts] == [False, True, True]
+    assert "High tide in Bergen is at noon." in prompts[2]
+
+
+@pytest.mark.parametrize("flag", ["--model=gpt-5.6-sol", "-cfeatures.multi_agent_v2=true"])
+def test_codex_hands_a_task_to_a_sub_agent_and_reads_its_result(service, engine, tmp_path, flag):
+    task = {"task_name": "counter", "message": "Count the mugs.", "fork_turns": "none"}
+
+    def choose(tokens):
+        text = vocabulary("qwen3").decode(tokens)
+        if TASK not in text:
+            return says("Count.", "Forty mugs." if task["message"] in text else "No task.")
+        if "Forty mugs." in text or text.count("Wait.") > 2:
+            return says("Report.", "It found forty." if "Forty mugs." in text else "Lost.")
+        if task["message"] in text:
+            return says("Wait.", calls=[("collaboration__wait_agent", {"timeout_ms": 10_000})])
+        return says("Delegate.", calls=[("collaboration__spawn_agent", task)])
+
+    engine.act(choose)
+    finished = run("codex", service, tmp_path, flag)
+    assert finished.returncode == 0 and "It found forty." in finished.stdout, finished.stdout
+    resumed = run("codex", service, tmp_path, flag, "resume", "--last", task="And now?")
+    assert resumed.returncode == 0 and "It found forty." in resumed.stdout, resumed.stdout
 
 
 def test_claude_code_takes_the_context_length_from_its_settings(service, engine, tmp_path):

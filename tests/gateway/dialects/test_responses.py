@@ -304,7 +304,6 @@ def test_a_refusal_after_the_200_has_a_code_that_codex_does_not_retry(
         ({"prompt": {"id": "pmpt_1"}}, "prompt", "stores nothing"),
         ({"background": True}, "background", "stores nothing"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]", "store to false"),
-        ({"input": [{"type": "compaction"}]}, "input[0].type", "'compaction'"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": ""}]}]},
             "input[0].content[0]",

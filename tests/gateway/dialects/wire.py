@@ -68,6 +68,7 @@ def request(route, **body):
     usual = {
         "chat/completions": {"messages": QUESTION},
         "responses": {"input": QUESTION},
+        "responses/input_tokens": {"input": QUESTION},
         "messages": {"messages": QUESTION, "max_tokens": 4096},
         "messages/count_tokens": {"messages": QUESTION},
     }
@@ -180,7 +181,7 @@ def read_responses(response):
         elif event["type"] == "response.output_item.done":
             item = done[event["output_index"]] = event["item"]
             assert item["id"] == ids[event["output_index"]]
-            assert text_of(item) == texts[item["id"]]
+            assert item["id"].startswith("bc_") or text_of(item) == texts[item["id"]]
         elif "item_id" in event:
             assert event["item_id"] == ids[event["output_index"]]
             assert event["output_index"] not in done

@@ -1,0 +1,279 @@
+"""What today's agents put in a history, and the tools that they run themselves."""
+
+import json
+
+import pytest
+
+from tests.gateway.dialects.wire import (
+    ANTHROPIC_TOOLS,
+    FUNCTIONS,
+    message,
+    post,
+    prompt,
+    refused,
+    response,
+    response_stream,
+    says,
+    without_ids,
+)
+from tests.support.scripted import CONTEXT_LENGTH
+from tests.support.service import QUESTION
+from tests.support.turns import WEATHER, call_text
+
+FINE = says("Hm.", "Fine.", burst=99)
+SEARCH = {"type": "tool_search", "execution": "client", "description": "Finds tools."}
+SKY = {"type": "namespace", "name": "sky", "description": "", "tools": FUNCTIONS[:1]}
+EXITED = {"stdout": "mugs", "stderr": "dust", "outcome": {"type": "exit", "exit_code": 2}}
+CREATE = {"type": "create_file", "path": "a.txt", "diff": "+Rain\n"}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def offered(scripted):
+    listing = prompt(scripted).rpartition("<tools>")[2].partition("</tools>")[0]
+    return [json.loads(line)["function"]["name"] for line in listing.split("\n") if "{" in line]
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "fields", "result", "shown"),
+    [
+        (
+            SEARCH,
+            {"query": "rain"},
+            {"execution": "client", "arguments": {"query": "rain"}},
+            {"type": "tool_search_output", "execution": "client", "tools": [SKY]},
+            "You can now call: sky__get_weather",
+        ),
+        (
+            {"type": "shell", "environment": {"type": "local"}},
+            {"commands": ["ls"]},
+            {"action": {"commands": ["ls"]}},
+            {"type": "shell_call_output", "output": [EXITED]},
+            "mugs\nstderr: dust\nExit code: 2",
+        ),
+        (
+            {"type": "local_shell"},
+            {"command": ["ls"]},
+            {"action": {"type": "exec", "command": ["ls"], "env": {}}},
+            {"type": "local_shell_call_output", "output": "mugs"},
+            "mugs",
+        ),
+        (
+            {"type": "apply_patch"},
+            CREATE,
+            {"operation": CREATE},
+            {"type": "apply_patch_call_output", "status": "failed", "output": "It exists."},
+            "Error: It exists.",
+        ),
+    ],
+    ids=["tool_search", "shell", "local_shell", "apply_patch"],
+)
+def test_a_built_in_tool_that_the_client_runs_makes_the_round_trip(
+    relaxed, scripted, tool, arguments, fields, result, shown
+):
+    name = tool["type"]
+    choice = {"type": name} if name in ("shell", "apply_patch") else "auto"
+    body = {"tools": [tool], "tool_choice": choice}
+    scripted.play(says("Go.", calls=[(name, arguments)]))
+    output = response(relaxed, **body)["output"]
+    assert without_ids(response_stream(relaxed, **body).final["output"]) == without_ids(output)
+    assert without_ids(output[1]) == {"type": f"{name}_call", "status": "completed", **fields}
+    scripted.play(FINE)
+    history = [*QUESTION, *output, result | {"call_id": output[1]["call_id"]}]
+    response(relaxed, input=history, tools=[tool])
+    assert call_text("qwen3", name, arguments) in prompt(scripted)
+    assert f"<tool_response>\n{shown}\n</tool_response>" in prompt(scripted)
+    assert offered(scripted) == [name, *(["sky__get_weather"] if tool is SEARCH else [])]
+
+
+def test_a_shell_call_of_the_wrong_shape_is_an_error(qwen, scripted):
+    scripted.play(says("Go.", calls=[("shell", {"commands": "ls"})]))
+    assert response_stream(qwen, tools=[{"type": "shell"}]).error["code"] == "invalid_output"
+
+
+def test_a_shell_in_a_container_is_a_hosted_tool(qwen):
+    hosted = {"type": "shell", "environment": {"type": "container_auto"}}
+    assert "only hosted tools" in refused(qwen, "responses", tools=[hosted])["message"]
+
+
+@pytest.mark.parametrize(
+    ("item", "shown"),
+    [
+        (
+            {
+                "type": "agent_message",
+                "author": "/lead",
+                "content": [{"type": "encrypted_content", "encrypted_content": "Count mugs."}],
+            },
+            "user\nA message from the agent /lead:\nCount mugs.",
+        ),
+        ({"type": "current_time_reminder", "current_time": "noon"}, "The time is now noon."),
+        ({"type": "compaction", "encrypted_content": "gAAAA"}, "summarised by another server"),
+        ({"type": "hologram"}, "you cannot be shown it"),
+    ],
+    ids=["agent_message", "time", "compaction", "unknown"],
+)
+def test_an_item_reaches_the_model_as_text_or_as_a_note(qwen, scripted, item, shown):
+    scripted.play(FINE)
+    response(qwen, input=[*QUESTION, item])
+    assert shown in prompt(scripted)
+
+
+def test_a_compaction_trigger_is_refused_only_while_it_asks_for_one(qwen, scripted):
+    scripted.play(FINE)
+    trigger = {"type": "compaction_trigger"}
+    assert "compaction_trigger" in refused(qwen, "responses", input=[*QUESTION, trigger])["message"]
+    assert response(qwen, input=[*QUESTION, trigger, *QUESTION])["status"] == "completed"
+
+
+def reference(name, type="function"):
+    return {"type": type, "name": name}
+
+
+@pytest.mark.parametrize(
+    ("updates", "names"),
+    [
+        ([{"remove": [reference("write_file")]}], ["sky__get_weather"]),
+        ([{"remove": [reference("sky", "namespace")]}], ["write_file"]),
+        ([{"replace": [{"definition": FUNCTIONS[0]}]}], ["get_weather"]),
+        (
+            [{"replace": []}, {"add": [{"reference": reference("sky", "namespace")}]}],
+            ["sky__get_weather"],
+        ),
+    ],
+)
+def test_configuration_updates_change_the_tools(qwen, scripted, updates, names):
+    scripted.play(FINE)
+    items = [{"type": "configuration_update", "tools": update} for update in updates]
+    response(qwen, input=[*QUESTION, *items], tools=[FUNCTIONS[1], SKY])
+    assert offered(scripted) == names
+
+
+def test_a_configuration_update_sets_the_effort_and_the_format(harmony, scripted):
+    scripted.play(says("Hm.", "Not JSON.", format="harmony"))
+    text = {"format": {"type": "json_schema", "description": "A sky.", "schema": {}}}
+    update = {"type": "configuration_update", "reasoning": {"effort": "high"}, "text": text}
+    stream = response_stream(harmony, input=[update, *QUESTION], reasoning={"effort": "low"})
+    assert stream.error["code"] == "invalid_output"
+    assert all(each in prompt(scripted, "harmony") for each in ("Reasoning: high", "A sky."))
+
+
+def test_input_tokens_counts_the_prompt_of_a_response(qwen, scripted):
+    scripted.play(FINE)
+    body = {"input": QUESTION, "instructions": "Be brief.", "tools": FUNCTIONS}
+    counted = qwen.client.responses.input_tokens.count(model="m", **body)
+    assert counted.input_tokens == response(qwen, **body)["usage"]["input_tokens"]
+
+
+def test_truncation_drops_the_oldest_messages_and_leaves_room_for_a_reply(qwen, scripted):
+    scripted.play(FINE)
+    filler = " word" * (CONTEXT_LENGTH // 4)
+    steps = [
+        item
+        for n in range(5)
+        for item in (
+            {"type": "function_call", "call_id": f"c{n}", "name": f"step{n}", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": f"c{n}", "output": f"result{n}{filler}"},
+        )
+    ]
+    body = {"input": [user("Long ago."), *QUESTION, *steps], "instructions": "Be brief."}
+    assert refused(qwen, "responses", **body)["code"] == "context_length_exceeded"
+    assert response(qwen, truncation="auto", **body)["truncation"] == "auto"
+    kept = ["Be brief.", QUESTION[0]["content"], "step2", "result2", "result4"]
+    assert all(each in prompt(scripted) for each in kept)
+    assert not any(each in prompt(scripted) for each in ("Long ago.", "step1", "result1"))
+    response(qwen, truncation="auto", input=[user("Long ago."), *QUESTION])
+    assert "Long ago." in prompt(scripted)
+    huge = refused(qwen, "responses", truncation="auto", input=filler * 5)
+    assert huge["code"] == "context_length_exceeded"
+
+
+def system(*blocks, **fields):
+    return {"role": "system", "content": list(blocks), **fields}
+
+
+def change(kind, name):
+    return {"type": f"tool_{kind}", "tool": {"type": "tool_reference", "name": name}}
+
+
+DEFINED = {"type": "tool_definition", "definition": {"name": "fire", "input_schema": {}}}
+
+
+@pytest.mark.parametrize(
+    ("blocks", "names"),
+    [
+        ([change("removal", "get_weather")], ["write_file"]),
+        ([change("removal", "get_weather"), change("addition", "get_weather")], None),
+        ([{"type": "tool_addition", "tool": DEFINED}], ["get_weather", "write_file", "fire"]),
+        ([{"type": "compaction", "tool_changes": [change("removal", "write_file")]}], [WEATHER[0]]),
+    ],
+)
+def test_blocks_add_and_remove_tools(qwen, scripted, blocks, names):
+    scripted.play(FINE)
+    message(qwen, messages=[*QUESTION, system(*blocks)], tools=ANTHROPIC_TOOLS[:2])
+    assert offered(scripted) == (names or ["get_weather", "write_file"])
+
+
+def test_anthropics_tools_that_the_client_runs_get_a_schema(qwen, scripted):
+    scripted.play(says("Go.", calls=[("bash", {"command": "ls"})]))
+    editor = {"type": "text_editor_20250728", "name": "str_replace_based_edit_tool"}
+    whole = message(qwen, tools=[{"type": "bash_20250124", "name": "bash"}, editor])
+    assert offered(scripted) == ["bash", editor["name"]] and '"old_str"' in prompt(scripted)
+    assert whole["content"][1]["input"] == {"command": "ls"}
+
+
+def test_a_compaction_block_stands_for_everything_before_it(qwen, scripted):
+    scripted.play(FINE)
+    blocks = [{"type": "compaction", "content": "Forty mugs."}, {"type": "text", "text": "Noted."}]
+    history = [user("Long ago."), {"role": "assistant", "content": blocks}, *QUESTION]
+    message(qwen, system="Be brief.", messages=history)
+    order = ["Be brief.", "Forty mugs.", "Noted.", QUESTION[0]["content"]]
+    assert sorted(order, key=prompt(scripted).index) == order
+    assert "Long ago." not in prompt(scripted)
+
+
+def test_a_system_message_is_cleared_at_the_next_user_message_if_it_says_so(qwen, scripted):
+    scripted.play(FINE)
+    history = [*QUESTION, {"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}]
+    message(qwen, messages=history)
+    assert "Hurry." in prompt(scripted)
+    message(qwen, messages=[*history, {"role": "assistant", "content": "Mild."}, user("And?")])
+    assert "Hurry." not in prompt(scripted)
+
+
+def test_a_system_message_can_set_only_the_effort(harmony, scripted):
+    scripted.play(says("Hm.", "Fine.", format="harmony"))
+    history = [*QUESTION, {"role": "system", "output_config": {"effort": "low"}}]
+    message(harmony, messages=history, output_config={"effort": "high"})
+    assert "Reasoning: low" in prompt(scripted, "harmony")
+
+
+@pytest.mark.parametrize(
+    ("keep", "kept"), [("all", 3), ({"type": "thinking_turns", "value": 2}, 2), (None, 1)]
+)
+def test_context_management_clears_old_thinking(gateway, scripted, keep, kept):
+    scripted.play(says("Hm.", "Fine.", format="deepseek_v4"))
+    thought = [{"type": "thinking", "thinking": "Pondering."}, {"type": "text", "text": "So."}]
+    history = [*[*QUESTION, {"role": "assistant", "content": thought}] * 3, *QUESTION]
+    edits = {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}
+    message(
+        gateway("deepseek_v4"), messages=history, tools=ANTHROPIC_TOOLS, context_management=edits
+    )
+    assert prompt(scripted, "deepseek_v4").count("Pondering.") == kept
+
+
+@pytest.mark.parametrize(("context", "kept"), [("all_turns", 1), ("current_turn", 0)])
+def test_reasoning_can_be_kept_to_the_current_turn(gateway, scripted, context, kept):
+    scripted.play(says("Hm.", "Fine.", format="deepseek_v4"))
+    thought = {"type": "reasoning", "content": [{"text": "Pondering."}]}
+    history = [*QUESTION, thought, {"role": "assistant", "content": "So."}, *QUESTION]
+    response(gateway("deepseek_v4"), input=history, tools=FUNCTIONS, reasoning={"context": context})
+    assert prompt(scripted, "deepseek_v4").count("Pondering.") == kept
+
+
+@pytest.mark.parametrize("kind", ["clear_tool_uses_20250919", "compact_20260112"])
+def test_another_context_edit_is_refused_by_name(qwen, kind):
+    reply = post(qwen, "messages", context_management={"edits": [{"type": kind}]})
+    assert reply.status_code == 400 and kind in reply.text
