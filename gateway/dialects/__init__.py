@@ -1,1 +1,1 @@
-"""The client APIs. Each one is a translation to and from the one turn."""
+"""The client APIs. Each reads its requests into a `TurnRequest`, and writes its own replies."""

@@ -1,4 +1,4 @@
-"""vLLM's `structured_outputs`, and the `guided_*` fields that it took the place of."""
+"""vLLM's `structured_outputs`, and its older `guided_*` fields."""
 
 from dataclasses import replace
 from typing import Annotated, Any, TypeAlias
@@ -60,7 +60,7 @@ class ConstraintFields(BaseModel):
         """Each constraint's field, kind and value."""
         given = [(f"guided_{kind}", kind, getattr(self, f"guided_{kind}", None)) for kind in _KINDS]
         if self.structured_outputs:
-            # vLLM's own class, written out, has private fields, and all its defaults.
+            # A client that serialises vLLM's own class sends private fields and all defaults.
             for name, value in self.structured_outputs:
                 if not name.startswith("_"):
                     kind = name.removesuffix("_")

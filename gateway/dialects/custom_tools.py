@@ -24,7 +24,7 @@ def custom_arguments(text: str) -> str:
 
 
 def custom_input(arguments: str) -> str:
-    """A custom call's input. What has no one reading goes whole, for the tool to object to."""
+    """A custom call's input. Ambiguous arguments are passed on whole, for the tool to reject."""
     try:
         value = orjson.loads(arguments)
     except orjson.JSONDecodeError:
@@ -40,7 +40,8 @@ def custom_input(arguments: str) -> str:
 class CustomInputReader:
     """Reads a custom call's input out of its arguments while they arrive.
 
-    It goes quiet at the end of the string, or at anything but `{"input": "` and sound JSON.
+    The reader returns nothing more once the string ends, or the arguments turn out not to be
+    `{"input": "` followed by a valid JSON string.
     """
 
     _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
@@ -48,14 +49,14 @@ class CustomInputReader:
         r'(?:[^"\\\x00-\x1f]+|\\["\\/bfnrt]'
         r"|\\u(?i:d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?!d[89a-f])[0-9a-f]{4}))*+"
     )
-    _PATIENCE = 64  # characters, well over the opening or the longest escape
+    _MOST_PENDING = 64  # characters, well over the opening or the longest escape
 
     def __init__(self) -> None:
         self._pending = ""
         self._inside = False
 
     def feed(self, piece: str) -> str:
-        if len(self._pending) > self._PATIENCE:
+        if len(self._pending) > self._MOST_PENDING:
             return ""
         self._pending += piece
         if not self._inside and (opening := self._OPENING.match(self._pending)):

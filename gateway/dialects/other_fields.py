@@ -1,7 +1,7 @@
 """The fields of a request that its dialect does not read.
 
-One that would change the reply is refused by name. One that is known to change nothing is passed
-over. So is one that nobody knows, but its name is logged once.
+A field that would change the reply is refused by name. A field that is known to change nothing is
+ignored. An unknown field is ignored too, and its name is logged once.
 docs/guides/vllm.md and docs/reference/api.md list the first two kinds.
 """
 
@@ -19,7 +19,7 @@ _CONSTRAINT = "use structured_outputs"
 _CHAT_ONLY = "only Chat Completions has it"
 _ENGINE = "it is not passed on to the engine"
 
-# Each with the value, beside null and an empty one, that asks for nothing.
+# By name: the field's neutral value, which is accepted as null and empty values are, and advice.
 REFUSED: dict[str, tuple[object, str]] = {
     "add_special_tokens": (False, _TEMPLATE),
     "chat_template": (None, _TEMPLATE),
@@ -59,7 +59,7 @@ WITHOUT_EFFECT = frozenset(
         # vLLM reads these only beside a field that is refused, or on another route.
         *("length_penalty", "truncation_side", "routed_experts_prompt_start"),
         *("return_token_offsets", "mm_payload", "return_mm_kwargs"),
-        # How vLLM goes about its work, which is the gateway's here.
+        # Options for decoding and streaming, which the gateway does itself.
         *("skip_special_tokens", "spaces_between_special_tokens"),
         *("stream_interval", "guided_decoding_backend"),
         # Labels and hints.

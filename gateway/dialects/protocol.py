@@ -1,4 +1,4 @@
-"""A dialect reads a request into a `TurnRequest`, and writes the turn back in its own frames."""
+"""A dialect reads a request into a `TurnRequest`, and writes the turn back in its own events."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -15,11 +15,11 @@ class Writer(Protocol):
     """Writes one response.
 
     A stream is `open`, any number of `write` and `heartbeat`, then `close` or `fail`; each returns
-    whole SSE frames. A response that does not stream is one call of `whole`.
+    whole SSE events. A response that does not stream is one call of `whole`.
     """
 
     def follow(self, turns: Sequence[Turn]) -> None:
-        """Before anything is written: the turn behind each choice, for what parts do not say."""
+        """Called first, with each choice's turn, which has the token ids and the report."""
 
     def open(self, usage: Usage) -> bytes: ...
 

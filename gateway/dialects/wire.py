@@ -68,7 +68,7 @@ class StreamOptions(Wire):
 
 
 class WirePolicy(Policy):
-    """The turn's policy, and the one switch that only a writer reads."""
+    """A request's `burstgate` object: the turn's policy, and an option for the Chat writer."""
 
     reasoning_field: Literal["reasoning", "reasoning_content"] | None = None
 
@@ -148,7 +148,7 @@ class SharedFields(Wire, ConstraintFields):
             raise RequestError(str(error), error.param) from None
 
     def plain_request(self, conversation: Conversation, requirements: Requirements) -> TurnRequest:
-        """The request as far as these fields settle it."""
+        """The turn request from the shared fields. Each dialect then adds its own."""
         with salted(self.cache_salt):
             requirements, constraint = self.constrain(requirements)
         return TurnRequest(
@@ -175,7 +175,7 @@ def _names(model: type[BaseModel]) -> frozenset[str]:
 
 
 def validated(model: type[_Model], value: object, *at: str | int) -> _Model:
-    """`value` as a `model`, or a `RequestError` that names the field. `at` is where it stands."""
+    """`value` as a `model`, or a `RequestError` that names the field. `at` is its path."""
     try:
         return model.model_validate(value)
     except ValidationError as error:
@@ -195,7 +195,7 @@ def refusal(param: str, reason: str) -> RequestError:
 
 
 def only_hosted(param: str, kinds: Sequence[str]) -> RequestError:
-    """Left with no tool, a model would make the results up."""
+    """The error for a request whose tools are all skipped: the model would make results up."""
     names = ", ".join(repr(kind[:80]) for kind in [*dict.fromkeys(kinds)][:8])
     return refusal(param, f"there are only hosted tools, and none of those runs here: {names}")
 

@@ -22,8 +22,8 @@ _NO_ERRORS = ("stop", "tool_calls", "length", "cancelled")
 
 
 @dataclass(frozen=True, slots=True)
-class Books:
-    """Where one worker's accounts go."""
+class Sinks:
+    """Where a worker reports its turns."""
 
     metrics: Metrics
     tracer: Tracer
@@ -37,12 +37,14 @@ class Books:
 
 
 class Account:
-    def __init__(self, books: Books, scope: Scope, request: TurnRequest, turns: int) -> None:
+    """Reports one request's turns to the sinks."""
+
+    def __init__(self, sinks: Sinks, scope: Scope, request: TurnRequest, turns: int) -> None:
         headers = Headers(scope=scope)
         context = trace_context(headers.getlist("traceparent"), headers.getlist("tracestate"))
-        self._books = books
+        self._sinks = sinks
         self._id: str = scope["request_id"]
-        self._trace = books.tracer.trace(context, self._id, request, turns)
+        self._trace = sinks.tracer.trace(context, self._id, request, turns)
         self._backend: str = scope["backend"]
         self._hides_reasoning = request.hides_reasoning
         self._tape: str | None = None
@@ -56,7 +58,7 @@ class Account:
         """If the exchange has failed, give its error a tape that can be read at once."""
         if exchange.error is not None:
             self._keeping = self._keeping or asyncio.create_task(self._keep(exchange))
-            await asyncio.shield(self._keeping)  # if the client leaves, the log still gets it
+            await asyncio.shield(self._keeping)  # finish the tape even if the client leaves
 
     async def close(self, exchange: Exchange) -> None:
         await self.keep_failure(exchange)
@@ -65,8 +67,9 @@ class Account:
             self._report(exchange, turn)
 
     async def _keep(self, exchange: Exchange) -> None:
-        error, turn, kept = exchange.error, exchange.failed, self._books.kept
-        if kept and error and turn and error.code != "shutting_down":  # which would take it along
+        error, turn, kept = exchange.error, exchange.failed, self._sinks.kept
+        # A shutdown deletes the kept tapes, so its own error gets none.
+        if kept and error and turn and error.code != "shutting_down":
             await _settle(turn)
             if name := await kept.keep(self._backend, turn, error.code, self._id):
                 self._tape = TAPES + name
@@ -74,14 +77,14 @@ class Account:
                     error.tape = self._tape
 
     def _report(self, exchange: Exchange, turn: Turn) -> None:
-        books, verdict, recorded = self._books, exchange.verdict(turn), None
+        sinks, verdict, recorded = self._sinks, exchange.verdict(turn), None
         # One choice's error is that of the whole request.
         error = exchange.error
         code, param, tape = (error.code, error.param, self._tape) if error else (None, None, None)
-        books.metrics.count_turn(turn, verdict)
-        if books.recorder:
+        sinks.metrics.count_turn(turn, verdict)
+        if sinks.recorder:
             failed = turn is exchange.failed
-            recorded = books.recorder.record(turn, verdict, self._id, failed=failed)
+            recorded = sinks.recorder.record(turn, verdict, self._id, failed=failed)
         trace_id = self._trace.end_turn(turn, verdict, verdict not in _NO_ERRORS, tape)
         facts = {"code": code, "param": param, "tape": tape, "recorded": recorded}
         log_turn(self._id, turn, verdict, **facts, trace_id=trace_id)

@@ -1,4 +1,4 @@
-"""Which requests may run: the concurrency limit, and the drain at shutdown."""
+"""Which requests may run: the concurrency limit, each model's quota, and the drain at shutdown."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from gateway.turn.exchange import Exchange
 
 class Admission:
     def __init__(self, limit: int, counts: MutableSequence[int], worker: int = 0) -> None:
-        """`counts` has a place for each worker's running requests, and all workers share it."""
+        """`counts[worker]` is that worker's number of running requests, in shared memory."""
         self.draining = False
         self._limit = limit
         self._counts = counts
@@ -49,7 +49,7 @@ class Admission:
 
     @contextlib.asynccontextmanager
     async def until_closed(self) -> AsyncIterator[None]:
-        """A wait, before there is an exchange, that `close` ends with `shutting_down`."""
+        """Raise `shutting_down` in the block if `close` is called while it waits."""
         try:
             async with asyncio.timeout(None) as wait:
                 self._waits.add(wait)
@@ -75,3 +75,39 @@ class Admission:
             exchange.fail(shutting_down())
         while self._waits:
             self._waits.pop().reschedule(0)
+
+
+class Quota:
+    """One model's share of the slots and body bytes, so that a stuck model cannot take all."""
+
+    def __init__(
+        self, model: str, slots: int, room: int, counts: MutableSequence[int], worker: int
+    ) -> None:
+        """`slots` and `counts` are over all workers. `room` is in bytes, for this worker alone."""
+        self._model = model
+        self._slots = slots
+        self._room = room
+        self._counts = counts
+        self._worker = worker
+        self._held = 0
+
+    def running(self) -> int:
+        return sum(self._counts)
+
+    @contextlib.contextmanager
+    def share(self, size: int) -> Iterator[None]:
+        """Hold a slot, and room for a body of `size` bytes."""
+        if self.running() >= self._slots:
+            raise self._full(f"{self._slots} requests")
+        if self._held and self._held + size > self._room:
+            raise self._full(f"{self._room:,} bytes of requests")
+        self._counts[self._worker] += 1
+        self._held += size
+        try:
+            yield
+        finally:
+            self._counts[self._worker] -= 1
+            self._held -= size
+
+    def _full(self, limit: str) -> TurnError:
+        return TurnError("overloaded", f"{self._model} is at its limit of {limit}.")

@@ -74,7 +74,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
             async with contextlib.AsyncExitStack() as owned:
                 return json_response(await gateway.admit(request, owned, QUERIES[path]))
         except ClientDisconnect:
-            return Response(status_code=400)  # nobody is left to read it
+            return Response(status_code=400)  # the client has gone, so this is never read
         except Exception as error:
             return refuse(request.scope, for_client(error))
 
@@ -94,7 +94,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
             dialect = messages if "anthropic-version" in request.headers else chat
             return gateway.refuse(request.scope, dialect, error)
 
-    tapes = TapeRoute(gateway.books.kept)
+    tapes = TapeRoute(gateway.sinks.kept)
 
     @app.api_route(TAPES + "{name}", methods=["GET", "HEAD"])
     async def get_tape(name: str, request: Request) -> Response:
@@ -122,7 +122,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
     async def metrics() -> Response:
         texts = await asyncio.gather(*(each.engine_metrics() for each in registry.backends))
         engines = {each.name: text for each, text in zip(registry.backends, texts, strict=True)}
-        exposition = await asyncio.to_thread(gateway.books.metrics.exposition, engines)
+        exposition = await asyncio.to_thread(gateway.sinks.metrics.exposition, engines)
         return Response(exposition, media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(HTTPException)

@@ -13,8 +13,8 @@ from gateway.settings import Settings
 
 
 class Bodies:
-    """Those of the requests that one worker has. Each counts until its response has ended, since
-    what was made of it is kept that long."""
+    """Bounds the total size of a worker's request bodies. A body counts until its response has
+    ended, because the prompt that is made from it lives that long."""
 
     def __init__(self, settings: Settings) -> None:
         self._largest = settings.max_body_bytes
@@ -23,7 +23,7 @@ class Bodies:
         self._held = 0
 
     async def receive(self, request: Request, owned: contextlib.AsyncExitStack) -> bytes:
-        """Only bytes that have come are counted, so a mere promise keeps nobody else out."""
+        """Count only bytes that have arrived, so that a Content-Length alone reserves nothing."""
         size, chunks = 0, []
 
         @owned.callback
@@ -66,6 +66,6 @@ def decode_body(data: bytes) -> dict[str, Any]:
 
 
 def _too_large(how: str) -> RequestError:
-    """An agent sends all its pictures again on every turn. These words make it compact instead."""
+    """Worded as a prompt that is too long, because agents compact their history on those words."""
     message = f"{prompt_too_long(how).message}. Compact the history, or leave out old pictures."
     return RequestError(message, None, "body_too_large")

@@ -1,4 +1,4 @@
-"""A client's connection between requests, where uvicorn alone waits and buffers for ever."""
+"""Limits on the time and size of a request's headers, which uvicorn leaves unbounded."""
 
 import asyncio
 import re
@@ -30,7 +30,7 @@ def bounded_connection(seconds: float, metrics: Metrics) -> type[asyncio.Protoco
             self._unanswered = 0
             self._in_request = False
             self._header_bytes: int | None = None  # None outside a request's headers
-            self._patience = self.loop.call_later(seconds, self._give_up)
+            self._timer = self.loop.call_later(seconds, self._give_up)
 
         def data_received(self, data: bytes) -> None:
             if not self._in_request and (head := _BEFORE_UPGRADE.match(data)):
@@ -48,7 +48,7 @@ def bounded_connection(seconds: float, metrics: Metrics) -> type[asyncio.Protoco
         def on_headers_complete(self) -> None:
             self._header_bytes = None
             self._unanswered += 1
-            self._patience.cancel()
+            self._timer.cancel()
             super().on_headers_complete()
 
         def on_message_complete(self) -> None:
@@ -58,15 +58,15 @@ def bounded_connection(seconds: float, metrics: Metrics) -> type[asyncio.Protoco
         def on_response_complete(self) -> None:
             self._unanswered -= 1
             if not self._unanswered and not self.transport.is_closing():
-                self._patience = self.loop.call_later(KEEP_ALIVE + seconds, self._give_up)
+                self._timer = self.loop.call_later(KEEP_ALIVE + seconds, self._give_up)
             super().on_response_complete()
 
         def connection_lost(self, exc: Exception | None) -> None:
-            self._patience.cancel()
+            self._timer.cancel()
             super().connection_lost(exc)
 
         def send_400_response(self, msg: str) -> None:
-            """For what is not HTTP too. uvicorn's own has no id, and no code."""
+            """uvicorn calls this for malformed HTTP too. Its own reply has no id or code."""
             if self.transport.is_closing():
                 return
             error = RequestError(msg, None)
@@ -78,13 +78,13 @@ def bounded_connection(seconds: float, metrics: Metrics) -> type[asyncio.Protoco
             self.transport.close()
 
         def _give_up(self) -> None:
-            if self._header_bytes is not None:  # a connection that is only idle has asked nothing
+            if self._header_bytes is not None:  # an idle connection is closed unlogged
                 message = "The headers did not arrive in time."
                 self._refuse(RequestError(message, None, "request_timeout"))
             self.transport.close()
 
         def _refuse(self, error: RequestError) -> str:
-            """Account for a request that no route will answer, and give its id."""
+            """Count and log a request that no route will answer, and return its id."""
             begun: dict[str, Any] = dict(self.scope) if self._in_request else {}
             headers = Headers(raw=begun.get("headers", []))
             request_id: str = begun.get("request_id") or request_id_of(headers)

@@ -1,4 +1,4 @@
-"""One model request, from its body to its last frame, the same for every dialect."""
+"""One model request, from its body to its last event, the same for every dialect."""
 
 import asyncio
 import contextlib
@@ -12,13 +12,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gateway.dialects.frames import dumps
 from gateway.dialects.protocol import Dialect, Writer
+from gateway.dialects.replies import dumps
 from gateway.errors import GatewayError, for_client
-from gateway.http.account import Account, Books
-from gateway.http.admission import Admission
+from gateway.http.account import Account, Sinks
+from gateway.http.admission import Admission, Quota
 from gateway.http.body import Bodies, decode_body
-from gateway.http.quota import Quota
 from gateway.models.registry import Registry, ServedModel
 from gateway.request.pictures import Decoders, NewPicture, NewPictures
 from gateway.request.request import TurnRequest
@@ -44,7 +43,7 @@ class Gateway:
     admission: Admission
     bodies: Bodies
     quotas: Mapping[str, Quota]  # by backend
-    books: Books
+    sinks: Sinks
     decoders: Decoders
 
     async def admit(
@@ -85,7 +84,7 @@ class Gateway:
     def refuse(self, scope: Scope, dialect: Dialect, error: GatewayError) -> Response:
         model, path, key = scope.get("model"), scope["path"], self.settings.api_key
         route = f"{scope['method']} {path.replace(key, '[key]') if key else path}"[:200]
-        self.books.metrics.count_refusal(error.code, model)
+        self.sinks.metrics.count_refusal(error.code, model)
         log_refusal(scope["request_id"], error, route=route, model=model)
         return error_response(dialect, error)
 
@@ -104,7 +103,7 @@ class Endpoint:
                 request, writer, plans = await gateway.admit(
                     Request(scope, receive), owned, self._prepare
                 )
-                account = Account(gateway.books, scope, request, len(plans) * request.choices)
+                account = Account(gateway.sinks, scope, request, len(plans) * request.choices)
                 exchange = Exchange(
                     plans,
                     request.choices,
@@ -168,7 +167,7 @@ async def _written(exchange: Exchange, write: Callable[[], _T]) -> _T:
     return write()
 
 
-def _frames(writer: Writer, waiting: Mapping[int, list[Part]]) -> list[bytes]:
+def _events(writer: Writer, waiting: Mapping[int, list[Part]]) -> list[bytes]:
     return [
         writer.write(choice, part)
         for choice, parts in waiting.items()
@@ -182,32 +181,32 @@ async def _stream(
     """Whatever goes wrong, a stream ends in `close` or `fail`, and never just stops.
 
     sse-starlette starts and ends the response, and notices a disconnect. It would also open a
-    cancel scope around each event, so all but the last go straight to the server.
+    cancel scope around each event, which is slow, so all but the last are passed to `send` here.
     """
     try:
-        frames = [writer.open(exchange.usage())]
+        events = [writer.open(exchange.usage())]
         while not exchange.done:
-            frames += _frames(writer, exchange.take())
-            body = b"".join(frames) if frames else writer.heartbeat()
+            events += _events(writer, exchange.take())
+            body = b"".join(events) if events else writer.heartbeat()
             await checkpoint_if_cancelled()  # anyio never cancels a wait that is already over
             await send({"type": "http.response.body", "body": body, "more_body": True})
-            frames = []
+            events = []
             await exchange.news()
         await account.keep_failure(exchange)
         waiting, usage, fault = exchange.take(), exchange.usage(), exchange.error
 
-        def last_frames() -> bytes:
-            rest = _frames(writer, waiting)
+        def last_events() -> bytes:
+            rest = _events(writer, waiting)
             end = writer.close(exchange.outcomes, usage) if fault is None else writer.fail(fault)
-            return b"".join([*frames, *rest, end])
+            return b"".join([*events, *rest, end])
 
-        ending = await _written(exchange, last_frames)
+        ending = await _written(exchange, last_events)
     except Exception as error:
         failure = for_client(error)
         exchange.fail(failure)
         await account.keep_failure(exchange)
         ending = writer.fail(failure)
-    for at in range(0, len(ending), LARGEST_SEND):  # to copy a huge one whole would hold others up
+    for at in range(0, len(ending), LARGEST_SEND):  # one huge send would stall other streams
         if at:
             await asyncio.sleep(0)
         yield ending[at : at + LARGEST_SEND]

@@ -32,11 +32,11 @@ class Guard:
         self._key = api_key and api_key.encode()
         self._origins = frozenset(origins)
         self._refuse = refuse
-        # It stands before the key: a preflight has none, and a page should get to read its 401.
+        # CORS comes before the key check: a preflight has no key, and a page has to read its 401.
         self._with_cors = CORSMiddleware(
             self._check,
-            allow_origin_regex=".*",  # it is handed only the requests of allowed origins
-            allow_methods=("*",),  # so that a wrong one is refused by the routes, in the log
+            allow_origin_regex=".*",  # only requests from allowed origins reach it
+            allow_methods=("*",),  # so that the routes refuse and log a wrong method
             allow_headers=("*",),
             allow_private_network=True,
             expose_headers=_EXPOSED,

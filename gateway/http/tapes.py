@@ -30,7 +30,7 @@ _HEADERS = {
 class TapeRoute:
     def __init__(self, kept: KeptTapes | None) -> None:
         self._kept = kept
-        self._drawing = asyncio.Lock()  # a long turn's page takes seconds, which streams need
+        self._drawing = asyncio.Lock()  # one at a time: a long turn's page takes seconds of CPU
 
     async def respond(self, name: str, accept: str) -> Response:
         if self._kept is None:
@@ -51,6 +51,6 @@ def _page(path: Path) -> str:
     try:
         tape = open_tape(path)
     except TapeError:
-        path.stat()  # which says if it has been deleted
+        path.stat()  # raises FileNotFoundError if the tape was deleted meanwhile
         raise
     return page_of(view_of(tape, tape.header.request_id or path.name))

@@ -36,7 +36,7 @@ def input_tokens(body: dict[str, Any], model: ServedModel) -> dict[str, Any]:
 
 
 def tokenize(body: dict[str, Any], model: ServedModel) -> dict[str, Any]:
-    """Of a `prompt`, or of the prompt that Chat Completions would write for some `messages`."""
+    """The tokens of `prompt`, or of the prompt that Chat Completions writes for `messages`."""
     fields, backend = validated(_Tokenize, body), model.backend
     tokenizer = backend.tokenizer
     if (fields.prompt is None) == (body.get("messages") is None):

@@ -13,13 +13,12 @@ import uvicorn
 from sse_starlette.sse import AppStatus
 
 from engine_adapter.errors import StartupError
-from gateway.http.account import Books
-from gateway.http.admission import Admission
+from gateway.http.account import Sinks
+from gateway.http.admission import Admission, Quota
 from gateway.http.app import create_app
 from gateway.http.body import Bodies
 from gateway.http.connection import KEEP_ALIVE, bounded_connection
 from gateway.http.endpoint import Gateway
-from gateway.http.quota import Quota
 from gateway.models.registry import Registry
 from gateway.request.pictures import Decoders
 from gateway.settings import Settings
@@ -35,7 +34,7 @@ GIL_SECONDS = 0.001  # the event loop waits this long for a busy thread, after e
 # requests make, so that theirs die unwalked. The second is kept to twice that, and not ten times.
 # The whole heap is walked only after two million more objects have been made than freed.
 COLLECTIONS = (10_000, 1, 70)
-LAST_FRAMES = 5  # seconds, after the drain, for clients to read their errors
+LAST_EVENTS = 5  # seconds, after the drain, for clients to read their errors
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -84,7 +83,7 @@ class Server:
         }
         TOKEN_CACHE.resize(settings.prompt_cache_bytes)
         self._stopping = asyncio.Event()
-        self._books = books = Books(
+        self._sinks = sinks = Sinks(
             Metrics(backends, self._running),
             open_tracer(quiet=True),  # `serve` has warned, once for all workers
             KeptTapes(failures, settings.keep_failed, [*self._quotas]) if failures else None,
@@ -93,12 +92,12 @@ class Server:
         self._decoders = decoders = Decoders()
         bodies = Bodies(settings)
         app = create_app(
-            Gateway(settings, registry, self._admission, bodies, self._quotas, books, decoders)
+            Gateway(settings, registry, self._admission, bodies, self._quotas, sinks, decoders)
         )
         self._http = _Uvicorn(
             uvicorn.Config(
                 app,
-                http=bounded_connection(settings.client_timeout, books.metrics),
+                http=bounded_connection(settings.client_timeout, sinks.metrics),
                 lifespan="off",
                 ws="none",
                 log_level="warning",
@@ -107,7 +106,7 @@ class Server:
                 server_header=False,
                 backlog=BACKLOG,
                 timeout_keep_alive=KEEP_ALIVE,
-                timeout_graceful_shutdown=LAST_FRAMES,
+                timeout_graceful_shutdown=LAST_EVENTS,
             )
         )
 
@@ -131,7 +130,7 @@ class Server:
             await self._http.serve([listener])
         finally:
             draining.cancel()
-            self._books.close()
+            self._sinks.close()
             await self._decoders.aclose()
 
     def _running(self) -> dict[str | None, int]:

@@ -1,11 +1,14 @@
-"""Chat replies with what vLLM's fields and ours add or leave out. No other request pays for it."""
+"""The Chat writer for requests that use vLLM's extra output options, such as `return_token_ids`.
+
+This subclass keeps the cost of those options off the usual per-token path.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gateway.dialects.chat.writer import ChatWriter, usage_counts
-from gateway.dialects.frames import frame
+from gateway.dialects.replies import sse_event
 from gateway.turn.outcome import Outcome, Usage
 from gateway.turn.parts import CallOpened, Part
 from gateway.turn.turn import Turn
@@ -26,8 +29,8 @@ class DetailedWriter(ChatWriter):
         """The other arguments are those of `ChatWriter`."""
         super().__init__(*arguments)
         self._details = details
-        self._unsaid: dict[str, Any] = {}  # about the prompt, for the first chunk
-        # A turn never takes back the tokens of a text that it has sent, so those go out with it.
+        self._prompt_fields: dict[str, Any] = {}  # sent with the first chunk
+        # By choice, how many tokens can no longer be taken back, and how many ids have been sent.
         self._settled = [0] * self._choices
         self._sent = [0] * self._choices
 
@@ -35,9 +38,9 @@ class DetailedWriter(ChatWriter):
         super().follow(turns)
         plan = turns[0].plan
         if self._details.token_ids:
-            self._unsaid["prompt_token_ids"] = list(plan.prompt)
+            self._prompt_fields["prompt_token_ids"] = list(plan.prompt)
         if self._details.prompt_text:
-            self._unsaid["prompt_text"] = plan.vocabulary.decode(plan.prompt)
+            self._prompt_fields["prompt_text"] = plan.vocabulary.decode(plan.prompt)
 
     def write(self, choice: int, part: Part) -> bytes:
         if not isinstance(part, CallOpened):
@@ -54,15 +57,15 @@ class DetailedWriter(ChatWriter):
     def close(self, outcomes: Sequence[Outcome], usage: Usage) -> bytes:
         self._settled = [turn.parser.tokens for turn in self._turns]
         stops = [(choice, self._stop_string(outcome)) for choice, outcome in enumerate(outcomes)]
-        frames = [self._chunk(choice, {"content": stop}) for choice, stop in stops if stop]
-        return b"".join(frames) + super().close(outcomes, usage)
+        events = [self._chunk(choice, {"content": stop}) for choice, stop in stops if stop]
+        return b"".join(events) + super().close(outcomes, usage)
 
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
         completion = super().whole(outcomes, usage)
         for choice, turn in zip(completion["choices"], self._turns, strict=True):
             if self._details.token_ids:
                 choice["token_ids"] = turn.tokens()
-        return completion | self._unsaid
+        return completion | self._prompt_fields
 
     def _message(self, outcome: Outcome) -> dict[str, Any]:
         message = super()._message(outcome)
@@ -80,8 +83,9 @@ class DetailedWriter(ChatWriter):
         if self._details.token_ids:
             more["token_ids"] = turn.tokens(self._sent[choice], self._settled[choice])
             self._sent[choice] = self._settled[choice]
-        chunk, self._unsaid = {**self._head, "choices": [entry | more], **self._unsaid}, {}
+        chunk = {**self._head, "choices": [entry | more], **self._prompt_fields}
+        self._prompt_fields = {}
         if self._details.running_usage:
             counts = turn.plan.prompt_tokens, turn.parser.tokens, turn.parser.reasoning_tokens
             chunk["usage"] = usage_counts(Usage(*counts, None))
-        return frame(chunk)
+        return sse_event(chunk)

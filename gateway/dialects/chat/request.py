@@ -127,13 +127,13 @@ class ChatRequest(ThinkingFields):
         tools = [_tool(tool, "tools", index) for index, tool in enumerate(self.tools or ())]
         if self.web_search_options is not None and not tools:
             raise only_hosted("web_search_options", ["web_search"])
-        requirements, wish = self._requirements(tools), self.thinking_wish()
+        requirements, asked = self._requirements(tools), self.thinking_options()
         conversation = self.conversation(
             read_messages(self.messages),
             tools,
-            effort=wish.effort,
-            thinking=wish.on,
-            options=wish.template_options,
+            effort=asked.effort,
+            thinking=asked.on,
+            options=asked.template_options,
         )
         conversation = replace(conversation, continues=self._continues(conversation))
         request = self.plain_request(conversation, requirements)
@@ -143,14 +143,14 @@ class ChatRequest(ThinkingFields):
             request,
             sampling=sampling,
             max_tokens=self.max_completion_tokens or self.max_tokens,
-            thinking_budget=wish.budget,
+            thinking_budget=asked.budget,
             stop=self.stop,
             choices=self.n or 1,
         )
 
     def details(self) -> Details:
         if self.return_token_ids and self.hides_reasoning():
-            raise refusal("return_token_ids", "the ids would spell the reasoning that is left out")
+            raise refusal("return_token_ids", "the ids would reveal the reasoning that is left out")
         if self.include_stop_str_in_output and self.stop_token_ids:
             raise refusal("include_stop_str_in_output", "a stop token's text is never sent")
         options = self.stream_options or StreamOptions()
@@ -163,7 +163,7 @@ class ChatRequest(ThinkingFields):
         )
 
     def custom_names(self) -> frozenset[str]:
-        """To be called once the tools are known to be sound."""
+        """The names of the custom tools. Call this only after the tools have been validated."""
         tools = self.tools or ()
         return frozenset(tool["custom"]["name"] for tool in tools if tool.get("type") == "custom")
 
@@ -206,7 +206,7 @@ def _tool(tool: dict[str, Any], *at: str | int) -> Tool:
         if custom.format and custom.format.type == "grammar" and grammar is None:
             raise refusal(field_path(*at, "custom", "format", "grammar"), "Field required")
         return custom_tool(custom.name, custom.description, grammar.definition if grammar else None)
-    # Its keys stay as the client ordered them, because templates print it as it is.
+    # Keep the client's order of keys, because templates print the tool as JSON.
     function = validated(_FunctionTool, tool, *at).function.model_dump(exclude_none=True)
     ordered = {key: function[key] for key in tool["function"] if key in function}
     return {"type": "function", "function": ordered}

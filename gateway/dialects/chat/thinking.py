@@ -36,7 +36,7 @@ def _as_reasoning(value: object) -> object:
 
 
 @dataclass(frozen=True, slots=True)
-class ThinkingWish:
+class ThinkingOptions:
     on: bool | None
     effort: Effort | None
     budget: int | None
@@ -50,7 +50,7 @@ class ThinkingFields(SharedFields):
     thinking_budget: Budget | None = None
     include_reasoning: bool | None = None
 
-    def thinking_wish(self) -> ThinkingWish:
+    def thinking_options(self) -> ThinkingOptions:
         thinking, reasoning = self.thinking or _Thinking(), self.reasoning or _Reasoning()
         switches = {
             "enable_thinking": self.enable_thinking,
@@ -65,17 +65,17 @@ class ThinkingFields(SharedFields):
             "reasoning.max_tokens": reasoning.max_tokens,
         }
         on = _agreed(switches)
-        if on is None and reasoning.max_tokens:  # to OpenRouter, that is to ask for reasoning
+        if on is None and reasoning.max_tokens:  # at OpenRouter a budget turns reasoning on
             on = True
         options = thinking.model_dump(include={"clear_thinking"}, exclude_none=True)
-        return ThinkingWish(on, _agreed(efforts), _agreed(budgets), options)
+        return ThinkingOptions(on, _agreed(efforts), _agreed(budgets), options)
 
     def hides_reasoning(self) -> bool:
         return self.include_reasoning is False or bool(self.reasoning and self.reasoning.exclude)
 
 
 def _agreed(fields: dict[str, _Value | None]) -> _Value | None:
-    """The one value of those fields that are stated."""
+    """The value that the stated fields share, or a `RequestError` if they differ."""
     stated = [(name, value) for name, value in fields.items() if value is not None]
     for name, value in stated:
         if value != stated[0][1]:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from gateway.dialects.custom_tools import custom_input
-from gateway.dialects.frames import dumps, frame, logprob_entries
+from gateway.dialects.replies import dumps, logprob_entries, sse_event
 from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
 from gateway.turn.parts import CallOpened, LogprobContent, Part, TokenLogprob
@@ -42,7 +42,7 @@ class ChatWriter:
         self._turns: Sequence[Turn] = ()
         self._reasoning_field = reasoning_field
         self._with_usage = with_usage
-        # Nearly every chunk is one text delta, so all of it but the text is written once.
+        # Nearly every chunk is one text delta, so everything but the text is serialised once.
         head = dumps(self._head)[:-1].replace(b"%", b"%%")
         delta = b'data: %b,"choices":[{"index":%%d,"delta":{"%b":%%b},"finish_reason":null}]}\n\n'
         self._reasoning = delta % (head, reasoning_field.encode())
@@ -75,12 +75,12 @@ class ChatWriter:
         return self._chunk(0, {})
 
     def close(self, outcomes: Sequence[Outcome], usage: Usage) -> bytes:
-        frames = [
+        events = [
             self._chunk(choice, {}, finish_reason=outcome.verdict.code)
             for choice, outcome in enumerate(outcomes)
         ]
         end = closing(self._head, usage if self._with_usage else None)
-        return b"".join([self._reports(), *frames, end])
+        return b"".join([self._reports(), *events, end])
 
     def fail(self, error: GatewayError) -> bytes:
         return self._reports() + failing(error)
@@ -127,7 +127,7 @@ class ChatWriter:
 
     def _chunk(self, choice: int, delta: dict[str, Any], **more: object) -> bytes:
         entry = {"index": choice, "delta": delta, "finish_reason": None, **more}
-        return frame({**self._head, "choices": [entry]})
+        return sse_event({**self._head, "choices": [entry]})
 
 
 def _logprobs(logprobs: Sequence[TokenLogprob]) -> dict[str, Any]:
@@ -135,14 +135,14 @@ def _logprobs(logprobs: Sequence[TokenLogprob]) -> dict[str, Any]:
 
 
 def closing(head: dict[str, Any], usage: Usage | None) -> bytes:
-    """What follows the last finish reason, in Completions too."""
+    """The usage chunk and `[DONE]`, which end a Chat or Completions stream."""
     if usage is None:
         return _DONE
-    return frame({**head, "choices": [], "usage": usage_counts(usage)}) + _DONE
+    return sse_event({**head, "choices": [], "usage": usage_counts(usage)}) + _DONE
 
 
 def failing(error: GatewayError) -> bytes:
-    return frame({"error": error.to_wire()}) + _DONE
+    return sse_event({"error": error.to_wire()}) + _DONE
 
 
 def usage_counts(usage: Usage) -> dict[str, Any]:

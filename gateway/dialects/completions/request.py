@@ -20,7 +20,7 @@ _PROMPTS: TypeAdapter[list[str | list[int]]] = TypeAdapter(list[str | _Ids])
 
 _CHAT_ONLY = "it belongs to Chat Completions, and a completion has no template or format"
 
-# As in `other_fields`, which has those that are refused for the same reason in every dialect.
+# The fields that only Completions refuses, in the form of `other_fields.REFUSED`.
 REFUSED: dict[str, tuple[object, str]] = {
     "suffix": (None, "write the model's own fill-in-the-middle markers in the prompt"),
     "prompt_logprobs": (None, "use echo with logprobs"),

@@ -9,7 +9,7 @@ from typing import Any
 
 from gateway.dialects.chat.writer import closing, failing, usage_counts
 from gateway.dialects.completions.request import CompletionRequest
-from gateway.dialects.frames import LEAST_LOGPROB, frame
+from gateway.dialects.replies import LEAST_LOGPROB, sse_event
 from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
 from gateway.turn.parts import LogprobContent, Part, TokenLogprob
@@ -48,8 +48,8 @@ class CompletionWriter:
         return self._chunk(self._choice(0, []))
 
     def close(self, outcomes: Sequence[Outcome], usage: Usage) -> bytes:
-        frames = [self._chunk(self._ending(*each)) for each in enumerate(outcomes)]
-        return b"".join([*frames, closing(self._head, usage if self._with_usage else None)])
+        events = [self._chunk(self._ending(*each)) for each in enumerate(outcomes)]
+        return b"".join([*events, closing(self._head, usage if self._with_usage else None)])
 
     def fail(self, error: GatewayError) -> bytes:
         return failing(error)
@@ -65,10 +65,10 @@ class CompletionWriter:
             chunk["usage"] = usage_counts(
                 Usage(turn.plan.prompt_tokens, turn.parser.tokens, 0, None)
             )
-        return frame(chunk)
+        return sse_event(chunk)
 
     def _ending(self, index: int, outcome: Outcome) -> dict[str, Any]:
-        """With all of the text, if there was no stream to carry it."""
+        """A choice's last chunk. In a reply that does not stream, it has all the text."""
         choice, stop = self._choice(index, outcome.parts), outcome.transcript.stop_string
         if stop and self._with_stop_string:
             choice["text"] += stop
@@ -81,7 +81,7 @@ class CompletionWriter:
         return choice | reasons | self._ids(index, turn.parser.tokens)
 
     def _ids(self, index: int, end: int) -> dict[str, Any]:
-        """Those up to `end` that have not gone out, and the first time, the prompt's."""
+        """The unsent token ids up to `end`. A choice's first chunk also has the prompt's ids."""
         if not self._with_ids:
             return {}
         turn, start = self._turns[index], self._sent.get(index, 0)
@@ -112,7 +112,8 @@ class CompletionWriter:
 
 
 def _likeliest(token: TokenLogprob) -> dict[str, float]:
-    """The token itself is among them. Of parts of characters, which look alike, the best counts."""
+    """The alternatives and the token itself, by text. Partial characters all decode to U+FFFD,
+    so the highest logprob is kept for each text."""
     top: dict[str, float] = {}
     for piece, logprob in (*token.top, (token.piece, token.logprob)):
         text = piece.decode(errors="replace")

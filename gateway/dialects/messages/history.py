@@ -5,18 +5,24 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from gateway.dialects import carried
 from gateway.dialects.content import Passage, attachment, message_of, plain_text, read_content
 from gateway.dialects.history import History, check_length
 from gateway.dialects.messages.tools import Toolset
+from gateway.dialects.replies import decode_reasoning
 from gateway.dialects.wire import Arguments, Effort, Wire, arguments_text, refusal, validated
 from parsers.conversation import Message, PastCall
 
-# Claude Code opens its system prompt with this line. It is meant for Anthropic's servers, and it
-# changes from one request to the next, so in a prompt it would only defeat the prefix cache.
+# Claude Code opens its system prompt with this line for Anthropic's servers. The line changes from
+# one request to the next, so in a prompt it would only defeat the prefix cache.
 _BILLING = "x-anthropic-billing-header:"
 # Blocks that only Anthropic's own models and server tools can make sense of.
-_FOREIGN = ("redacted_thinking", "server_tool_use", "mcp_tool_use", "mcp_tool_listing", "fallback")
+_ANTHROPIC_ONLY = (
+    "redacted_thinking",
+    "server_tool_use",
+    "mcp_tool_use",
+    "mcp_tool_listing",
+    "fallback",
+)
 _SUMMARY = "This is a summary of the conversation so far:"
 
 
@@ -118,12 +124,12 @@ def read_messages(given: Sequence[object], tools: Toolset) -> tuple[list[Message
                     compaction = validated(_Compaction, block, *at)
                     for number, change in enumerate(compaction.tool_changes or ()):
                         tools.change(change, *at, "tool_changes", number)
-                    if compaction.content:  # it stands for everything before it
+                    if compaction.content:  # the summary replaces everything before it
                         history, passages = History(), []
                         history.add(Message("user", f"{_SUMMARY}\n\n{compaction.content}"))
                 case "tool_result":
                     history.add(_result(block, at))
-                case _ if kind in _FOREIGN or kind.endswith("_tool_result"):
+                case _ if kind in _ANTHROPIC_ONLY or kind.endswith("_tool_result"):
                     pass
                 case _ if message.role == "assistant":
                     _read_assistant(kind, block, history, at)
@@ -137,7 +143,7 @@ def read_messages(given: Sequence[object], tools: Toolset) -> tuple[list[Message
 def _read_assistant(kind: str, block: object, history: History, at: _At) -> None:
     if kind == "thinking":
         thought = validated(_Thinking, block, *at)
-        history.reasoning.append(thought.thinking or carried.decode(thought.signature))
+        history.reasoning.append(thought.thinking or decode_reasoning(thought.signature))
     elif kind == "tool_use":
         use = validated(_ToolUse, block, *at)
         history.calls.append(PastCall(use.id, use.name, use.input))
@@ -157,7 +163,7 @@ def _result(block: object, at: _At) -> Message:
 
 
 def _kind(block: object, at: _At) -> str:
-    # A long history has thousands of blocks, so a model is only built to word the refusal.
+    # A long history has thousands of blocks, so pydantic is used only to word the refusal.
     kind = block.get("type") if isinstance(block, dict) else None
     return kind if isinstance(kind, str) else validated(_Block, block, *at).type
 

@@ -9,19 +9,18 @@ from typing import Any
 
 import orjson
 
-from gateway.dialects import carried
-from gateway.dialects.frames import dumps, frame
 from gateway.dialects.protocol import report_of
+from gateway.dialects.replies import dumps, encode_reasoning, sse_event
 from gateway.errors import GatewayError
 from gateway.turn.outcome import Outcome, Usage
 from gateway.turn.parts import CallOpened, LogprobContent, Part
 from gateway.turn.turn import Turn
 from parsers.events import Content, Reasoning
 
-# Nothing checks it, but clients send back only the thinking that has a signature.
+# No signature is checked, but clients send a thinking block back only if it has one.
 _SIGNATURE = "burstgate"
 _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens"}
-# The core names the fields of Chat Completions.
+# Errors name fields as Chat Completions does. These are their names in Messages.
 _PARAMS = {"response_format": "output_config.format", "reasoning_effort": "output_config.effort"}
 _DELTAS = {
     "thinking": b'"type":"thinking_delta","thinking"',
@@ -37,18 +36,18 @@ _DELTA = (
 def error_event(error: GatewayError, kind: str | None = None) -> dict[str, Any]:
     kind = kind or ("api_error" if error.retryable else "invalid_request_error")
     wire = error.to_wire() | {"type": kind, "param": error.param_as(_PARAMS)}
-    # The SDK shows `error_code`, and not `code`. Its models allow ours on this type alone.
+    # The SDK exposes `details.error_code`, not `code`, and takes any value only on `api_error`.
     if kind == "api_error":
         wire["details"] = {"error_code": error.code}
     elif (error.code, error.param) == ("not_found", "thread"):
-        # Its tool runner uses threads unasked, and on this it sends the history instead.
+        # The SDK's tool runner uses threads by default. On this code it sends the history.
         wire["details"] = {"error_code": "thread_not_found"}
     return {"type": "error", "error": wire}
 
 
 class MessagesWriter:
     def __init__(self, model: str, omits_thinking: bool = False) -> None:
-        """Thinking that is omitted travels in its block's signature, and so comes back."""
+        """Omitted thinking is encoded in its block's signature, which the client sends back."""
         self._omits_thinking = omits_thinking
         self._omitted: list[str] = []  # of the open block
         self._head = {
@@ -60,7 +59,7 @@ class MessagesWriter:
         self._turns: Sequence[Turn] = ()
         self._index = -1  # of the open block
         self._kind: str | None = None
-        self._delta = b""  # its delta event, but for the text
+        self._delta = b""  # the open block's delta event, with a slot for the text
 
     def follow(self, turns: Sequence[Turn]) -> None:
         self._turns = turns
@@ -95,7 +94,7 @@ class MessagesWriter:
 
     def fail(self, error: GatewayError) -> bytes:
         # The open block stays open, because Claude Code runs a call once its block stops.
-        return frame(error_event(error), "error")
+        return sse_event(error_event(error), "error")
 
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
         content = [_block(part, self._omits_thinking) for part in outcomes[0].parts]
@@ -115,20 +114,20 @@ class MessagesWriter:
         stop = _event("content_block_stop", index=self._index)
         if self._kind != "thinking":
             return stop
-        signed = carried.encode("".join(self._omitted)) if self._omits_thinking else _SIGNATURE
+        signed = encode_reasoning("".join(self._omitted)) if self._omits_thinking else _SIGNATURE
         self._omitted.clear()
         signature = {"type": "signature_delta", "signature": signed}
         return _event("content_block_delta", index=self._index, delta=signature) + stop
 
 
 def _event(kind: str, **fields: object) -> bytes:
-    return frame({"type": kind, **fields}, kind)
+    return sse_event({"type": kind, **fields}, kind)
 
 
 def _block(part: Part, omits_thinking: bool) -> dict[str, Any]:
     match part:
         case Reasoning() if omits_thinking:
-            return {"type": "thinking", "thinking": "", "signature": carried.encode(part.text)}
+            return {"type": "thinking", "thinking": "", "signature": encode_reasoning(part.text)}
         case Reasoning():
             return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
         case CallOpened():

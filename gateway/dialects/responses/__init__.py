@@ -20,7 +20,7 @@ def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequ
     toolbox = Toolbox(fields.tools or ())
     request = fields.turn_request(toolbox)
     echo = {"model": model, "tools": toolbox.echo, **fields.echo()}
-    # Written once, and by a library that keeps a schema's integers whatever their size.
+    # Serialise these once for all events. `json_bytes` keeps integers beyond 64 bits.
     echo = {name: orjson.Fragment(json_bytes(value)) for name, value in echo.items()}
     return request, ResponsesWriter(echo, toolbox.targets, fields.wants_summary())
 

@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from gateway.dialects import carried
 from gateway.dialects.content import message_of, plain_text, read_content
 from gateway.dialects.custom_tools import custom_arguments
 from gateway.dialects.history import History, check_length
 from gateway.dialects.other_fields import warn_once
+from gateway.dialects.replies import decode_reasoning
 from gateway.dialects.responses.builtin_tools import past_arguments, result_text
 from gateway.dialects.responses.tools import Toolbox, ToolReference, flat_name
 from gateway.dialects.wire import Arguments, Effort, Wire, described, refusal, validated
@@ -71,7 +71,7 @@ class _Reasoning(Wire):
     def text(self) -> str:
         return (
             "".join(part.text for part in self.content or ())
-            or carried.decode(self.encrypted_content)
+            or decode_reasoning(self.encrypted_content)
             or "\n\n".join(part.text for part in self.summary or ())
         )
 
@@ -189,7 +189,7 @@ class ItemReader:
                     reason = "nothing is stored here; set store to false and send the item itself"
                     raise refusal(f"input[{at[1]}]", reason)
             case "reasoning_deadline" | "compaction_trigger":
-                pass  # each was meant for a turn that is over, or that no model here can take
+                pass  # no deadline is enforced, and a trigger that is not last has been answered
             case _ if not _is_of_hosted_tool(kind):
                 warn_once("The model gets a note in place of an item of the type %r.", kind)
                 history.add(Message("user", _COMPACTED if kind == "compaction" else _UNREADABLE))

@@ -4,9 +4,8 @@ import secrets
 from abc import ABC, abstractmethod
 from typing import Any, TypeAlias
 
-from gateway.dialects import carried
 from gateway.dialects.custom_tools import CustomInputReader, custom_input
-from gateway.dialects.frames import JsonList
+from gateway.dialects.replies import JsonList, encode_reasoning
 from gateway.dialects.responses.tools import Target
 
 Event: TypeAlias = tuple[str, dict[str, Any]]
@@ -62,7 +61,7 @@ class TextItem(Item):
         return [*events, (f"{self.part_events}.added", {**self.place, "part": self._part()})]
 
     def extras(self) -> dict[str, Any]:
-        """What its text events carry beside the text."""
+        """The fields that the item's text events have beside the text."""
         return {}
 
     def _parts(self) -> list[dict[str, Any]]:
@@ -105,7 +104,7 @@ class ReasoningItem(TextItem):
     def _fields(self) -> dict[str, Any]:
         fields = {"type": "reasoning", **self._shown()}
         if self.status != "in_progress":
-            fields["encrypted_content"] = carried.encode(self.text)
+            fields["encrypted_content"] = encode_reasoning(self.text)
         return fields
 
     def _shown(self) -> dict[str, Any]:
@@ -113,7 +112,7 @@ class ReasoningItem(TextItem):
 
 
 class SummaryItem(ReasoningItem):
-    """The same reasoning, for clients that show only summaries. Both at once would show twice."""
+    """The same reasoning, for clients that show only summaries. Never both, or it shows twice."""
 
     delta, part_events = "reasoning_summary_text.delta", "reasoning_summary_part"
 
@@ -160,7 +159,7 @@ class CustomCallItem(CallItem):
 
     def extend(self, arguments: str) -> list[Event]:
         self._arguments.append(arguments)
-        # Even an empty delta goes out: while the model writes, no heartbeat does.
+        # Send even an empty delta, because no heartbeat is sent while the model is writing.
         return super().extend(self._reader.feed(arguments))
 
     def _fields(self) -> dict[str, Any]:

@@ -65,7 +65,7 @@ class ResponsesRequest(SharedFields):
     include: list[str] | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
     metadata: dict[str, Any] | None = None
-    max_tool_calls: int | None = Field(default=None, ge=0)  # of hosted tools, so it always holds
+    max_tool_calls: int | None = Field(default=None, ge=0)  # limits hosted tools, and none runs
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
     stop: Stops = Field(default_factory=list)  # vLLM adds this and the next two

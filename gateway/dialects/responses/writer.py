@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from gateway.dialects.frames import dumps, frame, logprob_entries
 from gateway.dialects.protocol import report_of
+from gateway.dialects.replies import dumps, logprob_entries, sse_event
 from gateway.dialects.responses.builtin_tools import ARGUMENT_FIELDS, call_fields
 from gateway.dialects.responses.items import (
     BuiltinCallItem,
@@ -31,7 +31,7 @@ from gateway.turn.parts import CallOpened, LogprobContent, Part
 from gateway.turn.turn import Turn
 from parsers.events import CallArguments, Content, Reasoning
 
-# The core names the fields of Chat Completions.
+# Errors name fields as Chat Completions does. These are their names in Responses.
 _PARAMS = {
     "messages": "input",
     "response_format": "text.format",
@@ -65,11 +65,11 @@ class ResponsesWriter:
         self._sequence = itertools.count()
         self._items: list[Item] = []
         self._calls: dict[int, CallItem] = {}
-        self._text: TextItem | None = None  # the one that is open
-        self._delta = b""  # its delta event, but for the sequence number and the text
+        self._text: TextItem | None = None  # the open reasoning or message item
+        self._delta = b""  # that item's delta event, with slots for the sequence number and text
 
     def follow(self, turns: Sequence[Turn]) -> None:
-        """A response gives the values that were used, wherever they came from."""
+        """A response reports the sampling values that were used, defaults included."""
         self._turns = turns
         self._response |= {name: getattr(turns[0].plan.sampling, name) for name in _SAMPLING}
 
@@ -87,10 +87,10 @@ class ResponsesWriter:
             case CallOpened():
                 return self._open_call(part)
             case CallArguments():
-                return self._frames(self._calls[part.index].extend(part.text))
+                return self._encode_all(self._calls[part.index].extend(part.text))
 
     def heartbeat(self) -> bytes:
-        # It lists the items so far, because Node's stream helper takes it as the new snapshot.
+        # The event lists the items so far, because Node's stream helper takes it as a snapshot.
         return self._report("in_progress")
 
     def close(self, outcomes: Sequence[Outcome], usage: Usage) -> bytes:
@@ -103,14 +103,14 @@ class ResponsesWriter:
                 events += call.finish()
         if self._text is not None:
             events += self._text.finish(status)
-        # Still open is an eager call that the token limit cut.
+        # Drop any item that is still open: an eager call that the token limit cut.
         self._items = [item for item in self._items if item.status != "in_progress"]
         self._response |= {"status": status, "usage": _usage(usage), **report_of(self._turns)}
         if status == "incomplete":
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         else:
             self._response["completed_at"] = int(time.time())
-        return self._frames([*events, (status, {"response": self._snapshot()})])
+        return self._encode_all([*events, (status, {"response": self._snapshot()})])
 
     def fail(self, error: GatewayError) -> bytes:
         # The SDKs raise only for a nested error. Codex reads only `response.failed`, and retries
@@ -123,7 +123,7 @@ class ResponsesWriter:
         self._response |= {"status": "failed", "error": {"code": code, "message": error.message}}
         # A client that reads the failed response must find no call in it to run.
         self._items = [item for item in self._items if isinstance(item, TextItem)]
-        return b"".join([self._frame("error", flat | {"error": nested}), self._report("failed")])
+        return b"".join([self._encode("error", flat | {"error": nested}), self._report("failed")])
 
     def whole(self, outcomes: Sequence[Outcome], usage: Usage) -> dict[str, Any]:
         for part in outcomes[0].parts:
@@ -132,63 +132,63 @@ class ResponsesWriter:
         return self._snapshot()
 
     def _write_text(self, kind: type[TextItem], text: str) -> bytes:
-        item, frames = self._text, b""
+        item, opening = self._text, b""
         if item is None or type(item) is not kind:
             item = kind(len(self._items))
-            frames = self._open_text(item)
+            opening = self._open_text(item)
         item.pieces.append(text)
-        return frames + self._delta % (next(self._sequence), dumps(text))
+        return opening + self._delta % (next(self._sequence), dumps(text))
 
     def _write_with_logprobs(self, part: LogprobContent) -> bytes:
-        item, frames = self._text, b""
+        item, opening = self._text, b""
         if not isinstance(item, MessageItem):
             item = MessageItem(len(self._items))
-            frames = self._open_text(item)
+            opening = self._open_text(item)
         logprobs = logprob_entries(part.logprobs)
         item.pieces.append(part.text)
         item.logprobs.items += logprobs.items
         fields = {**item.place, "delta": part.text, "logprobs": logprobs}
-        return b"".join([frames, self._frames([(item.delta, fields)])])
+        return b"".join([opening, self._encode_all([(item.delta, fields)])])
 
     def _open_text(self, item: TextItem) -> bytes:
-        frames = self._open(item)
+        opening = self._open(item)
         self._text = item
         kind = f"response.{item.delta}"
-        head = frame({"type": kind, **item.place, **item.extras()}, kind).removesuffix(b"}\n\n")
+        head = sse_event({"type": kind, **item.place, **item.extras()}, kind).removesuffix(b"}\n\n")
         self._delta = head + b',"sequence_number":%d,"delta":%b}\n\n'
-        return frames
+        return opening
 
     def _open_call(self, part: CallOpened) -> bytes:
         target = self._targets.get(part.name) or Target(part.name)
         if target.type in ARGUMENT_FIELDS and (fields := call_fields(target.type, part.arguments)):
             builtin = BuiltinCallItem(len(self._items), part.id, fields)
-            return self._open(builtin) + self._frames(builtin.finish())
+            return self._open(builtin) + self._encode_all(builtin.finish())
         kind = CustomCallItem if target.type == "custom" else CallItem
         item = self._calls[part.index] = kind(len(self._items), part.id, target)
-        frames = self._open(item)
-        if part.arguments:  # a held call, whose verdict is in
-            whole = self._frames([*item.extend(part.arguments), *item.finish()])
-            frames = b"".join([frames, whole])
+        opening = self._open(item)
+        if part.arguments:  # a held call, which arrives whole and checked
+            whole = self._encode_all([*item.extend(part.arguments), *item.finish()])
+            opening = b"".join([opening, whole])
             del self._calls[part.index]
-        return frames
+        return opening
 
     def _open(self, item: Item) -> bytes:
         ending = [] if self._text is None else self._text.finish()
         self._text = None
         self._items.append(item)
-        return self._frames([*ending, *item.open()])
+        return self._encode_all([*ending, *item.open()])
 
     def _snapshot(self) -> dict[str, Any]:
         return self._response | {"output": [item.wire() for item in self._items]}
 
     def _report(self, kind: str) -> bytes:
-        return self._frames([(kind, {"response": self._snapshot()})])
+        return self._encode_all([(kind, {"response": self._snapshot()})])
 
-    def _frames(self, events: Iterable[Event]) -> bytes:
-        return b"".join(self._frame(f"response.{kind}", fields) for kind, fields in events)
+    def _encode_all(self, events: Iterable[Event]) -> bytes:
+        return b"".join(self._encode(f"response.{kind}", fields) for kind, fields in events)
 
-    def _frame(self, kind: str, fields: dict[str, Any]) -> bytes:
-        return frame({"type": kind, "sequence_number": next(self._sequence), **fields}, kind)
+    def _encode(self, kind: str, fields: dict[str, Any]) -> bytes:
+        return sse_event({"type": kind, "sequence_number": next(self._sequence), **fields}, kind)
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

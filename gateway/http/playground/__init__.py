@@ -1,6 +1,6 @@
 """The playground, and the page on which it shows a failed turn's tape.
 
-Each is written as several files and served as one, so it loads nothing.
+Each page is written as several files and served as one, so the browser fetches nothing else.
 """
 
 import base64
@@ -16,7 +16,7 @@ _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w.]+)";\n', re.MULTILINE)
 
 
 class WebPage:
-    """Its headers let only its own script run, known by digest."""
+    """A page whose Content Security Policy lets only its own script run."""
 
     def __init__(self, html: str, module: str, *, any_style: bool, trusted_types: str) -> None:
         style, script = _read("style.css"), "\n".join(_modules(module, set()))
@@ -44,15 +44,16 @@ class WebPage:
 
 
 def pages() -> dict[str, WebPage]:
-    """By their paths. The inspector's view brings its own styles, so it has a page of its own."""
+    """The pages, by path. The inspector has inline styles, so it needs a looser policy."""
     return {
-        "/": WebPage("index.html", "main.js", any_style=False, trusted_types="'none'"),
+        "/": WebPage("index.html", "conversation.js", any_style=False, trusted_types="'none'"),
         "/inspector": WebPage("tape.html", "tape.js", any_style=True, trusted_types="inspector"),
     }
 
 
 def _modules(name: str, seen: set[str]) -> Iterator[str]:
-    """A module after those that it imports. They share a scope, so no two may define one name."""
+    """The source of a module, after that of its imports. All end up in one scope, so no two
+    modules may define the same name."""
     if name not in seen:
         seen.add(name)
         source = _read(name)

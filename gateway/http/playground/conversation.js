@@ -1,37 +1,35 @@
 // The conversation. A request holds exactly the cards that are not marked as left out.
 //
-// What the user sends is an attempt. It joins the conversation together with a good reply, and
-// otherwise is left out with the bad one: a prompt that was refused would be refused for ever.
+// What the user sends is an attempt, which joins the conversation only if it gets a good reply.
+// Otherwise a prompt that was refused once would be sent, and refused, on every later turn.
 
 import { ApiError, api, chunksOf } from "./api.js";
-import { $, button, element } from "./dom.js";
+import { $, button, element, onEnter } from "./dom.js";
 import { explain } from "./faults.js";
-import { goTo, labelOf, mark } from "./fields.js";
+import { goTo, labelOf, mark, showSettings } from "./fields.js";
 import { modelsListed } from "./models.js";
 import {
   blindness, hasPictures, picturesRead, returnPictures, takePictures, thumbnail,
 } from "./pictures.js";
-import { Results } from "./results.js";
-import { follow } from "./scroll.js";
 import { requestBody, settingsAreValid } from "./settings.js";
-import { Turn } from "./turn.js";
+import { Results, Turn } from "./turn.js";
 
 let messages = [];
 let results = null; // the form for the last reply's calls, if it has any
 let running = null; // the AbortController of the turn that is being prepared or streamed
 
-export function stop() {
+function stop() {
   running?.abort();
 }
 
-export function startAfresh() {
+function startAfresh() {
   stop();
   setRunning(null);
   [messages, results] = [[], null];
   $("log").replaceChildren();
 }
 
-export function sendMessage() {
+function sendMessage() {
   return run(() => {
     if (!$("prompt").value.trim() && !hasPictures()) return null;
     if (blindness()) return goTo($("model"));
@@ -78,11 +76,11 @@ function setLeftOut({ cards, answers }, leftOut) {
 function setRunning(controller) {
   running = controller;
   if (!controller && document.activeElement === $("stop")) $("send").focus();
-  $("send").ariaDisabled = String(controller !== null); // it keeps its place and the focus
+  $("send").ariaDisabled = String(controller !== null); // unlike `disabled`, this keeps the focus
   $("stop").hidden = controller === null;
 }
 
-// One at a time. `begin` gives the attempt, or nothing if there is none to make.
+// Runs a turn, unless one is running. `begin` returns the attempt, or nothing if there is none.
 async function run(begin) {
   if (running) return;
   const controller = new AbortController();
@@ -100,7 +98,7 @@ async function run(begin) {
 }
 
 async function runTurn(attempt, controller) {
-  const fromLog = $("log").contains(document.activeElement); // from a control that is about to go
+  const fromLog = $("log").contains(document.activeElement); // that control is about to be removed
   document.querySelector(".offers")?.remove();
   setLeftOut(attempt, false);
   if (fromLog) $("send").focus();
@@ -152,12 +150,12 @@ function leaveOut(attempt, turn, error, requestId) {
   turn.fail(error, text, offers, requestId);
 }
 
-// A result that has been typed meanwhile goes with it, as with any message.
+// Any tool result that has been typed meanwhile is sent too, as with any message.
 function again(attempt) {
   return results?.typed ? attemptOf(results.messages(), attempt.draft) : attempt;
 }
 
-// Back into the fields that it was typed in, ahead of anything that has been typed since.
+// Puts a failed attempt back in its fields, ahead of anything that has been typed since.
 function takeBack({ answers, draft }) {
   if (draft) {
     $("prompt").value = [draft.text, $("prompt").value].filter(Boolean).join("\n");
@@ -166,3 +164,45 @@ function takeBack({ answers, draft }) {
   results?.reopen();
   (answers.length ? results : $("prompt")).focus();
 }
+
+// The page follows a stream until the reader scrolls up.
+
+let following = true;
+let scrolledTo = 0;
+
+function follow() {
+  following = true;
+}
+
+$("scroller").onscroll = ({ target: { scrollTop, scrollHeight, clientHeight } }) => {
+  const atEnd = scrollHeight - scrollTop - clientHeight < 24;
+  following = atEnd || (following && scrollTop >= scrolledTo);
+  scrolledTo = scrollTop;
+};
+const growth = new ResizeObserver(() => {
+  if (following) $("scroller").scrollTop = $("scroller").scrollHeight;
+});
+growth.observe($("log"));
+growth.observe($("scroller"));
+
+// The playground's own controls.
+
+$("composer").onsubmit = (event) => {
+  event.preventDefault();
+  sendMessage();
+};
+onEnter($("prompt"), sendMessage);
+$("stop").onclick = stop;
+$("reset").onclick = () => {
+  startAfresh();
+  goTo($("prompt"));
+};
+$("toggle").onclick = () => showSettings($("toggle").ariaExpanded === "false");
+
+// A click moves things, so the second of a double click would land on whatever has come there.
+function dropSecondClick(event) {
+  if (event.detail < 2 || !event.target.closest("button:not(#toggle), a")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+document.addEventListener("click", dropSecondClick, { capture: true });

@@ -3,7 +3,7 @@
 import { api } from "./api.js";
 import { $, button, visible } from "./dom.js";
 import { goTo, mark, markIgnored } from "./fields.js";
-import { recall, remember } from "./storage.js";
+import { recall, remember } from "./settings.js";
 
 const TYPING_PAUSE = 400; // ms without a keystroke, after which a key is tried
 
@@ -11,13 +11,13 @@ let cards = [];
 let listing = null; // the latest request for the list: its `key`, and when it is `done`
 let typing = null;
 
-// Its `name`, how many `pictures` it can be shown, and whether it is a `replay`, if that is known.
+// The model's `name`, how many `pictures` it can be shown, and whether it is a `replay`, if that is known.
 export function chosenModel() {
   const card = cards.find(({ id }) => id === $("model").value);
   return card ? { name: card.id, ...card.burstgate } : {};
 }
 
-// A request waits for this, or one that follows the key at once would name no model.
+// A request waits for the list. Otherwise one that is sent just after the key would name no model.
 export function modelsListed() {
   return listing.key === $("key").value && cards.length ? listing.done : listModels();
 }

@@ -101,7 +101,7 @@ document.onpaste = (event) => {
   event.preventDefault();
   attach(files);
 };
-// Anywhere on the page, or the browser would leave the conversation to show the file.
+// Accept a drop anywhere on the page, or the browser would leave the page to show the file.
 document.ondragover = document.ondragleave = document.ondrop = (event) => {
   if (!event.dataTransfer.types.includes("Files")) return;
   event.preventDefault();

@@ -1,6 +1,6 @@
 // The card of one assistant turn.
 
-import { $, element, extend } from "./dom.js";
+import { $, element, extend, onEnter } from "./dom.js";
 
 const LEGS = {
   budget: "Cut at the thinking budget. The gateway closed the reasoning there.",
@@ -74,7 +74,7 @@ export class Turn {
     this.#noteReport({ ...LEGS, recovery: IN_VAIN, loop: IN_VAIN });
     const row = element("div", { className: "row" }, offers);
     if (tape) {
-      // That page takes the key from its opener, so the key is in no address.
+      // The inspector takes the key from its opener, so the key is never in a URL.
       const link = { href: `inspector?tape=${encodeURI(tape)}`, target: "_blank", rel: "opener" };
       row.append(element("a", link, "Open in the inspector"));
     }
@@ -134,4 +134,67 @@ export class Turn {
 // A picture is megabytes of base64.
 function abridged(key, value) {
   return key === "image_url" && value?.url ? { url: `${value.url.slice(0, 48)}…` } : value;
+}
+
+// The form in which the user plays the tools, under the calls of a turn.
+
+export class Results {
+  #calls;
+  #fields;
+  #form;
+  #unanswered = element("p", { className: "note", hidden: true }, "Left without a result.");
+
+  constructor(calls, send) {
+    this.#calls = calls;
+    this.#fields = calls.map(() => element("textarea", { rows: 1 }));
+    const labels = calls.map((call, n) =>
+      element("label", {}, `Result of ${(call.function ?? call.custom).name}`, this.#fields[n]),
+    );
+    const row = element(
+      "div",
+      { className: "row" },
+      element("button", { className: "primary" }, "Send results"),
+      element("small", {}, "A result that you type also goes with your next message."),
+    );
+    this.#form = element("form", { className: "results" }, ...labels, row);
+    this.#form.onsubmit = (event) => {
+      event.preventDefault();
+      send();
+    };
+    this.#fields.forEach((field, n) => {
+      const next = this.#fields[n + 1];
+      onEnter(field, () => (next ? next.focus() : send()));
+    });
+    this.node = element("div", {}, this.#form, this.#unanswered);
+  }
+
+  get open() {
+    return !this.#form.hidden;
+  }
+
+  get typed() {
+    return this.open && this.#fields.some(({ value }) => value !== "");
+  }
+
+  // A result for every call, since some formats pair results with calls by their order.
+  messages() {
+    const texts = this.#fields.map(({ value }) => value);
+    return this.#calls.map(({ id }, n) => ({ role: "tool", tool_call_id: id, content: texts[n] }));
+  }
+
+  close(answered) {
+    this.#form.hidden = true;
+    this.#unanswered.hidden = answered;
+    this.node.hidden = answered;
+  }
+
+  // Shows the form again, with what was typed before.
+  reopen() {
+    this.#form.hidden = this.node.hidden = false;
+    this.#unanswered.hidden = true;
+  }
+
+  focus() {
+    this.#fields[0].focus();
+  }
 }

@@ -147,7 +147,7 @@ def changed(body, schema, chance):
 
 
 def status_of(service, route, body):
-    """Send a body, and check that what comes back is sound frames or a typed error."""
+    """Send a body, and check that what comes back is sound events or a typed error."""
     response = service.http.post(f"/v1/{route}", content=(sent := json.dumps(body)))
     assert response.status_code in (200, 400, 404, 502), sent
     assert "internal_error" not in response.text, sent

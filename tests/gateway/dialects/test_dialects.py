@@ -85,7 +85,7 @@ def test_a_bad_turn_is_the_same_retryable_error(qwen, scripted, route, code):
         '{"name": 7}',
     ],
 )
-def test_a_forwarded_malformed_call_makes_sound_frames(qwen, scripted, route, deltas, call):
+def test_a_forwarded_malformed_call_makes_sound_events(qwen, scripted, route, deltas, call):
     scripted.play(writes(f"{OPENED}{call}\n</tool_call><|im_end|>"))
     policy = {"invalid_calls": "forward", "tool_deltas": deltas}
     assert stream(qwen, route, burstgate=policy).error is None

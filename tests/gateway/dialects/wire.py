@@ -1,4 +1,4 @@
-"""Raw requests in each dialect. Every frame is checked against the SDKs' models and their order.
+"""Raw requests in each dialect. Every event is checked against the SDKs' models and their order.
 
 The SDKs build their models without validating them, so reading through an SDK proves less.
 """
@@ -106,19 +106,19 @@ def _json(response):
     return response.json()
 
 
-def _frames(response):
+def _raw_events(response):
     assert response.status_code == 200, response.text
     assert response.headers["content-type"].startswith("text/event-stream")
-    *frames, rest = response.text.split("\n\n")
+    *raw, rest = response.text.split("\n\n")
     assert rest == ""
     # `splitlines` also splits at Unicode's line separators, as some clients do.
-    return [dict(line.split(": ", 1) for line in frame.splitlines()) for frame in frames]
+    return [dict(line.split(": ", 1) for line in each.splitlines()) for each in raw]
 
 
 def _named_events(response):
-    frames = _frames(response)
-    events = [json.loads(frame["data"]) for frame in frames]
-    assert [event["type"] for event in events] == [frame["event"] for frame in frames]
+    raw = _raw_events(response)
+    events = [json.loads(each["data"]) for each in raw]
+    assert [event["type"] for event in events] == [each["event"] for each in raw]
     return events
 
 
@@ -134,9 +134,9 @@ def chat_stream(service, **body):
 
 def read_chat(response):
     """`final` holds the first choice's deltas by field, and its finish reason."""
-    *frames, done = _frames(response)
+    *raw, done = _raw_events(response)
     assert done == {"data": "[DONE]"}
-    stream = Stream([json.loads(frame["data"]) for frame in frames], {})
+    stream = Stream([json.loads(each["data"]) for each in raw], {})
     if "error" in stream.events[-1]:
         stream.error = stream.events.pop()["error"]
     for chunk in stream.events:

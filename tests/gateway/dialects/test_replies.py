@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.dialects.frames import JsonList, dumps, logprob_entries
+from gateway.dialects.replies import JsonList, dumps, logprob_entries
 from gateway.turn.parts import TokenLogprob
 
 AWKWARD = "\0[\u2028\u0085é%b"

@@ -1,5 +1,6 @@
-"""What the dialects' responses have in common."""
+"""What the dialects' replies have in common: JSON, server-sent events, and encoded reasoning."""
 
+import base64
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,13 +9,14 @@ import orjson
 from gateway.turn.parts import TokenLogprob
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_REASONING_PREFIX = "burstgate.1."
 
 
 class JsonList:
-    """A list whose items `dumps` has written already, and which may be tens of megabytes long.
+    """A JSON list whose items are already serialised. It may be tens of megabytes long.
 
-    orjson, `replace`, `%` and `+` would each keep the GIL while they went over all of that. Only
-    `join` lets go of it, so nothing else may copy what holds such a list.
+    orjson, `bytes.replace`, `%` and `+` hold the GIL while they copy, which stalls other streams.
+    `bytes.join` releases it, so use only `join` on bytes that contain such a list.
     """
 
     __slots__ = ("items",)
@@ -24,8 +26,8 @@ class JsonList:
 
 
 def logprob_entries(logprobs: Sequence[TokenLogprob]) -> JsonList:
-    """Each is JSON already. As objects, a long reply's would hold up every other stream, both while
-    the collector walked them and while they were written out."""
+    """Serialise each entry at once. Kept as dicts, those of a long reply would stall other streams,
+    both during garbage collection and when they were finally serialised."""
 
     def entry(piece: bytes, logprob: float) -> dict[str, Any]:
         token = piece.decode(errors="replace")
@@ -35,7 +37,7 @@ def logprob_entries(logprobs: Sequence[TokenLogprob]) -> JsonList:
         entry(each.piece, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top]}
         for each in logprobs
     )
-    # orjson's own bytes keep all the room that they were written in.
+    # Copy each result, because orjson's bytes keep their whole over-allocated buffer.
     return JsonList(bytes(memoryview(dumps(each))) for each in entries)
 
 
@@ -47,9 +49,25 @@ def dumps(value: object) -> bytes:
         return _with_lists(value)
 
 
-def frame(data: object, event: str | None = None) -> bytes:
+def sse_event(data: object, event: str | None = None) -> bytes:
     name = b"" if event is None else b"event: %b\n" % event.encode()
     return b"".join((name, b"data: ", dumps(data), b"\n\n"))
+
+
+def encode_reasoning(reasoning: str) -> str:
+    """For `encrypted_content` or a `signature`, which every client sends back. Despite those names
+    this is only base64, and hides nothing from the client."""
+    return _REASONING_PREFIX + base64.urlsafe_b64encode(reasoning.encode()).decode()
+
+
+def decode_reasoning(encoded: str | None) -> str:
+    """The reasoning, or nothing if another server wrote the field."""
+    if encoded is None or not encoded.startswith(_REASONING_PREFIX):
+        return ""
+    try:
+        return base64.urlsafe_b64decode(encoded.removeprefix(_REASONING_PREFIX)).decode()
+    except ValueError:
+        return ""
 
 
 def _on_one_line(data: bytes) -> bytes:
@@ -65,11 +83,11 @@ def _on_one_line(data: bytes) -> bytes:
 def _with_lists(value: object) -> bytes:
     lists: list[bytes] = []
 
-    def leave_gap(unknown: object) -> orjson.Fragment:
+    def placeholder(unknown: object) -> orjson.Fragment:
         if not isinstance(unknown, JsonList):
             raise TypeError
         lists.append(b",".join(unknown.items))
-        return orjson.Fragment(b"[\0]")  # no JSON has this byte
+        return orjson.Fragment(b"[\0]")  # a NUL byte cannot occur in JSON
 
-    around = _on_one_line(orjson.dumps(value, leave_gap)).split(b"\0")
+    around = _on_one_line(orjson.dumps(value, placeholder)).split(b"\0")
     return b"".join(piece for pair in zip(around, [*lists, b""], strict=True) for piece in pair)
