@@ -94,18 +94,19 @@ class _Showing:
 
     def fill(self, message: Message, fresh: bool) -> Message:
         """The message with text for its attachments."""
-        text, done = "", 0
-        for attachment in message.attachments:
-            text, done = text + message.content[done : attachment.at], attachment.at
+        texts, done = [], 0
+        for number, attachment in enumerate(message.attachments):
+            texts.append(message.content[done : attachment.at])
+            done = attachment.at
             try:
-                text += self._show(attachment, fresh)
+                texts.append(self._show(attachment, fresh))
             except Unfit as why:
                 if fresh:
                     reason = f"{attachment.param}: {_REFUSALS[attachment.kind]}: {why}."
                     raise RequestError(reason, attachment.param) from None
-                before, after = "\n" * bool(text), "\n" * (done < len(message.content))
-                text += before + note(attachment, str(why)) + after
-        return message._replace(content=text + message.content[done:], attachments=())
+                before, after = "\n" * bool(number or done), "\n" * (done < len(message.content))
+                texts.append(before + note(attachment, str(why)) + after)
+        return message._replace(content="".join(texts) + message.content[done:], attachments=())
 
     def place(self, prompt: Prompt) -> tuple[Prompt, list[Picture]]:
         """The prompt with the model's own placeholder for each picture's id."""
