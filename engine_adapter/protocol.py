@@ -54,6 +54,7 @@ class Grammar:
     # How many of the prompt's last tokens count towards `whole`. An engine that cannot begin
     # within a grammar is sent none.
     already_written: int = 0
+    essential: bool = False  # nothing checks the output, so such an engine refuses the leg instead
 
 
 @dataclass(frozen=True, slots=True)

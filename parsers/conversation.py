@@ -71,3 +71,8 @@ class Requirements:
     @property
     def binds_answer(self) -> bool:
         return self.answer_schema is not None or self.answer_pattern is not None
+
+    @property
+    def relies_on_engine(self) -> bool:
+        """Whether the answer has a GBNF grammar, which the engine enforces and nothing checks."""
+        return "grammar" in (self.answer_pattern or ())

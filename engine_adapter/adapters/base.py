@@ -4,6 +4,7 @@ import dataclasses
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import httpx
@@ -105,6 +106,15 @@ def refuse_unsupported(sampling: Sampling, unsupported: Mapping[str, str]) -> No
     """The gateway refuses sooner, unless the engine has yet to describe itself."""
     for name in chosen(sampling, *(unsupported.keys() & _NEUTRAL.keys())):
         raise EngineRefused(not_supported(name, unsupported[name]), param=name)
+
+
+def without_resumed_grammar(leg: Leg) -> Leg:
+    """The leg for an engine that cannot begin within a grammar. Raises `EngineRefused`."""
+    if leg.grammar is None or not leg.grammar.already_written:
+        return leg
+    if leg.grammar.essential:
+        raise EngineRefused("It cannot go on from the middle of a grammar.", "grammar")
+    return replace(leg, grammar=None)
 
 
 def lacking(engine: str, *names: str, but: Collection[str] = ()) -> dict[str, str]:

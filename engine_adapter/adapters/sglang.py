@@ -16,6 +16,7 @@ from engine_adapter.adapters.base import (
     refuse_unsupported,
     sampling_params,
     stop_tokens,
+    without_resumed_grammar,
 )
 from engine_adapter.adapters.link import Link
 from engine_adapter.adapters.pictures import sglang_pictures
@@ -125,8 +126,8 @@ class Sglang(Adapter):
             fields["min_new_tokens"] = min(sampling.min_tokens, max_tokens)
         if sampling.seed is not None:
             fields["sampling_seed"] = sampling.seed
-        if leg.grammar and description.grammar and not leg.grammar.already_written:
-            fields["structural_tag"] = _with_stops(leg.grammar.whole, stop_tokens(leg))
+        if description.grammar and (grammar := without_resumed_grammar(leg).grammar):
+            fields["structural_tag"] = _with_stops(grammar.whole, stop_tokens(leg))
         return fields
 
     def _reader(self, leg: Leg) -> Reader:

@@ -26,6 +26,7 @@ from engine_adapter.adapters.base import (
     loras_of,
     prompt_ids,
     sampling_params,
+    without_resumed_grammar,
 )
 from engine_adapter.adapters.link import Link, read_body, read_document
 from engine_adapter.adapters.pictures import VllmPictures
@@ -106,8 +107,8 @@ class Vllm(Adapter):
         )
 
     async def open(self, leg: Leg) -> Stream:
-        if leg.grammar and leg.grammar.already_written and self._owner != "burstgate":
-            leg = replace(leg, grammar=None)
+        if self._owner != "burstgate":
+            leg = without_resumed_grammar(leg)
         if self._owner == "vllm" and leg.sampling.top_k and leg.sampling.top_p == 1:
             # With no Triton, as on a CPU, top_k alone kills a server whose drafts come out empty.
             leg = replace(leg, sampling=replace(leg.sampling, top_p=_ALMOST_ALL))

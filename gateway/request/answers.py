@@ -7,8 +7,6 @@ import re
 
 from gateway import limits
 from gateway.json_text import json_bytes
-from gateway.request.bounded_validator import Unchecked
-from gateway.request.gbnf import Gbnf
 from gateway.request.schemas import flaw, violation
 from parsers.conversation import AnswerPattern
 
@@ -26,21 +24,18 @@ def pattern_flaw(pattern: AnswerPattern) -> str | None:
             return r"it holds a NUL, which has to be written \x00"
         case {"regex": str(regex)}:  # alone too, since brackets around it could mend it
             return flaw({"pattern": regex}) or flaw(_whole(regex))
-        case {"grammar": str(grammar)}:
-            try:
-                Gbnf(grammar)
-            except Unchecked as why:
-                return str(why)
+        case {"grammar": str(grammar)} if "::=" not in grammar:
+            return "it has to be GBNF, with rules such as root ::= ..., and not Lark"
     return None
 
 
-def mismatch(answer: str, pattern: AnswerPattern) -> str | None:
+def mismatch(answer: str, pattern: AnswerPattern, is_cut: bool = False) -> str | None:
     """How an answer fails a pattern, or None if it matches. Raises `Unchecked`."""
     match pattern:
         case {"regex": str(regex)}:
             return violation(answer, _whole(regex)) and "it does not match the regex"
-        case {"grammar": str(grammar)}:
-            return None if Gbnf(grammar).accepts(answer) else "it does not follow the grammar"
+        case {"grammar": _}:  # only the engine knows, so no leg runs without it
+            return "it may be incomplete" if is_cut else None
     return None if answer in pattern["choice"] else "it is not one of the choices"
 
 

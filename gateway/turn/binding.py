@@ -4,6 +4,7 @@ import asyncio
 import sys
 from dataclasses import fields, replace
 
+from engine_adapter.errors import EngineFailed
 from engine_adapter.protocol import Grammar
 from gateway.json_text import json_bytes
 from gateway.turn.plan import Plan
@@ -37,7 +38,12 @@ class Binding:
                 leg_grammar, plan.format, plan.vocabulary, self._requirements, self._position
             )
         if self._written:
-            return replace(self._grammar, answer=None, already_written=self._written)
+            return replace(
+                self._grammar,
+                answer=None,
+                already_written=self._written,
+                essential=self._requirements.relies_on_engine,
+            )
         return self._grammar
 
     def move(self, requirements: Requirements | None, position: Position, tokens: int) -> None:
@@ -54,8 +60,13 @@ class Binding:
     def give_up(self) -> bool:
         """An engine refuses the grammar. Drop it, unless the client's request is what it refuses.
 
-        The output is checked all the same.
+        The output is checked all the same. Raises `EngineFailed` if it could not be, and the
+        engine that began the answer has been lost.
         """
+        if self._plan.rules.requirements.relies_on_engine:
+            if self._written > max(-self._start, 0):  # more than the client's own prefill
+                raise EngineFailed("the answer was cut, and no engine can go on with its grammar")
+            return False
         if self._requirements is None or (self._plan.grammar and not self._written):
             return False
         self._requirements = None

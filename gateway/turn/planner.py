@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from engine_adapter.protocol import Engine, Grammar, Picture, Sampling
 from gateway import limits
+from gateway.errors import RequestError
 from gateway.request.request import TurnRequest
 from gateway.request.tools import in_json_schema
 from gateway.settings import Settings
@@ -46,6 +47,12 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
     sampling = settle_sampling(request, source.sampling, source.stop_tokens)
     if source.steerable:
         check_tokens(sampling, len(source.vocabulary))
+    if (
+        request.requirements.relies_on_engine
+        and {*sampling.stop_token_ids} - source.vocabulary.controls
+    ):
+        message = "stop_token_ids: an ordinary token could end the answer within its grammar."
+        raise RequestError(message, "stop_token_ids")
     answered = "" if source.position is Position.REASONING else source.begun.text
     rules = replace(_rules(request, sampling, settings), prefill=answered)
     plan = Plan(

@@ -171,7 +171,7 @@ def _faulty_call(calls: Sequence[Call], rules: Rules) -> Verdict | None:
 
 def _faulty_answer(transcript: Transcript, rules: Rules) -> Verdict | None:
     if (pattern := rules.requirements.answer_pattern) is not None:
-        reason = mismatch(rules.prefill + transcript.content, pattern)
+        reason = mismatch(rules.prefill + transcript.content, pattern, bool(transcript.stop_string))
         return _invalid(f"The answer breaks its constraint: {reason}.") if reason else None
     if (schema := rules.requirements.answer_schema) is None:
         return None

@@ -228,7 +228,6 @@ def test_each_makers_budget_closes_the_reasoning(qwen, scripted, budget, legs):
         ("json", json.dumps(SKY), '{"sky": 1}'),
         ("choice", ["wet", "dry"], "dry"),
         ("regex", r"\d+ mm\n", "12 mm\n"),
-        ("grammar", 'root ::= "(" root ")" | "dry"', "((dry))"),
     ],
 )
 def test_a_constraint_is_sent_and_checked_under_either_name(qwen, scripted, kind, value, good):
@@ -252,6 +251,20 @@ def test_a_constrained_answer_fails_over_and_is_checked_whole(qwen, scripted):
         scripted.play(Script(tokens[:-2], end="error"), wire.writes(f"{ending}<|im_end|>"))
         assert qwen.chat(guided_choice=["wet and windy", "dry"]).verdict == verdict
         assert ["structured_outputs" in leg for leg in scripted.requests] == [True, False]
+
+
+def test_an_answer_is_never_delivered_once_its_gbnf_grammar_is_lost(qwen, scripted):
+    tokens, gbnf = turn("qwen3", "Hm.", "wet and windy"), 'root ::= "wet and windy"'
+    scripted.play(Script(tokens))
+    assert qwen.chat(guided_grammar=gbnf).content == "wet and windy"
+    assert "wet and windy" in scripted.requests[0]["structured_outputs"]["structural_tag"]
+    assert qwen.chat(guided_grammar=gbnf, stop=" and").verdict == "invalid_output"
+
+    scripted.play(Script(tokens[:-2], end="error"), wire.writes(" warm<|im_end|>"))
+    assert qwen.chat(guided_grammar=gbnf).verdict == "engine_failed"
+    begun = [{"role": "user", "content": "Well?"}, {"role": "assistant", "content": "wet"}]
+    error = refused(qwen, CHAT, guided_grammar=gbnf, messages=begun, continue_final_message=True)
+    assert error["param"] == "guided_grammar" and len(scripted.requests) == 1
 
 
 def test_a_constraint_that_the_engine_refuses_is_named(qwen, scripted):
@@ -290,7 +303,8 @@ def test_what_an_engine_lacks_is_a_400_that_names_the_field_and_the_engine():
         ({"guided_choice": ["a"], "guided_regex": "a"}, "guided_choice"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
-        ({"structured_outputs": {"grammar": "root ::= a"}}, "structured_outputs.grammar"),
+        ({"structured_outputs": {"grammar": "start: a"}}, "structured_outputs.grammar"),
+        ({"guided_grammar": 'root ::= "a"', "stop_token_ids": [5]}, "stop_token_ids"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
         ({"response_format": {"type": "structural_tag"}}, "response_format.type"),
     ],

@@ -1,15 +1,12 @@
-"""A choice, regex or grammar is checked as xgrammar enforces it, and at a bounded cost."""
+"""A choice or a regex is checked as xgrammar enforces it, and at a bounded cost."""
 
 import itertools
 import json
-import random
 
 import pytest
 import xgrammar
 
-from gateway import limits
 from gateway.request.answers import mismatch, pattern_flaw
-from gateway.request.bounded_validator import Unchecked
 from parsers.grammar.elements import matching
 
 LETTERS = 'ab1-"é\n'
@@ -39,43 +36,11 @@ def checked(pattern, texts):
     [
         {"choice": ["a", "ab", 'é"\n', "-1"]},
         *({"regex": each} for each in (r"a|b1", r"^\d+$", r"\w+-\W", ".b.", r"[^a-]{2}\s?")),
-        {"grammar": 'root ::= word "a"\nword ::= [a-z]+'},
-        {"grammar": 'root ::= root "-" root | "1"'},
-        {"grammar": '# A comment.\nroot ::= "" | "a" root # Another.\n  | "\\u00e9\\n" [^a\\-]?'},
-        {"grammar": 'root ::= gap gap "\\"" [-1]{1, 2} gap\ngap ::= ("\\x61" | "") [\\n]*'},
     ],
     ids=str,
 )
 def test_the_check_and_the_engine_agree_on_every_short_text(pattern):
     assert checked(pattern, TEXTS) == enforced(pattern, TEXTS) != []
-
-
-def test_they_agree_on_random_grammars():
-    chance, texts = random.Random(0), [text for text in TEXTS if {*text} <= {*"ab1"}]
-
-    def expression(depth):
-        def term():
-            nested = [f"({expression(depth - 1)})"] if depth else []
-            atom = chance.choice(['"a"', '"b1"', '""', "[ab]", "[^a]", "root", "other", *nested])
-            return atom + chance.choice(["", "", "", "?", "*", "+", "{2}", "{0,2}"])
-
-        branches = range(chance.randint(1, 2))
-        return " | ".join(" ".join(term() for _ in range(chance.randint(1, 3))) for _ in branches)
-
-    for _ in range(20):
-        pattern = {"grammar": f'root ::= "1" | {expression(1)}\nother ::= "b" | {expression(1)}'}
-        assert checked(pattern, texts) == enforced(pattern, texts), pattern
-
-
-@pytest.mark.parametrize("rule", ["[a-z]*", '[a-z] root | ""', 'root [a-z] | ""'])
-def test_a_long_answer_is_checked_however_the_grammar_repeats(rule):
-    assert not mismatch("x" * 20_000, {"grammar": f"root ::= {rule}"})
-
-
-def test_an_answer_with_too_many_readings_is_unchecked(monkeypatch):
-    monkeypatch.setattr(limits, "SCHEMA_CHECK_SECONDS", 0.05)
-    with pytest.raises(Unchecked, match="took more than"):
-        mismatch("x" * 5000, {"grammar": 'root ::= root root root | "x" | ""'})
 
 
 @pytest.mark.parametrize(
@@ -87,17 +52,6 @@ def test_an_answer_with_too_many_readings_is_unchecked(monkeypatch):
         ("regex", "a)(b", "invalid"),
         ("regex", "a\0", "NUL"),
         ("grammar", 'start: "a"', "not Lark"),
-        ("grammar", 'main ::= "a"', "no rule named 'root'"),
-        ("grammar", "root ::= word", "no rule named 'word'"),
-        ("grammar", 'root ::= "a"\nroot ::= "b"', "two rules"),
-        ("grammar", '"a" root ::= "b"', "begin with a rule"),
-        ("grammar", 'root ::= "a"\nnext ::= Token(5)', "line 2"),
-        ("grammar", 'root ::= ("a"', "not closed"),
-        ("grammar", 'root ::= "a")', "stray )"),
-        ("grammar", "root ::= *", "stray *"),
-        ("grammar", 'root ::= "a"{3,2}', "wrong way"),
-        ("grammar", 'root ::= ("a"{9999}){9999}', "repeats too much"),
-        ("grammar", "root ::= " + "(" * 9999, "nested too deeply"),
     ],
     ids=lambda value: str(value)[:30],
 )
