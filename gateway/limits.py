@@ -3,16 +3,16 @@
 docs/guides/operations.md lists them.
 """
 
+from parsers import json_text
+
 HEADER_BYTES = 1 << 20
-NESTING = 100  # levels of JSON in a body
+NESTING = json_text.NESTING  # levels of JSON in a body
 COMMAS = 2_000_000  # in a body, which bounds its number of values before any is read
 OBJECTS = 400_000  # in a body, since other streams wait while they are checked, and freed
 MESSAGES = 50_000
 TOOLS = 1024
 TOOL_NAME = 256  # characters
-SCHEMA_BYTES = 256 << 10  # of one schema that is enforced
 ALL_SCHEMAS_BYTES = 2 << 20  # of all a request's tools
-SCHEMA_CHECK_SECONDS = 2  # to check one value against a schema
 PICTURES = 64  # that are shown in one prompt
 PICTURE_BYTES = 20 << 20
 PICTURE_PIXELS = 1 << 26

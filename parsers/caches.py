@@ -20,7 +20,7 @@ _HASHED_AT_ONCE = 2047
 _Value = TypeVar("_Value")
 _salt = contextvars.ContextVar("salt", default=b"")
 
-CACHES: dict[str, "Cache[Any]"] = {}
+CACHES: dict[str, "DigestCache[Any]"] = {}
 """Every cache of this process, by name."""
 
 
@@ -40,7 +40,7 @@ def digest_of(source: bytes) -> bytes:
     return digest.digest()
 
 
-class Cache(Generic[_Value]):
+class DigestCache(Generic[_Value]):
     """An LRU cache, keyed by a digest of what each value is made from. Threads may share it."""
 
     def __init__(self, name: str, limit: int, size_of: Callable[[_Value], int]) -> None:

@@ -21,8 +21,8 @@ HEAVY = {"torch", "transformers", "xgrammar"}
 # Each package's rows, from the top. A module imports from its own entry, and from rows above it.
 ROWS = {
     "parsers": [
-        "events conversation position markers ranks caches",
-        "vocabulary tool_schema",
+        "events conversation position markers ranks caches json_text",
+        "vocabulary schemas",
         "reading grammar prompts",
         "families.format",
         "families.*",
@@ -41,7 +41,7 @@ ROWS = {
         "hosted.server",
     ],
     "gateway": [
-        "limits errors json_text",
+        "limits errors",
         "settings",
         "request",
         "turn",
@@ -85,7 +85,7 @@ def folders(top):
 @pytest.mark.parametrize(
     ("package", "forbidden"),
     [
-        ("parsers", {"gateway", "engine_adapter", "asyncio", "socket", "time", "random"}),
+        ("parsers", {"gateway", "engine_adapter", "asyncio", "socket", "random"}),
         ("engine_adapter", {"gateway", "parsers"}),
         ("gateway", set()),
     ],

@@ -7,10 +7,9 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from gateway import limits
 from gateway.errors import RequestError
-from gateway.json_text import read_json
-from gateway.request.answers import pattern_flaw
-from gateway.request.schemas import flaw
 from parsers.conversation import Requirements
+from parsers.json_text import read_json
+from parsers.schemas.checks import flaw, pattern_flaw
 
 _Schema: TypeAlias = Annotated[
     dict[str, Any],

@@ -8,8 +8,8 @@ from starlette.requests import Request
 
 from gateway import limits
 from gateway.errors import RequestError, TurnError, prompt_too_long
-from gateway.json_text import TooManyObjects, read_json
 from gateway.settings import Settings
+from parsers.json_text import TooManyObjects, read_json
 
 
 class Bodies:

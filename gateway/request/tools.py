@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 from gateway import limits
 from gateway.errors import RequestError
-from gateway.json_text import json_bytes
 from gateway.request.request import TurnRequest
-from gateway.request.schemas import flaw, without_nullable
 from parsers.caches import salted
 from parsers.conversation import Requirements, Tool
+from parsers.json_text import json_bytes
+from parsers.schemas.checks import flaw
 
 # Some format ends a name at each of these characters.
 _NAME = re.compile(rf'[^\s\x00-\x1f"<>\\]{{1,{limits.TOOL_NAME}}}')
@@ -34,20 +33,6 @@ def _check_schemas(tools: Sequence[Tool], requirements: Requirements, strict: bo
             raise RequestError(message, "tools")
     if requirements.answer_schema is not None and (why := flaw(requirements.answer_schema)):
         raise RequestError(f"The response format's schema is invalid: {why}.", "response_format")
-
-
-def in_json_schema(requirements: Requirements) -> Requirements:
-    """The same requirements, with none of OpenAPI's `nullable`, which grammars do not know."""
-    tools: list[Tool] = []
-    for tool in requirements.tools:
-        if schema := tool["function"].get("parameters"):
-            function = {**tool["function"], "parameters": without_nullable(schema)}
-            tools.append({**tool, "function": function})
-        else:
-            tools.append(tool)
-    return replace(
-        requirements, tools=tools, answer_schema=without_nullable(requirements.answer_schema)
-    )
 
 
 def check_names(tools: Sequence[Tool], requirements: Requirements) -> None:

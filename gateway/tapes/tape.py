@@ -21,8 +21,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from engine_adapter.protocol import Ending, Failure
 from gateway import limits
-from gateway.json_text import json_bytes, read_json
 from gateway.turn.legs import LegRecord
+from parsers.json_text import json_bytes, read_json
 
 VERSION = 2
 

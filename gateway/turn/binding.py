@@ -6,15 +6,15 @@ from dataclasses import fields, replace
 
 from engine_adapter.errors import EngineFailed
 from engine_adapter.protocol import Grammar
-from gateway.json_text import json_bytes
 from gateway.turn.plan import Plan
 from parsers import Vocabulary
-from parsers.caches import Cache
+from parsers.caches import DigestCache
 from parsers.conversation import Requirements
+from parsers.json_text import json_bytes
 from parsers.position import Position
 from parsers.registry import turn_grammar
 
-_GRAMMARS = Cache[tuple[Grammar, Vocabulary]](
+_GRAMMARS = DigestCache[tuple[Grammar, Vocabulary]](
     "grammars", 32 << 20, lambda kept: sys.getsizeof(kept[0].whole) + sys.getsizeof(kept[0].answer)
 )
 

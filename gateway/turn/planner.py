@@ -7,7 +7,6 @@ from engine_adapter.protocol import Engine, Grammar, Picture, Sampling
 from gateway import limits
 from gateway.errors import RequestError
 from gateway.request.request import TurnRequest
-from gateway.request.tools import in_json_schema
 from gateway.settings import Settings
 from gateway.turn.binding import leg_grammar
 from gateway.turn.plan import Plan
@@ -112,7 +111,7 @@ def _rules(request: TurnRequest, sampling: Sampling, settings: Settings) -> Rule
         for tools in (request.conversation.tools, requirements.tools)
     )
     return Rules(
-        in_json_schema(replace(requirements, strict=requirements.strict or settings.strict_tools)),
+        replace(requirements, strict=requirements.strict or settings.strict_tools),
         policy.on_truncation or settings.on_truncation,
         "forward" if (policy.invalid_calls or settings.invalid_calls) == "forward" else "error",
         probe=sampling.ignore_eos or _is_probe(request),

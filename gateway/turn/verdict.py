@@ -7,12 +7,11 @@ from typing import Literal
 
 from gateway import limits
 from gateway.errors import TurnError
-from gateway.json_text import read_json
-from gateway.request.answers import mismatch
-from gateway.request.bounded_validator import Unchecked
-from gateway.request.schemas import flaw, violation
 from gateway.turn.transcript import Call, Transcript
 from parsers.conversation import Requirements
+from parsers.json_text import read_json
+from parsers.schemas.checks import flaw, mismatch, violation
+from parsers.schemas.validator import Unchecked
 
 _RECOVER = "With --recover 1 the gateway continues such a turn to an answer."
 _IN_VAIN = "Recovery was on, and did not save the turn."

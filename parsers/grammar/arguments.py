@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 from parsers.conversation import Requirements
 from parsers.grammar.ebnf import NOTHING, Ebnf, literal, spelled
 from parsers.grammar.elements import Alphabet
-from parsers.grammar.shapes import ANY_SHAPE, Shape
 from parsers.grammar.strings import name_other_than, name_quoting, tag_quoting, text
 from parsers.grammar.values import JsonValues, listed, members_of
 from parsers.markers import spell
-from parsers.tool_schema import ToolSchema, tool_schemas, type_of
+from parsers.schemas.shapes import ANY_SHAPE, Shape, type_of
+from parsers.schemas.tool import ToolSchema, tool_schemas
 
 _NO_PARAMETERS = ToolSchema({"additionalProperties": False})
 _OVERLAPS = re.compile(r"'(?:anyOf|oneOf|patternProperties|additionalProperties(?!': False))'")

@@ -7,7 +7,7 @@ from parsers.grammar.arguments import json_arguments
 from parsers.grammar.ebnf import Ebnf
 from parsers.grammar.elements import Alphabet
 from parsers.markers import THINK_TAGS, ThinkBlock
-from parsers.tool_schema import ToolSchema
+from parsers.schemas.tool import ToolSchema
 
 
 @dataclass(frozen=True, slots=True)

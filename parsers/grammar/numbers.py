@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from parsers.grammar.ebnf import Ebnf
-from parsers.grammar.shapes import Shape
+from parsers.schemas.shapes import Shape
 
 _FAR = 10**15  # a bound beyond this only says how wide a machine's integers are
 _TINY = Decimal("1e-30")  # a smaller bound takes a rule for each zero, so the verdict checks it

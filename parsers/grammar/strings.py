@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from parsers.grammar.ebnf import OPEN_STATE, Ebnf, literal, one_of
 from parsers.grammar.patterns import following
-from parsers.grammar.shapes import Shape
+from parsers.schemas.shapes import Shape
 
 _LONGEST_COUNTED = 1000
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"

@@ -24,7 +24,7 @@ from parsers.grammar.layout import Layout
 from parsers.grammar.values import json_value
 from parsers.markers import spell
 from parsers.position import Position
-from parsers.tool_schema import ToolSchema
+from parsers.schemas.tool import ToolSchema
 
 _BEFORE_CALLS = regex(r"\n{0,4} ?")  # a call that is indented further would be an example
 

@@ -8,9 +8,9 @@ from parsers.grammar.ebnf import Ebnf, literal
 from parsers.grammar.elements import Element
 from parsers.grammar.members import members
 from parsers.grammar.numbers import integer, number
-from parsers.grammar.shapes import ANY_SHAPE, Shape, shapes_of
 from parsers.grammar.strings import Quoting, json_quoting, name_other_than, text
-from parsers.tool_schema import ToolSchema
+from parsers.schemas.shapes import ANY_SHAPE, Shape, shapes_of
+from parsers.schemas.tool import ToolSchema
 
 # Every run of whitespace has a bound, because a small model that may write spaces for ever does.
 _INDENT = 32
@@ -20,8 +20,8 @@ _MOST_LISTED, _MOST_KEYS, _MOST_ITEMS = 1000, 500, 50
 
 def json_value(schema: Any) -> Element:
     ebnf = Ebnf()
-    values = JsonValues(ebnf, ToolSchema(schema))
-    return ebnf.element(values.of([schema]) or values.anything())
+    values = JsonValues(ebnf, root := ToolSchema(schema))
+    return ebnf.element(values.of([root.schema]) or values.anything())
 
 
 class JsonValues:
@@ -46,7 +46,9 @@ class JsonValues:
 
     def shapes(self, schemas: Iterable[Any]) -> list[Shape]:
         ebnf = self._ebnf
-        return [ANY_SHAPE] if ebnf.exhausted else shapes_of([*schemas], self._root, ebnf.spend)
+        return (
+            [ANY_SHAPE] if ebnf.exhausted else shapes_of([*schemas], self._root.schema, ebnf.spend)
+        )
 
     def of(self, schemas: Iterable[Any]) -> str | None:
         """A value that fits all these schemas."""

@@ -9,13 +9,13 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from parsers.caches import Cache
+from parsers.caches import DigestCache
 from parsers.prompts import seal
 from parsers.prompts.errors import PromptError, PromptTooLong
 from parsers.prompts.ids import Encoded, Ids
 from parsers.vocabulary import Vocabulary
 
-TOKEN_CACHE = Cache[Encoded](
+TOKEN_CACHE = DigestCache[Encoded](
     "tokens", 400 << 20, lambda part: sum(map(sys.getsizeof, (part, part.packed, part.spelt)))
 )
 

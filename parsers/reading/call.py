@@ -14,7 +14,7 @@ from parsers.reading.lexer import ANYTHING, Mode, Span, Step, up_to
 from parsers.reading.mending import is_json, keys, mended_object, mended_value, quoted, strings
 from parsers.reading.quoting import has_unquoted, is_one_span
 from parsers.reading.state import NoCall, ReadState
-from parsers.tool_schema import ToolSchema
+from parsers.schemas.tool import ToolSchema
 
 _MARKUP_IN_KEY = re.compile(r"""[<>{}",\n]|\A[\s:=]|[\s:=]\Z""")
 # Text that has this is a broken spelling of `{"input": ...}`, and not the input itself.

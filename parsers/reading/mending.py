@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Iterator, KeysView
 from typing import NoReturn, TypeAlias
 
-from parsers.tool_schema import ToolSchema, type_of
+from parsers.schemas.shapes import type_of
+from parsers.schemas.tool import ToolSchema
 
 Report: TypeAlias = Callable[[str, str, str, str], None]
 """Takes each repair's kind, its parameter, the JSON that was written, and the JSON meant."""

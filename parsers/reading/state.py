@@ -17,7 +17,7 @@ from parsers.markers import THINK_END, spell
 from parsers.position import Position, ResumePoint
 from parsers.reading.lexer import ANYTHING, REST_OF_STRING, Lexer, Mode, Step
 from parsers.reading.quoting import Prose, quotes_closer
-from parsers.tool_schema import tool_schemas
+from parsers.schemas.tool import tool_schemas
 
 Phase: TypeAlias = type[Reasoning] | type[Content]
 Delta: TypeAlias = Callable[[str, int, int], Event]

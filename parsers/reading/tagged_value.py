@@ -10,7 +10,7 @@ from parsers.reading.json_arguments import QUOTES
 from parsers.reading.lexer import REST_OF_STRING, Lexer, Mode, Step
 from parsers.reading.literals import NUMBER, from_python
 from parsers.reading.mending import CONSTANTS, is_json, quoted
-from parsers.tool_schema import ANY_TYPE, type_of
+from parsers.schemas.shapes import ANY_TYPE, type_of
 
 _STRING = frozenset({"string"})
 _FIRST_CHARACTERS = {

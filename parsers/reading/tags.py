@@ -13,7 +13,7 @@ from parsers.markers import spell
 from parsers.reading.json_arguments import object_mode
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
 from parsers.reading.state import ReadState
-from parsers.tool_schema import ToolSchema
+from parsers.schemas.tool import ToolSchema
 
 _WIDEST_GAP = 16  # tags, so that looking across one has a bounded cost
 

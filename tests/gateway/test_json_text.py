@@ -7,7 +7,7 @@ import pytest
 from gateway import limits
 from gateway.errors import RequestError
 from gateway.http.body import decode_body
-from gateway.json_text import read_json
+from parsers.json_text import read_json
 from tests.gateway.dialects import wire
 from tests.support.service import QUESTION
 

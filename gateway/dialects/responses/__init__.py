@@ -10,9 +10,9 @@ from gateway.dialects.responses.tools import Toolbox
 from gateway.dialects.responses.writer import ResponsesWriter, error_object
 from gateway.dialects.wire import validated
 from gateway.errors import GatewayError
-from gateway.json_text import json_bytes
 from gateway.request.request import TurnRequest
 from gateway.settings import Settings
+from parsers.json_text import json_bytes
 
 
 def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequest, Writer]:

@@ -12,8 +12,8 @@ import orjson
 
 from gateway import limits
 from gateway.dialects.wire import Wire, arguments_text, function_tool
-from gateway.json_text import json_bytes, read_json
 from parsers.conversation import Tool
+from parsers.json_text import json_bytes, read_json
 
 # By tool type, the field of a call item that holds the function's arguments.
 ARGUMENT_FIELDS = {

@@ -10,7 +10,7 @@ from parsers.families.deepseek.markers import DSML
 from parsers.markers import spell
 from parsers.reading.lexer import Lexer, Step
 from parsers.reading.tags import Kind, Markup, Tag
-from parsers.tool_schema import ToolSchema
+from parsers.schemas.tool import ToolSchema
 
 OPENING, CLOSING = f"<{DSML}", f"</{DSML}"
 TAG_STARTS = (OPENING, CLOSING, DSML, spell(OPENING), spell(CLOSING))

@@ -10,7 +10,7 @@ from parsers.grammar.elements import Alphabet
 from parsers.grammar.layout import Layout
 from parsers.grammar.strings import name_other_than, name_quoting, tag_quoting
 from parsers.grammar.values import JsonValues
-from parsers.tool_schema import ToolSchema
+from parsers.schemas.tool import ToolSchema
 
 # xgrammar loses its place when a token fits both by its id and by its bytes.
 _NOT_IN_STRINGS = ('|"|>', "|tool_call>", "tool_call|>")

@@ -4,40 +4,42 @@ They take each parameter to name one type. A reference or a union, as Pydantic w
 nested model and optional field, would come out as an empty type and nothing else.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from parsers.conversation import Tool
 from parsers.prompts.history import to_json
 from parsers.prompts.seal import BOOKMARK
-from parsers.tool_schema import ANY_TYPE, ToolSchema, values_of
+from parsers.schemas.shapes import ANY_TYPE, OPENED, Shape, common_parts
+from parsers.schemas.tool import ToolSchema
 
 KEPT = f" {BOOKMARK}."
 """Ends the name of a parameter that some templates would skip. Take it out of what they write."""
 
 _SKIPPED = ("description", "type", "properties", "required", "nullable")
-_OPENED = ("$ref", "allOf", "anyOf", "oneOf")
 _MOST_OPENED = 500  # in one tool, since references can double its size at each level
 
 
 def shown_tool(tool: Tool) -> Tool:
     if not (schema := tool["function"].get("parameters")):
         return tool
-    return {**tool, "function": {**tool["function"], "parameters": _Schemas(schema).shown(schema)}}
+    return {**tool, "function": {**tool["function"], "parameters": _Schemas(schema).whole()}}
 
 
 class _Schemas:
     def __init__(self, whole: Any) -> None:
         self._tool, self._left = ToolSchema(whole), _MOST_OPENED
 
-    def shown(self, schema: Any, around: tuple[int, ...] = ()) -> Any:
-        """`around` has the ids of the schemas that this one stands in."""
+    def whole(self) -> Any:
+        return self.shown(self._tool.schema, ())
+
+    def shown(self, schema: Any, around: tuple[int, ...]) -> Any:
+        """`around` has the ids of the schemas that enclose this one."""
         if not isinstance(schema, Mapping):
             return schema
         shown, around = dict(schema), (*around, id(schema))
         if not isinstance(schema.get("type"), str):
             shown, around = self._opened(schema, around)
-            shown |= self._type(schema, shown)
         if not isinstance(shown.get("required", []), list):
             del shown["required"]
         if "items" in shown:
@@ -52,24 +54,36 @@ class _Schemas:
     def _opened(
         self, schema: Mapping[str, Any], around: tuple[int, ...]
     ) -> tuple[dict[str, Any], tuple[int, ...]]:
-        """The schema with its one alternative in it. Several go into its description."""
-        tool = self._tool
-        branches = [each for each in tool.branches(schema) if tool.types_of(each) != {"null"}]
-        own = {key: value for key, value in schema.items() if key not in _OPENED}
-        if self._left <= 0 or not branches or any(id(each) in around for each in branches):
-            return own, around
-        self._left -= len(branches)
-        if len(branches) == 1:
-            return {**branches[0], **own}, (*around, id(branches[0]))
-        union = to_json({"anyOf": branches})
-        return {**own, "description": f"{own.get('description') or ''} {union}".lstrip()}, around
+        """The schema with its one alternative merged in. Several go into its description."""
+        shapes = self._tool.shapes(schema)
+        types = frozenset[str]().union(*(shape.value_types() for shape in shapes))
+        shapes = [shape for shape in shapes if shape.value_types() != {"null"}]
+        drawn_in = {id(part) for shape in shapes for part in shape.parts[1:]}
+        if self._left <= 0 or not shapes or not drawn_in.isdisjoint(around):
+            return _typed(_merged([schema]), types), around
+        self._left -= len(shapes)
+        common = {id(part): part for part in common_parts(shapes)}
+        shown = _merged(common.values())
+        if len(shapes) > 1:
+            own = [_merged(p for p in shape.parts if id(p) not in common) for shape in shapes]
+            union = to_json({"anyOf": own})
+            shown["description"] = f"{shown.get('description') or ''} {union}".lstrip()
+        return _typed(shown, types), (*around, *common)
 
-    def _type(self, schema: Mapping[str, Any], opened: Mapping[str, Any]) -> dict[str, Any]:
-        types = self._tool.types_of(schema)
-        if types == ANY_TYPE:
-            return {"type": "object"} if "properties" in opened else {}
-        names = types - {"null"} - ({"integer"} if "number" in types else set())
-        found: dict[str, Any] = {"type": "|".join(sorted(names)) or "null"}
-        if values := values_of(opened):
-            found["enum"] = values
-        return found | {"nullable": True} if names and "null" in types else found
+
+def _merged(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """One schema with the keywords of all the parts. The outermost, which is the first, wins."""
+    merged: dict[str, Any] = {}
+    for part in reversed([*parts]):
+        merged |= {key: value for key, value in part.items() if key not in OPENED}
+    return merged
+
+
+def _typed(shown: dict[str, Any], types: frozenset[str]) -> dict[str, Any]:
+    if not types or types == ANY_TYPE:
+        return shown | {"type": "object"} if "properties" in shown else shown
+    names = types - {"null"} - ({"integer"} if "number" in types else set())
+    found: dict[str, Any] = {"type": "|".join(sorted(names)) or "null"}
+    if values := [each for each in Shape([shown]).values() or () if each is not None]:
+        found["enum"] = values
+    return shown | found | ({"nullable": True} if names and "null" in types else {})

@@ -5,7 +5,7 @@ from parsers.grammar.arguments import TaggedArguments, ordinary_tokens
 from parsers.grammar.ebnf import Ebnf, spelled
 from parsers.grammar.elements import Alphabet
 from parsers.grammar.layout import Layout
-from parsers.tool_schema import ToolSchema
+from parsers.schemas.tool import ToolSchema
 
 _NEWLINE = '"\\n"?'
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import openai_harmony as library  # type: ignore[import-untyped, unused-ignore]
 
-from parsers.caches import Cache
+from parsers.caches import DigestCache
 from parsers.conversation import Tool
 from parsers.prompts.history import to_json
 from parsers.prompts.seal import BOOKMARK
@@ -27,7 +27,7 @@ _SHOWN_TYPES = ("object", "array", "string", "number", "integer", "boolean")
 _LONG_STRETCH = re.compile(r".{500}(?=.)", re.DOTALL)
 _LARGEST_TOOL = 100_000
 
-SIGNATURE_CACHE = Cache[str]("signatures", 16 << 20, sys.getsizeof)
+SIGNATURE_CACHE = DigestCache[str]("signatures", 16 << 20, sys.getsizeof)
 
 
 class Signatures:

@@ -4,7 +4,7 @@ from parsers.grammar.arguments import TaggedArguments
 from parsers.grammar.ebnf import Ebnf, literal
 from parsers.grammar.elements import Alphabet, Element, either, sequence, star, token
 from parsers.grammar.think import ThinkGrammar
-from parsers.tool_schema import ToolSchema
+from parsers.schemas.tool import ToolSchema
 
 _CLOSER = "\n</parameter>"
 _PYTHON_SPELLINGS = {"boolean": ("True", "False"), "null": ("None",)}

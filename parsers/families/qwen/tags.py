@@ -5,7 +5,7 @@ import re
 from parsers.families.qwen.markers import TOOL_CALL, TOOL_CALL_END
 from parsers.reading.lexer import Lexer, Step
 from parsers.reading.tags import Kind, Markup, Tag
-from parsers.tool_schema import ToolSchema
+from parsers.schemas.tool import ToolSchema
 
 FUNCTION = "<function="
 _MARKERS = {TOOL_CALL: Kind.SECTION, TOOL_CALL_END: Kind.SECTION_END}

@@ -13,6 +13,7 @@ from sse_starlette import EventSourceResponse
 
 from gateway import limits
 from gateway.http.endpoint import _stream
+from parsers.schemas.checks import SCHEMA_BYTES
 from tests.gateway.telemetry.lines import lines_of
 from tests.support.checkpoints import vocabulary
 from tests.support.scripted import Script
@@ -43,7 +44,7 @@ def nested(depth):
         ({"stop": ["x"] * (limits.STOP_STRINGS + 1)}, "stop"),
         ({"stop": "x" * (limits.STOP_STRING + 1)}, "stop[0]"),
         ({"tools": [tool(f"t{n}") for n in range(limits.TOOLS + 1)]}, "tools"),
-        ({"tools": [strict(tool("big", a={"description": "x" * limits.SCHEMA_BYTES}))]}, "tools"),
+        ({"tools": [strict(tool("big", a={"description": "x" * SCHEMA_BYTES}))]}, "tools"),
         ({"tools": [tool("a b")]}, "tools"),
         ({"tools": [tool("twin"), tool("twin")]}, "tools"),
         ({"tools": [strict(tool("odd", a={"type": "wheel"}))]}, "tools"),

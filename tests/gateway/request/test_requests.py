@@ -7,6 +7,8 @@ import pytest
 from gateway.dialects.chat.request import ChatRequest
 from tests.parsers.prompts.samples import KINDS, format_of, text, vocabulary_of, writer
 from tests.support import turns
+from tests.support.scripted import Script
+from tests.support.turns import turn
 
 QUESTION = {"role": "user", "content": "Is it cold?"}
 RESULT = {"role": "tool", "tool_call_id": "a", "content": "-3"}
@@ -114,3 +116,17 @@ def test_no_marker_of_a_vocabulary_can_be_spelled_alone_or_across_messages(kind)
     assert markers("".join(spelled)) == markers("x")
     halves = [half for marker in spelled[:60] for half in (marker[:3], marker[3:])]
     assert markers(*halves) == markers(*["x"] * len(halves))
+
+
+@pytest.mark.parametrize("format", ["qwen3", "qwen3_xml", "harmony", "deepseek_v4"])
+def test_only_a_strict_tool_is_refused_for_its_schema(gateway, scripted, format):
+    properties = {"n": {"type": "int", "enum": None}, "m": "text", "k": {"type": None, "items": 1}}
+    function = {"name": "count", "parameters": {"properties": properties, "required": None}}
+    scripted.play(Script(turn(format, "Go.", calls=[("count", {"m": "x"})])))
+    reply = gateway(format).chat(
+        tools=[{"function": function}], tool_choice="required", thinking=True
+    )
+    assert reply.calls == [("count", {"m": "x"})], reply.error
+    assert (
+        gateway(format).post(tools=[{"function": function | {"strict": True}}]).status_code == 400
+    )

@@ -9,11 +9,11 @@ import re
 import pytest
 import xgrammar
 
-from gateway.request.schemas import flaw, violation
 from parsers import Vocabulary
 from parsers.conversation import Requirements
 from parsers.position import Position
 from parsers.registry import marker_tokens, stop_tokens, turn_grammar
+from parsers.schemas.checks import flaw, violation
 from tests.parsers.chance import SCALE
 from tests.parsers.grammar.matching import compiler_for, matcher_for
 from tests.parsers.grammar.random_schemas import Draw

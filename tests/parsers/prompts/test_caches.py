@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from parsers.caches import CACHES, Cache, digest_of, salted
+from parsers.caches import CACHES, DigestCache, digest_of, salted
 from parsers.conversation import Conversation
 from parsers.families.harmony.signatures import SIGNATURE_CACHE
 from parsers.prompts import seal, tokeniser
@@ -171,7 +171,7 @@ def test_every_byte_of_a_long_source_counts():
 
 def test_a_cache_keeps_within_its_bytes_and_forgets_the_oldest(monkeypatch):
     monkeypatch.setitem(CACHES, "test", None)
-    cache = Cache("test", 10_000, len)
+    cache = DigestCache("test", 10_000, len)
     for n in [*range(20), 19, 0]:
         assert cache.get(b"%d" % n, lambda n=n: chr(n) * 1000) == chr(n) * 1000
         assert cache.size <= 10_000

@@ -115,3 +115,8 @@ def test_a_parameter_is_found_wherever_the_schema_declares_it(parameters):
     tools = [{"type": "function", "function": {"name": "put", "parameters": parameters}}]
     output = answer("qwen3_xml", calls=[("put", {"id": "12"})])
     assert read("qwen3_xml", output, tools=tools).calls == [("put", {"id": "12"})]
+
+
+def test_a_union_of_hundreds_of_constants_still_gives_its_type():
+    schema = {"oneOf": [{"const": str(n), "title": f"Zone {n}"} for n in range(600)]}
+    assert reading("qwen3_xml", schema, "599").calls == [("put", {"value": "599"})]

@@ -1,18 +1,23 @@
-"""A JSON Schema as a list of shapes: alternatives with no reference and no union left in them.
+"""A normalised schema as a list of shapes: alternatives with no reference or union left in them.
 
 Any input is read as far as it can be. What is not understood, or would make too many shapes, is
 left out. Every keyword only narrows a schema, so leaving one out never loses a value.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from parsers.tool_schema import ANY_TYPE, ToolSchema, type_of, values_of
+from parsers.schemas.normalise import resolve
 
-_MOST_SHAPES = 256
-_MOST_STEPS = 2000
+ANY_TYPE = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
+OPENED = ("$ref", "allOf", "anyOf", "oneOf")  # the keywords that lead to a shape's other parts
+
+_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array"}
+_NOT_SEARCHED = (*OPENED, "$defs", "definitions")
+_MOST_STEPS = 20_000
 _ENTRIES_IN_A_STEP = 16  # so many are looked through in the time that one schema is opened
 
 _OF_OTHER_KEYS = (
@@ -41,9 +46,14 @@ class Shape:
 
     def values(self) -> list[Any] | None:
         """All the values that can fit, if they are listed."""
-        listed = min(filter(None, map(values_of, self.parts)), key=len, default=None)
+        listed = min(filter(None, map(_values_of, self.parts)), key=len, default=None)
         types = self.types()
         return listed and [value for value in listed if _has_type(value, types)]
+
+    def value_types(self) -> frozenset[str]:
+        """Its types, narrowed to those of its values if they are listed."""
+        values = self.values()
+        return self.types() if values is None else frozenset(map(type_of, values))
 
     def counts(self, what: str) -> tuple[int, float]:
         """The least and the most `Length` or `Items`."""
@@ -73,14 +83,11 @@ class Shape:
 
     def leading_items(self) -> int:
         """How many items have a schema of their own."""
-        tuples = self.stated("prefixItems", list) + self.stated("items", list)
-        return max(map(len, tuples), default=0)
+        return max(map(len, self.stated("prefixItems", list)), default=0)
 
     def of_item(self, index: int) -> Iterator[Any]:
         for part in self.parts:
             leading, rest = part.get("prefixItems"), part.get("items")
-            if isinstance(rest, list):  # as drafts before 2020 put it
-                leading, rest = rest, part.get("additionalItems")
             yield leading[index] if isinstance(leading, list) and index < len(leading) else rest
 
 
@@ -88,44 +95,63 @@ ANY_SHAPE = Shape(())
 
 
 def shapes_of(
-    schemas: Sequence[Any], root: ToolSchema, spend: Callable[[int], None]
+    schemas: Sequence[Any], root: Any, spend: Callable[[int], None], most: int = 256
 ) -> list[Shape]:
-    """The shapes of a value that has to fit all these schemas. `root` is where references lead.
+    """The shapes of a value that has to fit all these schemas. References lead into `root`.
 
-    `spend` is told of the work: a schema is opened again for each reference to it.
+    A union is left out if it would make more than `most` shapes. `spend` is told how many steps
+    the work took, which includes looking through each shape's lists later.
     """
     shapes: list[Shape] = []
-    # Each holds the parts that are settled, and the schemas that are still to be opened.
+    # Each entry holds the parts that are settled, and the schemas that are still to be opened.
     waiting: list[tuple[list[Mapping[str, Any]], list[Any]]] = [([], [*schemas])]
-    for _ in range(_MOST_STEPS):
-        if not waiting:
-            break
+    steps = 0
+    while waiting and steps < _MOST_STEPS:
         parts, unopened = waiting.pop()
-        spend(1 + (len(parts) + len(unopened)) // _ENTRIES_IN_A_STEP)
+        steps += 1 + (len(parts) + len(unopened)) // _ENTRIES_IN_A_STEP
         if not unopened:
-            lists = (each for part in parts for each in part.values() if type(each) in (list, dict))
-            spend(sum(map(len, lists)) // _ENTRIES_IN_A_STEP)
+            own = (each for part in parts for key, each in part.items() if key not in _NOT_SEARCHED)
+            steps += (
+                sum(len(each) for each in own if type(each) in (list, dict)) // _ENTRIES_IN_A_STEP
+            )
             shapes.append(Shape(parts))
             continue
         schema, *rest = unopened
         if isinstance(schema, tuple):  # the branches of a union
-            fits = len(shapes) + len(waiting) + len(schema) <= _MOST_SHAPES
+            fits = len(shapes) + len(waiting) + len(schema) <= most
             waiting += (
                 [(parts, [each, *rest]) for each in schema[::-1]] if fits else [(parts, rest)]
             )
         elif isinstance(schema, Mapping) and not any(schema is part for part in parts):
-            own = Shape([schema])
-            unions = [tuple(each) for key in ("anyOf", "oneOf") for each in own.stated(key, list)]
-            drawn_in = [
-                root.target(schema),
-                *(s for each in own.stated("allOf", list) for s in each),
-            ]
+            all_of, *unions = (_listed(schema, key) for key in ("allOf", "anyOf", "oneOf"))
+            drawn_in = filter(None, [resolve(schema.get("$ref"), root), *all_of])
             waiting.append(
-                ([*parts, schema], [*filter(None, drawn_in), *rest, *filter(None, unions)])
+                ([*parts, schema], [*drawn_in, *rest, *map(tuple, filter(None, unions))])
             )
         elif schema is not False:
             waiting.append((parts, rest))
-    return shapes + [Shape(parts) for parts, _ in waiting]
+    spend(steps)
+    return [Shape([each for each in schemas if isinstance(each, Mapping)])] if waiting else shapes
+
+
+def common_parts(shapes: Sequence[Shape]) -> list[Mapping[str, Any]]:
+    """The parts that every one of these shapes has."""
+    counts = Counter(id(part) for shape in shapes for part in shape.parts)
+    return [part for shape in shapes[:1] for part in shape.parts if counts[id(part)] == len(shapes)]
+
+
+def type_of(value: object) -> str:
+    """The JSON Schema type of a decoded JSON value."""
+    return "null" if value is None else _TYPES.get(type(value), "object")
+
+
+def _values_of(schema: Mapping[str, Any]) -> list[Any]:
+    return [schema["const"]] if "const" in schema else _listed(schema, "enum")
+
+
+def _listed(schema: Mapping[str, Any], keyword: str) -> list[Any]:
+    value = schema.get(keyword)
+    return value if isinstance(value, list) else []
 
 
 def _has_type(value: Any, types: frozenset[str]) -> bool:

@@ -1,26 +1,24 @@
-"""Schemas as their writers spell them, put as draft 2020-12 has it.
+"""Rewrites a schema in the keywords of draft 2020-12, so that no other code has to know others.
 
-Real schemas mix drafts, whatever their `$schema` says. To check one under an older draft would
-ignore its newer keywords in silence, so the old keywords are brought up to date instead.
+Real schemas mix drafts and OpenAPI, whatever their `$schema` says. To check one under an older
+draft would ignore its newer keywords in silence, so the old keywords are brought up to date.
 """
 
-import contextlib
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
-from parsers.tool_schema import ToolSchema
+from parsers.json_text import json_bytes
 
 _BY_NAME = (
     *("properties", "patternProperties", "$defs", "definitions"),
     *("dependentSchemas", "dependencies"),
 )
 _DATA = ("const", "enum", "default", "example", "examples", "dependentRequired")
-# None of these says what fits, so one of the wrong type does no harm.
-_REMARKS = (
-    *("$schema", "$comment", "$recursiveAnchor", "title", "description"),
-    *("deprecated", "readOnly", "writeOnly"),
+_OLD_KEYWORD = re.compile(
+    rb'"(?:nullable":true|items":\[|exclusiveM(?:in|ax)imum":[tf]|\$recursiveRef"|\$id")'
 )
 _ANCHOR = re.compile(r"#[A-Za-z_][-\w.]*", re.ASCII)
 
@@ -30,25 +28,38 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
     return (node for _, node in _walk(schema))
 
 
-def modernise(schema: Any) -> None:
-    with _references_kept(schema):
-        for node in [*subschemas(schema)]:
-            _modernise(node)
+def normalised(schema: Any) -> Any:
+    """The schema itself if it has no old keyword, and otherwise a rewritten copy."""
+    if not _OLD_KEYWORD.search(text := json_bytes(schema)):
+        return schema
+    nodes = [*subschemas(schema := json.loads(text))]
+    references = {node["$ref"] for node in nodes if type(node.get("$ref")) is str}
+    targets = {reference: resolve(reference, schema) for reference in references}
+    for node in nodes:
+        _update_draft(node)
+        if node.get("nullable") is True:
+            _allow_null(node)
+    _follow_targets(schema, targets)
+    return schema
 
 
-def allow_nulls(schema: Any) -> None:
-    """Put OpenAPI's `nullable: true` as JSON Schema puts it."""
-    with _references_kept(schema):
-        for node in [*subschemas(schema)]:
-            if node.get("nullable") is True:
-                _allow_null(node)
+def resolve(reference: object, root: Any) -> Any:
+    """What a `$ref` points to within the schema `root`, or None."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    node = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(node, list):
+            is_index = step.isdecimal() and len(step) < 10 and int(step) < len(node)
+            node = node[int(step)] if is_index else None
+        elif isinstance(node, Mapping):
+            node = node.get(step.replace("~1", "/").replace("~0", "~"))
+        else:
+            return None
+    return node
 
 
-def _modernise(node: dict[str, Any]) -> None:
-    node.pop("examples", None)
-    for key in _REMARKS:
-        if not isinstance(node.get(key), dict):
-            node.pop(key, None)
+def _update_draft(node: dict[str, Any]) -> None:
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
             node[exclusive] = node.pop(bound)
@@ -66,6 +77,7 @@ def _modernise(node: dict[str, Any]) -> None:
 
 
 def _allow_null(node: dict[str, Any]) -> None:
+    """Put OpenAPI's `nullable: true` as JSON Schema puts it."""
     del node["nullable"]
     if node.keys() & {"$ref", "allOf", "anyOf", "oneOf", "const"}:
         # Definitions stay where a `$ref` looks for them.
@@ -79,18 +91,13 @@ def _allow_null(node: dict[str, Any]) -> None:
             node[key].append(null)
 
 
-@contextlib.contextmanager
-def _references_kept(schema: Any) -> Iterator[None]:
-    """Each `$ref` follows its target, if that moves. zod points at where a schema first stood."""
-    root = ToolSchema(schema)
-    references = {node["$ref"] for node in subschemas(schema) if type(node.get("$ref")) is str}
-    targets = {reference: root.target({"$ref": reference}) for reference in references}
-    yield
+def _follow_targets(schema: Any, targets: Mapping[str, Any]) -> None:
+    """Point each `$ref` at where its target has moved. zod refers to where a schema first stood."""
     places = {id(node): place for place, node in _walk(schema)}
     moved = {
         reference: _pointer(places[id(target)])
         for reference, target in targets.items()
-        if id(target) in places and root.target({"$ref": reference}) is not target
+        if id(target) in places and resolve(reference, schema) is not target
     }
     for node in subschemas(schema) if moved else ():
         if type(reference := node.get("$ref")) is str:
@@ -98,7 +105,7 @@ def _references_kept(schema: Any) -> Iterator[None]:
 
 
 def _walk(schema: Any) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-    """Each subschema, after its place: that of what holds it, and the steps from there."""
+    """Each subschema with its place, which is its parent's place and then the keys from there."""
     waiting: list[tuple[tuple[Any, ...], Any]] = [((), schema)]
     for place, node in waiting:
         if isinstance(node, list):

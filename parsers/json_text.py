@@ -11,6 +11,8 @@ from typing import Any
 
 import orjson
 
+NESTING = 100  # levels, in what a client or a model writes
+
 _LONG = 1 << 20
 
 
@@ -36,8 +38,10 @@ def json_bytes(value: object) -> bytes:
     """A request's tools go through this several times, and orjson takes a tenth as long."""
     try:
         return orjson.dumps(value)
-    except orjson.JSONEncodeError:  # an integer beyond 64 bits
-        return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+    except orjson.JSONEncodeError:  # such as an integer beyond 64 bits
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=dict).encode(
+            errors="surrogatepass"
+        )
 
 
 def _counter(most: float) -> Callable[[dict[str, Any]], dict[str, Any]]:

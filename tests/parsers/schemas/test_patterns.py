@@ -6,8 +6,8 @@ import json
 import pytest
 import xgrammar
 
-from gateway.request.answers import mismatch, pattern_flaw
 from parsers.grammar.elements import matching
+from parsers.schemas.checks import mismatch, pattern_flaw
 
 LETTERS = 'ab1-"é\n'
 TEXTS = ["".join(each) for n in range(5) for each in itertools.product(LETTERS, repeat=n)]

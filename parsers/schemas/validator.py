@@ -1,8 +1,8 @@
 """A validator that a stranger's schema can neither hang nor crash.
 
-jsonschema-rs is fast, but it holds the GIL and cannot be interrupted. So a keyword of ours stands
-before every reference, and beside every union and pattern. It lets other threads run, and once
-the time is up it fails, so that the rest of the check falls through at once.
+jsonschema-rs is fast, but it holds the GIL and cannot be interrupted. So we add a keyword of our
+own before every reference, and beside every union and pattern. That keyword lets other threads
+run, and fails once the time is up, so that the rest of the check falls through at once.
 """
 
 import contextvars
@@ -13,20 +13,24 @@ from typing import Any
 
 import jsonschema_rs as rs
 
-from gateway import limits
-from gateway.request.patterns import repeats_too_much, respelled
-from gateway.request.spellings import modernise, subschemas
-from parsers.tool_schema import ToolSchema
+from parsers.schemas import regex
+from parsers.schemas.normalise import normalised, resolve, subschemas
+
+CHECK_SECONDS = 2  # to check one value against a schema
 
 _IN_TIME = "x-burstgate-in-time"
 _REFERENCES = ("$ref", "$dynamicRef")
 _UNIONS = ("allOf", "anyOf", "oneOf")
 _IN_PLACE = (*_UNIONS, "not", "if", "then", "else")  # their schemas apply to the same value
+_ANNOTATIONS = (
+    *("$schema", "$comment", "$recursiveAnchor", "title", "description"),
+    *("deprecated", "readOnly", "writeOnly"),
+)
 _ZONED_FORMATS = ("date-time", "time")
 _FORMATS = (*_ZONED_FORMATS, "date", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:")  # browsers take URLs that RFC 3986 does not
 _LONGEST_CHAIN = 200  # of schemas for one value; each takes stack, at every level of the value
-_EXPLAINING_SECONDS = 0.01  # an explanation keeps every branch that failed, and so is dear
+_EXPLAINING_SECONDS = 0.01  # an explanation keeps every branch that failed, which is costly
 
 _deadline = contextvars.ContextVar[float]("deadline")
 
@@ -38,9 +42,10 @@ class Unchecked(Exception):
 class BoundedValidator:
     def __init__(self, text: bytes) -> None:
         """Raises `Unchecked` if the schema in `text` is invalid, or unsafe to run."""
-        _start_clock(limits.SCHEMA_CHECK_SECONDS)
+        _start_clock(CHECK_SECONDS)
         try:
-            modernise(schema := json.loads(text))
+            schema = normalised(json.loads(text))
+            _drop_annotations(schema)
             _check_chains(schema)
             self._validator = _compiled(schema)
         except rs.ValidationError as error:
@@ -52,7 +57,7 @@ class BoundedValidator:
 
     def violation(self, value: object) -> str | None:
         """How a value breaks the schema, or None if it fits. Raises `Unchecked`."""
-        _start_clock(limits.SCHEMA_CHECK_SECONDS)
+        _start_clock(CHECK_SECONDS)
         fits = self._validator.is_valid(value)
         _check_clock()
         if fits:
@@ -87,7 +92,16 @@ def _is_late() -> bool:
 
 def _check_clock() -> None:
     if _is_late():
-        raise Unchecked(f"checking it took more than {limits.SCHEMA_CHECK_SECONDS} s")
+        raise Unchecked(f"checking it took more than {CHECK_SECONDS} s")
+
+
+def _drop_annotations(schema: Any) -> None:
+    """None of them says what fits, so one of the wrong type should not make a schema invalid."""
+    for node in [*subschemas(schema)]:
+        node.pop("examples", None)
+        for key in _ANNOTATIONS:
+            if not isinstance(node.get(key), dict):
+                node.pop(key, None)
 
 
 def _compiled(schema: Any) -> rs.Draft202012Validator:
@@ -105,7 +119,7 @@ def _compiled(schema: Any) -> rs.Draft202012Validator:
             node["pattern"] = _pattern(node["pattern"])
         if isinstance(patterns := node.get("patternProperties"), dict):
             node["patternProperties"] = {_pattern(key): each for key, each in patterns.items()}
-    # Before it is guarded, so that an error names the client's own path.
+    # Compile once before adding our keyword, so that an error names a path in the client's schema.
     rs.Draft202012Validator(schema, **options)
     for node in nodes:
         if node.keys() & {*_UNIONS, "pattern", "patternProperties"}:
@@ -121,14 +135,16 @@ def _keeps_format(node: dict[str, Any]) -> bool:
     name = node.get("format")
     if name in _ZONED_FORMATS:
         return "pattern" not in node
-    return name in _FORMATS or isinstance(name, dict)  # which is a schema of that name
+    return name in _FORMATS or isinstance(
+        name, dict
+    )  # a dict is a subschema that is named "format"
 
 
 def _pattern(pattern: str) -> str:
-    """The pattern as Rust spells it. Compiling each alone keeps to the deadline."""
-    pattern = respelled(pattern)
+    """The pattern in Rust's syntax. Each is compiled alone, so that the deadline is checked."""
+    pattern = "".join(regex.tokens(pattern))
     _check_clock()
-    if repeats_too_much(pattern):
+    if regex.repeats_too_much(pattern):
         raise Unchecked(f"the pattern {pattern[:80]!r} repeats too much; use maxLength instead")
     try:
         rs.Draft202012Validator({"pattern": pattern})
@@ -138,7 +154,8 @@ def _pattern(pattern: str) -> str:
 
 
 def _check_chains(schema: Any) -> None:
-    root, nodes = ToolSchema(schema), {id(node): node for node in subschemas(schema)}
+    """Refuse references that could overflow the library's stack, which would end the process."""
+    nodes = {id(node): node for node in subschemas(schema)}
     rebased = any(type(node.get("$id")) is str for node in [*nodes.values()][1:])
     unknown: set[tuple[str, str]] = set()  # references whose targets only the library can find
     lengths: dict[int, int | None] = {}
@@ -149,7 +166,7 @@ def _check_chains(schema: Any) -> None:
         if id(node) not in nodes:
             raise Unchecked("a $ref leads to what is not a schema")
         if id(node) not in lengths:
-            lengths[id(node)], target = None, root.target(node)
+            lengths[id(node)], target = None, resolve(node.get("$ref"), schema)
             for key in _REFERENCES:
                 found = key == "$ref" and target is not None and not rebased
                 if type(path := node.get(key)) is str and not found:

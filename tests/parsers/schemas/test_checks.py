@@ -6,15 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway import limits
-from gateway.request.bounded_validator import Unchecked
-from gateway.request.schemas import flaw, violation
 from gateway.turn.transcript import Transcript
 from gateway.turn.verdict import Rules, judge
 from parsers import Content, Finish
 from parsers.conversation import Requirements
-from tests.support.scripted import Script
-from tests.support.turns import turn
+from parsers.json_text import NESTING
+from parsers.schemas import validator
+from parsers.schemas.checks import SCHEMA_BYTES, flaw, violation
+from parsers.schemas.validator import Unchecked
 
 TREE = {
     "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -28,7 +27,7 @@ SLOW, BAIT = "^(a|a)+$", "a" * 60 + "!"
 
 @pytest.fixture(autouse=True)
 def short_deadline(monkeypatch):
-    monkeypatch.setattr(limits, "SCHEMA_CHECK_SECONDS", 0.3)
+    monkeypatch.setattr(validator, "CHECK_SECONDS", 0.3)
 
 
 def test_a_value_is_checked_through_refs_and_patterns():
@@ -86,7 +85,7 @@ def test_many_definitions_may_each_have_zods_id():
         ({"pattern": r"^(\w{1,100} ?){1,100}$"}, "repeats too much"),
         ({"patternProperties": {r"(?:([(a-z]{0,60})|\d*){2,60}?": {}}}, "repeats too much"),
         ({"items": {"$ref": "#/$defs/none"}}, "not in the schema"),
-        ({"description": "x" * limits.SCHEMA_BYTES}, "limit"),
+        ({"description": "x" * SCHEMA_BYTES}, "limit"),
     ],
 )
 def test_a_flaw_is_named(schema, why):
@@ -154,7 +153,7 @@ def test_running_out_of_time_is_not_invalid_output(monkeypatch):
     transcript.add(Content('{"name": "Bo"}', 0, 1))
     transcript.add(Finish("stop", False, 1, 2))
     assert judge(transcript, Rules(requirements)).code == "stop"
-    monkeypatch.setattr(limits, "SCHEMA_CHECK_SECONDS", -1)
+    monkeypatch.setattr(validator, "CHECK_SECONDS", -1)
     assert judge(transcript, Rules(requirements)).error.code == "unchecked_output"
 
 
@@ -176,7 +175,7 @@ def test_the_longest_chain_allowed_fits_a_threads_stack_at_every_level_of_a_valu
     schema = chain(99, "anyOf", 1, {"type": "array", "items": {"$ref": "#/$defs/d0"}})
     with ThreadPoolExecutor() as threads, contextlib.suppress(Unchecked):
         assert flaw(schema) is None
-        assert threads.submit(violation, nested(limits.NESTING), schema).result()
+        assert threads.submit(violation, nested(NESTING), schema).result()
 
 
 @pytest.mark.parametrize(
@@ -231,20 +230,6 @@ def test_a_format_that_its_writers_read_otherwise_is_a_remark(schema, value):
 def test_a_long_answer_with_a_wide_union_is_checked_in_time():
     kinds = [{"properties": {"k": {"const": n}}, "required": ["k"]} for n in range(100)]
     assert violation([{"k": 7}] * 3000, {"items": {"oneOf": kinds}}) is None
-
-
-@pytest.mark.parametrize("format", ["qwen3", "qwen3_xml", "harmony", "deepseek_v4"])
-def test_only_a_strict_tool_is_refused_for_its_schema(gateway, scripted, format):
-    properties = {"n": {"type": "int", "enum": None}, "m": "text", "k": {"type": None, "items": 1}}
-    function = {"name": "count", "parameters": {"properties": properties, "required": None}}
-    scripted.play(Script(turn(format, "Go.", calls=[("count", {"m": "x"})])))
-    reply = gateway(format).chat(
-        tools=[{"function": function}], tool_choice="required", thinking=True
-    )
-    assert reply.calls == [("count", {"m": "x"})], reply.error
-    assert (
-        gateway(format).post(tools=[{"function": function | {"strict": True}}]).status_code == 400
-    )
 
 
 def test_a_remote_ref_is_never_fetched():
