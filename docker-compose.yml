@@ -37,7 +37,7 @@ x-hosted: &hosted
   volumes: ["models:/models"]
   healthcheck:
     <<: *health
-    test: &probe
+    test: &engine-health
       - CMD
       - python3
       - -c
@@ -57,7 +57,7 @@ x-external: &external
         devices: [{ driver: nvidia, count: all, capabilities: [gpu] }]
   healthcheck:
     <<: *health
-    test: *probe
+    test: *engine-health
 
 services:
   gateway:

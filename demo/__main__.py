@@ -17,7 +17,7 @@ from rich.text import Text
 
 from gateway.inspector.terminal import print_legs
 from gateway.inspector.view import view_of
-from gateway.inspector.visible import visible
+from gateway.inspector.words import visible
 from gateway.tapes.playback import open_tape
 
 TAPES = Path(os.path.relpath(Path(__file__).with_name("tapes")))

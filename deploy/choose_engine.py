@@ -1,4 +1,4 @@
-"""`make serve`: prints the engine to install, as `--engine auto` would choose if it had both.
+"""For `make serve`: prints the engine that `--engine auto` would choose if both were installed.
 
 python -m deploy.choose_engine [MODEL] [the gateway's flags] [-- the engine's flags]
 """
@@ -31,7 +31,7 @@ def choose(context: typer.Context, settings: Settings) -> None:
             choice.announce(model)
             print("vllm")
             return
-    print("hosted")  # the gateway goes on to make that choice itself, and says why
+    print("hosted")  # the gateway then makes this choice itself, and logs why
 
 
 if __name__ == "__main__":

@@ -42,7 +42,10 @@ def preset_for(model: str) -> dict[str, str]:
 
 
 def speculation_for(config: Mapping[str, Any]) -> str:
-    """On recurrent layers, vLLM's n-gram drafts have been reported to corrupt the output."""
+    """vLLM's `--speculative-config` for a model, or "off".
+
+    A model's own draft layers come first. N-grams are reported to corrupt recurrent models' output.
+    """
     config = {**config, **(config.get("text_config") or {})}
     if drafts := config.get("dspark_block_size"):  # these declare MTP layers too, but have none
         return json.dumps({"method": "dspark", "num_speculative_tokens": drafts})
@@ -92,7 +95,8 @@ def main(vllm: str, model: str, *arguments: str) -> None:
 
 
 def _over(lower: str, upper: str) -> str:
-    """Two JSON objects as one. Anything else is left for its reader to refuse."""
+    """Merge two JSON objects, with `upper` winning. Invalid JSON is passed on to be refused
+    later."""
     try:
         return json.dumps(json.loads(lower) | json.loads(upper))
     except (ValueError, TypeError):
@@ -100,8 +104,8 @@ def _over(lower: str, upper: str) -> str:
 
 
 def _at_revision(speculation: str, revision: str | None) -> str:
-    """vLLM reads a model's own draft layers from main, whichever revision the model has."""
-    with suppress(ValueError, TypeError, KeyError):  # it is off, or is vLLM's to refuse
+    """Pin a model's own draft layers to its revision. vLLM would load them from main."""
+    with suppress(ValueError, TypeError, KeyError):  # "off", or invalid JSON that vLLM will refuse
         config = json.loads(speculation)
         has_own_layers = "mtp" in config["method"] or config["method"] == "dspark"
         if revision and has_own_layers and "model" not in config:

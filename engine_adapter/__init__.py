@@ -1,1 +1,1 @@
-"""Where tokens come from. Nothing here knows a format, and nothing here is public API."""
+"""Runs and talks to engines, in token ids. It knows no model's format, and is not public API."""

@@ -9,8 +9,8 @@ def context_length(config: Mapping[str, Any]) -> int | None:
     if isinstance(config.get("text_config"), Mapping):
         config = {**config, **config["text_config"]}
     lengths = [config.get("max_position_embeddings")]
-    # Qwen's recipe for a longer context adds YaRN, and leaves the field above as it was. Llama 3's
-    # scaling has the same two numbers, but their product is not a length that it was trained for.
+    # Qwen extends its context by adding YaRN, and leaves `max_position_embeddings` unchanged. Llama
+    # 3's scaling has the same two fields, but their product is not a usable length.
     rope: Any = config.get("rope_parameters") or config.get("rope_scaling")
     match rope:
         case {

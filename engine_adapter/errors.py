@@ -19,18 +19,18 @@ Fault: TypeAlias = Literal["context", "grammar", "request"]
 
 class EngineError(Exception):
     def __init__(self, message: str, *, said: str = "") -> None:
-        """`said` is the engine's own account, which a client sees only if `message` ends in it."""
+        """`said` is the engine's own error text. A client sees it only if `message` includes it."""
         super().__init__(message)
         self.said = said
 
     def for_operator(self) -> tuple[str, str]:
-        """What happened in our own words, and then in the engine's."""
+        """The gateway's description of the error, and the engine's own text."""
         ours = str(self).removesuffix(f": {self.said}").rstrip(".")
         if (root := self.__cause__) is None:
             return f"{ours}.", self.said
         while root.__cause__ is not None:
             root = root.__cause__
-        # A transport's own message may quote what it was reading.
+        # Give only the cause's type, since its message may quote the response.
         return f"{ours} ({type(root).__name__}).", self.said
 
 
@@ -48,7 +48,7 @@ def not_supported(field: str, engine: str) -> str:
 
 
 def shortened(said: str, length: int) -> str:
-    """Both ends of it. A message begins with its cause, and a traceback ends in it."""
+    """Cut the middle out of a long error text, whose cause is usually at its start or its end."""
     half = length // 2
     return said if len(said) <= length else f"{said[:half]} [...] {said[-half:]}"
 

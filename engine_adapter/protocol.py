@@ -1,13 +1,13 @@
-"""An engine, as the gateway sees it: prompt ids, sampling and a grammar in; bursts out."""
+"""The gateway's interface to an engine: it sends a `Leg`, and gets `Burst`s of token ids back."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
 Ending: TypeAlias = Literal["stop", "length", "repetition"]
-"""Why a leg ended. With `repetition`, it was cut short for going round in a loop."""
+"""Why a leg ended. `repetition` means that it was stopped for looping."""
 
-ANY_NUMBER = 1 << 31  # of pictures, for an engine that has stated no limit
+ANY_NUMBER = 1 << 31  # the limit on pictures of an engine that has stated none
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +24,9 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     logprobs: int | None = None  # alternatives to report beside each token; None is no logprobs
-    prompt_logprobs: bool = False  # report the prompt's tokens in that way too
+    prompt_logprobs: bool = False  # report logprobs for the prompt's tokens too
     ignore_eos: bool = False
-    stop_token_ids: Sequence[int] = ()  # those of a leg's stop tokens that only its client named
+    stop_token_ids: Sequence[int] = ()  # the client's own stop tokens
     # Not every engine has these: see `EXTRAS`.
     cache_salt: str | None = None  # legs with different salts share no cached prefix
     priority: int = 0  # lower goes first
@@ -45,26 +45,26 @@ EXTRAS = (
 
 @dataclass(frozen=True, slots=True)
 class Grammar:
-    """What a leg may write, as xgrammar structural tags. An adapter picks one, and reads none."""
+    """What a leg may write, as xgrammar structural tags. Adapters pass these on unread."""
 
-    whole: str  # from the leg's first token, or from the first of those already written
-    # If `whole` begins inside reasoning, the part that follows that reasoning. It is for an engine
-    # that holds any grammar back until then.
+    whole: str  # covers the whole leg, and the `already_written` tokens before it
+    # If `whole` begins inside the reasoning, the grammar for what follows the reasoning. It is for
+    # an engine that applies grammars only after the reasoning.
     answer: str | None = None
-    # How many of the prompt's last tokens count towards `whole`. An engine that cannot begin
-    # within a grammar is sent none.
+    # How many of the prompt's last tokens already belong to `whole`. An engine that cannot start in
+    # the middle of a grammar is sent no grammar.
     already_written: int = 0
-    essential: bool = False  # nothing checks the output, so such an engine refuses the leg instead
+    essential: bool = False  # the output is not checked, so refuse rather than drop the grammar
 
 
 @dataclass(frozen=True, slots=True)
 class Picture:
-    """One token of the prompt stands for it, and the engine puts the picture's own in its place."""
+    """A picture in a prompt. The engine expands one placeholder token into its `tokens` tokens."""
 
     url: str = field(repr=False)  # always a `data:` URL, since an engine would fetch any other
     digest: int
     tokens: int
-    at: int = 0  # where that token is
+    at: int = 0  # the placeholder's index in the prompt
 
 
 def expanded_length(prompt: Sequence[int], pictures: Sequence[Picture]) -> int:
@@ -76,15 +76,15 @@ def expanded_length(prompt: Sequence[int], pictures: Sequence[Picture]) -> int:
 class Failure:
     """Why a replica did not finish a leg. It is for the operator, and never for a client."""
 
-    replica: str | None  # as `KIND=URL`; None if the leg got to none
+    replica: str | None  # as `KIND=URL`; None if no replica was reached
     reason: str
-    # The engine's own words. They may quote a prompt, and join `reason` only once that is cut out.
+    # The engine's own error text. It is added to `reason` once quotes of the prompt are cut out.
     said: str = field(default="", repr=False)
 
 
 @dataclass(slots=True, kw_only=True)
 class Trail:
-    """Where a leg has been. One that a replica cannot take goes on to the next."""
+    """The replicas that a leg was sent to. The pool tries another if one cannot take it."""
 
     replica: str | None = None  # the last that it was sent to
     failures: list[Failure] = field(default_factory=list)
@@ -92,17 +92,17 @@ class Trail:
 
 @dataclass(frozen=True, slots=True)
 class Label:
-    """How a leg is to be found again in an engine's own logs and traces."""
+    """What identifies a leg in the engine's own logs and traces."""
 
-    name: str = ""  # for the end of its id
-    headers: Mapping[str, str] = field(default_factory=dict)  # of its trace
+    name: str = ""  # the end of the engine's request id
+    headers: Mapping[str, str] = field(default_factory=dict)  # W3C trace headers
 
 
 @dataclass(frozen=True, slots=True)
 class Leg:
     """One engine request within a turn."""
 
-    prompt: Sequence[int]  # a long one had better bring its own `json`, as bytes
+    prompt: Sequence[int]  # if it has a `json` attribute, those bytes are sent as they are
     max_tokens: int
     sampling: Sampling = Sampling()
     stop_tokens: Sequence[int] = ()
@@ -111,7 +111,7 @@ class Leg:
     lora: str | None = None  # one of the engine's `loras`, in place of its base model
     label: Label = Label()
     rank: int | None = None  # the data-parallel rank that the pool chose, if the engine has several
-    trail: Trail = field(default_factory=Trail, compare=False)  # which a pool fills in
+    trail: Trail = field(default_factory=Trail, compare=False)  # filled in by the pool
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,13 +123,14 @@ class Logprob:
 
 @dataclass(slots=True)
 class Burst:
-    """The tokens of one engine message. The last burst of a leg, alone, has a `finish`."""
+    """The tokens of one engine message. Only a leg's last burst has a `finish`."""
 
     tokens: list[int]
     finish: Ending | None = None
     logprobs: list[Logprob] | None = None
     cached_tokens: int | None = None  # prompt tokens that came from the prefix cache
-    # On a leg's first burst, if it asks. The prompt's first token has none, and is left out.
+    # Set on the first burst, if asked for. The prompt's first token has no logprob, and is left
+    # out.
     prompt_logprobs: list[Logprob] | None = None
 
 
@@ -140,8 +141,8 @@ class Description:
     model: str | None = None
     context_length: int | None = None
     grammar: bool = True  # if not, it ignores `Leg.grammar`
-    # The fields of `Sampling` that it cannot honour, and `structured_outputs` if it has no grammar.
-    # Each has the engine's name, as a client is to be told it.
+    # The fields of `Sampling` that the engine cannot honour, and `structured_outputs` if it
+    # enforces no grammar. Each value names the engine, for the client's error message.
     unsupported: Mapping[str, str] = field(default_factory=dict)
     loras: frozenset[str] = frozenset()  # the names of its LoRA adapters
     pictures: int = 0  # the most that it takes in one prompt, if its model can see
@@ -150,24 +151,15 @@ class Description:
 
 
 class Engine(Protocol):
-    async def describe(self) -> Description:
-        """Ask the engine about itself. Raises `EngineError` if it does not answer."""
-
-    async def healthy(self) -> bool:
-        """Whether the engine answers now."""
-
     def generate(self, leg: Leg) -> AsyncGenerator[list[Burst], None]:
-        """Run one leg, yielding all the bursts that are waiting each time, never none.
+        """Run one leg. Each item is all the bursts that have arrived, and at least one.
 
-        It ends after a burst with a finish, or raises `EngineError`. Closing it stops generation.
+        The stream ends after a finish, or raises `EngineError`. Closing it stops generation.
         """
-
-    async def aclose(self) -> None:
-        """Release connections and processes."""
 
 
 class Codec(Protocol):
-    """The little that an adapter needs of the gateway's vocabulary."""
+    """The part of the gateway's vocabulary that an adapter needs."""
 
     def __len__(self) -> int:
         """One more than the highest id."""

@@ -1,1 +1,1 @@
-"""What clients see. Its public surface is the `burstgate` command and the HTTP routes."""
+"""The server that clients call. Only the `burstgate` command and the HTTP routes are public."""

@@ -58,7 +58,7 @@ class GatewayError(Exception):
         self.message = message
         self.status = status
         self.param = param
-        self.tape: str | None = None  # the path under which the failed turn is kept
+        self.tape: str | None = None  # the URL path of the failed turn's tape
 
     def to_wire(self) -> dict[str, Any]:
         return {
@@ -71,7 +71,7 @@ class GatewayError(Exception):
         }
 
     def param_as(self, names: Mapping[str, str]) -> str | None:
-        """`param` under another API's name for it, unless the message quotes it as it was sent."""
+        """`param`, translated by `names`, unless the message already begins with it."""
         if self.param is None or self.message.startswith(self.param):
             return self.param
         return names.get(self.param, self.param)
@@ -79,7 +79,7 @@ class GatewayError(Exception):
     def headers(self) -> dict[str, str]:
         if not self.retryable:
             return {"x-should-retry": "false"}
-        # A bad sample can be drawn again at once. Load and lost engines need a moment.
+        # After bad output a retry can follow at once. Overload and lost engines need a moment.
         delay = "100" if self.status == 502 else "1000"
         return {"x-should-retry": "true", "retry-after-ms": delay}
 
@@ -97,12 +97,12 @@ class TurnError(GatewayError):
     type = "server_error"
 
     def __init__(self, code: str, cause: str) -> None:
-        # Some agents ignore `retryable` and look for these very words.
+        # Some agents ignore `retryable` and look for the words "retry your request".
         super().__init__(code, f"{cause} Please retry your request.", RETRYABLE_STATUS[code])
 
 
 def prompt_too_long(detail: str) -> RequestError:
-    """Agents compact their history when they see this code, or this opening."""
+    """Agents compact their history when they see this error's code, or its first words."""
     return RequestError(f"prompt is too long: {detail}", "messages", "context_length_exceeded")
 
 
@@ -111,7 +111,7 @@ def shutting_down() -> TurnError:
 
 
 def for_client(error: BaseException, grammar_param: str = "tools") -> GatewayError:
-    """What a client is told about any exception."""
+    """Turn any exception into the error that the client gets."""
     match error:
         case GatewayError():
             return error

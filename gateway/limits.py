@@ -1,4 +1,4 @@
-"""The bounds that have no flag. Each stands well above real use.
+"""The limits that have no flag. Each is well above what real clients need.
 
 docs/guides/operations.md lists them.
 """
@@ -7,13 +7,13 @@ from parsers import json_text
 
 HEADER_BYTES = 1 << 20
 NESTING = json_text.NESTING  # levels of JSON in a body
-COMMAS = 2_000_000  # in a body, which bounds its number of values before any is read
-OBJECTS = 400_000  # in a body, since other streams wait while they are checked, and freed
+COMMAS = 2_000_000  # in a body: a cheap bound on its number of values, before parsing
+OBJECTS = 400_000  # in a body, since checking and freeing them delays other streams
 MESSAGES = 50_000
 TOOLS = 1024
 TOOL_NAME = 256  # characters
 ALL_SCHEMAS_BYTES = 2 << 20  # of all a request's tools
-PICTURES = 64  # that are shown in one prompt
+PICTURES = 64  # in one prompt
 PICTURE_BYTES = 20 << 20
 PICTURE_PIXELS = 1 << 26
 # The bytes of memory and seconds of CPU for a picture, in each of a worker's two decoders.
@@ -26,8 +26,8 @@ STOP_STRING = 1024  # characters
 STOP_TOKENS = 128
 BAD_WORDS = 1024  # each as long as a stop string
 TOP_LOGPROBS = 20
-PROBE_TOKENS = 16  # the most that a request may allow, and still be taken for a health check
+PROBE_TOKENS = 16  # a request for this many tokens or fewer is taken for a health check
 RECOVERIES = 8
 FAILOVERS = 2
-WAITING_PARTS = 1024  # deltas that wait for a slow client before its engine is made to wait too
+WAITING_PARTS = 1024  # deltas queued for a slow client before reading from the engine pauses
 KEPT_BYTES = 64 << 20  # of the tapes of failed turns, over all workers

@@ -1,4 +1,4 @@
-"""Every setting, once. The flags, the variables and docs/reference/settings.md come from here."""
+"""The settings, from which the flags, variables and docs/reference/settings.md are made."""
 
 import json
 import re
@@ -21,7 +21,7 @@ def _split(specs: object) -> object:
 
 
 def _origin(given: str) -> str:
-    """As a browser writes it in a request."""
+    """Normalise an origin to the form that a browser sends in its `Origin` header."""
     origin = re.sub(r"^(http://.*):80/?$|^(https://.*):443/?$", r"\1\2", given.lower())
     if found := re.fullmatch(r"([a-z][a-z0-9+.-]*://[\w.:\[\]-]*)/?|(\*|null)", origin, re.ASCII):
         return found[1] or found[2]
@@ -84,11 +84,11 @@ class HostedSettings(_Environment):
 
 
 class EngineSettings(HostedSettings, _Listening):
-    """`burstgate engine`."""
+    """The settings of `burstgate engine`."""
 
 
 class BackendSettings(HostedSettings):
-    """`burstgate doctor`, and the part of `serve` that says what to serve."""
+    """Which model and engines to use: the settings that `doctor` and `serve` share."""
 
     models: Path | None = Field(
         None, description="A TOML file of several models to serve, in place of MODEL."
@@ -118,7 +118,7 @@ class BackendSettings(HostedSettings):
 
 
 class ModelSettings(BackendSettings):
-    """What can differ between models, and so stand in a table of `--models`."""
+    """The settings that can differ between models, in the tables of `--models`."""
 
     served_model_name: str | None = Field(None, description="The model name that clients see.")
     strict_tools: bool = Field(
@@ -158,7 +158,7 @@ class ModelSettings(BackendSettings):
 
 
 class Settings(ModelSettings, _Listening):
-    """`burstgate serve`."""
+    """The settings of `burstgate serve`."""
 
     allow_origin: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
         [],

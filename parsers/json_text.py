@@ -1,4 +1,4 @@
-"""JSON as clients and their files have it: in any Unicode encoding, with integers of any size.
+"""Reads and writes clients' JSON, in any Unicode encoding and with integers of any size.
 
 orjson, which the per-token path uses, reads only UTF-8, and rounds or refuses beyond 64 bits.
 """
@@ -21,21 +21,23 @@ class TooManyObjects(ValueError):
 
 
 def read_json(data: bytes | str, levels: int, objects: float = math.inf) -> Any:
-    """Raises `ValueError` unless it is JSON, with no more than so many `levels`. A long text is
-    read no further than so many `objects`."""
+    """Parse JSON. Raises `ValueError` if it is invalid or nested deeper than `levels`.
+
+    A text over 1 MiB raises `TooManyObjects` as soon as it has more than `objects` objects.
+    """
     try:
-        # The parser holds the GIL until it calls Python, which a long text has to let it do.
+        # `json.loads` holds the GIL until it calls a hook, so a long text gets one.
         hook = _counter(objects) if len(data) > _LONG else None
         outer = [json.loads(data, parse_float=_finite, parse_constant=_finite, object_hook=hook)]
-        if not _is_sound(outer, levels):
-            _mend(outer, levels)
+        if not _is_clean(outer, levels):
+            _replace_surrogates(outer, levels)
     except RecursionError:
         raise ValueError(f"it is nested more than {levels} levels deep") from None
     return outer[0]
 
 
 def json_bytes(value: object) -> bytes:
-    """A request's tools go through this several times, and orjson takes a tenth as long."""
+    """Compact JSON. orjson is tried first, since it is ten times as fast as `json`."""
     try:
         return orjson.dumps(value)
     except orjson.JSONEncodeError:  # such as an integer beyond 64 bits
@@ -50,7 +52,7 @@ def _counter(most: float) -> Callable[[dict[str, Any]], dict[str, Any]]:
     def counted(each: dict[str, Any]) -> dict[str, Any]:
         made.append(each)
         if len(made) > most:
-            while made:  # the parser would free all of it without letting another thread run
+            while made:  # free them one by one, so that other threads can run meanwhile
                 made.pop().clear()
             raise TooManyObjects
         return each
@@ -58,17 +60,17 @@ def _counter(most: float) -> Callable[[dict[str, Any]], dict[str, Any]]:
     return counted
 
 
-def _finite(spelling: str) -> float:
-    if not math.isfinite(number := float(spelling)):
-        raise ValueError(f"{spelling[:40]} is not a finite number")
+def _finite(literal: str) -> float:
+    if not math.isfinite(number := float(literal)):
+        raise ValueError(f"{literal[:40]} is not a finite number")
     return number
 
 
-def _is_sound(outer: list[Any], levels: int) -> bool:
-    """Whether `_mend` surely has nothing to do. It takes no step in Python for each value."""
+def _is_clean(outer: list[Any], levels: int) -> bool:
+    """Whether a value is within `levels` and has no lone surrogate. This check runs in C."""
     values = outer
     for _ in range(levels):
-        if not (values := gc.get_referents(*values)):  # all that these lists and dicts hold
+        if not (values := gc.get_referents(*values)):  # the next level's values
             break
     try:
         return not values and bool(orjson.dumps(outer))
@@ -76,21 +78,21 @@ def _is_sound(outer: list[Any], levels: int) -> bool:
         return False
 
 
-def _mend(node: Any, levels: int) -> None:
-    """Put U+FFFD for each half emoji, such as JavaScript's `slice` leaves: it has no UTF-8."""
+def _replace_surrogates(node: Any, levels: int) -> None:
+    """Replace lone surrogates with U+FFFD. JavaScript's `slice` leaves them, and UTF-8 has none."""
     if levels < 0:
         raise RecursionError
     if type(node) is dict and not all(map(str.isascii, node)):
-        items = [(_whole(key), child) for key, child in node.items()]
+        items = [(_without_surrogates(key), child) for key, child in node.items()]
         node.clear()
         node.update(items)
     for key, child in node.items() if type(node) is dict else enumerate(node):
         if type(child) is str:
             if not child.isascii():
-                node[key] = _whole(child)
+                node[key] = _without_surrogates(child)
         elif child and type(child) in (dict, list):
-            _mend(child, levels - 1)
+            _replace_surrogates(child, levels - 1)
 
 
-def _whole(text: str) -> str:
+def _without_surrogates(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,4 +1,4 @@
-"""What every wire protocol has in common. A subclass words the requests and reads the events."""
+"""The base class of the adapters, and the helpers that they share."""
 
 import dataclasses
 import re
@@ -21,9 +21,9 @@ from engine_adapter.errors import (
 )
 from engine_adapter.protocol import EXTRAS, Codec, Description, Leg, Sampling
 
-LONGEST_REFUSAL = 500  # characters of the engine's own that a client is shown
+LONGEST_REFUSAL = 500  # characters of an engine's refusal that a client is shown
 
-# Engines give no codes for these, only sentences.
+# Engines have no error codes for these cases, so their messages are searched.
 _ABOUT_GRAMMAR = re.compile(r"structur(al|ed)[ _](tag|output)|grammar|json.schema", re.IGNORECASE)
 _ABOUT_CONTEXT = re.compile(
     r"context.(length|size)|model.len|maximum allowed length|prompt is too long", re.IGNORECASE
@@ -34,7 +34,10 @@ _NEUTRAL = dataclasses.asdict(Sampling())
 
 
 class Adapter(ABC):
-    """One running engine. No wait in here has a timeout: the pool owns those."""
+    """Speaks one engine's HTTP API: a subclass writes its requests and reads its events.
+
+    Nothing here has a timeout. The pool sets those.
+    """
 
     def __init__(self, link: Link, vocabulary: Codec, model: str) -> None:
         self.link = link
@@ -46,7 +49,7 @@ class Adapter(ABC):
         """Check the engine's health and ask what it serves, without generating anything."""
 
     async def caveat(self) -> str | None:
-        """What the operator should know, as the rest of a sentence about the engine."""
+        """A warning for the log, worded to follow "The engine NAME"."""
         return None
 
     async def tokenize(self, text: str) -> Sequence[int] | None:
@@ -59,9 +62,9 @@ class Adapter(ABC):
         """Start a leg."""
 
     async def accept(self, response: httpx.Response, leg: Leg, reader: Reader) -> Stream:
-        """The stream in `response`, unless it is an HTTP error."""
+        """The response as a stream of bursts. Raises `EngineError` for an HTTP error."""
         if response.status_code == 200:
-            # A load test may run on dummy weights, which also draw the ids that pad a vocabulary.
+            # Load tests use `ignore_eos` on dummy weights, which also sample padding ids.
             ids = 1 << 31 if leg.sampling.ignore_eos else len(self.vocabulary)
             return Stream(response, reader, ids)
         body = await read_body(response)
@@ -74,13 +77,13 @@ class Adapter(ABC):
         raise self.fault(document, leg, response.status_code)
 
     def fault(self, error: Any, leg: Leg, status: int | None = None) -> EngineError:
-        """What an engine's error object means, whether it came as a response or as an event."""
+        """Turn an engine's error, from a response or an event, into an `EngineError`."""
         if not isinstance(error, dict):
             error = {"message": error}
         status = status or error.get("code")
         said = self.link.redact(str(error.get("message", error) or ""))
         if not isinstance(status, int) or status == 500:
-            # Its text can name the engine's own workers and their addresses, so no client gets it.
+            # The text can name the engine's workers and their addresses, so clients never see it.
             return EngineFailed("The engine reported an internal error.", said=said)
         if status == 503 and _ABOUT_QUEUE.search(said):
             return EngineBusy("The engine's queue is full.", said=said)
@@ -98,18 +101,18 @@ class Adapter(ABC):
 
 
 def in_use(sampling: Sampling) -> list[str]:
-    """The fields of `sampling` that ask for something."""
+    """The names of the fields of `sampling` that differ from their defaults."""
     return [name for name, neutral in _NEUTRAL.items() if getattr(sampling, name) != neutral]
 
 
 def refuse_unsupported(sampling: Sampling, unsupported: Mapping[str, str]) -> None:
-    """The gateway refuses sooner, unless the engine has yet to describe itself."""
+    """Refuse a field that the engine lacks. The planner does too, but only for a known engine."""
     for name in chosen(sampling, *(unsupported.keys() & _NEUTRAL.keys())):
         raise EngineRefused(not_supported(name, unsupported[name]), param=name)
 
 
 def without_resumed_grammar(leg: Leg) -> Leg:
-    """The leg for an engine that cannot begin within a grammar. Raises `EngineRefused`."""
+    """Drop a grammar that starts within the prompt, or refuse the leg if it is `essential`."""
     if leg.grammar is None or not leg.grammar.already_written:
         return leg
     if leg.grammar.essential:
@@ -118,28 +121,28 @@ def without_resumed_grammar(leg: Leg) -> Leg:
 
 
 def lacking(engine: str, *names: str, but: Collection[str] = ()) -> dict[str, str]:
-    """`Description.unsupported`, for an engine that lacks these fields and all but some extras."""
+    """Build `Description.unsupported`: the fields in `names`, and all `EXTRAS` except `but`."""
     return {name: engine for name in (*names, *EXTRAS) if name not in but}
 
 
 def prompt_ids(leg: Leg) -> object:
     """The prompt, for a request's body."""
-    spelt = getattr(leg.prompt, "json", None)
-    return orjson.Fragment(spelt) if spelt else list(leg.prompt)
+    encoded = getattr(leg.prompt, "json", None)
+    return orjson.Fragment(encoded) if encoded else list(leg.prompt)
 
 
 def stop_tokens(leg: Leg) -> list[int]:
-    """Engines apply `ignore_eos` to the checkpoint's own stop tokens, but not to a request's.
+    """The stop tokens to send. With `ignore_eos` there are none, since engines would still stop.
 
-    Under a grammar a client's own are left to the gateway, which reads no further than one.
-    An engine would mask them until the grammar ends, or fail if the grammar needs one.
+    Under a grammar, the gateway applies the client's own stop tokens itself. An engine would mask
+    them until the grammar ends, or fail if the grammar needs one.
     """
     kept_back = leg.sampling.stop_token_ids if leg.grammar else ()
     return [] if leg.sampling.ignore_eos else [t for t in leg.stop_tokens if t not in kept_back]
 
 
 def chosen(sampling: Sampling, *names: str) -> dict[str, Any]:
-    """Those of these fields that ask for something."""
+    """The named fields of `sampling`, without those that have their default value."""
     return {name: value for name in names if (value := getattr(sampling, name)) != _NEUTRAL[name]}
 
 
@@ -171,6 +174,6 @@ def length_or_none(value: object) -> int | None:
 
 
 def is_before(version: str, release: str) -> bool:
-    """Whether a version, such as 0.32.0+cpu, is from before a release. False if it is no number."""
+    """Whether a version such as 0.32.0+cpu is older than `release`. False if it has no number."""
     have, want = (tuple(map(int, re.findall(r"\d+", each)[:3])) for each in (version, release))
     return bool(have) and have < want

@@ -14,7 +14,7 @@ from engine_adapter.protocol import Codec
 
 _SAMPLE = "The gateway weighs 12345 tokens: 날씨, 天气, {'naïve': true}"
 
-# What a name may say of how the weights are stored, without naming another model.
+# Suffixes that say how the weights are stored, and do not make it another model.
 _PACKAGING = re.compile(
     r"[-_.:](gguf|hf|mlx|awq|gptq|bnb|marlin|quantized|dynamic|ud|unsloth|\d+-?bit|\d+-of-\d+"
     r"|(b?f|fp|int|mxfp|nvfp)(4|8|16|32)(_moe)?|w\d+a\d+|[it]?q\d(_[0-9a-z]{1,3}){0,2})$"
@@ -28,22 +28,22 @@ class Comparison:
 
 
 async def compare_tokenizers(adapter: Adapter, markers: Mapping[str, int]) -> Comparison | None:
-    """None if the engine will not say. `markers` are those that the gateway relies on.
+    """Compare the engine's tokenizer with the gateway's. None if the engine has no route for that.
 
-    The engine's ids have to spell the sample, and need not be the gateway's own: it is sent ids,
-    so how it would cut a text up, or where it would put a space, makes no difference.
+    The engine's ids for a sample must decode to that sample, and its `markers` must have the same
+    ids. How it splits the text, or where it adds spaces, does not matter, since it is sent ids.
     """
     vocabulary = adapter.vocabulary
     try:
         theirs = await adapter.tokenize(".".join([_SAMPLE, *markers]))
-        spelt = _spell(vocabulary, theirs or ())
+        decoded = _decode(vocabulary, theirs or ())
     except (EngineError, *SHAPE_FAULTS):
         return None
     if not theirs:
         return None
-    # As the gateway's own tokenizer leaves the sample, which it may normalise.
-    if _spell(vocabulary, vocabulary.encode_text(_SAMPLE)) not in spelt:
-        return Comparison("its ids spell other text")
+    # Compare with the sample as the gateway's tokenizer normalises it.
+    if _decode(vocabulary, vocabulary.encode_text(_SAMPLE)) not in decoded:
+        return Comparison("its ids decode to other text")
     # In order, since two markers may have changed places.
     remaining = iter(theirs)
     for marker, token in markers.items():
@@ -52,14 +52,14 @@ async def compare_tokenizers(adapter: Adapter, markers: Mapping[str, int]) -> Co
     return Comparison(None)
 
 
-def _spell(vocabulary: Codec, tokens: Sequence[int]) -> bytes:
+def _decode(vocabulary: Codec, tokens: Sequence[int]) -> bytes:
     return b"".join(map(vocabulary.piece, tokens)).replace(b" ", b"")
 
 
 def same_name(served: str, model: str) -> bool:
-    """A Hub id, a folder, a cache snapshot and a quantised GGUF can all be one model.
+    """Whether two names mean one model. Each may be a Hub id, a folder, a snapshot or a GGUF.
 
-    A name that only contains the other is a sibling, whose template or format may differ.
+    Qwen3-8B-Base is not Qwen3-8B: a longer name may have another template or format.
     """
     return not _stems(served).isdisjoint(_stems(model))
 
@@ -68,7 +68,8 @@ def _stems(name: str) -> set[str]:
     name = name.lower().replace("\\", "/").rstrip("/")
     *folders, last = name.split("/")
     names = {last, *_IN_HUB_CACHE.findall(name)}
-    if folders and re.match(r"(ggml-)?model\b", last):  # only the folder names such a file
+    # A file called model.* is named by its folder.
+    if folders and re.match(r"(ggml-)?model\b", last):
         names.add(folders[-1])
     stems = set()
     for stem in names:

@@ -24,14 +24,14 @@ TRANSPORT_FAULTS = (httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProce
 
 
 class Link:
-    """Reads have no timeout here, which would cost a timer each. Callers bound their waits.
+    """Connections to one engine. Callers set the timeouts, since one here would cost every read.
 
-    Requests go straight to the transport. A client would add a generator to the path of every
-    token, and proxies from the environment, which must not see prompts.
+    Requests go straight to the transport. An httpx client would add a generator step to every
+    token, and would send prompts through any proxy that the environment names.
     """
 
     def __init__(self, url: str, key: str | None) -> None:
-        """In `https://ADDRESS#NAME`, the name is the one that the engine answers to there."""
+        """For `https://ADDRESS#NAME`, connect to ADDRESS, with NAME as the host and for TLS."""
         self.url, _, name = url.partition("#")
         self.address = url
         self.key = key
@@ -56,8 +56,8 @@ class Link:
         def request() -> httpx.Request:
             if not label.name:
                 return self._request(path, body, label.headers)
-            # A client may use one id twice, and so would a second try here. SGLang refuses that. It
-            # also aborts by prefix, and takes an id that begins HEALTH_CHECK for a health check.
+            # The random prefix makes every attempt's id unique, as SGLang requires. SGLang also
+            # aborts requests by id prefix, and treats ids that begin with HEALTH_CHECK specially.
             unique = f"{secrets.token_hex(6)}-{label.name}"
             named = {**body, id_field: unique} if id_field else body
             return self._request(path, named, {**label.headers, "x-request-id": unique})
@@ -65,8 +65,7 @@ class Link:
         return await self._send(request)
 
     async def ask(self, path: str, body: object = None) -> Any:
-        """The JSON at `path`, an empty object if it answers without any, or None if it has no
-        such route."""
+        """Fetch JSON. Returns None if there is no such route, and {} if the body is not JSON."""
         response = await self.send(path, body)
         document = await read_document(response)
         if response.status_code in (404, 405):
@@ -76,7 +75,7 @@ class Link:
         return document
 
     def redact(self, message: str) -> str:
-        """An engine's own words, without its address and key."""
+        """An engine's error text, shortened, and without the engine's address and key."""
         url = httpx.URL(self.url)
         for secret in (self.key, self.url, url.netloc.decode()):
             if secret:
@@ -100,8 +99,8 @@ class Link:
             try:
                 return await self._transport.handle_async_request(request())
             except TRANSPORT_FAULTS:
-                # The engine may have been closing the idle connection that was picked, or the
-                # time to connect may have run out while this process was kept from running.
+                # Try once more. The engine may have just closed the idle connection, or connecting
+                # may have timed out because this process was paused.
                 return await self._transport.handle_async_request(request())
         except TRANSPORT_FAULTS as fault:
             raise EngineUnavailable("The engine cannot be reached.") from fault
@@ -123,7 +122,7 @@ async def read_document(response: httpx.Response) -> Any:
 
 
 async def read_body(response: httpx.Response) -> bytearray:
-    """Closes the response."""
+    """Read a body of bounded size, and close the response."""
     body = bytearray()
     try:
         async for chunk in response.aiter_raw():

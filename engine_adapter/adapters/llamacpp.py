@@ -1,7 +1,7 @@
 """llama.cpp's native `/completion`.
 
-The server ignores stop token ids, so the adapter applies them. And it leaves out of its stream
-every token that ends in the middle of a character, so the adapter spells those characters again.
+The server ignores stop token ids, so the adapter applies them. Its stream also omits every token
+that ends in the middle of a character, so the adapter tokenises those characters again.
 """
 
 from collections import Counter
@@ -24,26 +24,26 @@ from engine_adapter.adapters.stream import Reader, Stream
 from engine_adapter.errors import EngineUnavailable
 from engine_adapter.protocol import Burst, Codec, Description, Leg
 
-# It reports no logprobs for drafted tokens, nor for those that it leaves out.
+# llama.cpp reports no logprobs for drafted tokens, or for the tokens that its stream omits.
 _UNSUPPORTED = lacking("llama.cpp", "logprobs", "prompt_logprobs", "structured_outputs")
-# The order that other engines use. Naming it also turns off the server's further samplers.
+# The order that other engines use. Listing it also turns off llama.cpp's other samplers.
 _SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 _RANDOM_SEED = 0xFFFFFFFF
-_LONGEST_WINDOW = 1 << 22  # it allocates the whole of it
+_LONGEST_WINDOW = 1 << 22  # llama.cpp allocates the whole penalty window
 _BYTE_TOKENS_BELOW = 4096  # vocabularies begin with their special tokens and single bytes
 
 
 class LlamaCpp(Adapter):
     def __init__(self, link: Link, vocabulary: Codec, model: str) -> None:
         super().__init__(link, vocabulary, model)
-        self._routing: dict[str, str] = {}  # what a router needs in every request
+        self._routing: dict[str, str] = {}  # in router mode, the model's name for every request
 
     async def describe(self) -> Description:
         await self.link.ask("/health")
         properties = await self.link.ask("/props")
         if properties is None:
             raise EngineUnavailable("The engine has no /props route. Is it llama.cpp?")
-        if properties.get("role") == "router":  # the rest of what it says of itself is a dummy
+        if properties.get("role") == "router":  # a router's other properties are placeholders
             self._routing = {"model": await self._choose_model()}
             properties = await self.link.ask(f"/props?{urlencode(self._routing)}")
         else:
@@ -52,7 +52,7 @@ class LlamaCpp(Adapter):
         return Description(
             model=str(model) if model else None,
             context_length=length_or_none(properties["default_generation_settings"]["n_ctx"]),
-            grammar=False,  # it reads GBNF, and silently ignores a structural tag
+            grammar=False,  # llama.cpp silently ignores a structural tag
             unsupported=_UNSUPPORTED,
         )
 
@@ -121,15 +121,16 @@ class LlamaCpp(Adapter):
         return read
 
     def _restore(self, text: str, last: int) -> list[int]:
-        """Tokens for `text`, which is all that was written since the last event."""
+        """Rebuild the tokens of `text`, the output since the last event, of which `last` is
+        known."""
         try:
             ending = self.vocabulary.piece(last).decode()
         except UnicodeDecodeError:
-            return self._spell(text)
-        # This token completes no character, and must keep its id because it may be a marker.
-        return [*self._spell(text.removesuffix(ending)), last]
+            return self._encode(text)
+        # The last token is whole text by itself. Keep its id, since it may be a marker.
+        return [*self._encode(text.removesuffix(ending)), last]
 
-    def _spell(self, text: str) -> list[int]:
+    def _encode(self, text: str) -> list[int]:
         tokens, wanted = list(self.vocabulary.encode_text(text)), text.encode()
         if b"".join(map(self.vocabulary.piece, tokens)) == wanted:
             return tokens
@@ -145,7 +146,10 @@ class LlamaCpp(Adapter):
 
 
 def _biases(leg: Leg) -> dict[int, float]:
-    """Its frequency penalty counts the prompt too, and would forbid every common word of one."""
+    """The logit biases, plus an offset that cancels the frequency penalty on the prompt's tokens.
+
+    llama.cpp counts the prompt in that penalty, which would rule out all of its common words.
+    """
     biases = dict(leg.sampling.logit_bias)
     if penalty := leg.sampling.frequency_penalty:
         for token, count in Counter(leg.prompt).items():

@@ -19,12 +19,19 @@ from engine_adapter.adapters.base import (
     without_resumed_grammar,
 )
 from engine_adapter.adapters.link import Link
-from engine_adapter.adapters.pictures import sglang_pictures
 from engine_adapter.adapters.stream import Reader, Stream
 from engine_adapter.errors import EngineFailed, EngineRefused, EngineUnavailable
-from engine_adapter.protocol import Burst, Codec, Description, Leg, Logprob, expanded_length
+from engine_adapter.protocol import (
+    ANY_NUMBER,
+    Burst,
+    Codec,
+    Description,
+    Leg,
+    Logprob,
+    expanded_length,
+)
 
-# Earlier releases pin an xgrammar whose cache takes grammars that differ only in token ids for one.
+# Earlier releases have an xgrammar whose cache confuses grammars that differ only in token ids.
 SOUND_GRAMMAR_CACHE = "1.0.1"
 
 
@@ -33,19 +40,19 @@ class Sglang(Adapter):
         super().__init__(link, vocabulary, model)
         self._version = ""
         self._ignores_seeds = False
-        self._priority_sign = 0  # 0 if it has no priorities, and -1 if the highest goes first
+        self._priority_sign = 0  # 0 if priorities are off, and -1 if the highest goes first
         self._description: Description | None = None
 
     async def describe(self) -> Description:
         try:
-            # /health generates a token on an idle server, so it is only for those with no /ready.
+            # /health generates a token on an idle server, so use it only if there is no /ready.
             if await self.link.ask("/ready") is None and await self.link.ask("/health") is None:
                 raise EngineUnavailable("The engine has no /ready route. Is it SGLang?")
         except EngineUnavailable:
             self._description = None
             raise
         cards = (await self.link.ask("/v1/models"))["data"]
-        if self._description is None:  # asked once for each start, since it waits on the scheduler
+        if self._description is None:  # /server_info waits on the scheduler, so ask once
             card = cards[0]
             server = await self.link.ask("/server_info") or {}
             self._version = str(server.get("version", ""))
@@ -55,7 +62,7 @@ class Sglang(Adapter):
             sign = 1 if server.get("schedule_low_priority_values_first") else -1
             self._priority_sign = sign if server.get("enable_priority_scheduling") else 0
             unsupported = _unsupported(server)
-            # The last is the tightest: it leaves out the room that drafts are given.
+            # max_req_input_len is the tightest, since it leaves room for draft tokens.
             limits = [
                 card.get("max_model_len"),
                 server.get("max_req_len"),
@@ -66,11 +73,17 @@ class Sglang(Adapter):
                 context_length=min(filter(None, map(length_or_none, limits)), default=None),
                 grammar="structured_outputs" not in unsupported,
                 unsupported=unsupported,
-                pictures=await sglang_pictures(self.link, server),
+                pictures=await self._most_pictures(server),
                 # Without that cache, SGLang decodes the prompt and searches its text for pictures.
                 picture_tag="" if server.get("mm_preprocess_cache_size_mb") else "<image>",
             )
         return replace(self._description, loras=loras_of(cards))
+
+    async def _most_pictures(self, server: dict[str, Any]) -> int:
+        model = await self.link.ask("/model_info") or {}
+        if server.get("language_model_only") or not model.get("has_image_understanding", True):
+            return 0
+        return int((server.get("limit_mm_data_per_request") or {}).get("image", ANY_NUMBER))
 
     async def caveat(self) -> str | None:
         if not is_before(self._version, SOUND_GRAMMAR_CACHE):
@@ -147,11 +160,12 @@ class Sglang(Adapter):
                 said = self.link.redact(str(ending.get("message") or ""))
                 raise EngineFailed("The engine aborted the request.", said=said)
             if ending and isinstance(ending.get("matched"), str):
-                # No stop strings are sent. This is how it says that it sampled an id outside the
-                # vocabulary, as from NaN logits, and wrote a stop token in its place.
+                # No stop strings are sent, so a matched string is SGLang's report that it sampled
+                # an id outside the vocabulary, as from NaN logits, and wrote a stop token instead.
                 raise EngineFailed("The engine had a numerical failure.")
-            # The count is a running total in both modes, so an event with that many ids is
-            # cumulative. It may even have more: the server sends a list that it is still filling.
+            # SGLang streams either the new ids or all ids so far. completion_tokens is always the
+            # running total, so an event with at least that many ids is of the second kind. It can
+            # have more, because the server sends a list that it is still filling.
             ids, total = event["output_ids"], meta["completion_tokens"]
             new = slice(seen, total) if len(ids) >= total else slice(None)
             tokens = ids[new]
@@ -179,7 +193,7 @@ def _unsupported(server: dict[str, Any]) -> dict[str, str]:
 
 
 def _with_stops(tag: str, stops: Sequence[int]) -> str:
-    """SGLang ends a grammar only on the stop tokens that the checkpoint's config declares."""
+    """Let the grammar end in any of `stops`. SGLang would allow only the checkpoint's own."""
     if not stops:
         return tag
     document = json.loads(tag)  # orjson would round a schema's large integers

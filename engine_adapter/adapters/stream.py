@@ -1,7 +1,7 @@
 """One leg's server-sent events, read as bursts.
 
-Every token passes through `Stream.read`, so it works on whole socket reads and keeps no queue:
-what the consumer has not asked for stays in the socket, and holds the engine back.
+Every token passes through `Stream.read`, so it handles a whole socket read at a time. There is no
+queue: unread data stays in the socket, which slows the engine down to the consumer's pace.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from engine_adapter.errors import (
 from engine_adapter.protocol import Burst
 
 MAX_EVENT_BYTES = 32 << 20  # SGLang can repeat all the output, with logprobs, in each event
-TAIL_TIMEOUT = 0.05  # how long a finish waits for the usage that is sent right behind it
+TAIL_TIMEOUT = 0.05  # seconds to wait, after the finish, for the usage event that follows it
 
 # What reading JSON of the wrong shape raises.
 SHAPE_FAULTS = (LookupError, TypeError, ValueError, AttributeError)
@@ -34,7 +34,7 @@ Reader: TypeAlias = Callable[[Any], Burst | None]
 
 class Stream:
     def __init__(self, response: httpx.Response, reader: Reader, ids: int) -> None:
-        """Every token has to be below `ids`."""
+        """`ids` is the vocabulary's size. A token outside it is an error."""
         assert isinstance(response.stream, httpx.AsyncByteStream)
         self._body = response.stream
         self._chunks = aiter(response.stream)
@@ -77,7 +77,8 @@ class Stream:
             await self._chunks.aclose()
 
     def _parse(self, chunk: bytes) -> list[Burst]:
-        """A fault is kept for the next read, so that the bursts before it are not lost."""
+        """Parse a socket read. An error is raised by the next `read`, after the bursts before
+        it."""
         lines = chunk.split(b"\n")
         rest = lines.pop()
         if self._partial and lines:
@@ -120,7 +121,7 @@ class Stream:
             )
             self._failure = late if self._started else refusal
         except EngineError as failure:
-            self._failure = failure.with_traceback(None)  # a cycle, which would keep the prompt
+            self._failure = failure.with_traceback(None)  # or a cycle keeps the prompt alive
         except SHAPE_FAULTS:
             self._failure = EngineFailed("The engine sent an event that cannot be read.")
         return bursts

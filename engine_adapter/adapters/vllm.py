@@ -1,10 +1,9 @@
 """vLLM, and the hosted engine, which speaks its protocol.
 
-`/inference/v1/generate` is preferred: it skips detokenising, and it alone can keep a reasoning
-parser from suspending the grammar. `/v1/completions` serves where that route is off. There, a
-server with a reasoning parser starts the grammar only after the reasoning, so it is sent only
-the part of the grammar that comes after the reasoning. That route is also the only one that
-streams a prompt's logprobs.
+The adapter prefers the token route, `/inference/v1/generate`, which skips detokenising and applies
+a grammar to the reasoning too. It uses `/v1/completions` if that route is off, or for a prompt's
+logprobs. There, a server with a reasoning parser applies a grammar only after the reasoning, so it
+is sent only that part of the grammar.
 """
 
 import logging
@@ -29,22 +28,33 @@ from engine_adapter.adapters.base import (
     without_resumed_grammar,
 )
 from engine_adapter.adapters.link import Link, read_body, read_document
-from engine_adapter.adapters.pictures import VllmPictures
 from engine_adapter.adapters.stream import Stream
 from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, EngineUnavailable
-from engine_adapter.protocol import Burst, Codec, Description, Grammar, Leg, Logprob, Sampling
+from engine_adapter.protocol import (
+    ANY_NUMBER,
+    Burst,
+    Codec,
+    Description,
+    Grammar,
+    Leg,
+    Logprob,
+    Sampling,
+)
 
 log = logging.getLogger("burstgate")
 
-# Earlier releases pin an xgrammar whose cache takes grammars that differ only in token ids for one.
+# Earlier releases have an xgrammar whose cache confuses grammars that differ only in token ids.
 SOUND_GRAMMAR_CACHE = "0.35"
+# The earliest release known to read `content_parts`. One without that field ignores its pictures.
+_WITH_PICTURES = "0.32"
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _ROUTE_IS_OFF = (403, 404, 405, 501)
 _BESIDE_SAMPLING = ("cache_salt", "priority")
 _WITHIN_SAMPLING = ("min_tokens", "bad_words", "allowed_token_ids", "repetition_detection")
-_ALMOST_ALL = 0.9999999  # a top_p that is not 1 in 32 bits, and cuts nothing that matters
+_ALMOST_ALL = 0.9999999  # the highest top_p below 1 in 32 bits
 _PRIORITIES = range(-(1 << 31), 1 << 31)
+_PICTURE_LIMIT = re.compile(r"At most (\d{1,9}) image")
 _RANK_LABEL = re.compile(rb'^vllm:\w+\{[^}]*?\bengine="(\d+)"', re.MULTILINE)
 
 
@@ -54,8 +64,8 @@ class Vllm(Adapter):
         self._served_name: str | None = None
         self._token_route = True
         self._defers_grammars: bool | None = None  # on /v1/completions; None until it is known
-        self._owner: str | None = None  # tells the servers of this protocol apart
-        self._pictures = VllmPictures(link)
+        self._owner: str | None = None  # "vllm", or "burstgate" for the hosted engine
+        self._pictures: int | None = None  # the most in a prompt; None until it is known
         self._ranks: int | None = None  # None until it is known
         self._has_had_priority = False
 
@@ -64,9 +74,8 @@ class Vllm(Adapter):
             if await self.link.ask("/health") is None:
                 raise EngineUnavailable("The engine has no /health route. Is it vLLM?")
         except EngineUnavailable:
-            self._token_route, self._defers_grammars = True, None  # it may return with other flags
-            self._pictures.forget()
-            self._ranks = None
+            self._token_route, self._defers_grammars = True, None  # it may restart with other flags
+            self._pictures = self._ranks = None
             raise
         models = await self.link.ask("/v1/models")
         if not models:
@@ -77,11 +86,16 @@ class Vllm(Adapter):
             self._owner = "vllm"
         if self._ranks is None and self._owner == "vllm":
             self._ranks = await self._count_ranks()
+        if self._pictures is None:
+            is_blind = self._owner == "burstgate" or is_before(
+                await self._version(), _WITH_PICTURES
+            )
+            self._pictures = 0 if is_blind else ANY_NUMBER
         lacks = lacking("burstgate's own", "prompt_logprobs", but=card.get("extras", ()))
         return Description(
             str(card.get("root") or card["id"]),
             length_or_none(card.get("max_model_len")),
-            pictures=await self._pictures.most(self._owner) if self._token_route else 0,
+            pictures=self._pictures if self._token_route else 0,
             unsupported=lacks if self._owner == "burstgate" else {},
             loras=loras_of(models["data"]),
             ranks=self._ranks or 1,
@@ -94,11 +108,12 @@ class Vllm(Adapter):
             return max(len(set(_RANK_LABEL.findall(bytes(metrics)))), 1)
         return 1
 
+    async def _version(self) -> str:
+        about = await self.link.ask("/version") if self._owner == "vllm" else None
+        return str((about or {}).get("version", ""))
+
     async def caveat(self) -> str | None:
-        if self._owner != "vllm":
-            return None
-        version = str((await self.link.ask("/version") or {}).get("version", ""))
-        if not is_before(version, SOUND_GRAMMAR_CACHE):
+        if not is_before(version := await self._version(), SOUND_GRAMMAR_CACHE):
             return None
         return (
             f"is vLLM {version[:40]!r}, which mixes up token ids between grammars, so that "
@@ -110,7 +125,7 @@ class Vllm(Adapter):
         if self._owner != "burstgate":
             leg = without_resumed_grammar(leg)
         if self._owner == "vllm" and leg.sampling.top_k and leg.sampling.top_p == 1:
-            # With no Triton, as on a CPU, top_k alone kills a server whose drafts come out empty.
+            # Without Triton, as on a CPU, top_k with no top_p crashes vLLM when a draft is empty.
             leg = replace(leg, sampling=replace(leg.sampling, top_p=_ALMOST_ALL))
         if self._owner == "vllm" and leg.sampling.priority not in _PRIORITIES:
             raise EngineRefused("vLLM's priority has to fit in 32 bits.", param="priority")
@@ -136,11 +151,12 @@ class Vllm(Adapter):
             response = await self._send("/inference/v1/generate", body | _STREAMED, leg)
             if response.status_code not in _ROUTE_IS_OFF:
                 return await self.accept(response, leg, partial(self._read, leg))
-            if leg.lora and f"`{leg.lora}`" in str(await read_document(response)):  # a 404 too
+            # An unknown adapter is a 404 too.
+            if leg.lora and f"`{leg.lora}`" in str(await read_document(response)):
                 raise EngineUnavailable("The engine no longer has this LoRA adapter.")
             await response.aclose()
         if leg.pictures:  # /v1/completions has no field for them
-            raise self._pictures.learn(0)
+            raise self._limit_pictures(0)
         if self._defers_grammars is not False and leg.grammar and (answer := leg.grammar.answer):
             if self._defers_grammars is None:
                 self._defers_grammars = await self._leaves_free(leg)
@@ -152,8 +168,14 @@ class Vllm(Adapter):
         if leg.rank is not None and "data_parallel_rank" in str(error):
             self._ranks = None
             return EngineUnavailable("The engine has fewer data-parallel ranks than it had.")
-        limit = self._pictures.learn_from(error) if leg.pictures else None
-        return limit or super().fault(error, leg, status)
+        if leg.pictures and (limit := _PICTURE_LIMIT.search(str(error))):
+            return self._limit_pictures(int(limit[1]))
+        return super().fault(error, leg, status)
+
+    def _limit_pictures(self, most: int) -> EngineUnavailable:
+        """vLLM reveals its limit only by refusing. The client's retry is planned within it."""
+        self._pictures = most
+        return EngineUnavailable(f"The engine turns out to take {most} pictures at most.")
 
     async def _send(self, path: str, body: dict[str, Any], leg: Leg) -> httpx.Response:
         label = leg.label
@@ -184,10 +206,10 @@ class Vllm(Adapter):
         return stream
 
     async def _leaves_free(self, leg: Leg) -> bool:
-        """Whether this leg's first token escapes a grammar. No route tells, so it is tried."""
+        """Whether the server holds grammars back until the reasoning ends, found by trying one."""
         unlikely = self.vocabulary.encode_text("~")[-1]
         tag = {"type": "structural_tag", "format": {"type": "token", "token": unlikely}}
-        # It leaves the prompt in the cache, so it needs the salt too.
+        # The trial puts the prompt in the prefix cache, so it needs the request's salt too.
         sampling = Sampling(temperature=0, **chosen(leg.sampling, *_BESIDE_SAMPLING))
         grammar = Grammar(orjson.dumps(tag).decode())
         trial = Leg(leg.prompt, 1, sampling, grammar=grammar, rank=leg.rank, label=leg.label)

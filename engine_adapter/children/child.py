@@ -1,4 +1,4 @@
-"""An engine as a child process: started, restarted with back-off, and never left behind."""
+"""Runs an engine as a child process, restarts it with back-off, and ends it with the gateway."""
 
 import asyncio
 import logging
@@ -9,18 +9,19 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from engine_adapter.children import warden
+from engine_adapter.children import watchdog
 from engine_adapter.errors import StartupError
 
 log = logging.getLogger("burstgate")
 
 FIRST_DELAY, LONGEST_DELAY = 0.5, 30.0
-STEADY_SECONDS = 60.0  # a child that has served this long starts again from the first delay
+STEADY_SECONDS = 60.0  # after this long in good health, the restart delay is reset
 HUNG_SECONDS = 120.0  # a child that has failed health checks this long is restarted
 
 
 class Child:
-    """It has a session of its own, so Ctrl-C reaches only the gateway, which drains first."""
+    """The child has its own session, so that Ctrl-C reaches only the gateway, which drains
+    first."""
 
     def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._name = name
@@ -75,7 +76,7 @@ class Child:
     async def _run(self) -> int:
         self._first_healthy = None
         self._process = process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-I", "-S", warden.__file__, *self._command),
+            *(sys.executable, "-I", "-S", watchdog.__file__, *self._command),
             stdin=asyncio.subprocess.PIPE,
             env=self._environment,
             start_new_session=True,
@@ -84,10 +85,10 @@ class Child:
         try:
             return await process.wait()
         finally:
-            process.stdin.close()  # the warden's signal to end the engine
+            process.stdin.close()  # the watchdog's signal to end the engine
             try:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(process.wait(), warden.GRACE + 2)
+                    await asyncio.wait_for(process.wait(), watchdog.GRACE + 2)
             finally:
                 self._kill()  # a crashed engine's workers would keep its port and its GPU
                 self._process = None
@@ -99,7 +100,7 @@ class Child:
 
 
 def _in_words(status: int) -> str:
-    """The warden passes a signal on as a shell would, as 128 more than its number."""
+    """Describe an exit status. Like a shell, the watchdog reports signal N as 128 + N."""
     number = -status if status < 0 else status - 128
     if number == signal.SIGKILL:
         return "was killed (SIGKILL, which often means that memory ran out)"

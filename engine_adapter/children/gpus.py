@@ -15,9 +15,9 @@ class Gpu:
 
 
 def visible_gpus() -> list[Gpu]:
-    """Those that `CUDA_VISIBLE_DEVICES` leaves, in its order.
+    """The GPUs that `CUDA_VISIBLE_DEVICES` allows, in its order.
 
-    A driver that does not answer has none. The hosted engine says what is wrong with it at start.
+    If the driver does not answer, there are none. The hosted engine explains that when it starts.
     """
     cards = _cards()
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -1,8 +1,9 @@
-"""A guess at what a replica's prefix cache holds: the prompts that were last sent to it."""
+"""Estimates what a replica's prefix cache holds, from the prompts that were last sent to it."""
 
 from array import array
-from collections import OrderedDict
 from collections.abc import Sequence
+
+from cachetools import LRUCache
 
 from engine_adapter.protocol import Leg
 
@@ -12,7 +13,7 @@ _IDS = 1 << 32
 
 
 def as_cached(leg: Leg) -> Sequence[int]:
-    """The prompt as an engine's cache tells it from others, with a digest for a picture's ids."""
+    """The prompt as a prefix cache sees it: pictures, the adapter and the salt all count."""
     owner = (leg.lora, leg.sampling.cache_salt)
     if not leg.pictures and not any(owner):
         return leg.prompt
@@ -36,20 +37,17 @@ def prefixes(prompt: Sequence[int]) -> list[int]:
 
 class RecentPrompts:
     def __init__(self) -> None:
-        self._blocks: OrderedDict[int, None] = OrderedDict()
+        self._blocks = LRUCache[int, None](MAX_BLOCKS)
 
     def shared_tokens(self, hashes: Sequence[int]) -> int:
-        """How much of the prompt with these `prefixes` has been seen."""
+        """How many leading tokens of a prompt were seen before. `hashes` are its `prefixes`."""
         unseen = (at for at, block in enumerate(hashes) if block not in self._blocks)
         return next(unseen, len(hashes)) * BLOCK_TOKENS
 
     def add(self, hashes: Sequence[int]) -> None:
-        # Backwards, so that a prompt is forgotten from its end: a tail is useless without its head.
+        # Backwards, so that a prompt's last blocks are evicted first. They are useless alone.
         for block in reversed(hashes):
             self._blocks[block] = None
-            self._blocks.move_to_end(block)
-        while len(self._blocks) > MAX_BLOCKS:
-            self._blocks.popitem(last=False)
 
     def clear(self) -> None:
         self._blocks.clear()

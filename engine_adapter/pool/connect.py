@@ -1,33 +1,37 @@
-"""From `--engine` values to a `Pool`.
+"""Builds a `Pool` from `--engine` values, and starts the engines that run as child processes.
 
     pool = await connect(["vllm"], model=..., vocabulary=..., markers=..., ...)
     ...
     await pool.aclose()
 
-With several workers, the parent calls `connect` and keeps that event loop running (a thread will
-do), since it supervises the children. It hands `pool.addresses()`, which is plain JSON and holds
-keys, to each worker. A worker calls `attach` with them, and gets a pool that starts nothing. A
-child keeps its address across restarts.
+With several workers, the parent calls `connect`, and keeps its event loop running to supervise the
+children. It gives each worker `pool.addresses()`, which includes the keys. A worker passes those to
+`attach`, and gets a pool that starts nothing. A child keeps its address across restarts.
 """
 
 import asyncio
+import importlib.metadata
 import os
 import secrets
+import shutil
 import socket
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import httpx
 
-from engine_adapter.adapters.base import Adapter
+from engine_adapter.adapters.base import Adapter, is_before
 from engine_adapter.adapters.link import Link
 from engine_adapter.adapters.llamacpp import LlamaCpp
 from engine_adapter.adapters.sglang import Sglang
-from engine_adapter.adapters.vllm import Vllm
+from engine_adapter.adapters.vllm import SOUND_GRAMMAR_CACHE, Vllm
 from engine_adapter.children.child import Child
+from engine_adapter.children.for_vllm import burstgate_guard
 from engine_adapter.errors import StartupError
 from engine_adapter.pool.discovery import FIRST_CHECK_WAIT, PREFIX, Discovery
 from engine_adapter.pool.pool import Address, Pool
-from engine_adapter.pool.programs import Program, vllm_program
 from engine_adapter.pool.replica import Replica
 from engine_adapter.protocol import Codec
 
@@ -38,6 +42,46 @@ ADAPTERS: dict[str, Callable[[Link, Codec, str], Adapter]] = {
     "llamacpp": LlamaCpp,
 }
 CHILDREN = ("hosted", "vllm")
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """How to run a child engine. The command has to accept `--host` and `--port`."""
+
+    command: Sequence[str]
+    key_variable: str  # not a flag, because any user of the machine can read a command line
+    environment: Mapping[str, str] = field(default_factory=dict)  # added to this process's
+
+
+def find_vllm() -> str | None:
+    # The gateway's environment may hold vLLM without having been activated.
+    return shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
+
+
+def vllm_program(model: str) -> Program:
+    if (vllm := find_vllm()) is None:
+        raise StartupError(
+            "--engine vllm needs the vllm command. Install vLLM, or use --engine vllm=URL."
+        )
+    guard = Path(burstgate_guard.__file__)
+    paths = filter(None, (os.environ.get("PYTHONPATH"), str(guard.parent)))
+    environment = {"PYTHONPATH": os.pathsep.join(paths), "VLLM_NO_USAGE_STATS": "1"}
+    if not _can_cache_grammars(Path(vllm)):
+        environment["VLLM_XGRAMMAR_CACHE_MB"] = "0"
+    # vLLM ignores `priority` by default. With this policy, equal priorities still go in order.
+    flags = ["--enable-scale-out", "--scheduling-policy=priority"]
+    flags.append(f"--middleware={guard.stem}.{burstgate_guard.RequireKey.__name__}")
+    return Program([vllm, "serve", model, *flags], "VLLM_API_KEY", environment)
+
+
+def _can_cache_grammars(command: Path) -> bool:
+    """Whether this vLLM is known to have a sound grammar cache, by its installed metadata.
+
+    `vllm --version` would tell too, but it imports torch first.
+    """
+    places = [str(path) for path in command.resolve().parents[1].glob("lib/python*/*-packages")]
+    found = [each.version for each in importlib.metadata.distributions(name="vllm", path=places)]
+    return bool(found) and not any(is_before(each, SOUND_GRAMMAR_CACHE) for each in found)
 
 
 async def connect(
@@ -60,7 +104,7 @@ async def connect(
         raise StartupError("No engine is given. Use --engine hosted, or --engine KIND=URL.")
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise StartupError("--engine-api-key must be printable ASCII, with no line break.")
-    # Everything that can be refused is, before any process starts.
+    # Check every spec before any process starts.
     remotes = {spec: _parse(spec) for spec in specs if spec not in CHILDREN}
     programs = {
         spec: _program(spec, model, child_arguments, hosted) for spec in specs if spec in CHILDREN
@@ -88,7 +132,7 @@ async def attach(
     markers: Mapping[str, int] | None,
     stall_timeout: float,
 ) -> Pool:
-    """A pool over another process's engines. That process makes the reports about them.
+    """A pool over another process's engines. That process logs the warnings about them.
 
     With no `markers`, no engine is turned away for its tokenizer.
     """
@@ -153,7 +197,7 @@ def _parse(spec: str) -> tuple[str, str]:
         valid = False
     if not valid or url.query or url.fragment or "%" in url.host:
         raise StartupError(f"--engine {kind}= needs a URL such as http://127.0.0.1:8001.")
-    # People are used to giving OpenAI clients the /v1.
+    # Accept a trailing /v1, which OpenAI clients' URLs have.
     return kind, prefix + str(url).rstrip("/").removesuffix("/v1")
 
 

@@ -1,4 +1,4 @@
-"""`KIND=dns+URL`: a replica for each address of a name, for as long as the name has it."""
+"""`KIND=dns+URL`: keeps one replica for each address that a DNS name resolves to."""
 
 import asyncio
 import logging
@@ -14,17 +14,17 @@ log = logging.getLogger("burstgate")
 PREFIX = "dns+"
 LOOKUP_INTERVAL = 2.0
 LOOKUP_TIMEOUT = 10.0
-FIRST_CHECK_WAIT = 2.0  # so that what a running engine says is known, and reported, at once
+FIRST_CHECK_WAIT = 2.0  # seconds to wait for a new replica's first health check
 
 
 async def look_up(name: str) -> Collection[str]:
-    """Through the system's resolver, which knows its search domains and /etc/hosts."""
+    """Resolve with the system's resolver, which knows the search domains and /etc/hosts."""
     found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
     return {str(address[0]) for *_, address in found}
 
 
 class Discovery:
-    """A replica whose address has gone gets no new leg, and is closed once its last has ended."""
+    """When an address disappears, its replica gets no new legs, and is closed once it is idle."""
 
     def __init__(
         self, kind: str, url: str, key: str | None, make: Callable[[str], Replica]
@@ -32,12 +32,12 @@ class Discovery:
         """`make` gives the replica at a URL."""
         self.name = f"{kind}={PREFIX}{url}"
         self.key = key
-        # By address. It is replaced whole, since threads read it.
+        # By address. The mapping is replaced and never changed, since other threads read it.
         self.replicas: Mapping[str, Replica] = {}
-        self.known_loras = set[str]()  # its replicas add to it, and it outlasts them
+        self.known_loras = set[str]()  # shared with its replicas, and kept after they go
         self._url = httpx.URL(url)
         self._make = make
-        self._monitors: dict[Replica, asyncio.Task[None]] = {}  # of those that are leaving too
+        self._monitors: dict[Replica, asyncio.Task[None]] = {}  # includes departing replicas
         self._trouble: str | None = None
         self._looked = asyncio.Event()
 
@@ -55,7 +55,7 @@ class Discovery:
         await asyncio.gather(*map(self._close, list(self._monitors)))
 
     async def _addresses(self) -> Collection[str]:
-        """A resolver that fails takes away no replica that still answers."""
+        """The name's addresses. If the look-up fails, those of the replicas that are still up."""
         try:
             async with asyncio.timeout(LOOKUP_TIMEOUT):
                 addresses = await look_up(self._url.host)

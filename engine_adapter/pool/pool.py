@@ -1,8 +1,8 @@
-"""Replicas behind one `Engine`: which of them gets a leg, and when its silence is a stall.
+"""Several replicas as one `Engine`. The pool chooses a replica for each leg, and detects stalls.
 
-One watchdog serves every leg. A leg only marks that it has begun to wait, and the watchdog counts
-its own ticks against that mark. So a read costs no timer, a slow consumer is never blamed on the
-engine, and neither is a pause of the gateway itself.
+One task detects the stalls of all legs. A leg notes when it starts waiting for the engine, and that
+task counts its own ticks from then. So a read needs no timer, and neither a slow consumer nor a
+pause of the gateway counts as the engine's silence.
 """
 
 import asyncio
@@ -30,7 +30,8 @@ from engine_adapter.protocol import ANY_NUMBER, Burst, Description, Failure, Leg
 MAX_QUEUE_SECONDS = 1800.0  # the longest wait for a first token, even from a healthy engine
 REFRESH_WAIT = 1.0
 
-# A colder cache counts as one more leg of load, and another for every so many tokens.
+# A replica that has less of the prompt cached counts as one leg busier, plus one for every
+# COLD_TOKENS_PER_LEG tokens that it lacks.
 COLD_TOKENS_PER_LEG = 1024
 MAX_COLD_LEGS = 16
 
@@ -41,8 +42,8 @@ Address: TypeAlias = tuple[str, str | None]
 
 
 @dataclass(eq=False, slots=True)
-class _Watch:
-    """One leg on one replica, as the watchdog sees it."""
+class _Wait:
+    """A leg on a replica, and how long it has waited for tokens."""
 
     replica: Replica
     queue: asyncio.Timeout | None = None  # set until the first burst; expiring it ends that wait
@@ -58,9 +59,9 @@ class Pool:
         """There is a member for each `--engine`."""
         self._members = members
         self._stall_timeout = stall_timeout
-        self._watches: set[_Watch] = set()
+        self._waits: set[_Wait] = set()
         self._tasks = [asyncio.create_task(member.monitor()) for member in members]
-        self._tasks.append(asyncio.create_task(self._watchdog()))
+        self._tasks.append(asyncio.create_task(self._detect_stalls()))
 
     @property
     def _replicas(self) -> list[Replica]:
@@ -72,12 +73,12 @@ class Pool:
 
     @property
     def loras(self) -> frozenset[str]:
-        """Those that some replica has."""
+        """The LoRA adapters that any replica has."""
         return frozenset().union(*(replica.loras for replica in self._replicas))
 
     @property
     def description(self) -> Description:
-        """What holds for every replica, as last heard. It is empty until one has answered."""
+        """What all replicas have in common, as of their last health checks."""
         known = [each.description for each in self._replicas if each.description]
         lengths = [each.context_length for each in known if each.context_length]
         return Description(
@@ -97,7 +98,7 @@ class Pool:
         return None if any(self.health()) else str(replicas[0].trouble or "No engine answers.")
 
     def has_listed(self, lora: str) -> bool:
-        """Whether any replica ever has, be it one that is gone."""
+        """Whether any replica, present or past, has listed this adapter."""
         return any(lora in member.known_loras for member in self._members)
 
     def health(self) -> list[bool]:
@@ -105,7 +106,7 @@ class Pool:
         return [replica.up for replica in self._replicas]
 
     def health_by_label(self) -> dict[str, bool]:
-        """A replica's label is its flag's number, and then its address if a name led to it."""
+        """Health by metric label: the number of the `--engine` flag, and `@ADDRESS` under DNS."""
         health = {}
         for number, member in enumerate(self._members):
             if isinstance(member, Replica):
@@ -116,7 +117,7 @@ class Pool:
         return health
 
     def addresses(self, *, resolved: bool = False) -> list[Address]:
-        """What another process needs to `attach` to the same engines, and to follow their names."""
+        """The engines, for `attach`. With `resolved`, a DNS name is replaced by its addresses."""
         addresses: list[Address] = []
         for member in self._members:
             if isinstance(member, Replica):
@@ -176,16 +177,16 @@ class Pool:
             rank.recent.add(hashes)
             rank.load += 1
             replica.load += 1
-            watch = _Watch(replica)
-            self._watches.add(watch)
+            wait = _Wait(replica)
+            self._waits.add(wait)
             bursts = None
             try:
-                stream, bursts = await _begin(watch, leg)
+                stream, bursts = await _begin(wait, leg)
                 while bursts[-1].finish is None:
                     replica.heard += 1
-                    watch.silence = None
+                    wait.silence = None
                     yield bursts
-                    watch.silence = 0.0
+                    wait.silence = 0.0
                     bursts = await stream.read()
                 replica.heard += 1
                 replica.note_success()
@@ -198,15 +199,15 @@ class Pool:
                 untried = [each for each in self._able(leg) if each not in tried]
                 if bursts or not untried or not isinstance(error, EngineUnavailable):
                     raise
-                # What is raised is the caller's to note. This it would never hear of.
+                # The caller records errors that are raised. This one is retried, so record it here.
                 leg.trail.failures.append(Failure(replica.name, *error.for_operator()))
             finally:
                 rank.load -= 1
                 replica.load -= 1
-                self._watches.discard(watch)
-                if watch.stream:
-                    await watch.stream.aclose()
-        yield bursts  # with the leg already released, since many consumers stop here
+                self._waits.discard(wait)
+                if wait.stream:
+                    await wait.stream.aclose()
+        yield bursts  # after cleaning up, since many consumers never resume after the finish
 
     async def aclose(self) -> None:
         for task in self._tasks:
@@ -215,55 +216,55 @@ class Pool:
         await asyncio.gather(*(member.aclose() for member in self._members))
 
     def _able(self, leg: Leg) -> list[Replica]:
-        """Replicas come and go, so this holds only until the next wait."""
+        """The replicas that can run this leg now. The list may change at any await."""
         return [each for each in self._replicas if leg.lora is None or leg.lora in each.loras]
 
-    async def _watchdog(self) -> None:
+    async def _detect_stalls(self) -> None:
         tick = min(self._stall_timeout / 4, 1.0)
         while True:
             await asyncio.sleep(tick)
-            for watch in list(self._watches):
-                if watch.silence is None or watch not in self._watches:
+            for wait in list(self._waits):
+                if wait.silence is None or wait not in self._waits:
                     continue
-                if watch.queue:
-                    watch.queued += tick
-                    in_line = watch.replica.up and not watch.replica.wedged
-                    if in_line and watch.queued < MAX_QUEUE_SECONDS:
-                        watch.silence = 0.0
+                if wait.queue:
+                    wait.queued += tick
+                    in_line = wait.replica.up and not wait.replica.stalled
+                    if in_line and wait.queued < MAX_QUEUE_SECONDS:
+                        wait.silence = 0.0
                         continue
-                # Tested before it is added to, since the wait began at some point within a tick.
-                if watch.silence < self._stall_timeout:
-                    watch.silence += tick
+                # Compare before adding, since the wait began partway through a tick.
+                if wait.silence < self._stall_timeout:
+                    wait.silence += tick
                     continue
-                watch.silence = None
-                if watch.queue:
-                    watch.queue.reschedule(0)
-                elif watch.stream:
+                wait.silence = None
+                if wait.queue:
+                    wait.queue.reschedule(0)
+                elif wait.stream:
                     silent = f"The engine was silent for {self._stall_timeout:g} seconds."
-                    await watch.stream.interrupt(EngineStalled(silent))
+                    await wait.stream.interrupt(EngineStalled(silent))
 
 
-async def _begin(watch: _Watch, leg: Leg) -> tuple[Stream, list[Burst]]:
+async def _begin(wait: _Wait, leg: Leg) -> tuple[Stream, list[Burst]]:
     try:
-        async with asyncio.timeout(None) as watch.queue:
-            if not watch.replica.up:  # whatever answers there now may be another model
-                await watch.replica.verify()
-            # Some engines that cannot see would answer all the same, as if there were no picture.
-            if leg.pictures and len(leg.pictures) > watch.replica.pictures:
+        async with asyncio.timeout(None) as wait.queue:
+            if not wait.replica.up:  # it may have restarted with another model
+                await wait.replica.verify()
+            # Some engines without vision would ignore the pictures and answer anyway.
+            if leg.pictures and len(leg.pictures) > wait.replica.pictures:
                 raise EngineUnavailable("The engine is not known to take so many pictures.")
-            watch.stream = await watch.replica.adapter.open(leg)
-            return watch.stream, await watch.stream.read()
+            wait.stream = await wait.replica.adapter.open(leg)
+            return wait.stream, await wait.stream.read()
     except TimeoutError:
         raise EngineStalled("The engine did not begin to answer in time.") from None
     finally:
-        watch.queue = None
+        wait.queue = None
 
 
 def _choose(replicas: Sequence[Replica], hashes: Sequence[int]) -> tuple[Replica, Rank]:
-    """The least loaded rank of the replicas in good standing, counting a cold cache as load.
+    """The least loaded rank among healthy replicas, counting a cold cache as load.
 
-    With none in good standing, the one that failed longest ago. Even one that is down gets its
-    try, because that is cheap and it may be back before its next health check.
+    If none is healthy, the replica that failed longest ago is tried, even if it is down. That is
+    cheap, and it may have come back since its last health check.
     """
     good = [replica for replica in replicas if replica.up and not replica.avoided]
     if not good:

@@ -20,7 +20,7 @@ log = logging.getLogger("burstgate")
 CHECK_INTERVAL_UP = 2.0
 CHECK_INTERVAL_DOWN = 0.5
 CHECK_TIMEOUT = 5.0
-CHECK_REUSE = 0.1  # /ready is open to all, and must not be a way to flood the engines
+CHECK_REUSE = 0.1  # seconds; /ready needs no key, and must not be a way to flood the engines
 FIRST_REST, LONGEST_REST = 2.0, 60.0  # how long a replica is avoided after it fails a leg
 
 
@@ -44,12 +44,12 @@ class Replica:
         reports: bool = False,
         child: Child | None = None,
     ) -> None:
-        """With no `markers`, its tokenizer is taken on trust. `reports` logs any oddity."""
+        """With no `markers`, the tokenizer is not checked. `reports` logs warnings about it."""
         self.name = f"{kind}={adapter.link.address}"
         self.adapter = adapter
         self.child = child
         self.description: Description | None = None
-        self.known_loras = set[str]()  # all that it has listed, though it may have lost them
+        self.known_loras = set[str]()  # every adapter that it has ever listed
         self.up = False
         self.trouble: EngineError | None = None  # why it is not up, once that is known
         self.load = 0  # legs in flight
@@ -58,7 +58,7 @@ class Replica:
         self.ranks = [Rank()]
         self._markers = markers
         self._reports = reports
-        self._difference: str | None = None  # of its tokenizer, until it is seen to agree again
+        self._difference: str | None = None  # how its tokenizer differs, until a check agrees
         self._reported: list[str] = []
         self._heard_at_stall = -1
         self._rest = 0.0
@@ -75,14 +75,14 @@ class Replica:
         return self.description.loras if self.description else frozenset()
 
     @property
-    def wedged(self) -> bool:
-        """It has stalled and said nothing since. A hung engine can still pass health checks."""
+    def stalled(self) -> bool:
+        """Whether it has sent no token since a stall. A hung engine can pass health checks."""
         return self.heard == self._heard_at_stall
 
     @property
     def avoided(self) -> bool:
-        """After its rest, a wedged replica is trusted with one leg at a time."""
-        return time.monotonic() < self._rest_until or (self.wedged and self.load > 0)
+        """Whether it is resting after a failure. A stalled replica then gets one leg at a time."""
+        return time.monotonic() < self._rest_until or (self.stalled and self.load > 0)
 
     def note_failure(self, error: EngineError) -> None:
         self.failed_at = now = time.monotonic()
@@ -90,7 +90,7 @@ class Replica:
             self._rest = min(2 * self._rest or FIRST_REST, LONGEST_REST)
         self._rest_until = now + self._rest
         if isinstance(error, EngineStalled):
-            if not self.wedged:
+            if not self.stalled:
                 log.warning("The engine %s has stalled.", self.name)
             self._heard_at_stall = self.heard
         self._checked_at = 0.0
@@ -101,14 +101,14 @@ class Replica:
             self._rest = 0.0
 
     def check(self) -> asyncio.Task[bool]:
-        """A fresh health check, shared by all who ask. Nobody but `aclose` may cancel it."""
+        """A recent health check, shared by all callers. Only `aclose` may cancel it."""
         stale = time.monotonic() - self._checked_at > CHECK_REUSE or not self.up
         if self._check is None or (self._check.done() and stale and not self._closed):
             self._check = asyncio.create_task(self._run_check())
         return self._check
 
     async def refresh(self) -> None:
-        """A health check that begins after this call."""
+        """Wait for a health check that begins after this call."""
         if self._check is not None and not self._check.done():
             await asyncio.wait([self._check])
         self._checked_at = 0.0

@@ -111,7 +111,7 @@ def doctor_command(context: typer.Context, settings: BackendSettings) -> None:
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The gateway's, and those after `--`, which are its engine's."""
+    """Split at `--` into the gateway's arguments and its engine's."""
     at = arguments.index("--") if "--" in arguments else len(arguments)
     return [*arguments[:at]], [*arguments[at + 1 :]]
 

@@ -31,7 +31,7 @@ def default_of(field: FieldInfo) -> str:
 
 
 def with_flags(command: Callable[[typer.Context, _S], None]) -> Callable[..., None]:
-    """Turn a function of some settings into one that typer can call, with a flag for each field."""
+    """Turn a function that takes a settings object into a typer command, with a flag per field."""
     kind: type[_S] = get_type_hints(command)["settings"]
 
     def run(context: typer.Context, **given: Any) -> None:
@@ -59,7 +59,7 @@ def _placeholder(name: str, field: FieldInfo) -> str:
     if get_origin(field.annotation) is dict:
         return "JSON"
     kinds = get_args(field.annotation) or (field.annotation,)
-    if get_origin(kinds[0]) is Literal:  # a choice that may be left out
+    if get_origin(kinds[0]) is Literal:  # an optional choice
         kinds = get_args(kinds[0])
     if all(isinstance(kind, str) for kind in kinds):
         return "|".join(kinds)

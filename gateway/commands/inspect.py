@@ -16,7 +16,7 @@ from gateway.inspector.summary.page import summary_page
 from gateway.inspector.summary.terminal import print_summary
 from gateway.inspector.terminal import print_view
 from gateway.inspector.view import view_of
-from gateway.inspector.visible import visible
+from gateway.inspector.words import visible
 from gateway.tapes.playback import open_tape
 from gateway.tapes.tape import TapeError, read_header
 
@@ -34,7 +34,7 @@ def inspect(
     try:
         _refuse_to_overwrite(output, path)
         _inspect(path, output, request, only, everything, afresh)
-    except TapeError as error:  # it may quote a file's name, or a key in it
+    except TapeError as error:  # the message may quote a file's name or contents
         raise TapeError(visible(str(error))) from None
 
 
@@ -79,7 +79,7 @@ def _show_tape(path: Path, output: Path | None) -> None:
 
 
 def _counting(tapes: Iterable[_T], total: int) -> Iterator[_T]:
-    """Show a person how far the reading is. rich would do that in a thread, and workers fork."""
+    """Show progress on a terminal. rich's progress bar uses a thread, which is unsafe to fork."""
     for done, tape in enumerate(tapes, 1):
         if (done % 100 == 0 or done == total) and sys.stderr.isatty():
             line = f"Reading tape {done:,} of {total:,}" if done < total else ""
@@ -92,7 +92,7 @@ def _refuse_to_overwrite(output: Path | None, source: Path) -> None:
         return
     if source.exists() and output.samefile(source):
         raise TapeError(f"cannot write {output}: that is the tape itself")
-    if output.resolve().suffix.lower() != ".jsonl":  # by which even a damaged one is known
+    if output.resolve().suffix.lower() != ".jsonl":  # a .jsonl file may be a damaged tape
         try:
             read_header(output)
         except TapeError:

@@ -32,13 +32,15 @@ def serve(settings: Settings, passed_on: Sequence[str]) -> None:
     with listen(settings) as listener:
         if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Listening on %s with no --api-key: anybody may call.", settings.host)
-        open_tracer().close()  # what is wrong with its variables is said before an engine loads
+        if tracer := open_tracer():  # to warn of bad OTEL_ variables before an engine loads
+            tracer.close()
         entries = model_entries(settings, passed_on)
         if (tapes := replay_path(entries[0].settings)) is None:
             if settings.record:
                 make_folder(settings.record)
             models = [_load(entry, entries) for entry in entries]
-            with contextlib.suppress(asyncio.CancelledError):  # a signal, while an engine loaded
+            # A signal came while an engine loaded.
+            with contextlib.suppress(asyncio.CancelledError):
                 uvloop.run(_serve_models(settings, models, listener))
         elif settings.workers > 1 or settings.record:
             raise StartupError("A replay runs in one worker, and is not recorded again.")
@@ -66,7 +68,7 @@ async def _serve_models(
 ) -> None:
     async with contextlib.AsyncExitStack() as pools:
         backends, opened = [], []
-        # One after another, since an engine sizes its cache by the memory that it finds free.
+        # Start engines one at a time, since each sizes its cache by the memory that is free.
         for entry, checkpoint in models:
             starting = asyncio.create_task(
                 open_pool(entry.settings, checkpoint.name, checkpoint, entry.engine_arguments)
@@ -79,7 +81,8 @@ async def _serve_models(
             opened.append((entry, pool.addresses()))
         registry = Registry(backends, [entry.aliases for entry, _ in models])
         failures = pools.enter_context(private_folder(settings.keep_failed))
-        server: Server | Workers = Server(settings, registry, failures)  # refuses as workers would
+        # Build a server even if workers will run, so that its errors stop the start.
+        server: Server | Workers = Server(settings, registry, failures)
         if settings.workers > 1:
             server = Workers(settings, opened, failures)
         await _run(server, settings, registry, listener)

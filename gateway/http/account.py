@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from starlette.datastructures import Headers
 from starlette.types import Scope
@@ -13,10 +14,13 @@ from gateway.tapes.kept import KeptTapes
 from gateway.tapes.recorder import Recorder
 from gateway.telemetry.log import log_turn
 from gateway.telemetry.metrics import Metrics
-from gateway.telemetry.tracing import Tracer, trace_context
+from gateway.telemetry.tracing import trace_context
 from gateway.turn.exchange import Exchange
 from gateway.turn.reasons import has_engines_words, settle_reasons
 from gateway.turn.turn import Turn
+
+if TYPE_CHECKING:  # OpenTelemetry's SDK is an optional extra
+    from gateway.telemetry.spans import Tracer
 
 _NO_ERRORS = ("stop", "tool_calls", "length", "cancelled")
 
@@ -26,7 +30,7 @@ class Sinks:
     """Where a worker reports its turns."""
 
     metrics: Metrics
-    tracer: Tracer
+    tracer: "Tracer | None"
     kept: KeptTapes | None
     recorder: Recorder | None
 
@@ -44,7 +48,8 @@ class Account:
         context = trace_context(headers.getlist("traceparent"), headers.getlist("tracestate"))
         self._sinks = sinks
         self._id: str = scope["request_id"]
-        self._trace = sinks.tracer.trace(context, self._id, request, turns)
+        self._context = context  # with tracing off, the engine gets the client's own headers
+        self._trace = sinks.tracer and sinks.tracer.trace(context, self._id, request, turns)
         self._backend: str = scope["backend"]
         self._hides_reasoning = request.hides_reasoning
         self._tape: str | None = None
@@ -52,7 +57,7 @@ class Account:
 
     def label(self, turn: Turn) -> Label:
         name = f"{self._id}-{turn.choice}-{len(turn.legs) - 1}"
-        return Label(name, self._trace.begin_leg(turn))
+        return Label(name, self._trace.begin_leg(turn) if self._trace else self._context)
 
     async def keep_failure(self, exchange: Exchange) -> None:
         """If the exchange has failed, give its error a tape that can be read at once."""
@@ -85,7 +90,8 @@ class Account:
         if sinks.recorder:
             failed = turn is exchange.failed
             recorded = sinks.recorder.record(turn, verdict, self._id, failed=failed)
-        trace_id = self._trace.end_turn(turn, verdict, verdict not in _NO_ERRORS, tape)
+        is_error = verdict not in _NO_ERRORS
+        trace_id = self._trace.end_turn(turn, verdict, is_error, tape) if self._trace else None
         facts = {"code": code, "param": param, "tape": tape, "recorded": recorded}
         log_turn(self._id, turn, verdict, **facts, trace_id=trace_id)
 

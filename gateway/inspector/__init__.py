@@ -1,1 +1,1 @@
-"""What there is to see on tapes, in a terminal or as a page."""
+"""Shows tapes, in a terminal or as an HTML page."""

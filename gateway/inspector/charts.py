@@ -1,4 +1,4 @@
-"""The geometry of a page's two charts, in percent. Their size does not grow with the turn's."""
+"""Lays out a page's timeline and histogram, in percent. Both have a bounded number of bars."""
 
 import itertools
 import math
@@ -31,13 +31,13 @@ class Timeline:
     top: int  # the burst size at the top of the axis
     ticks: list[tuple[float, str]]
     legs: list[tuple[float, str]]
-    repairs: list[tuple[float, int]]  # where each is, and its row
+    repairs: list[tuple[float, int]]  # each one's horizontal position, and its row of tokens
 
 
 def timeline(view: TapeView, bursts: Iterable[tuple[int, BurstView]]) -> Timeline:
-    """`bursts` are the view's, each with the number of its row."""
+    """`bursts` pairs each of the view's bursts with the number of its row on the page."""
     span = max(view.duration, 1.0)
-    # Few bursts get wide columns, but never so wide that two of them hide in one.
+    # With few bursts, use wider columns, but keep each burst in a column of its own.
     times = sorted(burst.ms for leg in view.legs for burst in leg.bursts if not burst.injected)
     gap = min((b - a for a, b in itertools.pairwise(times)), default=span)
     count = COLUMNS if gap <= span / COLUMNS else max(40, math.ceil(span / gap))
@@ -46,7 +46,7 @@ def timeline(view: TapeView, bursts: Iterable[tuple[int, BurstView]]) -> Timelin
         return ms / span * (100 - 100 / count)
 
     def left(ms: float) -> float:
-        """Crowded columns stand on a grid, and others at their burst's own time."""
+        """A column's left edge: on a grid if the chart is full, or else at the burst's own time."""
         return place(ms) if count < COLUMNS else round(ms / span * (count - 1)) * 100 / count
 
     slices: dict[int, list[tuple[int, BurstView]]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""A view as one HTML file, which loads nothing and holds no script.
+"""Renders a tape's view as one self-contained HTML file, with no script.
 
 Tokens are grouped in rows of bounded length, and the browser lays out only the rows on screen.
 """
@@ -64,7 +64,7 @@ def template(name: str) -> jinja2.Template:
 
 
 def _rows(leg: LegView, numbers: Iterator[int]) -> list[_Row]:
-    """A burst is never split, so one that crosses into another phase begins that phase's row."""
+    """Group a leg's bursts into rows. A burst with two phases begins the later phase's row."""
     rows: list[_Row] = []
     for burst in leg.bursts:
         phases = (token.phase for token in reversed(burst.tokens))

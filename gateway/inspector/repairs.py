@@ -1,14 +1,16 @@
 """What each repair changed, in a sentence."""
 
 from gateway.inspector.words import Sentence, sentence
-from gateway.tapes.tape import Slip
+from gateway.tapes.tape import RecordedRepair
 from parsers.events import Repair
 
 _WROTE = "The model wrote `{written}`"
 _LOST = "The model left out `{meant}`, and the turn was read as if it were there."
-_RESPELLED = _WROTE + "{within}, which is not how its format spells that. It was read as `{meant}`."
+_NONSTANDARD = (
+    _WROTE + "{within}, which is not how its format writes that. It was read as `{meant}`."
+)
 
-# Each kind has one sentence or several. The first is taken for which the repair has every field.
+# The sentences for each kind of repair. `explain` takes the first whose fields all have values.
 SENTENCES: dict[str, tuple[str, ...]] = {
     "unclosed_reasoning": (
         "The model began a call with `{written}` before any `{meant}`, and stopped after it. It "
@@ -90,7 +92,7 @@ SENTENCES: dict[str, tuple[str, ...]] = {
         "The model wrote a raw `{character}`{within}, which a JSON string cannot hold. It was read "
         "as `{meant}`, and any others in that string were escaped too.",
     ),
-    "value_spelling": (_RESPELLED, _WROTE + ", in quotes that its format does not use."),
+    "value_spelling": (_NONSTANDARD, _WROTE + ", in quotes that its format does not use."),
     "tool_name": (
         "The model named the tool `{written}`. It was read as `{meant}`, the one declared tool "
         "that fits.",
@@ -109,7 +111,7 @@ SENTENCES: dict[str, tuple[str, ...]] = {
 }
 
 
-def explain(repair: Repair | Slip) -> Sentence:
+def explain(repair: Repair | RecordedRepair) -> Sentence:
     written = repair.written.strip()
     syntaxes = ("JSON", "tags") if written == "{" else ("tags", "JSON")
     values = {
@@ -124,6 +126,6 @@ def explain(repair: Repair | Slip) -> Sentence:
     *choices, last = SENTENCES[repair.kind]
     template = next((each for each in choices if not any(name in each for name in lacking)), last)
     within = " in the value of `{parameter}`" if repair.parameter else ""
-    # Where only whitespace slipped, that is what there is to show.
+    # If only whitespace was wrong, quote the text with its whitespace.
     values["written"] = repair.written if written in ("", repair.meant.strip()) else written
     return sentence(template.replace("{within}", within), **values)

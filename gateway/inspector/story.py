@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from engine_adapter.protocol import Failure
-from gateway.inspector.visible import visible
-from gateway.inspector.words import Sentence, counted, sentence
+from gateway.inspector.words import Sentence, counted, sentence, visible
 from gateway.tapes.outline import GOOD, tool_at_fault
 from gateway.tapes.playback import play
 from gateway.tapes.tape import Tape
@@ -17,7 +16,7 @@ EDITED = "The file has been edited or damaged since it was recorded: its checksu
 
 
 class Mark(StrEnum):
-    """What can be said of a turn, besides its verdict."""
+    """A label for a turn, besides its verdict."""
 
     FAILED = "failed"
     REPAIRED = "repaired"
@@ -27,7 +26,7 @@ class Mark(StrEnum):
     BUDGET = "cut at budget"
     FAILED_OVER = "failed over"
     ENGINE_FAULT = "engine fault"
-    CHANGED = "changed"  # it is judged otherwise today than when its tape was made
+    CHANGED = "changed"  # today's verdict differs from the recorded one
     EDITED = "edited"  # its file is no longer what the gateway wrote
 
 
@@ -40,12 +39,12 @@ class Episode:
 
 
 def story_of(tape: Tape, verdict: str) -> list[Episode]:
-    """In the order in which it happened. Most turns have none."""
+    """The turn's recoveries, failovers and engine faults, in order. Most turns have none."""
     return [*_episodes(tape, Mark.RECOVERED if verdict in GOOD else Mark.NOT_RECOVERED)]
 
 
 def elsewhere(tape: Tape) -> str | None:
-    """Why a turn has an error that its own tokens did not earn."""
+    """An explanation, if the turn's error came from another part of its request."""
     if not tape.bystander or tape.verdict in (CANCELLED, "shutting_down"):
         return None
     return f"Its request failed with {tape.verdict}, but not for anything in this choice."
@@ -76,7 +75,7 @@ def _episodes(tape: Tape, recovery: Mark) -> Iterator[Episode]:
                 yield Episode(recovery, number, told)
             case Cause.QUOTED_STOP:
                 told = sentence(
-                    "After {kept} the model quoted a stop token, so the gateway spelled it in "
+                    "After {kept} the model quoted a stop token, so the gateway wrote it in "
                     "ordinary tokens and had the model go on.",
                     kept=kept,
                 )
@@ -95,7 +94,10 @@ def _episodes(tape: Tape, recovery: Mark) -> Iterator[Episode]:
 
 
 def _recovery(before: Tape, leg: LegRecord) -> tuple[Sentence, str | None]:
-    """A tape does not say why a turn was recovered, so the legs `before` are judged again."""
+    """Explain a recovery, and name the tool whose call was taken back.
+
+    A tape does not store the reason, so the legs `before` the recovery are judged again.
+    """
     playback, limit = play(before), before.header.max_tokens
     verdict, finish = playback.verdict, playback.transcript.finish
     assert finish is not None
@@ -109,7 +111,7 @@ def _recovery(before: Tape, leg: LegRecord) -> tuple[Sentence, str | None]:
         )
         return sentence(template, kept=kept, limit=f"{limit:,}"), None
     tool = tool_at_fault(playback)
-    if verdict.cause is None:  # today's parser reads what was refused then
+    if verdict.cause is None:  # the parser has since learnt to read this turn
         template = "The turn would have failed, so the gateway kept {kept} and had the model go on."
     elif verdict.bad_answer:
         template = "The answer was refused as `{code}`, so the gateway had it written again."
@@ -129,7 +131,8 @@ def _recovery(before: Tape, leg: LegRecord) -> tuple[Sentence, str | None]:
 
 
 def _failure(failure: Failure) -> Sentence:
-    """The reason is given whole, since it is what an operator came for."""
+    """Explain an engine's failure. The reason is not shortened, since an operator needs all of
+    it."""
     reason = visible(failure.reason)
     if failure.replica is None:
         return Sentence(("No replica took the request: ", reason, ""))

@@ -1,4 +1,4 @@
-"""A view in the terminal. Phases are named in the margin, so it also reads without colour."""
+"""Prints a tape's view. Phases are named in the margin, so it also reads without colour."""
 
 import itertools
 from collections.abc import Iterator
@@ -38,12 +38,12 @@ class _Line:
     colour: Style
     cells: int = 0
     segments: list[Segment] = field(default_factory=list)
-    carets: str = ""  # under the tokens that slipped
+    carets: str = ""  # under the repaired tokens
     repairs: list[int] = field(default_factory=list)
 
 
 def print_view(view: TapeView, console: Console) -> None:
-    # Text objects only: given a string, rich would read markup and emoji codes in it.
+    # Print only Text objects, since rich interprets markup and emoji codes in a string.
     def say(*parts: str | tuple[str, str]) -> None:
         console.print(Text.assemble(*parts), soft_wrap=True)
 
@@ -92,13 +92,14 @@ def print_legs(view: TapeView, console: Console) -> None:
 
 
 def _explain(told: Sentence, console: Console) -> None:
-    """It is not wrapped, so that what it quotes can be copied and searched for."""
+    """Print a sentence unwrapped, so that what it quotes can be copied and searched for."""
     parts = ((f"`{part}`", "bold") if at % 2 else part for at, part in enumerate(told.parts))
     console.print(Text.assemble(" " * 9, *parts), soft_wrap=True)
 
 
 def _lines(leg: LegView, width: int) -> Iterator[_Line]:
-    """Lines break wherever the phase changes, and at the width: between bursts if they can."""
+    """Break a leg into lines at each change of phase, and at `width`, between bursts if
+    possible."""
     line = None
     for burst in leg.bursts:
         for place, token in enumerate(burst.tokens):
@@ -127,7 +128,7 @@ def _lines(leg: LegView, width: int) -> Iterator[_Line]:
 
 
 def _cells_in_phase(tokens: list[TokenView]) -> int:
-    """The width of these tokens, as far as they share the first one's phase."""
+    """The width in cells of the leading tokens that share one phase."""
     _, run = next(itertools.groupby(tokens, lambda token: token.phase))
     return sum(cell_len(token.text) for token in run)
 

@@ -1,4 +1,7 @@
-"""What there is to see on a tape. Every string in a view has been through `visible`."""
+"""Turns a tape into the data that the terminal and the page show.
+
+Every string in a view has been through `visible`.
+"""
 
 import codecs
 import itertools
@@ -9,8 +12,7 @@ from enum import StrEnum
 
 from gateway.inspector.repairs import explain
 from gateway.inspector.story import CANCELLED, EDITED, Episode, elsewhere, story_of
-from gateway.inspector.visible import visible
-from gateway.inspector.words import Sentence, counted
+from gateway.inspector.words import Sentence, counted, visible
 from gateway.tapes.playback import Playback, play
 from gateway.tapes.tape import Tape
 from gateway.turn.legs import Cause, LegRecord
@@ -43,8 +45,8 @@ class TokenView:
     marker: bool
     index: int | None  # its place in the turn, unless it was rewound
     repaired: bool
-    repairs: tuple[int, ...] = ()  # the numbers, from 1, of those that begin at it
-    looped: bool = False  # it repeats the block of a loop
+    repairs: tuple[int, ...] = ()  # the repairs that begin at this token, numbered from 1
+    looped: bool = False  # part of a loop's repeats
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +57,7 @@ class BurstView:
 
     @property
     def crosses(self) -> bool:
-        """Whether it holds more than one of reasoning, content and call."""
+        """Whether the burst has more than one of reasoning, content and call."""
         return len({token.phase for token in self.tokens}.intersection(SPOKEN)) > 1
 
 
@@ -77,14 +79,14 @@ class RepairView:
 class LoopView:
     summary: str
     first: TokenView
-    excerpt: str  # of its block
+    excerpt: str  # of the tokens that repeat
 
 
 @dataclass(frozen=True, slots=True)
 class CallView:
     name: str
     arguments: str
-    remark: str  # why the client does not get it, if it does not
+    remark: str  # why the call is not delivered, or empty if it is
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +109,7 @@ class TapeView:
 
 
 def view_of(tape: Tape, name: str) -> TapeView:
-    # Token by token, each event has its tightest span. The turn is the same in any bursts.
+    # Play one token at a time, so that each event's span is exact.
     playback, header = play(tape, burst=1), tape.header
     transcript, verdict = playback.transcript, playback.verdict
     legs = list(_legs(tape, _phases(playback, len(tape.tokens()))))
@@ -115,7 +117,7 @@ def view_of(tape: Tape, name: str) -> TapeView:
     standing = [token for token in tokens if token.index is not None]
     repairs = []
     for number, repair in enumerate(transcript.repairs, 1):
-        # Where the slip is that something is missing, the span is empty.
+        # A repair that adds missing markup has an empty span, so mark the next token.
         start = max(0, min(repair.start, len(standing) - 1))
         span = standing[start : max(repair.end, start + 1)]
         for token in span:
@@ -233,8 +235,8 @@ def _phases(playback: Playback, count: int) -> list[Phase]:
 
 
 def _legs(tape: Tape, phases: Sequence[Phase]) -> Iterator[LegView]:
-    spellings = {token: text for text, token in tape.markers.items()}
-    # A token stands if it lies before the point from which every later leg starts.
+    marker_texts = {token: text for text, token in tape.markers.items()}
+    # A token is in the final turn if it lies before every later leg's resume point.
     keeps = [len(phases), *(leg.keep for leg in tape.legs[:0:-1])]
     limits = reversed(list(itertools.accumulate(keeps, min)))
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
@@ -247,9 +249,9 @@ def _legs(tape: Tape, phases: Sequence[Phase]) -> Iterator[LegView]:
         for sent, ids in [(ms, leg.injected), *leg.bursts]:
             tokens, ms = [], sent
             for token in ids:
-                if marker := token in spellings:
+                if marker := token in marker_texts:
                     decoder.reset()
-                    text = spellings[token]
+                    text = marker_texts[token]
                 else:
                     text = decoder.decode(tape.pieces[token]) or PART_OF_A_CHARACTER
                 phase, place = (phases[index], index) if index < limit else (Phase.REWOUND, None)

@@ -1,29 +1,33 @@
-"""Numbers and sentences, as the inspector words them."""
+"""Formats numbers, sentences and untrusted text for a person to read."""
 
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
-
-from gateway.inspector.visible import visible
 
 LONGEST_QUOTE = 80
 
 
+_HIDDEN = ("Cc", "Cf", "Cs", "Zl", "Zp")
+_JOINERS = "\u200c\u200d"  # emoji and several scripts need these
+_SYMBOLS = {"\n": "↵", "\t": "⇥"}
+
+
 @dataclass(frozen=True, slots=True)
 class Sentence:
-    parts: tuple[str, ...]  # every second one is quoted from a tape
+    parts: tuple[str, ...]  # the odd-numbered ones are quotations from a tape
 
     def __str__(self) -> str:
         return "`".join(self.parts)
 
 
 def sentence(template: str, **values: object) -> Sentence:
-    """What the template has between backticks is a quotation. No value can begin or end one."""
+    """Fill in a template, whose backticks mark quotations. Backticks in values are plain text."""
     shown = {name: clipped(str(value), LONGEST_QUOTE) for name, value in values.items()}
     return Sentence(tuple(part.format_map(shown) for part in template.split("`")))
 
 
 def clipped(text: str, most: int) -> str:
-    """`visible`, and without its middle if it is longer than so many characters."""
+    """`visible(text)`, with its middle cut out if it is longer than `most` characters."""
     return visible(text if len(text) <= most else f"{text[: most - 21]}…{text[-20:]}")
 
 
@@ -43,3 +47,17 @@ def describe_time(ms: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def visible(text: str) -> str:
+    """`text` on one line, with control characters shown as escapes.
+
+    Control characters can drive a terminal, and bidirectional ones can reorder text on any screen.
+    """
+    return text if text.isprintable() else "".join(map(_shown, text))
+
+
+def _shown(character: str) -> str:
+    if character in _JOINERS or unicodedata.category(character) not in _HIDDEN:
+        return character
+    return _SYMBOLS.get(character) or character.encode("unicode_escape").decode()

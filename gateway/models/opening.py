@@ -9,9 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from engine_adapter.errors import StartupError
-from engine_adapter.pool.connect import CHILDREN, connect
+from engine_adapter.pool.connect import CHILDREN, Program, connect, find_vllm
 from engine_adapter.pool.pool import Pool
-from engine_adapter.pool.programs import Program, find_vllm
 from gateway.models.attachments import warn_if_blind
 from gateway.models.auto import (
     EngineChoice,

@@ -8,7 +8,7 @@ import os
 import resource
 import sys
 
-YOUNG_OBJECTS = 20_000  # at Python's 700, collections take a sixth of the time to start
+YOUNG_OBJECTS = 20_000  # at Python's default of 700, collecting takes a sixth of start-up
 
 
 def prepare_process() -> None:

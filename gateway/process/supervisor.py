@@ -1,7 +1,7 @@
 """`--workers`: several gateway processes on one socket, in front of the same engines.
 
-The parent supervises the engines and the workers, and serves nothing. The workers share their
-request counts through memory and their metrics and failed turns through files, so all stay whole.
+The parent supervises the engines and the workers, and serves nothing. Workers share their request
+counts through memory, and their metrics and failed turns through files.
 """
 
 import asyncio
@@ -52,7 +52,8 @@ class Workers:
         self._stopping = False
 
     def stop(self) -> None:
-        # A worker may have had our SIGTERM too, so a second one cannot mean "hurry".
+        # The first signal starts a drain, and a second cuts it short. The second is sent as
+        # SIGUSR1, because a worker may also get the first SIGTERM directly, through its group.
         number = signal.SIGUSR1 if self._stopping else signal.SIGTERM
         self._stopping = True
         for process in self._running.values():
@@ -125,7 +126,7 @@ def _work(
             orphaned.add_done_callback(lambda _: server.drain())
             await server.run(listener)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which tells us
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the parent signals the workers
     prepare_process()
     parent = multiprocessing.parent_process()
     assert parent is not None

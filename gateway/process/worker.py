@@ -29,16 +29,16 @@ from gateway.telemetry.tracing import open_tracer
 from parsers.prompts.tokeniser import TOKEN_CACHE
 
 BACKLOG = 4096
-GIL_SECONDS = 0.001  # the event loop waits this long for a busy thread, after each system call
-# No stream moves while the collector walks objects. The youngest generation has room for what most
-# requests make, so that theirs die unwalked. The second is kept to twice that, and not ten times.
-# The whole heap is walked only after two million more objects have been made than freed.
+GIL_SECONDS = 0.001  # the longest that a busy thread can keep the GIL from the event loop
+# Garbage collection pauses every stream. With these thresholds, most requests' objects are freed
+# before the youngest generation is collected, the second generation stays small, and a full
+# collection comes only after about two million new objects.
 COLLECTIONS = (10_000, 1, 70)
 LAST_EVENTS = 5  # seconds, after the drain, for clients to read their errors
 
 
 def listen(settings: Settings) -> socket.socket:
-    """Take the port before anything slow is loaded. Early clients wait in its backlog."""
+    """Bind the port before anything slow is loaded. Early clients wait in its backlog."""
     host, port = settings.host, settings.port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -47,7 +47,7 @@ def listen(settings: Settings) -> socket.socket:
         reason = str(error.strerror).partition(" (while")[0]
         raise StartupError(f"Cannot listen on {host}, port {port}: {reason}.") from None
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        # The kernel then drops a client that stops reading, at no cost to each send.
+        # The kernel drops a client that stops reading, so sends need no timer.
         milliseconds = int(settings.client_timeout * 1000)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
     return listener
@@ -68,12 +68,12 @@ class Server:
         counts: Sequence[MutableSequence[int]] | None = None,
         worker: int = 0,
     ) -> None:
-        """`failures` is the folder for failed turns. `counts` are of each worker's running
-        requests: all of them, and then each model's."""
+        """`failures` is the folder for failed turns' tapes. `counts` holds the running requests of
+        each worker: first in total, and then for each model."""
         backends = registry.backends
         in_all, *by_model = counts or [[0] for _ in range(1 + len(backends))]
         self._settings = settings
-        # A slot is taken before the body says which model it is for.
+        # A request takes a slot before its model is known, so there are enough for all models.
         slots = sum(backend.settings.max_concurrency for backend in backends)
         self._admission = Admission(slots, in_all, worker)
         room = max(settings.max_total_body_bytes, settings.max_body_bytes) // len(backends)
@@ -122,7 +122,7 @@ class Server:
     async def run(self, listener: socket.socket) -> None:
         # Left to itself, sse-starlette ends streams at shutdown as if they were complete.
         AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
-        gc.freeze()  # or every full collection would walk the vocabulary
+        gc.freeze()  # keep the vocabulary out of full collections
         gc.set_threshold(*COLLECTIONS)
         sys.setswitchinterval(GIL_SECONDS)
         draining = asyncio.create_task(self._drain())
@@ -134,7 +134,7 @@ class Server:
             await self._decoders.aclose()
 
     def _running(self) -> dict[str | None, int]:
-        """By model. A request has none until its body has been read."""
+        """Running requests by model. Those whose bodies are still being read are under None."""
         running: dict[str | None, int] = {name: q.running() for name, q in self._quotas.items()}
         running[None] = max(self._admission.running() - sum(running.values()), 0)
         return running
@@ -148,5 +148,5 @@ class Server:
 class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals are ours: the port stays open during the drain, so `/ready` can say no."""
+        """Leave signals to `Server`, which keeps the port open while it drains, for `/ready`."""
         yield

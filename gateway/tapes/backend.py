@@ -15,7 +15,7 @@ from gateway.turn.plan import Plan
 
 
 class ReplayBackend:
-    """Tapes, played in turn and over again. Each is read and judged as it was when recorded."""
+    """Answers each request with the next tape, in a cycle, under the rules it was recorded with."""
 
     context_length = trouble = None
     pictures = 0

@@ -15,9 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gateway import limits
-from gateway.tapes.pruning import locked, prune
+from gateway.tapes.recorder import locked, prune, tape_of, warn_of_no_tape
 from gateway.tapes.tape import TapeError, tape_bytes
-from gateway.tapes.taping import tape_of, warn_of_no_tape
 from gateway.turn.turn import Turn
 
 log = logging.getLogger("burstgate")
@@ -30,10 +29,10 @@ _TAPES = "tapes"
 
 @contextlib.contextmanager
 def private_folder(count: int) -> Iterator[Path | None]:
-    """A place for so many tapes, which only this user can open, for as long as the block runs.
+    """A temporary folder that only this user can open, or None if `count` is 0.
 
-    A gateway that is killed cannot delete its folder. Its lock on it ends, though, and by that the
-    next gateway knows to.
+    A gateway that is killed cannot delete its folder. Its lock on the folder ends, though, so the
+    next gateway can tell that the folder is abandoned, and deletes it.
     """
     with contextlib.ExitStack() as owned:
         folder = None
@@ -51,7 +50,7 @@ def private_folder(count: int) -> Iterator[Path | None]:
 
 
 def _delete_abandoned() -> None:
-    # A folder gets its inner one only when it is locked, so none is taken while it is being made.
+    # The inner folder is made only once the outer is locked, so a starting gateway's is skipped.
     for inner in Path(tempfile.gettempdir()).glob(f"burstgate-failed-*/{_TAPES}"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
             descriptor = os.open(inner.parent, os.O_RDONLY | os.O_NOFOLLOW)
@@ -62,7 +61,7 @@ def _delete_abandoned() -> None:
 
 
 class KeptTapes:
-    """Each model has its own `count` and share of the bytes, so that it pushes out no other's."""
+    """Each model keeps its own `count` tapes, within an equal share of `KEPT_BYTES`."""
 
     def __init__(self, folder: Path, count: int, models: Sequence[str]) -> None:
         self._models = models
@@ -71,16 +70,16 @@ class KeptTapes:
         self._writer = ThreadPoolExecutor(1, "keeper")
 
     async def keep(self, model: str, turn: Turn, verdict: str, request_id: str) -> str | None:
-        """The tape's id, once any worker can read it."""
+        """Write the turn's tape, and return its id once every worker can read it."""
         writing = self._writer.submit(self._write, model, turn, verdict, request_id)
         try:
             return await asyncio.wait_for(asyncio.wrap_future(writing), PATIENCE)
-        except Exception as error:  # the client is still owed its own
+        except Exception as error:  # the client must still get the turn's own error
             warn_of_no_tape(request_id, error)
             return None
 
     def path(self, name: str) -> Path | None:
-        """Where a tape is, unless it has been deleted. None if no tape can have this id."""
+        """The file for a tape's id, which may have been deleted. None if the id is malformed."""
         return self._folder / name if _ID.fullmatch(name) else None
 
     def close(self) -> None:
@@ -93,7 +92,7 @@ class KeptTapes:
             raise TapeError(f"its {len(data):,} bytes are too many to keep")
         with locked(self._folder):
             prune(self._folder, re.compile(f"{prefix}.+"), share - len(data), self._count - 1)
-            # Nobody has the id until the file is whole, and it need not outlive a crash.
+            # No atomic write is needed: the id is given out only afterwards.
             path = self._folder / f"{prefix}{time.time_ns():016x}{secrets.token_hex(14)}"
             try:
                 path.touch(0o600)

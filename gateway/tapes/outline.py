@@ -1,7 +1,7 @@
-"""The outline of a turn: what a summary counts, which a recorded tape has on its last line."""
+"""A turn's outline: what `inspect` counts. `--record` stores it on the tape's last line."""
 
 from gateway.tapes.playback import Playback, play
-from gateway.tapes.tape import Outline, Slip, Tape
+from gateway.tapes.tape import Outline, RecordedRepair, Tape
 from gateway.turn.transcript import Transcript
 from gateway.turn.turn import Turn
 from parsers.events import CallEnd, CallStart, Repair
@@ -13,18 +13,19 @@ _AFTER_CALLS = ("spare_markup", "broken_tag", "missing_closer")
 
 
 def outline_of_turn(tape: Tape, turn: Turn) -> Outline | None:
-    """Only a turn that failed or slipped is parsed again, to learn in which call it did."""
+    """The outline of a live turn. One with an error or a repair is parsed again, to find the
+    call."""
     if tape.verdict in GOOD and not turn.transcript.repairs:
         return _plain_outline(tape, turn.transcript)
     try:
         return outline_of(tape, play(tape, vocabulary=turn.plan.vocabulary))
-    except Exception:  # a turn that broke the parser needs its tape most. `inspect` names the error
+    except Exception:  # the tape is still wanted, and `inspect` will show the error
         return None
 
 
 def outline_of(tape: Tape, playback: Playback) -> Outline:
     outline = _plain_outline(tape, playback.transcript)
-    outline.repairs = _slips(playback) if playback.transcript.repairs else []
+    outline.repairs = _repairs(playback) if playback.transcript.repairs else []
     outline.cause, outline.at_fault = playback.verdict.cause, tool_at_fault(playback)
     return outline
 
@@ -45,8 +46,8 @@ def _plain_outline(tape: Tape, transcript: Transcript) -> Outline:
     return Outline(tokens=len(tokens), tail=tail, calls=[call.name for call in transcript.calls])
 
 
-def _slips(playback: Playback) -> list[Slip]:
-    """A repair is a call's if it lies among that call's tokens, or is in the markup after it."""
+def _repairs(playback: Playback) -> list[RecordedRepair]:
+    """The repairs, each with the tool whose call contains it or whose closing markup it repairs."""
     starts = [event for event in playback.events if isinstance(event, CallStart)]
     ends = {event.index: event.end for event in playback.events if isinstance(event, CallEnd)}
 
@@ -58,7 +59,7 @@ def _slips(playback: Playback) -> list[Slip]:
         return call.name if is_within or repair.kind in _AFTER_CALLS else None
 
     return [
-        Slip(
+        RecordedRepair(
             kind=each.kind,
             tool=tool_of(each),
             written=each.written,

@@ -1,16 +1,18 @@
-"""Reading a tape as the gateway would read the engine that it came from."""
+"""Plays a tape through the gateway's own planner, parser and verdict, with no model."""
 
+import asyncio
 import sys
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from engine_adapter.protocol import Sampling
-from gateway.errors import RequestError
+from engine_adapter.errors import EngineFailed
+from engine_adapter.protocol import Burst, Leg, Sampling
+from gateway.errors import REQUEST_STATUS, RETRYABLE_STATUS, RequestError, TurnError
 from gateway.request.request import Policy, TurnRequest
 from gateway.request.tools import check_names
 from gateway.settings import Settings
-from gateway.tapes.replay import DESCRIPTION, ReplayEngine
 from gateway.tapes.tape import Tape, TapeError, read_tape
 from gateway.turn.legs import Cause
 from gateway.turn.plain import Plain
@@ -25,7 +27,10 @@ from parsers.events import Event
 from parsers.position import Position
 from parsers.prompts import Begun
 
-NO_FLAGS = Settings.model_construct()  # the defaults, whatever the variables say
+NO_FLAGS = Settings.model_construct()  # the defaults, ignoring the environment
+
+
+LONGEST_PAUSE = 0.1  # seconds; a replay shortens longer waits between bursts to this
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,26 +51,22 @@ class Playback:
 
 
 def open_tape(path: Path) -> Tape:
+    """Read a tape, and check that its header describes a turn that can be played."""
     tape = read_tape(path)
-    check_tape(tape, path)
-    return tape
-
-
-def check_tape(tape: Tape, path: Path, vocabulary: Vocabulary | None = None) -> None:
-    """Make sure that its header describes a turn that can be played."""
     try:
-        # No more is checked than a turn needs, so that no later check can shut an old tape.
+        # Check only what playing needs, so that stricter request checks never reject an old tape.
         requirements = request_of(tape).requirements
         check_names(requirements.tools, requirements)
-        plan_of(tape, vocabulary).parser()
+        plan_of(tape).parser()
     except (RequestError, ValueError) as error:
         raise TapeError(f"{path}, line 1: {error}") from None
     except (KeyError, TypeError):
         raise TapeError(f"{path}, line 1: the tools are not Chat Completions tools") from None
+    return tape
 
 
 def request_of(tape: Tape) -> TurnRequest:
-    """A request that asks for what the tape's own did. It has no messages."""
+    """Rebuild the tape's request from its header, without the messages."""
     header = tape.header
     requirements = Requirements(
         [tool for tool in header.tools if _allowed(tool, header.allowed_tools)],
@@ -93,7 +94,7 @@ def source_of(tape: Tape, vocabulary: Vocabulary | None = None) -> Source:
         vocabulary = Vocabulary.from_pieces(tape.pieces, tape.markers, header.hidden_tokens)
     return Source(
         engine=ReplayEngine(tape),
-        unsupported=DESCRIPTION.unsupported,
+        unsupported={"logprobs": "a replay of tapes"},
         format=header.format,
         vocabulary=vocabulary,
         stop_tokens=header.stop_tokens,
@@ -122,11 +123,11 @@ def plan_again(tape: Tape, request: TurnRequest, source: Source) -> Plan:
 def play(tape: Tape, burst: int | None = None, vocabulary: Vocabulary | None = None) -> Playback:
     """Parse and judge a tape, in its own bursts or in bursts of one size.
 
-    A `vocabulary` is one that agrees with the tape's own.
+    Give the model's `vocabulary` to save building one from the tape.
     """
     plan, tokens = plan_of(tape, vocabulary), tape.tokens()
     if plan.stop and plan.sampling.min_tokens:
-        burst = 1  # as a turn reads them, to tell on which side of that count a stop string ends
+        burst = 1  # as a live turn does, to tell whether a stop string is within min_tokens
     if burst is None:
         bursts = [tokens for _, tokens in tape.bursts()]
     else:
@@ -145,3 +146,33 @@ def play(tape: Tape, burst: int | None = None, vocabulary: Vocabulary | None = N
 
 def _allowed(tool: dict[str, Any], names: list[str] | None) -> bool:
     return names is None or tool["function"]["name"] in names
+
+
+class ReplayEngine:
+    """An engine that sends one tape's final tokens in one leg, whatever the prompt."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+
+    async def generate(self, leg: Leg) -> AsyncGenerator[list[Burst], None]:
+        before, left = 0.0, leg.max_tokens
+        for ms, tokens in self.tape.bursts():
+            await asyncio.sleep(min((ms - before) / 1000, LONGEST_PAUSE))
+            if len(tokens) > left:
+                yield [Burst(tokens[:left], "length")]
+                return
+            yield [Burst(tokens)]
+            before, left = ms, left - len(tokens)
+        if self.tape.finish is None:
+            raise _broken_off(self.tape.verdict)
+        yield [Burst([], self.tape.finish)]
+
+
+def _broken_off(verdict: str | None) -> Exception:
+    """The error that an unfinished tape was recorded with, since it cannot be judged again."""
+    cause = "The tape ends before its turn did, with this error."
+    if verdict in REQUEST_STATUS:
+        return RequestError(cause, None, verdict)
+    if verdict in RETRYABLE_STATUS and verdict != "engine_failed":
+        return TurnError(verdict, cause)
+    return EngineFailed("the tape ends before its turn did")

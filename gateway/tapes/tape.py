@@ -29,11 +29,12 @@ VERSION = 2
 Token = Annotated[int, Field(ge=0, lt=1 << 32, strict=True)]
 Byte = Annotated[int, Field(ge=0, le=255)]
 
-# Nearly every line is a burst. A run of them, spelled as `write_tape` does, needs no more checking.
+# Nearly every line is a burst. Lines that match exactly how `tape_bytes` writes one are valid, so
+# they are parsed many at a time and skip pydantic.
 _WHOLE = "(?:[1-9][0-9]{0,8}+|0)"
 _BURSTS = re.compile(rf'(?:{{"ms":{_WHOLE}\.[0-9],"tokens":\[{_WHOLE}(?:,{_WHOLE})*+\]}}\n)++')
 _LEGS = re.compile(rb'\n({"leg":.*)')
-_CHECKSUM = re.compile(rb',"crc32":([0-9]{1,10})}\n')  # it ends the file, and covers all before it
+_CHECKSUM = re.compile(rb',"crc32":([0-9]{1,10})}\n')  # ends the file, and covers all before it
 
 
 class TapeError(Exception):
@@ -62,7 +63,7 @@ class Header(_Line):
     note: str | None = None
     tools: list[dict[str, Any]] = []
     past_calls: bool = False  # there are no tools, but the prompt showed calls
-    prefill: str = ""  # the start of the reasoning or of the answer, which the prompt ended in
+    prefill: str = ""  # the start of the reasoning or answer, if the prompt ended with it
     tool_choice: Literal["auto", "required", "none"] = "auto"
     tool_name: str | None = None
     allowed_tools: list[str] | None = None
@@ -79,8 +80,8 @@ class Header(_Line):
     ignore_eos: bool = False
     stop: list[Annotated[str, Field(min_length=1)]] = []
     stop_tokens: list[Token] = []
-    plain: bool = False  # a completion, in which no format is read
-    hidden_tokens: list[Token] = []  # control tokens, or those of a completion that had no text
+    plain: bool = False  # a completion, whose output is not parsed
+    hidden_tokens: list[Token] = []  # control tokens; for a completion, those left out of its text
     prompt: list[Token] | None = None
 
 
@@ -107,21 +108,21 @@ class _Burst(_Line):
     tokens: list[Token]
 
 
-class Slip(_Line):
+class RecordedRepair(_Line):
     kind: str
-    tool: str | None = None  # in whose call it was
+    tool: str | None = None  # the tool whose call was repaired
     written: str = ""
     meant: str = ""
     parameter: str = ""
 
 
 class Outline(_Line):
-    """What a summary needs of a turn, so that it does not have to parse the tokens."""
+    """What `inspect` counts of a turn, stored so that it need not parse the tokens."""
 
     tokens: int
     tail: str  # the end of the output
     calls: list[str] = []
-    repairs: list[Slip] = []
+    repairs: list[RecordedRepair] = []
     cause: str | None = None  # of an error
     at_fault: str | None = None  # the tool whose call was refused
 
@@ -141,9 +142,9 @@ class Tape:
     pieces: dict[int, bytes]
     legs: list[LegRecord]
     finish: Ending | None  # None if the engine or the client was lost first
-    verdict: str | None = None  # the one given at the time
-    bystander: bool = False  # that verdict is for what befell its request, and not for its tokens
-    edited: bool = field(default=False, compare=False)  # its file fails its own checksum
+    verdict: str | None = None  # as it was judged when recorded
+    bystander: bool = False  # the verdict came from outside this turn, as from another choice
+    edited: bool = field(default=False, compare=False)  # the file's checksum is wrong
 
     def bursts(self) -> list[tuple[float, list[int]]]:
         """The bursts of the turn as it finally stood: rewound tokens out, injected tokens in."""
@@ -168,10 +169,6 @@ class Tape:
         return tokens
 
 
-def write_tape(tape: Tape, path: Path) -> None:
-    write_whole(tape_bytes(tape), path)
-
-
 def tape_bytes(tape: Tape, outline: Outline | None = None) -> bytes:
     data = b"".join([json_bytes(line) + b"\n" for line in _lines(tape)])
     if outline is None:
@@ -181,7 +178,7 @@ def tape_bytes(tape: Tape, outline: Outline | None = None) -> bytes:
 
 
 def write_whole(data: bytes, path: Path) -> None:
-    """Write the file whole or not at all, for this user alone. Raises `OSError`."""
+    """Write a file atomically, readable only by this user. Raises `OSError`."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -217,7 +214,7 @@ def _readable(piece: bytes) -> str | list[int]:
 
 
 def read_header(path: Path) -> Header:
-    """The first line alone, as it was written."""
+    """Read only a tape's first line, without migrating it to the current version."""
     return _header(_Lines(path))
 
 
@@ -230,7 +227,7 @@ def _header(lines: "_Lines") -> Header:
 
 
 def skim_tape(path: Path) -> tuple[Tape, Outline] | None:
-    """The tape without its tokens. None unless it has an outline and is just as it was written."""
+    """Read a tape without its tokens. None if it has no outline, or fails its checksum."""
     with contextlib.suppress(OSError, ValueError):  # `read_tape` says what is wrong
         data = path.read_bytes()
         if not _is_as_written(data):
@@ -294,8 +291,11 @@ def read_tape(path: Path) -> Tape:
 
 
 def _from_version_1(header: Header, verdict: str | None) -> Header:
-    """It did not say whether a turn was a probe. Its `max_tokens` is 1 as well when one token of
-    context was left, but a probe never ends in an error for its limit."""
+    """Infer the `probe` field, which version 1 lacked.
+
+    A probe had `max_tokens` of 1. So did a turn with one token of context left, but only that turn
+    could end in a truncation error.
+    """
     cut = verdict in ("reasoning_truncated", "truncated_tool_call")
     probe = header.ignore_eos or (header.max_tokens == 1 and not cut)
     return header.model_copy(update={"tape": VERSION, "probe": probe})
@@ -319,7 +319,7 @@ class _Lines:
             raise TapeError(f"{path}, line {line}: this is not text") from None
         self._text = io.StringIO(text, newline=None).read() if "\r" in text else text
         self._start = self._end = 0  # of the current line
-        self._passed = 0  # lines up to there, blank ones included
+        self._passed = 0  # lines read so far, blank ones included
         self.number, self.done = 1, False
         self.current: dict[str, Any] = {}
         self._advance()
@@ -339,7 +339,7 @@ class _Lines:
         return line
 
     def take_bursts(self) -> list[tuple[float, list[int]]]:
-        """One burst or more, on lines that follow each other."""
+        """Read the next burst, and any well-formed ones that follow it directly."""
         if self.done or not (run := _BURSTS.match(self._text, self._start)):
             burst = self.take(_Burst)
             return [(burst.ms, burst.tokens)]
@@ -350,7 +350,7 @@ class _Lines:
         return [(burst["ms"], burst["tokens"]) for burst in bursts]
 
     def tidied(self) -> bytes:
-        """The file without what saving it again may have added."""
+        """The file without the blank lines and spaces that an editor may have added."""
         lines = filter(None, map(str.strip, self._text.split("\n")))
         return "\n".join([*lines, ""]).encode()
 

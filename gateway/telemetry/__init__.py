@@ -1,1 +1,1 @@
-"""What an operator is told of each request: log lines, metrics and traces. None holds its text."""
+"""Log lines, metrics and traces. None of them holds a prompt's or a reply's text."""

@@ -1,4 +1,4 @@
-"""The metrics that are not counted as turns end, but read from elsewhere."""
+"""The metrics that are read from elsewhere: caches, engines and the gateway's current state."""
 
 import threading
 from collections import Counter as Tally
@@ -14,7 +14,7 @@ from parsers.caches import CACHES
 
 
 class CacheCounts:
-    """Caches keep their own counts, which are copied here after each turn and for a scrape."""
+    """Copies the caches' own counts into Prometheus, after each turn and before each scrape."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         about, labels = "Lookups in a cache, by whether they hit.", ["cache", "result"]
@@ -38,7 +38,7 @@ class CacheCounts:
 
 
 class Relayed(Collector):
-    """Engines' expositions as one, with labels that tell their models and replicas apart."""
+    """The hosted engines' own metrics, with `model` and `replica` labels added."""
 
     def __init__(self, engines: Mapping[str, Mapping[int, str]]) -> None:
         self._engines = [
@@ -60,7 +60,7 @@ class Relayed(Collector):
 
 
 class Gauges(Collector):
-    """What is true now, read at each scrape."""
+    """Replica health and running requests, read at each scrape."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ from gateway.turn.turn import Turn
 
 log = logging.getLogger("burstgate.turn")
 
-# Their messages say which limit or origin it was, and have nothing of a body in them.
+# The errors whose messages are logged, because they never quote a request's body.
 _QUOTE_NOTHING = frozenset(
     {
         *("overloaded", "shutting_down", "engine_unavailable"),

@@ -24,7 +24,7 @@ _TOKENS = (0, 16, 64, 256, 1024, 4096, 16384, 65536)
 
 
 class Metrics:
-    """Every series but the caches' has a `model`. It is empty if a request's is not known."""
+    """Every series but the caches' has a `model` label, which is empty if the model is unknown."""
 
     def __init__(
         self, backends: Sequence[Backend], running: Callable[[], Mapping[str | None, int]]
@@ -42,7 +42,7 @@ class Metrics:
 
         self._turns = counter("turns", "Turns, by how they ended.", "verdict", "format")
         self._refusals = counter("refusals", "Requests refused before any turn.", "code")
-        self._repairs = counter("repairs", "Slips of the model that were repaired.", "kind")
+        self._repairs = counter("repairs", "Format errors that were repaired.", "kind")
         self._bursts = counter("bursts", "Engine messages, by their number of tokens.", "size")
         self._tokens = counter("tokens", "Tokens of prompts and completions.", "kind")
         self._legs: dict[str, Counter] = {
@@ -79,7 +79,7 @@ class Metrics:
             self._reasoning,
         ):
             for backend in backends:
-                series.labels(backend.name)  # a rate misses the first count of a new series
+                series.labels(backend.name)  # start at 0, or rate() would miss the first increment
 
         self._shown = counted
         if SHARED_FOLDER in os.environ:
@@ -124,8 +124,10 @@ class Metrics:
 
 class _SharedHistogram(Histogram):
     def observe_shared(self, amounts: Iterable[tuple[float, int]]) -> None:
-        """Each amount is shared equally by so many observations. A lock is taken for each bucket,
-        where `observe` would take two for each observation."""
+        """For each `(amount, count)`, observe `amount / count` that many times.
+
+        This takes one lock for each bucket, where `observe` takes two for each observation.
+        """
         bounds, total = self._upper_bounds, 0.0
         counts = [0] * len(bounds)
         for amount, count in amounts:

@@ -1,7 +1,8 @@
 """OpenTelemetry spans in the GenAI conventions: one for a turn, and one under it for each leg.
 
-A span is begun when an engine needs its id, and filled in when the turn is over, so no token pays
-for one. None is ever the current span, and the provider is not global, so no library adds to them.
+A span starts when an engine needs its id, and gets its attributes when the turn ends, so tokens
+cost nothing. No span is made current and the provider is not global, so that other libraries cannot
+add to these traces.
 """
 
 import logging
@@ -23,7 +24,6 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from engine_adapter.errors import StartupError
 from engine_adapter.protocol import Failure
 from gateway.request.request import TurnRequest
-from gateway.telemetry.tracing import Trace, Tracer
 from gateway.turn.legs import LegRecord
 from gateway.turn.turn import Turn
 
@@ -31,24 +31,26 @@ _W3C = TraceContextTextMapPropagator()
 _SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed")
 
 
-class SpanTracer(Tracer):
+class Tracer:
     def __init__(self, exporters: Sequence[str]) -> None:
-        # It warns of each `tracestate` that it cannot read, and quotes it.
+        # This logger would quote each client's `tracestate` that it cannot read.
         logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
         resource = Resource.create({"service.name": "burstgate"})
         self._provider = TracerProvider(
             resource=resource.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
         )
-        for exporter in [*map(_exporter, exporters)]:  # all of them, before any has a thread
+        # Load them all first, so a failure leaves no thread running.
+        for exporter in [*map(_exporter, exporters)]:
             self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("burstgate")
 
     def trace(
         self, context: Mapping[str, str], request_id: str, request: TurnRequest, turns: int
-    ) -> Trace:
-        return _Spans(self._tracer, _W3C.extract(context), request_id, request, turns)
+    ) -> "Trace":
+        return Trace(self._tracer, _W3C.extract(context), request_id, request, turns)
 
     def close(self) -> None:
+        """Send the spans that are still queued."""
         self._provider.shutdown()
 
 
@@ -65,17 +67,19 @@ def _exporter(name: str) -> SpanExporter:
 
 @dataclass(slots=True)
 class _Sent:
-    """A leg's span, and where the turn stood when it began. One that is sent again has another."""
+    """One attempt at a leg: its span, and the turn's counts when the attempt began."""
 
     span: Span
     leg: LegRecord
     time: float
     failures: int
     tokens: int
-    replica: str | None = None  # once it has ended
+    replica: str | None = None  # set when the next attempt begins
 
 
-class _Spans(Trace):
+class Trace:
+    """The spans of one request."""
+
     def __init__(
         self, tracer: api.Tracer, parent: Context, request_id: str, request: TurnRequest, turns: int
     ) -> None:
@@ -85,13 +89,14 @@ class _Spans(Trace):
         self._epoch = time.time() - time.monotonic()
         self._running = turns
         self._turns: dict[int, tuple[Span, list[_Sent]]] = {}
-        self._whole: Span | None = None  # it holds several choices together in one trace
+        self._whole: Span | None = None  # the parent of the turns, if there are several
         self._parent = parent
         if turns > 1:
             self._whole = self._start("request", parent, SpanKind.SERVER, time.monotonic(), {})
             self._parent = api.set_span_in_context(self._whole)
 
     def begin_leg(self, turn: Turn) -> Mapping[str, str]:
+        """Start the leg's span, and return the headers that pass it on to the engine."""
         (above, sent), leg, now = self._of(turn), turn.legs[-1], time.monotonic()
         if sent:
             sent[-1].replica = sent[-1].leg.replica
@@ -109,6 +114,7 @@ class _Spans(Trace):
         return headers
 
     def end_turn(self, turn: Turn, verdict: str, failed: bool, tape: str | None) -> str | None:
+        """End the turn's spans, and return the trace's id if it is sampled."""
         (span, sent), ended = self._of(turn), turn.ended or time.monotonic()
         for this, following in zip(sent, [*sent[1:], None], strict=False):
             again = following.failures if following and following.leg is this.leg else None
@@ -181,7 +187,7 @@ def _about(
 def _end_leg(
     span: Span, replica: str | None, failures: Sequence[Failure], tokens: int, end: int
 ) -> None:
-    """Its tokens are not `gen_ai.usage`, or a sum over the service would count each twice."""
+    """A leg's tokens are kept out of `gen_ai.usage`, which the turn's span already counts."""
     span.set_attribute("burstgate.leg.tokens", tokens)
     if replica:
         kind, _, address = replica.partition("=")
@@ -192,7 +198,8 @@ def _end_leg(
     for failure in failures:
         facts = {"burstgate.replica": failure.replica, "burstgate.reason": failure.reason}
         span.add_event("burstgate.failure", _exportable(facts), end)
-    if failures and failures[-1].replica == replica:  # those before it were only passed over
+    # Earlier failures were on replicas that it then skipped.
+    if failures and failures[-1].replica == replica:
         span.set_attribute("error.type", "engine_error")
         span.set_status(StatusCode.ERROR, failures[-1].reason)
     span.end(end)

@@ -1,13 +1,14 @@
-"""Whether turns are traced, and what a trace is when they are not: the client's, passed on."""
+"""Reads a client's trace headers, and starts tracing if the environment asks for it."""
 
 import logging
 import os
 import re
-from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from engine_adapter.errors import StartupError
-from gateway.request.request import TurnRequest
-from gateway.turn.turn import Turn
+
+if TYPE_CHECKING:
+    from gateway.telemetry.spans import Tracer
 
 log = logging.getLogger("burstgate")
 
@@ -15,58 +16,33 @@ _OTLP = {"": "otlp_proto_http", "http/protobuf": "otlp_proto_http", "grpc": "otl
 _PARENT = re.compile(
     r"(?!ff)[0-9a-f]{2}-(?!0+-)[0-9a-f]{32}-(?!0+-)[0-9a-f]{16}-[0-9a-f]{2}(-[!-~]{0,200})?"
 )
-_STATE = re.compile(r"[ -~]{1,512}")  # W3C asks that so much be passed on
-
-
-class Trace:
-    """One request's part in a trace."""
-
-    def __init__(self, context: Mapping[str, str]) -> None:
-        self._context = context
-
-    def begin_leg(self, turn: Turn) -> Mapping[str, str]:
-        """The headers that place the leg in the trace."""
-        return self._context
-
-    def end_turn(self, turn: Turn, verdict: str, failed: bool, tape: str | None) -> str | None:
-        """The trace's id, if it is being recorded here."""
-        return None
-
-
-class Tracer:
-    def trace(
-        self, context: Mapping[str, str], request_id: str, request: TurnRequest, turns: int
-    ) -> Trace:
-        return Trace(context)
-
-    def close(self) -> None:
-        """Send what has not been sent yet."""
+_STATE = re.compile(r"[ -~]{1,512}")  # W3C requires passing on 512 characters
 
 
 def trace_context(parents: list[str], states: list[str]) -> dict[str, str]:
-    """From a request's `traceparent` and `tracestate` headers. One that is not valid is ignored."""
+    """The valid ones among a request's `traceparent` and `tracestate` headers."""
     if len(parents) != 1 or not _PARENT.fullmatch(parents[0]):
         return {}
     state = ",".join(states)
     return {"traceparent": parents[0], **({"tracestate": state} if _STATE.fullmatch(state) else {})}
 
 
-def open_tracer(*, quiet: bool = False) -> Tracer:
-    """As the `OTEL_` variables ask. OpenTelemetry's SDK is imported only if they ask for traces.
+def open_tracer(*, quiet: bool = False) -> "Tracer | None":
+    """A tracer, if the `OTEL_` variables ask for traces. Only then is the SDK imported.
 
-    They are often set for a whole cluster, so one that cannot be followed does not stop the start.
+    These variables are often set for a whole cluster, so a bad one is only a warning.
     """
     try:
         if exporters := _exporters():
-            from gateway.telemetry.spans import SpanTracer
+            from gateway.telemetry.spans import Tracer
 
-            return SpanTracer(exporters)
-        return Tracer()
+            return Tracer(exporters)
+        return None
     except ImportError:
         why = "They need an extra: pip install 'burstgate[otel]'."
     except StartupError as error:
         why = str(error)
-    except Exception as error:  # the SDK and its exporters have no one class for these
+    except Exception as error:  # the SDK and its exporters share no exception class
         why = f"A variable cannot be used: {error!r}."
     if not quiet:
         log.warning(
@@ -74,11 +50,11 @@ def open_tracer(*, quiet: bool = False) -> Tracer:
             "To do without them, set OTEL_TRACES_EXPORTER=none.",
             why,
         )
-    return Tracer()
+    return None
 
 
 def _exporters() -> list[str]:
-    """By the names under which their packages register them."""
+    """The entry-point names of the exporters that the variables ask for."""
     if _variable("SDK_DISABLED").lower() == "true":
         return []
     endpoint = _variable("EXPORTER_OTLP_TRACES_ENDPOINT", "EXPORTER_OTLP_ENDPOINT")
@@ -95,6 +71,6 @@ def _exporters() -> list[str]:
 
 
 def _variable(*names: str) -> str:
-    """The first of these that has a value."""
+    """The value of the first of these `OTEL_` variables that is set."""
     values = (os.environ.get(f"OTEL_{name}", "").strip() for name in names)
     return next(filter(None, values), "")

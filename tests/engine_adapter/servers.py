@@ -14,7 +14,7 @@ import httpx
 import psutil
 import pytest
 
-from engine_adapter.children import warden
+from engine_adapter.children import watchdog
 from tests.support.packages import CACHE, cached
 from tests.support.service import unused_port
 
@@ -125,11 +125,11 @@ class Server:
 
 @contextmanager
 def started(kind, command, port, environment):
-    """Under the product's warden, so that an interrupted test run leaves no engine behind."""
+    """Under the product's watchdog, so that an interrupted test run leaves no engine behind."""
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
-            [sys.executable, "-I", warden.__file__, *map(str, command)],
+            [sys.executable, "-I", watchdog.__file__, *map(str, command)],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

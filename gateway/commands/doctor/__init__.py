@@ -128,7 +128,7 @@ async def _check_engines(entry: ModelEntry, checkpoint: Checkpoint, report: Repo
 
 
 def _check_tapes(path: Path, report: Report) -> None:
-    """A replay has no engine to try, so what can be wrong is a tape."""
+    """Check a replay, which has only tapes and no engine."""
     report.section(f"replay={path}")
     paths = sorted(path.glob("*.jsonl")) if path.is_dir() else [path]
     if not paths:
@@ -138,7 +138,7 @@ def _check_tapes(path: Path, report: Report) -> None:
         try:
             view = view_of(open_tape(each), each.name)
         except TapeError as error:
-            report.add("tape", Finding(Status.FAIL, str(error), "Mend the file, or remove it."))
+            report.add("tape", Finding(Status.FAIL, str(error), "Fix the file, or remove it."))
         else:
             saw = f"{view.facts['format']}, {describe_sizes(view.sizes)}, verdict {view.verdict}."
             report.add("tape", Finding(Status.OK, f"{view.name}: {saw}"))

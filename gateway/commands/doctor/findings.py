@@ -7,7 +7,7 @@ from enum import StrEnum
 from rich.console import Console
 from rich.text import Text
 
-from gateway.inspector.visible import visible
+from gateway.inspector.words import visible
 
 
 class Status(StrEnum):
@@ -45,7 +45,7 @@ class Report:
             self._paragraph(Text(" " * _MARGIN), Text(f"→ {visible(finding.advice)}", "bold"))
 
     def conclude(self) -> bool:
-        """Print the tally, and say whether all is well."""
+        """Print the totals, and return whether no check failed."""
         tally = ", ".join(f"{self.counts[status]} {status}" for status in Status)
         self._console.print(Text(f"\n{tally}", "bold"))
         return not self.counts[Status.FAIL]

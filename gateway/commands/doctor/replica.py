@@ -1,4 +1,4 @@
-"""The checks of one engine. They go through a pool of that engine alone, as traffic would."""
+"""The checks of one engine. They use a pool of that engine alone, as real requests would."""
 
 import asyncio
 import contextlib
@@ -63,7 +63,7 @@ async def examine(
     name, key = address
     kind, _, url = name.partition("=")
     vocabulary, model, patience = checkpoint.vocabulary, checkpoint.name, settings.stall_timeout
-    # With no markers, the pool lets an engine with another tokenizer be examined too.
+    # With `markers=None`, the pool does not reject an engine for its tokenizer.
     attaching = attach(
         [address], model=model, vocabulary=vocabulary, markers=None, stall_timeout=patience
     )
@@ -74,7 +74,7 @@ async def examine(
         engine = _Engine(kind, pool, ADAPTERS[kind](link, vocabulary, model), checkpoint, settings)
         see_log = "Read the engine's log."
         to_start = f"Check that {_NAMES.get(kind, kind)} is running at {url}."
-        # Each with its advice if the engine gives an error, and whether later checks need it.
+        # Each check's title, method, advice on an engine error, and whether later checks need it.
         for title, check, advice, needed in (
             ("answers", engine.answers, to_start, True),
             ("model", engine.model, see_log, False),
@@ -117,7 +117,7 @@ class _Engine:
     async def model(self) -> Finding:
         served, model = self.pool.description.model, self.checkpoint.name
         async with asyncio.timeout(self.patience):
-            await self.adapter.describe()  # which tells an adapter how to address the model
+            await self.adapter.describe()  # the adapter learns the engine's name for the model here
             compared = await compare_tokenizers(self.adapter, self.checkpoint.markers)
         serves = f"It serves {served}" if served else "It does not name its model"
         advice = "Give the gateway, as MODEL, the checkpoint that the engine has loaded."
@@ -141,10 +141,10 @@ class _Engine:
         if strangers := [token for token in tokens if not vocabulary.piece(token)]:
             saw = f"It sent ids that the vocabulary lacks: {strangers}."
             return Finding(Status.FAIL, saw, "Give the gateway the engine's own checkpoint.")
-        return Finding(Status.OK, f"{tokens}, which spell {vocabulary.decode(tokens)!r}.")
+        return Finding(Status.OK, f"{tokens}, which decode to {vocabulary.decode(tokens)!r}.")
 
     async def bursts(self) -> Finding:
-        # The answer is begun as a copy, which every way of drafting predicts well.
+        # Start the answer as a copy of the prompt, which every kind of speculation predicts well.
         prompt = self._prompt(f"Repeat this exactly: {_SENTENCE * 6}", thinking=False)
         begun = self.checkpoint.vocabulary.encode_text((_SENTENCE * 2).rstrip())
         sizes = Counter(map(len, await self._bursts([*prompt.tokens, *begun], COPIED_TOKENS)))
@@ -170,14 +170,14 @@ class _Engine:
             return Finding(Status.FAIL, saw, advice) if advice else Finding(Status.NOTE, saw)
         format, vocabulary = self.checkpoint.format, self.checkpoint.vocabulary
         prompt = self._prompt("What is 2 + 2?", thinking=True)
-        # This comes first, because the next grammar could spoil such a cache for real traffic.
+        # Check the cache first: if it is faulty, the next grammar could poison it for real traffic.
         if await self._mixes_grammars_up(prompt.tokens):
             saw = (
                 "Under a second grammar, it kept to a token id of the first. Its cache mixes "
                 "grammars up, and that can keep reasoning from ending."
             )
             return Finding(Status.FAIL, saw, _TO_UNMIX.get(self.kind, "Read the engine's log."))
-        # No model writes this by itself, and no cache holds it.
+        # Random text, which no model writes by chance and no grammar cache holds.
         secret = vocabulary.encode_text(f"zq{secrets.token_hex(3)}")
         closing, _ = close_reasoning(format, vocabulary, Position.REASONING)
         wanted = [*secret, *closing, *secret]
@@ -201,18 +201,22 @@ class _Engine:
         return self.checkpoint.prompts.write(conversation, _LONGEST_PROMPT)
 
     async def _mixes_grammars_up(self, prompt: Sequence[int]) -> bool:
-        """Two grammars that differ only in an id. Their text keeps them apart from all others."""
+        """Whether the engine's cache confuses two grammars that differ only in a token id.
+
+        Both end in random text, so that they cannot collide with any real request's grammar.
+        """
         first, second = (self.checkpoint.vocabulary.encode_text(each)[-1:] for each in "~^")
         text = secrets.token_hex(8)
         if await self._forced(prompt, first, text) != first:
             return False
         try:
             return await self._forced(prompt, second, text) == first
-        except EngineFailed:  # its mask allowed the first token, and its matcher then did not
+        except EngineFailed:  # its cached mask allowed the token, and its matcher then refused it
             return True
 
     async def _forced(self, prompt: Sequence[int], tokens: list[int], then: str = "") -> list[int]:
-        """What the engine writes under a grammar that allows only these tokens to begin with."""
+        """What the engine writes under a grammar that demands `tokens`, and then the text
+        `then`."""
         elements: list[object] = [{"type": "token", "token": token} for token in tokens]
         if then:
             elements.append({"type": "const_string", "value": then})

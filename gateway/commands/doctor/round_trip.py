@@ -1,4 +1,4 @@
-"""A call, its result and an answer, through the same backend and turns that serve requests."""
+"""Checks a whole tool loop, through the same code that serves requests."""
 
 import asyncio
 import contextlib
@@ -36,7 +36,7 @@ _QUESTION = Message("user", "What is the weather like in Paris?")
 
 
 async def round_trip(checkpoint: Checkpoint, pool: Pool, settings: BackendSettings) -> Finding:
-    # With the operator's defaults, since an engine may refuse one of them.
+    # Use the operator's request defaults, since an engine may refuse one of them.
     serving = Settings.model_construct(request_defaults=settings.request_defaults)
     backend, patience = ModelBackend(checkpoint, pool, serving), settings.stall_timeout
 
@@ -48,7 +48,7 @@ async def round_trip(checkpoint: Checkpoint, pool: Pool, settings: BackendSettin
             max_tokens=MAX_TOKENS,
             thinking_budget=THINKING_BUDGET,
         )
-        plan = replace(backend.plan(request), failovers=0)  # which would hide a failing engine
+        plan = replace(backend.plan(request), failovers=0)  # a failover would hide a failing engine
         exchange = Exchange([plan], 1, stream=True, client_timeout=patience)
         async with contextlib.aclosing(exchange):
             while not exchange.done:
@@ -86,6 +86,6 @@ def _advice(error: GatewayError) -> str:
     if error.param in FIELDS:
         return f"Give --request-defaults a value of {error.param} that the engine takes."
     return (
-        "Mend any failure above. Then check --format, and that the model was tuned to call tools. "
+        "Fix any failure above. Then check --format, and that the model was tuned to call tools. "
         "To see such a turn, use serve --record DIR and burstgate inspect."
     )

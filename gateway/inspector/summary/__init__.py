@@ -1,1 +1,1 @@
-"""What many tapes add up to, in a terminal or as one page."""
+"""Sums up a folder of tapes, in a terminal or as one page."""

@@ -1,4 +1,4 @@
-"""What a summary keeps of one tape. Every string but its path has been through `visible`."""
+"""A digest: what a summary keeps of one tape. Its strings have been through `visible`."""
 
 import re
 from dataclasses import dataclass
@@ -6,8 +6,7 @@ from pathlib import Path
 
 from gateway.inspector.repairs import explain
 from gateway.inspector.story import CANCELLED, EDITED, Mark, elsewhere, story_of
-from gateway.inspector.visible import visible
-from gateway.inspector.words import Sentence, clipped
+from gateway.inspector.words import Sentence, clipped, visible
 from gateway.tapes.outline import GOOD
 from gateway.tapes.tape import Outline, Tape
 from gateway.turn.legs import Cause
@@ -24,18 +23,21 @@ class Digest:
     time: str  # in UTC, if the file's name has it
     request: str
     model: str
-    verdict: str  # the one given at the time, if the tape has it
+    verdict: str  # the recorded one, if the tape has it
     marks: tuple[Mark, ...]
     tools: tuple[str, ...]  # of its calls, and of those that were taken back
-    at_fault: tuple[str, ...]  # those whose calls were refused
-    repairs: tuple[tuple[str, str | None], ...]  # each kind, with the tool in whose call it was
+    at_fault: tuple[str, ...]  # the tools whose calls were refused
+    repairs: tuple[tuple[str, str | None], ...]  # each repair's kind, and its call's tool
     tokens: int
     notes: tuple[tuple[str, Sentence], ...]  # what happened, each under a heading
     last_words: str
 
 
 def digest_of(tape: Tape, path: Path, outline: Outline, judged: str) -> Digest:
-    """`judged` is the verdict that goes with the outline. Only a recovery needs the tokens."""
+    """`judged` is the verdict that `outline` was made under.
+
+    The tape needs its tokens only if it has a recovery.
+    """
     header, repairs, verdict = tape.header, outline.repairs, tape.verdict or judged
     story, causes = story_of(tape, verdict), [leg.cause for leg in tape.legs]
     found = {
@@ -60,7 +62,7 @@ def digest_of(tape: Tape, path: Path, outline: Outline, judged: str) -> Digest:
     spoiled = (*(episode.spoiled for episode in story), outline.at_fault)
     at_fault = [_tool(name) for name in spoiled if name is not None]
     called = [_tool(name) for name in outline.calls]
-    slips = ((each.kind, None if each.tool is None else _tool(each.tool)) for each in repairs)
+    repaired = ((each.kind, None if each.tool is None else _tool(each.tool)) for each in repairs)
     time = _TIME.match(path.name)
     return Digest(
         path,
@@ -71,7 +73,7 @@ def digest_of(tape: Tape, path: Path, outline: Outline, judged: str) -> Digest:
         marks=tuple(mark for mark in Mark if found.get(mark)),
         tools=tuple(dict.fromkeys(at_fault + called)),
         at_fault=tuple(at_fault),
-        repairs=tuple(dict.fromkeys(slips)),
+        repairs=tuple(dict.fromkeys(repaired)),
         tokens=outline.tokens,
         notes=tuple(notes),
         last_words=visible(outline.tail),

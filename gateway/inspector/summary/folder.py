@@ -15,14 +15,13 @@ from typing import TypeVar
 
 from gateway.inspector.repairs import SENTENCES
 from gateway.inspector.summary.digest import Digest, digest_of
-from gateway.inspector.summary.vocabularies import shared_vocabulary
 from gateway.inspector.words import clipped
 from gateway.tapes.outline import outline_of
-from gateway.tapes.playback import check_tape, play
+from gateway.tapes.playback import open_tape, play
 from gateway.tapes.tape import TapeError, read_header, read_tape, skim_tape
 from gateway.turn.legs import Cause
 
-TAPES_PER_PROCESS = 200  # fewer are read sooner than a process is started
+TAPES_PER_PROCESS = 200  # below this, starting a process costs more than it saves
 MOST_PROCESSES = 16
 
 _T = TypeVar("_T")
@@ -32,20 +31,20 @@ _T = TypeVar("_T")
 class Skipped:
     path: Path
     reason: str
-    damaged: bool = False  # it is named as a tape, or may hold some
+    damaged: bool = False  # it is a tape or a folder that cannot be read
 
 
 def files_in(folder: Path) -> tuple[list[Path], list[Skipped]]:
-    """The tapes at any depth, and all else."""
+    """The tapes in a folder and its subfolders, and the files that are skipped."""
     tapes: list[Path] = []
     skipped: list[Skipped] = []
 
-    def shut(error: OSError) -> None:
+    def unreadable(error: OSError) -> None:
         if Path(error.filename) == folder:
             raise TapeError(f"{folder}: {error.strerror}")
         skipped.append(Skipped(Path(error.filename), str(error.strerror), damaged=True))
 
-    for parent, folders, files in os.walk(folder, onerror=shut):
+    for parent, folders, files in os.walk(folder, onerror=unreadable):
         links = (path for name in folders if os.path.islink(path := Path(parent, name)))  # noqa: PTH114
         skipped += (Skipped(link, "a link to a folder, which is not followed") for link in links)
         for path in (Path(parent, name) for name in files):
@@ -53,7 +52,7 @@ def files_in(folder: Path) -> tuple[list[Path], list[Skipped]]:
                 skipped.append(Skipped(path, "its name does not end in .jsonl"))
             elif os.path.isfile(path):  # noqa: PTH113 (it raises nothing)
                 tapes.append(path)
-            else:  # a pipe would never end
+            else:  # reading a named pipe would block
                 skipped.append(Skipped(path, "it is no readable file", damaged=True))
     copies = _second_names(tapes)
     skipped += (Skipped(link, "a link to a tape that is counted already") for link in copies)
@@ -69,12 +68,12 @@ def _second_names(tapes: Sequence[Path]) -> set[Path]:
 
 
 def read_all(paths: Sequence[Path], afresh: bool = False) -> Iterator[Digest | Skipped]:
-    """Unless `afresh`, a tape is parsed only if it has no outline that can be trusted."""
+    """Digest each tape. Unless `afresh`, a valid outline is used in place of parsing."""
     return spread(functools.partial(_digest, afresh=afresh), paths, TAPES_PER_PROCESS)
 
 
 def of_request(paths: Sequence[Path], request_id: str) -> tuple[list[Path], list[Skipped]]:
-    """The tapes of one request, by their headers alone, and those that have no readable header."""
+    """Find one request's tapes by their headers. Also returns those with unreadable headers."""
     found, skipped = [], []
     for path in paths:
         try:
@@ -86,7 +85,7 @@ def of_request(paths: Sequence[Path], request_id: str) -> tuple[list[Path], list
 
 
 def spread(job: Callable[[Path], _T], paths: Sequence[Path], least: int) -> Iterator[_T]:
-    """`map`, on as many cores as can each be given at `least` so many."""
+    """`map` over several processes, as long as each gets at least `least` paths."""
     processes = min(len(paths) // least, os.cpu_count() or 1, MOST_PROCESSES)
     if processes < 2:
         yield from map(job, paths)
@@ -96,13 +95,13 @@ def spread(job: Callable[[Path], _T], paths: Sequence[Path], least: int) -> Iter
 
 
 def _prepare() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers to it
-    gc.set_threshold(50_000)  # or each tape's bursts would set off a collection
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    gc.set_threshold(50_000)  # the default would collect several times for each tape
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
 def _end_with_parent() -> None:
-    """A pool's workers would wait for ever for a parent that was killed."""
+    """Exit with the parent. A process pool's workers would outlive one that was killed."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
@@ -111,7 +110,7 @@ def _end_with_parent() -> None:
 def _digest(path: Path, afresh: bool) -> Digest | Skipped:
     try:
         return (None if afresh else _outlined(path)) or _parsed(path)
-    except Exception as error:  # whatever one tape does, the others are still summed up
+    except Exception as error:  # one bad tape must not stop the summary
         return _damaged(path, error)
 
 
@@ -127,10 +126,8 @@ def _outlined(path: Path) -> Digest | None:
 
 
 def _parsed(path: Path) -> Digest:
-    tape = read_tape(path)
-    vocabulary = shared_vocabulary(tape)
-    check_tape(tape, path, vocabulary)
-    playback = play(tape, sys.maxsize, vocabulary)
+    tape = open_tape(path)
+    playback = play(tape, sys.maxsize)
     return digest_of(tape, path, outline_of(tape, playback), playback.verdict.code)
 
 

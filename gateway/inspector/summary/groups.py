@@ -1,4 +1,4 @@
-"""The sums. Each is kept as the turns that it counts, so that a page can list them."""
+"""Groups turns by model and by tool. Each count is a list of turns, so a page can show them."""
 
 import os
 import shlex
@@ -11,13 +11,12 @@ from typing import TypeAlias
 from gateway.inspector.story import Mark
 from gateway.inspector.summary.digest import Digest
 from gateway.inspector.summary.folder import Skipped
-from gateway.inspector.visible import visible
-from gateway.inspector.words import counted
+from gateway.inspector.words import counted, visible
 
 NO_CALL = "(no call)"
-AT_FAULT = "call refused"  # of a tool: its own call was the turn's fault, recovered or not
+AT_FAULT = "call refused"  # a tool's mark, even if the turn then recovered
 
-Turns: TypeAlias = list[int]  # places in `Summary.turns`
+Turns: TypeAlias = list[int]  # indexes into `Summary.turns`
 
 
 @dataclass(slots=True)
@@ -71,7 +70,7 @@ class Summary:
 
 
 def sum_up(folder: Path, files: Sequence[Digest | Skipped], words: Sequence[str] = ()) -> Summary:
-    """Only those turns count that have each of the `words`."""
+    """Sum up the turns that match all of `words`, as given to `--only`."""
     digests = [each for each in files if isinstance(each, Digest)]
     skipped = [each for each in files if isinstance(each, Skipped)]
     turns = [digest for digest in digests if all(_has(digest, word) for word in words)]
@@ -109,13 +108,13 @@ def in_order(marks: dict[str, Turns]) -> list[tuple[str, Turns]]:
 
 
 def for_shell(path: Path) -> str:
-    """The path as one word that can be pasted, whatever is in it, and that only prints."""
+    """The path, quoted for a shell and with only printable characters."""
     text = f"./{path}" if str(path).startswith("-") else str(path)
     if text.isprintable():
         return shlex.quote(text)
     plain = frozenset(range(0x20, 0x7F)) - frozenset(b"'\\!")
-    spelled = (chr(byte) if byte in plain else f"\\x{byte:02x}" for byte in os.fsencode(text))
-    return f"$'{''.join(spelled)}'"
+    escaped = (chr(byte) if byte in plain else f"\\x{byte:02x}" for byte in os.fsencode(text))
+    return f"$'{''.join(escaped)}'"
 
 
 def _group(groups: dict[str, Group], name: str) -> Group:

@@ -1,4 +1,4 @@
-// The list of turns. What comes from a tape is only ever set as text.
+// The list of turns. Strings from tapes are set only as text, never as HTML.
 const ROWS = 100;
 
 const byId = (id) => document.getElementById(id);

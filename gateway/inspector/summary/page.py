@@ -1,7 +1,7 @@
-"""A summary as one HTML file, which loads nothing.
+"""Renders a summary as one self-contained HTML file.
 
-It lists every turn with what happened to it. A turn's own page is a hundred times as large, so
-those are packed into the file only as far as `ROOM` goes, the failed turns first.
+The file lists every turn. A turn's own page is a hundred times the size of its row, so pages are
+embedded only up to `ROOM`, failed turns first.
 """
 
 import base64
@@ -18,13 +18,13 @@ from gateway.inspector.summary.digest import Digest
 from gateway.inspector.summary.folder import spread
 from gateway.inspector.summary.groups import AT_FAULT, Summary, for_shell, in_order, ranked
 from gateway.inspector.view import view_of
-from gateway.inspector.visible import visible
+from gateway.inspector.words import visible
 from gateway.tapes.outline import GOOD
 from gateway.tapes.playback import open_tape
 from gateway.tapes.tape import TapeError
 
 ROOM = 200_000  # tokens
-PAGE_TOKENS = 300  # a page with no tokens is about as large as so many
+PAGE_TOKENS = 300  # a page's fixed size, counted in tokens
 PAGES_PER_PROCESS = 20
 TABLE_ROWS = 6  # the others are folded away
 

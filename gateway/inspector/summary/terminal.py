@@ -1,4 +1,4 @@
-"""A summary in the terminal. A list that is cut short says how much is left, and how to see it."""
+"""Prints a summary. A list that is cut short says how much is left, and how to see it."""
 
 from collections.abc import Iterator, Sequence, Sized
 
@@ -10,8 +10,7 @@ from rich.style import Style
 from gateway.inspector.story import CANCELLED, Mark
 from gateway.inspector.summary.digest import Digest
 from gateway.inspector.summary.groups import Group, Summary, Turns, for_shell, in_order, ranked
-from gateway.inspector.visible import visible
-from gateway.inspector.words import counted
+from gateway.inspector.words import counted, visible
 from gateway.tapes.outline import GOOD
 
 SHORT_LIST = 10
@@ -22,7 +21,7 @@ _INDENT = 14
 
 
 def print_summary(summary: Summary, console: Console, everything: bool = False) -> None:
-    # Segments only: rich reads no markup in them, and they are quick by the thousand.
+    # Print Segments: rich interprets no markup in them, and prints thousands quickly.
     lines = _lines(summary, None if everything else SHORT_LIST, console.width)
     segments = [segment for line in lines for segment in (*line, Segment.line())]
     console.print(Segments(segments), soft_wrap=True, end="")
@@ -64,7 +63,7 @@ def _group(group: Group, width: int) -> Iterator[list[Segment]]:
 
 
 def _turns(summary: Summary, most: int | None) -> Iterator[list[Segment]]:
-    """Unless a choice was made already, a short list is of those that failed."""
+    """List the turns. With neither `--all` nor `--only`, list only the failed ones, if any."""
     failed = summary.total.marks.get(Mark.FAILED) if most and not summary.words else None
     turns = [summary.turns[place] for place in failed] if failed else summary.turns
     noun = "failed turn" if failed else "turn"
@@ -111,7 +110,7 @@ def _style(verdict: str) -> Style | None:
 def _wrapped(
     label: str, items: Sequence[Segment], width: int, indent: int = _INDENT
 ) -> Iterator[list[Segment]]:
-    """A list, broken only between its items. There is no line if it is empty."""
+    """A comma-separated list, wrapped between items. An empty list yields no line."""
     line, cells = [Segment(label.ljust(indent), _DIM)], indent
     for place, item in enumerate(items):
         if place and cells + item.cell_length + 3 > width:

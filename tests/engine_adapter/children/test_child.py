@@ -15,7 +15,7 @@ import pytest
 from engine_adapter.children import child as process
 from engine_adapter.errors import EngineUnavailable, StartupError
 from engine_adapter.pool import replica
-from engine_adapter.pool.programs import vllm_program
+from engine_adapter.pool.connect import vllm_program
 from gateway.models.opening import open_checkpoint, open_pool
 from gateway.settings import BackendSettings
 from tests.engine_adapter.legs import outcome, until

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from engine_adapter.children.for_vllm.burstgate_guard import RequireKey
-from engine_adapter.pool import programs
+from engine_adapter.pool import connect
 from tests.engine_adapter import models, servers
 from tests.support.service import Service
 
@@ -38,9 +38,9 @@ async def test_every_route_but_the_probes_needs_the_key(key, path, given, status
 
 
 def test_another_environment_can_import_the_guard_and_sends_no_statistics(monkeypatch, tmp_path):
-    monkeypatch.setattr(programs, "find_vllm", lambda: sys.executable)
+    monkeypatch.setattr(connect, "find_vllm", lambda: sys.executable)
     monkeypatch.setenv("PYTHONPATH", "/the/users/own")
-    program = programs.vllm_program("model")
+    program = connect.vllm_program("model")
     [flag] = (each for each in program.command if each.startswith("--middleware="))
     module, name = flag.partition("=")[2].split(".")
     command = [sys.executable, "-S", "-c", f"from {module} import {name}"]

@@ -14,7 +14,7 @@ from gateway.inspector.page import page_of
 from gateway.inspector.terminal import print_view
 from gateway.inspector.view import view_of
 from gateway.tapes.playback import open_tape
-from gateway.tapes.tape import TapeError, write_tape
+from gateway.tapes.tape import TapeError, tape_bytes
 from gateway.turn.legs import LegRecord
 from tests.gateway.commands.tapes import construct, timed
 from tests.support import turns
@@ -238,7 +238,7 @@ def test_every_tape_in_the_repository_can_be_shown():
 
 def test_a_page_that_cannot_be_written_is_an_error_that_says_why(tmp_path):
     tape = tmp_path / "turn.jsonl"
-    write_tape(construct("qwen3", turns.turn("qwen3", "Hmm", "Hi")), tape)
+    tape.write_bytes(tape_bytes(construct("qwen3", turns.turn("qwen3", "Hmm", "Hi"))))
     for output, why in ((tmp_path / "no" / "turn.html", "No such file"), (tape, "tape itself")):
         with pytest.raises(TapeError, match=f"cannot write .*{output.name}: .*{why}"):
             inspect(tape, output)

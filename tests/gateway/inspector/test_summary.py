@@ -14,7 +14,7 @@ from gateway.inspector.summary import folder as reading
 from gateway.inspector.summary import page as paging
 from gateway.inspector.summary.groups import for_shell, sum_up
 from gateway.tapes.playback import play
-from gateway.tapes.tape import TapeError, read_tape, write_tape
+from gateway.tapes.tape import TapeError, read_tape, tape_bytes
 from gateway.turn.legs import LegRecord
 from tests.gateway.commands.tapes import construct, timed
 from tests.gateway.inspector.test_inspector import CONTROLS, HOSTILE, ROOT, TAPES, encode
@@ -38,7 +38,7 @@ def record(folder, number, legs, model="alpha", finish="stop", verdict=None, nam
     tape.verdict = verdict or play(tape).verdict.code
     path = folder / (name or f"20260301T2200{number:02}.000000-{tape.verdict}-abcdef.jsonl")
     path.parent.mkdir(exist_ok=True)
-    write_tape(tape, path)
+    path.write_bytes(tape_bytes(tape))
     return path
 
 
@@ -144,7 +144,7 @@ def test_of_two_calls_a_repair_belongs_to_the_one_that_slipped(format, tmp_path)
     both = [("Write_File", {"path": "a"}), turns.WEATHER]
     for number, calls in enumerate((both, both[::-1])):
         tokens = turns.turn(format, "So.", calls=calls)
-        write_tape(construct(format, tokens), tmp_path / f"{number}.jsonl")
+        (tmp_path / f"{number}.jsonl").write_bytes(tape_bytes(construct(format, tokens)))
     repairs = {group.name: group.repairs for group in summary_of(tmp_path).tools}
     assert repairs == {"write_file": {"tool_name": [0, 1]}, "get_weather": {}}
 
@@ -217,7 +217,7 @@ def test_tapes_that_give_a_token_different_bytes_are_each_read_by_their_own(tmp_
     for number, piece in enumerate((b"Hi", b" ", b"Hi")):
         tape = construct("qwen3", encode("HiHiHi<|im_end|>"))
         tape.pieces[word] = piece
-        write_tape(tape, tmp_path / f"{number}.jsonl")
+        (tmp_path / f"{number}.jsonl").write_bytes(tape_bytes(tape))
     assert summary_of(tmp_path).total.verdicts == {"stop": [0, 2], "empty_output": [1]}
 
 

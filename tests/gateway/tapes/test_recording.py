@@ -8,7 +8,7 @@ import pytest
 
 from engine_adapter.protocol import Failure
 from gateway.tapes.playback import open_tape, play
-from gateway.tapes.tape import TapeError, write_tape
+from gateway.tapes.tape import TapeError, tape_bytes
 from tests.support.checkpoints import folder, vocabulary
 from tests.support.scripted import Script
 from tests.support.service import Service, burstgate, wait_until
@@ -127,5 +127,5 @@ def test_a_tape_holds_where_a_leg_went_and_why_it_failed_there(tmp_path):
     tape = open_tape(min(Path(__file__).parents[2].glob("tapes/*.jsonl")))
     tape.legs[0].replica = "vllm=http://b:8000"
     tape.legs[0].failures = [Failure("vllm=http://a:8000", "It is down."), Failure(None, "None.")]
-    write_tape(tape, tmp_path / "tape.jsonl")
+    (tmp_path / "tape.jsonl").write_bytes(tape_bytes(tape))
     assert open_tape(tmp_path / "tape.jsonl") == tape

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from gateway.tapes.playback import open_tape
-from gateway.telemetry.tracing import Tracer, open_tracer, trace_context
+from gateway.telemetry.tracing import open_tracer, trace_context
 from tests.gateway.telemetry.lines import lines_of
 from tests.gateway.telemetry.receiver import Receiver
 from tests.support.checkpoints import folder
@@ -188,9 +188,9 @@ def test_the_extra_is_needed_only_if_traces_are_asked_for(otel, monkeypatch, cap
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
     monkeypatch.delitem(sys.modules, "gateway.telemetry.spans", raising=False)
     otel()
-    assert type(open_tracer()) is Tracer
+    assert open_tracer() is None
     otel(**variables)
-    assert type(open_tracer()) is Tracer
+    assert open_tracer() is None
     [warning] = caplog.messages
     assert "pip install 'burstgate[otel]'" in warning
 
@@ -207,7 +207,7 @@ def test_the_extra_is_needed_only_if_traces_are_asked_for(otel, monkeypatch, cap
 )
 def test_a_variable_that_cannot_work_is_a_warning(otel, caplog, variables, words):
     otel(**variables)
-    assert {type(open_tracer()), type(open_tracer(quiet=True))} == {Tracer}
+    assert open_tracer() is None and open_tracer(quiet=True) is None
     [warning] = caplog.messages
     assert words in warning
 

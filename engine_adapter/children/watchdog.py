@@ -1,10 +1,10 @@
 """Runs a command for as long as this process's standard input stays open.
 
 The gateway holds the other end of that pipe, and the kernel closes it however the gateway ends,
-SIGKILL included. The warden leads a process group, so it can then end the engine together with
+SIGKILL included. The watchdog leads a process group, so it can then end the engine together with
 any workers that the engine has started.
 
-It is run as a script, with nothing but the standard library: `python warden.py COMMAND...`.
+This is a script that needs only the standard library: `python watchdog.py COMMAND...`.
 """
 
 import os
