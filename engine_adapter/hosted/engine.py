@@ -1,9 +1,9 @@
-"""The step: schedule, draft, one forward pass with the masks built meanwhile, sample, commit.
+"""The engine's step: schedule, draft, run one forward pass, mask, sample and commit.
 
-Between steps a sequence, its grammar and its lease count committed tokens only, so a preemption has
-no draft to undo. What goes wrong for one sequence fails that one alone. If a whole pass fails, its
-sequences are each run by themselves, to find the one at fault, and later passes are kept smaller.
-docs/reference/hosted-engine.md has the invariants.
+Between steps, a sequence's tokens, grammar and cache hold committed tokens only, so preemption has
+no draft to undo. An error in one sequence fails only that sequence. If a whole pass fails, its
+sequences are run one by one to find the cause, and later passes are kept smaller.
+docs/reference/hosted-engine.md lists the invariants.
 """
 
 import logging
@@ -20,7 +20,7 @@ from engine_adapter.hosted.grammar.constraint import GrammarError
 from engine_adapter.hosted.model.batch import MAX_DRAFTS, Piece
 from engine_adapter.hosted.model.model import Model
 from engine_adapter.hosted.model.sampler import Draw, sample
-from engine_adapter.hosted.scheduling.cache import Cache, Lease
+from engine_adapter.hosted.scheduling.cache import Allocation, Cache
 from engine_adapter.hosted.scheduling.scheduler import Scheduler, Work
 from engine_adapter.hosted.scheduling.sequence import Sequence
 from engine_adapter.protocol import Burst
@@ -29,13 +29,13 @@ log = logging.getLogger("burstgate.engine")
 
 
 class Drafter(Protocol):
-    """A source of guesses. The engine trusts nothing that it says."""
+    """Proposes draft tokens. The engine validates every one."""
 
     def propose(self, limits: dict[Sequence, int], load: int) -> dict[Sequence, list[int]]:
-        """Up to so many drafts for each sequence, in a step with `load` other useful tokens."""
+        """At most `limits[sequence]` drafts for each, in a step that has `load` other tokens."""
 
     def observe(self, sequence: Sequence, tokens: list[int]) -> None:
-        """Learn which tokens came of the last proposal."""
+        """Learn from the tokens that were committed after the last proposal."""
 
     def forget(self, sequence: Sequence) -> None:
         """Drop all that is kept for a sequence, which has ended or been preempted."""
@@ -69,7 +69,7 @@ class StepLoop:
         self.totals = Totals()
         self.step_began: float | None = None  # by `time.monotonic`, while a step is running
         self.max_length = min(model.context_length, cache.blocks * cache.block_size)
-        # Each sequence comes with whether it is wanted, so that a cancel cannot pass its submit.
+        # (sequence, True) submits and (sequence, False) cancels. One queue keeps them in order.
         self._inbox: queue.SimpleQueue[tuple[Sequence, bool]] = queue.SimpleQueue()
 
     def submit(self, sequence: Sequence) -> None:
@@ -108,7 +108,7 @@ class StepLoop:
         else:
             for work in works:
                 draw = next(draws) if work.samples else None
-                if work.sequence.lease.blocks:  # or its grammar has failed it
+                if work.sequence.allocation.blocks:  # no blocks means that its grammar failed it
                     with self._failing_alone(work.sequence):
                         self._commit(work, draw)
         self.totals.steps += 1
@@ -141,7 +141,7 @@ class StepLoop:
         }
         if not (self.drafter and limits):
             return
-        # Prompt tokens compete with drafts only while some prompt has more steps to wait.
+        # Count prompt tokens as load only if some prompt needs further steps.
         reading = self.scheduler.waiting or not all(work.samples for work in works)
         load = sum(work.count for work in works) if reading else len(works)
         try:
@@ -157,7 +157,7 @@ class StepLoop:
             room -= len(work.drafts)
 
     def _vet(self, work: Work) -> bool:
-        """Cut the drafts where they could not be committed. False if the sequence has failed."""
+        """Cut the drafts at the first that cannot be committed. False if the sequence failed."""
         if not work.drafts:
             return True
         sequence, length = work.sequence, len(work.sequence.tokens)
@@ -165,8 +165,10 @@ class StepLoop:
             work.drafts = _before_stop(work.drafts, sequence.stops, self.model.vocabulary_size)
             if sequence.constraint:
                 work.drafts = sequence.constraint.allowed(work.drafts)
-            # They may take spare blocks, but never preempt.
-            del work.drafts[self.cache.grow(sequence.lease, length + len(work.drafts)) - length :]
+            # Drafts may take free blocks, but never preempt another sequence.
+            del work.drafts[
+                self.cache.grow(sequence.allocation, length + len(work.drafts)) - length :
+            ]
             return True
         return False
 
@@ -177,7 +179,7 @@ class StepLoop:
         logits = self.model.forward([_piece(work) for work in works])
         self.totals.forward_seconds += time.perf_counter() - began
         sampling = [work for work in works if work.samples]
-        for work in sampling:  # a GPU is still busy with the pass
+        for work in sampling:  # masks are built while a GPU is still running the pass
             if work.sequence.constraint or work.sequence.bans:
                 self._mask(work)
         return iter(sample(logits, sampling) if sampling else ())
@@ -191,13 +193,13 @@ class StepLoop:
                 work.masks = sequence.bans.masks(sequence.tokens, work.drafts, work.masks)
 
     def _commit(self, work: Work, draw: Draw | None) -> None:
-        sequence, lease = work.sequence, work.sequence.lease
-        settled = lease.computed + work.count
+        sequence, allocation = work.sequence, work.sequence.allocation
+        settled = allocation.computed + work.count
         if draw is None:
-            self.cache.advance(lease, sequence.tokens, settled)
-            self.cache.snapshot(lease, settled)
+            self.cache.advance(allocation, sequence.tokens, settled)
+            self.cache.snapshot(allocation, settled)
             return
-        if not draw.tokens and work.drafts:  # no mask hides a NaN, so a draft may be to blame
+        if not draw.tokens and work.drafts:  # NaN logits may come from a draft, so retry without
             self._retry_alone(sequence)
             return
         if not draw.tokens:
@@ -210,13 +212,13 @@ class StepLoop:
             self.totals.cached_tokens += sequence.cached_tokens or 0
         for token in draw.tokens:
             if sequence.constraint and token in sequence.constraint.stops:
-                sequence.constraint = None  # under `ignore_eos` the sequence goes on, unbound
+                sequence.constraint = None  # with `ignore_eos`, go on without the grammar
             elif sequence.constraint:
                 sequence.constraint.commit(token)
         sequence.tokens += draw.tokens
         sequence.suspect = False
-        self.cache.advance(lease, sequence.tokens, len(sequence.tokens) - 1)
-        self.cache.snapshot(lease, settled)
+        self.cache.advance(allocation, sequence.tokens, len(sequence.tokens) - 1)
+        self.cache.snapshot(allocation, settled)
 
         self.totals.generated_tokens += len(draw.tokens)
         self.totals.drafted_tokens += len(work.drafts)
@@ -236,7 +238,7 @@ class StepLoop:
             self._fail(sequence, error)
 
     def _recover(self, works: list[Work], error: Exception) -> None:
-        """A forward pass has failed, and left its sequences' memory in an unknown state."""
+        """Handle a failed forward pass, which leaves its sequences' cache in an unknown state."""
         self.totals.failed_steps += 1
         size = sum(work.count + len(work.drafts) for work in works)
         if len(works) > 1 or (size > 1 and _is_out_of_memory(error)):
@@ -246,20 +248,20 @@ class StepLoop:
             )
             self.scheduler.stay_below(size)
             for work in works:
-                if work.sequence.lease.blocks:
+                if work.sequence.allocation.blocks:
                     self._retry_alone(work.sequence)
-        elif works[0].sequence.lease.blocks:
-            self.scheduler.ceiling = None  # this request was at fault, and not the size of a pass
+        elif works[0].sequence.allocation.blocks:
+            self.scheduler.ceiling = None  # the request was the cause, and not the size
             self._fail(works[0].sequence, error)
-        # If the device itself is broken this raises too, and ends the engine.
-        lease = Lease()
-        if self.cache.admit(lease, [0]):
-            assert lease.seat is not None
-            self.model.forward([Piece([0], 0, 1, lease.blocks, lease.seat, 1)]).cpu()
-            self.cache.release(lease)
+        # Run a one-token pass. If the device itself is broken, this raises and ends the engine.
+        allocation = Allocation()
+        if self.cache.admit(allocation, [0]):
+            assert allocation.seat is not None
+            self.model.forward([Piece([0], 0, 1, allocation.blocks, allocation.seat, 1)]).cpu()
+            self.cache.release(allocation)
 
     def _retry_alone(self, sequence: Sequence) -> None:
-        """From clean memory, and with no drafts."""
+        """Run a sequence again by itself, with a fresh allocation and no drafts."""
         sequence.suspect = True
         self.totals.preemptions += 1
         self.scheduler.preempt(sequence)
@@ -283,12 +285,12 @@ class StepLoop:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """A CPU's allocator and cuBLAS raise a plain `RuntimeError`."""
+    """The message is searched too, since the CPU and cuBLAS raise a plain `RuntimeError`."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "alloc" in str(error).lower()
 
 
 def _before_stop(drafts: list[int], stops: frozenset[int], vocabulary_size: int) -> list[int]:
-    """Drafts end before a stop token, so a stop can only ever be the last token of a burst.
+    """Cut drafts before a stop token, so that a stop is always the last token of a burst.
 
     Nothing is lost: the token after the last draft is sampled anyway.
     """
@@ -299,12 +301,12 @@ def _before_stop(drafts: list[int], stops: frozenset[int], vocabulary_size: int)
 
 
 def _piece(work: Work) -> Piece:
-    lease = work.sequence.lease
-    assert lease.seat is not None
-    settled = lease.computed + work.count
-    tokens = work.sequence.tokens[lease.computed : settled] + work.drafts
+    allocation = work.sequence.allocation
+    assert allocation.seat is not None
+    settled = allocation.computed + work.count
+    tokens = work.sequence.tokens[allocation.computed : settled] + work.drafts
     wanted = len(work.drafts) + 1 if work.samples else 0
-    return Piece(tokens, lease.computed, settled, lease.blocks, lease.seat, wanted)
+    return Piece(tokens, allocation.computed, settled, allocation.blocks, allocation.seat, wanted)
 
 
 def _finish(sequence: Sequence) -> Literal["stop", "length"] | None:

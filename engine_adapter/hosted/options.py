@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True, slots=True)
 class EngineOptions:
     model: str  # a Hub id or a folder
-    revision: str | None = None  # of the model on the Hub, and not of one that drafts for it
+    revision: str | None = None  # of `model` only, and not of a draft model
     host: str = "127.0.0.1"
     port: int = 8000
     device: str = "auto"

@@ -1,4 +1,4 @@
-"""From options to a warm engine, with a cache that fits the machine."""
+"""Starts the engine: loads the model, sizes the cache for the machine, and warms both up."""
 
 import gc
 import logging
@@ -32,12 +32,12 @@ log = logging.getLogger("burstgate.engine")
 
 _LEAST_TOKENS = 16
 _GPU_WORKSPACE = 3 << 30  # for activations, graphs, logits and the sampler
-_HEAD_READS = 4  # times a step's tokens: a head is one layer, where the model is dozens
+_HEAD_READS = 4  # a head is one layer, so it may read this many times a step's tokens
 
 
 @dataclass(frozen=True, slots=True)
 class Hosted:
-    """All that serving needs."""
+    """A started engine, and what its HTTP routes need besides."""
 
     engine: StepLoop
     compiler: Compiler
@@ -47,7 +47,7 @@ class Hosted:
 
 @dataclass(frozen=True, slots=True)
 class DraftNetwork:
-    """A network that drafts. It has been checked against the model, and is yet to be loaded."""
+    """A draft model or head that has been checked against the model, but not yet loaded."""
 
     weights: int
     load: Callable[[Model], Model | Head | None]
@@ -64,7 +64,7 @@ def start(options: EngineOptions) -> Iterator[Hosted]:
         with loading.explained(f"cannot use {device}"):
             torch.cuda.set_device(device)
             torch.ones(1, device=device).item()  # this fails on a card too old for torch's kernels
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for every new shape
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would plan each new shape
     dtype = devices.choose_dtype(options.dtype, device)
     int8 = devices.wants_int8(options.quantize, device, dtype)
     files = loading.open_model(options.model, options.revision)
@@ -80,7 +80,7 @@ def start(options: EngineOptions) -> Iterator[Hosted]:
                 loading.load_network(files, device, dtype), files.vocabulary_size, int8
             )
             network = drafting.load(model)
-            gc.collect(1)  # of what loading has left, before the cache is sized by free memory
+            gc.collect(1)  # free what loading left, since free memory sizes the cache
             engine = assemble(model, network, Guesser(files.tokenizer), options)
         log.info("%s runs on %s, %s.", files.name, devices.describe(device), summary(engine))
         yield Hosted(engine, compiler, files.tokenizer, files.eos)
@@ -89,7 +89,7 @@ def start(options: EngineOptions) -> Iterator[Hosted]:
 def assemble(
     model: Model, drafting: Model | Head | None, guesser: Guesser, options: EngineOptions
 ) -> StepLoop:
-    """An engine on a model, for which a second model or a head may draft."""
+    """Build the step loop around a loaded model, and its draft model or head if it has one."""
     step_tokens = 256 if model.device.type == "cpu" else MAX_STEP_TOKENS
     tokens, seats, spare = _cache_size(
         [model, drafting] if drafting else [model], options.kv_tokens
@@ -109,7 +109,7 @@ def assemble(
 
 
 def summary(engine: StepLoop) -> str:
-    """Which paths an engine takes, for the log."""
+    """The engine's precision, kernels, graphs and cache size, for the log."""
     model, cache = engine.model, engine.cache
     attention = "portable attention" if model.kernels is PORTABLE else "Triton's paged attention"
     replays = f"CUDA graphs of up to {max(model.graphs)} tokens" if model.graphs else "no graphs"
@@ -170,19 +170,19 @@ def open_draft_network(
 
 
 def _same_vocabulary(target: loading.ModelFiles, draft: loading.ModelFiles) -> bool:
-    """Markers may have other names: a wrong guess at one is only a rejected draft."""
+    """Added tokens are not compared, since a wrong one is only a rejected draft."""
     ours, theirs = (each.tokenizer.get_vocab(with_added_tokens=False) for each in (target, draft))
     rows = draft.text_config.get("vocab_size", draft.vocabulary_size)
     return ours == theirs and rows >= target.vocabulary_size
 
 
 def _cache_size(models: list[Runner], asked: int | None) -> tuple[int, int, int]:
-    """How many tokens and sequences the caches hold, and how many more seats for snapshots."""
+    """The cache's size in tokens, its state slots for sequences, and its slots for snapshots."""
     free = devices.free_memory(device := models[0].device)
     if device.type == "cuda":
         budget, seats = max(free * 9 // 10 - _GPU_WORKSPACE, free // 4), 256
     else:
-        budget, seats = free // 4, 64  # the host's memory is everyone's
+        budget, seats = free // 4, 64  # leave most of the host's memory to others
     per_token = sum(model.footprint.token for model in models)
     spare = 0
     if per_seat := sum(model.footprint.seat for model in models):

@@ -1,4 +1,4 @@
-"""What a config.json says about running its model here. It needs no torch, so the gateway can ask.
+"""Whether the hosted engine can run a model, by its config.json. The gateway asks, without torch.
 
 A model that passes may still be refused at start, when it is compared with transformers.
 """
@@ -6,7 +6,7 @@ A model that passes may still be refused at start, when it is compared with tran
 from collections.abc import Mapping
 from typing import Any
 
-# These run on the same layers and kernels as dense Qwen3, which was timed on a GPU at over 0.8 of
+# These use the same layers and kernels as dense Qwen3, which was measured on a GPU at over 0.8 of
 # vLLM's published rate.
 _FAST_ON_A_GPU = frozenset({
     "llama", "mistral", "smollm3", "qwen2", "qwen3", "granite", "granitemoehybrid",
@@ -15,14 +15,14 @@ _ATTENDING = {"full_attention", "sliding_attention", "attention"}
 
 
 def refusal(config: Mapping[str, Any]) -> str | None:
-    """What the engine cannot run in this model, as in "it does not run ...", if anything."""
+    """What the engine cannot run in this model, worded to follow "it does not run", or None."""
     kind, text = str(config.get("model_type")), config.get("text_config") or config
     known = _ATTENDING | ({"linear_attention"} if kind.startswith("qwen3_5") else set())
     if unknown := {*(text.get("layer_types") or ())} - known:
         return f"layers of the type {min(unknown)!r}"
     if kind.startswith("qwen3_5") and (activation := text.get("hidden_act", "silu")) != "silu":
         return f"recurrent layers with the activation {activation!r}"
-    if text.get("attn_temperature_tuning"):  # Llama 4's, which would count the rows of a batch
+    if text.get("attn_temperature_tuning"):  # Llama 4 would take batch rows for positions
         return "attention whose temperature depends on the position"
     match quantisation(config):
         case "fp8" if not config["quantization_config"].get("weight_block_size"):
@@ -32,7 +32,7 @@ def refusal(config: Mapping[str, Any]) -> str | None:
         case method if method not in (None, "mxfp4", "fp8"):
             return f"{method} weights"
     rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
-    # These change with the longest sequence in the batch, so one request would affect another.
+    # These scalings depend on the batch's longest sequence, so one request would affect another.
     for each in (rope, *filter(lambda value: isinstance(value, dict), rope.values())):
         if (scaling := each.get("rope_type", each.get("type"))) in ("dynamic", "longrope", "su"):
             return f"{scaling} RoPE scaling"
@@ -40,7 +40,7 @@ def refusal(config: Mapping[str, Any]) -> str | None:
 
 
 def slowness(config: Mapping[str, Any]) -> str | None:
-    """Why vLLM would serve this model better on a GPU, as a whole clause, if it would."""
+    """A clause that says why vLLM would serve this model better on a GPU, or None."""
     if quantisation(config) == "fp8":
         return "the hosted engine widens FP8 weights to twice their size"
     kind = config.get("model_type")

@@ -16,12 +16,12 @@ _ENOUGH_SECONDS = 3.0
 
 @dataclass(frozen=True, slots=True)
 class Costs:
-    """A pass's seconds: for its tokens, by straight lines between points, and for their context."""
+    """Estimates a pass's seconds: interpolated by its number of tokens, plus a cost for context."""
 
     tokens: tuple[int, ...]
     seconds: tuple[float, ...]
     per_key: float = 0.0  # for each earlier token of a sequence in the pass
-    per_pair: float = 0.0  # and again for each token that attends to it
+    per_pair: float = 0.0  # for each pair of a new token and an earlier one
 
     def __call__(self, tokens: int, keys: int = 0, pairs: int = 0) -> float:
         right = min(max(bisect_left(self.tokens, tokens), 1), len(self.tokens) - 1)
@@ -32,7 +32,7 @@ class Costs:
 
 
 def measure(runner: Runner, cache: Cache) -> Costs:
-    """Time a few passes on an unused cache, with no context and a long one. It warms them up."""
+    """Time a few passes on an unused cache, with and without context. This also warms up."""
     on_cpu = runner.device.type == "cpu"
     wanted, context = (
         ((1, 2, 16, 64), 2048) if on_cpu else ((1, 2, 4, 8, 16, 32, 64, 128, 512), 16384)
@@ -46,7 +46,7 @@ def measure(runner: Runner, cache: Cache) -> Costs:
 
     # Noise only ever adds time, so a larger pass that ran faster corrects a smaller one.
     seconds = list(accumulate((best[size, 0] for size in reversed(sizes)), min))[::-1]
-    # It may still have flattened the curve, and drafts must never look free.
+    # Noise may still have flattened the curve. Force a slope, so that drafts never look free.
     least = seconds[0] / wanted[-1]
     curve = tuple(max(s, seconds[0] + least * (n - 1)) for n, s in zip(sizes, seconds, strict=True))
     one, many = (max(best[n, context] - best[n, 0], 0) / max(context, 1) for n in (1, 16))
@@ -57,7 +57,7 @@ def measure(runner: Runner, cache: Cache) -> Costs:
 def _best_times(
     runner: Runner, cache: Cache, passes: list[tuple[int, int]]
 ) -> dict[tuple[int, int], float]:
-    """For each count of tokens, and length of the context before them."""
+    """The best time for each `(tokens, context length)` in `passes`."""
     clock = time.thread_time if runner.device.type == "cpu" else time.perf_counter
     text = [7919 * at % runner.vocabulary_size for at in range(max(passes)[0])]
     best = dict.fromkeys(passes, float("inf"))
@@ -69,14 +69,14 @@ def _best_times(
             pieces = _as_steps_have_them(text[:count], start, bool(runner.graphs))
             for piece in pieces:
                 runner.pretend(piece)
-            began = clock()  # on a CPU, one that other processes do not move
+            began = clock()  # CPU time on a CPU, so other processes do not count
             runner.forward(pieces).argmax(dim=-1).tolist()
             best[count, start] = min(best[count, start], clock() - began)
     return best
 
 
 def _as_steps_have_them(tokens: list[int], start: int, replayed: bool) -> list[Piece]:
-    """A step's many drafts come in short pieces, and only those are replayed from graphs."""
+    """Split tokens as a real step would. Only short pieces are replayed from CUDA graphs."""
     length, pieces = MAX_DRAFTS if replayed else len(tokens), list[Piece]()
     for seat, first in enumerate(range(0, len(tokens), length)):
         part, at = tokens[first : first + length], start + first

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from engine_adapter.hosted.grammar.constraint import Constraint
 
 _LONGEST_MATCH = 16
-_LONG_ENOUGH = 8  # no search is made for a longer match than this
+_LONG_ENOUGH = 8  # a match this long ends the search
 _MOST_CANDIDATES = 4096
 _FORCED_CHARACTERS = 256
 
@@ -21,7 +21,7 @@ class Guess(NamedTuple):
     kind: str  # guesses of one kind are right about equally often
 
 
-# How often each kind of guess is right, until the engine has seen better.
+# How often each kind of guess is assumed to be right, until the engine has measured it.
 PRIORS = {
     "match 1": 0.2,
     "match 2": 0.35,
@@ -42,18 +42,18 @@ _MATCH_KINDS = [
 class Ngrams:
     """Finds earlier matches in a growing list of tokens, by scanning it.
 
-    A scan of 100,000 tokens takes about 20 µs, and an index of them 200 ms to build for each turn.
+    A scan of 100,000 tokens takes about 20 µs, while an index would take 200 ms to build each turn.
     """
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
         self._text = array("i")
-        self._copying = 0  # the place of the last guess that came from a long match
+        self._copying = 0  # the index of the last guess from a long match
 
     def guesses(self, context: list[int]) -> Iterator[Guess]:
         """What followed the longest earlier match for the end of `context`, then shorter ones."""
         tokens = self._tokens
-        # A copy that is going well needs no scan. Some of its last guesses may have been wrong.
+        # If the model is copying a passage, look near the last guess first, and skip the scan.
         for at in range(self._copying + 1, max(self._copying - _LONGEST_MATCH, 0), -1):
             if at < len(tokens) and (length := self._match(at, context)) >= _LONG_ENOUGH:
                 self._copying = at
@@ -94,7 +94,7 @@ class Ngrams:
 class Guesser:
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
-        self._letter = tokenizer and tokenizer.token_to_id("a")  # which any free text allows
+        self._letter = tokenizer and tokenizer.token_to_id("a")  # a token that any free text allows
 
     def chain(
         self,
@@ -105,7 +105,7 @@ class Guesser:
     ) -> Iterator[Guess]:
         """The likeliest guess, then the likeliest after it, and so on.
 
-        It moves a constraint on, so call it within `tentative`.
+        This advances `constraint`, so call it inside `constraint.tentative()`.
         """
         context = tokens[-_LONGEST_MATCH:]
         while True:
@@ -121,10 +121,9 @@ class Guesser:
             context.append(guess.token)
 
     def _forced(self, constraint: Constraint) -> Iterator[Guess]:
-        """This builds no mask, since those are slow, and are built during the forward pass."""
+        """A guess from what the grammar forces, found without building a mask, which is slow."""
         if self._tokenizer and (text := constraint.forced_text()[:_FORCED_CHARACTERS]):
-            # The text is certain, but not how the model will split it. Its last token above all
-            # may run on into what follows.
+            # The text is certain, but its tokens are not: the last may merge with what follows.
             tokens = self._tokenizer.encode(text, add_special_tokens=False).ids
             if tokens:
                 yield Guess(tokens[0], "forced" if len(tokens) > 1 else "forced, last")

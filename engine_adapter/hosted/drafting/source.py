@@ -1,8 +1,8 @@
 """Guesses that cost forward passes: of a smaller model, or of a head on the model itself.
 
-A source reads a sequence only when it is asked to guess, so it costs next to nothing while
-speculation is backed off. It takes its likeliest token, which makes a draft a fixed guess like any
-other, and says how sure it is.
+A source reads a sequence only when asked to guess, so it costs almost nothing while speculation is
+backed off. It always takes its likeliest token, so that its drafts are verified like any others,
+and it reports its confidence.
 """
 
 from abc import ABC, abstractmethod
@@ -18,8 +18,8 @@ from engine_adapter.hosted.model.runner import Runner
 from engine_adapter.hosted.scheduling.sequence import Sequence
 
 _GRADES = 5
-# A guess's kind, by the probability that the source gave it, and how often that kind is right
-# until the engine has seen better.
+# The kinds of guess, by the probability that the source gave them, and how often each is assumed to
+# be right until the engine has measured it.
 CONFIDENCES = {f"source {grade}": (grade + 0.5) / _GRADES for grade in range(_GRADES)}
 _KINDS = list(CONFIDENCES)
 
@@ -37,13 +37,13 @@ class DraftSource(ABC):
         return True
 
     def seconds(self, sequences: int, keys: int, count: int) -> float:
-        """What `count` guesses each take, for sequences with `keys` tokens between them."""
+        """The time for `count` guesses for each of some sequences, with `keys` tokens in all."""
         return count * self.costs(sequences, keys, keys)
 
     def guesses(self, sequences: list[Sequence], count: int) -> Iterator[dict[Sequence, Guess]]:
         """Up to `count` rounds, each with the next guess for every sequence that it has read.
 
-        If it is `stepwise`, a round that is never taken is never computed.
+        With `stepwise`, each round is computed only when the caller asks for it.
         """
         try:
             reading, budget = {}, self._step_tokens
@@ -72,7 +72,8 @@ class DraftSource(ABC):
 
     @abstractmethod
     def _unread(self, sequence: Sequence, count: int, budget: int) -> Piece | None:
-        """What to read next, with room for `count` guesses. It wants logits if that is all."""
+        """The tokens to read next, with room for `count` guesses. Only a last piece wants
+        logits."""
 
     @abstractmethod
     def _have_read(self, sequence: Sequence, piece: Piece) -> None: ...
@@ -87,7 +88,7 @@ class DraftSource(ABC):
             yield (picks := self._pick(self._runner.forward(onward, picks[0])))
 
     def _pick(self, logits: Tensor) -> Tensor:
-        """Each row's likeliest token, and below them their grades of confidence."""
+        """A (2, rows) tensor of each row's likeliest token, and its grade of confidence."""
         chances, columns = logits.softmax(dim=-1).max(dim=-1)
         grades = (chances * _GRADES).long().clamp_(0, _GRADES - 1)
         return torch.stack((self._runner.token_ids(columns), grades))

@@ -1,9 +1,9 @@
-"""How much to draft: whatever gives the most tokens per second in this step, which may be nothing.
+"""Chooses each step's drafts, for the most tokens per second. That may mean none.
 
-A draft is worth the chance that it and all before it are right, and it costs what one more token
-adds to the forward pass. That cost is small while the pass is bound by reading weights, and
-rises with load, so drafting backs off by itself. Long shots are for small batches only: one helps
-a single request now and then, and holds up all the others every time.
+A draft's gain is the chance that it and all before it are right. Its cost is what one more token
+adds to the forward pass. That cost is small while the pass is bound by reading weights, and rises
+with load, so drafting backs off by itself. Unlikely drafts are sent only in small batches, since
+they rarely help one request and always slow the others.
 
 Chances are learned for each kind of guess, across all sequences and within each. A guess that was
 not worth sending is still compared with the token that came, so learning goes on when drafting
@@ -23,18 +23,18 @@ DEFAULT_DRAFTS = 16
 
 _LEAST_CHANCE = 0.08  # for each sequence in the batch
 _ENOUGH_CHANCE = 0.5  # in a batch of any size
-_MARGIN = 1.1  # on the cost of drafts, for sampling and for the error in these estimates
+_MARGIN = 1.1  # inflates drafts' cost, for sampling and for errors of estimate
 _MOST_IN_STEP = 256  # drafts; each is a row of logits
 _SHARED_RATE = 0.02
 _SHARED_WEIGHT = 4.0  # the shared odds count as this many of a sequence's own guesses
 _OWN_MEMORY = 0.9
-_LOOKUP_SECONDS = 2e-5  # of the host, for one sequence; a GPU is idle meanwhile
-_LOOKUP_SHARE = 0.01  # of a step's time, that lookups which find nothing may take
+_LOOKUP_SECONDS = 2e-5  # CPU time for one sequence's lookup, while a GPU idles
+_LOOKUP_SHARE = 0.01  # the share of a step that fruitless lookups may take
 _LONGEST_REST = 3  # steps
-_PROBE_STEPS = 32  # a source that is not paying is tried again this often
-_PROBED = 4  # sequences; it has to catch up with each
+_EXPLORE_STEPS = 32  # a source that is not paying is tried again this often
+_EXPLORED = 4  # sequences in such a try, since the source must catch up on each
 
-# Before a source has said how sure it is, all that is known of a guess is its place in the chain.
+# The odds of a source's guess by its place in the chain, for use before its confidence is known.
 _FIRST, _LATER = "source, first", "source, later"
 _DEPTHS = {_FIRST: 0.7, _LATER: 0.6}
 
@@ -73,11 +73,11 @@ class _Step:
     """The step that drafts would join."""
 
     costs: Costs
-    load: int  # useful tokens. Those of prompts count, so drafts do not hold up a prefill.
+    load: int  # tokens other than drafts, including prompts', so drafts do not slow a prefill
     keys: int
 
     def rate(self, drafts: int, pairs: int, gain: float, overhead: float = 0.0) -> float:
-        """Useful tokens per second, if so many drafts attend to `pairs` keys between them."""
+        """Useful tokens per second, with `drafts` that gain `gain` and attend to `pairs` keys."""
         base = self.costs(self.load, self.keys, self.keys)
         extra = self.costs(self.load + drafts, self.keys, self.keys + pairs) - base + overhead
         return (self.load + gain) / (base + _MARGIN * extra)
@@ -141,7 +141,7 @@ class Speculator:
                 record.learn(guess.kind, right)
                 if chains is self._computed:
                     record.learn(_LATER if depth else _FIRST, right)
-                if not right:  # the rest followed from this one
+                if not right:  # later guesses built on this wrong one
                     break
 
     def forget(self, sequence: Sequence) -> None:
@@ -151,7 +151,7 @@ class Speculator:
             self._source.forget(sequence)
 
     def _look_up(self, sequence: Sequence, limit: int, least: float, rest: int) -> _Chain:
-        """If it finds nothing worth sending, the next `rest` steps do not look."""
+        """Guess from n-grams and the grammar. After a poor result, skip the next `rest` steps."""
         if (record := self._records.get(sequence)) is None:
             record = self._records[sequence] = _Record(Ngrams(sequence.tokens), self._shared)
         chain, constraint = _Chain(), sequence.constraint
@@ -171,7 +171,8 @@ class Speculator:
     def _ask(
         self, source: DraftSource, limits: dict[Sequence, int], step: _Step
     ) -> dict[Sequence, _Chain]:
-        """The source's chains, where it is likely to do better and its passes would pay."""
+        """Guesses from the source, for sequences where it should beat lookup and repay its
+        passes."""
         records = self._records
         odds = {
             sequence: (first, records[sequence].odds(_LATER))
@@ -191,10 +192,10 @@ class Speculator:
             if (found := rate(depth + 1, gain)) > best:
                 count, best = depth + 1, found
         if count:
-            # One that can stop after any guess goes on for as long as it is sure of them.
+            # A stepwise source can stop after any guess, so let it run while it is confident.
             asked, count = list(odds), self._most if source.stepwise else count
         else:
-            asked, count = self._probe(source, limits), 1
+            asked, count = self._explore(source, limits), 1
 
         chains: dict[Sequence, _Chain] = {}
         most = min(count, max((limits[sequence] for sequence in asked), default=0))
@@ -212,13 +213,14 @@ class Speculator:
             self._steps_without_source = 0
         return chains
 
-    def _probe(self, source: DraftSource, limits: dict[Sequence, int]) -> list[Sequence]:
-        """Whom to guess for, now and then, only to learn whether the source would pay again."""
+    def _explore(self, source: DraftSource, limits: dict[Sequence, int]) -> list[Sequence]:
+        """A few sequences to guess for now and then, to learn whether the source would pay
+        again."""
         self._steps_without_source += 1
-        if self._steps_without_source < _PROBE_STEPS:
+        if self._steps_without_source < _EXPLORE_STEPS:
             return []
         able = (sequence for sequence in limits if limits[sequence] and source.follows(sequence))
-        return list(islice(able, _PROBED))
+        return list(islice(able, _EXPLORED))
 
 
 def _worthwhile(ranked: list[tuple[float, Sequence]], step: _Step) -> int:

@@ -1,1 +1,1 @@
-"""Compiling grammars, and holding sequences to them."""
+"""Compiles grammars, and masks the tokens that a sequence may not write."""

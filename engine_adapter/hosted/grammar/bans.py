@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from engine_adapter.hosted.grammar.constraint import GrammarError, Mask, allows, open_mask
 
 
-def spellings(tokenizer: Tokenizer, words: Iterable[str]) -> list[list[int]]:
+def word_tokens(tokenizer: Tokenizer, words: Iterable[str]) -> list[list[int]]:
     """The tokens of each word at the start of a text, and after a space."""
     texts = [gap + word.lstrip() for word in words for gap in ("", " ")]
     encodings = tokenizer.encode_batch(texts, add_special_tokens=False)
@@ -30,7 +30,8 @@ class Bans:
     ) -> None:
         self._size, self._stops = vocabulary_size, stops
         self._prompt_length, self._least_length = prompt_length, prompt_length + min_tokens
-        self._last_tokens = defaultdict[tuple[int, ...], list[int]](list)  # by those before
+        # Keyed by the rest of the word.
+        self._last_tokens = defaultdict[tuple[int, ...], list[int]](list)
         for *start, last in words:
             self._last_tokens[tuple(start)].append(last)
         self._lengths = {len(start) for start in self._last_tokens}
@@ -38,7 +39,7 @@ class Bans:
     def masks(
         self, tokens: list[int], drafts: list[int], masks: list[Mask] | None
     ) -> list[Mask] | None:
-        """As `Constraint.masks`, within the masks that it gave, if there is a grammar."""
+        """A mask for each position, as in `Constraint.masks`, narrowing the grammar's `masks`."""
         if len(tokens) >= self._least_length and not self._last_tokens:
             return masks
         written = tokens[max(self._prompt_length, len(tokens) - max(self._lengths, default=0)) :]
@@ -48,7 +49,7 @@ class Bans:
             mask = _without(mask, self._completing([*written, *drafts[:at]]))
             if len(tokens) + at < self._least_length:
                 going_on = _without(mask, self._stops)
-                mask = going_on if going_on.any() else mask  # a grammar that has ended wins
+                mask = going_on if going_on.any() else mask  # a complete grammar may stop early
             if not mask.any():
                 break
             narrowed.append(mask)

@@ -1,11 +1,11 @@
-"""Structural tags to grammars: cached, and compiled where they cannot stall the batch.
+"""Compiles structural tags to grammars, with a cache, and without stalling the batch.
 
-Each tag is compiled twice. A process that can be killed shows that it compiles within its time and
-memory, and then a thread here compiles it for use. To send the first result over would cost far
-more: xgrammar's serialised form is quadratic in a grammar's rules, and takes gigabytes at 64 tools.
+Each tag is compiled twice. First a process that can be killed proves that the tag compiles within
+its time and memory. Then a thread here compiles it for use. Sending the first result over would
+cost more: xgrammar's serialised form is quadratic in the rules, and takes gigabytes at 64 tools.
 
-The compilers share a quarter of the host's memory. Tags wait for them in a queue that is bounded,
-and a tag leaves that queue when the last request that wants it has gone.
+The compilers share a quarter of the host's memory. Tags wait for them in a bounded queue, and a tag
+is dropped from the queue when the last request for it has gone.
 """
 
 import os
@@ -39,12 +39,12 @@ _START_SECONDS = 120.0  # for the process to import its libraries, on a busy mac
 
 
 class CompilersBusy(Exception):
-    """The queue is full. The tag may be sound, so it is worth sending again."""
+    """The queue is full. The request can be sent again."""
 
 
 @dataclass(frozen=True, slots=True)
 class MemoryShares:
-    compilers: int  # that run at once
+    compilers: int  # how many run at once
     each: int  # the bytes that one may take
     cache: int  # the bytes of compiled grammars that are kept
 
@@ -57,7 +57,7 @@ def share_memory(host: int) -> MemoryShares:
 
 
 def host_memory(limit_file: Path = Path("/sys/fs/cgroup/memory.max")) -> int:
-    """The machine's, or a container's share of it."""
+    """The machine's memory in bytes, or the container's limit if that is less."""
     total: int = psutil.virtual_memory().total
     with suppress(OSError, ValueError):  # there is no cgroup, or its limit is "max"
         total = min(total, int(limit_file.read_text()))
@@ -79,7 +79,7 @@ class Compiler:
         self._arguments = [str(tokenizer_file), str(size), str(memory.each), str(seconds)]
         self._size, self._seconds = size, seconds
         self._lock = threading.Lock()
-        # A cache refuses an entry that is larger than itself.
+        # Cap each entry's size, since cachetools raises for one larger than the cache.
         self._cached = LRUCache[bytes, CompiledTag](
             memory.cache, lambda tag: min(tag.compiled.memory_size_bytes, memory.cache)
         )
@@ -93,9 +93,9 @@ class Compiler:
         )
 
     def compile(self, tag: str) -> Future[CompiledTag]:
-        """The grammar, or a `GrammarError`, or `CompilersBusy`.
+        """A future of the grammar, which may fail with `GrammarError` or `CompilersBusy`.
 
-        Requests for one tag share the work. Each has its own future, and cancels it as it leaves.
+        Requests for the same tag share the work. Each has its own future, to cancel if it ends.
         """
         text = tag.encode(errors="replace")
         key = blake2b(text, digest_size=16).digest()
@@ -126,7 +126,8 @@ class Compiler:
         return len(self._pending) < _MOST_PENDING and held + len(tag) <= _MOST_PENDING_BYTES
 
     def _leave(self, key: bytes, waiter: Future[CompiledTag]) -> None:
-        """A tag that has begun is finished even for nobody, since its client may be retrying."""
+        """Remove a waiter. A tag that is being compiled is finished anyway, for a client's
+        retry."""
         with self._lock:
             if pending := self._pending.get(key):
                 pending.waiters.discard(waiter)
@@ -221,5 +222,5 @@ class Compiler:
 
 
 def _yield_to_the_batch() -> None:
-    if sys.platform == "linux":  # elsewhere a priority is the whole process's, and not a thread's
+    if sys.platform == "linux":  # only on Linux does nice() apply to one thread
         os.nice(compiler_process.NICENESS)

@@ -1,9 +1,9 @@
-"""The process that tries out grammars. `compiler.py` starts it, and is its only client.
+"""The process that test-compiles grammars for `compiler.py`.
 
-xgrammar cannot be interrupted, and some schemas take it for ever. So this process loads the
-vocabulary once and forks for each grammar, and an alarm kills a fork that takes too long.
-A job arrives as a socket, passed over standard input. When that input closes, which happens
-however the engine dies, this process kills its forks and itself.
+xgrammar cannot be interrupted, and never finishes some schemas. So this process loads the
+vocabulary once and forks for each grammar, and an alarm kills a fork that takes too long. Each job
+is a socket, passed over standard input. That input closes when the engine dies, and this process
+then kills its forks and itself.
 """
 
 import os
@@ -34,8 +34,8 @@ def describe(tokenizer: Tokenizer, size: int) -> xgrammar.TokenizerInfo:
     pieces = xgrammar.TokenizerInfo(names, kind, stop_token_ids=[0]).decoded_vocab
     for token, added in tokenizer.get_added_tokens_decoder().items():
         if token < size:
-            # xgrammar would let a control token into a JSON string, as the text of its name. No
-            # text holds the byte 0xFF, so with it the token matches only where its id is named.
+            # xgrammar would accept a special token inside a JSON string, as the text of its name. A
+            # leading 0xFF, which no UTF-8 has, makes it match only where a grammar names its id.
             pieces[token] = b"\xff" * added.special + added.content.encode()
     return xgrammar.TokenizerInfo([*pieces, b"\xff"], stop_token_ids=[size])
 
@@ -77,7 +77,7 @@ def _compile(
         if isinstance(error, MemoryError) or "bad_alloc" in reason:
             reason = f"it needs over {memory >> 20:,} MiB to compile; simplify its schema"
         reply = REFUSED + reason.encode()
-    signal.setitimer(signal.ITIMER_REAL, 0)  # a result is worth delivering whole
+    signal.setitimer(signal.ITIMER_REAL, 0)  # do not be killed halfway through the reply
     job.sendall(reply)
 
 

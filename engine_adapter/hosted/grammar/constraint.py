@@ -29,7 +29,7 @@ class GrammarError(Exception):
 @dataclass(frozen=True, slots=True)
 class CompiledTag:
     compiled: xgrammar.CompiledGrammar
-    named: frozenset[int]  # the tokens that it asks for by id
+    named: frozenset[int]  # the tokens that the grammar names by id
     vocabulary_size: int
 
 
@@ -50,7 +50,7 @@ class Constraint:
 
     @contextmanager
     def tentative(self) -> Iterator[None]:
-        """Within this, `attempt` moves on as if its tokens were committed."""
+        """A block in which `attempt` advances the grammar. All of that is undone at its end."""
         try:
             yield
         finally:
@@ -72,7 +72,7 @@ class Constraint:
             return list(takewhile(self.attempt, drafts))
 
     def masks(self, drafts: list[int]) -> list[Mask]:
-        """Before and after each draft, as far as the grammar allows them and can go on."""
+        """The masks before and after each draft, up to the first draft that the grammar refuses."""
         masks = [self.mask()]
         if not masks[0].any():
             raise GrammarError(_DEAD_END)
@@ -86,7 +86,7 @@ class Constraint:
         return masks
 
     def forced_marker(self, ordinary: int) -> int | None:
-        """The one token that the grammar names here, unless it may stop or takes `ordinary`."""
+        """The marker that must come next, if any. `ordinary` is a token that free text allows."""
         if not self._named or self._accepts(ordinary) or self._matcher.is_completed():
             return None
         markers = [token for token in self._named if self._accepts(token)]
@@ -130,7 +130,7 @@ class Constraint:
 
 
 def open_mask(vocabulary_size: int) -> Mask:
-    """One that allows anything, in whole words and with room for xgrammar's stop token."""
+    """A mask that allows every token, padded to 32-bit words and for xgrammar's stop token."""
     return np.full(4 * (vocabulary_size // 32 + 1), 0xFF, np.uint8)
 
 

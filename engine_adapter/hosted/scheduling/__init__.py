@@ -1,1 +1,1 @@
-"""Which sequences run in a step, and whose memory they use."""
+"""Chooses the sequences of each step, and allocates their cache."""

@@ -1,12 +1,12 @@
-"""Who holds which part of the model's memory. Bookkeeping only: the tensors are in the model.
+"""Allocates the model's cache to sequences. This is only bookkeeping: the model has the tensors.
 
-Keys and values live in *blocks* of a fixed number of tokens. A block is free, held by one or more
-leases, or idle: held by none, but still findable as part of a prefix. Only a full block of
-committed tokens is ever findable, and nothing writes to it again, so sharing needs no copying.
+Keys and values live in blocks of a fixed number of tokens. A block is free, in use by one or more
+sequences, or idle: unused, but still in the prefix cache. Only full blocks of committed tokens
+enter the prefix cache, and they are never written again, so sharing needs no copy.
 
-A model with recurrent layers or short sliding windows also needs a *seat* for each sequence, which
-holds those layers' state. Such a state cannot be cut back to a prefix, so a prefix is reused only
-up to a point where a *snapshot* of the seat was taken.
+A model with recurrent layers or short sliding windows also gives each sequence a state slot, for
+those layers' state. That state cannot be cut back to a prefix, so a prefix is reused only up to a
+point where a snapshot of the slot was taken.
 """
 
 from array import array
@@ -15,25 +15,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
-PADDING_BLOCK = 0  # never leased: padding reads it, or writes to it
+PADDING_BLOCK = 0  # never allocated: padding reads and writes it
 
 # Chat templates end a prompt with a few tokens that the next turn's prompt does not repeat.
 _VOLATILE_TAIL = 8
 
 
 @dataclass(slots=True)
-class Lease:
-    """One sequence's share of a cache."""
+class Allocation:
+    """One sequence's blocks and state slot."""
 
-    salt: str | None = None  # it finds only the prefixes that leases with the same salt have left
-    blocks: "array[int]" = field(
-        default_factory=lambda: array("q")
-    )  # it uploads faster than a list
+    salt: str | None = None  # prefixes are shared only under the same salt
+    blocks: "array[int]" = field(default_factory=lambda: array("q"))  # uploads faster than a list
     seat: int | None = None
-    computed: int = 0  # leading tokens that the model has in memory, all of them committed
-    landmarks: tuple[int, ...] = ()  # lengths at which the seat is worth copying
-    latest: bytes | None = None  # the digest of the snapshot that moves along with it
-    digests: list[bytes] = field(default_factory=list)  # of the prefix that each full block ends
+    computed: int = 0  # how many tokens are in the cache, all committed
+    state_checkpoints: tuple[int, ...] = ()  # lengths at which a snapshot is kept
+    latest: bytes | None = None  # the key of its rolling snapshot
+    digests: list[bytes] = field(default_factory=list)  # a hash of each block's prefix
 
 
 class Cache:
@@ -45,9 +43,9 @@ class Cache:
         copy_seat: Callable[[int, int], None] | None = None,
         spare_seats: int = 0,
     ) -> None:
-        """`copy_seat(source, target)` is given if seats hold anything.
+        """`copy_seat(source, target)` is given only if the model has state to copy.
 
-        Snapshots take the seats that no lease holds, and `spare_seats` more.
+        Snapshots use `spare_seats`, and any state slots that no sequence is using.
         """
         self.blocks = blocks
         self.block_size = block_size
@@ -64,23 +62,25 @@ class Cache:
 
     @property
     def available(self) -> int:
-        """Blocks that no lease holds."""
+        """The number of blocks that are free or idle."""
         return len(self._free) + len(self._idle)
 
     @property
     def available_seats(self) -> int:
         return len(self._free_seats) + len(self._snapshots) - self._spare_seats
 
-    def admit(self, lease: Lease, tokens: list[int], spare: int = 0) -> bool:
-        """Give an empty lease room for all of `tokens`, reusing the longest known prefix.
+    def admit(self, allocation: Allocation, tokens: list[int], spare: int = 0) -> bool:
+        """Allocate room for all of `tokens`, reusing the longest cached prefix.
 
-        It does nothing unless `spare` blocks would remain.
+        Returns False, and changes nothing, unless `spare` blocks would still be available.
         """
         # The last token is always computed again, since its logits are needed.
-        known = self._known_blocks(lease, tokens, len(tokens) - 1)
+        known = self._known_blocks(allocation, tokens, len(tokens) - 1)
         shared = known
         if self._copy_seat:
-            ends = (n for n in range(len(known), 0, -1) if lease.digests[n - 1] in self._snapshots)
+            ends = (
+                n for n in range(len(known), 0, -1) if allocation.digests[n - 1] in self._snapshots
+            )
             shared = known[: next(ends, 0)]
         needed = self._span(len(tokens)) - sum(self._holders[block] > 0 for block in shared)
         if needed + spare > self.available or not self.available_seats:
@@ -89,90 +89,93 @@ class Cache:
         for block in shared:
             self._idle.pop(block, None)
             self._holders[block] += 1
-        lease.blocks = array("q", shared)
-        lease.computed = len(shared) * self.block_size
-        self.grow(lease, len(tokens))
+        allocation.blocks = array("q", shared)
+        allocation.computed = len(shared) * self.block_size
+        self.grow(allocation, len(tokens))
 
         snapshot = None
         if self._copy_seat:
             stable = (len(tokens) - _VOLATILE_TAIL) // self.block_size
-            # Where this prompt parts from those before it, and where the next turn's will.
-            lease.landmarks = (len(known) * self.block_size, stable * self.block_size)
+            # Where this prompt diverges from cached ones, and where the next turn's will.
+            allocation.state_checkpoints = (len(known) * self.block_size, stable * self.block_size)
             if shared:
-                self._snapshots.move_to_end(digest := lease.digests[len(shared) - 1])
+                self._snapshots.move_to_end(digest := allocation.digests[len(shared) - 1])
                 snapshot = self._snapshots[digest]
-        lease.seat = self._take_seat()
+        allocation.seat = self._take_seat()
         if self._copy_seat and snapshot is not None:
-            self._copy_seat(snapshot, lease.seat)
+            self._copy_seat(snapshot, allocation.seat)
         return True
 
-    def grow(self, lease: Lease, length: int) -> int:
+    def grow(self, allocation: Allocation, length: int) -> int:
         """Make room for `length` tokens, or as many as fit, and return how many that is."""
-        for _ in range(min(self._span(length) - len(lease.blocks), self.available)):
+        for _ in range(min(self._span(length) - len(allocation.blocks), self.available)):
             block = self._free.pop() if self._free else self._evict()
             self._holders[block] = 1
-            lease.blocks.append(block)
-        return min(length, len(lease.blocks) * self.block_size)
+            allocation.blocks.append(block)
+        return min(length, len(allocation.blocks) * self.block_size)
 
-    def advance(self, lease: Lease, tokens: list[int], computed: int) -> None:
-        """Record that the model now holds `tokens[:computed]`, and give back what drafts took."""
-        first, full = lease.computed // self.block_size, computed // self.block_size
-        lease.computed = computed
-        self._extend_digests(lease, tokens, full)
+    def advance(self, allocation: Allocation, tokens: list[int], computed: int) -> None:
+        """Record that `tokens[:computed]` are in the cache, and free the blocks of rejected
+        drafts."""
+        first, full = allocation.computed // self.block_size, computed // self.block_size
+        allocation.computed = computed
+        self._extend_digests(allocation, tokens, full)
         for index in range(first, full):
-            block, digest = lease.blocks[index], lease.digests[index]
+            block, digest = allocation.blocks[index], allocation.digests[index]
             if self._block_of.setdefault(digest, block) == block:
                 self._digest_of[block] = digest
-        self._shrink(lease, self._span(len(tokens)))
+        self._shrink(allocation, self._span(len(tokens)))
 
-    def snapshot(self, lease: Lease, settled: int) -> None:
-        """Copy the seat if its last piece has completed a block.
+    def snapshot(self, allocation: Allocation, settled: int) -> None:
+        """Take a snapshot of the state slot, if the last pass completed a block.
 
-        A seat can go on from any length between that piece's `settled` and its end. A snapshot at
-        a landmark stays. Any other replaces the lease's last one, so that the next turn of a
-        conversation finds one near the end of this turn's output.
+        A state slot can resume from any length between `settled` and the end of that pass. A
+        snapshot at a state checkpoint is kept. Any other replaces the sequence's previous one, so
+        that a conversation's next turn finds a snapshot near the end of this turn's output.
         """
-        full = lease.computed // self.block_size
-        if not self._copy_seat or lease.seat is None or full * self.block_size < settled:
+        full = allocation.computed // self.block_size
+        if not self._copy_seat or allocation.seat is None or full * self.block_size < settled:
             return
-        if (digest := lease.digests[full - 1]) in self._snapshots:
+        if (digest := allocation.digests[full - 1]) in self._snapshots:
             return
-        if lease.latest and lease.latest in self._snapshots:
-            self._free_seats.append(self._snapshots.pop(lease.latest))
+        if allocation.latest and allocation.latest in self._snapshots:
+            self._free_seats.append(self._snapshots.pop(allocation.latest))
         if self._free_seats or self._snapshots:
             self._snapshots[digest] = seat = self._take_seat()
-            self._copy_seat(lease.seat, seat)
-            lease.latest = None if full * self.block_size in lease.landmarks else digest
+            self._copy_seat(allocation.seat, seat)
+            allocation.latest = (
+                None if full * self.block_size in allocation.state_checkpoints else digest
+            )
 
-    def release(self, lease: Lease) -> None:
-        """Empty a lease. It may be empty already, and may be admitted again."""
-        self._shrink(lease, 0)
-        if lease.seat is not None:
-            self._free_seats.append(lease.seat)
-        lease.seat, lease.computed = None, 0
+    def release(self, allocation: Allocation) -> None:
+        """Free an allocation. It may be empty already, and can be admitted again."""
+        self._shrink(allocation, 0)
+        if allocation.seat is not None:
+            self._free_seats.append(allocation.seat)
+        allocation.seat, allocation.computed = None, 0
 
     def _span(self, length: int) -> int:
         return -(-length // self.block_size)
 
-    def _extend_digests(self, lease: Lease, tokens: list[int], count: int) -> None:
-        for index in range(len(lease.digests), count):
+    def _extend_digests(self, allocation: Allocation, tokens: list[int], count: int) -> None:
+        for index in range(len(allocation.digests), count):
             content = array("i", tokens[index * self.block_size : (index + 1) * self.block_size])
-            parent = lease.digests[-1] if lease.digests else _root(lease.salt)
-            lease.digests.append(blake2b(parent + content.tobytes(), digest_size=16).digest())
+            parent = allocation.digests[-1] if allocation.digests else _root(allocation.salt)
+            allocation.digests.append(blake2b(parent + content.tobytes(), digest_size=16).digest())
 
-    def _known_blocks(self, lease: Lease, tokens: list[int], length: int) -> list[int]:
+    def _known_blocks(self, allocation: Allocation, tokens: list[int], length: int) -> list[int]:
         known: list[int] = []
         for index in range(length // self.block_size):
-            self._extend_digests(lease, tokens, index + 1)
-            if (block := self._block_of.get(lease.digests[index])) is None:
+            self._extend_digests(allocation, tokens, index + 1)
+            if (block := self._block_of.get(allocation.digests[index])) is None:
                 break
             known.append(block)
         return known
 
-    def _shrink(self, lease: Lease, count: int) -> None:
+    def _shrink(self, allocation: Allocation, count: int) -> None:
         # From the end, so that a prefix is evicted after everything that depends on it.
-        while len(lease.blocks) > count:
-            block = lease.blocks.pop()
+        while len(allocation.blocks) > count:
+            block = allocation.blocks.pop()
             self._holders[block] -= 1
             if self._holders[block] == 0:
                 if block in self._digest_of:
@@ -192,5 +195,5 @@ class Cache:
 
 
 def _root(salt: str | None) -> bytes:
-    """What a chain of digests starts from. No salt can spell a block, as `person` differs."""
+    """The digest before the first block. `person` keeps a salt from colliding with a block."""
     return blake2b((salt or "").encode(), digest_size=16, person=b"salt").digest()

@@ -1,4 +1,4 @@
-"""The tokens whose logits a request's bias and penalties change. They are few, and on the host."""
+"""Counts a sequence's tokens, on the CPU, for its logit bias and penalties."""
 
 from array import array
 
@@ -13,7 +13,7 @@ class Occurrences:
         self._sampling = sampling
         self._counted = len(prompt)
         in_prompt = dict.fromkeys(prompt if sampling.repetition_penalty != 1 else ())
-        self._in_prompt = len(in_prompt)  # so many of the tokens, from the first
+        self._in_prompt = len(in_prompt)  # the first this many of `_tokens` are the prompt's
         self._places = {token: at for at, token in enumerate({**in_prompt, **sampling.logit_bias})}
         self._tokens = array("q", self._places)
         self._counts = array("q", [0]) * len(self._places)  # in the output
@@ -22,9 +22,10 @@ class Occurrences:
     def changes(
         self, tokens: list[int], drafts: list[int]
     ) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """Token ids, and for each position what to add to their logits, divide by and subtract.
+        """The affected token ids, and what to add to, divide and subtract from their logits.
 
-        The changes are (3, positions, ids). Each position counts the drafts before it as output.
+        The changes have the shape (3, positions, ids). At each position, the drafts before it count
+        as output.
         """
         for token in tokens[self._counted :]:
             if self._places.setdefault(token, len(self._tokens)) == len(self._tokens):

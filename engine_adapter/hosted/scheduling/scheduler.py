@@ -1,9 +1,9 @@
 """Which sequences run in a step, and for how many tokens.
 
-Sequences rank by priority, and then by arrival. That order decides who is admitted, whose prompt is
-read first, and who is preempted. One is admitted when its whole prompt fits, so only decoding can
-run out of blocks, and then the last in rank gives way. Any one sequence fits the cache alone, so
-the first in rank always gets on.
+Sequences rank by priority, and then by arrival. That order decides which is admitted, whose prompt
+is read first, and which is preempted. A sequence is admitted only when its whole prompt fits, so
+only decoding can run out of blocks, and then the last in rank is preempted. Any one sequence fits
+the cache alone, so the first in rank always makes progress.
 """
 
 from bisect import insort
@@ -25,9 +25,9 @@ class Work:
 
     sequence: Sequence
     count: int  # committed tokens to read
-    samples: bool  # whether those reach the sequence's end
+    samples: bool  # whether that reaches the sequence's end, so that a token is sampled
     drafts: list[int] = field(default_factory=list)
-    masks: list[Mask] | None = None  # under a grammar or a ban; a position with none is never used
+    masks: list[Mask] | None = None  # one for each usable position, under a grammar or a ban
 
 
 @dataclass(slots=True)
@@ -40,7 +40,8 @@ class Scheduler:
     def __init__(self, cache: Cache, step_tokens: int) -> None:
         self.cache = cache
         self.step_tokens = step_tokens
-        self.ceiling: int | None = None  # on a pass's tokens and drafts, after one has failed
+        # The most tokens and drafts in a pass, after one has failed.
+        self.ceiling: int | None = None
         self.waiting: list[Sequence] = []  # both are in order of rank
         self.running: list[Sequence] = []
         self._arrivals = count()
@@ -56,7 +57,9 @@ class Scheduler:
         schedule = Schedule()
         for sequence in list(self.running):
             length = len(sequence.tokens)
-            while sequence.lease.blocks and self.cache.grow(sequence.lease, length) < length:
+            while (
+                sequence.allocation.blocks and self.cache.grow(sequence.allocation, length) < length
+            ):
                 self._preempt_last(schedule)
         if self._since_failure >= self._caution:
             self.ceiling = None
@@ -69,7 +72,8 @@ class Scheduler:
         if len(trusted) < len(schedule.works) and (self._suspects_turn or not trusted):
             suspects = (work for work in schedule.works if work.sequence.suspect)
             schedule.works = [min(suspects, key=lambda work: work.sequence.pending)]
-        elif self.ceiling and len(trusted) > self.ceiling:  # they take turns
+        # More sequences than tokens: rotate them.
+        elif self.ceiling and len(trusted) > self.ceiling:
             first = self._since_failure * self.ceiling % len(trusted)
             schedule.works = (trusted * 2)[first : first + self.ceiling]
         else:
@@ -77,7 +81,7 @@ class Scheduler:
         return schedule
 
     def stay_below(self, size: int) -> None:
-        """A pass of this size has failed. If that happens again soon, the ceiling lasts longer."""
+        """Cap passes below a size that has failed. Repeated failures make the cap last longer."""
         if self._since_failure >= 2 * _LONGEST_CAUTION:
             self._caution = _FIRST_CAUTION
         elif self.ceiling is None:
@@ -85,7 +89,7 @@ class Scheduler:
         self.ceiling, self._since_failure = max(size * 3 // 4, 1), 0
 
     def preempt(self, sequence: Sequence) -> None:
-        """Take a running sequence's memory. Its tokens and its grammar stay as they are."""
+        """Free a running sequence's cache, and queue it again with its tokens and grammar."""
         self.remove(sequence)
         insort(self.waiting, sequence, key=_RANK)
 
@@ -95,10 +99,10 @@ class Scheduler:
             self.running.remove(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
-        self.cache.release(sequence.lease)
+        self.cache.release(sequence.allocation)
 
     def _share_out(self, schedule: Schedule, tokens: int) -> None:
-        """Every running sequence gets a token, so that a long prompt never silences a stream."""
+        """Divide a step's tokens. Each running sequence gets one, so a long prompt stalls none."""
         running, waiting, works = self.running, self.waiting, schedule.works
         admitting, spent = not schedule.preempted, 0
         while True:
@@ -118,21 +122,23 @@ class Scheduler:
             spent += 0 if sequence.suspect else work.count - 1
 
     def _admit_first(self, schedule: Schedule, at: int) -> bool:
-        """The first that waits, in place of less urgent ones if there is no other room."""
+        """Admit the first waiting sequence, preempting less urgent ones if that makes room."""
         sequence, running = self.waiting[0], self.running
-        # Without a block to spare, the newcomer would be preempted before it had paid its way.
-        while not self.cache.admit(sequence.lease, sequence.tokens, spare=min(len(running), 1)):
-            # If it would not fit even then, nobody is preempted for it.
+        # Keep a block spare, or the new sequence would be preempted almost at once.
+        while not self.cache.admit(
+            sequence.allocation, sequence.tokens, spare=min(len(running), 1)
+        ):
+            # Preempt nothing if it would not fit even without the less urgent sequences.
             staying = [
                 each for each in running if each.sampling.priority <= sequence.sampling.priority
             ]
-            blocks = sum(len(each.lease.blocks) for each in staying) + min(len(staying), 1)
+            blocks = sum(len(each.allocation.blocks) for each in staying) + min(len(staying), 1)
             room = (self.cache.blocks - blocks) * self.cache.block_size
             if len(staying) == len(running) or len(sequence.tokens) > room:
                 return False
             self._preempt_last(schedule)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.lease.computed
+            sequence.cached_tokens = sequence.allocation.computed
         running.insert(at, self.waiting.pop(0))
         return True
 
@@ -142,8 +148,8 @@ class Scheduler:
 
 
 def _work(sequence: Sequence, budget: int) -> Work:
-    count, lease = min(sequence.pending, budget), sequence.lease
-    for landmark in lease.landmarks:
-        if landmark > lease.computed:
-            count = min(count, landmark - lease.computed)
+    count, allocation = min(sequence.pending, budget), sequence.allocation
+    for checkpoint in allocation.state_checkpoints:
+        if checkpoint > allocation.computed:
+            count = min(count, checkpoint - allocation.computed)
     return Work(sequence, count, samples=count == sequence.pending)

@@ -1,4 +1,4 @@
-"""The engine's HTTP routes. They run on an event loop beside the thread that steps."""
+"""The engine's HTTP routes. They run on an event loop, in another thread than the steps."""
 
 import asyncio
 import hmac
@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from engine_adapter.hosted.grammar.bans import Bans, spellings
+from engine_adapter.hosted.grammar.bans import Bans, word_tokens
 from engine_adapter.hosted.grammar.compiler import CompilersBusy
 from engine_adapter.hosted.grammar.constraint import Constraint, GrammarError
 from engine_adapter.hosted.options import EngineOptions
@@ -151,7 +151,7 @@ class _Generation(Response):
                 raise _refusal(error) from error
         stops, bans = stops if params.ignore_eos else stops | hosted.eos, None
         if params.min_tokens or params.bad_words:
-            words = await asyncio.to_thread(spellings, hosted.tokenizer, params.bad_words)
+            words = await asyncio.to_thread(word_tokens, hosted.tokenizer, params.bad_words)
             size = hosted.engine.model.vocabulary_size
             bans = Bans(size, len(prompt), params.min_tokens, stops, words)
         longest, loop = hosted.engine.max_length, asyncio.get_running_loop()
@@ -189,8 +189,8 @@ class _Generation(Response):
 
     async def _stream(self, sequence: Sequence, send: Send) -> None:
         async def event(message: object) -> None:
-            frame = b"data: %b\n\n" % orjson.dumps(message)
-            await send({"type": "http.response.body", "body": frame, "more_body": True})
+            data = b"data: %b\n\n" % orjson.dumps(message)
+            await send({"type": "http.response.body", "body": data, "more_body": True})
 
         headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -225,7 +225,7 @@ def _refusal(error: Exception) -> wire.Refusal:
 
 
 async def _read_body(request: Request) -> bytes:
-    # A browser sends this with every cross-origin POST, and no real client is a web page.
+    # Browsers send Origin with every cross-origin POST, and no real client is a web page.
     if "origin" in request.headers:
         raise wire.Refusal("the engine takes no requests from web pages", status=403)
     body = bytearray()

@@ -24,7 +24,7 @@ from engine_adapter.hosted.server.routes import create_app
 
 log = logging.getLogger("burstgate.engine")
 
-_IDLE_SECONDS = 0.1  # between looks at whether to stop
+_IDLE_SECONDS = 0.1  # between checks for a shutdown
 _KEEP_ALIVE_SECONDS = 600  # longer than a client's, so that the client is the one to hang up
 
 

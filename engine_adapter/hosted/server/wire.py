@@ -38,7 +38,7 @@ class _Wire(BaseModel):
 
 class StructuredOutputs(_Wire):
     structural_tag: str  # required, so that another kind of grammar is never silently ignored
-    already_written: StrictInt = Field(default=0, ge=0)  # the prompt's last tokens that it covers
+    already_written: StrictInt = Field(default=0, ge=0)  # see `Grammar.already_written`
 
 
 class SamplingParams(_Wire):
@@ -97,7 +97,7 @@ class GenerateRequest(_Wire):
 
 
 class TokenizeRequest(_Wire):
-    prompt: str = Field(max_length=1 << 14)  # a gateway's sample, to compare tokenizers by
+    prompt: str = Field(max_length=1 << 14)  # only for the gateway's tokenizer check
     add_special_tokens: bool = True
 
 

@@ -208,7 +208,7 @@ def test_a_suspects_long_prompt_does_not_silence_the_others():
     reading.sequence.suspect = talking.sequence.suspect = True
     for _ in range(20):
         engine.step()
-    assert len(talking.tokens) >= 10 and 0 < reading.sequence.lease.computed < 900
+    assert len(talking.tokens) >= 10 and 0 < reading.sequence.allocation.computed < 900
 
 
 def test_masks_are_built_once_and_after_the_pass_has_been_launched(monkeypatch):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine_adapter.hosted.grammar.bans import Bans, spellings
+from engine_adapter.hosted.grammar.bans import Bans, word_tokens
 from engine_adapter.hosted.grammar.constraint import GrammarError
 from tests.engine_adapter.hosted import networks, rig
 from tests.engine_adapter.hosted.rig import STOP
@@ -85,7 +85,7 @@ def test_a_grammar_that_has_ended_overrides_min_tokens():
 def test_a_bad_word_loses_its_last_token_whatever_is_drafted():
     x, y = rig.encode("xy")
     options = {"logit_bias": {x: 100, y: 50}}
-    words = spellings(rig.tokenizer(), ["xxx"])
+    words = word_tokens(rig.tokenizer(), ["xxx"])
     plain = banned(rig.engine(), words=words, **options)
     assert rig.decode(plain.tokens) == "xxy" * 4
     for drafter in (rig.Scripted(lambda _: [x] * 8), rig.oracle([plain])):

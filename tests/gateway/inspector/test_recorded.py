@@ -1,5 +1,6 @@
 """A folder that a gateway recorded: its sums are the gateway's, and need no parsing."""
 
+import json
 from collections import Counter
 
 import httpx
@@ -19,7 +20,8 @@ from tests.support.turns import TOOLS, WEATHER, WRITE, answer, stops_in_reasonin
 FORMAT = "qwen3"
 CALL = turn(FORMAT, "Hm 🦦", "On it.", [WEATHER, WRITE])
 SILENT = stops_in_reasoning(FORMAT, "Hm.")
-SPOILED = turn(FORMAT, "Hm.", calls=[WEATHER, ("write_file", '{"path": }')])
+NO_COMMA = json.dumps(WRITE[1]).replace('", "text"', '" "text"')
+SPOILED = turn(FORMAT, "Hm.", calls=[WEATHER, ("write_file", NO_COMMA)])
 LOOP = stops_in_reasoning(FORMAT, " Wait, no." * 900)
 DRY = vocabulary(FORMAT).encode(answer(FORMAT, "Dry."))
 AGAIN = vocabulary(FORMAT).encode(answer(FORMAT, calls=[WRITE]))

@@ -21,7 +21,7 @@ log = logging.getLogger("burstgate.engine")
 
 _LAYERS: dict[str, Any] = {"llama": llama.LlamaDecoderLayer, "qwen3": qwen3.Qwen3DecoderLayer}
 _MASK_TOKEN_FIELDS = ("mask_token_id", "pard_token", "ptd_token_id")
-_FOR_TRAINING = ("t2d", "verifier_", "rotary_emb")  # weights that heads ship, and do not draft with
+_FOR_TRAINING = ("t2d", "verifier_", "rotary_emb")  # weights that only training uses
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ def open_eagle(name: str, target: loading.ModelFiles) -> EagleConfig:
     elif not all(0 <= tap <= depth for tap in config.taps):
         problem = f"the states of layers {list(config.taps)}, and {target.name} has {depth} layers"
     else:
-        # A model of the same shape, such as a fine-tune, may still gain, so this is no refusal.
+        # Only a note, since a model of the same shape, such as a fine-tune, may still gain.
         verifier = (whole.get("speculators_config") or {}).get("verifier") or {}
         if (made_for := verifier.get("name_or_path")) and made_for != target.name:
             log.info("The head %s was trained for %r.", name, made_for)
@@ -63,7 +63,7 @@ def open_eagle(name: str, target: loading.ModelFiles) -> EagleConfig:
 
 
 def is_head(config: dict[str, Any]) -> bool:
-    """Heads in the original layout often call themselves plain Llamas."""
+    """Whether a config is a head's. Those in the original layout often claim to be Llamas."""
     fields = "speculators_model_type", "draft_vocab_size", "eagle_config"
     return any(map(config.get, fields)) or "Eagle3" in str(config.get("architectures"))
 
@@ -106,7 +106,7 @@ def _read(name: str, whole: dict[str, Any], depth: int) -> EagleConfig:
 
 
 def _rope(config: EagleConfig) -> nn.Module:
-    """Heads for Qwen3.5 turn only the start of each query and key, as it does."""
+    """RoPE over the first `config.rotated` dimensions, since Qwen3.5's heads rotate only those."""
     narrow = copy.deepcopy(config.layer)
     narrow.head_dim = config.rotated
     narrow.partial_rotary_factor = narrow.rope_parameters["partial_rotary_factor"] = 1.0
@@ -114,7 +114,7 @@ def _rope(config: EagleConfig) -> nn.Module:
 
 
 class Eagle(HeadNetwork):
-    """Its weights have the names that they have in speculators' files."""
+    """An EAGLE-3 head, with its weights named as in the speculators library's files."""
 
     def __init__(self, config: EagleConfig) -> None:
         super().__init__()
@@ -134,7 +134,7 @@ class Eagle(HeadNetwork):
         self.layers = nn.ModuleList(kind(layer, at) for at in range(layer.num_hidden_layers))
         each_layer: Any = self.layers
         for own, sight in zip(each_layer, getattr(layer, "layer_types", None) or (), strict=False):
-            if sight == "sliding_attention":  # transformers' Llama has no windows, and vLLM's has
+            if sight == "sliding_attention":  # vLLM applies this window, and transformers does not
                 own.self_attn.sliding_window = layer.sliding_window
         first = each_layer[0]
         first.hidden_norm = norm(self.width)
@@ -145,7 +145,7 @@ class Eagle(HeadNetwork):
         self.norm = norm(self.width)
         self.lm_head: nn.Module = nn.Linear(self.width, config.draft_vocabulary, bias=False)
         self.d2t: Tensor = nn.Buffer(torch.zeros(config.draft_vocabulary, dtype=torch.int64))
-        with torch.device("cpu"):  # it has no weights to load, so it cannot wait for them
+        with torch.device("cpu"):  # computed now, since nothing would load it off "meta"
             self.rotary_emb = _rope(config)
 
     def condense(self, states: list[Tensor]) -> Tensor:
@@ -178,14 +178,14 @@ class Eagle(HeadNetwork):
 
     def logits(self, states: Tensor) -> Tensor:
         logits: Tensor = self.lm_head(states if self.config.norm_output else self.norm(states))
-        return logits[:, : self.config.draft_vocabulary]  # the model's may have more rows
+        return logits[:, : self.config.draft_vocabulary]  # a shared lm_head may have more rows
 
     def token_ids(self, columns: Tensor) -> Tensor:
         return columns + self.d2t[columns]  # it holds offsets, and not ids
 
 
 def count_weights(config: EagleConfig) -> int:
-    """With an embedding of its own, although it may turn out to share the model's."""
+    """The head's parameters, counting an embedding even if it will share the model's."""
     with loading.explained(f"cannot read {config.name} as an EAGLE-3 head"), torch.device("meta"):
         return sum(weight.numel() for weight in Eagle(config).parameters())
 

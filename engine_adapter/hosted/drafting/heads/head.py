@@ -1,12 +1,11 @@
-"""A head in the engine. It pairs the model's state at one token with the next token, and guesses.
+"""Runs a draft head, which guesses from pairs of the model's hidden state and the next token.
 
-Each pair is kept at its *token's* position, so all that a head has in a block follows from the
-tokens up to that block's end, as the model's keys do. The head therefore uses the model's own
-blocks, and is shared, preempted and evicted with them. Position 0 has no pair, and is hidden.
+Each pair is stored at its token's position. So what a head has in a block depends only on the
+tokens up to that block's end, like the model's keys. The head can therefore use the model's own
+blocks, and be shared, preempted and evicted with them. Position 0 has no pair, and is masked.
 
-Every pass of the model leaves its states in those blocks. The head reads them when it is next asked
-to guess, so it builds on true states only. Beyond them it writes states of its own, which the
-model overwrites when it gets there.
+Every pass of the model stores its hidden states in those blocks, and the head reads them when it
+next guesses. Past them it writes predicted states, which the model later overwrites.
 """
 
 from abc import ABC, abstractmethod
@@ -29,12 +28,13 @@ from engine_adapter.hosted.scheduling.sequence import Sequence
 
 
 class HeadNetwork(nn.Module, ABC):
-    """What a kind of head computes."""
+    """The layers of one kind of head."""
 
-    taps: tuple[int, ...]  # the model's states that it takes
+    taps: tuple[int, ...]  # the layers of the model whose hidden states it reads
     width: int  # of a state, once condensed
     layers: Any  # transformers' decoder layers
-    # A head that makes all its guesses in one pass reads these in place of its earlier guesses.
+    # For a head that makes all its guesses in one pass: the token and the state that stand in for
+    # its earlier guesses.
     mask: tuple[int, Tensor] | None = None
 
     @abstractmethod
@@ -55,12 +55,12 @@ class Head(Runner):
     looks_back = True
 
     def __init__(self, network: HeadNetwork, model: Model, kernels: Kernels | None = None) -> None:
-        """Take over a head's network, and tap the model for it."""
+        """Wrap a head's network, and have the model pass its hidden states to `keep`."""
         layers = [layer.self_attn for layer in network.layers]
         windows = {at: getattr(each, "sliding_window", None) for at, each in enumerate(layers)}
         window = max(filter(None, windows.values()), default=None)
         geometry = replace(model.geometry, window=window, sinks=False, origin=1)
-        if width := getattr(layers[0], "head_dim", None):  # DeepSeek's has none, and is the model's
+        if width := getattr(layers[0], "head_dim", None):  # DeepSeek's head has the model's shape
             config = layers[0].config
             heads, key_heads = config.num_attention_heads, config.num_key_value_heads
             geometry = replace(geometry, heads=heads, key_heads=key_heads, width=width)
@@ -111,7 +111,7 @@ class Head(Runner):
 
 
 class HeadSource(DraftSource):
-    """Keeps the books of what a head has read, in the model's cache."""
+    """Drafts with a head, and tracks how much of each sequence the head has read."""
 
     def __init__(self, head: Head, cache: Cache, costs: Costs, step_tokens: int) -> None:
         super().__init__(head, costs, step_tokens)
@@ -119,10 +119,11 @@ class HeadSource(DraftSource):
         self._mask_token = head.mask_token
         self.stepwise &= head.mask_token is None
         self._read: dict[Sequence, int] = {}
-        self._complete: dict[int, bytes] = {}  # the prefix that the head has read into each block
+        # By block, the digest of what the head has read into it.
+        self._complete: dict[int, bytes] = {}
 
     def follows(self, sequence: Sequence) -> bool:
-        return sequence.pending == 1 and sequence.lease.computed > 0
+        return sequence.pending == 1 and sequence.allocation.computed > 0
 
     def seconds(self, sequences: int, keys: int, count: int) -> float:
         if self._mask_token is None or not count:
@@ -133,35 +134,41 @@ class HeadSource(DraftSource):
         self._read.pop(sequence, None)
 
     def _unread(self, sequence: Sequence, count: int, budget: int) -> Piece | None:
-        tokens, lease = sequence.tokens, sequence.lease
-        assert lease.seat is not None and self.follows(sequence)
-        start = min(self._read.get(sequence, 0), lease.computed)
-        for index in range(start // BLOCK_SIZE, lease.computed // BLOCK_SIZE):
-            if self._complete.get(lease.blocks[index]) != lease.digests[index]:
+        tokens, allocation = sequence.tokens, sequence.allocation
+        assert allocation.seat is not None and self.follows(sequence)
+        start = min(self._read.get(sequence, 0), allocation.computed)
+        for index in range(start // BLOCK_SIZE, allocation.computed // BLOCK_SIZE):
+            if self._complete.get(allocation.blocks[index]) != allocation.digests[index]:
                 break
             start = (index + 1) * BLOCK_SIZE
 
-        if len(tokens) - start > budget:  # others may share these blocks, so leave none half read
+        if len(tokens) - start > budget:  # read whole blocks, since others may share them
             end = (start + budget) // BLOCK_SIZE * BLOCK_SIZE
-            written, masks, wanted = lease.blocks[start // BLOCK_SIZE : end // BLOCK_SIZE], [], 0
+            written, masks, wanted = (
+                allocation.blocks[start // BLOCK_SIZE : end // BLOCK_SIZE],
+                [],
+                0,
+            )
         else:
             end = len(tokens)
-            if self._cache.grow(lease, end + count) < end + count:
+            if self._cache.grow(allocation, end + count) < end + count:
                 return None
             masks = [] if self._mask_token is None else [self._mask_token] * (count - 1)
-            written, wanted = lease.blocks[start // BLOCK_SIZE :], 1 + len(masks)
+            written, wanted = allocation.blocks[start // BLOCK_SIZE :], 1 + len(masks)
         if end <= start:
             return None
         for block in written:
             self._complete.pop(block, None)
-        return Piece(tokens[start:end] + masks, start, end, lease.blocks, lease.seat, wanted)
+        return Piece(
+            tokens[start:end] + masks, start, end, allocation.blocks, allocation.seat, wanted
+        )
 
     def _have_read(self, sequence: Sequence, piece: Piece) -> None:
-        self._read[sequence], lease = piece.settled, sequence.lease
-        # The block before may have been read to its end before the model had committed that.
+        self._read[sequence], allocation = piece.settled, sequence.allocation
+        # Include the previous block, which the head may have read before the model committed it.
         first = max(piece.start - 1, 0) // BLOCK_SIZE
-        for index in range(first, min(piece.settled, lease.computed) // BLOCK_SIZE):
-            self._complete[lease.blocks[index]] = lease.digests[index]
+        for index in range(first, min(piece.settled, allocation.computed) // BLOCK_SIZE):
+            self._complete[allocation.blocks[index]] = allocation.digests[index]
 
     def _rounds(self, logits: Tensor, pieces: list[Piece], count: int) -> Iterator[Tensor]:
         if self._mask_token is None:

@@ -1,7 +1,7 @@
 """The multi-token prediction layer that Qwen3.5 and DeepSeek-V3 ship among their weights.
 
-transformers skips it. But it is one of the model's own layers and a norm, so it is loaded as a
-model of one layer, which gets it the same merging of experts and widening of FP8.
+transformers does not load that layer. It is an ordinary decoder layer and a norm, so it is loaded
+here as a one-layer model, whose experts are merged and whose FP8 is widened like the main model's.
 """
 
 import copy
@@ -49,8 +49,8 @@ _DEEPSEEK = _Names(
     "eh_proj",
     "shared_head.norm",
 )
-_COPIES = ("embed_tokens.", "shared_head.head.")  # of the model's own
-_UNUSED = ("model.embed_tokens", "lm_head")  # which a model of one layer must still be given
+_COPIES = ("embed_tokens.", "shared_head.head.")  # copies of the model's own weights
+_UNUSED = ("model.embed_tokens", "lm_head")  # the one-layer model needs dummies for these
 
 
 def check_mtp(files: loading.ModelFiles) -> None:
@@ -71,7 +71,7 @@ class Mtp(HeadNetwork):
         self.layers, self.norm, self.rotary_emb = decoder.layers, decoder.norm, decoder.rotary_emb
         self.entry = nn.ModuleDict(entry)
         self._model = model
-        # vLLM blanks the first pair's embedding for DeepSeek, and the same drafts are wanted here.
+        # vLLM zeroes DeepSeek's first embedding. Do the same, to get the same drafts.
         self._blanks_first = model.config.model_type == "deepseek_v3"
 
     def condense(self, states: list[Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ from engine_adapter.hosted.model import gathered
 from engine_adapter.hosted.model.batch import MAX_DRAFTS, Piece
 from engine_adapter.hosted.model.layers import linear
 from engine_adapter.hosted.model.model import Model
-from engine_adapter.hosted.scheduling.cache import Lease
+from engine_adapter.hosted.scheduling.cache import Allocation
 from tests.engine_adapter.hosted import networks
 
 
@@ -21,19 +21,23 @@ def check_parity(
     dice = random.Random(0)
     cache = allocate(model, 4096, len(lengths))
     texts = [dice.choices(range(networks.SIZE), k=length) for length in lengths]
-    leases = [Lease() for _ in texts]
-    for lease, text in zip(leases, texts, strict=True):
-        assert cache.admit(lease, text)
+    allocations = [Allocation() for _ in texts]
+    for allocation, text in zip(allocations, texts, strict=True):
+        assert cache.admit(allocation, text)
 
     for _ in range(steps):
         pieces, contexts = [], []
-        for lease, text in zip(leases, texts, strict=True):
-            settled = min(len(text), lease.computed + dice.choice([3, 30, 90]))
+        for allocation, text in zip(allocations, texts, strict=True):
+            settled = min(len(text), allocation.computed + dice.choice([3, 30, 90]))
             count = dice.choice([0, 0, 1, 5, 20]) if settled == len(text) else 0
             context = text[:settled] + dice.choices(range(networks.SIZE), k=count)
-            cache.grow(lease, len(context))
-            new = context[lease.computed :]
-            pieces.append(Piece(new, lease.computed, settled, lease.blocks, lease.seat, len(new)))
+            cache.grow(allocation, len(context))
+            new = context[allocation.computed :]
+            pieces.append(
+                Piece(
+                    new, allocation.computed, settled, allocation.blocks, allocation.seat, len(new)
+                )
+            )
             contexts.append(context)
         logits = model.forward(pieces).cpu().split([piece.wanted for piece in pieces])
 
@@ -43,7 +47,7 @@ def check_parity(
             kept = dice.randint(piece.settled, piece.end)
             if piece.settled == len(texts[index]):
                 texts[index] = [*context[:kept], dice.randrange(networks.SIZE)]
-            cache.advance(leases[index], texts[index], kept)
+            cache.advance(allocations[index], texts[index], kept)
 
 
 @pytest.mark.parametrize("architecture", networks.SHAPES)
