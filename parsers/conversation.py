@@ -66,7 +66,7 @@ class Requirements:
     strict: bool = False  # treat every tool as strict
     answer_schema: Mapping[str, Any] | None = None  # content has to be JSON of this schema
     answer_pattern: AnswerPattern | None = None  # or else it has to match this
-    next_name: str | None = None  # the tool of the next call, if that is being written again
+    next_name: str | None = None  # the tool whose call is being written again, if one is
 
     @property
     def binds_answer(self) -> bool:
@@ -76,3 +76,24 @@ class Requirements:
     def relies_on_engine(self) -> bool:
         """Whether the answer has a GBNF grammar, which the engine enforces and nothing checks."""
         return "grammar" in (self.answer_pattern or ())
+
+
+class PromptError(Exception):
+    """The conversation cannot be written. `param` names the request field to change."""
+
+    def __init__(self, message: str, param: str) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+
+
+class PromptTooLong(PromptError):
+    """The prompt has more tokens than the limit. It was not counted to its end."""
+
+    def __init__(self, limit: int) -> None:
+        # Coding agents know these first four words, and compact their history on them.
+        super().__init__(
+            f"prompt is too long: it has more than {limit} tokens. Shorten the messages or tools.",
+            "messages",
+        )
+        self.limit = limit

@@ -68,12 +68,12 @@ class CallEnd:
 
 @dataclass(slots=True)
 class Repair:
-    """The model slipped in a way that has one reading, and the parser took that reading.
+    """The model made a format error that has only one reading, and the parser took that reading.
 
-    The span is the tokens that slipped, or the one that stands where something is missing.
-    `written` is the text that slipped, and is empty for what is missing. `meant` is what was read
-    in its place, if that has a spelling. `parameter` names the value that holds the slip, if one
-    does. These three are for people to read, and play no part in equality.
+    The span is the tokens that are wrong, or the one that stands where something is missing.
+    `written` is the wrong text, and is empty for what is missing. `meant` is the text that was read
+    in its place, if there is one. `parameter` names the value that holds the error, if one does.
+    These three are for people to read, and play no part in equality.
     """
 
     kind: str

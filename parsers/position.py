@@ -12,10 +12,10 @@ class Position(StrEnum):
     AFTER_CALL = "after_call"  # a whole call is written
     NEXT_CALL = "next_call"  # a whole call is written, and the one after it is to be written again
 
-    # Where `</think>` is plain text: in the reasoning, after a token like `.</`, up to its slash.
+    # In the reasoning, after a token like `.</` that may begin a `</think>` of ordinary tokens.
     CLOSING = "closing"
 
-    # The marker that opens the calls has to stay, because it released some text that was held.
+    # After the marker that opens the calls, which is kept since text was sent on reading it.
     OPENED = "opened"
 
     # Harmony only.
@@ -25,7 +25,7 @@ class Position(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class ResumePoint:
-    """A place from which another leg can continue a turn, with no gap and no repeat."""
+    """A place from which another leg can continue a turn, with no text lost or repeated."""
 
     keep: int  # how many of the turn's tokens stay
     position: Position

@@ -15,7 +15,7 @@ from parsers.families.qwen.formats import QWEN
 from parsers.grammar.elements import Alphabet
 from parsers.markers import spell
 from parsers.position import Position
-from parsers.prompts.prefill import Phrasing
+from parsers.prompts.prefill import ThinkMarkup
 from parsers.prompts.renderer import Templates
 from parsers.prompts.seal import Seal
 from parsers.prompts.writer import PromptWriter
@@ -75,8 +75,8 @@ def prompt_writer(
     """
     templates = Templates(template, override, variables or {})
     known, seal = format_named(format), Seal(vocabulary)
-    phrases = (seal(spell(each)) for each in (known.opener, known.closer, known.answer_opener))
-    return PromptWriter(known.renderer(vocabulary, templates), vocabulary, Phrasing(*phrases))
+    markup = (seal(spell(each)) for each in (known.opener, known.closer, known.answer_opener))
+    return PromptWriter(known.renderer(vocabulary, templates), vocabulary, ThinkMarkup(*markup))
 
 
 def turn_grammar(

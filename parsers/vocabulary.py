@@ -1,5 +1,6 @@
 """The bytes of every token, and the way back from text to tokens."""
 
+import base64
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from os import PathLike
@@ -9,8 +10,6 @@ from typing import Any, Self
 import orjson
 from tokenizers import Tokenizer
 
-from parsers.ranks import RankTable
-
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Makers do not mark all their control tokens as special, and fine-tunes mark some words so.
 _BRACKETED = re.compile(r"<\S.*>｜?|\[/?[gs]?[A-Z_]+\]")
@@ -18,6 +17,39 @@ _CONTROL = re.compile(
     r"<[|｜].*>｜?|<.*[|｜]>|</?tool_response>|<unused\d+>|\[(?:[gs]?MASK|[BE]OS|PAD|UNK)\]"
 )
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+# tiktoken's regex engine gives up on a very long run, so the makers also cut runs at this length.
+_LONGEST_RUN = 25_000
+_LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN},}}|(?<!\S)\S{{{_LONGEST_RUN},}}")
+
+
+class RankTable:
+    """A vocabulary that comes as tiktoken's table of ranks, with no `tokenizer.json`."""
+
+    def __init__(self, path: str | PathLike[str], words: str) -> None:
+        """`words` is the pattern that cuts a text before its bytes merge. Raises `ValueError`."""
+        import tiktoken
+
+        try:
+            lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
+            rows = (line.split() for line in lines if line.strip())
+            ranks = {base64.b64decode(piece, validate=True): int(rank) for piece, rank in rows}
+        except OSError as error:
+            raise ValueError(f"cannot read the vocabulary {path}: {error.strerror}") from error
+        except ValueError as error:
+            raise ValueError(f"the vocabulary {path} is not a table of ranks: {error}") from error
+        self.pieces = {rank: piece for piece, rank in ranks.items()}
+        has_every_byte = all(bytes([byte]) in ranks for byte in range(256))
+        if not has_every_byte or self.pieces.keys() != {*range(len(ranks))}:
+            raise ValueError(f"the vocabulary {path} lacks some of its lines")
+        self._encoding = tiktoken.Encoding(
+            Path(path).name, pat_str=words, mergeable_ranks=ranks, special_tokens={}
+        )
+
+    def encode(self, text: str) -> list[int]:
+        runs = _LONG_RUN.finditer(text) if len(text) > _LONGEST_RUN else ()
+        cuts = [at for run in runs for at in range(*run.span(), _LONGEST_RUN)[1:]]
+        parts = (text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True))
+        return [token for part in parts for token in self._encoding.encode_ordinary(part)]
 
 
 class Vocabulary:
@@ -44,10 +76,10 @@ class Vocabulary:
         self._pieces = {**pieces, **{token: text.encode() for text, token in markers.items()}}
         self.longest = max(map(len, self._pieces.values()), default=0)
         self._size = max(self._pieces, default=-1) + 1
-        # The tokenizer knows no added tokens: `encode` finds them, so `encode_text` never can.
+        # The tokenizer has no added tokens, so `encode_text` never gives one. `encode` adds them.
         self._tokenizer = tokenizer
-        spellings = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
-        self._marker = re.compile(f"({spellings or '(?!)'})")
+        texts = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
+        self._marker = re.compile(f"({texts or '(?!)'})")
 
     @classmethod
     def from_file(cls, path: str | PathLike[str]) -> Self:
@@ -68,8 +100,8 @@ class Vocabulary:
             tokenizer = Tokenizer.from_str(orjson.dumps(bare).decode())
         except Exception as error:  # tokenizers raises nothing more specific
             raise ValueError(f"the vocabulary {path} is not a tokenizer.json: {error}") from error
-        spell = _speller(spec.get("decoder"))
-        pieces = {token: spell(name) for name, token in tokenizer.get_vocab().items()}
+        to_bytes = _piece_decoder(spec.get("decoder"))
+        pieces = {token: to_bytes(name) for name, token in tokenizer.get_vocab().items()}
         return cls(pieces, markers, tokenizer, special)
 
     @classmethod
@@ -97,7 +129,7 @@ class Vocabulary:
         return b"".join(map(self.piece, tokens)).decode(errors="replace")
 
     def encode(self, text: str) -> list[int]:
-        """Tokenise trusted text: a marker spelled in it becomes that marker's token."""
+        """Tokenise trusted text: a marker's text in it becomes that marker's token."""
         parts = self._marker.split(text)
         first, *others = self._encode_all(parts[::2])
         for marker, tokens in zip(parts[1::2], others, strict=True):
@@ -106,7 +138,7 @@ class Vocabulary:
         return first
 
     def encode_text(self, text: str) -> list[int]:
-        """Tokenise any text with ordinary tokens only, whatever it spells. No space is added."""
+        """Tokenise any text with ordinary tokens only, even a marker's text. No space is added."""
         return self._encode_all([text])[0]
 
     def _encode_all(self, texts: list[str]) -> list[list[int]]:
@@ -124,7 +156,7 @@ class Vocabulary:
 def _without_prefix(stage: Any) -> Any:
     """A normalizer or pre-tokenizer that puts no space before a text, as SentencePiece's do.
 
-    A prompt is tokenised in runs, between its markers, and none of them is the start of a text.
+    A prompt is tokenised piece by piece between its markers, and no piece is the start of a text.
     """
     match stage:
         case {"type": "Prepend"}:
@@ -132,7 +164,7 @@ def _without_prefix(stage: Any) -> Any:
         case {"normalizers": parts}:
             return stage | {"normalizers": [*map(_without_prefix, parts)]}
         case {"pretokenizers": [{"type": "WhitespaceSplit"}, *_]}:
-            return stage  # it drops the spaces between words, and the prefix puts them back
+            return stage  # this stage drops the spaces between words, and the prefix restores them
         case {"pretokenizers": parts}:
             return stage | {"pretokenizers": [*map(_without_prefix, parts)]}
         case {"type": "Metaspace" | "ByteLevel"}:
@@ -140,8 +172,8 @@ def _without_prefix(stage: Any) -> Any:
     return stage
 
 
-def _speller(decoder: Any) -> Callable[[str], bytes]:
-    """How a token's name in `tokenizer.json` spells its bytes."""
+def _piece_decoder(decoder: Any) -> Callable[[str], bytes]:
+    """The function from a token's name in `tokenizer.json` to its bytes."""
     if b'"ByteLevel"' not in orjson.dumps(decoder):
         return _sentencepiece_bytes
     # Byte-level BPE shows printable bytes as themselves, and the rest in order from U+0100.

@@ -21,7 +21,7 @@ HEAVY = {"torch", "transformers", "xgrammar"}
 # Each package's rows, from the top. A module imports from its own entry, and from rows above it.
 ROWS = {
     "parsers": [
-        "events conversation position markers ranks caches json_text",
+        "events conversation position markers caches json_text",
         "vocabulary schemas",
         "reading grammar prompts",
         "families.format",

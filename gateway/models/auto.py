@@ -31,7 +31,7 @@ _INDEX = "model.safetensors.index.json"
 @dataclass(frozen=True, slots=True)
 class EngineChoice:
     engine: Literal["hosted", "vllm"]
-    reason: str  # a clause
+    reason: str  # a clause that follows "since"
     advice: str = ""  # how to get a better engine, if this is only the second best
 
     def __str__(self) -> str:
@@ -55,7 +55,7 @@ def usable_gpus(settings: HostedSettings) -> list[Gpu]:
 
 
 def hosted_only_flags(settings: HostedSettings) -> list[str]:
-    """Those that were given, and that mean nothing to any other engine."""
+    """The flags that were given, and that only the hosted engine takes."""
     names = [name for name in HostedSettings.model_fields if name not in ("model", "revision")]
     return [
         _flag(name)
@@ -87,12 +87,12 @@ def choose_engine(
     """Raises `StartupError` if neither engine will do.
 
     `folder` has the small files of `settings.model`, and `passed_on` are the arguments after `--`.
-    An engine is `alone` if the gateway starts no other.
+    The engine is `alone` if the gateway starts no other.
     """
     model = str(settings.model)
     refusal, slowness = shortcomings(model, folder)
-    tie = _tie_to_hosted(settings, passed_on, alone)
-    if machine.gpus and not tie:
+    hosted_only = _why_not_vllm(settings, passed_on, alone)
+    if machine.gpus and not hosted_only:
         _check_size(settings, folder, machine.gpus)
 
     if not machine.gpus:
@@ -107,24 +107,24 @@ def choose_engine(
         choice = EngineChoice("hosted", without_gpu)
     elif not (fault := refusal or slowness):
         fast = f"it runs this model fast on the {machine.gpus[0].name}"
-        choice = EngineChoice("hosted", tie[0] if tie else fast)
-    elif machine.has_vllm and not tie:
+        choice = EngineChoice("hosted", hosted_only[0] if hosted_only else fast)
+    elif machine.has_vllm and not hosted_only:
         return EngineChoice("vllm", fault)
     else:
-        obstacle, remedy = tie or ("vLLM is not installed", _INSTALL_VLLM)
+        obstacle, remedy = hosted_only or ("vLLM is not installed", _INSTALL_VLLM)
         if refusal:
             raise StartupError(f"Cannot serve {model}, since {refusal}, and {obstacle}. {remedy}.")
         choice = EngineChoice("hosted", obstacle, f"vLLM would be faster: {slowness}. {remedy}.")
 
-    if machine.has_vllm and not machine.has_hosted and not tie:
+    if machine.has_vllm and not machine.has_hosted and not hosted_only:
         return EngineChoice("vllm", "the hosted engine's libraries are not installed")
     return choice
 
 
-def _tie_to_hosted(
+def _why_not_vllm(
     settings: HostedSettings, passed_on: Sequence[str], alone: bool
 ) -> tuple[str, str] | None:
-    """What rules vLLM out, if anything does, and how to have vLLM after all."""
+    """The setting that rules vLLM out, if any does, and advice on how to get vLLM."""
     known = set(map(_flag, EngineSettings.model_fields))
     for argument in passed_on:
         if (flag := re.match(r"--?[a-z][^=]*", argument, re.IGNORECASE)) and flag[0] not in known:
@@ -146,7 +146,7 @@ def _tie_to_hosted(
 
 
 def _check_size(settings: HostedSettings, folder: Path, gpus: Sequence[Gpu]) -> None:
-    """Either engine would take one GPU, and vLLM would fail only after the whole download."""
+    """Refuse weights that do not fit one GPU. vLLM would fail only after the whole download."""
     largest = max(gpus, key=lambda gpu: gpu.memory or 0)
     if not largest.memory or (weights := _weight_bytes(settings, folder)) <= largest.memory:
         return
@@ -162,7 +162,7 @@ def _check_size(settings: HostedSettings, folder: Path, gpus: Sequence[Gpu]) -> 
 
 
 def _weight_bytes(settings: HostedSettings, folder: Path) -> int:
-    """As a GPU would hold them. With no index of shards it is 0, and the engine decides."""
+    """The size of the weights on a GPU, or 0 if the checkpoint has no index of shards."""
     model, index = str(settings.model), folder / _INDEX
     no_bar: Any = partial(tqdm, disable=True)
     try:

@@ -15,9 +15,8 @@ from gateway.models.files import RANKS, TOKENIZER, CheckpointError, locate
 from gateway.models.vision import Vision, read_vision
 from parsers.conversation import Conversation, Message
 from parsers.prompts import PromptError, PromptWriter
-from parsers.ranks import RankTable
 from parsers.registry import FORMATS, detect_format, marker_tokens, prompt_writer, stop_tokens
-from parsers.vocabulary import Vocabulary
+from parsers.vocabulary import RankTable, Vocabulary
 
 log = logging.getLogger("burstgate")
 
@@ -185,12 +184,12 @@ def _from_ranks(path: Path, markers: Mapping[str, int], format: str) -> Vocabula
 
 def _special_tokens(fields: Mapping[str, Any]) -> dict[str, str]:
     """The variables such as `bos_token`, which a file gives as text or as an object."""
-    spellings = {
+    texts = {
         name: value.get("content") if isinstance(value, dict) else value
         for name, value in fields.items()
         if name.endswith("_token")
     }
-    return {name: text for name, text in spellings.items() if isinstance(text, str)}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
 def _detect(

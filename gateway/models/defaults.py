@@ -19,7 +19,7 @@ FIELDS = (
 
 
 class RequestDefaults:
-    """They have the names and the bounds of Chat Completions, and hold in every dialect."""
+    """Defaults have the names and bounds of Chat Completions, and apply in every dialect."""
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         """Raises `StartupError`."""
@@ -37,7 +37,7 @@ class RequestDefaults:
 
     def fill(self, request: TurnRequest) -> TurnRequest:
         ours, theirs = self._given.conversation, request.conversation
-        # To ask for an effort is to ask for reasoning, and to turn that off leaves no effort.
+        # A request's effort overrides the default switch, and its `thinking: false` the effort.
         asked = theirs.thinking is not None or theirs.effort is not None
         conversation = replace(
             theirs,

@@ -29,14 +29,14 @@ _EXAMPLE = 'Each model has a table, such as [models.qwen] with model = "Qwen/Qwe
 
 @dataclass(frozen=True, slots=True)
 class ModelEntry:
-    settings: Settings  # the flags, and over them the table
+    settings: Settings  # the flags, overridden by the table
     aliases: Sequence[str] = ("*",)
     engine_arguments: Sequence[str] = ()  # for an engine that the gateway starts
     place: str | None = None  # the file and the table
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
-        """Has an error at start say which table it is about."""
+        """Prefix any error at start with the file and table that it is about."""
         try:
             yield
         except (StartupError, CheckpointError) as error:
@@ -104,10 +104,10 @@ def _entry(path: Path, name: str, table: object, flags: dict[str, Any]) -> Model
     if not isinstance(table, dict) or not name.strip():
         raise StartupError(f"{path}: models.{name} is not a table with a name. {_EXAMPLE}.")
     own: dict[str, Any] = {}
-    for spelling, value in table.items():
-        key = spelling.replace("_", "-")
+    for written, value in table.items():
+        key = written.replace("_", "-")
         if fault := "It is given twice" if key in own else _fault(name, key, value):
-            raise StartupError(f"{place}, {spelling}: {fault}.")
+            raise StartupError(f"{place}, {written}: {fault}.")
         own[key] = value
     aliases, arguments = (_strings(own.pop(key, []), f"{place}, {key}") for key in _LISTS)
     values = {key.replace("-", "_"): value for key, value in own.items()}
@@ -131,7 +131,7 @@ def _entry(path: Path, name: str, table: object, flags: dict[str, Any]) -> Model
 
 
 def _checkpoint(name: str, beside: Path) -> str:
-    """A path is meant from where the file is. A Hub id looks like one, so it has to be there."""
+    """The folder of this name beside the file, if there is one. Otherwise the name is a Hub id."""
     return str(beside / name) if (beside / name).is_dir() else name
 
 

@@ -21,7 +21,7 @@ VOCABULARIES = TOKENIZER, RANKS = "tokenizer.json", "tiktoken.model"
 _ALWAYS = ("config.json", "tokenizer_config.json")
 _OFTEN = ("generation_config.json", "chat_template.jinja")
 _FILES = [*_ALWAYS, *_OFTEN, "special_tokens_map.json", "chat_template.json"]
-# A model is served without these, and then says that it is blind.
+# Without these a model is still served, but is shown no pictures.
 _FOR_PICTURES = ("preprocessor_config.json", "processor_config.json")
 _HUB_TIMEOUT = 10.0
 
@@ -38,7 +38,7 @@ class HubRefused(CheckpointError):
 
 
 def locate(model: str, revision: str | None = None) -> Path:
-    """The folder that holds them. Weights are never fetched. Raises `CheckpointError`."""
+    """The folder with the model's small files, but never its weights. Raises `CheckpointError`."""
     folder = Path(model).expanduser()
     try:
         if _has_vocabulary(folder):
@@ -61,7 +61,7 @@ def _has_vocabulary(folder: Path) -> bool:
 def _fetch(model: str, revision: str | None) -> Path:
     no_bar: Any = partial(tqdm, disable=True)
     try:
-        hub.model_info(model, revision=revision, timeout=_HUB_TIMEOUT)  # the next has no timeout
+        hub.model_info(model, revision=revision, timeout=_HUB_TIMEOUT)  # the download has none
         wanted = [*VOCABULARIES, *_FILES, *_FOR_PICTURES]
         folder = hub.snapshot_download(
             model, revision=revision, allow_patterns=wanted, tqdm_class=no_bar
@@ -78,7 +78,7 @@ def _fetch(model: str, revision: str | None) -> Path:
 
 
 def _cached(model: str, revision: str | None, error: Exception) -> Path:
-    """Any program may have filled the cache, and with only the files that it wanted."""
+    """The model's folder in the Hub's cache, which another program may have filled only in part."""
     if isinstance(error, HfHubHTTPError):
         why = f"the Hub refused it with status {error.response.status_code}"
         advice = "Check the name, and set HF_TOKEN if the model is private or gated."
@@ -114,6 +114,6 @@ def _cached(model: str, revision: str | None, error: Exception) -> Path:
 
 
 def _cached_commits(model: str) -> list[str]:
-    """A download by commit leaves no record of which branch that commit is on."""
+    """The commits in the cache. One that was downloaded by its hash is found under no branch."""
     place = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=model, repo_type="model"))
     return sorted(path.name for path in place.glob("snapshots/*") if _has_vocabulary(path))

@@ -29,8 +29,8 @@ from gateway.settings import DEFAULT_MODEL, FALLBACK_MODEL, BackendSettings, Hos
 log = logging.getLogger("burstgate")
 
 _IS_CHILD = "BURSTGATE_IS_CHILD"  # a variable of the hosted engines that a gateway starts
-# Nobody has set up a vLLM that `auto` chose. With these it does as the hosted engine would: it
-# shortens a context that does not fit, and reports cached tokens.
+# Flags for a vLLM that `auto` chose, so that it acts as the hosted engine would: it shortens a
+# context that does not fit, and reports cached tokens.
 _AUTO_VLLM_FLAGS = ("--max-model-len=auto", "--enable-prompt-tokens-details")
 
 
@@ -68,7 +68,7 @@ def default_model() -> str:
 
 
 def open_checkpoint(settings: BackendSettings) -> tuple[str, Checkpoint]:
-    """The model that is served, as an engine should be told it, and its checkpoint."""
+    """The model's folder or Hub id, to pass to an engine, and its checkpoint."""
     RequestDefaults(settings.request_defaults)  # a mistake should not wait for a model to load
     if "hosted" in settings.engine or ("auto" in settings.engine and not find_vllm()):
         require_engine_extra()

@@ -1,6 +1,6 @@
 """What stands behind the gateway, and how a request becomes a plan there.
 
-What is not async here can take a while and touches no event loop, so it is run in a thread.
+The methods that are not async can take a while and use no event loop, so they run in a thread.
 """
 
 import asyncio
@@ -44,7 +44,7 @@ class Backend(Protocol):
 
     @property
     def pictures(self) -> int:
-        """The most that one prompt can show it."""
+        """The most pictures that one prompt can have."""
 
     @property
     def settings(self) -> Settings: ...
@@ -75,13 +75,13 @@ class Backend(Protocol):
         """Ask its engines for their `loras` now."""
 
     def has_listed(self, lora: str) -> bool:
-        """Whether that has ever been among its `loras`."""
+        """Whether this adapter has ever been among its `loras`."""
 
     def health(self) -> dict[str, bool]:
         """What was last seen of each replica, by its label."""
 
     async def engine_metrics(self) -> dict[int, str]:
-        """By replica, those of the hosted engines that it started, which nobody else can reach."""
+        """The metrics of the hosted engines that the gateway started, by replica."""
 
 
 class ModelBackend:

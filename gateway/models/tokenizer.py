@@ -1,6 +1,6 @@
 """A checkpoint's tokenizer as it stands, for text that has no template around it.
 
-`Vocabulary` tokenises the runs between a prompt's markers. This adds what a whole text gets, such
+`Vocabulary` tokenises the texts between a prompt's markers. This adds what a whole text gets, such
 as BOS, and so gives the ids that vLLM would.
 """
 
@@ -19,7 +19,7 @@ from parsers.vocabulary import Vocabulary
 
 
 class WholeTokenizer:
-    """It is loaded when it is first used, since most gateways never need it."""
+    """The tokenizer is loaded on first use, since most gateways never need it."""
 
     def __init__(self, path: Path, size: int) -> None:
         self._path = path
@@ -70,7 +70,7 @@ class WholeTokenizer:
 
 
 class _RankTokenizer(WholeTokenizer):
-    """A table of ranks adds nothing to a text and hides nothing, so the vocabulary is all of it."""
+    """For a table of ranks, which adds no BOS and has no special tokens, `Vocabulary` is enough."""
 
     special_tokens = frozenset[int]()
 

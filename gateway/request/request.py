@@ -38,18 +38,18 @@ class TurnRequest:
     conversation: Conversation
     requirements: Requirements
     stream: bool = False
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # the fields of `Sampling` it sets
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # some fields of `Sampling`
     max_tokens: int | None = None
     thinking_budget: int | None = None
     stop: Sequence[str] = ()
     choices: int = 1
     truncates: bool = False  # the oldest messages are dropped if the prompt is too long
-    constraint: str | None = None  # the field, if it is one of vLLM's that binds the answer
+    constraint: str | None = None  # the name of the vLLM field that constrains the answer, if any
     policy: Policy = field(default_factory=Policy)
-    parses_arguments: bool = False  # the client does so as they stream, and crashes on bad JSON
+    parses_arguments: bool = False  # the client parses streamed arguments, and crashes on bad JSON
     hides_reasoning: bool = False  # the client is not to see it
-    probe: bool = False  # it is known to be one, as that of a tape may be
-    completion: Completion | None = None  # if so, the conversation is empty
+    probe: bool = False  # a tape says that the request was a health check or a load test
+    completion: Completion | None = None  # for /v1/completions, whose conversation is empty
 
     @property
     def cache_salt(self) -> str | None:

@@ -1,4 +1,4 @@
-"""What a family supplies for each of its formats. Shared code asks this, and never the name."""
+"""What a family supplies for each of its formats. Shared code uses these, and never a name."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -39,15 +39,15 @@ class TurnGrammar(Protocol):
 @dataclass(frozen=True, slots=True)
 class Format:
     name: str
-    detect: Callable[[Evidence], bool]  # whether a checkpoint may speak it
+    detect: Callable[[Evidence], bool]  # whether a checkpoint may use this format
     markers: str  # one character for each; see `parsers.markers`
     stops: tuple[str, ...]  # the usual one first
     closer: str  # what the model writes to close its reasoning
     reader: Callable[[ReadState], Step[None]]
     grammar: Callable[[Alphabet, Requirements], TurnGrammar]
-    # It imports what it needs when it is called, so that reading needs neither Jinja nor Harmony.
+    # A renderer is imported only when this is called, so reading needs no Jinja or Harmony.
     renderer: Callable[[Vocabulary, Templates], Renderer]
     opener: str = f"{THINK}\n"  # what the model writes to open its reasoning, if the prompt has not
-    answer_opener: str = ""  # what it writes before the text of an answer
+    answer_opener: str = ""  # what the model writes before the text of an answer
     # For checkpoints with a table of ranks and no `tokenizer.json`: the pattern of their words.
     words: str | None = None

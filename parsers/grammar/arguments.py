@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from parsers.conversation import Requirements
-from parsers.grammar.ebnf import NOTHING, Ebnf, literal, spelled
+from parsers.grammar.ebnf import NOTHING, Ebnf, expression, literal
 from parsers.grammar.elements import Alphabet
 from parsers.grammar.strings import name_other_than, name_quoting, tag_quoting, text
 from parsers.grammar.values import JsonValues, listed, members_of
@@ -37,7 +37,7 @@ def json_arguments(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
 
 
 def ordinary_tokens(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema, closer: str) -> str | None:
-    """A string of any ordinary tokens, even those that spell a marker, and its closer.
+    """A string of any ordinary tokens, even those that read as a marker, and its closer.
 
     xgrammar loses its place when a token fits both by its id and by its bytes, so this is None for
     a tool in which two rules may apply to one value.
@@ -48,9 +48,11 @@ def ordinary_tokens(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema, closer: st
 
 
 class TaggedArguments:
-    """The parameters of one tool, each in tags. A family spells the tags."""
+    """The parameters of one tool, each in tags. Each family supplies the tags."""
 
-    _not_in_values: ClassVar[tuple[str, ...]]  # the first of them is a part of the closer
+    _not_in_values: ClassVar[
+        tuple[str, ...]
+    ]  # texts that a string cannot hold; the first is in the closer
     _not_in_keys: ClassVar[str]
 
     def __init__(
@@ -58,17 +60,17 @@ class TaggedArguments:
     ) -> None:
         """`tags` are the markup before a key, that after it, and that after a value."""
         self._ebnf, self._tool, self._values = ebnf, tool, JsonValues(ebnf, tool)
-        opener, self._after_key, self._closer = (self._spelled(alphabet, tag) for tag in tags)
+        opener, self._after_key, self._closer = (self._tag(alphabet, tag) for tag in tags)
         self._opener = ebnf.rule(opener)
         quoting = tag_quoting(ebnf, self._closer, spell(tags[2])[0], self._not_in_values)
         self._quoting = replace(quoting, whole=self._any_string(alphabet))
 
     def _any_string(self, alphabet: Alphabet) -> str | None:
-        """Any string and the closer, if the family can allow more than is `_not_in_values`."""
+        """A rule for any string and the closer, if the family has one without `_not_in_values`."""
         return None
 
-    def _spelled(self, alphabet: Alphabet, tag: str) -> str:
-        return spelled(alphabet.markup(tag))
+    def _tag(self, alphabet: Alphabet, tag: str) -> str:
+        return expression(alphabet.markup(tag))
 
     def _value(self, strings: list[str], others: list[str], types: set[str]) -> list[str]:
         """What follows a key: one of these strings, or of these values in JSON, with the closer."""

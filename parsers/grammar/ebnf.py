@@ -1,8 +1,8 @@
 """Rules in xgrammar's EBNF, for what a structural tag cannot say: sharing and recursion.
 
 xgrammar works out a mask for every state of every rule. Where nearly any token may follow, as
-within a string, one such mask takes it about 50 ms. So equal rules are written once, and a rule
-that adds such states has to be afforded. Whoever cannot afford one writes a looser rule instead.
+within a string, one such mask takes about 50 ms. So equal rules are written once, and rules that
+add such states are charged to a compile budget. When that budget is spent, emit a looser rule.
 """
 
 import json
@@ -12,8 +12,8 @@ from parsers.grammar.elements import Element
 
 NOTHING = '""'
 OPEN_STATE = 50.0  # the unit of cost is a millisecond of compiling, with 250,000 tokens
-_ALLOWANCE = 1600.0
-_MOST_STEPS = 200_000  # far more than real tools take, so that no schema can take for ever
+_BUDGET = 1600.0
+_MOST_STEPS = 200_000  # far more than real tools take, and a bound on the time for any schema
 
 
 def literal(text: str) -> str:
@@ -25,7 +25,7 @@ def one_of(characters: Iterable[str], *, negated: bool = False) -> str:
     return f"[{'^' * negated}{codes}]"
 
 
-def spelled(element: Element | None) -> str:
+def expression(element: Element | None) -> str:
     """A format's markup as an expression."""
     match element:
         case None:
@@ -35,23 +35,23 @@ def spelled(element: Element | None) -> str:
         case {"type": "token", "token": token}:
             return f"Token({token})"
         case {"type": "optional", "content": content}:
-            return f"({spelled(content)})?"
+            return f"({expression(content)})?"
     joint = {"sequence": " ", "or": " | "}[element["type"]]
-    return f"({joint.join(map(spelled, element['elements']))})"
+    return f"({joint.join(map(expression, element['elements']))})"
 
 
 class Ebnf:
-    """An expression is a `str`, and so is the name of a rule."""
+    """A grammar that is being built. Expressions and the names of rules are plain strings."""
 
     def __init__(self) -> None:
         self._bodies: list[str] = []
         self._names: dict[Hashable, str] = {}
-        self._allowance = _ALLOWANCE
+        self._budget = _BUDGET
         self._steps = 0
 
     @property
     def exhausted(self) -> bool:
-        """Whether so much is written that what remains should be left to the verdict."""
+        """Whether the grammar is so large that any further limits should be left to the verdict."""
         return self._steps > _MOST_STEPS
 
     def spend(self, steps: int) -> None:
@@ -63,7 +63,7 @@ class Ebnf:
         return body if body.isidentifier() else self.recursive(body, lambda _: [body])
 
     def recursive(self, key: Hashable, choices: Callable[[str], Iterable[str]]) -> str:
-        """The one rule for this key. `choices` is given its name."""
+        """The rule for `key`, defined on first use. `choices` gets its name, so it can recurse."""
         self._steps += 1
         if key not in self._names:
             name = self._names[key] = self.reserve()
@@ -82,15 +82,15 @@ class Ebnf:
         return self.rule(f"TagDispatch(loop_after_dispatch=false, excludes=({listed}))")
 
     def tokens_but(self, excluded: Iterable[int]) -> str:
-        """Any tokens but these, whatever they spell. It has to begin and end between tokens."""
+        """A rule for any tokens but these. Use it only where both its ends are token boundaries."""
         return self.rule(f"ExcludeToken({', '.join(map(str, excluded))})*")
 
     def afford(self, cost: float, what: Hashable) -> bool:
-        """Whether the grammar can take this on. The same thing is paid for once."""
+        """Charge `cost` to the budget, or return False if it is over. Each `what` is paid once."""
         if ("paid", what) not in self._names:
-            if cost > self._allowance:
+            if cost > self._budget:
                 return False
-            self._allowance -= cost
+            self._budget -= cost
             self._names["paid", what] = ""
         return True
 

@@ -93,7 +93,7 @@ class Alphabet:
         return sequence(*elements) if elements else None
 
     def prose(self) -> Element:
-        """Any ordinary tokens: no marker, no role and no stop."""
+        """Any ordinary tokens: none of the format's markers, and no control token."""
         return {"type": "any_tokens", "exclude_tokens": self.added}
 
     def token_but(self, *excluded: int) -> Element:
@@ -105,23 +105,23 @@ class Alphabet:
         return self.token_but(*self.tokens_like(r"\s+"))
 
     def start_of_answer(self, has_tools: bool) -> Element:
-        """The first visible token of an answer, and with tools, enough more to show it is no call.
+        """The first visible token of an answer. With tools, enough tokens to rule out a call.
 
-        A reader takes `{"name": "x", "arguments"` for a call that has lost its opener.
+        The reader takes `{"name": "x", "arguments"` for a call that has lost its opener.
         """
         if not has_tools:
             return self.visible_token()
         patterns = (r"\s?\{\s{0,2}[\"']?", r"\s{1,4}|\s?[\"']", "name", r"[\"'],\s?[\"']?")
-        braces, gaps, name, commas = map(self.tokens_like, patterns)
+        braces, spaces, name, commas = map(self.tokens_like, patterns)
         arguments = self.tokens_like("arguments|parameters")
-        gap = star(_one_of(gaps))
+        space = star(_one_of(spaces))
         no_comma = {"type": "any_tokens", "exclude_tokens": [*self.added, *commas]}
-        second_key = sequence(_one_of(commas), gap, self.token_but(*gaps, *arguments))
+        second_key = sequence(_one_of(commas), space, self.token_but(*spaces, *arguments))
         after_name = either(second_key, _one_of(self.tokens_like(r".{0,2}\}\s?")))
         named = sequence(_one_of(name), no_comma, after_name) if name and commas else None
-        members = either(self.token_but(*gaps, *name), named)
+        members = either(self.token_but(*spaces, *name), named)
         other_start = self.token_but(*self.tokens_like(r"\s+"), *braces)
-        return either(other_start, sequence(_one_of(braces), gap, members))
+        return either(other_start, sequence(_one_of(braces), space, members))
 
     def tokens_like(self, pattern: str) -> list[int]:
         """The tokens whose whole text matches. The vocabulary is searched once for each pattern."""

@@ -1,7 +1,7 @@
 """The members of an object, or the parameters of a call, in whatever order the model likes.
 
-A rule stands for the set of keys that may still come. With few keys that is exact. With more, an
-optional key may come twice, and with many required ones those keep their order.
+There is a rule for each set of keys that may still come. With up to five keys the grammar is exact.
+With more, an optional key may come twice, and more than five required keys keep their order.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ def members(
     separator: str,
     closer: str,
 ) -> str:
-    """`declared` has each key's whole member. An `undeclared` one may follow the required ones."""
+    """`declared` maps keys to their rules. An `undeclared` member may follow the required ones."""
     needed = frozenset(declared[key] for key in required)
     few = len(declared) <= _MOST_TRACKED
     tracked = tuple(member for member in declared.values() if few or member in needed)

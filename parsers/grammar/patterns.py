@@ -1,7 +1,8 @@
 """A string's `pattern`, as far as xgrammar can follow it faithfully and quickly.
 
-That is a pattern with `^`, for as long as it asks for printable ASCII. From anything else on, such
-as `.`, `\\s`, `\\p{L}` or a lookahead, the rest of the string is free and the verdict checks it.
+The grammar follows a pattern that begins with `^`, while it asks for printable ASCII. From anything
+else on, such as `.`, `\\s`, `\\p{L}` or a lookahead, the rest of the string is free and the verdict
+checks it.
 """
 
 import re
@@ -20,7 +21,7 @@ _MOST_COUNTED, _WIDEST_SPAN = 64, 8  # beyond these, a repeat has no upper bound
 
 
 def following(ebnf: Ebnf, pattern: str, end: str, free: str) -> str:
-    """The rest of a string. `end` ends it, and `free` is any text and then that end."""
+    """A rule for a string's text. `end` is its closing quote, and `free` is any text and `end`."""
     if len(pattern) > _LONGEST_PATTERN or pattern.count("(") > _MOST_GROUPS:
         return free
     branches = parse(pattern)
@@ -77,7 +78,7 @@ class _Automaton:
 
 
 def _characters(atom: str) -> list[str]:
-    """Those that an atom matches, if they are all printable ASCII that JSON does not escape."""
+    """The characters that an atom matches, if all are printable ASCII that JSON does not escape."""
     if atom == "^" or not _NARROW.fullmatch(atom) or _SET_OPERATION.search(atom):
         return []
     try:

@@ -1,7 +1,7 @@
 """Strings, whether JSON quotes them or tags enclose them.
 
-A rule here begins inside a string, and includes what ends it. Only plain characters are counted:
-from the first one that is not, such as an escape, the length is left to the verdict.
+A rule here begins after the opening quote, and includes the closing one. Lengths count only plain
+characters: after the first special one, such as an escape, the length is left to the verdict.
 """
 
 import string
@@ -48,9 +48,10 @@ def json_quoting(ebnf: Ebnf) -> Quoting:
 
 
 def tag_quoting(ebnf: Ebnf, closer: str, start: str, excluded: tuple[str, ...]) -> Quoting:
-    """For text with no escapes, which cannot hold what is `excluded`. The closer has this `start`.
+    """For text with no escapes, which cannot hold any of `excluded`.
 
-    That one character is special. It has to be ASCII, or xgrammar takes 20 s to count the others.
+    `start` is the closer's first character, and the only special one. If it is not ASCII, xgrammar
+    takes 20 s to compile a length.
     """
     rest = ebnf.text_without(*dict.fromkeys([*excluded, excluded[0].removeprefix(start)]))
     free = ebnf.rule(f"{ebnf.text_without(*excluded)} {closer}")
@@ -84,7 +85,7 @@ def text(ebnf: Ebnf, shape: Shape, quoting: Quoting) -> str:
 
 
 def name_other_than(ebnf: Ebnf, names: Collection[str], quoting: Quoting) -> str:
-    """Any name but these. If that costs too much, it is any name at all."""
+    """A rule for any name but these, or for any name at all if the budget does not allow that."""
     stems = {name[:length] for name in names for length in range(len(name) + 1)}
     if not (
         names

@@ -1,10 +1,12 @@
 """The grammar of the formats that put their reasoning in a think block."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 
 from parsers.conversation import Requirements
-from parsers.grammar.arguments import callable_tools
-from parsers.grammar.ebnf import Ebnf, literal, spelled
+from parsers.grammar.arguments import callable_tools, json_arguments
+from parsers.grammar.ebnf import Ebnf, expression, literal
 from parsers.grammar.elements import (
     NEWLINES,
     WHITESPACE,
@@ -20,13 +22,23 @@ from parsers.grammar.elements import (
     star,
     text_without,
 )
-from parsers.grammar.layout import Layout
 from parsers.grammar.values import json_value
-from parsers.markers import spell
+from parsers.markers import THINK_TAGS, ThinkBlock, spell
 from parsers.position import Position
 from parsers.schemas.tool import ToolSchema
 
 _BEFORE_CALLS = regex(r"\n{0,4} ?")  # a call that is indented further would be an example
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """The one way to write calls that a grammar allows. The reader accepts many more."""
+
+    call: tuple[str, str, str]  # before the name, between it and the arguments, and after them
+    arguments: Callable[[Ebnf, Alphabet, ToolSchema], str] = json_arguments
+    section: tuple[str, str] = ("", "")  # around all the calls
+    name_suffix: str = ""  # in EBNF: what follows a name, and differs from call to call
+    block: ThinkBlock = THINK_TAGS
 
 
 class ThinkGrammar:
@@ -35,10 +47,10 @@ class ThinkGrammar:
         self._markup, self._block = alphabet.markup, layout.block
         self._tools = callable_tools(requirements)
         self._may_write_prose = requirements.choice != "required" and not requirements.binds_answer
-        # Only the newlines that the reader drops, after the reasoning, may come before a pattern.
-        self._gap = NEWLINES if requirements.answer_pattern else None
-        # A token like `.<` joins the text before an opener to its start. So where an opener begins
-        # with a plain `<`, that is left to the text, and the calls take over after it.
+        # Between the reasoning and an answer pattern, allow only newlines, which the reader drops.
+        self._before_answer = NEWLINES if requirements.answer_pattern else None
+        # A token like `.<` holds both the end of the text and the start of an opener. So if an
+        # opener begins with a plain `<`, the text's rule takes the `<`, and the calls' the rest.
         opener = layout.section[0] or layout.call[0]
         self._text_opener = opener[0] != "<" and not alphabet.has_token(opener[0])
         if self._text_opener:
@@ -50,13 +62,13 @@ class ThinkGrammar:
         match position:
             case Position.START:
                 opener = self._markup(self._block.start + self._block.label)
-                block = sequence(NEWLINES, opener, self._reasoning(), self._gap)
+                block = sequence(NEWLINES, opener, self._reasoning(), self._before_answer)
                 return sequence(optional(block), self._answer())
             case Position.REASONING:
-                return sequence(self._reasoning(), self._gap, self._answer())
+                return sequence(self._reasoning(), self._before_answer, self._answer())
             case Position.CLOSING:
                 end = const(spell(self._block.end).removeprefix("</"))
-                return sequence(either(end, self._reasoning()), self._gap, self._answer())
+                return sequence(either(end, self._reasoning()), self._before_answer, self._answer())
             case Position.CONTENT if self._tools and not self._may_write_prose:
                 return sequence(_BEFORE_CALLS, optional(self._bracket), self._calls())
             case Position.OPENED if self._tools:
@@ -76,7 +88,7 @@ class ThinkGrammar:
     def _reasoning(self) -> Element:
         if self._alphabet.has_token(self._block.end):
             return sequence(self._alphabet.prose(), self._markup(self._block.end))
-        # Only its end is excluded, because an earlier leg may have written its start.
+        # Exclude `think>` and not `<think>`, because an earlier leg may have written the `<`.
         text = text_without(spell(self._block.start)[1:], *self._alphabet.vocabulary.markers)
         return sequence(text, self._markup(self._block.end))
 
@@ -141,7 +153,7 @@ class ThinkGrammar:
         """A call from its name on. All tools share their rules."""
         ebnf, arguments = Ebnf(), self._layout.arguments
         _, after_name, closer = self._layout.call
-        between = f"{self._layout.name_suffix} {spelled(self._markup(after_name))}".lstrip()
+        between = f"{self._layout.name_suffix} {expression(self._markup(after_name))}".lstrip()
         named = [
             f"{literal(name)} {between} {arguments(ebnf, self._alphabet, tool)}"
             for name, tool in tools.items()

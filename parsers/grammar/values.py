@@ -25,7 +25,7 @@ def json_value(schema: Any) -> Element:
 
 
 class JsonValues:
-    """For one schema, and all that it holds. No rule, or None, means that no value fits.
+    """Rules for the values of one schema and its subschemas. None means that no value fits.
 
     A syntax that differs from JSON only in its strings and keys gives their `quoting`, which has
     the same quote at both ends, and overrides `_string` and `_key`.
@@ -36,7 +36,9 @@ class JsonValues:
         self._quoting = quoting or json_quoting(ebnf)
         self._space = ebnf.rule(rf"[ \t\r\n]{{0,{_INDENT}}}")
         self._known: dict[tuple[int, ...], str | None] = {}
-        self._open: dict[tuple[int, ...], str | None] = {}  # with a name, once one refers to itself
+        self._open: dict[
+            tuple[int, ...], str | None
+        ] = {}  # being built; named once found recursive
 
     def arguments(self) -> str:
         """An object that fits the whole schema, or any object if none does."""
@@ -158,7 +160,7 @@ def members_of(
     separator: str,
     closer: str,
 ) -> str | None:
-    """`member` is given a key, or None for any other, the declared keys, and its schemas."""
+    """`member` makes a rule from a key (None for any other), the declared keys and its schemas."""
     if ebnf.exhausted or len(shape.declared()) > _MOST_KEYS:
         shape = ANY_SHAPE
     keys, required = shape.declared(), shape.required()

@@ -22,7 +22,7 @@ _ENCODER, _DECODER = json.JSONEncoder(ensure_ascii=False), json.JSONDecoder()
 
 
 class _Round:
-    """The results of one message's calls, by their place."""
+    """The results of one message's calls, by the index of the call."""
 
     __slots__ = ("calls", "results", "unmatched")
 
@@ -40,7 +40,7 @@ class _Round:
             unmatched = [each._replace(calls=()) for each in unmatched[len(places) :]]
         if len(results) < len(calls):
             calls = calls[: max(results, default=-1) + 1]
-        # Without a stand-in, the results after a gap would be read as answers to the wrong calls.
+        # Without a stand-in for a missing result, later ones would answer the wrong calls.
         return [
             Message("tool", results.get(place, _NO_RESULT), "", (call,), call.id)
             for place, call in enumerate(calls)
@@ -48,9 +48,9 @@ class _Round:
 
 
 def tidy(messages: Sequence[Message]) -> list[Message]:
-    """It runs over the whole history on every turn, so it copies only the messages it changes."""
+    """This runs on every turn, so it copies only the messages that it changes."""
     entries: list[Message | _Round] = []
-    waiting: dict[str, tuple[_Round, list[int]]] = {}  # an id's open places, the last one first
+    waiting: dict[str, tuple[_Round, list[int]]] = {}  # by id: calls still open, last first
     known: dict[str, PastCall] = {}
     pairs = zip_longest(messages, messages[1:])
     for message, after in pairs:
@@ -71,7 +71,7 @@ def tidy(messages: Sequence[Message]) -> list[Message]:
                         open_[1].append(place)
                     else:
                         waiting[id_], known[id_] = (round_, [place]), calls[place]
-            elif turn.content.strip():  # a failed turn has none, and would teach silence
+            elif turn.content.strip():  # an empty turn would teach the model silence
                 entries.append(turn)
                 # Moving a result back past an answer would rewrite what the model knew then.
                 waiting.clear()
@@ -97,6 +97,7 @@ def tidy(messages: Sequence[Message]) -> list[Message]:
 
 
 def tidy_turn(message: Message) -> Message:
+    """An assistant message with its reasoning out of its content, and no blank arguments."""
     if message.content and (opened := message.content.lstrip()).startswith("<think>"):
         inside, closed, after = opened.removeprefix("<think>").partition("</think>")
         if closed:
@@ -123,7 +124,7 @@ def no_result(call: PastCall) -> Message:
 
 
 def renumbered(messages: Sequence[Message], form: str, counts_on: bool = True) -> list[Message]:
-    """The tidy history with ids in a `form` that takes a call's name and its number.
+    """The tidy history with new call ids. `form` is formatted with a call's name and number.
 
     Numbers begin at 0, and begin again in each turn unless it `counts_on`.
     """
@@ -161,7 +162,7 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
 
 
 def last_index(messages: Sequence[Message], role: str) -> int:
-    """The place of the last message with this role, or -1."""
+    """The index of the last message with this role, or -1."""
     return next((at for at in reversed(range(len(messages))) if messages[at].role == role), -1)
 
 
@@ -175,7 +176,8 @@ def join(messages: Iterable[Message]) -> str:
 
 
 def parameters(call: PastCall) -> Mapping[str, Any]:
-    """The arguments by name. What is no JSON object is kept whole, as DeepSeek does it."""
+    """The arguments by name. Text that is not a JSON object goes under "arguments", as DeepSeek's
+    encoder puts it."""
     text = call.arguments.strip(" \t\r\n")
     try:
         value, end = _DECODER.raw_decode(text)  # in half the time of `json.loads`

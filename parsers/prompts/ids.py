@@ -1,4 +1,4 @@
-"""A prompt's token ids, packed and already spelt as JSON.
+"""A prompt's token ids, both packed and already written as JSON.
 
 A list of 100,000 numbers takes milliseconds to join, to write and to free, and an agent would pay
 that on every turn. Bytes are only copied.
@@ -14,31 +14,31 @@ import orjson
 if TYPE_CHECKING:
     _Array = array[int]
 else:
-    _Array = array  # it takes no subscript before Python 3.12
+    _Array = array  # `array` takes no subscript before Python 3.12
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Encoded:
-    """Some ids in a row."""
+    """The ids of one segment of a prompt."""
 
     packed: bytes
-    spelt: bytes  # with a comma after each
+    listed: bytes  # in decimal, with a comma after each
     length: int
 
     @classmethod
     def of(cls, tokens: list[int]) -> "Encoded":
-        spelt = orjson.dumps(tokens)[1:-1] + b"," if tokens else b""
-        return cls(array("I", tokens).tobytes(), spelt, len(tokens))
+        listed = orjson.dumps(tokens)[1:-1] + b"," if tokens else b""
+        return cls(array("I", tokens).tobytes(), listed, len(tokens))
 
 
 class Ids(_Array):
-    """Never change one: its `json` would stay as it was."""
+    """A whole prompt's ids. Do not change the array, because `json` would not follow."""
 
     json: bytes
 
     @classmethod
     def of(cls, parts: Sequence[Encoded]) -> "Ids":
         ids = cls("I", b"".join([part.packed for part in parts]))
-        spelt = [part.spelt for part in parts if part.length] or [b""]
-        ids.json = b"".join([b"[", *spelt[:-1], spelt[-1].removesuffix(b","), b"]"])
+        listed = [part.listed for part in parts if part.length] or [b""]
+        ids.json = b"".join([b"[", *listed[:-1], listed[-1].removesuffix(b","), b"]"])
         return ids

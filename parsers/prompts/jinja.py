@@ -58,17 +58,17 @@ class ChatTemplate:
 
 
 def _test_first(loop: nodes.For) -> None:
-    """Turn `set x; if a and b` into `if a: if b: set x`, which does less and may end early."""
+    """Turn a loop body `set x; if a and b` into `if a: if b: set x`, ready for `_end_early`."""
     match loop.body:
         case [*sets, nodes.If(test=nodes.And() as both, elif_=[], else_=[]) as last]:
             tested = {name.name for name in both.find_all(nodes.Name)}
-            if all(_sets_apart(each, tested) for each in sets) and not both.find(nodes.Call):
+            if all(_sets_other_than(each, tested) for each in sets) and not both.find(nodes.Call):
                 inner = nodes.If(both.right, [*sets, *last.body], [], [], lineno=last.lineno)
                 loop.body = [nodes.If(both.left, [inner], [], [], lineno=last.lineno)]
 
 
-def _sets_apart(node: nodes.Node, names: set[str]) -> bool:
-    """Whether it only sets a variable, and none of these."""
+def _sets_other_than(node: nodes.Node, names: set[str]) -> bool:
+    """Whether the node only sets a variable, and that is not one of `names`."""
     match node:
         case nodes.Assign(target=nodes.Name(name=name)):
             return name not in names and not node.find(nodes.Call)
@@ -76,9 +76,9 @@ def _sets_apart(node: nodes.Node, names: set[str]) -> bool:
 
 
 def _end_early(loop: nodes.For) -> None:
-    """Leave a loop once a flag has turned all of its body off, since nothing can turn it on again.
+    """Add a `break` to a loop whose whole body is under one flag, which then cannot change again.
 
-    Templates search in this way for want of `break`, and one search for each message is quadratic.
+    Gemma's templates search in this way once for each message, which takes quadratic time.
     """
     match loop:
         case nodes.For(target=nodes.Name(name=item), body=[nodes.If() as only], else_=[]):

@@ -6,16 +6,15 @@ would have begun it, so no template has to know about prefills.
 
 from dataclasses import dataclass
 
-from parsers.conversation import Message
+from parsers.conversation import Message, PromptError
 from parsers.position import Position
 from parsers.prompts import history
-from parsers.prompts.errors import PromptError
 from parsers.prompts.renderer import Rendered
 
 
 @dataclass(frozen=True, slots=True)
-class Phrasing:
-    """What a model writes around its reasoning and before its answer, sealed."""
+class ThinkMarkup:
+    """The sealed markup that a model writes around its reasoning, and before its answer."""
 
     opener: str
     closer: str
@@ -40,20 +39,21 @@ class Prefill:
         turn = history.tidy_turn(message)
         return cls(turn.reasoning, turn.content)
 
-    def after(self, new_turn: Rendered, phrasing: Phrasing) -> Rendered:
+    def after(self, new_turn: Rendered, markup: ThinkMarkup) -> Rendered:
+        """The prompt for a new turn, with this prefill added to its end."""
         start = new_turn.position
-        text = (phrasing.opener if start is Position.START else "") + self.reasoning
+        text = (markup.opener if start is Position.START else "") + self.reasoning
         if self.answer is None:
             if start is Position.ANSWER:
                 reason = "The last message ends inside its reasoning, but thinking is off."
                 raise PromptError(reason, "messages")
             return _extended(new_turn, text, Position.REASONING)
         # An answer that has a header of its own needs no empty reasoning before it.
-        has_header = start is Position.START and phrasing.answer_opener and not self.reasoning
-        text = "" if start is Position.ANSWER or has_header else text + phrasing.closer
+        has_header = start is Position.START and markup.answer_opener and not self.reasoning
+        text = "" if start is Position.ANSWER or has_header else text + markup.closer
         if not self.answer:
             return _extended(new_turn, text, Position.ANSWER)
-        return _extended(new_turn, text + phrasing.answer_opener + self.answer, Position.CONTENT)
+        return _extended(new_turn, text + markup.answer_opener + self.answer, Position.CONTENT)
 
 
 def _extended(rendered: Rendered, text: str, position: Position) -> Rendered:

@@ -1,4 +1,4 @@
-"""What writes a conversation in a format, up to the tokenising."""
+"""The interface of a renderer, which writes a conversation as text in one format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Templates:
 class Rendered:
     text: str  # sealed
     position: Position
-    skips_reasoning: bool = False  # thinking is off, which the template has no way to say
+    skips_reasoning: bool = False  # thinking is off, and the template has no switch for it
 
 
 class Omission(Enum):
@@ -38,7 +38,7 @@ class Omission(Enum):
 
 
 class Renderer(Protocol):
-    omissions: tuple[Omission, ...]  # of the template, which the renderer writes in its place
+    omissions: tuple[Omission, ...]  # what the template leaves out, and the renderer writes instead
 
     def render(self, conversation: Conversation) -> Rendered:
         """Write a tidy conversation, up to where the model's turn begins."""

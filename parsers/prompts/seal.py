@@ -1,4 +1,4 @@
-"""Keeps a format's markers apart from text that only spells them.
+"""Keeps a format's markers apart from a client's text with the same characters.
 
 A prompt is first written as one string. In our own text and in a template's source, each marker
 is replaced by its *seal*: a secret of this process, then the token id. Only seals become marker
@@ -27,12 +27,12 @@ def sealed(*tokens: int) -> str:
 
 
 def split(text: str) -> list[str]:
-    """Runs of text at the even places, and between them the marker ids, as digits."""
+    """Texts at the even indices, and between them the marker ids, as digits."""
     return _SEALED.split(text)
 
 
 def runs(text: str) -> Iterator[tuple[list[int], str]]:
-    """The ids of each seal, with the text up to the next. The first has no ids."""
+    """Each seal's ids, with the text up to the next seal. The first text has no ids before it."""
     first, *others = text.split(_SECRET)
     yield [], first
     for run in others:
@@ -41,10 +41,10 @@ def runs(text: str) -> Iterator[tuple[list[int], str]]:
 
 
 def segments(text: str, length: int) -> list[str]:
-    """The text, cut before a seal whenever so many characters have gone by.
+    """The text, cut before the first seal after every `length` characters.
 
-    A change early in the text moves the next few cuts. A long run brings them back to where they
-    were, and so, before long, do short ones of uneven lengths.
+    A change early in the text moves the next few cuts. Later cuts soon fall on the same seals as
+    before, so most segments are still found in the cache.
     """
     cut, start = [], 0
     while (end := text.find(_SECRET, start + length)) >= 0:
@@ -58,7 +58,7 @@ def _ids(digits: str) -> list[int]:
 
 
 class Seal:
-    """Call it on trusted text alone. A marker that has no token of its own stays text."""
+    """Seals the markers in trusted text. A marker that has no token of its own stays text."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -70,7 +70,7 @@ class Seal:
         return self._apply(trusted)
 
     def undo(self, text: str) -> str:
-        """Spell the markers out again, for text that leaves the process."""
+        """Turn seals back into their markers, for text that leaves the process."""
         text = text.replace(BOOKMARK, "")
         return _SEALED.sub(lambda found: self._vocabulary.decode(_ids(found[1])), text)
 

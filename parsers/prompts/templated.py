@@ -1,4 +1,4 @@
-"""Prompts from a checkpoint's chat template, with its traps made up for.
+"""Prompts from a checkpoint's chat template, with its known faults corrected.
 
 Templates are not recognised by name. Each is tried on a few small conversations when it is loaded,
 and what it drops or refuses there is done for it on every request. So a fine-tune's edited template
@@ -6,38 +6,62 @@ gets the same care as the maker's, and a template that needs no help gets none. 
 whole family, whatever its template, is in that family's subclass.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
-from parsers.conversation import EFFORTS, Conversation, Message, PastCall
+from parsers.conversation import EFFORTS, Conversation, Message, PastCall, PromptError
 from parsers.markers import THINK_TAGS, ThinkBlock, spell
 from parsers.position import Position
 from parsers.prompts import history, seal
-from parsers.prompts.errors import PromptError
 from parsers.prompts.jinja import ChatTemplate, TemplateRefusal
 from parsers.prompts.renderer import Omission, Rendered, Templates
-from parsers.prompts.tool_text import ToolText
 from parsers.vocabulary import Vocabulary
 
-_SYSTEM, _LATE = Message("system", "probe-system"), Message("system", "probe-late")
-_USER, _ANSWER = Message("user", "probe-user"), Message("assistant", "probe-answer")
-_CALL = PastCall("probe-id", "probe_call", '{"probe_key":  1}')
-_RESULT = Message("tool", "probe-result", calls=(_CALL,), call_id=_CALL.id)
+_SYSTEM, _LATE = Message("system", "sample-system"), Message("system", "sample-late")
+_USER, _ANSWER = Message("user", "sample-user"), Message("assistant", "sample-answer")
+_CALL = PastCall("sample-id", "sample_call", '{"sample_key":  1}')
+_RESULT = Message("tool", "sample-result", calls=(_CALL,), call_id=_CALL.id)
 _LOOP = [_USER, Message("assistant", calls=(_CALL, _CALL)), _RESULT, _RESULT]
-_THOUGHT = _LOOP[1]._replace(reasoning="probe-thought")
+_THOUGHT = _LOOP[1]._replace(reasoning="sample-thought")
 _TOOL = {
     "type": "function",
-    "function": {"name": "probe_tool", "description": "", "parameters": {"properties": {}}},
+    "function": {"name": "sample_tool", "description": "", "parameters": {"properties": {}}},
 }
-_SCHEMA = {"title": "probe-schema"}
+_SCHEMA = {"title": "sample-schema"}
 
 _ASK_FOR_JSON = "Write your final answer as JSON alone, which has to fit this JSON Schema:\n"
 
 
+ApplyTemplate: TypeAlias = Callable[[Conversation], str]
+
+
+class ToolText(ABC):
+    """Writes tools, calls and results into ordinary messages, for a template that omits them.
+
+    SmolLM3's template lists the tools, but writes an empty turn for a call and gives its result as
+    the user's next question. The model then calls again and again. A template that does not list
+    the tools cannot be trusted with calls either: R1's goes wrong in a second round, the distills'
+    drops calls that have content, and SmolLM2's drops them all.
+    """
+
+    template: ClassVar[str]  # for a checkpoint that has none
+
+    def __init__(self, seal: seal.Seal, sample: str, omissions: Collection[Omission]) -> None:
+        """`sample` is what the template itself makes of two calls and their results."""
+        self._seal = seal
+        self._sample = sample
+        self._omissions = omissions
+
+    @abstractmethod
+    def write(self, conversation: Conversation, apply_template: ApplyTemplate) -> str:
+        """The sealed prompt."""
+
+
 class TemplateRenderer:
     _tool_text_type: ClassVar[type[ToolText] | None] = None  # writes what a template omits
-    _json_calls: ClassVar[bool] = True  # so a template may be given the arguments as they came
+    _json_calls: ClassVar[bool] = True  # calls are JSON, so a template may take their text as sent
     _block: ClassVar[ThinkBlock] = THINK_TAGS
 
     def __init__(self, vocabulary: Vocabulary, templates: Templates) -> None:
@@ -59,7 +83,8 @@ class TemplateRenderer:
         )
         self._opened = self._seal(start + self._block.label.rstrip())
         self._closed = self._seal(end)
-        self._raw_arguments = self._json_calls  # on trial in the next line
+        # `_try` reads this flag, so set it first, and keep it if the text comes out unchanged.
+        self._raw_arguments = self._json_calls
         self._raw_arguments &= _CALL.arguments in self._try(_LOOP, tools=[_TOOL])
         omissions = self._find_omissions()
         self._tool_text = self._open_tool_text(omissions) if omissions else None
@@ -69,14 +94,14 @@ class TemplateRenderer:
         running = [_USER, _THOUGHT, _RESULT, _RESULT]
         before, after = (
             _THOUGHT.reasoning in self._try(messages, tools=[_TOOL], thinking=True)
-            for messages in (running, [*running, self._aside(_LATE.content)])
+            for messages in (running, [*running, self._reminder(_LATE.content)])
         )
         self._keeps_reasoning = before
-        self._aside_ends_loop = before and not after
+        self._reminder_ends_loop = before and not after
         self._needs_user = not self._try([_SYSTEM])
         greeting = self._try([_SYSTEM, _ANSWER, _USER])
         self._may_greet = bool(greeting) and _SYSTEM.content + _ANSWER.content not in greeting
-        self._shows_schema = "probe-schema" in self._try([_USER], answer_schema=_SCHEMA)
+        self._shows_schema = "sample-schema" in self._try([_USER], answer_schema=_SCHEMA)
         self._efforts = _nearest(self._known_efforts())
         self._has_switch = self._try([_USER], thinking=False) != self._try([_USER], thinking=True)
 
@@ -95,16 +120,17 @@ class TemplateRenderer:
         try:
             text = self._write(conversation)
         except TemplateRefusal as refusal:
-            blameless = self._try([_USER], template_options=conversation.template_options)
-            param = "messages" if blameless else "chat_template_kwargs"
+            options_work = self._try([_USER], template_options=conversation.template_options)
+            param = "messages" if options_work else "chat_template_kwargs"
             raise PromptError(f"The chat template refused {param}: {refusal}", param) from None
         return Rendered(text, self._position(text), skips_reasoning=forced_off)
 
     def _find_omissions(self) -> tuple[Omission, ...]:
-        if "probe_tool" not in self._try([_USER], tools=[_TOOL]):
+        """Which parts of a tool loop the template leaves out."""
+        if "sample_tool" not in self._try([_USER], tools=[_TOOL]):
             return tuple(Omission)
         turn = Message("assistant", calls=(_CALL,))
-        drops_calls = "probe_key" not in self._try([_USER, turn, _RESULT], tools=[_TOOL])
+        drops_calls = "sample_key" not in self._try([_USER, turn, _RESULT], tools=[_TOOL])
         turn = _ANSWER if drops_calls else turn  # as the template will be given it
         as_result, as_question = (
             self._try([_USER, turn, last], tools=[_TOOL])
@@ -151,14 +177,15 @@ class TemplateRenderer:
         for message in rest:
             if message.role != "system":
                 arranged.append(message)
-            elif self._aside_ends_loop and (last := arranged[-1]).role == "tool":
+            elif self._reminder_ends_loop and (last := arranged[-1]).role == "tool":
                 arranged[-1] = last._replace(content=history.join([last, message]))
             else:
-                arranged.append(self._aside(message.content))
+                arranged.append(self._reminder(message.content))
         return arranged
 
-    def _aside(self, content: str) -> Message:
-        """A later system message, in a role that keeps its place, and so the prefix before it."""
+    def _reminder(self, content: str) -> Message:
+        """A later system message as a user turn, which templates leave in place. Moving it to the
+        top would change the prompt's prefix."""
         return Message("user", content)
 
     def _write(self, conversation: Conversation) -> str:
@@ -188,7 +215,7 @@ class TemplateRenderer:
             variables["reasoning_effort"] = conversation.effort
             variables.setdefault(f"{conversation.effort}_effort", conversation.thinking is True)
         text = self._template.render(variables)
-        messages.clear()  # a template's macros make a cycle, which would keep them
+        messages.clear()  # or a reference cycle among the template's macros would keep them alive
         return text
 
     def _messages(self, conversation: Conversation) -> list[Mapping[str, Any]]:
@@ -211,7 +238,7 @@ class TemplateRenderer:
         return {"id": call.id, "type": "function", "function": function}
 
     def _try(self, messages: Sequence[Message], **settings: Any) -> str:
-        """What the template writes for this, or nothing if it refuses."""
+        """What the template writes for these messages, or an empty string if it refuses them."""
         try:
             return self._apply(Conversation(messages, **settings))
         except TemplateRefusal:

@@ -1,7 +1,7 @@
-"""From sealed text to ids, paying once for what a conversation says again on every turn.
+"""From sealed text to ids, with a cache for what a conversation repeats on every turn.
 
-The text between two markers is tokenised by itself, so what is remembered of it is exact. It is
-remembered in segments of several such runs, because a look-up costs more than a short run's bytes.
+The text between two markers is tokenised by itself, so its cached ids are exact. The cache holds
+segments of several such texts, because a look-up costs more than tokenising a short one.
 """
 
 import secrets
@@ -10,18 +10,18 @@ from collections.abc import Callable
 from functools import partial
 
 from parsers.caches import DigestCache
+from parsers.conversation import PromptError, PromptTooLong
 from parsers.prompts import seal
-from parsers.prompts.errors import PromptError, PromptTooLong
 from parsers.prompts.ids import Encoded, Ids
 from parsers.vocabulary import Vocabulary
 
 TOKEN_CACHE = DigestCache[Encoded](
-    "tokens", 400 << 20, lambda part: sum(map(sys.getsizeof, (part, part.packed, part.spelt)))
+    "tokens", 400 << 20, lambda part: sum(map(sys.getsizeof, (part, part.packed, part.listed)))
 )
 
 SEGMENT = 1024  # characters, and then as many more as it takes to reach a seal
 
-# A run with more characters than this for each token of room is measured before it is tokenised.
+# A text with more characters than this for each token of room is counted before it is tokenised.
 _LIKELY_TO_FIT = 5
 _SLICE = 1 << 15
 _TOKENS_ADDED_BY_A_CUT = 16
@@ -34,7 +34,7 @@ class Tokeniser:
 
     def tokenise(self, text: str, limit: int) -> Ids:
         """Raises `PromptTooLong`, having tokenised little more than fits."""
-        by_text: dict[str, list[int]] = {}  # most runs are a template's own few words
+        by_text: dict[str, list[int]] = {}  # most texts are a template's own few words
         parts, room = [], limit
         for segment in seal.segments(text, SEGMENT):
             source = self._scope + segment.encode(errors="surrogatepass")

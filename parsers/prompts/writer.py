@@ -3,12 +3,11 @@
 import sys
 from dataclasses import dataclass, replace
 
-from parsers.conversation import EFFORTS, Conversation
+from parsers.conversation import EFFORTS, Conversation, PromptError, PromptTooLong
 from parsers.position import Position
 from parsers.prompts import history
-from parsers.prompts.errors import PromptError, PromptTooLong
 from parsers.prompts.ids import Ids
-from parsers.prompts.prefill import Phrasing, Prefill
+from parsers.prompts.prefill import Prefill, ThinkMarkup
 from parsers.prompts.renderer import Omission, Renderer
 from parsers.prompts.seal import Seal
 from parsers.vocabulary import Vocabulary
@@ -19,7 +18,7 @@ class Begun:
     """The start of the reasoning or of the answer, with which a prompt ends."""
 
     text: str = ""
-    tokens: int = 0  # how many of the prompt's last tokens hold an answer, and any header of it
+    tokens: int = 0  # for an answer: how many of the prompt's last tokens hold it and its header
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,14 +33,14 @@ class Prompt:
 
 
 class PromptWriter:
-    """Writes the prompts of one checkpoint. It is safe to share between threads."""
+    """Writes the prompts of one checkpoint. Threads may share one."""
 
-    def __init__(self, renderer: Renderer, vocabulary: Vocabulary, phrasing: Phrasing) -> None:
+    def __init__(self, renderer: Renderer, vocabulary: Vocabulary, markup: ThinkMarkup) -> None:
         from parsers.prompts.tokeniser import Tokeniser  # reading alone needs no cachetools
 
-        self._renderer, self._vocabulary, self._phrasing = renderer, vocabulary, phrasing
+        self._renderer, self._vocabulary, self._markup = renderer, vocabulary, markup
         self._tokeniser = Tokeniser(vocabulary)
-        self._header = Seal(vocabulary).undo(phrasing.answer_opener)
+        self._header = Seal(vocabulary).undo(markup.answer_opener)
 
     @property
     def omissions(self) -> tuple[Omission, ...]:
@@ -71,9 +70,9 @@ class PromptWriter:
             raise PromptError("A schema or a call is nested too deeply.", "tools") from None
         if rendered.skips_reasoning and not conversation.only_by_switch:
             # An empty think block, as a template with a switch would write.
-            rendered = Prefill("", "").after(rendered, self._phrasing)
+            rendered = Prefill("", "").after(rendered, self._markup)
         if prefill:
-            rendered = prefill.after(rendered, self._phrasing)
+            rendered = prefill.after(rendered, self._markup)
         tokens = self._tokeniser.tokenise(rendered.text, limit)
         if prefill and prefill.answer is None:
             return Prompt(tokens, rendered.position, Begun(prefill.reasoning.lstrip("\n")))

@@ -1,7 +1,7 @@
 """What a tool's JSON Schema says about its parameters: their names, and their types.
 
-This is not validation. It answers the few questions that reading a call raises, takes any input
-without raising, and where it cannot tell, allows everything.
+This is not validation. `ToolSchema` answers the few questions that reading a call raises. Any
+input is accepted, and where the schema does not tell, everything is allowed.
 """
 
 from collections.abc import Mapping, Sequence

@@ -3,7 +3,7 @@
 from parsers.families.deepseek.markers import DSML
 from parsers.grammar.arguments import TaggedArguments
 from parsers.grammar.ebnf import literal
-from parsers.grammar.layout import Layout
+from parsers.grammar.think import Layout
 from parsers.markers import spell
 
 

@@ -1,8 +1,8 @@
 """Prompts of DeepSeek V3.2, V4 and V4.1, whose checkpoints may ship an encoder and no template.
 
 The instructions here are the maker's, to the letter, since the models learnt them. Before V4.1, a
-later system message has no marker. The maker moves it to the top, where it changes the whole
-prompt. Here it stays in place, as a user turn that ends no loop.
+later system message has no marker. The maker moves such a message to the top, which changes the
+whole prompt. Here it stays in place, as a user turn that does not end a tool loop.
 """
 
 from abc import ABC, abstractmethod
@@ -121,7 +121,7 @@ class _DsmlRenderer(ABC):
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._seal = Seal(vocabulary)
-        # Sealed once, since a long history has them hundreds of times.
+        # Seal these once, since a long history has them hundreds of times.
         self._marks = [*map(self._seal, ("<think>", "</think>", "<｜end▁of▁sentence｜>"))]
         self._sealed_tag, self._sealed_calls = self._seal(self._tag), self._seal(self._calls)
 
@@ -153,7 +153,7 @@ class _DsmlRenderer(ABC):
         return f"{reasoning}{closer}{message.content}{self._block(message)}{end}"
 
     def _block(self, message: Message) -> str:
-        """The calls that it makes."""
+        """The markup of the message's calls."""
         if not message.calls:
             return ""
         tag = self._sealed_calls

@@ -17,8 +17,7 @@ from parsers.families.deepseek.markers import (
     SEPARATOR,
 )
 from parsers.families.format import Evidence, Format
-from parsers.grammar.layout import Layout
-from parsers.grammar.think import ThinkGrammar
+from parsers.grammar.think import Layout, ThinkGrammar
 from parsers.markers import THINK, THINK_END
 from parsers.prompts.renderer import Renderer, Templates
 from parsers.reading.think import ThinkReader

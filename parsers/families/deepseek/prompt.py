@@ -14,18 +14,19 @@ from parsers.position import Position
 from parsers.prompts.history import to_json
 from parsers.prompts.renderer import Omission
 from parsers.prompts.seal import BOOKMARK, Seal
-from parsers.prompts.templated import TemplateRenderer
-from parsers.prompts.tool_text import ApplyTemplate, ToolText
+from parsers.prompts.templated import ApplyTemplate, TemplateRenderer, ToolText
 
-# DeepSeek's templates end every assistant message, but results take no such marker after them.
+# The templates add an end marker to every assistant message. This marks one that ends in results,
+# whose end marker is removed afterwards.
 _UNENDED = BOOKMARK + "unended"
-# They also cut a message at `</think>`, which V3.1's turns begin with. So that goes in afterwards.
+# The templates also cut a message at `</think>`, which is in the opener of V3.1's turns. So this
+# stands for the opener until the template has run.
 _NEXT_TURN = BOOKMARK + "next"
-_ASKING = ("system", "user")
+_PROMPT_ROLES = ("system", "user")
 
 
 class _ToolText(ToolText):
-    """All that stands between two user messages goes to the template as one assistant message."""
+    """Everything between two user messages goes to the template as one assistant message."""
 
     _next_turn: ClassVar[str]
     _between_calls: ClassVar[str]
@@ -38,7 +39,9 @@ class _ToolText(ToolText):
 
     def write(self, conversation: Conversation, apply_template: ApplyTemplate) -> str:
         messages: list[Message] = []
-        for are_prompts, group in groupby(conversation.messages, lambda each: each.role in _ASKING):
+        for are_prompts, group in groupby(
+            conversation.messages, lambda each: each.role in _PROMPT_ROLES
+        ):
             run = list(group)
             messages += run if are_prompts else [self._as_one(run)]
         if conversation.tools and Omission.TOOLS in self._omissions:
@@ -64,7 +67,7 @@ class _ToolText(ToolText):
         return Message("assistant", text.removesuffix(self._end) if is_ended else text + _UNENDED)
 
     def _block(self, message: Message) -> str:
-        """The calls that it makes."""
+        """The markup of the message's calls."""
         if not message.calls:
             return ""
         begin, end = self._marker("call▁begin"), self._marker("call▁end")

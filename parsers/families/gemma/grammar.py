@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from parsers.families.gemma.markers import CALL, CALL_END, PREFIX, QUOTE, THOUGHT
 from parsers.grammar.arguments import ordinary_tokens
-from parsers.grammar.ebnf import Ebnf, literal, spelled
+from parsers.grammar.ebnf import Ebnf, expression, literal
 from parsers.grammar.elements import Alphabet
-from parsers.grammar.layout import Layout
 from parsers.grammar.strings import name_other_than, name_quoting, tag_quoting
+from parsers.grammar.think import Layout
 from parsers.grammar.values import JsonValues
 from parsers.schemas.tool import ToolSchema
 
@@ -31,7 +31,7 @@ class _GemmaValues(JsonValues):
 
 
 def _arguments(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
-    quoting = tag_quoting(ebnf, spelled(alphabet.markup(QUOTE)), "<", _NOT_IN_STRINGS)
+    quoting = tag_quoting(ebnf, expression(alphabet.markup(QUOTE)), "<", _NOT_IN_STRINGS)
     if alphabet.has_token(QUOTE):
         quoting = replace(quoting, whole=ordinary_tokens(ebnf, alphabet, tool, quoting.end))
     return _GemmaValues(ebnf, tool, quoting).arguments()

@@ -18,7 +18,7 @@ from parsers.prompts.seal import BOOKMARK
 from parsers.prompts.templated import TemplateRenderer
 from parsers.vocabulary import Vocabulary
 
-_CALL = PastCall("probe-id", "probe_call", "{}")
+_CALL = PastCall("sample-id", "sample_call", "{}")
 _ROUND = [Message("user"), Message("assistant", calls=(_CALL,)), history.no_result(_CALL)]
 
 
@@ -32,7 +32,7 @@ class GemmaRenderer(TemplateRenderer):
         self._knows_tool_role = self._seal("<|turn>tool") not in self._try(_ROUND)
 
     def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
-        # The templates find a result's name by its id, and clients repeat those.
+        # The templates find a result's name by its id, and some clients reuse ids.
         return super()._arrange(history.renumbered([*_in_turns(tidy)], "{}:{}"))
 
     def _write(self, conversation: Conversation) -> str:
@@ -60,7 +60,8 @@ class GemmaRenderer(TemplateRenderer):
 
 
 def _in_turns(tidy: Sequence[Message]) -> Iterator[Message]:
-    """Every call has a result and every result a call, and no answer runs into what follows it."""
+    """The history with a result for every call, stray results as user messages, and each answer
+    merged with an assistant message that directly follows it."""
     waiting: list[Message] = []  # stand-ins for the results that have not come yet
     answer: Message | None = None
     for message in tidy:
@@ -82,7 +83,7 @@ def _in_turns(tidy: Sequence[Message]) -> Iterator[Message]:
 
 
 def _marked(message: Message, at: int) -> Message:
-    """Take the text from beside the calls, and mark the first as the place where it belongs."""
+    """Remove the text from a message with calls, and mark its first call so it can be put back."""
     if message.role != "assistant" or not (message.calls and message.content):
         return message
     first, *others = message.calls

@@ -2,9 +2,9 @@
 
 from parsers.families.glm.markers import CALL, CALL_END, KEY, KEY_END, VALUE, VALUE_END
 from parsers.grammar.arguments import TaggedArguments, ordinary_tokens
-from parsers.grammar.ebnf import Ebnf, spelled
+from parsers.grammar.ebnf import Ebnf, expression
 from parsers.grammar.elements import Alphabet
-from parsers.grammar.layout import Layout
+from parsers.grammar.think import Layout
 from parsers.schemas.tool import ToolSchema
 
 _NEWLINE = '"\\n"?'
@@ -20,8 +20,8 @@ class _GlmArguments(TaggedArguments):
             return None
         return ordinary_tokens(self._ebnf, alphabet, self._tool, self._closer)
 
-    def _spelled(self, alphabet: Alphabet, tag: str) -> str:
-        return f" {_NEWLINE} ".join(spelled(alphabet.markup(part)) for part in tag.split("\n"))
+    def _tag(self, alphabet: Alphabet, tag: str) -> str:
+        return f" {_NEWLINE} ".join(expression(alphabet.markup(part)) for part in tag.split("\n"))
 
 
 def _arguments(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:

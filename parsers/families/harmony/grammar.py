@@ -3,7 +3,7 @@
 from parsers.conversation import Requirements
 from parsers.families.harmony.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from parsers.grammar.arguments import callable_tools, json_arguments
-from parsers.grammar.ebnf import Ebnf, spelled
+from parsers.grammar.ebnf import Ebnf, expression
 from parsers.grammar.elements import (
     WHITESPACE,
     Alphabet,
@@ -73,11 +73,13 @@ class HarmonyGrammar:
     def _call(self) -> Element | None:
         channel = self._markup(f"{CHANNEL}commentary")
         ebnf, calls = Ebnf(), []
-        body = ebnf.rule(spelled(self._body))
+        body = ebnf.rule(expression(self._body))
         for name, tool in self._tools.items():
             if self._requirements.next_name not in (None, name):
                 continue
             recipient = const(f" to=functions.{name}")
             header = either(sequence(channel, recipient), sequence(recipient, channel))
-            calls.append(f"{spelled(header)} {body} {json_arguments(ebnf, self._alphabet, tool)}")
+            calls.append(
+                f"{expression(header)} {body} {json_arguments(ebnf, self._alphabet, tool)}"
+            )
         return ebnf.element(*calls) if calls else None

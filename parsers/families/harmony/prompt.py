@@ -1,8 +1,8 @@
 """Harmony prompts, from openai-harmony.
 
-The library writes the system message, every header and every tool's signature. It does not see the
-bodies of messages: its tokenizer holds the GIL, and takes quadratic time on a long run of one
-character. It tokenises each body by itself, so the checkpoint's tokenizer gives the same ids.
+The library writes the system message, every header and every tool's signature. Message bodies are
+kept from it, because its tokenizer holds the GIL and takes quadratic time on a long run of one
+character. The checkpoint's tokenizer gives each body the same ids as the library would.
 """
 
 import base64
@@ -17,11 +17,10 @@ from typing import Any, NamedTuple
 
 import openai_harmony as library  # type: ignore[import-untyped, unused-ignore]
 
-from parsers.conversation import Conversation, Message
+from parsers.conversation import Conversation, Message, PromptError
 from parsers.families.harmony.signatures import SIGNATURE_CACHE, Signatures
 from parsers.position import Position
 from parsers.prompts import history
-from parsers.prompts.errors import PromptError
 from parsers.prompts.renderer import Omission, Rendered
 from parsers.prompts.seal import sealed
 from parsers.prompts.templated import TemplateRenderer
@@ -63,8 +62,8 @@ class HarmonyRenderer:
         if conversation.thinking is False:
             effort = "Low"  # gpt-oss cannot stop reasoning
         count = history.opening(conversation.messages)
-        brief = self._brief(conversation, history.join(conversation.messages[:count]))
-        parts = [(_Header("developer"), brief)] if brief else []
+        developer = self._developer_text(conversation, history.join(conversation.messages[:count]))
+        parts = [(_Header("developer"), developer)] if developer else []
         messages = history.one_call_a_turn(conversation.messages[count:])
         # The model was trained to see its reasoning only until it has answered.
         answers = [
@@ -80,7 +79,7 @@ class HarmonyRenderer:
         system = self._system(effort, bool(conversation.tools))
         return Rendered(system + text + self._new_turn, Position.START)
 
-    def _brief(self, conversation: Conversation, instructions: str) -> str:
+    def _developer_text(self, conversation: Conversation, instructions: str) -> str:
         sections = [f"# Instructions\n\n{instructions}"] if instructions else []
         if conversation.tools:
             sections.append(self._signatures.section(conversation.tools))
@@ -163,7 +162,7 @@ class HarmonyTemplateRenderer(TemplateRenderer):
 def _load_encoding(vocabulary: Vocabulary) -> library.HarmonyEncoding:
     """The library's encoding, on the checkpoint's own vocabulary rather than on a download.
 
-    An environment variable is the library's only way to be given a file. It checks the file's hash.
+    The library takes a file only through an environment variable, and checks the file's hash.
     """
     problem = "the vocabulary is not that of gpt-oss, which the harmony format needs"
     if len(vocabulary) < _ORDINARY_TOKENS or not all(map(vocabulary.markers.get, _MARKERS)):

@@ -1,6 +1,6 @@
 """Tools as gpt-oss reads them: TypeScript-like signatures, written by openai-harmony.
 
-A signature has no place for most of JSON Schema. It shows `anyOf` and `$ref` as `any`, and drops
+A signature has no place for most of JSON Schema: it shows `anyOf` and `$ref` as `any`, and drops
 bounds, patterns and every enum that is not of strings. What it would lose is added to the tool's
 comment as JSON, so a plain schema comes out exactly as the library writes it.
 """
@@ -23,8 +23,8 @@ _OPEN, _CLOSE = "namespace functions {\n\n", "} // namespace functions"
 _SHOWN_TYPES = ("object", "array", "string", "number", "integer", "boolean")
 
 # The library tokenises what it writes while it holds the GIL, in time quadratic in the length of a
-# word. So long strings go to it with bookmarks in them, and a huge tool does not go to it at all.
-_LONG_STRETCH = re.compile(r".{500}(?=.)", re.DOTALL)
+# word. So long strings are broken up with bookmarks first, and a huge tool is written without it.
+_LONG_TEXT = re.compile(r".{500}(?=.)", re.DOTALL)
 _LARGEST_TOOL = 100_000
 
 SIGNATURE_CACHE = DigestCache[str]("signatures", 16 << 20, sys.getsizeof)
@@ -72,7 +72,7 @@ def _untyped(function: Mapping[str, Any]) -> str:
 def _bookmarked(value: Any) -> Any:
     match value:
         case str():
-            return _LONG_STRETCH.sub(lambda stretch: stretch[0] + BOOKMARK, value)
+            return _LONG_TEXT.sub(lambda found: found[0] + BOOKMARK, value)
         case list():
             return [_bookmarked(item) for item in value]
         case dict():
@@ -105,7 +105,7 @@ def _is_shown(keyword: str, value: Any, schema: Mapping[str, Any], is_property: 
     kind = schema.get("type")
     are_strings = isinstance(value, list) and all(isinstance(each, str) for each in value)
     match keyword:
-        case "$schema" | "title":  # they say nothing about a call
+        case "$schema" | "title":  # these say nothing about a call
             return True
         case "additionalProperties":
             return value is False

@@ -5,8 +5,7 @@ from functools import partial
 from parsers.families.format import Format
 from parsers.families.kimi.calls import KimiCalls
 from parsers.families.kimi.markers import ARGUMENTS, CALL, CALL_END, SECTION, SECTION_END
-from parsers.grammar.layout import Layout
-from parsers.grammar.think import ThinkGrammar
+from parsers.grammar.think import Layout, ThinkGrammar
 from parsers.markers import THINK, THINK_END, spell
 from parsers.prompts.renderer import Renderer, Templates
 from parsers.reading.think import ThinkReader
@@ -26,7 +25,7 @@ _LAYOUT = Layout(
     name_suffix='":" [0-9]{1,6}',
 )
 
-# The maker keeps this in code beside the weights, which is never run.
+# The tokenizer's pattern. The maker ships it only as Python code, which burstgate never runs.
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _PREFIX, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"

@@ -8,8 +8,7 @@ from parsers.families.format import Evidence, Format
 from parsers.families.qwen.calls import QwenCalls
 from parsers.families.qwen.grammar import XmlGrammar, xml_arguments
 from parsers.families.qwen.markers import TOOL_CALL, TOOL_CALL_END, TOOL_RESPONSE
-from parsers.grammar.layout import Layout
-from parsers.grammar.think import ThinkGrammar
+from parsers.grammar.think import Layout, ThinkGrammar
 from parsers.markers import THINK, THINK_END
 from parsers.prompts.renderer import Renderer, Templates
 from parsers.reading.think import ThinkReader

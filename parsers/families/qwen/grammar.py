@@ -7,7 +7,7 @@ from parsers.grammar.think import ThinkGrammar
 from parsers.schemas.tool import ToolSchema
 
 _CLOSER = "\n</parameter>"
-_PYTHON_SPELLINGS = {"boolean": ("True", "False"), "null": ("None",)}
+_PYTHON_CONSTANTS = {"boolean": ("True", "False"), "null": ("None",)}
 
 
 class XmlGrammar(ThinkGrammar):
@@ -47,7 +47,7 @@ class _XmlArguments(TaggedArguments):
     def _value(self, strings: list[str], others: list[str], types: set[str]) -> list[str]:
         # Qwen's own template writes Python's constants.
         words = [
-            word for name, words in _PYTHON_SPELLINGS.items() if name in types for word in words
+            word for name, words in _PYTHON_CONSTANTS.items() if name in types for word in words
         ]
         constants = [f"{literal(word)} {self._closer}" for word in words]
         return super()._value(strings, others + constants, types)

@@ -1,4 +1,4 @@
-"""Qwen's prompts: the checkpoint's template, and in text what that leaves out of a tool loop.
+"""Qwen's prompts: the checkpoint's template, plus any part of a tool loop that it omits.
 
 The tool instructions of Qwen3 are the maker's, to the letter, since the models learnt them.
 """
@@ -13,10 +13,10 @@ from parsers.position import Position
 from parsers.prompts.history import parameters, to_json
 from parsers.prompts.renderer import Omission, Templates
 from parsers.prompts.seal import BOOKMARK
-from parsers.prompts.templated import TemplateRenderer
-from parsers.prompts.tool_text import ApplyTemplate, ToolText
+from parsers.prompts.templated import ApplyTemplate, TemplateRenderer, ToolText
 from parsers.vocabulary import Vocabulary
 
+# Stands where an empty think block may go, until the prompt shows whether thinking is on.
 _THOUGHT_PLACE = BOOKMARK + "thought"
 
 
@@ -41,8 +41,8 @@ class _JsonToolText(ToolText):
 
     def write(self, conversation: Conversation, apply_template: ApplyTemplate) -> str:
         messages: list[Message] = []
-        spelt = map(self._spell, conversation.messages)
-        for are_results, group in groupby(spelt, lambda each: each.role == "tool"):
+        written = map(self._with_tool_text, conversation.messages)
+        for are_results, group in groupby(written, lambda each: each.role == "tool"):
             if are_results and Omission.RESULTS in self._omissions:
                 messages.append(Message("user", "\n".join([each.content for each in group])))
             else:
@@ -63,16 +63,16 @@ class _JsonToolText(ToolText):
             f"<tools>\n{listed}\n</tools>\n\n{self._seal(self._how_to_call)}"
         )
 
-    def _spell(self, message: Message) -> Message:
-        """The message, with what the template would leave out of it in its content."""
+    def _with_tool_text(self, message: Message) -> Message:
+        """The message, with its calls or result tags in its content if the template omits them."""
         if message.role == "tool" and Omission.RESULTS in self._omissions:
             return message._replace(content=self._block("tool_response", message.content))
         if message.role == "tool" or not message.calls or Omission.CALLS not in self._omissions:
             return message
         calls = "\n".join(self._block("tool_call", self._call(call)) for call in message.calls)
         said = message.content.removeprefix(_THOUGHT_PLACE)
-        gap = self._before_calls if said and said[-1] != "\n" else ""
-        return message._replace(content=message.content + gap + calls, calls=())
+        joint = self._before_calls if said and said[-1] != "\n" else ""
+        return message._replace(content=message.content + joint + calls, calls=())
 
     def _call(self, call: PastCall) -> str:
         return f'{{"name": "{call.name}", "arguments": {call.arguments}}}'
@@ -99,10 +99,11 @@ class _XmlToolText(_JsonToolText):
 
 
 class _QwenRenderer(TemplateRenderer):
-    """To Qwen's templates a user's turn is a new question, which erases the reasoning before it,
-    unless it is wrapped as a result. So an aside goes to them wrapped, and is unwrapped after."""
+    """Qwen's templates take a user's turn for a new question and erase the reasoning before it,
+    unless the turn is wrapped as a result. So a later system message is wrapped for the template,
+    and the wrapping is then removed from the text."""
 
-    def _aside(self, content: str) -> Message:
+    def _reminder(self, content: str) -> Message:
         before, after = self._wrapping
         return Message("user", before + content.strip() + after)
 
@@ -110,7 +111,7 @@ class _QwenRenderer(TemplateRenderer):
         loses_turns = Omission.CALLS in self.omissions and not self._keeps_reasoning
         write = self._write_with_think_blocks if self._reasons and loses_turns else super()._write
         text = write(conversation)
-        if not self._takes_late_system and any(map(self._is_aside, conversation.messages)):
+        if not self._takes_late_system and any(map(self._is_reminder, conversation.messages)):
             before, after = self._wrapping
             text = text.replace(before, "").replace(after, "")
         return text
@@ -131,25 +132,25 @@ class _QwenRenderer(TemplateRenderer):
         return text.replace(_THOUGHT_PLACE, self._seal("<think>\n\n</think>\n\n") if thinks else "")
 
     def _loop_start(self, messages: Sequence[Message]) -> int:
-        """The place of the first message after the user's last question."""
+        """The index of the first message after the user's last question."""
         for at in reversed(range(len(messages))):
-            if messages[at].role == "user" and not self._is_aside(messages[at]):
+            if messages[at].role == "user" and not self._is_reminder(messages[at]):
                 return at + 1
         return 0
 
-    def _is_aside(self, message: Message) -> bool:
+    def _is_reminder(self, message: Message) -> bool:
         return message.role == "user" and message.content.startswith(self._wrapping[0])
 
     @cached_property
     def _wrapping(self) -> tuple[str, str]:
         return (
-            f"{self._seal('<tool_response>')}{BOOKMARK}aside",
+            f"{self._seal('<tool_response>')}{BOOKMARK}reminder",
             f"{BOOKMARK}end{self._seal('</tool_response>')}",
         )
 
 
 class JsonRenderer(_QwenRenderer):
-    """Serves plain ChatML models too, which can be led to think in a block that is only text."""
+    """Also serves plain ChatML models, for which `<think>` is ordinary text and has no token."""
 
     _tool_text_type = _JsonToolText
 
