@@ -22,6 +22,7 @@ _ARGUMENTS = re.compile(r"""["'](?:arg\w*|param\w*|input)["']\s*:""")
 _BARE_CALL = re.compile(
     r"""\{(?<![^\n]\{)(?<!>\n\{)\s*["']name["']: ?["']([^"'\n]+)["'],\s*["'](?:arg|param)"""
 )
+_NAME_FIRST = re.compile(r"""\{\s*["']name["']:\s*["']?([^"'\n]*)""")
 # The words come in the parts that vocabularies have for them.
 _LEFTOVER = re.compile(
     r"""(?:[\s<>/|(){}\[\]"`:=,_]|functions?|parameter|tool|c?alls?|c|inv|oke|json|thought)++"""
@@ -42,6 +43,7 @@ def refuse_foreign_call(state: ReadState) -> None:
         any(_is_foreign_call(part, state.tools) for part in parts)
         or _has_lost_call(answer, state)
         or _is_flat_call(answer.strip(), state)
+        or _is_broken_bare_call(parts[-1].strip(), state)
     ):
         refuse(state, "it is not written in the model's format")
 
@@ -63,6 +65,15 @@ def _is_flat_call(answer: str, state: ReadState) -> bool:
     given = dict(members(answer) or ())
     tool = state.tools.get(given.pop("name", "").strip('"'))
     return tool is not None and tool.required <= given.keys() <= tool.properties.keys()
+
+
+def _is_broken_bare_call(text: str, state: ReadState) -> bool:
+    """Whether the turn's last text begins like a call in JSON, and follows a call or breaks off."""
+    if not (found := _NAME_FIRST.match(text)):
+        return False
+    if state.call_starts and _ARGUMENTS.search(text):
+        return True
+    return "}" not in text and any(name.startswith(found[1]) for name in state.tools)
 
 
 def _has_lost_call(answer: str, state: ReadState) -> bool:

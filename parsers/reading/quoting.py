@@ -138,8 +138,8 @@ def quotes_closer(prose: Prose, lexer: Lexer, closer: str) -> Step[bool]:
     """`read_quotation`, for a marker that would end the reasoning, so that an answer follows it.
 
     The reasoning often leaves code open, as when a budget cuts it short, and the answer's own code
-    may seem to close that. So unless it closes at once, it has to close soon, and another closer
-    has to follow.
+    may seem to close that. So code that goes on past this line has to close soon, and another
+    closer has to follow it.
     """
     start = lexer.offset
     if (yield from is_between_marks(prose, lexer)):
@@ -147,7 +147,7 @@ def quotes_closer(prose: Prose, lexer: Lexer, closer: str) -> Step[bool]:
     if not (yield from read_code(prose, lexer, _REACH_IN_REASONING)):
         return False
     end = lexer.offset
-    is_quoted = lexer.text(start) == prose.ticks or bool((yield from lexer.scan(up_to(closer))))
+    is_quoted = "\n" not in lexer.text(start) or bool((yield from lexer.scan(up_to(closer))))
     lexer.rewind(end if is_quoted else start)
     return is_quoted
 

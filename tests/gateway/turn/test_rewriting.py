@@ -319,11 +319,20 @@ def test_more_than_sixteen_identical_calls_are_a_loop(gateway, scripted, burst, 
     assert ask(gateway("qwen3")).verdict == verdict
 
 
-def test_granites_own_rewrite_that_lost_its_path_does_not_stand():
-    tape = open_tape(
-        Path(__file__).parents[2] / "tapes/qwen3-vllm-granite-forced-call-loses-content.jsonl"
-    )
-    first, second = (replace(tape, legs=tape.legs[:count]) for count in (1, 2))
-    [call] = play(second).verdict.calls
-    texts = (b"".join(map(tape.pieces.get, each.tokens())).decode() for each in (first, second))
-    assert not says_the_same(*texts, [(call.name, call.arguments)])
+@pytest.mark.parametrize(
+    ("name", "stands"),
+    [
+        ("lost-quote", True),
+        ("path-is-emptied", False),
+        ("path-changes", False),
+        ("text-changes", False),
+        ("one-call-becomes-three", False),
+    ],
+)
+def test_granites_own_rewrites_stand_only_with_the_same_values(name, stands):
+    """These tapes were recorded with no comparison, so each ends in a well-formed rewrite."""
+    tape = open_tape(Path(__file__).parents[2] / f"tapes/rewrites/granite-{name}.jsonl")
+    attempts = (replace(tape, legs=tape.legs[:1]).tokens()[:-1], tape.tokens())
+    first, second = (b"".join(map(tape.pieces.get, each)).decode() for each in attempts)
+    calls = [(call.name, call.arguments) for call in play(tape).verdict.calls]
+    assert calls and says_the_same(first, second, calls) == stands

@@ -227,3 +227,19 @@ def test_a_stop_token_closes_nothing(format, output):
 )
 def test_damage_that_would_change_a_value_or_lose_a_call_is_refused(format, output):
     assert read(format, output, tools=TOOLS).verdict == "malformed_tool_call"
+
+
+@pytest.mark.parametrize("before", ["", calls_text("qwen3", [("put", {"text": "a"})]) + "\n"])
+@pytest.mark.parametrize("rest", ['{"name": "pu', '{"name": "put", "argu', '{"name":'])
+def test_half_a_bare_call_is_no_answer(before, rest):
+    assert read("qwen3", before + rest, tools=TOOLS).verdict == "malformed_tool_call"
+
+
+def test_a_bare_call_to_an_unknown_tool_is_no_text_after_a_call():
+    output = calls_text("qwen3", [("put", {"text": "a"})]) + '\n{"name": "get", "arguments": {}}'
+    assert read("qwen3", output, tools=TOOLS).verdict == "malformed_tool_call"
+
+
+def test_reasoning_that_has_its_only_closer_in_a_code_span_is_not_taken_for_an_answer():
+    result = read("qwen3", "<think>\nSplit at `a </think> b` first.")
+    assert (result.content, result.verdict) == ("", "reasoning_without_output")
