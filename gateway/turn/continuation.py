@@ -67,6 +67,8 @@ def watchers(plan: Plan) -> list[Watcher]:
         rules.append(Deadline(plan))
     if plan.loop_tokens:
         rules.append(Loop(plan.loop_tokens, in_reasoning=True))
+    # An answer that is held to a schema or a pattern may be many equal rows.
+    if plan.loop_tokens and not plan.rules.requirements.binds_answer:
         rules.append(Loop(ANSWER_LOOP * plan.loop_tokens, in_reasoning=False))
     return rules
 

@@ -148,7 +148,8 @@ def _faulty_call(calls: Sequence[Call], rules: Rules) -> Verdict | None:
     if rules.invalid_calls == "error":
         for index, call in enumerate(calls):
             if call.problem and declared:
-                cause = f"The model's call to {_quoted(call)} cannot be read: {call.reason}."
+                subject = f"call to {_quoted(call)}" if call.name else "attempt at a call"
+                cause = f"The model's {subject} cannot be read: {call.reason}."
                 return Verdict("malformed_tool_call", cause=cause, bad_call=index)
         for index, call in enumerate(calls):
             if call.name not in declared and call.name not in rules.barred:

@@ -25,7 +25,6 @@ _RESPELLED = {'"': {**_CONTROLS, "\\'": "'"}, "'": {**_CONTROLS, '"': '\\"', "\\
 _STRINGS = {
     quote: Mode((quote, *_RESPELLED[quote], "\\"), escapes=r'["\\/bfnrt]') for quote in QUOTES
 }
-_SLIPS = {"\\": "backslash", "\\'": "value_spelling", '"': "value_spelling"}
 _STRUCTURE = (*"{}[],", *QUOTES, *CONSTANTS)
 _HEX = re.compile("[0-9a-fA-F]*")
 _ESCAPE = re.compile(r"\\.")
@@ -169,7 +168,6 @@ def _relay_string(call: CallReader, quote: str) -> Step[bool]:
     lexer, first_piece, barrier = call.lexer, len(call.pieces), call.lexer.barrier
     repaired: set[str] = set()
     added = 0  # escapes that the model did not write
-    apostrophes = 0  # that it escaped
     while (marker := (yield from call.relay(_STRINGS[quote]))) != quote:
         start = lexer.edge
         if marker is None:
@@ -177,23 +175,24 @@ def _relay_string(call: CallReader, quote: str) -> Step[bool]:
                 break
         elif marker == "\\" and (yield from _is_unicode_escape(lexer)):
             call.copy(_STRINGS[quote], start)
+        elif marker in ("\\'", '"'):
+            if quote == '"':  # a shell or a regex may need that backslash
+                call.doubt("a backslash before an apostrophe may or may not be an escape", start)
+            added += 1 if marker == '"' else -1
+            call.write(_RESPELLED[quote][marker])
         else:
-            kind = _SLIPS.get(marker, "control_character")
-            meant = _RESPELLED[quote].get(marker, "\\\\")
-            if kind not in repaired and (kind != "value_spelling" or quote == '"'):
+            kind = "backslash" if marker == "\\" else "control_character"
+            meant = _CONTROLS.get(marker, "\\\\")
+            if kind not in repaired:
                 after = lexer.unread[:1] if kind == "backslash" else ""
                 call.state.repair(kind, start, meant=meant + after, written=marker + after)
             repaired.add(kind)
-            added += -1 if marker == "\\'" else 1
-            apostrophes += marker == "\\'"
+            added += 1
             call.write(meant)
     else:
         call.write('"')
-    text = "".join(call.pieces[first_piece:]) if repaired else ""
-    # In `C:\new\dir` or `\d+\n`, nothing says which backslashes stand for themselves. And beside
-    # bare apostrophes, as in a shell's `'it'\''s'`, the backslash before one may be meant.
-    is_mixed = "backslash" in repaired and len(_ESCAPE.findall(text)) > added
-    if is_mixed or 0 < apostrophes < text.count("'"):
+    # In `C:\new\dir` or `\d+\n`, nothing says which backslashes stand for themselves.
+    if "backslash" in repaired and len(_ESCAPE.findall("".join(call.pieces[first_piece:]))) > added:
         call.doubt("only some of the backslashes in a string are escapes")
     lexer.barrier = barrier
     return marker is not None

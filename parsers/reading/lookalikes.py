@@ -20,7 +20,8 @@ _SYNTAX_WORDS = frozenset(
 )
 _ARGUMENTS = re.compile(r"""["'](?:arg\w*|param\w*|input)["']\s*:""")
 _BARE_CALL = re.compile(
-    r"""\{(?<![^\n]\{)(?<!>\n\{)\s*["']name["']: ?["']([^"'\n]+)["'],\s*["'](?:arg|param)"""
+    r"""\{(?<![^\n]\{)(?<!tool_call>\n\{)\s*["']name["']: ?["'](?P<name>[^"'\n]+)["'],\s*["']"""
+    r"""(?:(?P<object>arguments["']:\s*\{)|arg|param)"""
 )
 _NAME_FIRST = re.compile(r"""\{\s*["']name["']:\s*["']?([^"'\n]*)""")
 # The words come in the parts that vocabularies have for them.
@@ -29,7 +30,6 @@ _LEFTOVER = re.compile(
 )
 _SENTENCE_END = re.compile(r"[.:!?\u3002\uff1a](?=\w[\w-]*\Z)")
 _ENDS_IN_MARKUP = re.compile(r"(?:</?|\A[(\[]|<[^<>]*(?:tool|call|DSML)[^<>]*>|call:\S+\{.*\})\Z")
-_PROSE_LINE = re.compile(r"\n[^\s{}\]]")
 _LONGEST_HEADER = 200
 
 
@@ -41,9 +41,9 @@ def refuse_foreign_call(state: ReadState) -> None:
         refuse(state, reason, with_previous=_is_leftover(parts[-1], state))
     elif state.reads_bare_calls and (
         any(_is_foreign_call(part, state.tools) for part in parts)
-        or _has_lost_call(answer, state)
+        or any(_has_lost_call(part, state) for part in parts)
         or _is_flat_call(answer.strip(), state)
-        or _is_broken_bare_call(parts[-1].strip(), state)
+        or _is_half_a_bare_call(parts[-1].strip(), state)
     ):
         refuse(state, "it is not written in the model's format")
 
@@ -67,26 +67,18 @@ def _is_flat_call(answer: str, state: ReadState) -> bool:
     return tool is not None and tool.required <= given.keys() <= tool.properties.keys()
 
 
-def _is_broken_bare_call(text: str, state: ReadState) -> bool:
-    """Whether the turn's last text begins like a call in JSON, and follows a call or breaks off."""
-    if not (found := _NAME_FIRST.match(text)):
-        return False
-    if state.call_starts and _ARGUMENTS.search(text):
-        return True
-    return "}" not in text and any(name.startswith(found[1]) for name in state.tools)
+def _is_half_a_bare_call(text: str, state: ReadState) -> bool:
+    """Whether the turn's last text begins like a call in JSON, and breaks off."""
+    found = _NAME_FIRST.match(text)
+    return bool(
+        found and "}" not in text and any(name.startswith(found[1]) for name in state.tools)
+    )
 
 
 def _has_lost_call(answer: str, state: ReadState) -> bool:
-    """Whether a call in bare JSON begins a line, and follows no tag. It may be a real attempt.
-
-    One that names no declared tool counts only if it ends an answer which began as prose.
-    """
-    found = [*_BARE_CALL.finditer(answer)]
-    spans = [each.span() for each in found if each[1] in state.tools]
-    if found and not spans and answer.rstrip().endswith("}"):
-        start = found[-1].start()
-        if answer[:start].strip() and not _PROSE_LINE.search(answer, start):
-            spans = [found[-1].span()]
+    """Whether JSON in the shape of a call begins a line, unquoted. It may be a real attempt."""
+    found = _BARE_CALL.finditer(answer)
+    spans = (each.span() for each in found if each["object"] or each["name"] in state.tools)
     return any(unquoted(answer, spans))
 
 

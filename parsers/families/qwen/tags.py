@@ -3,6 +3,7 @@
 import re
 
 from parsers.families.qwen.markers import TOOL_CALL, TOOL_CALL_END
+from parsers.markers import marker
 from parsers.reading.lexer import Lexer, Step
 from parsers.reading.tags import Kind, Markup, Tag
 from parsers.schemas.tool import ToolSchema
@@ -11,6 +12,7 @@ FUNCTION = "<function="
 _MARKERS = {TOOL_CALL: Kind.SECTION, TOOL_CALL_END: Kind.SECTION_END}
 _OPENERS = {"function": Kind.CALL, "parameter": Kind.PARAMETER}
 _CLOSERS = {"function": Kind.CALL_END, "parameter": Kind.PARAMETER_END}
+_CLOSING_BRACKETS = ("</", marker("<") + "/")  # SmolLM3 ends calls with `</tool_response>`, a token
 _WORD = re.compile(r"[\w:]*")
 _INSIDE = re.compile(r"[^<>\n\ud800-\udfff]*")
 _ATTRIBUTE = re.compile(r"""\s+name\s*=\s*(["'])([^"']*)\1\s*(/?)""")
@@ -25,10 +27,10 @@ _KEY = re.compile(r"[\w.-]{1,64}[>\n]")
 
 
 def _read_tag(lexer: Lexer) -> Step[Tag]:
-    if marker := (yield from lexer.accept(*_MARKERS)):
-        return Tag(_MARKERS[marker], token=True)
-    bracket = yield from lexer.accept("</", "<")
-    if bracket == "</":
+    if found := (yield from lexer.accept(*_MARKERS)):
+        return Tag(_MARKERS[found], token=True)
+    bracket = yield from lexer.accept(*_CLOSING_BRACKETS, "<")
+    if bracket in _CLOSING_BRACKETS:
         name = yield from lexer.take(_WORD, 32)
         if name and name != "think" and (yield from lexer.accept(">")):
             return Tag(_CLOSERS.get(name, Kind.OTHER_END))

@@ -322,16 +322,17 @@ def test_more_than_sixteen_identical_calls_are_a_loop(gateway, scripted, burst, 
 @pytest.mark.parametrize(
     ("name", "stands"),
     [
-        ("lost-quote", True),
-        ("path-is-emptied", False),
-        ("path-changes", False),
-        ("text-changes", False),
-        ("one-call-becomes-three", False),
+        ("granite-lost-quote", True),
+        ("granite-path-is-emptied", False),
+        ("granite-path-changes", False),
+        ("granite-text-changes", False),
+        ("smollm3-regex-changes", False),
+        ("granite-one-call-becomes-three", False),
     ],
 )
-def test_granites_own_rewrites_stand_only_with_the_same_values(name, stands):
+def test_real_rewrites_stand_only_with_the_same_values(name, stands):
     """These tapes were recorded with no comparison, so each ends in a well-formed rewrite."""
-    tape = open_tape(Path(__file__).parents[2] / f"tapes/rewrites/granite-{name}.jsonl")
+    tape = open_tape(Path(__file__).parents[2] / f"tapes/rewrites/{name}.jsonl")
     attempts = (replace(tape, legs=tape.legs[:1]).tokens()[:-1], tape.tokens())
     first, second = (b"".join(map(tape.pieces.get, each)).decode() for each in attempts)
     calls = [(call.name, call.arguments) for call in play(tape).verdict.calls]

@@ -47,7 +47,7 @@ def test_other_calls_and_prose_may_follow_a_call_with_no_opener():
 @pytest.mark.parametrize(
     "text",
     [
-        '{"name": "Ann", "arguments": {"city": "Oslo"}}',
+        '{"name": "Ann", "arguments": ["for", "against"]}',
         '{"name": "get_weather"}',
         '{"name": "get_weather", "version": "1.0"}',
         '{"name": "get_weather", "description": "x", "parameters": {"properties": {}}}',
@@ -72,6 +72,8 @@ def test_a_request_for_json_or_for_no_calls_gets_its_answer(format, asks):
     "text",
     [
         BARE[:-4],
+        '{"name": "get_total", "arguments": {"city": "Oslo"}}',
+        f"<code>\n{BARE}\nSo.",
         '{"name": "get_weather", "city": "Oslo"}',
         f"Here is the request:\n\n{BARE}\n\nThat will tell us.",
         'It is 3.\n\n{"name": "get_total", "arguments": {}}',

@@ -169,7 +169,6 @@ def test_json_arguments_keep_their_bytes(format):
         ('{"city": "A", "at": [1, 2,],\n}', {"city": "A", "at": [1, 2]}, "trailing_comma"),
         ('{"city": "A\n\tB"}', {"city": "A\n\tB"}, "control_character"),
         ('"{\\"city\\": \\"A\\"}"', {"city": "A"}, "quoted_arguments"),
-        ('{"city": "A\\\'s"}', {"city": "A's"}, "value_spelling"),
         ('{"city": "A"}}', {"city": "A"}, "unbalanced_braces"),
         (
             '{"city": "True", "at": [True, None]}',

@@ -264,7 +264,7 @@ def test_backslashes_stand_for_themselves_only_where_none_is_an_escape(format):
 
     for text in [r"\d+\.\d+", r"C:\users\Ann", "a\\<b\n\\é"]:
         assert reading(text) == Result(calls=[("get_weather", {"city": text})])
-    for text in [r"C:\new\dir", r"\d+\n", r"\\d\.", r"\u00e9\d", r"\d\'"]:
+    for text in [r"C:\new\dir", r"\d+\n", r"\\d\.", r"\u00e9\d", r"\d\'", r"it\'s"]:
         assert reading(text) == MALFORMED, text
 
 
