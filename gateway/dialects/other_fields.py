@@ -97,12 +97,16 @@ _SYNONYMS: list[tuple[tuple[str, ...], object]] = [
     (("stop", "stop_sequences"), None),
     (("reasoning_effort", "reasoning", "thinking", "thinking_budget"), None),
     (("instructions", "system"), None),
-    (("messages", "input"), None),
+    (("messages", "input", "prompt"), None),
+    (("previous_response_id", "conversation", "thread"), None),
+    (("tools", "functions", "web_search_options", "mcp_servers"), None),
+    (("modalities",), ["text"]),
+    (("background",), False),
     (("top_logprobs", "logprobs"), False),
     (("truncation",), "disabled"),
     (("parallel_tool_calls",), True),
     (("n",), 1),
-    *(((name,), None) for name in ("logit_bias", "previous_response_id", "tools")),
+    *(((name,), None) for name in ("logit_bias", "audio")),
 ]
 _OF_OTHER_APIS = {name: (names, neutral) for names, neutral in _SYNONYMS for name in names}
 # Tools that the client would run, but that need a model which was trained for them.

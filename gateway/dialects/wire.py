@@ -208,6 +208,13 @@ def function_tool(
     return {"type": "function", "function": stated | ({"strict": True} if strict else {})}
 
 
+def refuse_input_schema(function: Mapping[str, Any], *at: str | int) -> None:
+    """An OpenAI tool with its schema under Anthropic's or MCP's name would lose its parameters."""
+    for name in ("input_schema", "inputSchema"):
+        if function.get(name) and not function.get("parameters"):
+            raise refusal(field_path(*at, name), "it belongs to another API, so use parameters")
+
+
 def narrowed(
     requirements: Requirements, names: Collection[str], mode: Literal["auto", "required"]
 ) -> Requirements:
@@ -218,7 +225,11 @@ def narrowed(
 
 def described(schema: dict[str, Any], description: str | None) -> dict[str, Any]:
     """A response format's schema with that format's description, for the model to read."""
-    return {"description": description, **schema} if description else schema
+    if not description:
+        return schema
+    own = schema.get("description")
+    both = f"{description}\n\n{own}" if own and own != description else description
+    return {"description": "", **schema} | {"description": both}
 
 
 def keep_reasoning(messages: Sequence[Message], turns: int) -> list[Message]:

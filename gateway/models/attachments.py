@@ -165,15 +165,15 @@ def _count_pictures(message: Message) -> int:
 
 
 def _just_sent(messages: Sequence[Message]) -> int | None:
-    """The place of the last user message, unless it is a part of a tool loop.
+    """The place of the last user message, unless it has been answered or is in a tool loop.
 
-    It is if results follow it. It is too if it follows a result: Chat Completions has no pictures
-    in results, so that is where agents put them, and some make a message of each.
+    A message that follows a result is in the loop too: Chat Completions has no pictures in
+    results, so that is where agents put them, and some make a message of each.
     """
     spoken = [at for at, each in enumerate(messages) if each.role not in ("system", "developer")]
-    while spoken and messages[spoken[-1]].role == "assistant":  # a prefill
-        spoken.pop()
-    if not spoken or messages[spoken[-1]].role == "tool":
+    while messages[-1].role == "assistant" and spoken and messages[spoken[-1]].role == "assistant":
+        spoken.pop()  # a prefill
+    if not spoken or messages[spoken[-1]].role != "user":
         return None
     earlier = (messages[at] for at in reversed(spoken[:-1]))
     roles = (each.role for each in earlier if not (each.role == "user" and each.attachments))

@@ -64,7 +64,7 @@ class Registry:
 
     async def resolve(self, asked: object) -> ServedModel:
         """Raises a `GatewayError` unless the name means one model."""
-        name = asked[:LONGEST_NAME] if isinstance(asked, str) else ""
+        name = "" if asked is None else str(asked)[:LONGEST_NAME]
         if found := self._exact.get(name):
             return found
         matches = (pair for pair in self._patterns if fnmatchcase(name, pair[0]))

@@ -116,9 +116,7 @@ class ModelBackend:
         return self._pool.trouble
 
     def plan(self, request: TurnRequest) -> Plan:
-        request, context = self._defaults.fill(request), self.context_length
-        if request.truncates:
-            request = truncated(request, context, self._prompt)
+        request, context = self._settled(request), self.context_length
         prompt, pictures = self._prompt(request, context - 1)
         source = self._source(context, prompt.ids, prompt.position, pictures)
         plan = plan_turn(request, replace(source, begun=prompt.begun), self.settings)
@@ -188,7 +186,14 @@ class ModelBackend:
     def _unbounded(self, request: TurnRequest) -> tuple[Prompt, list[Picture]]:
         """The prompt, whether or not it fits the context."""
         limit = min(4 * self.context_length, LONGEST_COUNT)
-        return self._prompt(self._defaults.fill(request), limit)
+        return self._prompt(self._settled(request), limit)
+
+    def _settled(self, request: TurnRequest) -> TurnRequest:
+        """The request with the operator's defaults, and truncated if it asks for that."""
+        request = self._defaults.fill(request)
+        if request.truncates:
+            return truncated(request, self.context_length, self._prompt)
+        return request
 
     def _too_long(self) -> RequestError:
         return prompt_too_long(

@@ -1,6 +1,7 @@
 """How a turn ended: in content, in valid calls, or in an error that says why not."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -13,6 +14,7 @@ from parsers.json_text import read_json
 from parsers.schemas.checks import flaw, mismatch, violation
 from parsers.schemas.validator import Unchecked
 
+_GOES_ON_IN_A_NUMBER = re.compile(r"[0-9][0-9.eE]")
 _RECOVER = "With --recover 1 the gateway continues such a turn to an answer."
 _IN_VAIN = "Recovery was on, and did not save the turn."
 _AS_LENGTH = "With --on-truncation length it is a plain length finish, as evals expect."
@@ -175,7 +177,11 @@ def _faulty_answer(transcript: Transcript, rules: Rules) -> Verdict | None:
         return _invalid(f"The answer breaks its constraint: {reason}.") if reason else None
     if (schema := rules.requirements.answer_schema) is None:
         return None
-    reason = _breach(rules.prefill + transcript.content, schema)
+    answer = rules.prefill + transcript.content
+    reason = _breach(answer, schema)
+    # A number is the one JSON value that is still valid when it is cut.
+    if _GOES_ON_IN_A_NUMBER.match(answer[-1:] + (transcript.stop_string or "")):
+        reason = reason or "its number may be incomplete"
     return _invalid(f"The answer breaks the response format: {reason}.") if reason else None
 
 

@@ -9,6 +9,7 @@ whole family, whatever its template, is in that family's subclass.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, ClassVar, TypeAlias
 
 from parsers.conversation import EFFORTS, Conversation, Message, PastCall, PromptError
@@ -174,13 +175,13 @@ class TemplateRenderer:
         if self._takes_late_system:
             return system + rest
         arranged = [Message("system", history.join(system))] if system else []
-        for message in rest:
-            if message.role != "system":
-                arranged.append(message)
+        for are_system, run in groupby(rest, lambda each: each.role == "system"):
+            if not are_system:
+                arranged += run
             elif self._reminder_ends_loop and (last := arranged[-1]).role == "tool":
-                arranged[-1] = last._replace(content=history.join([last, message]))
+                arranged[-1] = last._replace(content=history.join([last, *run]))
             else:
-                arranged.append(self._reminder(message.content))
+                arranged += [self._reminder(each.content) for each in run]
         return arranged
 
     def _reminder(self, content: str) -> Message:

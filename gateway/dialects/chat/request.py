@@ -21,6 +21,7 @@ from gateway.dialects.wire import (
     narrowed,
     only_hosted,
     refusal,
+    refuse_input_schema,
     validated,
     with_held_calls,
 )
@@ -208,5 +209,6 @@ def _tool(tool: dict[str, Any], *at: str | int) -> Tool:
         return custom_tool(custom.name, custom.description, grammar.definition if grammar else None)
     # Keep the client's order of keys, because templates print the tool as JSON.
     function = validated(_FunctionTool, tool, *at).function.model_dump(exclude_none=True)
+    refuse_input_schema(tool["function"], *at, "function")
     ordered = {key: function[key] for key in tool["function"] if key in function}
     return {"type": "function", "function": ordered}

@@ -85,11 +85,11 @@ class CountRequest(SharedFields):
             message = "thread: this server stores nothing, so send the whole history in messages."
             raise RequestError(message, "thread", "not_found")
         toolset = Toolset(self.tools or ())
-        if toolset.hosted and not toolset.tools:
-            raise only_hosted("tools", toolset.hosted)
-        if self.mcp_servers and not toolset.tools:
-            raise only_hosted("mcp_servers", ["mcp"])
         history, effort = read_messages(self.messages, toolset)
+        if toolset.hosted and not toolset.known:
+            raise only_hosted("tools", toolset.hosted)
+        if self.mcp_servers and not toolset.known:
+            raise only_hosted("mcp_servers", ["mcp"])
         messages = self._edited([*read_system(self.system or ()), *history])
         if not messages:
             raise refusal("messages", "there is no message to answer")

@@ -61,18 +61,18 @@ class _Custom(Wire):
 class Toolset:
     def __init__(self, declared: Iterable[object]) -> None:
         self.hosted: list[str] = []  # the types of the declared tools that were skipped
-        self._known: dict[str, Tool] = {}
+        self.known: dict[str, Tool] = {}  # by name, with those that have been removed
         self._removed = set[str]()
         for index, raw in enumerate(declared):
             tool = _read(raw, "tools", index)
             if isinstance(tool, str):
                 self.hosted.append(tool)
-            elif self._known.setdefault(name := tool["function"]["name"], tool) is not tool:
+            elif self.known.setdefault(name := tool["function"]["name"], tool) is not tool:
                 raise refusal("tools", f"two tools are named {name[:80]!r}")
 
     @property
     def tools(self) -> list[Tool]:
-        return [tool for name, tool in self._known.items() if name not in self._removed]
+        return [tool for name, tool in self.known.items() if name not in self._removed]
 
     def change(self, block: object, *at: str | int) -> None:
         """Apply a `tool_addition` or `tool_removal` block. One for an MCP tool changes nothing."""
@@ -83,7 +83,7 @@ class Toolset:
                 self._removed.discard(name)
             case {"type": "tool_addition", "tool": {"definition": raw}}:
                 if not isinstance(tool := _read(raw, *at, "tool", "definition"), str):
-                    self._known[tool["function"]["name"]] = tool
+                    self.known[tool["function"]["name"]] = tool
                     self._removed.discard(tool["function"]["name"])
 
 

@@ -16,7 +16,7 @@ from gateway import limits
 from gateway.dialects.custom_tools import custom_tool
 from gateway.dialects.other_fields import skip_tool
 from gateway.dialects.responses.builtin_tools import ARGUMENT_FIELDS, BuiltinTool
-from gateway.dialects.wire import Wire, function_tool, refusal, validated
+from gateway.dialects.wire import Wire, function_tool, refusal, refuse_input_schema, validated
 from parsers.conversation import Tool
 
 
@@ -138,6 +138,7 @@ class Toolbox:
             match kind := validated(_Kind, raw, *at, index).type:
                 case "function":
                     plain = validated(_Function, raw, *at, index)
+                    refuse_input_schema(raw, *at, index)
                     target, echo = Target(plain.name, group), plain.model_dump()
                     name, about = flat_name(plain.name, group), _joined(preface, plain.description)
                     tool = function_tool(name, about, plain.parameters, plain.strict)
@@ -177,8 +178,6 @@ class Toolbox:
         return kept
 
     def _put(self, name: str, tool: Tool, target: Target) -> None:
-        if len(self._tools) >= limits.TOOLS and name not in self._tools:
-            raise refusal("tools", f"there are more than {limits.TOOLS} tools")
         self._tools[name], self.targets[name] = tool, target
         self._switches["tool", name] = (next(self._clock), True)
 

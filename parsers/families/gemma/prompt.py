@@ -5,8 +5,9 @@ other. They drop a result that follows no call, and some leave a turn open or en
 The earliest know results only as a field of the assistant's message.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice, zip_longest
 from typing import Any
 
 from parsers.conversation import Conversation, Message, PastCall
@@ -18,6 +19,7 @@ from parsers.prompts.seal import BOOKMARK
 from parsers.prompts.templated import TemplateRenderer
 from parsers.vocabulary import Vocabulary
 
+_WIDEST_ROUND = 32  # calls
 _CALL = PastCall("sample-id", "sample_call", "{}")
 _ROUND = [Message("user"), Message("assistant", calls=(_CALL,)), history.no_result(_CALL)]
 
@@ -33,7 +35,7 @@ class GemmaRenderer(TemplateRenderer):
 
     def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
         # The templates find a result's name by its id, and some clients reuse ids.
-        return super()._arrange(history.renumbered([*_in_turns(tidy)], "{}:{}"))
+        return super()._arrange(history.renumbered([*_narrowed(_in_turns(tidy))], "{}:{}"))
 
     def _write(self, conversation: Conversation) -> str:
         messages, seal = conversation.messages, self._seal
@@ -62,24 +64,49 @@ class GemmaRenderer(TemplateRenderer):
 def _in_turns(tidy: Sequence[Message]) -> Iterator[Message]:
     """The history with a result for every call, stray results as user messages, and each answer
     merged with an assistant message that directly follows it."""
-    waiting: list[Message] = []  # stand-ins for the results that have not come yet
-    answer: Message | None = None
-    for message in tidy:
-        if message.role == "tool" and waiting and message.calls == waiting[0].calls:
-            del waiting[0]
+    waiting: list[Message] = []  # stand-ins for the results that have not come yet, the next last
+    for message in _answers_merged(tidy):
+        if message.role == "tool" and waiting and message.calls == waiting[-1].calls:
+            waiting.pop()
             yield message
             continue
-        yield from waiting
-        waiting = [history.no_result(call) for call in message.calls if message.role == "assistant"]
-        if answer and message.role == "assistant":
-            content = history.join(each for each in (answer, message) if each.content)
-            message = message._replace(content=content)
-        elif answer:
-            yield answer
-        answer = message if message.role == "assistant" and not message.calls else None
-        if not answer:
-            yield Message("user", message.content) if message.role == "tool" else message
-    yield from [answer] if answer else waiting
+        yield from reversed(waiting)
+        calls = message.calls if message.role == "assistant" else ()
+        waiting = [*map(history.no_result, reversed(calls))]
+        yield Message("user", message.content) if message.role == "tool" else message
+    yield from reversed(waiting)
+
+
+def _answers_merged(tidy: Sequence[Message]) -> Iterator[Message]:
+    answers: list[Message] = []
+    for message, after in zip_longest(tidy, tidy[1:]):
+        if (
+            message.role == "assistant"
+            and not message.calls
+            and after
+            and after.role == "assistant"
+        ):
+            answers.append(message)
+        elif answers:
+            texts = (each for each in (*answers, message) if each.content)
+            yield message._replace(content=history.join(texts))
+            answers = []
+        else:
+            yield message
+
+
+def _narrowed(turns: Iterable[Message]) -> Iterator[Message]:
+    """Split a round of very many calls into several. For each result the templates search all the
+    calls of its round, which takes quadratic time."""
+    messages = iter(turns)
+    for message in messages:
+        if len(calls := message.calls) <= _WIDEST_ROUND:
+            yield message
+            continue
+        for at in range(0, len(calls), _WIDEST_ROUND):
+            some = calls[at : at + _WIDEST_ROUND]
+            yield Message("assistant", calls=some) if at else message._replace(calls=some)
+            yield from islice(messages, len(some))  # their results
 
 
 def _marked(message: Message, at: int) -> Message:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from gateway import limits
 from tests.gateway.dialects.wire import (
     ANTHROPIC_TOOLS,
     FUNCTIONS,
@@ -277,3 +278,74 @@ def test_reasoning_can_be_kept_to_the_current_turn(gateway, scripted, context, k
 def test_another_context_edit_is_refused_by_name(qwen, kind):
     reply = post(qwen, "messages", context_management={"edits": [{"type": kind}]})
     assert reply.status_code == 400 and kind in reply.text
+
+
+def test_the_count_of_a_prompt_follows_its_truncation(qwen, scripted):
+    scripted.play(FINE)
+    body = {"input": [user(" word" * CONTEXT_LENGTH), *QUESTION], "truncation": "auto"}
+    counted = post(qwen, "responses/input_tokens", **body).json()["input_tokens"]
+    assert counted == response(qwen, **body)["usage"]["input_tokens"]
+
+
+def test_tools_that_have_been_withdrawn_do_not_count_towards_the_limit(qwen, scripted):
+    scripted.play(FINE)
+    added = [{"definition": {"type": "function", "name": f"t{n}"}} for n in range(limits.TOOLS + 1)]
+    updates = [
+        {"type": "configuration_update", "tools": {"replace": some}}
+        for some in (added[1:], added[:1])
+    ]
+    response(qwen, input=[*updates, *QUESTION])
+    assert offered(scripted) == ["t0"]
+    too_many = {"type": "configuration_update", "tools": {"add": added}}
+    assert "more than" in refused(qwen, "responses", input=[too_many, *QUESTION])["message"]
+
+
+def test_a_tool_from_the_history_is_enough_beside_a_hosted_one(qwen, scripted):
+    scripted.play(FINE)
+    tool = {"type": "tool_definition", "definition": ANTHROPIC_TOOLS[0]}
+    added = {"role": "system", "content": [{"type": "tool_addition", "tool": tool}]}
+    hosted = {"type": "web_search_20250305", "name": "web_search"}
+    message(qwen, messages=[*QUESTION, added], tools=[hosted])
+    assert offered(scripted) == [ANTHROPIC_TOOLS[0]["name"]]
+
+
+def test_a_file_that_has_been_answered_is_no_longer_refused(qwen, scripted):
+    scripted.play(FINE)
+    sent = user([{"type": "input_file", "file_id": "file_1"}])
+    reminder = {"type": "current_time_reminder", "current_time": "noon"}
+    response(qwen, input=[sent, {"role": "assistant", "content": "Read."}, reminder])
+    assert "[A file was here" in prompt(scripted)
+    assert refused(qwen, "responses", input=[sent, reminder])["param"] == "input[0].content[0]"
+
+
+def test_the_model_reads_a_formats_description_beside_that_of_its_schema(qwen, scripted):
+    scripted.play(says("Hm.", "{}"))
+    schema = {"type": "object", "description": "Inner."}
+    answer = {"type": "json_schema", "name": "a", "description": "Outer.", "schema": schema}
+    response(qwen, text={"format": answer})
+    assert "Outer." in prompt(scripted) and "Inner." in prompt(scripted)
+
+
+def test_a_number_that_a_stop_string_cuts_is_no_answer(qwen, scripted):
+    scripted.play(says("Hm.", "12345\n"))
+    text = {"format": {"type": "json_schema", "name": "a", "schema": {"type": "integer"}}}
+    cut = post(qwen, "responses", text=text, stop="4")
+    assert cut.json()["error"]["code"] == "invalid_output"
+    assert response(qwen, text=text, stop="\n")["output"][-1]["content"][0]["text"] == "12345"
+
+
+@pytest.mark.parametrize(
+    ("route", "name", "value"),
+    [
+        ("responses", "functions", [{"name": "get_weather"}]),
+        ("responses", "modalities", ["audio"]),
+        ("chat/completions", "conversation", "conv_1"),
+        ("chat/completions", "mcp_servers", [{"name": "sky"}]),
+        ("messages", "prompt", "Hello"),
+        ("responses", "tools", ANTHROPIC_TOOLS),
+        ("chat/completions", "tools", [{"type": "function", "function": ANTHROPIC_TOOLS[0]}]),
+    ],
+)
+def test_what_another_api_takes_is_not_lost_in_silence(qwen, route, name, value):
+    error = refused(qwen, route, **{name: value})
+    assert error["param"].startswith(name) and "another API" in error["message"]

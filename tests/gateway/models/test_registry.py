@@ -168,7 +168,7 @@ def test_nor_for_one_whose_name_is_misspelt(gateway, scripted):
     service, base = gateway("qwen3"), str(folder("qwen3"))
     scripted.play(Script(MILD))
     scripted.loras = ["support"]
-    assert answer(service, "suport") == (404, "model_not_found")
+    assert answer(service, "suport") == answer(service, ["support"]) == (404, "model_not_found")
     assert [answer(service, name)[0] for name in ("support", base, None)] == ["support", base, base]
     scripted.loras = []
 

@@ -2,6 +2,7 @@
 
 import cProfile
 import pstats
+import re
 
 import pytest
 
@@ -251,3 +252,15 @@ def test_a_call_that_is_written_as_in_python_is_repaired(written, repair):
 def test_a_string_may_lose_its_first_quote_if_the_rest_shows_its_extent(text):
     result = calling(f"{{text:{text}{Q},n:9}}")
     assert (result.calls, result.repairs) == ([("put", {"text": text, "n": 9})], ["missing_opener"])
+
+
+@templates
+def test_a_round_of_very_many_calls_is_split_and_keeps_each_result_with_its_name(template):
+    calls = [call(f"c{n}", f"tool{n}", {}) for n in range(70)]
+    results = [result(f"c{n}", f"result{n}") for n in reversed(range(69))]
+    messages = [user("Go."), assistant("All at once.", calls=calls), *results, user("And?")]
+    text = samples.text(template, Conversation(messages))
+    assert re.findall(r"call:tool(\d+)", text) == [*map(str, range(70))]
+    assert re.findall(r"response:tool(\d+)\W+value\W+result\1\b", text) == [*map(str, range(69))]
+    assert text.index("result31") < text.index("call:tool32") < text.index("result32")
+    assert (text.count("All at once."), text.count("<|turn>model")) == (1, 2)
