@@ -7,6 +7,7 @@ is whole, and so are all the arguments if they may be wrapped, or come before th
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 
 from parsers.events import CallArguments, CallEnd, CallStart, Problem, Repair
 from parsers.markers import spell
@@ -80,11 +81,8 @@ class CallReader:
 
     def relay(self, mode: Mode) -> Step[str | None]:
         """Add running text to the arguments as it arrives, and return the marker that ends it."""
-        if self._withheld is None and self.state.held is None:
-            self.state.running = mode, self._delta
-        marker = yield from self.lexer.scan(mode, lambda start, end: self.copy(mode, start, end))
-        self.state.running = None
-        return marker
+        delta = self._delta if self._withheld is None else None
+        return self.state.relay_arguments(mode, partial(self.copy, mode), delta)
 
     def relay_raw(self, mode: Mode, ends: Callable[[str], Step[bool]]) -> Step[str | None]:
         """`relay` a string with no escapes, up to a marker that `ends` it by what follows that.
@@ -202,7 +200,7 @@ class CallReader:
         reason, fault = self._fault if self._fault and problem == "malformed" else ("", None)
         span = self.lexer.last_span()
         self.state.emit(CallEnd(self.index, problem, *span, reason=reason, fault=fault))
-        self.state.call = None
+        self.state.end_call()
 
     def _flaw(self, arguments: str) -> str | None:
         if not self.name:

@@ -28,6 +28,7 @@ def read_control(state: ReadState, start: int) -> Step[bool]:
     The whitespace before it, which is still held, begins at `start`.
     """
     lexer, prose, phase, at = state.lexer, state.phase_prose, state.phase, state.lexer.offset
+    assert phase is not None
     prose.catch_up(lexer.text(start))
     token = lexer.take_token()
     is_shown = phase is Content and is_set_off(prose) and prose.line[-1:] in (" ", "\t", "")
@@ -35,7 +36,7 @@ def read_control(state: ReadState, start: int) -> Step[bool]:
         state.release(start)
         return False
 
-    state.phase = None  # so that the token limit does not release the token as text
+    state.begin_markup()  # so that the token limit does not release the token as text
     is_header = bool(_HEADER.fullmatch(token))
     is_own = token in _OWN_SPEAKER or bool(is_header and (yield from lexer.accept(*_OWN_ROLES)))
     names_speaker = not is_own and (is_header or _OTHER_SPEAKER.fullmatch(token))
@@ -45,7 +46,7 @@ def read_control(state: ReadState, start: int) -> Step[bool]:
         return True
     if is_own:
         yield from lexer.accept("\n")
-    state.phase = phase
+    state.begin_text(phase)
     state.repair("control_token", at)
     begins_anew = is_own or not prose.last_line
     if start < at and not (begins_anew and phase is Content):

@@ -69,11 +69,11 @@ def read_bare_call(state: ReadState, closer: str) -> Step[bool]:
     may_call = state.reads_bare_calls and start >= state.tried
     has_shape = may_call and (yield from _has_shape_of_call(state))
     if not has_shape:
-        state.tried = max(state.tried, lexer.offset)
+        state.rule_out_calls()
     lexer.rewind(start)
     if not has_shape:
         return False
-    state.in_calls = True
+    state.enter_calls()
     call = CallReader(state, start)
     lexer.advance(1)
     if (yield from read_members(call, _OBJECT, (closer,), bare=False)):

@@ -121,6 +121,26 @@ class ReadState:
         alike = [tool for tool in self.tools if tool.lower() == name.lower()]
         return alike[0] if len(alike) == 1 else None
 
+    def begin_text(self, phase: Phase) -> None:
+        """Undecided characters are now reasoning or content, unless they prove to be markup."""
+        self.phase = phase
+
+    def begin_markup(self) -> None:
+        """Undecided characters are now markup, which the token limit does not release as text."""
+        self.phase = None
+
+    def enter_calls(self) -> None:
+        """From here on the token limit cuts a call short. Tentative calls do not count."""
+        self.in_calls |= not self.on_trial
+
+    def leave_calls(self) -> None:
+        self.in_calls = False
+
+    def drop_late_closer(self, start: int) -> None:
+        """Report a `</think>` in the answer, which makes any earlier calls possible drafts."""
+        self.repair("repeated_marker", start)
+        self.maybe_drafts = self.maybe_drafts or len(self.call_starts)
+
     def settle(self, position: Position) -> None:
         """All that is read is decided, and leaves the turn at `position`."""
         self.position, self.decided = position, self.lexer.offset
@@ -179,6 +199,16 @@ class ReadState:
         self.running = None
         return marker
 
+    def relay_arguments(
+        self, mode: Mode, send: Callable[[int, int], None], delta: Delta | None
+    ) -> Step[str | None]:
+        """Scan running text within a call. With a `delta`, the fast path may report that text."""
+        if delta and self.held is None:
+            self.running = mode, delta
+        marker = yield from self.lexer.scan(mode, send)
+        self.running = None
+        return marker
+
     def relay_answer(self, mode: Mode) -> Step[str | None]:
         """`relay`, but if the answer has to be JSON, no marker counts inside its strings."""
         if not self._json_answer:
@@ -209,6 +239,21 @@ class ReadState:
         undecided = len(starts) > self._whole_calls or (with_previous and starts)
         starts.append(starts[-1] if undecided else self.resume_point(self.tokens))
         return len(starts) - 1
+
+    def end_call(self) -> None:
+        self.call = None
+
+    def begin_tentative_calls(self) -> None:
+        """Read calls that count only if the turn stops right after them."""
+        self.hold()
+        self.on_trial = True
+
+    def end_tentative_calls(self) -> None:
+        self.on_trial, self.tried = False, max(self.lexer.offset, self.tried + 1)
+
+    def rule_out_calls(self) -> None:
+        """No call begins in the text up to the cursor, so none is looked for there again."""
+        self.tried = max(self.tried, self.lexer.offset)
 
     def hold(self) -> None:
         """Keep the events of the calls that follow back, until `confirm` or `discard`."""

@@ -102,7 +102,7 @@ class ThinkReader:
     def _read_label(self, state: ReadState) -> Step[None]:
         """Read what names the block that has just begun. If it is lost, the block is still one."""
         if self._label:
-            state.phase = None
+            state.begin_markup()
             if not (yield from state.lexer.accept(self._label.rstrip())):
                 state.repair("broken_tag", state.lexer.offset, meant=self._label.rstrip())
 
@@ -110,7 +110,7 @@ class ThinkReader:
         """Read a block that has lost its start, from after its label."""
         start = state.lexer.start_of(self._label)
         state.repair("missing_opener", start, meant=self._start, written="")
-        state.in_calls = False
+        state.leave_calls()
         yield from self._read_reasoning(state)
 
     def _read_reasoning(self, state: ReadState, is_begun: bool = False) -> Step[None]:
@@ -159,8 +159,7 @@ class ThinkReader:
     def _try_last_calls(self, state: ReadState, first: str) -> Step[bool]:
         """Read calls, and hold their events. True if the turn stops right after them."""
         lexer, opener = state.lexer, first or None
-        state.hold()
-        state.on_trial = True
+        state.begin_tentative_calls()
         try:
             while opener:
                 yield from self._calls.read_call(state, opener)
@@ -170,7 +169,7 @@ class ThinkReader:
             are_last = not lexer.unread
         except NoCall:
             are_last = False
-        state.on_trial, state.tried = False, max(lexer.offset, state.tried + 1)
+        state.end_tentative_calls()
         return are_last
 
     def _read_answer(self, state: ReadState) -> Step[None]:
@@ -180,7 +179,7 @@ class ThinkReader:
             if begins_anew:
                 start, marker = yield from self._begin_text(state)
             if not marker:
-                state.in_calls = False
+                state.leave_calls()
                 mode = self._content if state.reads_calls else self._plain_content
                 if not (marker := (yield from state.relay_answer(mode))):
                     return
@@ -224,7 +223,7 @@ class ThinkReader:
         past_marker = at + len(lexer.spelling.of(marker))
         state.prose.catch_up(lexer.text(start))
         if (yield from self._is_text(state, marker)):
-            state.in_calls = False
+            state.leave_calls()
             state.release(start, past_marker)
             return False
         lexer.rewind(at)
@@ -249,10 +248,9 @@ class ThinkReader:
                 return (yield from _refuse_rest(state, reason, with_previous=True))
             return (yield from _refuse_rest(state, "no call follows its opener"))
         lexer.advance(past_marker - at)
-        state.in_calls = False
+        state.leave_calls()
         if marker == self._end:
-            state.repair("repeated_marker", at)
-            state.maybe_drafts = state.maybe_drafts or len(state.call_starts)
+            state.drop_late_closer(at)
         elif marker == self._start:
             state.repair("reopened_reasoning", at)
             yield from self._read_label(state)
@@ -267,9 +265,9 @@ class ThinkReader:
         lexer, prose, at = state.lexer, state.prose, state.lexer.offset
         is_opener, set_off = marker in self._first_openers, is_set_off(state.prose)
         # If the token limit falls here, it cuts a call short, unless something has led up to it.
-        state.in_calls |= marker in self._calls.openers and not (
-            set_off or prose.fences or prose.ticks or prose.line[-1:] in (" ", '"', "'")
-        )
+        may_be_quoted = set_off or prose.fences or prose.ticks or prose.line[-1:] in (" ", '"', "'")
+        if marker in self._calls.openers and not may_be_quoted:
+            state.enter_calls()
         yield from lexer.accept(marker)
         is_spelled = lexer.spelling.of(marker) == spell(marker)
         if marker in self._calls.results and is_spelled and not state.call_starts:
@@ -317,7 +315,7 @@ class ThinkReader:
         if is_bare:
             state.hold()
         else:
-            state.in_calls = True
+            state.enter_calls()
         closed = yield from self._calls.read_call(state, opener)
         state.confirm()
         # Another leg can start here only if these tokens alone show that the call is over.
@@ -331,8 +329,7 @@ class ThinkReader:
             start = lexer.offset
             yield from lexer.take(SPACE)
             if not state.on_trial and (yield from lexer.accept(self._end)):
-                state.repair("repeated_marker", lexer.start_of(self._end))
-                state.maybe_drafts = state.maybe_drafts or len(state.call_starts)
+                state.drop_late_closer(lexer.start_of(self._end))
             elif not (yield from self._calls.read_trailer(state)):
                 lexer.rewind(start)
                 return
@@ -340,7 +337,7 @@ class ThinkReader:
 
 def _enter(state: ReadState, position: Position) -> Step[None]:
     """Begin the phase that follows a think marker, and drop the newlines that touch it."""
-    state.phase = Reasoning if position is Position.REASONING else Content
+    state.begin_text(Reasoning if position is Position.REASONING else Content)
     state.settle(position)
     while (yield from state.lexer.next_character()) == "\n":
         state.lexer.take_arrived(NEWLINES)
@@ -355,6 +352,6 @@ def _closes_late(prose: Prose, opener: str) -> bool:
 
 def _refuse_rest(state: ReadState, reason: str, with_previous: bool = False) -> Step[bool]:
     """Take the rest of the turn, from the cursor on, as a call that cannot be read."""
-    state.in_calls = True
+    state.enter_calls()
     yield from CallReader(state, state.lexer.offset, with_previous).abandon(reason=reason)
     return True

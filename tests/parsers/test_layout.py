@@ -36,3 +36,14 @@ def test_reading_needs_only_tokenizers_and_orjson():
     )
     output = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
     assert output.split() == ["parsers"]
+
+
+def test_readers_change_the_state_only_through_its_methods():
+    readers = {*ROOT.glob("parsers/reading/*.py"), *ROOT.glob("parsers/families/*/*.py")}
+    for path in readers - {ROOT / "parsers/reading/state.py"}:
+        for node in nodes(path, ast.Attribute):
+            is_written = isinstance(node.ctx, ast.Store)
+            assert not (is_written and ast.unparse(node.value).endswith("state")), (
+                path,
+                node.lineno,
+            )

@@ -53,7 +53,7 @@ class DsmlCalls:
             if not (in_section and tag.token):
                 raise NoCall
             return (yield from _abandon(CallReader(state, start)))  # its invoke is lost or broken
-        state.in_calls = not state.on_trial
+        state.enter_calls()
         gap.account(state, Kind.SECTION)
         read_next(lexer, gap)
         if not in_section:

@@ -112,7 +112,8 @@ def read_harmony(state: ReadState) -> Step[None]:
         yield from _read_text(state, opened)
         state.prose.interrupt()
         yield from _read_between(state)
-    state.phase, header = None, None
+    state.begin_markup()
+    header = None
     has_answered = state.position is Position.CONTENT
     while (yield from lexer.next_character()):
         header = yield from _read_header(state)
@@ -123,7 +124,7 @@ def read_harmony(state: ReadState) -> Step[None]:
         elif header.tool is not None:
             yield from _read_call(state, header, header.tool)
         else:
-            state.in_calls = False
+            state.leave_calls()
             yield from _read_message(state, header)
         state.prose.interrupt()
         yield from _read_between(state)
@@ -142,7 +143,7 @@ def _read_between(state: ReadState) -> Step[None]:
     """Pass over what follows a message, up to the next header."""
     lexer = state.lexer
     start = lexer.offset
-    state.phase = None
+    state.begin_markup()
     marker = yield from lexer.scan(_BETWEEN)
     stray = lexer.text(start, lexer.edge)
     words = stray.replace(END, " ").split()
@@ -214,27 +215,29 @@ def _read_words(state: ReadState, header: _Header, after: str | None) -> Step[st
     while True:
         yield from lexer.take(SPACE)
         if marker := (yield from lexer.accept(*_HEADER_MARKERS)):
-            state.phase = None
+            state.begin_markup()
             if after == CHANNEL and words:
                 header.channel = words[0].lower()  # misspelt, or it would have been read as a label
             for word in words:
                 header.note(word, state)
             return marker
         if prefix := (yield from lexer.accept("to=")) or (yield from lexer.peek("functions.")):
-            state.phase = None
-            was_in_calls, state.in_calls = state.in_calls, True
+            state.begin_markup()
+            was_in_calls = state.in_calls
+            state.enter_calls()
             recipient = yield from lexer.take(_WORD, _LONGEST_NAME)
             if prefix != "to=" and after == START and not header.recipients:
                 header.author = recipient
             header.address(recipient)
-            state.in_calls = was_in_calls or header.tool is not None
+            if not was_in_calls and header.tool is None:
+                state.leave_calls()
             prose = lexer.offset
             continue
         # Before any channel, one stray word is forgiven. More than that is an answer.
         if len(words) > (3 if header.channel or header.recipients or after == CHANNEL else 0):
             break
         if header.start == prose == 0:
-            state.phase = Content
+            state.begin_text(Content)
         word = yield from lexer.take(_WORD, _LONGEST_WORD)
         if not word:
             break
@@ -258,7 +261,8 @@ def _read_message(state: ReadState, header: _Header) -> Step[None]:
         state.settle(position)
     if position is Position.PREAMBLE and state.tools and (yield from lexer.peek(*_OBJECT_STARTS)):
         # Only the stop token can tell JSON for the user from a call that lost its recipient.
-        start, state.phase = lexer.offset, Content
+        start = lexer.offset
+        state.begin_text(Content)
         if not (yield from lexer.scan(_BODY)) and state.stop == _CALL:
             call = CallReader(state, header.start)
             call.write(spell(lexer.text(start)))
@@ -266,7 +270,8 @@ def _read_message(state: ReadState, header: _Header) -> Step[None]:
             return
         lexer.rewind(start)
     if position is Position.BLANK_FINAL and state.reads_bare_calls:
-        start, state.phase = lexer.offset, Content
+        start = lexer.offset
+        state.begin_text(Content)
         yield from lexer.take(SPACE)
         if (yield from read_bare_call(state, END)):
             return
@@ -277,7 +282,8 @@ def _read_message(state: ReadState, header: _Header) -> Step[None]:
 def _read_text(state: ReadState, position: Position) -> Step[None]:
     """Read a body and its end marker."""
     lexer = state.lexer
-    phase = state.phase = Reasoning if position is Position.REASONING else Content
+    phase = Reasoning if position is Position.REASONING else Content
+    state.begin_text(phase)
     relay = state.relay_answer if position is Position.BLANK_FINAL else state.relay
     mode = _TEXT_WITH_TOOLS if phase is Content and state.reads_calls else _TEXT
     while marker := (yield from relay(mode)):
@@ -301,14 +307,14 @@ def _read_text(state: ReadState, position: Position) -> Step[None]:
             continue
         if marker == END:
             return
-        state.phase = None
+        state.begin_markup()
         if (yield from lexer.peek(*_HEADER_GOES_ON.get(marker, ()))):
             state.repair("missing_closer", start, start, END)
             lexer.rewind(start)
             return
-        state.phase = phase
+        state.begin_text(phase)
         if mode is _TEXT_WITH_TOOLS and not (yield from stands_as_word(prose, lexer, state.tools)):
-            state.in_calls = True
+            state.enter_calls()
             reason = "a marker of a header stands in the answer"
             yield from CallReader(state, start).abandon(reason=reason)
             return
@@ -328,7 +334,7 @@ def _is_shown(state: ReadState, marker: str) -> Step[bool]:
 
 def _read_call(state: ReadState, header: _Header, name: str) -> Step[None]:
     lexer = state.lexer
-    state.in_calls = True
+    state.enter_calls()
     call = CallReader(state, header.start)
     call.identify(name, header.start)
     if '":' in lexer.text(header.start):

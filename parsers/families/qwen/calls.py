@@ -154,5 +154,6 @@ def _read_xml(call: CallReader, tag: Tag, bare: bool) -> Step[bool]:
     if tag.kind is not Kind.CALL:
         return False
     call.identify(tag.name, tag.start)
-    call.state.in_calls |= bare and call.name in call.state.tools and not call.state.on_trial
+    if bare and call.name in call.state.tools:
+        call.state.enter_calls()
     return (yield from Parameters(call, XML).read(tag))
