@@ -56,7 +56,7 @@ class StreamParser:
         self.tokens = 0
         """How many tokens have been read: the stop token counts, and what follows it does not."""
         self.stopped = False
-        """Whether a stop token or an invented turn has ended the turn. `finish` is still due."""
+        """Whether a stop token or an invented turn has ended the turn. Call `finish` even so."""
         self.in_reasoning = in_reasoning
         """Whether the reasoning is open."""
 
@@ -68,13 +68,14 @@ class StreamParser:
         self._state = ReadState(
             self._lexer, tools or (), in_reasoning, json_answer, past_calls, bare_calls
         )
-        self._unlexed: list[str] = []  # the text of the fast path, since it took over
+        # Text that the fast path has released and the lexer has not seen.
+        self._unlexed: list[str] = []
         if prefill:
-            self._state.take_over(prefill)
+            self._state.begin_after(prefill)
         self._reader = known.reader(self._state)
-        self._partial = b""  # the first bytes of a character
-        self._partial_start = 0  # the token with which they began
-        self._reasoning_tokens = 0  # up to the latest token that the lexer read
+        self._partial = b""  # the bytes of an unfinished character
+        self._partial_start = 0  # the token in which those bytes began
+        self._reasoning_tokens = 0  # counted up to the latest token that the lexer read
         self._last_point: ResumePoint | None = None  # set by `finish`
 
     @property
@@ -134,8 +135,8 @@ class StreamParser:
     def resume_point(self, call: int | None = None) -> ResumePoint:
         """The latest place from which another leg can go on, or the start of call number `call`.
 
-        A fresh parser that is fed the tokens kept releases the same text as this one had before
-        `finish`. The one exception is text that came after the `call` asked for.
+        A fresh parser that is fed the kept tokens releases the same text as this one did before
+        `finish`, stands_alone from any text after that call.
         """
         if call is not None:
             point = self._state.call_starts[call]
@@ -199,14 +200,14 @@ class StreamParser:
         self._partial, self._partial_start = data[used:], now - 1 if used else start
 
     def _enter_fast_path(self) -> None:
-        if self._state.running and not self._partial:
+        if self._state.fast_mode and not self._partial:
             held = self._lexer.held_by(self.tokens - 1)
             if held is not None:
-                mode, self._delta = self._state.running
+                mode, self._delta = self._state.fast_mode
                 self._node = self._fast_path.node(mode, held)
 
     def _leave_fast_path(self) -> None:
-        """Tell the lexer and the state what the fast path has done in their place."""
+        """Bring the lexer and the state up to date with the text that the fast path released."""
         node, self._node, state = self._node, CLOSED, self._state
         if node is not CLOSED and state.tokens < self.tokens:
             self._reasoning_tokens = self.reasoning_tokens
@@ -218,7 +219,7 @@ class StreamParser:
             self._unlexed.clear()
 
     def _discount_held_calls(self) -> None:
-        """Calls in a think block that never closed were counted as reasoning until now."""
+        """Take calls out of the count of reasoning tokens, if their think block never closed."""
         starts = [event.start for event in self._state.events if isinstance(event, CallStart)]
         if self.in_reasoning and starts:
             self._reasoning_tokens -= self._state.tokens - starts[0]

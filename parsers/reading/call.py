@@ -1,7 +1,7 @@
-"""The call being read: its name, its arguments as JSON, and the judgement when it ends.
+"""The call being read: its name, its arguments as JSON, and whether it is valid when it ends.
 
-Arguments go out as they arrive. A value that the schema may yet have to mend is withheld until it
-is whole, and so are all the arguments if they may be wrapped, or come before the name.
+Arguments go out as they arrive. A value that may need a repair is withheld until it is whole. All
+the arguments are withheld if they may be wrapped in another object, or come before the name.
 """
 
 import json
@@ -12,13 +12,13 @@ from functools import partial
 from parsers.events import CallArguments, CallEnd, CallStart, Problem, Repair
 from parsers.markers import spell
 from parsers.reading.lexer import ANYTHING, Mode, Span, Step, up_to
-from parsers.reading.mending import is_json, keys, mended_object, mended_value, quoted, strings
 from parsers.reading.quoting import has_unquoted, is_one_span
+from parsers.reading.repairs import is_json, keys, quoted, repaired_object, repaired_value, strings
 from parsers.reading.state import NoCall, ReadState
 from parsers.schemas.tool import ToolSchema
 
 _MARKUP_IN_KEY = re.compile(r"""[<>{}",\n]|\A[\s:=]|[\s:=]\Z""")
-# Text that has this is a broken spelling of `{"input": ...}`, and not the input itself.
+# Raw text that matches is a broken spelling of `{"input": ...}`, and not the input itself.
 _SPELLS_INPUT = re.compile(r"""\A.{0,48}?input["'>]|"\s*\}\s*\Z""", re.DOTALL)
 CUT_HEADER = "a part of its header has gone out as content"
 _REPEATED_KEY = "a key is repeated"
@@ -31,30 +31,34 @@ def refuse(
     """Report a call of which nothing can be read, at an offset or at the cursor."""
     at = state.lexer.offset if at is None else at
     call = CallReader(state, at, with_previous)
-    call.doubt(reason, at)
+    call.reject(reason, at)
     call.end("malformed")
 
 
 class CallReader:
     def __init__(self, state: ReadState, start: int, with_previous: bool = False) -> None:
-        """`with_previous` puts the call before this one in doubt too."""
+        """With `with_previous`, a rewrite of this call goes back to the call before it."""
         self.state, self.lexer = state, state.lexer
         self.name: str | None = None
         self.tool = ToolSchema({})
-        self.index = state.begin(self, with_previous)
-        self.pieces: list[str] = []  # of the arguments
-        self.parameter = ""  # whose value is being read
-        self.mentions: set[str] = set()  # markers that were taken for text, and have to be quoted
-        self._fault: tuple[str, Span] | None = None  # the first reason to refuse it, and where
+        self.index = state.begin_call(self, with_previous)
+        self.pieces: list[str] = []  # the arguments' JSON so far
+        self.parameter = ""  # the parameter whose value is being read
+        self.text_markers: set[str] = (
+            set()
+        )  # markers that were read as text, and so have to be quoted
+        # The first reason to refuse the call, and its tokens.
+        self._fault: tuple[str, Span] | None = None
         self.last_raw = ""  # the latest string that had no escapes
         self._start = start
         self._first_token = state.lexer.span_at(start)[0]
-        self._withheld: int | None = 0  # from this piece on
+        self._withheld: int | None = 0  # the index of the first withheld piece
         self._withheld_span: Span | None = None
-        self._whole = True  # they are withheld to the end
-        self._key: str | None = None  # of the value that is withheld by itself
+        self._whole = True  # whether the arguments are withheld until the call ends
+        self._key: str | None = None  # the parameter whose value alone is withheld
         self._has_members = False
-        self._keys: set[str] = set()  # as written, with those that are left out as empty
+        # The keys as written, even those whose empty value is left out.
+        self._keys: set[str] = set()
 
     def identify(self, name: str, start: int, end: int | None = None) -> None:
         """Name the call. The name was written from `start` to `end`, or to the cursor."""
@@ -85,36 +89,37 @@ class CallReader:
         return self.state.relay_arguments(mode, partial(self.copy, mode), delta)
 
     def relay_raw(self, mode: Mode, ends: Callable[[str], Step[bool]]) -> Step[str | None]:
-        """`relay` a string with no escapes, up to a marker that `ends` it by what follows that.
+        """`relay` a string that has no escapes, and return the marker that ends it.
 
-        Any other marker is taken for text, and the call is refused unless it is quoted.
+        `ends` looks past each marker, and says whether it is the end. Any other marker is read as
+        text, and the call is refused unless that marker is quoted.
         """
         lexer, first_piece = self.lexer, len(self.pieces)
         while marker := (yield from self.relay(mode)):
-            edge, past_marker = lexer.edge, lexer.offset
+            text_end, past_marker = lexer.text_end, lexer.offset
             is_end = yield from ends(marker)
             lexer.rewind(past_marker)
             if is_end:
                 break
-            self.mentions.add(spell(marker))
-            self.copy(mode, edge)
+            self.text_markers.add(spell(marker))
+            self.copy(mode, text_end)
         text = json.loads('"' + "".join(self.pieces[first_piece:]) + '"')
         if is_one_span(self.last_raw, text):
-            self.doubt("the markup between two values stands in a code span")
+            self.reject("the markup between two values stands in a code span")
         self.last_raw = text
         return marker
 
     def is_plain_string(self, key: str) -> bool:
-        """Whether a string for this parameter can need no mending."""
+        """Whether any string is valid for this parameter, so that none needs a repair."""
         return "string" in self.tool.types(key) and self.tool.choices(key) is None
 
     def begin_member(self, key: str, label: str, plain: bool) -> None:
-        """Write the `label` before a value, from its comma on. A `plain` value needs no mending."""
+        """Write a member's `label`: its comma, key and colon. A `plain` value needs no repair."""
         if key in self._keys:
-            self.doubt(_REPEATED_KEY)
+            self.reject(_REPEATED_KEY)
         self._keys.add(key)
         self.parameter = key
-        if not self._has_members and self.tool.is_foreign(key):
+        if not self._has_members and self.tool.is_undeclared(key):
             self.withhold_all()
         if not self._has_members and label.startswith(","):
             label = label[1:].lstrip()
@@ -123,18 +128,18 @@ class CallReader:
         self.write(label)
         self._has_members |= self._key is None
         if self._key is not None:
-            self._withheld_span = None  # only the value can have slipped
+            self._withheld_span = None  # a repair's span covers only the value
 
     def end_member(self) -> None:
         self.parameter = ""
         if self._key is not None and self._withheld is not None:
             label, *value = self.pieces[self._withheld :]
-            meant = mended_value(self.tool, self._key, "".join(value), self._report)
+            meant = repaired_value(self.tool, self._key, "".join(value), self._report)
             self._has_members |= meant is not None
             self._release("" if meant is None else label + meant)
 
     def withhold_all(self) -> None:
-        """Keep the arguments back to their end. No more than their first brace may have gone."""
+        """Withhold the arguments until they end. Only their first brace may have been sent."""
         self._whole = True
         if self._withheld is None:
             self._withheld = len(self.pieces)
@@ -149,40 +154,40 @@ class CallReader:
         return True
 
     def finish(self) -> None:
-        """End a call whose markup is whole. It is sound if it has a name and sound arguments."""
+        """End a call whose markup is whole. The call is valid if its name and arguments are."""
         if self.name and not self.pieces and not self.tool.required:
             self.state.repair("missing_arguments", self.lexer.offset - 1, meant="{}", written="")
             self.write("{}")
         if self.name and self._whole:
             sent = len("".join(self.pieces[: self._withheld]))
-            meant = mended_object(self.tool, self.name, "".join(self.pieces), self._report)
+            meant = repaired_object(self.tool, self.name, "".join(self.pieces), self._report)
             self._release(meant[sent:])
         if flaw := self._flaw("".join(self.pieces)):
-            self.doubt(flaw)
+            self.reject(flaw)
         self.end("malformed" if self._fault else None)
 
     def finish_unclosed(self, closer: str) -> None:
         """End a call that lacks its closer."""
         self.state.repair("missing_closer", self.lexer.offset, meant=closer)
-        self.miss(closer)
+        self.check_lost_closer(closer)
         self.finish()
 
-    def miss(self, closer: str) -> None:
-        """A closer is missing. That is doubt if it may have strayed into the last string."""
+    def check_lost_closer(self, closer: str) -> None:
+        """Refuse a call whose missing closer may have ended up inside its last string."""
         if "".join(self.pieces).rstrip('"]} \n').endswith(spell(closer)):
-            self.doubt("its closer is inside its last value")
+            self.reject("its closer is inside its last value")
 
-    def doubt(self, reason: str, at: int | None = None) -> None:
-        """Something has no reading, or two. It is the character `at`, or the latest one read."""
+    def reject(self, reason: str, at: int | None = None) -> None:
+        """Note why the call will be refused. The fault is at `at`, or just before the cursor."""
         if self._fault is None:
             self._fault = reason, self.lexer.last_span() if at is None else self.lexer.span_at(at)
 
     def abandon(self, rest: Mode = ANYTHING, reason: str = _BREAKS_OFF) -> Step[str | None]:
-        """End a call whose markup is broken, at the marker returned, keeping its raw text."""
-        if self.state.held is not None:
+        """End a call whose markup is broken, and keep its raw text up to the marker returned."""
+        if self.state.held_events is not None:
             raise NoCall
         is_over = self.lexer.ended and not self.lexer.unread
-        self.doubt(_UNFINISHED if is_over and reason == _BREAKS_OFF else reason, self.lexer.offset)
+        self.reject(_UNFINISHED if is_over and reason == _BREAKS_OFF else reason, self.lexer.offset)
         marker = yield from self.relay(rest)
         self.end("malformed")
         return marker
@@ -190,7 +195,7 @@ class CallReader:
     def abandon_until(self, opener: str) -> Step[None]:
         """`abandon`, and leave the next call's opener unread."""
         if (yield from self.abandon(up_to(opener))):
-            self.lexer.rewind(self.lexer.edge)
+            self.lexer.rewind(self.lexer.text_end)
 
     def end(self, problem: Problem | None) -> None:
         if self.name is None:
@@ -210,7 +215,7 @@ class CallReader:
             return _REPEATED_KEY if is_object else "its arguments are not a JSON object"
         if any(self._is_markup(key) for key in found):
             return "a key is empty, or is made of markup"
-        markers = self.mentions | self.lexer.control_tokens(self._start)
+        markers = self.text_markers | self.lexer.control_tokens(self._start)
         if markers and any(has_unquoted(text, markers) for text in strings(arguments)):
             return "a value holds a marker or a control token that is not quoted"
         return None

@@ -11,7 +11,7 @@ from parsers.reading.lexer import Step
 from parsers.reading.quoting import is_set_off, read_quotation, stands_as_word
 from parsers.reading.state import ReadState
 
-# The name of a role follows these.
+# Tokens that the name of a role follows.
 _HEADER = re.compile(r"<\|(?:im_start|start_of_role|start_header_id|im_assistant)\|>|<\|turn>")
 _OWN_ROLES = ("assistant", "model")
 _OWN_SPEAKER = ("<|assistant|>", "<｜Assistant｜>")
@@ -23,9 +23,9 @@ _OTHER_SPEAKER = re.compile(
 
 
 def read_control(state: ReadState, start: int) -> Step[bool]:
-    """Read the control token at the cursor. True if the text that follows it begins anew.
+    """Read the control token at the cursor. True if an answer may begin anew after it.
 
-    The whitespace before it, which is still held, begins at `start`.
+    `start` is where the unreleased whitespace before the token begins.
     """
     lexer, prose, phase, at = state.lexer, state.phase_prose, state.phase, state.lexer.offset
     assert phase is not None
@@ -33,10 +33,10 @@ def read_control(state: ReadState, start: int) -> Step[bool]:
     token = lexer.take_token()
     is_shown = phase is Content and is_set_off(prose) and prose.line[-1:] in (" ", "\t", "")
     if is_shown or (yield from read_quotation(prose, lexer)):
-        state.release(start)
+        state.release_as_text(start)
         return False
 
-    state.begin_markup()  # so that the token limit does not release the token as text
+    state.begin_markup()
     is_header = bool(_HEADER.fullmatch(token))
     is_own = token in _OWN_SPEAKER or bool(is_header and (yield from lexer.accept(*_OWN_ROLES)))
     names_speaker = not is_own and (is_header or _OTHER_SPEAKER.fullmatch(token))

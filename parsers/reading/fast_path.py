@@ -18,7 +18,7 @@ from parsers.vocabulary import Vocabulary
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A state of running text. What it holds back always lies within the latest token."""
+    """A state of running text. The characters that it holds back all lie in the latest token."""
 
     mode: Mode | None
     held: str = ""
@@ -28,7 +28,7 @@ class Node:
 
 
 CLOSED = Node(None)
-"""Where a parser is while every token needs the lexer."""
+"""The node of a parser whose every token needs the lexer."""
 
 
 class FastPath:
@@ -39,7 +39,8 @@ class FastPath:
         self.marker_of = {token: marker for marker, token in ids.items() if token is not None}
         self.spelling = Spelling(marker for marker, token in ids.items() if token is None)
         self.stops = stops
-        self._vocabulary = proxy(vocabulary)  # or the cache below would keep its own key alive
+        # A strong reference would keep `_SHARED` from ever dropping it.
+        self._vocabulary = proxy(vocabulary)
         self._nodes: dict[tuple[Mode, str, bool], Node] = {}
 
     def node(self, mode: Mode, held: str, silent: bool = False) -> Node:

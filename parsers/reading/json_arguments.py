@@ -1,8 +1,7 @@
 """Arguments that the model writes as JSON. They pass through byte for byte, as they arrive.
 
-Only strings, brackets and the outer keys are followed here, to find where each value ends and where
-a marker is literal text. Whether it is valid is asked once, when the call ends, so cost is
-linear.
+The reader follows only strings, brackets and the outer keys, to find where each value ends and
+where a marker is literal text. The JSON is validated once, when the call ends, so cost is linear.
 """
 
 import json
@@ -11,7 +10,7 @@ import re
 from parsers.markers import spell
 from parsers.reading.call import CallReader
 from parsers.reading.lexer import REST_OF_STRING, SPACE, Lexer, Mode, Step
-from parsers.reading.mending import CONSTANTS, STRING, quoted
+from parsers.reading.repairs import CONSTANTS, STRING, quoted
 
 QUOTES = ('"', "'")
 FENCES = ("```json", "```JSON", "```")
@@ -20,7 +19,7 @@ TICKS_AND_SPACE = re.compile(r"[\s`]*")
 # Models that write a file forget to escape its newlines and tabs.
 _CONTROLS = {chr(code): json.dumps(chr(code))[1:-1] for code in range(0x20)}
 _ESCAPES = str.maketrans(_CONTROLS)
-# Some write the object as Python would print it.
+# Some models write the object as Python would print it.
 _RESPELLED = {'"': {**_CONTROLS, "\\'": "'"}, "'": {**_CONTROLS, '"': '\\"', "\\'": "'"}}
 _STRINGS = {
     quote: Mode((quote, *_RESPELLED[quote], "\\"), escapes=r'["\\/bfnrt]') for quote in QUOTES
@@ -33,7 +32,7 @@ _BRACES = re.compile(r"[\s}]*")
 
 
 def object_mode(*markers: str) -> Mode:
-    """The mode of an object that these markers cut short, unless they are in a string."""
+    """The lexer's mode for a JSON object. These markers cut it short, except inside a string."""
     return Mode((*_STRUCTURE, *markers))
 
 
@@ -69,8 +68,8 @@ def read_text(call: CallReader, rest: Mode) -> Step[bool]:
     yield from lexer.take(SPACE)
     if not (yield from lexer.peek("{", '"', *FENCES[:2])):
         yield from lexer.scan(rest)
-        if call.write_text(spell(lexer.text(start, lexer.edge)), start, lexer.edge):
-            lexer.rewind(lexer.edge)
+        if call.write_text(spell(lexer.text(start, lexer.text_end)), start, lexer.text_end):
+            lexer.rewind(lexer.text_end)
             return True
     lexer.rewind(start)
     return False
@@ -94,7 +93,7 @@ def read_string(lexer: Lexer, quote: str) -> Step[str | None]:
     start = lexer.offset
     if (yield from lexer.scan(REST_OF_STRING[quote])) != quote:
         return None
-    raw = spell(lexer.text(start, lexer.edge))
+    raw = spell(lexer.text(start, lexer.text_end))
     if quote == "'":
         raw = _ESCAPE_OR_QUOTE.sub(lambda found: _RESPELLED[quote].get(found[0], found[0]), raw)
     try:
@@ -108,7 +107,7 @@ def read_string(lexer: Lexer, quote: str) -> Step[str | None]:
 def _read_object(call: CallReader, mode: Mode) -> Step[bool]:
     lexer, braces, brackets = call.lexer, 0, 0
     while (marker := (yield from call.relay(mode))) and marker in _STRUCTURE:
-        start, is_outer = lexer.edge, braces == 1 and brackets <= 0
+        start, is_outer = lexer.text_end, braces == 1 and brackets <= 0
         if is_outer and marker in (",", "}"):
             call.end_member()
         if marker == ",":
@@ -132,12 +131,12 @@ def _read_object(call: CallReader, mode: Mode) -> Step[bool]:
             return True
         if braces == 1 and marker == "{":
             yield from _begin_member(call, lexer.offset)
-    lexer.rewind(lexer.edge)
+    lexer.rewind(lexer.text_end)
     return False
 
 
 def _begin_member(call: CallReader, start: int) -> Step[bool]:
-    """Read a key and its colon, if they are there. Their comma, if any, is at `start`."""
+    """Read a key and its colon, if they are there. The comma before them, if any, is at `start`."""
     lexer = call.lexer
     cursor = lexer.offset
     yield from lexer.take(SPACE)
@@ -165,19 +164,19 @@ def _begin_member(call: CallReader, start: int) -> Step[bool]:
 
 def _relay_string(call: CallReader, quote: str) -> Step[bool]:
     """Read the rest of a string, and respell what JSON would not take."""
-    lexer, first_piece, barrier = call.lexer, len(call.pieces), call.lexer.barrier
+    lexer, first_piece, stop_at = call.lexer, len(call.pieces), call.lexer.stop_at
     repaired: set[str] = set()
     added = 0  # escapes that the model did not write
     while (marker := (yield from call.relay(_STRINGS[quote]))) != quote:
-        start = lexer.edge
+        start = lexer.text_end
         if marker is None:
-            if not (yield from _passes_barrier(lexer, quote)):
+            if not (yield from _is_closer_in_string(lexer, quote)):
                 break
         elif marker == "\\" and (yield from _is_unicode_escape(lexer)):
             call.copy(_STRINGS[quote], start)
         elif marker in ("\\'", '"'):
             if quote == '"':  # a shell or a regex may need that backslash
-                call.doubt("a backslash before an apostrophe may or may not be an escape", start)
+                call.reject("a backslash before an apostrophe may or may not be an escape", start)
             added += 1 if marker == '"' else -1
             call.write(_RESPELLED[quote][marker])
         else:
@@ -193,8 +192,8 @@ def _relay_string(call: CallReader, quote: str) -> Step[bool]:
         call.write('"')
     # In `C:\new\dir` or `\d+\n`, nothing says which backslashes stand for themselves.
     if "backslash" in repaired and len(_ESCAPE.findall("".join(call.pieces[first_piece:]))) > added:
-        call.doubt("only some of the backslashes in a string are escapes")
-    lexer.barrier = barrier
+        call.reject("only some of the backslashes in a string are escapes")
+    lexer.stop_at = stop_at
     return marker is not None
 
 
@@ -206,14 +205,15 @@ def _is_unicode_escape(lexer: Lexer) -> Step[bool]:
     return False
 
 
-def _passes_barrier(lexer: Lexer, quote: str) -> Step[bool]:
-    """Lift the barrier if the string that it stands in closes on this line, and the JSON goes on.
+def _is_closer_in_string(lexer: Lexer, quote: str) -> Step[bool]:
+    """Whether a `</think>` inside a string is text. If so, the lexer no longer stops at it.
 
-    Otherwise the call was half a draft, and the `</think>` is real.
+    It is text if the string closes on this line and the JSON goes on. Otherwise the call was an
+    unfinished draft, and the reasoning ends here.
     """
-    if not lexer.barrier:
+    if not lexer.stop_at:
         return False
-    start, lexer.barrier = lexer.offset, ""
+    start, lexer.stop_at = lexer.offset, ""
     closes = (yield from lexer.scan(REST_OF_STRING[quote])) == quote
     if closes:
         yield from lexer.take(SPACE)

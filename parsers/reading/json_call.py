@@ -1,6 +1,7 @@
-"""A call as one JSON object, `{"name": ..., "arguments": ...}`.
+"""Calls in JSON: one object, `{"name": ..., "arguments": ...}`, or arguments after a header.
 
-That is Qwen3's call, and what a model of any family writes when it forgets its format's markers.
+The one object is Qwen3's call. A model of any family also writes it when it forgets its markers,
+and such a call with no opener is *bare*.
 """
 
 import re
@@ -8,16 +9,19 @@ import re
 from parsers.reading.call import CallReader
 from parsers.reading.json_arguments import (
     QUOTES,
+    TICKS_AND_SPACE,
     object_mode,
     read_arguments,
     read_string,
+    read_text,
     skip_braces,
+    skip_rest,
 )
 from parsers.reading.lexer import REST_OF_STRING, SPACE, Lexer, Mode, Step
 from parsers.reading.state import NoCall, ReadState
 
 _ARGUMENTS = ("arguments", "parameters")
-# With another such key the call cannot be read, but it is a call, and can be written again.
+# A key like these shows that the object is a call, though not one that can be read.
 _LIKE_ARGUMENTS = re.compile(r"arg\w*|param\w*|inputs?", re.IGNORECASE)
 _KEYS = tuple(q + key + q for q in QUOTES for key in ("name", *_ARGUMENTS, "id", "type"))
 _COMMA = re.compile(r"[\s,]*")
@@ -66,7 +70,7 @@ def read_bare_call(state: ReadState, closer: str) -> Step[bool]:
     False, and nothing read, if there is no such JSON at the cursor.
     """
     lexer, start = state.lexer, state.lexer.offset
-    may_call = state.reads_bare_calls and start >= state.tried
+    may_call = state.reads_bare_calls and start >= state.tried_until
     has_shape = may_call and (yield from _has_shape_of_call(state))
     if not has_shape:
         state.rule_out_calls()
@@ -134,3 +138,42 @@ def _read_key(lexer: Lexer) -> Step[str | None]:
         return None
     yield from lexer.take(SPACE)
     return key[1:-1]
+
+
+class JsonBody:
+    """The JSON arguments and the closer of a call whose name was in a header."""
+
+    def __init__(self, separator: str, bounds: tuple[str, ...]) -> None:
+        """`separator` ends a header. `bounds` end or begin calls, and the first is the closer."""
+        self._separator, self._bounds, self._closer = separator, bounds, bounds[0]
+        self._object = object_mode(*bounds, "```")
+        self._rest = Mode((*bounds, "```"), trims=True)
+        self._up_to_bound, self._raw_text = Mode(bounds), Mode((*bounds, separator))
+
+    def read(self, call: CallReader) -> Step[bool]:
+        """Read to the end of the call. True if its own closer was there."""
+        lexer, closer = call.lexer, self._closer
+        yield from lexer.accept("\n")
+        whole = yield from read_text(call, self._raw_text)
+        if whole and not (yield from lexer.peek(closer)):
+            call.reject("no closer shows where its text ends")
+        if not whole:
+            yield from lexer.take(TICKS_AND_SPACE)
+            while (yield from lexer.accept(self._separator, "json", "JSON")):
+                yield from lexer.take(TICKS_AND_SPACE)
+            whole = yield from read_arguments(call, self._object)
+        if whole:
+            yield from skip_rest(call)
+            if (yield from lexer.accept(closer)):
+                call.finish()
+                return True
+            if (yield from lexer.peek(*self._bounds)) or (not lexer.unread and call.pieces):
+                call.finish_unclosed(closer)
+                return False
+
+        marker = yield from call.abandon(self._rest)
+        if marker == "```":
+            marker = yield from lexer.scan(self._up_to_bound)
+        if marker != closer:
+            lexer.rewind(lexer.text_end)
+        return marker == closer

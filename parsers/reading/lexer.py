@@ -33,13 +33,13 @@ class Mode:
 
     markers: tuple[str, ...]
     trims: bool = False  # the newlines before a marker go with the marker
-    escapes: str = ""  # a class of the characters that a backslash hides
+    escapes: str = ""  # a regex class of the characters that a backslash escapes
     render: Callable[[str], str] = spell
 
 
 ANYTHING = Mode(())
 
-# A stray backslash must not cost the `</think>` after it.
+# A backslash does not escape a marker, or it could hide the `</think>` after it.
 REST_OF_STRING = {quote: Mode((quote, "\n"), escapes=r"[^<\ud800-\udfff]") for quote in "\"'"}
 """Ends at the closing quote, or at a raw newline, which shows that there was no string."""
 
@@ -59,24 +59,24 @@ class Spelling:
     def of(self, literal: str) -> str:
         return literal.translate(self._texts) if self._texts else literal
 
-    def pattern(self, mode: Mode, barrier: str = "") -> re.Pattern[str]:
-        """Splits any text into certain `text`, `newlines`, and a `marker` or the start of one."""
-        if (mode, barrier) not in self._patterns:
-            markers = [self.of(marker) for marker in (*mode.markers, barrier) if marker]
+    def pattern(self, mode: Mode, stop_at: str = "") -> re.Pattern[str]:
+        """Splits any text into certain `text`, `newlines`, and a whole or begun `marker`."""
+        if (mode, stop_at) not in self._patterns:
+            markers = [self.of(marker) for marker in (*mode.markers, stop_at) if marker]
             starts = {marker[:size] for marker in markers for size in range(1, len(marker))}
             unit, found = ".", _any_of(marker for marker in markers if marker != "\\")
             if mode.escapes:
-                stray = rf"\\(?!{mode.escapes}|\Z)"
-                unit = rf"(?:[^\\]|\\{mode.escapes}|{stray})"
-                found += f"|{stray}" if "\\" in markers else ""
+                lone_backslash = rf"\\(?!{mode.escapes}|\Z)"
+                unit = rf"(?:[^\\]|\\{mode.escapes}|{lone_backslash})"
+                found += f"|{lone_backslash}" if "\\" in markers else ""
                 starts.add("\\")
             newlines = r"(?:(?<!\n)\n+)?" if mode.trims else ""
-            self._patterns[mode, barrier] = re.compile(
+            self._patterns[mode, stop_at] = re.compile(
                 rf"(?P<text>{unit}*?)(?P<newlines>{newlines})"
                 rf"(?:(?P<marker>{found})|(?:{_any_of(starts)})?\Z)",
                 re.DOTALL,
             )
-        return self._patterns[mode, barrier]
+        return self._patterns[mode, stop_at]
 
 
 def _any_of(literals: Iterable[str]) -> str:
@@ -88,11 +88,11 @@ class Lexer:
 
     def __init__(self, spelling: Spelling) -> None:
         self.spelling = spelling
-        self.offset = 0  # of the cursor
-        self.edge = 0  # where the running text of the latest `scan` ends
+        self.offset = 0  # the cursor
+        self.text_end = 0  # where the running text of the latest `scan` ends
         self.unread = ""  # what has arrived beyond the cursor
-        self.ended = False  # the turn has stopped, so no more will
-        self.barrier = ""  # a marker that no `scan` passes
+        self.ended = False  # the turn has stopped, so no more text will arrive
+        self.stop_at = ""  # a marker that ends every `scan`, and stays unread
         self._characters: list[str] = []
         self._spans: list[Span] = []
         self._skipped: Span = (0, 0)
@@ -103,15 +103,15 @@ class Lexer:
         self._spans += [span] * len(text)
 
     def held_by(self, token: int) -> str | None:
-        """What the waiting `scan` holds back, unless some of it is older than `token`."""
-        if self.edge < len(self._spans) and self._spans[self.edge][0] < token:
+        """The text that the suspended `scan` holds back. None if some is older than `token`."""
+        if self.text_end < len(self._spans) and self._spans[self.text_end][0] < token:
             return None
-        return "".join(self._characters[self.edge :])
+        return "".join(self._characters[self.text_end :])
 
     def skip(self, held: str, released: int, tokens: int) -> None:
         """Catch up with running text that was released without the lexer, up to `held`."""
-        del self._characters[self.edge :], self._spans[self.edge :]
-        self.offset, self.unread = self.edge, ""
+        del self._characters[self.text_end :], self._spans[self.text_end :]
+        self.offset, self.unread = self.text_end, ""
         self._skipped = (released - 1, released)
         self.push(held, (tokens - 1, tokens))
 
@@ -120,7 +120,7 @@ class Lexer:
         return "".join(self._characters[start : self.offset if end is None else end])
 
     def span(self, start: int, end: int | None = None) -> Span:
-        """The tokens of those characters, of which there must be one."""
+        """The tokens of the characters from `start` to `end`, which must not be empty."""
         return self._spans[start][0], self._spans[(self.offset if end is None else end) - 1][1]
 
     def last_span(self) -> Span:
@@ -164,7 +164,7 @@ class Lexer:
         return literal
 
     def take_token(self) -> str:
-        """Read the control token at the cursor, and spell it."""
+        """Read the control token at the cursor, and return its text."""
         self.advance(len(text := self._token_at(self.offset)))
         return text
 
@@ -174,7 +174,7 @@ class Lexer:
         return start + found.start() if found else self.offset
 
     def control_tokens(self, start: int) -> set[str]:
-        """Those that have been read since an offset."""
+        """The texts of the control tokens that have been read since an offset."""
         return {
             self._token_at(start + found.start()) for found in _CONTROL.finditer(self.text(start))
         }
@@ -207,12 +207,13 @@ class Lexer:
             yield
 
     def scan(self, mode: Mode, send: Callable[[int, int], None] | None = None) -> Step[str | None]:
-        """Read running text and the marker that ends it. None at the turn's end or the barrier.
+        """Read running text, and return the marker that ends it, or None at the end or `stop_at`.
 
-        `send` gets the offsets of each bit of text as soon as it is certain to be that.
+        `send` gets the offsets of each piece of text, as soon as that cannot be the start of a
+        marker.
         """
-        pattern = self.spelling.pattern(mode, self.barrier)
-        self.edge = self.offset
+        pattern = self.spelling.pattern(mode, self.stop_at)
+        self.text_end = self.offset
         while True:
             found = pattern.match(self.unread)
             assert found, "the pattern matches any text"
@@ -223,7 +224,7 @@ class Lexer:
                 return None
             if certain := found.end("text"):
                 self._release(self.offset + certain, send)
-            if marker == self.spelling.of(self.barrier):
+            if marker == self.spelling.of(self.stop_at):
                 self.advance(found.start("marker"))
                 return None
             if marker:
@@ -234,7 +235,7 @@ class Lexer:
             self.advance(max(certain, found.end("newlines") - 1))
             yield
 
-    def _release(self, edge: int, send: Callable[[int, int], None] | None) -> None:
-        start, self.edge = self.edge, edge
-        if send and start < edge:
-            send(start, edge)
+    def _release(self, text_end: int, send: Callable[[int, int], None] | None) -> None:
+        start, self.text_end = self.text_end, text_end
+        if send and start < text_end:
+            send(start, text_end)

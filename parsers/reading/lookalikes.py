@@ -1,11 +1,15 @@
-"""Content that is really a call, in a syntax that the model's format does not have."""
+"""Content that is really a call: one in another syntax, or the pieces of a broken one.
+
+Such text has already gone out as content. These checks run once, at the end of the turn, and make
+the turn an error, so that it does not pass for an answer.
+"""
 
 import re
 from collections.abc import Collection
 
 from parsers.reading.call import refuse
-from parsers.reading.mending import members
 from parsers.reading.quoting import unquoted
+from parsers.reading.repairs import members
 from parsers.reading.state import ReadState
 
 _FENCED = re.compile(r"(`{3,}|~{3,})[\w-]*\n(.*)\n\1", re.DOTALL)
@@ -24,7 +28,7 @@ _BARE_CALL = re.compile(
     r"""(?:(?P<object>arguments["']:\s*\{)|arg|param)"""
 )
 _NAME_FIRST = re.compile(r"""\{\s*["']name["']:\s*["']?([^"'\n]*)""")
-# The words come in the parts that vocabularies have for them.
+# Markup and nothing else. Its words are listed in the pieces that tokenizers cut them into.
 _LEFTOVER = re.compile(
     r"""(?:[\s<>/|(){}\[\]"`:=,_]|functions?|parameter|tool|c?alls?|c|inv|oke|json|thought)++"""
 )
@@ -33,14 +37,14 @@ _ENDS_IN_MARKUP = re.compile(r"(?:</?|\A[(\[]|<[^<>]*(?:tool|call|DSML)[^<>]*>|c
 _LONGEST_HEADER = 200
 
 
-def refuse_foreign_call(state: ReadState) -> None:
-    """At the end of a turn, refuse content that is such a call, or that is left of a call."""
+def refuse_calls_in_content(state: ReadState) -> None:
+    """Refuse a finished turn whose content holds a call, or the pieces of one."""
     answer, parts = state.prose.text(), state.prose.parts()
     if state.call_starts and any(_is_leftover(part, state) for part in parts):
         reason = "pieces of its markup are left over beside it"
         refuse(state, reason, with_previous=_is_leftover(parts[-1], state))
     elif state.reads_bare_calls and (
-        any(_is_foreign_call(part, state.tools) for part in parts)
+        any(_is_call_in_other_syntax(part, state.tools) for part in parts)
         or any(_has_lost_call(part, state) for part in parts)
         or _is_flat_call(answer.strip(), state)
         or _is_half_a_bare_call(parts[-1].strip(), state)
@@ -55,7 +59,7 @@ def _is_leftover(text: str, state: ReadState) -> bool:
     is_cut = _ENDS_IN_MARKUP.search(line[-_LONGEST_HEADER:]) or (
         "<" in line and _LEFTOVER.fullmatch(line)
     )
-    # A call with no arguments is only a name, once it has lost its markers.
+    # A call with no arguments that has lost its markers is just a tool's name.
     tool = state.tools.get(_SENTENCE_END.split(line)[-1])
     return bool(is_cut or (tool and not tool.required) or _LEFTOVER.fullmatch(text))
 
@@ -82,7 +86,7 @@ def _has_lost_call(answer: str, state: ReadState) -> bool:
     return any(unquoted(answer, spans))
 
 
-def _is_foreign_call(answer: str, names: Collection[str]) -> bool:
+def _is_call_in_other_syntax(answer: str, names: Collection[str]) -> bool:
     """Whether an answer is nothing but a call to one of these tools, or ends in one with tags."""
     text = answer.strip()
     if fenced := _FENCED.fullmatch(text):

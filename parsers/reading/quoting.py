@@ -1,10 +1,10 @@
 """The one rule for quoting, in reasoning, answers and values: a quoted marker is text.
 
-A marker is quoted if it has the same quotation mark directly on both sides, or if it stands in
-code that is closed again: a span between backticks, or a fenced block.
+A marker is quoted if it has the same quotation mark directly on both sides, or if it stands in code
+that is closed again: a span between backticks, or a fenced block.
 
-`Prose` knows what is open before a marker, and the functions look ahead for what closes it. Text is
-only put aside as it goes out. It is read when a marker turns up, and then once, so cost is linear.
+`Prose` knows which code is open before a marker, and the functions look ahead for what closes it.
+Outgoing text is only stored. It is scanned once, when a marker turns up, so cost is linear.
 """
 
 import re
@@ -36,15 +36,16 @@ class Prose:
     def __init__(self) -> None:
         self.line = ""  # the line being written, without its middle if it is long
         self.last_line = ""  # the latest line that is not blank
-        self.fences: list[str] = []  # what opened the blocks of code that are open
-        self.ticks = ""  # what opened the span of code, if one is open on this line
+        self.fences: list[str] = []  # the fences of the code blocks that are open
+        self.ticks = ""  # the backticks of the code span that is open on this line
         self.in_example = False  # this paragraph has shown a marker in a quotation or indented
-        self.needs_break = False  # the next text would run into what came before a call
+        # The next text needs a newline, to part it from the text before a call.
+        self.needs_break = False
         self.unclosed: set[str] = set()  # fences that the rest of the turn does not close
         self._pieces: list[str] = []
         self._read = 0  # how many of the pieces the fields above account for
-        self._breaks: list[int] = []  # how many came before each interruption
-        self._previewed = 0  # how many of the next characters they account for already
+        self._breaks: list[int] = []  # how many pieces came before each interruption
+        self._previewed = 0  # how many characters of held whitespace the fields account for
 
     def add(self, text: str) -> None:
         if text:
@@ -58,7 +59,7 @@ class Prose:
         return ["".join(self._pieces[a:b]) for a, b in pairwise([0, *self._breaks, None])]
 
     def catch_up(self, held: str = "") -> None:
-        """Update the fields. `held` is the whitespace between the text so far and a marker."""
+        """Scan the new text, to update the fields. `held` is the whitespace before a marker."""
         text = ("".join(self._pieces[self._read :]) + held)[self._previewed :]
         self._read, self._previewed = len(self._pieces), len(held)
         *lines, rest = text.split("\n")
@@ -79,7 +80,7 @@ class Prose:
             self.ticks = "" if ticks == self.ticks else self.ticks or ticks
 
     def interrupt(self) -> None:
-        """Something other than text has come, such as a call. No code stays open across it."""
+        """Note a break in the text, such as a call. Any open code ends there."""
         self.catch_up()
         self.needs_break = bool(self._pieces) and not self._pieces[-1][-1].isspace()
         self.line = self.last_line = self.ticks = ""
@@ -135,7 +136,7 @@ def read_quotation(prose: Prose, lexer: Lexer) -> Step[bool]:
 
 
 def quotes_closer(prose: Prose, lexer: Lexer, closer: str) -> Step[bool]:
-    """`read_quotation`, for a marker that would end the reasoning, so that an answer follows it.
+    """`read_quotation`, for a marker that would end the reasoning.
 
     The reasoning often leaves code open, as when a budget cuts it short, and the answer's own code
     may seem to close that. So code that goes on past this line has to close soon, and another
@@ -153,9 +154,9 @@ def quotes_closer(prose: Prose, lexer: Lexer, closer: str) -> Step[bool]:
 
 
 def stands_as_word(prose: Prose, lexer: Lexer, names: Collection[str]) -> Step[bool]:
-    """Whether a sentence goes on around the marker that was just read. Nothing more is read.
+    """Whether the marker that was just read stands as a word in a sentence. Nothing is read.
 
-    A marker that one of the tools' `names` follows begins a call instead.
+    A marker that is followed by one of the tools' `names` begins a call instead.
     """
     if not _BEFORE_WORD.search(prose.line):
         return False
@@ -177,8 +178,7 @@ def stands_as_word(prose: Prose, lexer: Lexer, names: Collection[str]) -> Step[b
 
 
 def is_set_off(prose: Prose) -> bool:
-    """Whether a marker that comes next is in a block quotation or an indented block, or begins a
-    quotation within its line."""
+    """Whether the next marker is in a block quotation, is indented, or follows an opening quote."""
     line = prose.line
     is_indented = _INDENTED.match(line) and line[-1].isspace()
     return bool(prose.in_example or is_indented or _QUOTATION.search(line))
@@ -200,7 +200,7 @@ def unquoted(text: str, spans: Iterable[tuple[int, int]]) -> Iterator[tuple[int,
         prose.add(text[done:start])
         prose.catch_up()
         done = start
-        # The look ahead is the same as in a stream, and is given a line at a time.
+        # Run the stream's own look-ahead, and feed it a line at a time.
         lexer, at = Lexer(_PLAIN_TEXT), end
         looking = read_quotation(prose, lexer)
         try:
@@ -253,7 +253,7 @@ def _read_block(prose: Prose, lexer: Lexer, reach: int | None) -> Step[bool]:
         start = lexer.offset
         more = yield from lexer.scan(_LINE)
         # A call may follow the closing fence on its line.
-        line = re.split("[\ud800-\udfff]", lexer.text(start, lexer.edge), maxsplit=1)[0]
+        line = re.split("[\ud800-\udfff]", lexer.text(start, lexer.text_end), maxsplit=1)[0]
         if _closes(line, fence):
             lexer.rewind(start + len(line))
             return True
@@ -263,13 +263,13 @@ def _read_block(prose: Prose, lexer: Lexer, reach: int | None) -> Step[bool]:
 
 
 def _read_span(prose: Prose, lexer: Lexer) -> Step[bool]:
-    """Only a span that the marker begins may leave its line."""
+    """Read to the end of a code span. It may cross lines only if it begins with the marker."""
     mode = _LONG_SPAN if prose.ticks == "`" and prose.line.endswith("`") else _SPAN
     while (yield from lexer.scan(mode)) == "`":
-        before = lexer.text(max(lexer.edge - 1, 0), lexer.edge)
-        lexer.rewind(lexer.edge)
+        before = lexer.text(max(lexer.text_end - 1, 0), lexer.text_end)
+        lexer.rewind(lexer.text_end)
         if (yield from lexer.take(_TICKS)) == prose.ticks:
-            # A backtick between a space and a word opens a span, and shows that ours was stray.
+            # A backtick between a space and a word opens a new span, so ours was never closed.
             after = yield from lexer.next_character()
             is_padded = before.isspace() and prose.ticks == "`"
             return not is_padded and not (after.isascii() and after.isalnum())

@@ -1,8 +1,14 @@
-"""What a reader writes to: the events of one turn, and how far that turn is decided.
+"""The state of a turn that is being read: its events so far, and every transition.
 
-Everything before the offset `decided` has been released as text, or was markup that the turn will
-not go back on. What follows it is held text or a call in progress. That one offset tells both what
-the token limit must still release and where another leg can take over.
+Readers look at the fields, and change them only through the methods. There are three parts:
+
+    phase       Reasoning, Content, or None in markup     begin_text, begin_markup, drop_rest
+    in_calls    the token limit would cut a call short    enter_calls, leave_calls, recognise_call
+    held_events calls that may yet prove to be text       hold, then confirm or discard
+
+Everything before the offset `decided` has been released as text, or was markup that will not be
+read again. After it comes held text or a call in progress. So that one offset tells both what the
+token limit must still release, and where another leg can take over.
 """
 
 import functools
@@ -28,7 +34,7 @@ _AROUND_NAME = re.compile(r"""\A[\s"']*(?:functions?[./:])*|(?:\(\))?[\s"']*\Z""
 
 
 class NoCall(Exception):
-    """No call can be read here. That is text in the reasoning, and an error in the answer."""
+    """The markup makes no call. In the reasoning it is text, and in the answer an error."""
 
 
 class OpenCall(Protocol):
@@ -54,21 +60,24 @@ class ReadState:
         self.prose, self.thoughts = Prose(), Prose()  # the content, and the reasoning
         self.is_prefilled = False
         self._json_answer = json_answer
-        self._in_string = False  # of a JSON answer, where a prefill has left off
+        self._in_string = False  # a prefill has left off inside a string of a JSON answer
         self.events: list[Event] = []
-        self.tokens = 0  # read so far, without the stop token
+        self.tokens = 0  # how many have been read, without the stop token
         self.stop = ""  # the text of the stop token
         self.over = False  # the model has begun to speak for someone else, which ends its turn
 
-        self.phase: Phase | None = Reasoning if in_reasoning else Content  # of undecided text
+        self.phase: Phase | None = Reasoning if in_reasoning else Content  # what undecided text is
         self.in_calls = False
         self.call: OpenCall | None = None
-        self.held: list[Event] | None = None  # the events of calls that may yet prove to be text
-        self.on_trial = False  # those calls count only if the turn stops right after them
-        self.tried = 0  # the offset up to which calls were on trial in vain
-        self.maybe_drafts = 0  # how many calls came before a stray end of the reasoning
-        self.may_close = False  # the reasoning's closer is read, and may yet prove to be quoted
-        self.running: tuple[Mode, Delta] | None = None  # set while the fast path may take over
+        self.held_events: list[Event] | None = (
+            None  # the events of calls that may yet prove to be text
+        )
+        self.tentative = False  # the held calls count only if the turn stops right after them
+        self.tried_until = 0  # no call is looked for again before this offset
+        self.possible_drafts = 0  # how many calls came before a `</think>` in the answer
+        self.may_close = False  # the reasoning's closer has been read, but may prove to be quoted
+        # Set while the fast path may read in the lexer's place.
+        self.fast_mode: tuple[Mode, Delta] | None = None
 
         self.position = Position.REASONING if in_reasoning else Position.START
         self.decided = 0
@@ -82,8 +91,8 @@ class ReadState:
     def phase_prose(self) -> Prose:
         return self.thoughts if self.phase is Reasoning else self.prose
 
-    def take_over(self, prefill: str) -> None:
-        """Begin in reasoning or an answer of which this much is written."""
+    def begin_after(self, prefill: str) -> None:
+        """Begin within the reasoning or the answer, whose start the prompt already has."""
         self.is_prefilled = True
         self.phase_prose.add(prefill)
         if self.phase is Content:
@@ -91,7 +100,7 @@ class ReadState:
             self._in_string = re.sub(r"\\.", "", prefill).count('"') % 2 == 1
 
     def emit(self, event: Event) -> None:
-        (self.events if self.held is None else self.held).append(event)
+        (self.events if self.held_events is None else self.held_events).append(event)
 
     def repair(
         self,
@@ -101,9 +110,9 @@ class ReadState:
         meant: str = "",
         written: str | None = None,
     ) -> None:
-        """Report the characters that slipped. For what is missing, the one in its place.
+        """Report a repair of the characters from `start` to `end`, or to the cursor.
 
-        What was `written` is those characters, unless it is given.
+        For something that is missing, the range is empty. `written` defaults to those characters.
         """
         end = self.lexer.offset if end is None else end
         span = self.lexer.span(start, end) if start < end else self.lexer.span_at(start)
@@ -131,7 +140,7 @@ class ReadState:
 
     def enter_calls(self) -> None:
         """From here on the token limit cuts a call short. Tentative calls do not count."""
-        self.in_calls |= not self.on_trial
+        self.in_calls |= not self.tentative
 
     def leave_calls(self) -> None:
         self.in_calls = False
@@ -139,10 +148,10 @@ class ReadState:
     def drop_late_closer(self, start: int) -> None:
         """Report a `</think>` in the answer, which makes any earlier calls possible drafts."""
         self.repair("repeated_marker", start)
-        self.maybe_drafts = self.maybe_drafts or len(self.call_starts)
+        self.possible_drafts = self.possible_drafts or len(self.call_starts)
 
     def settle(self, position: Position) -> None:
-        """All that is read is decided, and leaves the turn at `position`."""
+        """Mark everything up to the cursor as decided, with the turn at `position`."""
         self.position, self.decided = position, self.lexer.offset
         self._whole_calls = len(self.call_starts)
 
@@ -166,8 +175,8 @@ class ReadState:
             self.position = Position.CONTENT
         return True
 
-    def release(self, start: int, at_least: int = 0) -> None:
-        """Release what was taken for markup as text, but for newlines that may touch a marker."""
+    def release_as_text(self, start: int, at_least: int = 0) -> None:
+        """Release as text what looked like markup. Newlines at its end stay unread."""
         lexer = self.lexer
         self.discard()
         lexer.advance(max(0, at_least - lexer.offset))
@@ -177,7 +186,7 @@ class ReadState:
     def read_closer(self, closer: str, start: int) -> Step[bool]:
         """Read a marker that would end the reasoning or a preamble. False if it is quoted.
 
-        It is then released, with the whitespace before it, which begins at `start`.
+        A quoted marker is released as text, with the whitespace before it, which begins at `start`.
         """
         self.phase_prose.catch_up(self.lexer.text(start))
         yield from self.lexer.accept(closer)
@@ -185,7 +194,7 @@ class ReadState:
         is_quoted = yield from quotes_closer(self.phase_prose, self.lexer, closer)
         self.may_close = False
         if is_quoted:
-            self.release(start)
+            self.release_as_text(start)
         return not is_quoted
 
     def relay(self, mode: Mode) -> Step[str | None]:
@@ -193,20 +202,20 @@ class ReadState:
 
         def send(start: int, end: int) -> None:
             if self.say(start, end) and self.phase:
-                self.running = mode, self.phase
+                self.fast_mode = mode, self.phase
 
         marker = yield from self.lexer.scan(mode, send)
-        self.running = None
+        self.fast_mode = None
         return marker
 
     def relay_arguments(
         self, mode: Mode, send: Callable[[int, int], None], delta: Delta | None
     ) -> Step[str | None]:
         """Scan running text within a call. With a `delta`, the fast path may report that text."""
-        if delta and self.held is None:
-            self.running = mode, delta
+        if delta and self.held_events is None:
+            self.fast_mode = mode, delta
         marker = yield from self.lexer.scan(mode, send)
-        self.running = None
+        self.fast_mode = None
         return marker
 
     def relay_answer(self, mode: Mode) -> Step[str | None]:
@@ -216,23 +225,23 @@ class ReadState:
         if self._in_string:
             yield from self._relay_string()
         while (marker := (yield from self.relay(_with_quote(mode)))) == '"':
-            self.say(self.lexer.edge)
+            self.say(self.lexer.text_end)
             yield from self._relay_string()
         return marker
 
     def _relay_string(self) -> Step[None]:
         self._in_string = False
         if (yield from self.relay(REST_OF_STRING['"'])) == '"':
-            self.say(self.lexer.edge)
+            self.say(self.lexer.text_end)
         else:
-            self.lexer.rewind(self.lexer.edge)
+            self.lexer.rewind(self.lexer.text_end)
 
     def drop_rest(self) -> Step[None]:
         """End the turn here."""
         self.over, self.phase, self.in_calls = True, None, False
         yield from self.lexer.scan(ANYTHING)
 
-    def begin(self, call: OpenCall, with_previous: bool) -> int:
+    def begin_call(self, call: OpenCall, with_previous: bool) -> int:
         """Note where a call starts, and return its number."""
         self.call, starts = call, self.call_starts
         # With nothing decided since the previous call, this one starts where that one did.
@@ -246,33 +255,33 @@ class ReadState:
     def begin_tentative_calls(self) -> None:
         """Read calls that count only if the turn stops right after them."""
         self.hold()
-        self.on_trial = True
+        self.tentative = True
 
     def end_tentative_calls(self) -> None:
-        self.on_trial, self.tried = False, max(self.lexer.offset, self.tried + 1)
+        self.tentative, self.tried_until = False, max(self.lexer.offset, self.tried_until + 1)
 
     def rule_out_calls(self) -> None:
         """No call begins in the text up to the cursor, so none is looked for there again."""
-        self.tried = max(self.tried, self.lexer.offset)
+        self.tried_until = max(self.tried_until, self.lexer.offset)
 
     def hold(self) -> None:
         """Keep the events of the calls that follow back, until `confirm` or `discard`."""
-        self.held, self._calls_before_held = [], len(self.call_starts)
+        self.held_events, self._calls_before_held = [], len(self.call_starts)
 
     def recognise_call(self) -> None:
-        """What is being read is a call, even if it has no opener, and even if it breaks off."""
-        if not self.on_trial:
+        """Commit to the call that is being read, even if it has no opener or breaks off later."""
+        if not self.tentative:
             self.in_calls = True
             self.confirm()
 
     def confirm(self) -> None:
-        self.events += self.held or ()
-        self.held = None
+        self.events += self.held_events or ()
+        self.held_events = None
 
     def discard(self) -> None:
-        if self.held is not None:
+        if self.held_events is not None:
             del self.call_starts[self._calls_before_held :]
-        self.held = self.call = None
+        self.held_events = self.call = None
 
     def cut(self) -> None:
         """End the turn at the token limit, wherever its reader stands."""
@@ -287,14 +296,14 @@ class ReadState:
                 self.say(self.decided)
 
     def resume_point(self, whole_tokens: int) -> ResumePoint:
-        """Keep what is decided and the newlines after it, of the first `whole_tokens` tokens."""
+        """The point that keeps the decided text and any newlines after it, up to `whole_tokens`."""
         lexer, position = self.lexer, self.position
         end = lexer.offset + len(lexer.unread)
         undecided = end - len(lexer.text(self.decided, end).lstrip("\n"))
         first = lexer.span(undecided, end)[0] if undecided < end else whole_tokens
         keep = max(first, self.released, lexer.span(0, self.decided)[1] if self.decided else 0)
         if keep > first and undecided < end:
-            # A token like `.</` has to stay, and brings the start of a marker with it.
+            # A token like `.</` holds released text, so it is kept with the start of its marker.
             if position is Position.REASONING and self._keeps_start_of_closer(undecided, keep):
                 position = Position.CLOSING
             elif self.in_calls and self._keeps_marker(undecided, keep):

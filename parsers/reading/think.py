@@ -4,23 +4,23 @@
     answer = (content | call [<think> reasoning </think>])*
 
 Newlines that touch a think marker or the outside of a call are layout, and are dropped. In the
-reasoning, markup that makes no call is text. In the answer it is text only if it is quoted
-(`quoting.py`). Anywhere else it is a call that has failed, and takes the rest of the turn.
+reasoning, markup that makes no call is text. In the answer, markup is text only if it is quoted
+(`quoting.py`), and otherwise the rest of the turn is read as one malformed call.
 
-What proves to be text is released, and never tried as a call again, so cost is linear.
+Text that has been released is never tried as a call again, so cost is linear.
 """
 
 import re
+from typing import Protocol
 
 from parsers.events import CallEnd, Content, Reasoning
 from parsers.markers import CONTROLS, THINK_TAGS, ThinkBlock, spell
 from parsers.position import Position
 from parsers.reading.call import CallReader, refuse
-from parsers.reading.call_syntax import CallSyntax
 from parsers.reading.control import read_control
 from parsers.reading.json_call import read_bare_call
 from parsers.reading.lexer import NEWLINES, SPACE, Lexer, Mode, Step
-from parsers.reading.lookalikes import refuse_foreign_call
+from parsers.reading.lookalikes import refuse_calls_in_content
 from parsers.reading.quoting import (
     Prose,
     is_between_marks,
@@ -31,9 +31,39 @@ from parsers.reading.quoting import (
 from parsers.reading.state import NoCall, ReadState
 
 _BLANKS = re.compile(r"[^\S\n]*")
-_GAPS = ("", "...", "…")
+_ELLIPSES = ("", "...", "…")
 _AFTER_WORD = re.compile(r"[^\W\d_] \Z")
 _SENTENCE_END = re.compile(r"""[.!?\u3002\uff01\uff1f]["')*\u201d]*\Z""")
+
+
+class CallSyntax(Protocol):
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """Markers with which a call may begin."""
+
+    @property
+    def bare_openers(self) -> tuple[str, ...]:
+        """Plain text with which a call begins when the model has left its opener out."""
+
+    @property
+    def inner_markers(self) -> tuple[str, ...]:
+        """The markers that only belong inside a call. One in the content shows a broken call."""
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """What a tool's result begins with."""
+
+    def read_call(self, state: ReadState, opener: str) -> Step[bool]:
+        """Read one call, whose `opener` stands at the cursor and may be one of the `inner_markers`.
+
+        Returns whether the call's own closer ended it. Raises `NoCall` if there is no call.
+        """
+
+    def read_after_call(self, state: ReadState) -> Step[bool]:
+        """Read markup that only counts after a call, such as a closer. False if there is none."""
+
+    def read_tag_end(self, lexer: Lexer, marker: str) -> Step[None]:
+        """Read the rest of the tag that a marker begins, if it begins one."""
 
 
 class ThinkReader:
@@ -47,11 +77,11 @@ class ThinkReader:
         self._reasoning = Mode((end, *openers, *CONTROLS), trims=True)
         self._plain_content = Mode((*calls.results, end, start, *CONTROLS))
         self._content = Mode(
-            (*calls.strays, *openers, *calls.results, end, start, *CONTROLS), trims=True
+            (*calls.inner_markers, *openers, *calls.results, end, start, *CONTROLS), trims=True
         )
-        # An opener that needs a line of its own has one at the start of the answer, too.
+        # The start of the answer counts as the start of a line.
         self._first_openers = tuple(opener.lstrip("\n") for opener in openers)
-        self._markers = (*calls.strays, *self._first_openers, end, start, *calls.results)
+        self._markers = (*calls.inner_markers, *self._first_openers, end, start, *calls.results)
 
     def __call__(self, state: ReadState) -> Step[None]:
         in_answer = state.position is Position.CONTENT
@@ -81,10 +111,10 @@ class ThinkReader:
             refuse(state, "the model waits for a result, and has written no call")
         elif line and any(spelling.of(each)[:-1].startswith(line) for each in self._first_openers):
             refuse(state, "the turn stops in the middle of a call's opener")
-        elif 0 < state.maybe_drafts < len(state.call_starts):
+        elif 0 < state.possible_drafts < len(state.call_starts):
             refuse(state, "the calls before a stray end of the reasoning may have been drafts")
         else:
-            refuse_foreign_call(state)
+            refuse_calls_in_content(state)
 
     def _read_think_marker(self, state: ReadState) -> Step[str | None]:
         """Read a think marker that nothing but whitespace comes before."""
@@ -100,14 +130,14 @@ class ThinkReader:
             state.say(start)
 
     def _read_label(self, state: ReadState) -> Step[None]:
-        """Read what names the block that has just begun. If it is lost, the block is still one."""
+        """Read the label after a block's start, such as Gemma's `thought`, which may be missing."""
         if self._label:
             state.begin_markup()
             if not (yield from state.lexer.accept(self._label.rstrip())):
                 state.repair("broken_tag", state.lexer.offset, meant=self._label.rstrip())
 
     def _read_bare_block(self, state: ReadState) -> Step[None]:
-        """Read a block that has lost its start, from after its label."""
+        """Read a think block that has its label and no start marker, from after the label."""
         start = state.lexer.start_of(self._label)
         state.repair("missing_opener", start, meant=self._start, written="")
         state.leave_calls()
@@ -125,7 +155,7 @@ class ThinkReader:
             yield from self._read_label(state)
             yield from _enter(state, Position.REASONING)
         while marker := (yield from state.relay(mode)):
-            start = lexer.edge
+            start = lexer.text_end
             lexer.rewind(lexer.start_of(marker := marker.lstrip("\n")))
             if marker in CONTROLS:
                 yield from read_control(state, start)
@@ -138,14 +168,19 @@ class ThinkReader:
     def _read_calls_in_reasoning(
         self, state: ReadState, opener: str, start: int, first: int
     ) -> Step[None]:
-        """They count only if the turn stops right after them. The reasoning began at `first`."""
+        """Read calls that count only if the turn stops right after them, and are otherwise text.
+
+        The whitespace before the `opener` begins at `start`, and the reasoning began at `first`.
+        """
         lexer, thoughts, at = state.lexer, state.thoughts, state.lexer.offset
         past_opener = at + len(lexer.spelling.of(opener))
         thoughts.catch_up(lexer.text(start))
         thoughts.in_example = is_set_off(thoughts)
-        follows_broken_call = state.tried > first and thoughts.last_line.rstrip().endswith(">")
-        lexer.barrier = self._end
-        is_tried = thoughts.in_example or at < state.tried
+        follows_broken_call = state.tried_until > first and thoughts.last_line.rstrip().endswith(
+            ">"
+        )
+        lexer.stop_at = self._end
+        is_tried = thoughts.in_example or at < state.tried_until
         if not is_tried and (yield from self._try_last_calls(state, opener)):
             state.repair("unclosed_reasoning", at, past_opener, self._end)
             if follows_broken_call:
@@ -153,8 +188,8 @@ class ThinkReader:
             state.confirm()
         else:
             lexer.rewind(lexer.next_control(at))
-            state.release(start, past_opener)
-        lexer.barrier = ""
+            state.release_as_text(start, past_opener)
+        lexer.stop_at = ""
 
     def _try_last_calls(self, state: ReadState, first: str) -> Step[bool]:
         """Read calls, and hold their events. True if the turn stops right after them."""
@@ -163,7 +198,7 @@ class ThinkReader:
         try:
             while opener:
                 yield from self._calls.read_call(state, opener)
-                yield from self._read_trailers(state)
+                yield from self._read_after_call(state)
                 yield from lexer.take(SPACE)
                 opener = yield from lexer.peek(*self._first_openers)
             are_last = not lexer.unread
@@ -183,7 +218,7 @@ class ThinkReader:
                 mode = self._content if state.reads_calls else self._plain_content
                 if not (marker := (yield from state.relay_answer(mode))):
                     return
-                start = lexer.edge
+                start = lexer.text_end
                 lexer.rewind(lexer.start_of(marker := marker.lstrip("\n")))
             if marker in CONTROLS:
                 begins_anew = yield from read_control(state, start)
@@ -204,46 +239,47 @@ class ThinkReader:
         while state.reads_calls:
             start = lexer.offset
             yield from lexer.take(SPACE)
-            if not (yield from read_bare_call(state, self._calls.strays[0])):
+            if not (yield from read_bare_call(state, self._calls.inner_markers[0])):
                 markers = self._markers if state.call_starts else self._first_openers
                 marker = yield from lexer.peek(*markers)
                 if not marker and (lexer.unread or not state.call_starts):
                     lexer.rewind(start)
                 return start, marker
-            yield from self._read_trailers(state)
+            yield from self._read_after_call(state)
             yield from lexer.take(NEWLINES)
         return lexer.offset, None
 
     def _read_marker(self, state: ReadState, marker: str, start: int) -> Step[bool]:
-        """Read the marker at the cursor, and all that it begins. False if that was text.
+        """Read the marker at the cursor, and all that it begins. False if the marker was text.
 
-        The whitespace before it, which goes with it, begins at `start`.
+        The whitespace before the marker begins at `start`.
         """
         lexer, calls, at = state.lexer, self._calls, state.lexer.offset
         past_marker = at + len(lexer.spelling.of(marker))
         state.prose.catch_up(lexer.text(start))
         if (yield from self._is_text(state, marker)):
             state.leave_calls()
-            state.release(start, past_marker)
+            state.release_as_text(start, past_marker)
             return False
         lexer.rewind(at)
-        state.prose.in_example &= bool(state.prose.last_line)  # or the calls are only indented
+        # With no text before them, indented calls are no example.
+        state.prose.in_example &= bool(state.prose.last_line)
         if state.prose.in_example:
             reason = "it ends the turn, and yet is set off as a quotation or an example"
             return (yield from _refuse_rest(state, reason))
         is_bare = marker in self._first_openers and marker not in calls.openers
-        if marker in (*self._first_openers, *calls.strays):
+        if marker in (*self._first_openers, *calls.inner_markers):
             try:
                 yield from self._read_call(state, marker, is_bare)
                 return True
             except NoCall:
                 if is_bare and not self._has_closer(lexer, at):
-                    state.release(start, past_marker)
+                    state.release_as_text(start, past_marker)
                     return False
                 state.discard()
                 lexer.rewind(at)
-            if marker in calls.strays:
-                # A closer that comes late may be that of the call before, which then ended early.
+            if marker in calls.inner_markers:
+                # This may be the real closer of the previous call, if that ended too early.
                 reason = "a marker of a call stands outside any call"
                 return (yield from _refuse_rest(state, reason, with_previous=True))
             return (yield from _refuse_rest(state, "no call follows its opener"))
@@ -264,14 +300,14 @@ class ThinkReader:
         """Whether the marker at the cursor is text. If so, read it and any code that it is in."""
         lexer, prose, at = state.lexer, state.prose, state.lexer.offset
         is_opener, set_off = marker in self._first_openers, is_set_off(state.prose)
-        # If the token limit falls here, it cuts a call short, unless something has led up to it.
+        # A token limit after an opener cuts a call short, unless the opener may be quoted.
         may_be_quoted = set_off or prose.fences or prose.ticks or prose.line[-1:] in (" ", '"', "'")
         if marker in self._calls.openers and not may_be_quoted:
             state.enter_calls()
         yield from lexer.accept(marker)
         is_spelled = lexer.spelling.of(marker) == spell(marker)
         if marker in self._calls.results and is_spelled and not state.call_starts:
-            return True  # in ordinary tokens, it begins a result only after a call
+            return True  # in ordinary tokens, a result's marker counts only after a call
         yield from self._calls.read_tag_end(lexer, marker)
         if (yield from is_between_marks(prose, lexer)):
             return True
@@ -283,22 +319,24 @@ class ThinkReader:
         if marker == self._start and not self._label and not state.call_starts:
             # `<think>` is a tag that an answer may hold, unless it has a line to itself.
             return bool(prose.line.strip()) or not (yield from lexer.peek("\n"))
-        follows_word = marker in self._calls.strays and _AFTER_WORD.search(prose.line)
+        follows_word = marker in self._calls.inner_markers and _AFTER_WORD.search(prose.line)
         if follows_word and (yield from lexer.next_character()) in ("", "\n"):
             return True
-        if is_opener:  # a sentence may name an opener and its closer as one
-            yield from lexer.accept(*(gap + end for gap in _GAPS for end in self._calls.strays))
+        if is_opener:  # prose may write `<tool_call>...</tool_call>` as one word
+            yield from lexer.accept(
+                *(dots + end for dots in _ELLIPSES for end in self._calls.inner_markers)
+            )
             yield from self._calls.read_tag_end(lexer, lexer.text(lexer.offset - 1))
         return (yield from stands_as_word(prose, lexer, state.tools))
 
     def _are_last_calls(self, state: ReadState, opener: str, at: int) -> Step[bool]:
         """Whether calls run from `at` to the end of the turn. Nothing is read."""
         lexer, cursor = state.lexer, state.lexer.offset
-        if at < state.tried:
+        if at < state.tried_until:
             return False
         lexer.rewind(at)
         are_last = yield from self._try_last_calls(state, opener)
-        ends = (event for event in state.held or () if isinstance(event, CallEnd))
+        ends = (event for event in state.held_events or () if isinstance(event, CallEnd))
         # In code, an example that breaks off may have run over the calls that follow it.
         are_last &= state.prose.in_example or not any(end.problem for end in ends)
         state.discard()
@@ -307,8 +345,8 @@ class ThinkReader:
         return are_last
 
     def _has_closer(self, lexer: Lexer, start: int) -> bool:
-        """Whether text has run over the end of a call, as a string with no end does."""
-        closers = "|".join(re.escape(lexer.spelling.of(stray)) for stray in self._calls.strays)
+        """Whether the text read since `start` holds a call's closer, as an unclosed string does."""
+        closers = "|".join(re.escape(lexer.spelling.of(each)) for each in self._calls.inner_markers)
         return bool(re.search(rf"(?:{closers})(?:\n|\Z)", lexer.text(start)))
 
     def _read_call(self, state: ReadState, opener: str, is_bare: bool) -> Step[None]:
@@ -321,16 +359,16 @@ class ThinkReader:
         # Another leg can start here only if these tokens alone show that the call is over.
         if closed and not state.lexer.unread.strip():
             state.settle(Position.AFTER_CALL)
-        yield from self._read_trailers(state)
+        yield from self._read_after_call(state)
 
-    def _read_trailers(self, state: ReadState) -> Step[None]:
+    def _read_after_call(self, state: ReadState) -> Step[None]:
         lexer = state.lexer
         while True:
             start = lexer.offset
             yield from lexer.take(SPACE)
-            if not state.on_trial and (yield from lexer.accept(self._end)):
+            if not state.tentative and (yield from lexer.accept(self._end)):
                 state.drop_late_closer(lexer.start_of(self._end))
-            elif not (yield from self._calls.read_trailer(state)):
+            elif not (yield from self._calls.read_after_call(state)):
                 lexer.rewind(start)
                 return
 

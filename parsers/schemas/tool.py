@@ -68,7 +68,7 @@ class ToolSchema:
             return False
         return any(choice in ("none", "NONE") for choice in self.choices(key) or ())
 
-    def is_foreign(self, key: str) -> bool:
+    def is_undeclared(self, key: str) -> bool:
         """Whether the tool lists its parameters, and this is not one."""
         return bool(self.properties) and key not in self.properties
 

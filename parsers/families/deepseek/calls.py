@@ -17,7 +17,7 @@ from parsers.families.deepseek.markers import (
 )
 from parsers.reading.call import CUT_HEADER, CallReader
 from parsers.reading.json_arguments import TICKS_AND_SPACE
-from parsers.reading.json_body import JsonBody
+from parsers.reading.json_call import JsonBody
 from parsers.reading.lexer import SPACE, Lexer, Step
 from parsers.reading.state import NoCall, ReadState
 
@@ -32,12 +32,12 @@ _HEADERS = ([CALL_BEGIN, SEPARATOR], [CALL_BEGIN, _TYPE, SEPARATOR])
 class DeepSeekCalls:
     openers = (CALLS_BEGIN, CALL_BEGIN)
     bare_openers = ()
-    strays = (CALL_END, CALLS_END, SEPARATOR)
+    inner_markers = (CALL_END, CALLS_END, SEPARATOR)
     results = (OUTPUTS_BEGIN, OUTPUT_BEGIN)
 
     def read_call(self, state: ReadState, opener: str) -> Step[bool]:
-        """All that comes before the arguments is markup, but for one word, which is the name."""
-        if opener in self.strays:
+        """Read a call. Its header may have markers in any order, and its one word is the name."""
+        if opener in self.inner_markers:
             raise NoCall
         lexer, start = state.lexer, state.lexer.offset
         parts: list[str] = []
@@ -54,13 +54,13 @@ class DeepSeekCalls:
             else:
                 name = part
         name_end = lexer.offset
-        if not name and _TYPE in parts:  # a tool may have that very name
+        if not name and _TYPE in parts:  # a tool may itself be called `function`
             parts.remove(name := _TYPE)
         if SEPARATOR not in parts:
             yield from lexer.take(SPACE)
             if (yield from lexer.accept(SEPARATOR)):
                 parts.append(SEPARATOR)
-        # Between calls an opener can only be one. Elsewhere it may be quoted.
+        # Between calls an opener always begins a call. Elsewhere it may be quoted.
         in_section = opener != CALLS_BEGIN and bool(state.call_starts)
         if not (SEPARATOR in parts or in_section or name in state.tools or (name and parts[1:])):
             raise NoCall
@@ -79,13 +79,13 @@ class DeepSeekCalls:
             state.repair("repeated_marker", start, meant=meant)
         may_be_cut = _TYPE not in parts and (not opened or name_end == lexer.offset)
         if may_be_cut and state.prose.last_line.endswith(_TYPE):
-            call.doubt(CUT_HEADER)
+            call.reject(CUT_HEADER)
         if SEPARATOR not in parts and name not in state.tools:
             name = name.removeprefix(_TYPE)
         call.identify(name, name_start, name_end)
         return (yield from _BODY.read(call))
 
-    def read_trailer(self, state: ReadState) -> Step[bool]:
+    def read_after_call(self, state: ReadState) -> Step[bool]:
         lexer, start = state.lexer, state.lexer.offset
         if marker := (yield from lexer.accept(CALLS_END, CALL_END)):
             if marker == CALL_END:

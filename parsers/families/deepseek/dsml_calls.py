@@ -12,8 +12,7 @@ from parsers.families.deepseek.markers import DSML
 from parsers.reading.call import CUT_HEADER, CallReader
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
 from parsers.reading.state import NoCall, ReadState
-from parsers.reading.tagged_arguments import Parameters
-from parsers.reading.tags import Kind, read_gap, read_next
+from parsers.reading.tagged_arguments import Kind, Parameters, read_closers, read_next
 
 _REST = Mode(TAG_STARTS, trims=True)
 _BARE_INVOKE = '<invoke name="'
@@ -21,8 +20,8 @@ _BARE_SECTIONS = ("<function_calls>", "<tool_calls>", "< calls>")
 _SECTIONS = ("function_calls", "tool_calls", "calls")
 _NAME = re.compile(r'[^"\n<]*')
 _ELEMENTS = ("invoke", "parameter", "function", "tool", " invoke", " parameter", " calls")
-# Content that ends like this, before calls with no proper opener, holds what is left of that.
-_REMAINS = re.compile(r"(?:<[ \w]*|>|(?:tool|function|_c|alls|inv)[ \w]{0,8})\s*\Z")
+# Pieces of a broken opener, at the end of the content before a call.
+_BROKEN_OPENER = re.compile(r"(?:<[ \w]*|>|(?:tool|function|_c|alls|inv)[ \w]{0,8})\s*\Z")
 _BEGUN_TAG = re.compile(r"< ?(?:tool|function|calls)\Z")
 
 
@@ -30,42 +29,47 @@ class DsmlCalls:
     # The `<` merges into the text before it, so a grammar cannot always insist on it.
     openers = (OPENING, DSML)
     bare_openers = (_BARE_INVOKE, *_BARE_SECTIONS)
-    strays = (CLOSING, *DeepSeekCalls.openers, *DeepSeekCalls.strays)
+    inner_markers = (CLOSING, *DeepSeekCalls.openers, *DeepSeekCalls.inner_markers)
     results = ("<function_results>", "<tool_result>", *DeepSeekCalls.results)
 
     def read_call(self, state: ReadState, opener: str) -> Step[bool]:
         lexer, start = state.lexer, state.lexer.offset
         if bare_section := (yield from lexer.accept(*_BARE_SECTIONS)):
             state.repair("broken_tag", start, meant=OPENING + bare_section[1:])
-        gap = yield from read_gap(lexer, MARKUP, Kind.SECTION, Kind.SECTION_END)
-        # A section may open with a slash. Any other closer ends a call that went unseen.
-        slashed = [tag.kind for tag in (*gap.tags, gap.next)] == [Kind.SECTION_END, Kind.CALL]
-        closers = gap.count(Kind.PARAMETER_END, Kind.CALL_END, Kind.SECTION_END)
-        if (closers or opener in self.strays) and not slashed:
+        closers = yield from read_closers(lexer, MARKUP, Kind.SECTION, Kind.SECTION_END)
+        # Models open a section with its closing tag. Any other closer here ends a call that was
+        # missed.
+        slashed = [tag.kind for tag in (*closers.tags, closers.next)] == [
+            Kind.SECTION_END,
+            Kind.CALL,
+        ]
+        has_closers = closers.count(Kind.PARAMETER_END, Kind.CALL_END, Kind.SECTION_END)
+        if (has_closers or opener in self.inner_markers) and not slashed:
             if bare_section:
-                lexer.rewind(start)  # so that the tokens after it do not go out with it as text
+                lexer.rewind(start)  # only the bare tag is released as text
             raise NoCall
-        tag, in_section = gap.next, bool(bare_section or gap.tags or state.call_starts)
+        tag, in_section = closers.next, bool(bare_section or closers.tags or state.call_starts)
         if opener in self.bare_openers and not tag.token:
             yield from lexer.take(SPACE)
             return (yield from _refuse_bare_call(state, start))
         if tag.kind is not Kind.CALL:
             if not (in_section and tag.token):
                 raise NoCall
-            return (yield from _abandon(CallReader(state, start)))  # its invoke is lost or broken
+            # The invoke tag is missing or broken.
+            return (yield from _abandon(CallReader(state, start)))
         state.enter_calls()
-        gap.account(state, Kind.SECTION)
-        read_next(lexer, gap)
+        closers.report_repairs(state, Kind.SECTION)
+        read_next(lexer, closers)
         if not in_section:
             state.repair("missing_opener", start, start)
-        if tag.slip:
-            state.repair(tag.slip, tag.start, meant=tag.meant)
+        if tag.repair:
+            state.repair(tag.repair, tag.start, meant=tag.meant)
 
         call = CallReader(state, start)
-        is_opened = bare_section or (gap.tags and gap.tags[0].name in _SECTIONS)
-        remains = _REMAINS if not is_opened else _BEGUN_TAG if opener == DSML else None
-        if remains and remains.search(state.prose.last_line):
-            call.doubt(CUT_HEADER)
+        is_opened = bare_section or (closers.tags and closers.tags[0].name in _SECTIONS)
+        broken_opener = _BROKEN_OPENER if not is_opened else _BEGUN_TAG if opener == DSML else None
+        if broken_opener and broken_opener.search(state.prose.last_line):
+            call.reject(CUT_HEADER)
         if bare_section:
             state.recognise_call()
         call.identify(tag.name, tag.start)
@@ -75,12 +79,12 @@ class DsmlCalls:
             return parameters.closed
         return (yield from _abandon(call))
 
-    def read_trailer(self, state: ReadState) -> Step[bool]:
-        gap = yield from read_gap(state.lexer, MARKUP, Kind.SECTION_END)
-        if gap.count(Kind.PARAMETER_END) and gap.count(Kind.CALL_END):
+    def read_after_call(self, state: ReadState) -> Step[bool]:
+        closers = yield from read_closers(state.lexer, MARKUP, Kind.SECTION_END)
+        if closers.count(Kind.PARAMETER_END) and closers.count(Kind.CALL_END):
             return False
-        gap.account(state, Kind.SECTION_END)
-        return bool(gap.tags)
+        closers.report_repairs(state, Kind.SECTION_END)
+        return bool(closers.tags)
 
     def read_tag_end(self, lexer: Lexer, marker: str) -> Step[None]:
         if marker == _BARE_INVOKE or (DSML in marker and (yield from lexer.peek(*_ELEMENTS))):
@@ -89,9 +93,9 @@ class DsmlCalls:
 
 
 def _refuse_bare_call(state: ReadState, start: int) -> Step[bool]:
-    """An invoke of a declared tool that has lost its tokens is no answer, and no call either."""
+    """Refuse an invoke of a declared tool that lacks its `｜DSML｜` tokens."""
     lexer = state.lexer
-    if not (yield from lexer.accept(_BARE_INVOKE)) or state.on_trial:
+    if not (yield from lexer.accept(_BARE_INVOKE)) or state.tentative:
         raise NoCall
     name_start = lexer.offset
     if (name := (yield from lexer.take(_NAME, 256))) not in state.tools:
@@ -108,7 +112,7 @@ def _abandon(call: CallReader) -> Step[bool]:
     lexer = call.lexer
     marker = yield from call.abandon(_REST)
     while marker:
-        start = lexer.edge
+        start = lexer.text_end
         lexer.rewind(lexer.start_of(marker))
         kind = (yield from MARKUP.read_tag(lexer)).kind
         if kind is Kind.CALL_END:

@@ -1,7 +1,7 @@
-"""The tags of DSML. Each has the `｜DSML｜` token, and only its attributes carry anything.
+"""The tags of DSML, each of which has the `｜DSML｜` token.
 
-Inside an invoke, `｜DSML｜` counts in ordinary tokens too, because an engine's grammar may bind it
-as text.
+Inside an invoke, `｜DSML｜` counts in ordinary tokens too, because an engine's grammar may let the
+model spell it so.
 """
 
 import re
@@ -9,7 +9,7 @@ import re
 from parsers.families.deepseek.markers import DSML
 from parsers.markers import spell
 from parsers.reading.lexer import Lexer, Step
-from parsers.reading.tags import Kind, Markup, Tag
+from parsers.reading.tagged_arguments import Kind, Markup, Tag
 from parsers.schemas.tool import ToolSchema
 
 OPENING, CLOSING = f"<{DSML}", f"</{DSML}"
@@ -23,8 +23,10 @@ _ELEMENT = re.compile(
 _ATTRIBUTE = re.compile(r"""(\w+)\s*=\s*["']?((?<=["'])[^"']*|[^\s"']+)""")
 _FLAGS = {"true": True, "false": False}
 _SECTION = re.compile(r"\w*calls?|tools?")
-# From one string to the next with both tokens lost, and so with all else whole.
-_SEAM = re.compile(r'</ ?parameter>\n< ?parameter name="([^"\n]*)" string="(?:true|false)">')
+# The markup between two values, whole but for its two `｜DSML｜` tokens.
+_BETWEEN_VALUES = re.compile(
+    r'</ ?parameter>\n< ?parameter name="([^"\n]*)" string="(?:true|false)">'
+)
 
 
 def _read_tag(lexer: Lexer) -> Step[Tag]:
@@ -40,10 +42,10 @@ def _read_tag(lexer: Lexer) -> Step[Tag]:
     if tag.kind in (Kind.CALL, Kind.PARAMETER) and ("/" in bracket or not whole):
         tag.kind = Kind.TEXT
     if not ended or bracket == DSML:
-        tag.slip = "broken_tag"
-    if tag.slip and not tag.token:
+        tag.repair = "broken_tag"
+    if tag.repair and not tag.token:
         tag.kind = Kind.TEXT
-    if tag.slip:
+    if tag.repair:
         tag.meant = _spelled(tag, space=" " * inside.startswith(" "))
     return tag
 
@@ -76,9 +78,9 @@ def _nameless(bracket: str, word: str) -> Tag:
     if bracket in (OPENING, spell(OPENING)) or (bracket == DSML and is_section):
         return Tag(Kind.SECTION if is_section else Kind.TEXT, word)
     if bracket == DSML:
-        return Tag(Kind.TEXT)  # a part of its bracket may have gone into the value before it
+        return Tag(Kind.TEXT)  # the missing `<` or `</` may be in the value before it
     if word in ("parameter", ""):
-        return Tag(Kind.PARAMETER_END, slip="" if word else "broken_tag")
+        return Tag(Kind.PARAMETER_END, repair="" if word else "broken_tag")
     return Tag(
         Kind.CALL_END if word == "invoke" else Kind.SECTION_END if is_section else Kind.TEXT, word
     )
@@ -92,8 +94,10 @@ def _read_other_end(lexer: Lexer) -> Step[Tag]:
     return Tag(Kind.TEXT)
 
 
-def _has_remains(text: str, tool: ToolSchema) -> bool:
-    return any(not tool.is_foreign(key) for key in _SEAM.findall(text))
+def _has_broken_tags(text: str, tool: ToolSchema) -> bool:
+    return any(not tool.is_undeclared(key) for key in _BETWEEN_VALUES.findall(text))
 
 
-MARKUP = Markup(_read_tag, TAG_STARTS, padded=False, has_remains=_has_remains, token=spell(DSML))
+MARKUP = Markup(
+    _read_tag, TAG_STARTS, padded=False, has_broken_tags=_has_broken_tags, token=spell(DSML)
+)

@@ -16,12 +16,12 @@ _LONGEST_HEADER = 300
 class GemmaCalls:
     openers = (CALL,)
     bare_openers = (f"\n{PREFIX}",)
-    strays = (CALL_END, QUOTE)
-    results = ()  # their marker is a stop token
+    inner_markers = (CALL_END, QUOTE)
+    results = ()  # a result's marker is a stop token
 
     def read_call(self, state: ReadState, opener: str) -> Step[bool]:
         lexer, start = state.lexer, state.lexer.offset
-        if opener in self.strays:
+        if opener in self.inner_markers:
             raise NoCall
         bare = not (yield from lexer.accept(CALL))
         yield from lexer.take(SPACE)
@@ -43,10 +43,10 @@ class GemmaCalls:
         if header != PREFIX + name:
             state.repair("broken_tag", header_start, header_end, PREFIX + name)
             if state.prose.last_line.endswith(PREFIX.rstrip(":")):
-                call.doubt(CUT_HEADER)
+                call.reject(CUT_HEADER)
         call.identify(name, header_start, header_end)
         if bare and is_declared:
-            state.recognise_call()  # nothing but a call names a tool like that
+            state.recognise_call()  # `call:NAME{` with a declared name is always a call
         if not has_object or (yield from Arguments(call).read(has_object)):
             end = lexer.offset
             if has_object and (yield from skip_braces(lexer)):
@@ -60,7 +60,7 @@ class GemmaCalls:
         yield from call.abandon_until(CALL)  # a closer on the way may be part of a string
         return False
 
-    def read_trailer(self, state: ReadState) -> Step[bool]:
+    def read_after_call(self, state: ReadState) -> Step[bool]:
         if spare := (yield from state.lexer.accept(CALL_END, "}")):
             state.repair("spare_markup", state.lexer.start_of(spare))
         return bool(spare)

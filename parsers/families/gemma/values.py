@@ -13,17 +13,17 @@ from parsers.markers import spell
 from parsers.reading.call import CallReader
 from parsers.reading.json_arguments import QUOTES, read_string
 from parsers.reading.lexer import SPACE, Mode, Step
-from parsers.reading.mending import CONSTANTS, is_json, quoted
-from parsers.reading.tags import escape
+from parsers.reading.repairs import CONSTANTS, escape, is_json, quoted
 
 _STRING = Mode((QUOTE, CALL, CALL_END), render=escape)
 _BARE_KEY = re.compile(r'[^:,{}\[\]"\n\ud800-\udfff]*')
 _SCALAR = re.compile(r"[\w.+-]*", re.ASCII)
 _KEYWORD = re.compile(r"[\w.-]*")
-# It begins as a word or a path does, and has no other key in it.
+# A string with no opening quote has to begin like a word or a path, and hold no other key.
 _UNOPENED = re.compile(r"[\w/](?!.*,\s*[\w.-]+[:=]).*", re.DOTALL)
-_SEAM = re.compile(r'[:=,\[]<\|\\"\|>')  # in JSON: a quote that stands where a string would begin
-# In JSON: a string whose first ordinary quote ends it, and is followed by another key and quote.
+# In the JSON: Gemma's quote token, where a string would begin.
+_QUOTE_TOKEN_AS_OPENER = re.compile(r'[:=,\[]<\|\\"\|>')
+# In the JSON: a string that holds `",key:"`, because the model mixed two kinds of quote.
 _MIXED_QUOTES = re.compile(r'(?<!\\)"(?:[^"\\]|\\[^"])*+\\",\w+:\\"')
 _CLOSERS = {"{": "}", "[": "]"}
 _LONGEST_KEY = 1024
@@ -32,7 +32,7 @@ _LONGEST_KEY = 1024
 class Arguments:
     def __init__(self, call: CallReader) -> None:
         self._call, self._lexer, self._state = call, call.lexer, call.state
-        self._closers = ["}"]  # of the objects and lists that are open
+        self._closers = ["}"]  # one for each object or list that is open
         self._seen: set[str] = set()
         self._is_spaced = False  # whitespace came before the value of the latest parameter
 
@@ -66,12 +66,16 @@ class Arguments:
                 return False
             if len(closers) == 1:
                 call.end_member()
-        # A string that has lost a quote at each end of a key has run over that parameter.
+        # A string that holds the key of a missing parameter may have lost quotes, and run over it.
         text = "".join(call.pieces)
         is_overrun = any(f",{key}:" in text for key in call.tool.required - self._seen)
         is_overrun |= any(f',{key}:"' in text for key in call.tool.properties.keys() - self._seen)
-        if is_overrun or _MIXED_QUOTES.search(text) or (call.mentions and _SEAM.search(text)):
-            call.doubt("a string may have run over the next value")
+        if (
+            is_overrun
+            or _MIXED_QUOTES.search(text)
+            or (call.text_markers and _QUOTE_TOKEN_AS_OPENER.search(text))
+        ):
+            call.reject("a string may have run over the next value")
         return True
 
     def _read_label(self, is_first: bool) -> Step[bool]:
@@ -92,21 +96,22 @@ class Arguments:
             call.write(f"{'' if is_first else ', '}{quoted(key)}: ")
             return True
         self._seen.add(key)
-        if tool.is_foreign(key):  # it may be two keys and a value that have lost their punctuation
+        # This may be two keys and a value that have lost their punctuation.
+        if tool.is_undeclared(key):
             keys = (*tool.properties,)
             rests = (key.removeprefix(each) for each in keys if key.startswith(each))
             if any(rest[1:].endswith(keys) for rest in rests):
-                call.doubt("two keys have run together")
+                call.reject("two keys have run together")
         first = yield from lexer.peek(QUOTE, *_CLOSERS)
         plain = first in _CLOSERS
         if first == QUOTE:
             plain = call.is_plain_string(key)
         elif "string" in tool.types(key) and not first:
-            # It may be a string that has lost a quote, and then this whitespace is part of it.
+            # If the value is a string with no opening quote, this whitespace may be a part of it.
             self._is_spaced = start < lexer.offset
             is_bare = tool.types(key) == {"string"} and not (yield from lexer.peek(*QUOTES))
             if self._is_spaced and is_bare:
-                call.doubt("no quote shows where a string begins")
+                call.reject("no quote shows where a string begins")
         call.begin_member(key, f", {quoted(key)}: ", plain)
         return True
 
@@ -115,7 +120,7 @@ class Arguments:
         if (yield from lexer.accept(QUOTE)):
             start = lexer.offset
             closed = (yield from lexer.scan(_STRING)) == QUOTE
-            return spell(lexer.text(start, lexer.edge)) if closed else None
+            return spell(lexer.text(start, lexer.text_end)) if closed else None
         if quote := (yield from lexer.accept(*QUOTES)):
             key = yield from read_string(lexer, quote)
             self._state.repair("value_spelling", start, meant=key or "")
@@ -129,7 +134,7 @@ class Arguments:
         if (yield from lexer.accept(QUOTE)):
             call.write('"')
             if (yield from call.relay_raw(_STRING, self._ends_string)) != QUOTE:
-                lexer.rewind(lexer.edge)
+                lexer.rewind(lexer.text_end)
                 return False
             call.write('"')
             return True
@@ -145,7 +150,8 @@ class Arguments:
         if not is_json(value := CONSTANTS.get(word, word)) or not (yield from self._is_at_end()):
             lexer.rewind(start)
             return (yield from self._read_unopened_string())
-        if word in ("True", "False"):  # the first template itself writes `None`
+        # Gemma's first template writes `None` too, so that is no repair.
+        if word in ("True", "False"):
             self._state.repair("value_spelling", start, meant=value)
         call.write(value, lexer.span(start))
         return True
@@ -155,7 +161,7 @@ class Arguments:
         call, lexer, start = self._call, self._lexer, self._lexer.offset
         may_be_string = len(self._closers) == 1 and "string" in call.tool.types(call.parameter)
         if may_be_string and not self._is_spaced and (yield from lexer.scan(_STRING)) == QUOTE:
-            text = lexer.text(start, lexer.edge)
+            text = lexer.text(start, lexer.text_end)
             if _UNOPENED.fullmatch(text) and (yield from self._is_at_end()):
                 self._state.repair("missing_opener", start, start, QUOTE)
                 call.write(quoted(spell(text)), lexer.span(start))
@@ -167,7 +173,7 @@ class Arguments:
         return marker == QUOTE and (yield from self._is_at_end())
 
     def _is_at_end(self) -> Step[bool]:
-        """Whether what follows a value is next. Nothing is read."""
+        """Whether a comma, a closing bracket or the turn's end is next. Nothing is read."""
         start = self._lexer.offset
         yield from self._lexer.take(SPACE)
         is_at_end = not self._lexer.unread or (yield from self._lexer.peek(*",}])"))

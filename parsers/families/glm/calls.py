@@ -15,16 +15,16 @@ from parsers.reading.call import CallReader
 from parsers.reading.json_arguments import object_mode, read_arguments
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
 from parsers.reading.quoting import ends_in_quotation
+from parsers.reading.repairs import escape
 from parsers.reading.state import NoCall, ReadState
 from parsers.reading.tagged_value import TaggedValue
-from parsers.reading.tags import escape
 
 _TAGS = (VALUE_END, KEY, KEY_END, VALUE, CALL, CALL_END)
 _TEXT = Mode(_TAGS, render=escape)
 _OBJECT = object_mode(*_TAGS)
 _NAME = re.compile(r"[^\s<{\ud800-\udfff]*")
 _KEY = re.compile(r"[^<\n\ud800-\udfff]*")
-# What may be left of `<arg_value>`, or stand in its place.
+# Text that may be a misspelt `<arg_value>`.
 _LIKE_OPENER = (*" \t:=>", VALUE_END, "<arg", "</arg", "arg_", "_value", "<value", "value>")
 _LONGEST = 256
 
@@ -32,7 +32,7 @@ _LONGEST = 256
 class GlmCalls:
     openers = (CALL,)
     bare_openers = ()
-    strays = (CALL_END, KEY, KEY_END, VALUE, VALUE_END)
+    inner_markers = (CALL_END, KEY, KEY_END, VALUE, VALUE_END)
     results = (RESULT,)
 
     def read_call(self, state: ReadState, opener: str) -> Step[bool]:
@@ -51,7 +51,7 @@ class GlmCalls:
 
         call = CallReader(state, start)
         call.identify(name, name_start, name_end)
-        # Raw text has no opener, so its start is in doubt unless the name ends cleanly.
+        # Raw text has no opener, so its start is known only if the name ends cleanly.
         is_clean = name.lower().endswith((call.name or "").lower())
         is_clean &= lined or not (yield from lexer.peek(" ", "\t"))
         if not (yield from _Arguments(call, lined).read(call.tool.takes_text and is_clean)):
@@ -63,7 +63,7 @@ class GlmCalls:
             call.finish_unclosed(CALL_END)
         return bool(closed)
 
-    def read_trailer(self, state: ReadState) -> Step[bool]:
+    def read_after_call(self, state: ReadState) -> Step[bool]:
         if spare := (yield from state.lexer.accept(CALL_END)):
             state.repair("spare_markup", state.lexer.start_of(spare))
         return bool(spare)
@@ -99,22 +99,22 @@ class _Arguments:
             is_over = not lexer.unread or (yield from lexer.peek(CALL))
             if not (is_over and self._seen and call.tool.properties.keys() <= self._seen):
                 return False
-        if call.mentions and self._has_run_over("".join(call.pieces)):
-            call.doubt("a value may have run over the next parameter or call")
+        if call.text_markers and self._has_run_over("".join(call.pieces)):
+            call.reject("a value may have run over the next parameter or call")
         call.write("}" if self._seen else "{}")
         return True
 
     def _has_run_over(self, arguments: str) -> bool:
         due = self._call.tool.properties.keys() - self._seen
-        seams = [seam for key in due for seam in (KEY + key, key + KEY_END)]
-        seams += (CALL + name for name in self._state.tools)
-        return any(spell(seam) in arguments for seam in seams)
+        boundaries = [boundary for key in due for boundary in (KEY + key, key + KEY_END)]
+        boundaries += (CALL + name for name in self._state.tools)
+        return any(spell(boundary) in arguments for boundary in boundaries)
 
     def _read_text(self) -> Step[bool]:
         """Read raw text in place of the arguments, if only the call's closer comes after it."""
         lexer, start = self._lexer, self._lexer.offset
         if (yield from lexer.scan(_TEXT)) == CALL_END:
-            text = spell(lexer.text(start, end := lexer.edge))
+            text = spell(lexer.text(start, end := lexer.text_end))
             if self._call.write_text(text.removesuffix("\n" * self._lined), start, end):
                 lexer.rewind(end)
                 return True
@@ -149,10 +149,10 @@ class _Arguments:
             yield from lexer.accept(VALUE)
             return key
         state.repair("missing_opener", lexer.offset, meant=VALUE)
-        # Only the rest of the call shows whether a newline here is layout, or begins the value.
+        # A newline here is layout only if the call has 4.5's newlines elsewhere.
         has_newline = bool((yield from lexer.accept("\n")))
         if has_newline != self._lined or not is_whole or (yield from lexer.peek(*_LIKE_OPENER)):
-            self._call.doubt("no opener shows where a value begins")
+            self._call.reject("no opener shows where a value begins")
         return key
 
     def _read_value(self, key: str) -> Step[bool]:
@@ -160,20 +160,20 @@ class _Arguments:
         if not self._seen:
             call.write("{")
         self._seen.add(key)
-        if call.tool.is_foreign(key) and ends_in_quotation(call.last_raw):
-            call.doubt("the tags before a key may be quoted in the value before it")
+        if call.tool.is_undeclared(key) and ends_in_quotation(call.last_raw):
+            call.reject("the tags before a key may be quoted in the value before it")
         value, start = TaggedValue(call, key), lexer.offset
         is_string = yield from value.begin(_TEXT)
         marker = (
             yield from call.relay_raw(_TEXT, self._ends_string) if is_string else lexer.scan(_TEXT)
         )
         if marker != VALUE_END:
-            lexer.rewind(lexer.edge if is_string else start)
+            lexer.rewind(lexer.text_end if is_string else start)
             return False
         if is_string:
             call.write('"')
         else:
-            value.write(start, lexer.edge)
+            value.write(start, lexer.text_end)
         call.end_member()
         return True
 
@@ -207,7 +207,7 @@ def _skip_all(state: ReadState, marker: str, repair: str) -> Step[None]:
 
 
 def _tool_before_key(word: str, state: ReadState) -> str | None:
-    """The name in a word that has run into the first key, if it can be cut in only one way."""
+    """The tool's name in a word that joins a name and a key, if it can be split in only one way."""
     names = [
         name
         for name, tool in state.tools.items()

@@ -24,7 +24,9 @@ GLM = (
     Format(
         name="glm",
         detect=lambda evidence: evidence.uses("<arg_key>") and evidence.uses("<|observation|>"),
-        markers="".join((THINK, THINK_END, *_CALLS.openers, *_CALLS.strays, *_CALLS.results)),
+        markers="".join(
+            (THINK, THINK_END, *_CALLS.openers, *_CALLS.inner_markers, *_CALLS.results)
+        ),
         # There is no end of a turn: the model begins that of whoever is to speak next.
         stops=("<|user|>", "<|observation|>", "<|endoftext|>"),
         opener=THINK,

@@ -3,9 +3,9 @@
     turn    = message (<|end|> <|start|> message)*
     message = header <|message|> body
 
-Headers are where this model slips, so a header is read as a bag of words. A recipient makes a call
-on any channel, the last channel named wins, and a header that turns into prose is the body's start.
-That shows within a few words, and only those are read again, so cost is linear.
+gpt-oss makes most of its format errors in headers, so a header's words are read in any order. A
+recipient makes a call on any channel, and the last channel named wins. If a header turns into
+prose, that is the start of the body. Only those few words are read again, so cost is linear.
 """
 
 import re
@@ -20,7 +20,7 @@ from parsers.reading.control import read_control
 from parsers.reading.json_arguments import FENCES, object_mode, read_arguments, read_text, skip_rest
 from parsers.reading.json_call import read_bare_call
 from parsers.reading.lexer import SPACE, Mode, Step
-from parsers.reading.lookalikes import refuse_foreign_call
+from parsers.reading.lookalikes import refuse_calls_in_content
 from parsers.reading.quoting import is_set_off, read_quotation, stands_as_word
 from parsers.reading.state import ReadState
 
@@ -65,8 +65,8 @@ class _Header:
     recipients: list[str] = field(default_factory=list)
     author: str = "assistant"
     tool: str | None = None  # the name of the tool that the message calls
-    whole: bool = False  # it ends in its marker
-    is_cut_short: bool = False  # the turn stops in it
+    whole: bool = False  # the header ends in `<|message|>`
+    is_cut_short: bool = False  # the turn stops inside the header
 
     def note(self, word: str, state: ReadState) -> None:
         if word in _CHANNELS:
@@ -86,13 +86,13 @@ class _Header:
 
     @property
     def position(self) -> Position:
-        """Where it leaves the turn, if it calls no tool."""
+        """Where the header leaves the turn, if it calls no tool."""
         if self.channel.startswith("analy"):
             return Position.REASONING
         return Position.PREAMBLE if self.channel.startswith("comment") else Position.BLANK_FINAL
 
     def meant(self) -> str:
-        """Its channel and its recipient, as the format spells them."""
+        """The header's channel and recipient, as the format spells them."""
         if self.is_invented():
             return ""
         if self.tool is not None:
@@ -136,7 +136,7 @@ def read_harmony(state: ReadState) -> Step[None]:
     elif header and header.is_cut_short and (announces or header.position is Position.PREAMBLE):
         refuse(state, "the turn stops in the middle of a header")
     else:
-        refuse_foreign_call(state)
+        refuse_calls_in_content(state)
 
 
 def _read_between(state: ReadState) -> Step[None]:
@@ -145,23 +145,23 @@ def _read_between(state: ReadState) -> Step[None]:
     start = lexer.offset
     state.begin_markup()
     marker = yield from lexer.scan(_BETWEEN)
-    stray = lexer.text(start, lexer.edge)
-    words = stray.replace(END, " ").split()
+    between = lexer.text(start, lexer.text_end)
+    words = between.replace(END, " ").split()
     if marker:
         # With no start marker, the last few words may be the first of the header.
-        tail = stray[-_LONGEST_NAME:] if marker != START else ""
+        tail = between[-_LONGEST_NAME:] if marker != START else ""
         found = _HEADER_START.search(tail)
-        lexer.rewind(lexer.edge - (len(found[0]) if found else 0))
+        lexer.rewind(lexer.text_end - (len(found[0]) if found else 0))
     elif words and words != ["assistant"] and state.position is Position.REASONING:
         # No header came, so this was the answer.
         state.repair("missing_header", start, start)
-        lexer.rewind(start + len(stray) - len(stray.lstrip(END)))
+        lexer.rewind(start + len(between) - len(between.lstrip(END)))
         state.settle(Position.BLANK_FINAL)
         yield from _read_text(state, Position.BLANK_FINAL)
         yield from _read_between(state)
         return
-    if stray:
-        state.repair("stray_text", start, start + len(stray))
+    if between:
+        state.repair("stray_text", start, start + len(between))
 
 
 def _read_header(state: ReadState) -> Step[_Header]:
@@ -174,7 +174,7 @@ def _read_header(state: ReadState) -> Step[_Header]:
                 Position.ANSWER if state.position is not Position.START else Position.START
             )
         elif marker in (CHANNEL, CONSTRAIN) and (yield from _read_label(state, header, marker)):
-            marker = None  # it has its word, so those that follow are free
+            marker = None  # the marker has its label, so later words are not that
         marker = yield from _read_words(state, header, marker)
         if marker is None:
             break
@@ -185,7 +185,7 @@ def _read_header(state: ReadState) -> Step[_Header]:
     header.whole = marker == MESSAGE
     if text and not header.whole and header.tool is None and lexer.ended:
         rest = lexer.unread.strip()
-        # In a commentary header that has no message, the words are what is left of a recipient.
+        # In a commentary header with no message, the words are pieces of a broken recipient.
         begun = ("to=",) if header.channel == "final" else ("to=", "assistant", *_CHANNELS)
         is_half = any(word.startswith(rest) for word in begun)
         header.is_cut_short = is_half or header.position is Position.PREAMBLE
@@ -217,7 +217,8 @@ def _read_words(state: ReadState, header: _Header, after: str | None) -> Step[st
         if marker := (yield from lexer.accept(*_HEADER_MARKERS)):
             state.begin_markup()
             if after == CHANNEL and words:
-                header.channel = words[0].lower()  # misspelt, or it would have been read as a label
+                # A misspelt channel, since `_read_label` takes the right ones.
+                header.channel = words[0].lower()
             for word in words:
                 header.note(word, state)
             return marker
@@ -233,7 +234,7 @@ def _read_words(state: ReadState, header: _Header, after: str | None) -> Step[st
                 state.leave_calls()
             prose = lexer.offset
             continue
-        # Before any channel, one stray word is forgiven. More than that is an answer.
+        # Before any channel, one unknown word is ignored. More than that is an answer.
         if len(words) > (3 if header.channel or header.recipients or after == CHANNEL else 0):
             break
         if header.start == prose == 0:
@@ -287,7 +288,7 @@ def _read_text(state: ReadState, position: Position) -> Step[None]:
     relay = state.relay_answer if position is Position.BLANK_FINAL else state.relay
     mode = _TEXT_WITH_TOOLS if phase is Content and state.reads_calls else _TEXT
     while marker := (yield from relay(mode)):
-        start, prose = lexer.edge, state.phase_prose
+        start, prose = lexer.text_end, state.phase_prose
         lexer.rewind(start)
         if marker in CONTROLS:
             yield from read_control(state, start)
@@ -300,7 +301,7 @@ def _read_text(state: ReadState, position: Position) -> Step[None]:
         prose.catch_up()
         yield from lexer.accept(marker)
         if (yield from read_quotation(prose, lexer)):
-            state.release(start)
+            state.release_as_text(start)
             continue
         if phase is Content and (yield from _is_shown(state, marker)):
             state.say(start)
@@ -322,7 +323,7 @@ def _read_text(state: ReadState, position: Position) -> Step[None]:
 
 
 def _is_shown(state: ReadState, marker: str) -> Step[bool]:
-    """Whether the marker that was just read belongs to an example, or an end to a sentence."""
+    """Whether the marker that was just read is text: in an example, or `<|end|>` in a sentence."""
     lexer, prose = state.lexer, state.prose
     if marker != END:
         prose.in_example = is_set_off(prose) and bool(prose.last_line)
@@ -338,9 +339,9 @@ def _read_call(state: ReadState, header: _Header, name: str) -> Step[None]:
     call = CallReader(state, header.start)
     call.identify(name, header.start)
     if '":' in lexer.text(header.start):
-        call.doubt("its header has run into its arguments")
+        call.reject("its header has run into its arguments")
     if len({state.tool_meant(each) for each in header.recipients} - {None}) > 1:
-        call.doubt("its header names two tools")
+        call.reject("its header names two tools")
     while (yield from lexer.accept(MESSAGE)):
         state.repair("repeated_marker", lexer.start_of(MESSAGE))
     whole = header.whole and (yield from read_text(call, _CONTENT))
@@ -352,10 +353,10 @@ def _read_call(state: ReadState, header: _Header, name: str) -> Step[None]:
             # JSON shows where it ends. Raw text, or none at all, may have been cut short.
             has_json = bool(call.pieces) and not whole
             if not has_json and ((yield from lexer.next_character()) or state.stop != _CALL):
-                call.doubt("it has no JSON, and does not end as a call does")
+                call.reject("it has no JSON, and does not end as a call does")
             if not (has_json or header.whole):
-                call.doubt("the turn stops in the middle of its header")
+                call.reject("the turn stops in the middle of its header")
             call.finish()
             return
     if (yield from call.abandon(_BODY)) != END:
-        lexer.rewind(lexer.edge)
+        lexer.rewind(lexer.text_end)

@@ -16,7 +16,7 @@ from parsers.families.kimi.markers import (
     SECTION_END,
 )
 from parsers.reading.call import CUT_HEADER, CallReader
-from parsers.reading.json_body import JsonBody
+from parsers.reading.json_call import JsonBody
 from parsers.reading.lexer import SPACE, Lexer, Step
 from parsers.reading.state import NoCall, ReadState
 
@@ -30,12 +30,12 @@ _LONGEST_ID, _MOST_OPENERS = 300, 4
 class KimiCalls:
     openers = (SECTION, CALL, MISSPELT_SECTION)
     bare_openers = ()
-    strays = (CALL_END, SECTION_END, ARGUMENTS, MISSPELT_SECTION_END)
+    inner_markers = (CALL_END, SECTION_END, ARGUMENTS, MISSPELT_SECTION_END)
     results = (RESULT,)
 
     def read_call(self, state: ReadState, opener: str) -> Step[bool]:
         lexer, start = state.lexer, state.lexer.offset
-        if opener in self.strays:
+        if opener in self.inner_markers:
             raise NoCall
         found: list[str] = []
         while len(found) < _MOST_OPENERS and (marker := (yield from lexer.accept(*self.openers))):
@@ -48,7 +48,7 @@ class KimiCalls:
         separated = yield from lexer.accept(ARGUMENTS)
         whole = _WHOLE_ID.fullmatch(id)
         names = [whole[1]] if whole else _names_in(id, state)
-        # Between calls an opener can only be one. Elsewhere it may be quoted.
+        # Between calls an opener always begins a call. Elsewhere it may be quoted.
         in_section = opener == CALL and bool(state.call_starts)
         if not (separated or in_section or names):
             raise NoCall
@@ -67,13 +67,13 @@ class KimiCalls:
         if names and not whole:
             state.repair("tool_name", id_start, id_end, names[0])
         if not whole and state.prose.last_line.endswith("functions"):
-            call.doubt(CUT_HEADER)
+            call.reject(CUT_HEADER)
         if len(names) > 1:
-            call.doubt("its id fits more than one tool")
+            call.reject("its id fits more than one tool")
         call.identify(names[0] if names else id, id_start, id_end)
         return (yield from _BODY.read(call))
 
-    def read_trailer(self, state: ReadState) -> Step[bool]:
+    def read_after_call(self, state: ReadState) -> Step[bool]:
         lexer, start = state.lexer, state.lexer.offset
         if marker := (yield from lexer.accept(SECTION_END, MISSPELT_SECTION_END, CALL_END)):
             if marker == CALL_END:

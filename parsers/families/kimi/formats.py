@@ -40,7 +40,9 @@ KIMI = (
     Format(
         name="kimi_k2",
         detect=lambda evidence: evidence.uses(spell(ARGUMENTS)),
-        markers="".join((THINK, THINK_END, *_CALLS.openers, *_CALLS.strays, *_CALLS.results)),
+        markers="".join(
+            (THINK, THINK_END, *_CALLS.openers, *_CALLS.inner_markers, *_CALLS.results)
+        ),
         stops=("<|im_end|>", "[EOS]"),
         opener=THINK,
         closer=THINK_END,

@@ -14,8 +14,7 @@ from parsers.reading.json_arguments import FENCES, QUOTES, object_mode
 from parsers.reading.json_call import read_members
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
 from parsers.reading.state import NoCall, ReadState
-from parsers.reading.tagged_arguments import Parameters
-from parsers.reading.tags import Kind, Tag, read_gap, read_next
+from parsers.reading.tagged_arguments import Kind, Parameters, Tag, read_closers, read_next
 
 _NAME_KEY = '{"name"'
 _PLACEHOLDER = re.compile(r"[\w.…]*")
@@ -30,7 +29,7 @@ _AFTER_CALL = (_NAME_KEY, TOOL_RESPONSE, THINK, THINK_END)
 class QwenCalls:
     xml: bool
     openers = (TOOL_CALL,)
-    strays = (TOOL_CALL_END,)
+    inner_markers = (TOOL_CALL_END,)
     results = (TOOL_RESPONSE,)
 
     @property
@@ -65,32 +64,32 @@ class QwenCalls:
 
         if fenced:
             yield from lexer.accept("```")
-        gap = yield from read_gap(lexer, XML)
-        closed = gap.next.kind is Kind.SECTION_END
-        # With neither marker, JSON is just JSON, and XML that prose follows may be an example.
+        closers = yield from read_closers(lexer, XML)
+        closed = closers.next.kind is Kind.SECTION_END
+        # With no opener and no closer, JSON is content, and XML amid prose may be an example.
         if bare and not closed:
             if is_json or in_sentence or _OTHER_END.search(lexer.text(start)[-40:]):
                 raise NoCall
-            if gap.next.kind is Kind.TEXT:
+            if closers.next.kind is Kind.TEXT:
                 return (yield from _abandon(call, is_json))
-        if gap.next.kind is Kind.PARAMETER or not (yield from _may_follow(lexer, gap.next)):
+        if closers.next.kind is Kind.PARAMETER or not (yield from _may_follow(lexer, closers.next)):
             return (yield from _abandon(call, is_json))
-        gap.account(state)
+        closers.report_repairs(state)
         if bare:
             state.repair("missing_opener", start, start, TOOL_CALL)
         if closed:
-            read_next(lexer, gap)
+            read_next(lexer, closers)
             call.finish()
         else:
             call.finish_unclosed(TOOL_CALL_END)
         return closed
 
-    def read_trailer(self, state: ReadState) -> Step[bool]:
-        gap = yield from read_gap(state.lexer, XML, Kind.SECTION_END)
-        if gap.count(Kind.PARAMETER_END) and gap.count(Kind.CALL_END):
-            return False  # the call may have ended inside a value, so its closer is a stray
-        gap.account(state)
-        return bool(gap.tags)
+    def read_after_call(self, state: ReadState) -> Step[bool]:
+        closers = yield from read_closers(state.lexer, XML, Kind.SECTION_END)
+        if closers.count(Kind.PARAMETER_END) and closers.count(Kind.CALL_END):
+            return False  # the call may have ended too early, inside a value
+        closers.report_repairs(state)
+        return bool(closers.tags)
 
     def read_tag_end(self, lexer: Lexer, marker: str) -> Step[None]:
         if marker == FUNCTION:
@@ -99,7 +98,7 @@ class QwenCalls:
 
 
 def _may_follow(lexer: Lexer, tag: Tag) -> Step[bool]:
-    """Whether what stands after a call is not more of it. Prose has to begin with a letter."""
+    """Whether the text after a call is clearly no part of it. Prose has to begin with a letter."""
     if tag.kind not in (Kind.TEXT, Kind.NAMESAKE):
         return True
     start = lexer.offset
@@ -126,26 +125,26 @@ def _open_json(state: ReadState) -> Step[bool]:
 
 
 def _open_xml(state: ReadState) -> Step[Tag]:
-    """Read the tag that begins a call in XML. A parameter's, if that is lost, stays unread."""
-    gap = yield from read_gap(state.lexer, XML)
-    tag = gap.next
+    """Read the tag that begins a call in XML. If it is missing, return the unread parameter tag."""
+    closers = yield from read_closers(state.lexer, XML)
+    tag = closers.next
     if tag.kind is Kind.PARAMETER:
         return tag
     if tag.kind is not Kind.CALL:
         raise NoCall
-    gap.account(state)
-    read_next(state.lexer, gap)
-    if tag.slip:
-        state.repair(tag.slip, tag.start, meant=tag.meant)
+    closers.report_repairs(state)
+    read_next(state.lexer, closers)
+    if tag.repair:
+        state.repair(tag.repair, tag.start, meant=tag.meant)
     return tag
 
 
 def _abandon(call: CallReader, is_json: bool) -> Step[bool]:
     if not is_json and call.name in call.state.tools:
-        call.state.recognise_call()  # nothing but a call names a tool like that
+        call.state.recognise_call()  # `<function=NAME>` with a declared name is always a call
     marker = yield from call.abandon(_REST)
     if marker == TOOL_CALL:
-        call.lexer.rewind(call.lexer.edge)
+        call.lexer.rewind(call.lexer.text_end)
     return marker == TOOL_CALL_END
 
 

@@ -5,7 +5,7 @@ import re
 from parsers.families.qwen.markers import TOOL_CALL, TOOL_CALL_END
 from parsers.markers import marker
 from parsers.reading.lexer import Lexer, Step
-from parsers.reading.tags import Kind, Markup, Tag
+from parsers.reading.tagged_arguments import Kind, Markup, Tag
 from parsers.schemas.tool import ToolSchema
 
 FUNCTION = "<function="
@@ -19,8 +19,8 @@ _ATTRIBUTE = re.compile(r"""\s+name\s*=\s*(["'])([^"']*)\1\s*(/?)""")
 _IN_QUOTES = re.compile(r"""\A(["'])(.*)\1\Z""")
 _LONGEST = 256
 
-# From one value to the next there are these pieces, and then the key. A slip loses one or two.
-_SEAM = ("\n", "</", "parameter", ">", "\n", "<", "parameter", "=")
+# The pieces of markup between one value and the next key. A model may drop one or two.
+_BETWEEN_VALUES = ("\n", "</", "parameter", ">", "\n", "<", "parameter", "=")
 _PIECE = re.compile(r"</|parameter|[<>=\n]")
 _PIECES = re.compile(rf"(?:{_PIECE.pattern}){{4,}}")
 _KEY = re.compile(r"[\w.-]{1,64}[>\n]")
@@ -45,16 +45,16 @@ def _read_tag(lexer: Lexer) -> Step[Tag]:
 def _finish_opener(lexer: Lexer, kind: Kind) -> Step[Tag]:
     """Read what follows the `=` in a tag."""
     name = yield from lexer.take(_INSIDE, _LONGEST)
-    # A newline serves as well as the `>`, which models drop.
+    # Models drop the `>`, and a newline ends the tag just as clearly.
     whole = bool((yield from lexer.accept(">")))
     if not whole and not (yield from lexer.peek("\n")):
         return Tag(Kind.TEXT)
-    slip = "" if whole else "broken_tag"
+    repair = "" if whole else "broken_tag"
     return _opener(
         kind,
         _IN_QUOTES.sub(r"\2", name.removesuffix("/").strip(" " * whole)),
         name.endswith("/"),
-        slip,
+        repair,
     )
 
 
@@ -66,24 +66,26 @@ def _finish_element(lexer: Lexer, kind: Kind) -> Step[Tag]:
     return Tag(Kind.NAMESAKE if kind is Kind.PARAMETER else Kind.TEXT, empty=inside.endswith("/"))
 
 
-def _opener(kind: Kind, name: str, empty: bool, slip: str) -> Tag:
-    meant = slip and f"<{'function' if kind is Kind.CALL else 'parameter'}={name}>"
-    return Tag(kind, name, empty=empty, slip=slip, meant=meant)
+def _opener(kind: Kind, name: str, empty: bool, repair: str) -> Tag:
+    meant = repair and f"<{'function' if kind is Kind.CALL else 'parameter'}={name}>"
+    return Tag(kind, name, empty=empty, repair=repair, meant=meant)
 
 
-def _has_remains(text: str, tool: ToolSchema) -> bool:
-    """Whether most of a seam is in the text, and more of it than a document would have."""
+def _has_broken_tags(text: str, tool: ToolSchema) -> bool:
+    """Whether a string holds most of the markup between two values, as no document would."""
     if "parameter" not in text and "</>" not in text:
         return False
     text, keys = f"\n{text}\n", (*tool.properties,)
     for found in _PIECES.finditer(text):
         run, end = found[0], found.end()
         pieces = _PIECE.findall(run)
-        kept = sum(min(pieces.count(piece), _SEAM.count(piece)) for piece in {*_SEAM})
+        kept = sum(
+            min(pieces.count(piece), _BETWEEN_VALUES.count(piece)) for piece in {*_BETWEEN_VALUES}
+        )
         if kept < 5 or "\n" not in run or run.endswith("\n<parameter="):
             continue  # a whole opener is judged as a tag
         has_key = text.startswith(keys, end) if keys else bool(_KEY.match(text, end))
-        # Two slips lose three pieces only if one of them takes the `>` and its newline.
+        # Two dropped tokens lose three pieces only if one token is the `>` with its newline.
         is_near = kept > 5 or (">" not in run and _KEY.match(text, end))
         if "=" in run and "parameter" in run and (has_key or is_near):
             return True
@@ -96,5 +98,5 @@ XML = Markup(
     _read_tag,
     ("</parameter>", "<parameter", "</function>", *_MARKERS),
     padded=True,
-    has_remains=_has_remains,
+    has_broken_tags=_has_broken_tags,
 )

@@ -12,7 +12,7 @@ import pytest
 from gateway.turn.verdict import Rules, judge
 from parsers.conversation import Requirements
 from parsers.position import Position
-from parsers.reading.mending import is_json, keys
+from parsers.reading.repairs import is_json, keys
 from parsers.registry import close_reasoning
 from tests.parsers.chance import CHANCE_TOOLS, SCALE, damaged, random_turn
 from tests.parsers.folding import PLAIN, events_of, fold, parser_for, syntax, vocabulary

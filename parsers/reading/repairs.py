@@ -1,6 +1,6 @@
-"""Repairs that only a tool's schema can justify, on arguments that are JSON already.
+"""Repairs that a tool's schema justifies, on arguments that are valid JSON already.
 
-Each takes the one reading that the schema leaves, and keeps every other byte as it was written.
+Each takes the only reading that fits the schema, and keeps every other byte as it was written.
 """
 
 import json
@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, KeysView
 from typing import NoReturn, TypeAlias
 
+from parsers.markers import spell
 from parsers.schemas.shapes import type_of
 from parsers.schemas.tool import ToolSchema
 
@@ -17,7 +18,7 @@ Report: TypeAlias = Callable[[str, str, str, str], None]
 CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as Python prints them
 _WRAPPERS = ("arguments", "args", "parameters", "params", "input")
 STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
-_SURROGATE = re.compile("[\ud800-\udfff]")  # an escape can name half a pair
+_SURROGATE = re.compile("[\ud800-\udfff]")  # a JSON escape can name half a surrogate pair
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -75,8 +76,8 @@ def _past_punctuation(text: str, at: int) -> int:
     return at
 
 
-def mended_value(tool: ToolSchema, key: str, text: str, report: Report) -> str | None:
-    """The JSON that a parameter's value stands for, or None if it stands for no value."""
+def repaired_value(tool: ToolSchema, key: str, text: str, report: Report) -> str | None:
+    """A parameter's value in the type that its schema asks for. None means to leave it out."""
     if key not in tool.properties or not is_json(text):
         return text
     value, types = json.loads(text), tool.types(key)
@@ -103,14 +104,14 @@ def _is_typed(text: str, types: frozenset[str]) -> bool:
     return type_of(json.loads(text)) in types - {"string"}
 
 
-def mended_object(tool: ToolSchema, name: str, text: str, report: Report) -> str:
-    """The JSON that some whole arguments stand for."""
+def repaired_object(tool: ToolSchema, name: str, text: str, report: Report) -> str:
+    """Whole arguments, taken out of any wrapper, and with each value repaired."""
     if not (written := members(text)):
         return text
     if (meant := _unwrapped(tool, name, written)) is not None:
         report("wrapped_arguments", "", text, _object_of(meant))
     values = (
-        (key, mended_value(tool, key, value, report))
+        (key, repaired_value(tool, key, value, report))
         for key, value in (written if meant is None else meant)
     )
     kept = [(key, value) for key, value in values if value is not None]
@@ -124,11 +125,11 @@ def _object_of(pairs: list[tuple[str, str]]) -> str:
 def _unwrapped(
     tool: ToolSchema, name: str, written: list[tuple[str, str]]
 ) -> list[tuple[str, str]] | None:
-    """The arguments within a known wrapper that the tool does not have, if they fit the tool."""
-    if not all(tool.is_foreign(key) for key, _ in written):
+    """The members inside a wrapper such as `{"arguments": ...}`, if only those fit the tool."""
+    if not all(tool.is_undeclared(key) for key, _ in written):
         return None
     if tool.schema.get("additionalProperties") and not tool.required:
-        return None  # the tool takes them as they are, too
+        return None  # the wrapper itself is valid for this tool
     match [member for member in written if member != ("name", quoted(name))]:
         case [(key, text)] if key in _WRAPPERS:
             inner = members(json.loads(text).strip() if text.startswith('"') else text)
@@ -141,3 +142,8 @@ def _unwrapped(
 
 def quoted(text: str) -> str:
     return _SURROGATE.sub(lambda half: f"\\u{ord(half[0]):x}", json.dumps(text, ensure_ascii=False))
+
+
+def escape(text: str) -> str:
+    """Lexed text as it stands inside a JSON string."""
+    return json.dumps(spell(text), ensure_ascii=False)[1:-1]
