@@ -32,7 +32,7 @@ _NAME_FIRST = re.compile(r"""\{\s*["']name["']:\s*["']?([^"'\n]*)""")
 _LEFTOVER = re.compile(
     r"""(?:[\s<>/|(){}\[\]"`:=,_]|functions?|parameter|tool|c?alls?|c|inv|oke|json|thought)++"""
 )
-_SENTENCE_END = re.compile(r"[.:!?\u3002\uff1a](?=\w[\w-]*\Z)")
+_SENTENCE_END = re.compile(r"(?:\A|[.:!?\u3002\uff1a])\Z")
 _ENDS_IN_MARKUP = re.compile(r"(?:</?|\A[(\[]|<[^<>]*(?:tool|call|DSML)[^<>]*>|call:\S+\{.*\})\Z")
 _LONGEST_HEADER = 200
 
@@ -60,8 +60,11 @@ def _is_leftover(text: str, state: ReadState) -> bool:
         "<" in line and _LEFTOVER.fullmatch(line)
     )
     # A call with no arguments that has lost its markers is just a tool's name.
-    tool = state.tools.get(_SENTENCE_END.split(line)[-1])
-    return bool(is_cut or (tool and not tool.required) or _LEFTOVER.fullmatch(text))
+    names = (name for name, tool in state.tools.items() if not tool.required)
+    is_name = any(
+        line.endswith(name) and _SENTENCE_END.search(line[: -len(name)]) for name in names
+    )
+    return bool(is_cut or is_name or _LEFTOVER.fullmatch(text))
 
 
 def _is_flat_call(answer: str, state: ReadState) -> bool:

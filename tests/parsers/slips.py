@@ -280,6 +280,8 @@ def _is_another_turn(turn, said, got):
         whole = answer(format, turn.content, got) if got or format != "harmony" else text
         is_start = _solid(whole).startswith(_solid(text).rstrip("\ufffd"))
         return is_start and got == turn.calls[: len(got)]
+    # Models write an empty value of Qwen's XML with one newline as well as with two.
+    text = re.sub(r"(<parameter=[^<>\n]*>\n)(?=</parameter>)", r"\1\n", text)
     return text + stop(format, got) == answer(format, turn.content, got)
 
 

@@ -1,6 +1,7 @@
 """What reaches a client is what the model meant, as seeded property tests."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,11 @@ from tests.parsers.folding import vocabulary
 from tests.parsers.own_files import ROOT, as_answer, as_value, text_of
 from tests.parsers.slips import damaged_turns, outcome
 from tests.support.checkpoints import FORMATS
+from tests.support.turns import turn as tokens_of
+
+# The least share of damaged turns that is read right: about four fifths of the benchmark figure.
+REPAIRED = dict.fromkeys(FORMATS, 0.11) | {"harmony": 0.17, "qwen3_xml": 0.16, "deepseek_r1": 0.21}
+REPAIRED |= {"deepseek_v3_1": 0.14, "kimi_k2": 0.14, "glm": 0.09, "gemma4": 0.04}
 
 # Files that are full of markup. `python -m benchmarks.own_files` reads all the others too.
 MARKED_UP = [
@@ -26,7 +32,11 @@ def test_damage_gives_the_right_turn_or_an_error(format):
         for turn in damaged_turns(format, seed, 3):
             counts[kind := outcome(turn)] += 1
             assert kind != "wrong", vocabulary(format).decode(turn.tokens)
-    assert counts["right"] > counts["other"] > 0
+        # A reader that refused too much would pass that, so the undamaged turn has to be right.
+        whole = replace(turn, tokens=tokens_of(format, "Go.", turn.content, turn.calls))
+        assert outcome(whole) == "right", vocabulary(format).decode(whole.tokens)
+    assert counts["right"] >= REPAIRED[format] * counts.total(), counts
+    assert counts["other"] <= 0.05 * counts.total(), counts
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,8 @@ class Arguments:
         # A string that holds the key of a missing parameter may have lost quotes, and run over it.
         text = "".join(call.pieces)
         is_overrun = any(f",{key}:" in text for key in call.tool.required - self._seen)
-        is_overrun |= any(f',{key}:"' in text for key in call.tool.properties.keys() - self._seen)
+        unseen = call.tool.properties.keys() - self._seen
+        is_overrun |= any(f',{key}:"' in text or f': ",{key}:' in text for key in unseen)
         if (
             is_overrun
             or _MIXED_QUOTES.search(text)
@@ -106,7 +107,7 @@ class Arguments:
         plain = first in _CLOSERS
         if first == QUOTE:
             plain = call.is_plain_string(key)
-        elif "string" in tool.types(key) and not first:
+        elif "string" in tool.types(key):
             # If the value is a string with no opening quote, this whitespace may be a part of it.
             self._is_spaced = start < lexer.offset
             is_bare = tool.types(key) == {"string"} and not (yield from lexer.peek(*QUOTES))

@@ -222,6 +222,8 @@ def test_a_stop_token_closes_nothing(format, output):
         ("qwen3_xml", "<function=put>\n<parameter=text\t\n</parameter>\n</function>"),
         ("glm", "<tool_call>put<arg_key>text</arg_key></arg_value>\n</arg_value></tool_call>"),
         ("gemma4", '<|tool_call>call:put{text:<|"|>a,mode:<|"|>\n}<tool_call|>'),
+        ("gemma4", "<|tool_call>call:put{text:\t{}}<tool_call|>"),
+        ("gemma4", '<|tool_call>call:put{text:\n<|"|>,mode:b<|"|>}<tool_call|>'),
         ("gemma4", "So.call:put{}<|tool_call>call:put{}<tool_call|>"),
     ],
 )
@@ -243,3 +245,9 @@ def test_a_bare_call_to_an_unknown_tool_is_no_text_after_a_call():
 def test_reasoning_that_has_its_only_closer_in_a_code_span_is_not_taken_for_an_answer():
     result = read("qwen3", "<think>\nSplit at `a </think> b` first.")
     assert (result.content, result.verdict) == ("", "reasoning_without_output")
+
+
+def test_a_call_that_is_only_a_dotted_name_is_seen_beside_another():
+    tools = [*TOOLS, tool("plan.v2")]
+    output = "plan.v2" + calls_text("glm", [("put", {"text": "a"})])
+    assert read("glm", output, tools=tools).verdict == "malformed_tool_call"
