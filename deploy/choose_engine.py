@@ -11,10 +11,11 @@ from engine_adapter.errors import StartupError
 from gateway.commands.cli import split_arguments
 from gateway.commands.flags import with_flags
 from gateway.models.auto import Machine, choose_engine, usable_gpus
-from gateway.models.files import CheckpointError, locate
+from gateway.models.files import locate
 from gateway.models.opening import default_model
 from gateway.process.prepare import prepare_process
 from gateway.settings import Settings
+from parsers.checkpoint import CheckpointError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

@@ -18,8 +18,9 @@ from typing import Any
 from dotenv import dotenv_values
 
 from gateway.commands.cli import split_arguments
-from gateway.models.files import CheckpointError, locate
+from gateway.models.files import locate
 from gateway.models.opening import default_model
+from parsers.checkpoint import CheckpointError
 
 PRESETS = Path(__file__).parent / "presets"
 DEFAULTS = "BURSTGATE_REQUEST_DEFAULTS"

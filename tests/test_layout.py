@@ -27,7 +27,7 @@ ROWS = {
         "families.format",
         "families.*",
         "registry",
-        "stream",
+        "stream checkpoint",
     ],
     "engine_adapter": [
         "protocol errors context_length",

@@ -124,8 +124,8 @@ def main() -> None:
     try:
         app(arguments, prog_name="burstgate", obj=passed_on)
     except Exception as error:
-        from gateway.models.files import CheckpointError
         from gateway.tapes.tape import TapeError
+        from parsers.checkpoint import CheckpointError
 
         if not isinstance(error, (StartupError, CheckpointError, TapeError)):
             raise

@@ -19,8 +19,8 @@ from huggingface_hub.utils.tqdm import tqdm
 from engine_adapter.children.gpus import Gpu, visible_gpus
 from engine_adapter.errors import StartupError
 from engine_adapter.hosted import support
-from gateway.models.files import CheckpointError
 from gateway.settings import BackendSettings, EngineSettings, HostedSettings
+from parsers.checkpoint import CheckpointError
 
 log = logging.getLogger("burstgate")
 

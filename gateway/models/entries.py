@@ -14,8 +14,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from engine_adapter.errors import StartupError
-from gateway.models.files import CheckpointError
 from gateway.settings import BackendSettings, ModelSettings, Settings
+from parsers.checkpoint import CheckpointError
 
 _LISTS = ("aliases", "engine-arguments")
 _LIMITS = {"max_tokens", "max_completion_tokens"}

@@ -15,22 +15,17 @@ from huggingface_hub.errors import (
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
+from parsers.checkpoint import RANKS, TOKENIZER, CheckpointError
+
 log = logging.getLogger("burstgate")
 
-VOCABULARIES = TOKENIZER, RANKS = "tokenizer.json", "tiktoken.model"
+VOCABULARIES = TOKENIZER, RANKS
 _ALWAYS = ("config.json", "tokenizer_config.json")
 _OFTEN = ("generation_config.json", "chat_template.jinja")
 _FILES = [*_ALWAYS, *_OFTEN, "special_tokens_map.json", "chat_template.json"]
 # Without these a model is still served, but is shown no pictures.
 _FOR_PICTURES = ("preprocessor_config.json", "processor_config.json")
 _HUB_TIMEOUT = 10.0
-
-
-class CheckpointError(Exception):
-    """The checkpoint cannot be served. The message is one line, and says what to change."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(" ".join(message.splitlines()))
 
 
 class HubRefused(CheckpointError):

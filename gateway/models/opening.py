@@ -23,8 +23,9 @@ from gateway.models.auto import (
 from gateway.models.checkpoint import Checkpoint, load_checkpoint, log_omissions
 from gateway.models.defaults import RequestDefaults
 from gateway.models.entries import ModelEntry
-from gateway.models.files import CheckpointError, HubRefused, locate
+from gateway.models.files import HubRefused, locate
 from gateway.settings import DEFAULT_MODEL, FALLBACK_MODEL, BackendSettings, HostedSettings
+from parsers.checkpoint import CheckpointError
 
 log = logging.getLogger("burstgate")
 

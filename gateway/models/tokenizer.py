@@ -12,7 +12,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from gateway.errors import RequestError
-from gateway.models.files import RANKS, TOKENIZER
+from parsers.checkpoint import RANKS, TOKENIZER
 from parsers.prompts import PromptError, PromptTooLong
 from parsers.prompts.tokeniser import encode_within
 from parsers.vocabulary import Vocabulary

@@ -54,8 +54,8 @@ def _nursery():
 
 def _read_ahead(command):
     from gateway.models.checkpoint import load_checkpoint
-    from gateway.models.files import CheckpointError
     from gateway.turn.binding import prepare_grammars
+    from parsers.checkpoint import CheckpointError
 
     if Path(model := command[2], "tokenizer.json").is_file():
         with contextlib.suppress(CheckpointError):  # the gateway will say so itself

@@ -18,11 +18,11 @@ from gateway.inspector.words import describe_sizes
 from gateway.models.checkpoint import Checkpoint, load_checkpoint
 from gateway.models.defaults import RequestDefaults
 from gateway.models.entries import ModelEntry, model_entries
-from gateway.models.files import CheckpointError
 from gateway.models.opening import open_checkpoint, open_pool, replay_path, settle_engine
 from gateway.settings import BackendSettings
 from gateway.tapes.playback import open_tape
 from gateway.tapes.tape import TapeError
+from parsers.checkpoint import CheckpointError
 from parsers.markers import spell
 from parsers.registry import FORMATS, marker_tokens
 

@@ -10,8 +10,8 @@ import pytest
 from engine_adapter.children.gpus import Gpu
 from engine_adapter.errors import StartupError
 from gateway.models.auto import Machine, choose_engine
-from gateway.models.files import CheckpointError
 from gateway.settings import BackendSettings
+from parsers.checkpoint import CheckpointError
 from tests.support import machines
 from tests.support.hub import Hub
 from tests.support.machines import FAST, L4, REFUSED, SLOW

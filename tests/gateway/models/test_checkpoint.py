@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from engine_adapter.protocol import Sampling
 from gateway.models.checkpoint import load_checkpoint
-from gateway.models.files import CheckpointError
+from parsers.checkpoint import CheckpointError
 from parsers.conversation import Conversation
 from parsers.position import Position
 from tests.parsers.prompts.samples import ONE_ROUND, QUESTION

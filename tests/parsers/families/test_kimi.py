@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from gateway.models.checkpoint import load_checkpoint
-from gateway.models.files import CheckpointError
+from parsers.checkpoint import CheckpointError
 from parsers.conversation import Conversation
 from tests.parsers.folding import Result, read, vocabulary
 from tests.parsers.prompts import samples
