@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from engine_adapter.errors import EngineError, EngineRefused, EngineStalled, EngineUnavailable
+from parsers.conversation import PromptError
 
 log = logging.getLogger("burstgate")
 
@@ -115,6 +116,8 @@ def for_client(error: BaseException, grammar_param: str = "tools") -> GatewayErr
     match error:
         case GatewayError():
             return error
+        case PromptError():
+            return RequestError(error.message, error.param)
         case EngineRefused(fault="context"):
             return prompt_too_long(f"it does not fit the context. {error}")
         case EngineRefused(fault="grammar"):

@@ -11,7 +11,6 @@ COMMAS = 2_000_000  # in a body: a cheap bound on its number of values, before p
 OBJECTS = 400_000  # in a body, since checking and freeing them delays other streams
 MESSAGES = 50_000
 TOOLS = 1024
-TOOL_NAME = 256  # characters
 ALL_SCHEMAS_BYTES = 2 << 20  # of all a request's tools
 PICTURES = 64  # in one prompt
 PICTURE_BYTES = 20 << 20

@@ -79,7 +79,7 @@ class Requirements:
 
 
 class PromptError(Exception):
-    """The conversation cannot be written. `param` names the request field to change."""
+    """The messages or tools are invalid, or cannot be written. `param` is the field to change."""
 
     def __init__(self, message: str, param: str) -> None:
         super().__init__(message)

@@ -23,7 +23,7 @@ ROWS = {
     "parsers": [
         "events conversation position markers caches json_text",
         "vocabulary schemas",
-        "reading grammar prompts",
+        "reading grammar prompts chat",
         "families.format",
         "families.*",
         "registry",

@@ -1,26 +1,8 @@
-"""OpenAI's custom tools, whose input is free text. The model sees a function of one string."""
+"""Reads the free text of a call to one of OpenAI's custom tools out of its JSON arguments."""
 
 import re
 
 import orjson
-
-from gateway.dialects.wire import arguments_text, function_tool
-from parsers.conversation import Tool
-
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"input": {"type": "string", "description": "The tool's whole input, as text."}},
-    "required": ["input"],
-}
-
-
-def custom_tool(name: str, description: str | None, grammar: str | None) -> Tool:
-    notes = [description, grammar and f"The input follows this grammar:\n{grammar}"]
-    return function_tool(name, "\n\n".join(filter(None, notes)) or None, _PARAMETERS, False)
-
-
-def custom_arguments(text: str) -> str:
-    return arguments_text({"input": text})
 
 
 def custom_input(arguments: str) -> str:

@@ -1,18 +1,15 @@
 """What the dialects' requests have in common."""
 
 import functools
-import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
-    ValidationError,
     model_validator,
 )
 
@@ -20,9 +17,9 @@ from engine_adapter.protocol import EXTRAS
 from gateway import limits
 from gateway.dialects.constraints import ConstraintFields
 from gateway.dialects.other_fields import review
-from gateway.errors import RequestError
 from gateway.request.request import Policy, TurnRequest
 from parsers.caches import salted
+from parsers.chat.fields import Wire, refusal
 from parsers.conversation import Conversation, Message, Requirements, Tool
 from parsers.prompts import PromptError
 from parsers.prompts.writer import settle_thinking
@@ -39,27 +36,12 @@ Budget: TypeAlias = Annotated[
 ]
 
 
-def arguments_text(arguments: object) -> str:
-    """Arguments that came back as an object, spaced as most models write them."""
-    if arguments is None:
-        return ""
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-
-
-Arguments: TypeAlias = Annotated[str, BeforeValidator(arguments_text)]
-
 Stops: TypeAlias = Annotated[
     list[Annotated[str, Field(max_length=limits.STOP_STRING)]],
     Field(max_length=limits.STOP_STRINGS),
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop or []),
     AfterValidator(lambda stops: [stop for stop in stops if stop]),
 ]
-
-
-class Wire(BaseModel):
-    """Unknown fields are ignored."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
 
 
 class StreamOptions(Wire):
@@ -142,10 +124,7 @@ class SharedFields(Wire, ConstraintFields):
             effort=effort,
             template_options={**(options or {}), **(self.chat_template_kwargs or {})},
         )
-        try:
-            return settle_thinking(conversation)
-        except PromptError as error:
-            raise RequestError(str(error), error.param) from None
+        return settle_thinking(conversation)
 
     def plain_request(self, conversation: Conversation, requirements: Requirements) -> TurnRequest:
         """The turn request from the shared fields. Each dialect then adds its own."""
@@ -166,7 +145,6 @@ _SAMPLING = {
     *("temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "stop_token_ids"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", *EXTRAS),
 }
-_Model = TypeVar("_Model", bound=BaseModel)
 
 
 @functools.cache
@@ -174,62 +152,10 @@ def _names(model: type[BaseModel]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in model.model_fields.items())
 
 
-def validated(model: type[_Model], value: object, *at: str | int) -> _Model:
-    """`value` as a `model`, or a `RequestError` that names the field. `at` is its path."""
-    try:
-        return model.model_validate(value)
-    except ValidationError as error:
-        first = error.errors(include_url=False, include_input=False)[0]
-        message = first["msg"].removeprefix("Value error, ")
-        if first["type"] == "model_type":  # pydantic's own words name a class of ours
-            message = "Input should be an object"
-        raise refusal(field_path(*at, *first["loc"]), message) from None
-
-
-def field_path(*steps: str | int) -> str:
-    return "".join(f"[{s}]" if isinstance(s, int) else f".{s[:80]}" for s in steps)[1:]
-
-
-def refusal(param: str, reason: str) -> RequestError:
-    return RequestError(f"{param}: {reason}.", param)
-
-
-def only_hosted(param: str, kinds: Sequence[str]) -> RequestError:
+def only_hosted(param: str, kinds: Sequence[str]) -> PromptError:
     """The error for a request whose tools are all skipped: the model would make results up."""
     names = ", ".join(repr(kind[:80]) for kind in [*dict.fromkeys(kinds)][:8])
     return refusal(param, f"there are only hosted tools, and none of those runs here: {names}")
-
-
-def function_tool(
-    name: str, description: str | None, parameters: Mapping[str, Any] | None, strict: bool | None
-) -> Tool:
-    function = {"name": name, "description": description, "parameters": parameters}
-    stated = {key: value for key, value in function.items() if value is not None}
-    return {"type": "function", "function": stated | ({"strict": True} if strict else {})}
-
-
-def refuse_input_schema(function: Mapping[str, Any], *at: str | int) -> None:
-    """An OpenAI tool with its schema under Anthropic's or MCP's name would lose its parameters."""
-    for name in ("input_schema", "inputSchema"):
-        if function.get(name) and not function.get("parameters"):
-            raise refusal(field_path(*at, name), "it belongs to another API, so use parameters")
-
-
-def narrowed(
-    requirements: Requirements, names: Collection[str], mode: Literal["auto", "required"]
-) -> Requirements:
-    """OpenAI's allowed tools. The prompt still lists all, so only a grammar keeps to these."""
-    allowed = [tool for tool in requirements.tools if tool["function"]["name"] in names]
-    return replace(requirements, tools=allowed, choice=mode)
-
-
-def described(schema: dict[str, Any], description: str | None) -> dict[str, Any]:
-    """A response format's schema with that format's description, for the model to read."""
-    if not description:
-        return schema
-    own = schema.get("description")
-    both = f"{description}\n\n{own}" if own and own != description else description
-    return {"description": "", **schema} | {"description": both}
 
 
 def keep_reasoning(messages: Sequence[Message], turns: int) -> list[Message]:

@@ -20,8 +20,7 @@ from gateway.http.admission import Admission, Quota
 from gateway.http.body import Bodies, decode_body
 from gateway.models.registry import Registry, ServedModel
 from gateway.request.pictures import Decoders, NewPicture, NewPictures
-from gateway.request.request import TurnRequest
-from gateway.request.tools import check_request
+from gateway.request.request import TurnRequest, check_request
 from gateway.settings import Settings
 from gateway.telemetry.log import log_refusal
 from gateway.turn.exchange import Exchange

@@ -7,9 +7,9 @@ from pydantic import Field
 from gateway import limits
 from gateway.dialects import chat, messages, responses
 from gateway.dialects.completions.request import TokenId
-from gateway.dialects.wire import Wire, refusal, validated
 from gateway.models.registry import ServedModel
-from gateway.request.tools import check_request
+from gateway.request.request import check_request
+from parsers.chat.fields import Wire, refusal, validated
 from parsers.prompts import PromptTooLong
 
 

@@ -16,8 +16,8 @@ from engine_adapter.protocol import Picture
 from gateway import limits
 from gateway.errors import RequestError
 from gateway.models.checkpoint import Checkpoint
-from gateway.request.notes import note
 from gateway.request.pictures import NewPicture, NewPictures, Unfit, check_picture
+from parsers.chat.content import note
 from parsers.conversation import Attachment, Conversation, Message
 from parsers.prompts import Prompt, PromptTooLong
 from parsers.prompts.ids import Encoded, Ids

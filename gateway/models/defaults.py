@@ -6,9 +6,10 @@ from typing import Any
 
 from engine_adapter.errors import StartupError
 from gateway.dialects.chat.request import ChatRequest
-from gateway.dialects.wire import validated
 from gateway.errors import RequestError
 from gateway.request.request import TurnRequest
+from parsers.chat.fields import validated
+from parsers.prompts import PromptError
 
 FIELDS = (
     *("temperature", "top_p", "top_k", "min_p", "seed"),
@@ -31,7 +32,7 @@ class RequestDefaults:
         body = {**fields, "messages": [{"role": "user"}]}
         try:
             self._given = validated(ChatRequest, body).turn_request()
-        except RequestError as error:
+        except (RequestError, PromptError) as error:
             raise StartupError(f"--request-defaults: {error.message}") from None
         self.sampling = self._given.sampling
 

@@ -13,7 +13,6 @@ from tokenizers import Tokenizer
 
 from gateway.errors import RequestError
 from parsers.checkpoint import RANKS, TOKENIZER
-from parsers.prompts import PromptError, PromptTooLong
 from parsers.prompts.tokeniser import encode_within
 from parsers.vocabulary import Vocabulary
 
@@ -33,14 +32,9 @@ class WholeTokenizer:
         return frozenset(token for token, about in added.items() if about.special)
 
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int]:
-        """Raises `PromptTooLong` past `limit` tokens, and `RequestError` if the tokenizer fails."""
+        """Raises `PromptTooLong` past `limit` tokens, and `PromptError` if the tokenizer fails."""
         encode = partial(self._encode, add_special_tokens=add_special_tokens)
-        try:
-            return encode_within(encode, text, limit, limit, "prompt")
-        except PromptTooLong:
-            raise
-        except PromptError as error:
-            raise RequestError(error.message, error.param) from None
+        return encode_within(encode, text, limit, limit, "prompt")
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode_batch([list(tokens)], skip_special_tokens=False)[0])

@@ -7,7 +7,11 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from gateway import limits
+from gateway.errors import RequestError
+from parsers.caches import salted
+from parsers.chat.tools import check_names, check_schemas
 from parsers.conversation import Conversation, Requirements
+from parsers.json_text import json_bytes
 
 
 class Policy(BaseModel, extra="forbid"):
@@ -55,3 +59,15 @@ class TurnRequest:
     def cache_salt(self) -> str | None:
         """Requests with different salts share no cache, here or in the engine."""
         return self.sampling.get("cache_salt")
+
+
+def check_request(request: TurnRequest, *, strict: bool = False) -> None:
+    """Every declared tool is checked, since the prompt lists those that cannot be called too."""
+    tools = request.conversation.tools
+    if len(tools) > limits.TOOLS:
+        raise RequestError(f"There are more than {limits.TOOLS} tools.", "tools")
+    if len(json_bytes(tools)) > limits.ALL_SCHEMAS_BYTES:
+        raise RequestError(f"The tools take more than {limits.ALL_SCHEMAS_BYTES:,} bytes.", "tools")
+    check_names(tools, request.requirements)
+    with salted(request.cache_salt):
+        check_schemas(tools, request.requirements, strict)

@@ -11,7 +11,6 @@ from engine_adapter.errors import EngineFailed
 from engine_adapter.protocol import Burst, Leg, Sampling
 from gateway.errors import REQUEST_STATUS, RETRYABLE_STATUS, RequestError, TurnError
 from gateway.request.request import Policy, TurnRequest
-from gateway.request.tools import check_names
 from gateway.settings import Settings
 from gateway.tapes.tape import Tape, TapeError, read_tape
 from gateway.turn.legs import Cause
@@ -22,10 +21,11 @@ from gateway.turn.release import Release
 from gateway.turn.transcript import Transcript
 from gateway.turn.verdict import Rules, Verdict, judge
 from parsers import Vocabulary
+from parsers.chat.tools import check_names
 from parsers.conversation import Conversation, Requirements
 from parsers.events import Event
 from parsers.position import Position
-from parsers.prompts import Begun
+from parsers.prompts import Begun, PromptError
 
 NO_FLAGS = Settings.model_construct()  # the defaults, ignoring the environment
 
@@ -58,7 +58,7 @@ def open_tape(path: Path) -> Tape:
         requirements = request_of(tape).requirements
         check_names(requirements.tools, requirements)
         plan_of(tape).parser()
-    except (RequestError, ValueError) as error:
+    except (RequestError, PromptError, ValueError) as error:
         raise TapeError(f"{path}, line 1: {error}") from None
     except (KeyError, TypeError):
         raise TapeError(f"{path}, line 1: the tools are not Chat Completions tools") from None

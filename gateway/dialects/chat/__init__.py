@@ -7,10 +7,10 @@ from gateway.dialects.chat.detailed import DetailedWriter, Details
 from gateway.dialects.chat.request import ChatRequest
 from gateway.dialects.chat.writer import ChatWriter
 from gateway.dialects.protocol import Writer
-from gateway.dialects.wire import validated
 from gateway.errors import GatewayError
 from gateway.request.request import TurnRequest
 from gateway.settings import Settings
+from parsers.chat.fields import validated
 
 
 def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequest, Writer]:

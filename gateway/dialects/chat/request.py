@@ -1,89 +1,31 @@
 """A Chat Completions request, and the turn request that it stands for."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 
 from gateway import limits
 from gateway.dialects.chat.detailed import Details
-from gateway.dialects.chat.history import read_messages
 from gateway.dialects.chat.thinking import ThinkingFields
-from gateway.dialects.custom_tools import custom_tool
+from gateway.dialects.history import check_length
 from gateway.dialects.wire import (
     Bias,
     Stops,
     StreamOptions,
     TokenCount,
-    Wire,
-    described,
-    field_path,
-    narrowed,
     only_hosted,
-    refusal,
-    refuse_input_schema,
-    validated,
     with_held_calls,
 )
 from gateway.request.request import TurnRequest
-from parsers.conversation import Conversation, Requirements, Tool
-
-
-class _Function(Wire):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class _Kind(Wire):
-    type: Literal["function", "custom"] = "function"
-
-
-class _FunctionTool(Wire):
-    function: _Function
-
-
-class _Grammar(Wire):
-    syntax: Literal["lark", "regex"]
-    definition: str
-
-
-class _Format(Wire):
-    type: Literal["text", "grammar"]
-    grammar: _Grammar | None = None
-
-
-class _Custom(Wire):
-    name: str
-    description: str | None = None
-    format: _Format | None = None
-
-
-class _CustomTool(Wire):
-    custom: _Custom
-
-
-class _AllowedTools(Wire):
-    mode: Literal["auto", "required"] = "auto"
-    tools: list[dict[str, Any]]
-
-
-class _JsonSchema(Wire):
-    description: str | None = None
-    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
-
-
-class _ResponseFormat(Wire):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _JsonSchema | None = None
-
-    def answer_schema(self) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if self.json_schema is None or self.json_schema.schema_ is None:
-            raise refusal("response_format.json_schema.schema", "Field required")
-        return described(self.json_schema.schema_, self.json_schema.description)
+from parsers.chat.fields import refusal
+from parsers.chat.messages import read_messages
+from parsers.chat.tools import (
+    ResponseFormat,
+    read_requirements,
+    read_tools,
+)
+from parsers.conversation import Conversation
 
 
 class ChatRequest(ThinkingFields):
@@ -91,7 +33,7 @@ class ChatRequest(ThinkingFields):
     tools: list[dict[str, Any]] | None = Field(default=None, max_length=limits.TOOLS)
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
-    response_format: _ResponseFormat | None = None
+    response_format: ResponseFormat | None = None
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     n: int | None = Field(default=None, ge=1, le=limits.CHOICES)
@@ -125,10 +67,14 @@ class ChatRequest(ThinkingFields):
             sampling["logprobs"] = self.top_logprobs or 0
         if self.logit_bias:
             sampling["logit_bias"] = self.logit_bias
-        tools = [_tool(tool, "tools", index) for index, tool in enumerate(self.tools or ())]
+        tools = read_tools(self.tools or ())
         if self.web_search_options is not None and not tools:
             raise only_hosted("web_search_options", ["web_search"])
-        requirements, asked = self._requirements(tools), self.thinking_options()
+        requirements = read_requirements(
+            tools, self.tool_choice, self.parallel_tool_calls, self.response_format
+        )
+        asked = self.thinking_options()
+        check_length(self.messages)
         conversation = self.conversation(
             read_messages(self.messages),
             tools,
@@ -176,39 +122,3 @@ class ChatRequest(ThinkingFields):
         if continues and conversation.messages[-1].role != "assistant":
             raise refusal("continue_final_message", "the last message has to be the assistant's")
         return continues
-
-    def _requirements(self, tools: list[Tool]) -> Requirements:
-        requirements = Requirements(
-            tools,
-            parallel=self.parallel_tool_calls is not False,
-            answer_schema=self.response_format.answer_schema() if self.response_format else None,
-        )
-        match self.tool_choice:
-            case None:
-                return requirements
-            case "auto" | "required" | "none" as choice:
-                return replace(requirements, choice=choice)
-            case {"type": "allowed_tools", "allowed_tools": listed}:
-                at = ("tool_choice", "allowed_tools")
-                allowed = validated(_AllowedTools, listed, *at)
-                chosen = (_tool(tool, *at, "tools", n) for n, tool in enumerate(allowed.tools))
-                names = {tool["function"]["name"] for tool in chosen}
-                return narrowed(requirements, names, allowed.mode)
-            case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
-                return replace(requirements, choice="required", name=name)
-        reason = 'must be "auto", "required", "none", a function, a custom tool or allowed tools'
-        raise refusal("tool_choice", reason)
-
-
-def _tool(tool: dict[str, Any], *at: str | int) -> Tool:
-    if validated(_Kind, tool, *at).type == "custom":
-        custom = validated(_CustomTool, tool, *at).custom
-        grammar = custom.format.grammar if custom.format else None
-        if custom.format and custom.format.type == "grammar" and grammar is None:
-            raise refusal(field_path(*at, "custom", "format", "grammar"), "Field required")
-        return custom_tool(custom.name, custom.description, grammar.definition if grammar else None)
-    # Keep the client's order of keys, because templates print the tool as JSON.
-    function = validated(_FunctionTool, tool, *at).function.model_dump(exclude_none=True)
-    refuse_input_schema(tool["function"], *at, "function")
-    ordered = {key: function[key] for key in tool["function"] if key in function}
-    return {"type": "function", "function": ordered}

@@ -9,7 +9,8 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import BeforeValidator
 
-from gateway.dialects.wire import Budget, Effort, SharedFields, Wire, refusal
+from gateway.dialects.wire import Budget, Effort, SharedFields
+from parsers.chat.fields import Wire, refusal
 
 _Value = TypeVar("_Value")
 

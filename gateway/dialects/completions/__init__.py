@@ -6,9 +6,9 @@ from gateway.dialects.chat import error_body
 from gateway.dialects.completions.request import CompletionRequest, refuse_the_rest
 from gateway.dialects.completions.writer import CompletionWriter
 from gateway.dialects.protocol import Writer
-from gateway.dialects.wire import validated
 from gateway.request.request import TurnRequest
 from gateway.settings import Settings
+from parsers.chat.fields import validated
 
 __all__ = ["error_body", "read"]
 

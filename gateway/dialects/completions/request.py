@@ -8,8 +8,9 @@ from pydantic import Field, StrictInt, TypeAdapter, ValidationError
 
 from gateway import limits
 from gateway.dialects.constraints import ConstraintFields
-from gateway.dialects.wire import Bias, SharedFields, Stops, StreamOptions, refusal
+from gateway.dialects.wire import Bias, SharedFields, Stops, StreamOptions
 from gateway.request.request import Completion, TurnRequest
+from parsers.chat.fields import refusal
 from parsers.conversation import Conversation, Requirements
 
 DEFAULT_MAX_TOKENS = 16  # as OpenAI and vLLM have it; null is no limit

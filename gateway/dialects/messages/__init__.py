@@ -6,10 +6,10 @@ from typing import Any
 from gateway.dialects.messages.request import CountRequest, MessagesRequest
 from gateway.dialects.messages.writer import MessagesWriter, error_event
 from gateway.dialects.protocol import Writer
-from gateway.dialects.wire import validated
 from gateway.errors import GatewayError
 from gateway.request.request import TurnRequest
 from gateway.settings import Settings
+from parsers.chat.fields import validated
 
 _ERROR_TYPES = {
     401: "authentication_error",

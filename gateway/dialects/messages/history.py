@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from gateway.dialects.content import Passage, attachment, message_of, plain_text, read_content
 from gateway.dialects.history import History, check_length
 from gateway.dialects.messages.tools import Toolset
 from gateway.dialects.replies import decode_reasoning
-from gateway.dialects.wire import Arguments, Effort, Wire, arguments_text, refusal, validated
+from gateway.dialects.wire import Effort
+from parsers.chat.content import Passage, attachment, message_of, plain_text, read_content
+from parsers.chat.fields import Arguments, Wire, arguments_text, refusal, validated
 from parsers.conversation import Message, PastCall
 
 # Claude Code opens its system prompt with this line for Anthropic's servers. The line changes from

@@ -13,13 +13,12 @@ from gateway.dialects.wire import (
     SharedFields,
     Stops,
     TokenCount,
-    Wire,
     keep_reasoning,
     only_hosted,
-    refusal,
 )
 from gateway.errors import RequestError
 from gateway.request.request import TurnRequest
+from parsers.chat.fields import Wire, refusal
 from parsers.conversation import Message, Requirements, Tool
 
 _LEAST_THINKING = 1024  # tokens: Anthropic's smallest thinking budget

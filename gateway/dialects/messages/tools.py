@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gateway.dialects.other_fields import skip_tool
-from gateway.dialects.wire import Wire, arguments_text, function_tool, refusal, validated
+from parsers.chat.fields import Wire, arguments_text, refusal, validated
+from parsers.chat.tools import function_tool
 from parsers.conversation import Tool
 
 _TEXT, _NUMBER = {"type": "string"}, {"type": "integer"}

@@ -8,10 +8,10 @@ from gateway.dialects.protocol import Writer
 from gateway.dialects.responses.request import ResponsesRequest
 from gateway.dialects.responses.tools import Toolbox
 from gateway.dialects.responses.writer import ResponsesWriter, error_object
-from gateway.dialects.wire import validated
 from gateway.errors import GatewayError
 from gateway.request.request import TurnRequest
 from gateway.settings import Settings
+from parsers.chat.fields import validated
 from parsers.json_text import json_bytes
 
 

@@ -11,7 +11,8 @@ from typing import Any, Literal
 import orjson
 
 from gateway import limits
-from gateway.dialects.wire import Wire, arguments_text, function_tool
+from parsers.chat.fields import Wire, arguments_text
+from parsers.chat.tools import function_tool
 from parsers.conversation import Tool
 from parsers.json_text import json_bytes, read_json
 

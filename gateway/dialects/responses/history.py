@@ -9,14 +9,15 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from gateway.dialects.content import message_of, plain_text, read_content
-from gateway.dialects.custom_tools import custom_arguments
 from gateway.dialects.history import History, check_length
 from gateway.dialects.other_fields import warn_once
 from gateway.dialects.replies import decode_reasoning
 from gateway.dialects.responses.builtin_tools import past_arguments, result_text
 from gateway.dialects.responses.tools import Toolbox, ToolReference, flat_name
-from gateway.dialects.wire import Arguments, Effort, Wire, described, refusal, validated
+from gateway.dialects.wire import Effort
+from parsers.chat.content import message_of, plain_text, read_content
+from parsers.chat.fields import Arguments, Wire, refusal, validated
+from parsers.chat.tools import custom_arguments, described
 from parsers.conversation import Message, PastCall
 
 _SAID = ("msg_", "fc_", "ctc_")  # how the ids of messages and calls begin

@@ -15,16 +15,13 @@ from gateway.dialects.wire import (
     SharedFields,
     Stops,
     TokenCount,
-    Wire,
-    arguments_text,
     keep_reasoning,
-    narrowed,
     only_hosted,
-    refusal,
-    validated,
     with_held_calls,
 )
 from gateway.request.request import TurnRequest
+from parsers.chat.fields import Wire, arguments_text, refusal, validated
+from parsers.chat.tools import narrowed
 from parsers.conversation import Message, Requirements
 
 _NEEDS_STORAGE = {

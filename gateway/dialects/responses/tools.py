@@ -13,10 +13,10 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from gateway import limits
-from gateway.dialects.custom_tools import custom_tool
 from gateway.dialects.other_fields import skip_tool
 from gateway.dialects.responses.builtin_tools import ARGUMENT_FIELDS, BuiltinTool
-from gateway.dialects.wire import Wire, function_tool, refusal, refuse_input_schema, validated
+from parsers.chat.fields import Wire, refusal, validated
+from parsers.chat.tools import NAME_LENGTH, custom_tool, function_tool, refuse_input_schema
 from parsers.conversation import Tool
 
 
@@ -53,7 +53,7 @@ class _Custom(Wire):
 
 class _Namespace(Wire):
     type: Literal["namespace"]
-    name: str = Field(max_length=limits.TOOL_NAME)
+    name: str = Field(max_length=NAME_LENGTH)
     description: str | None = None
     tools: list[Any]
 

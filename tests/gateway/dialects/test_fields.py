@@ -8,7 +8,7 @@ import pytest
 
 from gateway.dialects.chat.request import ChatRequest
 from gateway.dialects.other_fields import REFUSED, WITHOUT_EFFECT
-from gateway.dialects.wire import validated
+from parsers.chat.fields import validated
 from tests.engine_adapter import servers
 from tests.engine_adapter.fakes import LlamaCpp
 from tests.gateway.dialects import wire

@@ -1,9 +1,8 @@
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from gateway.errors import RequestError
 from gateway.models.tokenizer import WholeTokenizer, whole_tokenizer
-from parsers.prompts import PromptTooLong
+from parsers.prompts import PromptError, PromptTooLong
 from tests.support.checkpoints import folder, vocabulary
 
 
@@ -32,5 +31,5 @@ def test_a_checkpoint_with_only_a_table_of_ranks_has_one_too():
 
 def test_a_text_that_the_tokenizer_gives_up_on_is_refused_by_its_field():
     tokenizer = whole_tokenizer(folder("harmony"), vocabulary("harmony"))
-    with pytest.raises(RequestError, match=r"^prompt: the model's tokenizer gave up"):
+    with pytest.raises(PromptError, match=r"^prompt: the model's tokenizer gave up"):
         tokenizer.encode(f"x{' ' * 10_000_000}x", True, 1 << 22)

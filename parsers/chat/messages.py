@@ -4,10 +4,9 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Literal
 
-from gateway.dialects.content import message_of, plain_text, read_content
-from gateway.dialects.custom_tools import custom_arguments
-from gateway.dialects.history import check_length
-from gateway.dialects.wire import Arguments, Wire, field_path, refusal, validated
+from parsers.chat.content import message_of, plain_text, read_content
+from parsers.chat.fields import Arguments, Wire, field_path, refusal, validated
+from parsers.chat.tools import custom_arguments
 from parsers.conversation import Message, PastCall, Role
 
 
@@ -47,7 +46,6 @@ class _Message(Wire):
 
 
 def read_messages(given: Sequence[object]) -> list[Message]:
-    check_length(given)
     messages = []
     unanswered = defaultdict[str, deque[str]](deque)  # the last turn's call ids, by tool
     for index, raw in enumerate(given):

@@ -1,12 +1,15 @@
 """A message's content, from the parts that a client sends: text, and attachments among it."""
 
+import functools
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from gateway.dialects.wire import field_path, refusal
-from gateway.request.notes import note
+from parsers.chat.fields import field_path, refusal
 from parsers.conversation import Attachment, AttachmentKind, Message, Role
+
+log = logging.getLogger("burstgate")
 
 Passage: TypeAlias = str | Attachment
 
@@ -82,3 +85,14 @@ def plain_text(passages: Iterable[Passage]) -> str:
     """For a system or assistant message, in which no model was taught to find an attachment."""
     why = "only a user or a tool can send one"
     return "\n".join([each if isinstance(each, str) else note(each, why) for each in passages])
+
+
+def note(attachment: Attachment, why: str) -> str:
+    """What a model is told in place of an attachment. `why` is logged, so it quotes no request."""
+    return _note(attachment.kind, why)
+
+
+@functools.cache  # so that the log has it once, and not on every turn of a conversation
+def _note(kind: str, why: str) -> str:
+    log.warning("The model gets a note in place of a %s: %s.", kind, why)
+    return f"[A {kind} was here, but you cannot be shown it: {why}.]"
