@@ -23,7 +23,7 @@ ROWS = {
     "parsers": [
         "events conversation position markers caches json_text",
         "vocabulary schemas",
-        "reading grammar prompts chat",
+        "reading grammar prompts chat turn",
         "families.format",
         "families.*",
         "registry",

@@ -17,8 +17,8 @@ from gateway.tapes.playback import Playback, play
 from gateway.tapes.tape import Tape
 from gateway.turn.legs import Cause, LegRecord
 from gateway.turn.loops import last_repetition
-from gateway.turn.transcript import Call
 from parsers.events import CallEnd, CallStart, Content, Reasoning
+from parsers.turn.transcript import Call
 
 PART_OF_A_CHARACTER = "◌"
 

@@ -11,8 +11,8 @@ from gateway.settings import Settings
 from gateway.turn.plain import Plain
 from gateway.turn.plan import Plan
 from gateway.turn.planner import Source, plan_turn
-from gateway.turn.verdict import Rules
 from parsers.prompts import PromptTooLong
+from parsers.turn.verdict import Rules
 
 _NO_POLICY = Settings.model_construct()  # the flags are about reasoning and calls
 

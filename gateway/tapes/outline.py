@@ -2,9 +2,9 @@
 
 from gateway.tapes.playback import Playback, play
 from gateway.tapes.tape import Outline, RecordedRepair, Tape
-from gateway.turn.transcript import Transcript
 from gateway.turn.turn import Turn
 from parsers.events import CallEnd, CallStart, Repair
+from parsers.turn.transcript import Transcript
 
 GOOD = ("stop", "tool_calls", "length")
 LAST_TOKENS, LAST_CHARACTERS = 64, 160

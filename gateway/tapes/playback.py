@@ -16,16 +16,16 @@ from gateway.tapes.tape import Tape, TapeError, read_tape
 from gateway.turn.legs import Cause
 from gateway.turn.plain import Plain
 from gateway.turn.plan import Plan
-from gateway.turn.planner import Source, plan_turn
+from gateway.turn.planner import Source, plan_turn, with_recovery
 from gateway.turn.release import Release
-from gateway.turn.transcript import Transcript
-from gateway.turn.verdict import Rules, Verdict, judge
 from parsers import Vocabulary
 from parsers.chat.tools import check_names
 from parsers.conversation import Conversation, Requirements
 from parsers.events import Event
 from parsers.position import Position
 from parsers.prompts import Begun, PromptError
+from parsers.turn.transcript import Transcript
+from parsers.turn.verdict import Rules, Verdict, judge
 
 NO_FLAGS = Settings.model_construct()  # the defaults, ignoring the environment
 
@@ -117,7 +117,7 @@ def plan_again(tape: Tape, request: TurnRequest, source: Source) -> Plan:
     if header.plain:
         return replace(plan, plain=Plain(frozenset(header.hidden_tokens)), rules=Rules(plain=True))
     tried = any(leg.cause in (Cause.RECOVERY, Cause.LOOP) for leg in tape.legs)
-    return replace(plan, rules=replace(plan.rules, recovering=tried))
+    return replace(plan, rules=with_recovery(plan.rules)) if tried else plan
 
 
 def play(tape: Tape, burst: int | None = None, vocabulary: Vocabulary | None = None) -> Playback:

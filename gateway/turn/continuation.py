@@ -16,12 +16,12 @@ from gateway.turn.loops import LoopFinder
 from gateway.turn.plain import Parser
 from gateway.turn.plan import Plan
 from gateway.turn.rewriting import says_the_same
-from gateway.turn.transcript import Transcript
-from gateway.turn.verdict import Verdict
 from parsers.conversation import Requirements
 from parsers.position import Position, ResumePoint
 from parsers.reading.quoting import ends_in_opening_backtick
 from parsers.registry import close_reasoning
+from parsers.turn.transcript import Transcript
+from parsers.turn.verdict import Verdict
 
 ANSWER_RESERVE = 1024  # with recovery on, the most tokens that reasoning must leave to the answer
 MOST_COPIES = 16  # of one call in a turn

@@ -12,14 +12,14 @@ from dataclasses import replace
 
 from engine_adapter.protocol import Label
 from gateway import limits
-from gateway.errors import GatewayError, RequestError, for_client
+from gateway.errors import GatewayError, RequestError, TurnError, for_client
 from gateway.turn.outcome import Outcome, Usage
 from gateway.turn.parts import Part, merged
 from gateway.turn.plan import Plan
 from gateway.turn.turn import Turn
-from gateway.turn.verdict import Verdict
 from parsers.caches import salted
 from parsers.events import Reasoning
+from parsers.turn.verdict import Verdict
 
 
 class Exchange:
@@ -153,8 +153,8 @@ class Exchange:
             self.fail(for_client(error, turn.plan.grammar_param), turn)
             return
         self.begun, turn.ended = True, time.monotonic()
-        if verdict.error is not None:
-            self.fail(verdict.error, turn)
+        if verdict.cause is not None:
+            self.fail(TurnError(verdict.code, verdict.cause), turn)
         elif len(self._verdicts) == len(self._turns) and not self.done:
             self._succeed()
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gateway.turn.parts import Part, TokenLogprob
-from gateway.turn.transcript import Transcript
-from gateway.turn.verdict import Verdict
+from parsers.turn.transcript import Transcript
+from parsers.turn.verdict import Verdict
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from engine_adapter.protocol import Engine, Grammar, Picture, Sampling, expanded_length
 from gateway.turn.legs import LegRecord
 from gateway.turn.plain import Parser, Plain, PlainParser
-from gateway.turn.verdict import Rules
 from parsers import StreamParser, Vocabulary
 from parsers.conversation import Tool
 from parsers.position import Position
+from parsers.turn.verdict import Rules
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,14 +11,18 @@ from gateway.settings import Settings
 from gateway.turn.binding import leg_grammar
 from gateway.turn.plan import Plan
 from gateway.turn.sampling import check_tokens, refuse_what_is_lacking, settle_sampling
-from gateway.turn.verdict import Rules, checks_schemas
 from parsers import Vocabulary
 from parsers.caches import salted
 from parsers.conversation import Conversation
 from parsers.position import Position
 from parsers.prompts import Begun
+from parsers.turn.verdict import Rules, checks_schemas
 
 QUOTED_STOPS = 4  # the most times that one turn goes on after a stop token which it quotes
+
+_RECOVER = " With --recover 1 the gateway continues such a turn to an answer."
+_IN_VAIN = " Recovery was on, and did not save the turn."
+_AS_LENGTH = " With --on-truncation length it is a plain length finish, as evals expect."
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +87,7 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
     invalid_calls = request.policy.invalid_calls or settings.invalid_calls
     return replace(
         plan,
-        rules=replace(rules, recovering=recoveries > 0),
+        rules=with_recovery(rules) if recoveries else rules,
         grammar=grammar,
         grammar_param=request.constraint or answer_param,
         recoveries=recoveries,
@@ -93,6 +97,11 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
         thinking_budget=settings.thinking_budget if budget is None else budget,
         loop_tokens=0 if sampling.ignore_eos else settings.loop_tokens,
     )
+
+
+def with_recovery(rules: Rules) -> Rules:
+    """The rules of a turn for which recovery is on, so that no error advises turning it on."""
+    return replace(rules, recovery_advice=_IN_VAIN)
 
 
 def _grammar(rules: Rules, source: Source) -> Grammar:
@@ -116,6 +125,8 @@ def _rules(request: TurnRequest, sampling: Sampling, settings: Settings) -> Rule
         "forward" if (policy.invalid_calls or settings.invalid_calls) == "forward" else "error",
         probe=sampling.ignore_eos or _is_probe(request),
         barred=declared - allowed,
+        recovery_advice=_RECOVER,
+        length_advice=_AS_LENGTH,
     )
 
 

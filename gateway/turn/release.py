@@ -13,9 +13,9 @@ from engine_adapter.protocol import Ending
 from gateway.turn.parts import CallOpened, Part
 from gateway.turn.plain import Parser
 from gateway.turn.stops import StopStrings
-from gateway.turn.transcript import Call, Transcript
 from parsers.events import CallArguments, CallStart, Content, Event, Finish, Reasoning
 from parsers.position import ResumePoint
+from parsers.turn.transcript import Call, Transcript
 
 
 class Release:

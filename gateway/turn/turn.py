@@ -31,11 +31,11 @@ from gateway.turn.parts import Part
 from gateway.turn.plan import Plan
 from gateway.turn.release import Release
 from gateway.turn.sampling import for_leg
-from gateway.turn.transcript import Transcript
-from gateway.turn.verdict import Verdict, checks_schemas, judge, off_schema
 from parsers.events import Content, Reasoning
 from parsers.position import Position
 from parsers.registry import close_reasoning
+from parsers.turn.transcript import Transcript
+from parsers.turn.verdict import Verdict, checks_schemas, judge, off_schema
 
 LAST_WORD = 0.05  # seconds to wait, after a stop token, for a finish that reports cached tokens
 BACKLOG = 16  # so many bursts in one read show that the engine is ahead

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from huggingface_hub import hf_hub_download
 
-from gateway.turn.transcript import Transcript
-from gateway.turn.verdict import Rules, judge
 from parsers import CallArguments, Content, Reasoning, StreamParser, Vocabulary
 from parsers.conversation import Requirements
+from parsers.turn.transcript import Transcript
+from parsers.turn.verdict import Rules, judge
 from tests.support import checkpoints
 from tests.support.turns import TOOLS, bursts
 

@@ -6,9 +6,9 @@ import threading
 from types import SimpleNamespace
 
 from gateway.turn import binding
-from gateway.turn.verdict import Rules
 from parsers.conversation import Requirements
 from parsers.position import Position
+from parsers.turn.verdict import Rules
 from tests.support.checkpoints import folder
 from tests.support.checkpoints import vocabulary as words
 from tests.support.remembering import read_afresh

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import pytest
 
-from gateway.turn.verdict import Rules, judge
 from parsers.conversation import Requirements
 from parsers.position import Position
 from parsers.reading.repairs import is_json, keys
 from parsers.registry import close_reasoning
+from parsers.turn.verdict import Rules, judge
 from tests.parsers.chance import CHANCE_TOOLS, SCALE, damaged, random_turn
 from tests.parsers.folding import PLAIN, events_of, fold, parser_for, syntax, vocabulary
 from tests.parsers.grammar.matching import DEGREES, FREE, RING, SURVEY, allows, start, walk

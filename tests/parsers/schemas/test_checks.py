@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gateway.turn.transcript import Transcript
-from gateway.turn.verdict import Rules, judge
 from parsers import Content, Finish
 from parsers.conversation import Requirements
 from parsers.json_text import NESTING
 from parsers.schemas import validator
 from parsers.schemas.checks import SCHEMA_BYTES, flaw, violation
 from parsers.schemas.validator import Unchecked
+from parsers.turn.transcript import Transcript
+from parsers.turn.verdict import Rules, judge
 
 TREE = {
     "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -154,7 +154,7 @@ def test_running_out_of_time_is_not_invalid_output(monkeypatch):
     transcript.add(Finish("stop", False, 1, 2))
     assert judge(transcript, Rules(requirements)).code == "stop"
     monkeypatch.setattr(validator, "CHECK_SECONDS", -1)
-    assert judge(transcript, Rules(requirements)).error.code == "unchecked_output"
+    assert judge(transcript, Rules(requirements)).code == "unchecked_output"
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import copy
 import secrets
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from engine_adapter.protocol import Ending
 from parsers.events import (
     CallArguments,
     CallEnd,
@@ -47,7 +47,7 @@ class Transcript:
         self.repairs: list[Repair] = []
         self.finish: Finish | None = None
         self.stop_string: str | None = None  # the one that ended the turn
-        self.ending: Ending | None = None  # why its last leg ended
+        self.ending: Literal["stop", "length", "repetition"] | None = None  # why its last leg ended
         self.looped = False  # it ended for repeating itself in the reasoning
 
     @property

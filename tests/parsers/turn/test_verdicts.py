@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from gateway.turn.release import Release
-from gateway.turn.verdict import Rules, judge
 from parsers import StreamParser
 from parsers.conversation import Requirements
+from parsers.turn.verdict import Rules, judge
 from tests.support.checkpoints import vocabulary
 from tests.support.turns import TOOLS, WEATHER, WRITE, answer
 

@@ -6,18 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from gateway import limits
-from gateway.errors import TurnError
-from gateway.turn.transcript import Call, Transcript
 from parsers.conversation import Requirements
-from parsers.json_text import read_json
+from parsers.json_text import NESTING, read_json
 from parsers.schemas.checks import flaw, mismatch, violation
 from parsers.schemas.validator import Unchecked
+from parsers.turn.transcript import Call, Transcript
 
 _GOES_ON_IN_A_NUMBER = re.compile(r"[0-9][0-9.eE]")
-_RECOVER = "With --recover 1 the gateway continues such a turn to an answer."
-_IN_VAIN = "Recovery was on, and did not save the turn."
-_AS_LENGTH = "With --on-truncation length it is a plain length finish, as evals expect."
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +24,8 @@ class Rules:
     barred: frozenset[str] = frozenset()  # declared tools that tool_choice leaves out
     prefill: str = ""  # the start of the answer, which the prompt ends in
     plain: bool = False  # a completion, which may well be empty
-    recovering: bool = False  # recovery is on, so no error advises it
+    recovery_advice: str = ""  # sentences for the end of a cause, each with a space before it
+    length_advice: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,10 +35,6 @@ class Verdict:
     cause: str | None = None  # on an error, what happened
     bad_call: int | None = None  # the call at fault, if one is
     bad_answer: bool = False  # the answer is at fault
-
-    @property
-    def error(self) -> TurnError | None:
-        return None if self.cause is None else TurnError(self.code, self.cause)
 
 
 def judge(transcript: Transcript, rules: Rules) -> Verdict:
@@ -59,7 +51,6 @@ def _judge(transcript: Transcript, rules: Rules) -> Verdict:
     assert finish is not None, "only a finished turn can be judged"
     if rules.plain:
         return Verdict(finish.reason)
-    recovery = _IN_VAIN if rules.recovering else _RECOVER
     cut = finish.reason == "length"
     has_content = bool(transcript.content.strip())
     cut_in_calls = cut and (finish.in_calls or any(call.problem == "truncated" for call in calls))
@@ -73,11 +64,11 @@ def _judge(transcript: Transcript, rules: Rules) -> Verdict:
         return Verdict("length", [call for call in calls if not _faulty_call([call], rules)])
     if cut_in_calls or transcript.looped or (cut and not has_content and not calls):
         if rules.on_truncation == "error":
-            return _truncation(recovery, cut_in_calls, looped=transcript.ending == "repetition")
+            return _truncation(rules, cut_in_calls, looped=transcript.ending == "repetition")
         whole = [call for call in calls if call.problem != "truncated"]
         return _faulty_call(whole, rules) or Verdict("length", whole)
     if not has_content and not calls and transcript.stop_string is None:
-        return _silence(recovery, reasoned=bool(transcript.reasoning.strip()))
+        return _silence(rules.recovery_advice, reasoned=bool(transcript.reasoning.strip()))
     if fault := _faulty_call(calls, rules):
         return fault
     if rules.requirements.choice == "required" and not calls:
@@ -117,27 +108,26 @@ def checks_schemas(requirements: Requirements) -> bool:
     )
 
 
-def _truncation(recovery: str, in_calls: bool, looped: bool) -> Verdict:
+def _truncation(rules: Rules, in_calls: bool, looped: bool) -> Verdict:
+    recovery, length = rules.recovery_advice, rules.length_advice
     if looped:
-        cause = f"The model was stopped for repeating itself in its reasoning. {recovery}"
+        cause = f"The model was stopped for repeating itself in its reasoning.{recovery}"
         return Verdict("reasoning_loop", cause=cause)
     if in_calls:
-        cause = (
-            f"The model reached the token limit inside a tool call. Allow more tokens. {_AS_LENGTH}"
-        )
+        cause = f"The model reached the token limit inside a tool call. Allow more tokens.{length}"
         return Verdict("truncated_tool_call", cause=cause)
     cause = (
         "The model reached the token limit before any content or tool call. Allow more tokens, "
-        f"or set a thinking budget. {recovery} {_AS_LENGTH}"
+        f"or set a thinking budget.{recovery}{length}"
     )
     return Verdict("reasoning_truncated", cause=cause)
 
 
 def _silence(recovery: str, reasoned: bool) -> Verdict:
     if reasoned:
-        cause = f"The model ended its reasoning without content or tool calls. {recovery}"
+        cause = f"The model ended its reasoning without content or tool calls.{recovery}"
         return Verdict("reasoning_without_output", cause=cause)
-    return Verdict("empty_output", cause=f"The model stopped without writing anything. {recovery}")
+    return Verdict("empty_output", cause=f"The model stopped without writing anything.{recovery}")
 
 
 def _invalid(cause: str, call: int | None = None) -> Verdict:
@@ -187,7 +177,7 @@ def _faulty_answer(transcript: Transcript, rules: Rules) -> Verdict | None:
 
 def _breach(text: str, schema: object) -> str | None:
     try:
-        value = read_json(text, limits.NESTING)
+        value = read_json(text, NESTING)
     except ValueError as error:
         return f"it cannot be read as JSON ({getattr(error, 'msg', error)})"
     return violation(value, schema)
