@@ -1,5 +1,12 @@
-"""Reads the output of reasoning models from token ids, the same way for any bursts."""
+"""Chat models' prompts and output as token ids, with no server and no torch.
 
+`ChatCodec` works on whole turns, and `StreamParser` reads one turn while it streams.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from parsers.checkpoint import CheckpointError
+from parsers.conversation import PromptError
 from parsers.events import (
     CallArguments,
     CallEnd,
@@ -13,15 +20,33 @@ from parsers.events import (
 from parsers.stream import StreamParser
 from parsers.vocabulary import Vocabulary
 
+if TYPE_CHECKING:
+    from parsers.codec import ChatCodec, FailedTurn, Reply, Rollout
+
 __all__ = [
     "CallArguments",
     "CallEnd",
     "CallStart",
+    "ChatCodec",
+    "CheckpointError",
     "Content",
     "Event",
+    "FailedTurn",
     "Finish",
+    "PromptError",
     "Reasoning",
     "Repair",
+    "Reply",
+    "Rollout",
     "StreamParser",
     "Vocabulary",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Import the codec on first use, so that `StreamParser` needs only tokenizers and orjson."""
+    if name not in __all__:
+        raise AttributeError(f"module 'parsers' has no attribute {name!r}")
+    from parsers import codec
+
+    return getattr(codec, name)

@@ -54,6 +54,10 @@ class Conversation:
     continues: bool = False  # the last message is the assistant's, and the model goes on with it
     only_by_switch: bool = False  # `thinking=False` is not forced on a model that has no switch
 
+    @property
+    def has_calls_but_no_tools(self) -> bool:
+        return not self.tools and any(message.calls for message in self.messages)
+
 
 @dataclass(frozen=True, slots=True)
 class Requirements:
@@ -71,6 +75,16 @@ class Requirements:
     @property
     def binds_answer(self) -> bool:
         return self.answer_schema is not None or self.answer_pattern is not None
+
+    @property
+    def takes_bare_calls(self) -> bool:
+        """Whether an answer in the shape of a call is read as one that has lost its opener."""
+        return self.choice != "none" and not self.binds_answer
+
+    def barred(self, declared: Sequence[Tool]) -> frozenset[str]:
+        """The names of the declared tools that `tool_choice` leaves out."""
+        allowed = {tool["function"]["name"] for tool in self.tools}
+        return frozenset(tool["function"]["name"] for tool in declared) - allowed
 
     @property
     def relies_on_engine(self) -> bool:

@@ -28,6 +28,7 @@ ROWS = {
         "families.*",
         "registry",
         "stream checkpoint",
+        "codec",
     ],
     "engine_adapter": [
         "protocol errors context_length",

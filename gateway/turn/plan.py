@@ -72,7 +72,7 @@ class Plan:
             in_reasoning=self.position is Position.REASONING,
             json_answer=requirements.answer_schema is not None,
             past_calls=self.past_calls,
-            bare_calls=requirements.choice != "none" and not requirements.binds_answer,
+            bare_calls=requirements.takes_bare_calls,
             prefill=self.prefill,
             stop_tokens=self.stop_tokens,
             ignore_eos=self.sampling.ignore_eos,

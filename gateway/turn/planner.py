@@ -13,7 +13,6 @@ from gateway.turn.plan import Plan
 from gateway.turn.sampling import check_tokens, refuse_what_is_lacking, settle_sampling
 from parsers import Vocabulary
 from parsers.caches import salted
-from parsers.conversation import Conversation
 from parsers.position import Position
 from parsers.prompts import Begun
 from parsers.turn.verdict import Rules, checks_schemas
@@ -75,7 +74,7 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
         stream=request.stream,
         eager=_is_eager(request, rules, settings),
         reports=bool(request.policy.report),
-        past_calls=source.past_calls or _has_lost_its_tools(request.conversation),
+        past_calls=source.past_calls or request.conversation.has_calls_but_no_tools,
     )
     if not source.steerable:
         return plan
@@ -115,16 +114,12 @@ def _grammar(rules: Rules, source: Source) -> Grammar:
 
 def _rules(request: TurnRequest, sampling: Sampling, settings: Settings) -> Rules:
     requirements, policy = request.requirements, request.policy
-    declared, allowed = (
-        frozenset(tool["function"]["name"] for tool in tools)
-        for tools in (request.conversation.tools, requirements.tools)
-    )
     return Rules(
         replace(requirements, strict=requirements.strict or settings.strict_tools),
         policy.on_truncation or settings.on_truncation,
         "forward" if (policy.invalid_calls or settings.invalid_calls) == "forward" else "error",
         probe=sampling.ignore_eos or _is_probe(request),
-        barred=declared - allowed,
+        barred=requirements.barred(request.conversation.tools),
         recovery_advice=_RECOVER,
         length_advice=_AS_LENGTH,
     )
@@ -135,10 +130,6 @@ def _is_probe(request: TurnRequest) -> bool:
     # Proxies check a model's health with a few tokens, and take any error for its death.
     most = 1 if request.stream or request.conversation.tools else limits.PROBE_TOKENS
     return request.probe or (request.max_tokens is not None and request.max_tokens <= most)
-
-
-def _has_lost_its_tools(conversation: Conversation) -> bool:
-    return not conversation.tools and any(message.calls for message in conversation.messages)
 
 
 def _is_eager(request: TurnRequest, rules: Rules, settings: Settings) -> bool:

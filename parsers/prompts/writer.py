@@ -47,11 +47,14 @@ class PromptWriter:
         """What the chat template leaves out of a tool loop, and so is written for it."""
         return self._renderer.omissions
 
-    def write(self, conversation: Conversation, limit: int | None = None) -> Prompt:
+    def write(
+        self, conversation: Conversation, limit: int | None = None, after: str = ""
+    ) -> Prompt:
         """The prompt for the next assistant turn, or for the rest of the last one.
 
         Raises `PromptTooLong` if it has more than `limit` tokens, after work that is bounded by
-        the limit, and `PromptError` if the conversation cannot be written at all.
+        the limit, and `PromptError` if the conversation cannot be written at all. With `after`,
+        only the part that follows that text is tokenised and returned.
         """
         limit = sys.maxsize if limit is None else limit
         if len(conversation.messages) > limit:
@@ -73,7 +76,8 @@ class PromptWriter:
             rendered = Prefill("", "").after(rendered, self._markup)
         if prefill:
             rendered = prefill.after(rendered, self._markup)
-        tokens = self._tokeniser.tokenise(rendered.text, limit)
+        text = rendered.text.partition(after)[2] if after else rendered.text
+        tokens = self._tokeniser.tokenise(text, limit)
         if prefill and prefill.answer is None:
             return Prompt(tokens, rendered.position, Begun(prefill.reasoning.lstrip("\n")))
         if not prefill or not prefill.answer:

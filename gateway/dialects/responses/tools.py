@@ -12,7 +12,6 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from gateway import limits
 from gateway.dialects.other_fields import skip_tool
 from gateway.dialects.responses.builtin_tools import ARGUMENT_FIELDS, BuiltinTool
 from parsers.chat.fields import Wire, refusal, validated
