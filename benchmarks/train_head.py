@@ -98,14 +98,17 @@ def write_corpus(files, count):
         unread = dict.fromkeys(range(min(AT_ONCE, count - first)), 0)
         while unread:
             pieces = []
-            for seat, start in unread.items():
-                text, blocks = texts[first + seat], range(1 + seat * span, 1 + (seat + 1) * span)
-                pieces.append(Piece(text[start:], start, len(text), [*blocks], seat, 1))
+            for state_slot, start in unread.items():
+                text, blocks = (
+                    texts[first + state_slot],
+                    range(1 + state_slot * span, 1 + (state_slot + 1) * span),
+                )
+                pieces.append(Piece(text[start:], start, len(text), [*blocks], state_slot, 1))
             top = model.forward(pieces).topk(20)
             drawn = top.indices.gather(1, (top.values / _TEMPERATURE).softmax(-1).multinomial(1))
             for piece, [token] in zip(pieces, drawn.tolist(), strict=True):
-                texts[first + piece.seat].append(token)
-            unread = {piece.seat: piece.end for piece in pieces if piece.end + 1 < LENGTH}
+                texts[first + piece.state_slot].append(token)
+            unread = {piece.state_slot: piece.end for piece in pieces if piece.end + 1 < LENGTH}
     return Corpus(torch.tensor(texts), written, states)
 
 

@@ -35,7 +35,7 @@ spec:
           startupProbe: { httpGet: { path: /health, port: http }, failureThreshold: 30 }
           livenessProbe: { httpGet: { path: /health, port: http }, timeoutSeconds: 10 }
           readinessProbe: { httpGet: { path: /ready, port: http }, timeoutSeconds: 10 }
-          lifecycle: { preStop: { sleep: { seconds: 10 } } } # until the service has let it go
+          lifecycle: { preStop: { sleep: { seconds: 10 } } } # until the service stops routing here
           resources: { requests: { cpu: "1", memory: 1Gi } }
           securityContext:
             runAsNonRoot: true
@@ -90,7 +90,7 @@ spec:
           startupProbe: { httpGet: { path: /health, port: http }, failureThreshold: 180 }
           livenessProbe: { httpGet: { path: /health, port: http }, timeoutSeconds: 10 }
           readinessProbe: { httpGet: { path: /health, port: http }, timeoutSeconds: 10 }
-          # Its address leaves the name within the DNS's 30 s, and then its turns get time to end.
+          # DNS drops a stopping pod within 30 s. The rest of the sleep lets its turns finish.
           lifecycle: { preStop: { sleep: { seconds: 150 } } }
           resources: { limits: { nvidia.com/gpu: 1 } }
           volumeMounts:

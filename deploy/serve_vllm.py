@@ -96,8 +96,7 @@ def main(vllm: str, model: str, *arguments: str) -> None:
 
 
 def _over(lower: str, upper: str) -> str:
-    """Merge two JSON objects, with `upper` winning. Invalid JSON is passed on to be refused
-    later."""
+    """Merge two JSON objects, with `upper` winning. Invalid JSON is left to be refused later."""
     try:
         return json.dumps(json.loads(lower) | json.loads(upper))
     except (ValueError, TypeError):

@@ -77,8 +77,7 @@ class Stream:
             await self._chunks.aclose()
 
     def _parse(self, chunk: bytes) -> list[Burst]:
-        """Parse a socket read. An error is raised by the next `read`, after the bursts before
-        it."""
+        """Parse a socket read. An error waits for the next `read`, so no burst is lost."""
         lines = chunk.split(b"\n")
         rest = lines.pop()
         if self._partial and lines:

@@ -20,8 +20,7 @@ HUNG_SECONDS = 120.0  # a child that has failed health checks this long is resta
 
 
 class Child:
-    """The child has its own session, so that Ctrl-C reaches only the gateway, which drains
-    first."""
+    """The child has its own session, so Ctrl-C reaches only the gateway, which drains first."""
 
     def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._name = name

@@ -100,7 +100,7 @@ class StepLoop:
             return False
 
         self._draft(schedule.works)
-        works = [work for work in schedule.works if self._vet(work)]
+        works = [work for work in schedule.works if self._check_drafts(work)]
         try:
             draws = self._run(works)
         except Exception as error:
@@ -156,7 +156,7 @@ class StepLoop:
             work.drafts = proposals.get(work.sequence, [])[:most]
             room -= len(work.drafts)
 
-    def _vet(self, work: Work) -> bool:
+    def _check_drafts(self, work: Work) -> bool:
         """Cut the drafts at the first that cannot be committed. False if the sequence failed."""
         if not work.drafts:
             return True
@@ -256,8 +256,10 @@ class StepLoop:
         # Run a one-token pass. If the device itself is broken, this raises and ends the engine.
         allocation = Allocation()
         if self.cache.admit(allocation, [0]):
-            assert allocation.seat is not None
-            self.model.forward([Piece([0], 0, 1, allocation.blocks, allocation.seat, 1)]).cpu()
+            assert allocation.state_slot is not None
+            self.model.forward(
+                [Piece([0], 0, 1, allocation.blocks, allocation.state_slot, 1)]
+            ).cpu()
             self.cache.release(allocation)
 
     def _retry_alone(self, sequence: Sequence) -> None:
@@ -302,11 +304,13 @@ def _before_stop(drafts: list[int], stops: frozenset[int], vocabulary_size: int)
 
 def _piece(work: Work) -> Piece:
     allocation = work.sequence.allocation
-    assert allocation.seat is not None
+    assert allocation.state_slot is not None
     settled = allocation.computed + work.count
     tokens = work.sequence.tokens[allocation.computed : settled] + work.drafts
     wanted = len(work.drafts) + 1 if work.samples else 0
-    return Piece(tokens, allocation.computed, settled, allocation.blocks, allocation.seat, wanted)
+    return Piece(
+        tokens, allocation.computed, settled, allocation.blocks, allocation.state_slot, wanted
+    )
 
 
 def _finish(sequence: Sequence) -> Literal["stop", "length"] | None:

@@ -91,16 +91,16 @@ def assemble(
 ) -> StepLoop:
     """Build the step loop around a loaded model, and its draft model or head if it has one."""
     step_tokens = 256 if model.device.type == "cpu" else MAX_STEP_TOKENS
-    tokens, seats, spare = _cache_size(
+    tokens, state_slots, spare = _cache_size(
         [model, drafting] if drafting else [model], options.kv_tokens
     )
-    cache = model.allocate(tokens, seats, spare)
+    cache = model.allocate(tokens, state_slots, spare)
     source: DraftSource | None = None
     if isinstance(drafting, Head):
         drafting.attach(cache)
         source = HeadSource(drafting, cache, _warm(drafting, cache), _HEAD_READS * step_tokens)
     elif drafting:
-        own = drafting.allocate(tokens, seats)
+        own = drafting.allocate(tokens, state_slots)
         source = DraftModel(drafting, own, _warm(drafting, own), step_tokens)
     costs, drafter = _warm(model, cache), None
     if options.speculate != "off" and options.draft_tokens != 0:
@@ -180,20 +180,20 @@ def _cache_size(models: list[Runner], asked: int | None) -> tuple[int, int, int]
     """The cache's size in tokens, its state slots for sequences, and its slots for snapshots."""
     free = devices.free_memory(device := models[0].device)
     if device.type == "cuda":
-        budget, seats = max(free * 9 // 10 - _GPU_WORKSPACE, free // 4), 256
+        budget, state_slots = max(free * 9 // 10 - _GPU_WORKSPACE, free // 4), 256
     else:
-        budget, seats = free // 4, 64  # leave most of the host's memory to others
+        budget, state_slots = free // 4, 64  # leave most of the host's memory to others
     per_token = sum(model.footprint.token for model in models)
     spare = 0
-    if per_seat := sum(model.footprint.seat for model in models):
-        seats = max(1, min(seats, budget // 4 // per_seat))
-        spare = min(2 * seats, budget // 12 // per_seat)
-    for_seats = (seats + spare) * per_seat
-    tokens = asked or min((budget - for_seats) // per_token, seats * models[0].context_length)
-    if asked and (needed := asked * per_token + for_seats) > free:
+    if per_slot := sum(model.footprint.state_slot for model in models):
+        state_slots = max(1, min(state_slots, budget // 4 // per_slot))
+        spare = min(2 * state_slots, budget // 12 // per_slot)
+    for_slots = (state_slots + spare) * per_slot
+    tokens = asked or min((budget - for_slots) // per_token, state_slots * models[0].context_length)
+    if asked and (needed := asked * per_token + for_slots) > free:
         raise StartupError(
             f"--kv-tokens {asked} needs {needed >> 20:,} MiB, and {free >> 20:,} MiB is free"
         )
     if tokens < _LEAST_TOKENS:
         raise StartupError("the model leaves no memory for a cache; use a smaller one")
-    return tokens, seats, spare
+    return tokens, state_slots, spare

@@ -131,8 +131,7 @@ def _recovery(before: Tape, leg: LegRecord) -> tuple[Sentence, str | None]:
 
 
 def _failure(failure: Failure) -> Sentence:
-    """Explain an engine's failure. The reason is not shortened, since an operator needs all of
-    it."""
+    """Explain an engine's failure, with its whole reason, which an operator needs."""
     reason = visible(failure.reason)
     if failure.replica is None:
         return Sentence(("No replica took the request: ", reason, ""))

@@ -98,8 +98,7 @@ def _explain(told: Sentence, console: Console) -> None:
 
 
 def _lines(leg: LegView, width: int) -> Iterator[_Line]:
-    """Break a leg into lines at each change of phase, and at `width`, between bursts if
-    possible."""
+    """Break a leg into lines at each new phase, and at `width`, between bursts if possible."""
     line = None
     for burst in leg.bursts:
         for place, token in enumerate(burst.tokens):

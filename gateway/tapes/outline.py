@@ -13,8 +13,7 @@ _AFTER_CALLS = ("spare_markup", "broken_tag", "missing_closer")
 
 
 def outline_of_turn(tape: Tape, turn: Turn) -> Outline | None:
-    """The outline of a live turn. One with an error or a repair is parsed again, to find the
-    call."""
+    """A live turn's outline. A turn with an error or repair is parsed again, to find the call."""
     if tape.verdict in GOOD and not turn.transcript.repairs:
         return _plain_outline(tape, turn.transcript)
     try:

@@ -38,7 +38,7 @@ def measure(runner: Runner, cache: Cache) -> Costs:
         ((1, 2, 16, 64), 2048) if on_cpu else ((1, 2, 4, 8, 16, 32, 64, 128, 512), 16384)
     )
     capacity = cache.blocks * cache.block_size
-    most = min(capacity, cache.seats * MAX_DRAFTS) if runner.graphs else capacity
+    most = min(capacity, cache.state_slots * MAX_DRAFTS) if runner.graphs else capacity
     sizes = tuple(size for size in wanted if size <= most)
     context = max(min(context, runner.context_length, capacity) - 16, 0)
     passes = [(size, 0) for size in sizes] + [(1, context), (16, context)]
@@ -68,7 +68,7 @@ def _best_times(
         for count, start in passes:
             pieces = _as_steps_have_them(text[:count], start, bool(runner.graphs))
             for piece in pieces:
-                runner.pretend(piece)
+                runner.zero_context(piece)
             began = clock()  # CPU time on a CPU, so other processes do not count
             runner.forward(pieces).argmax(dim=-1).tolist()
             best[count, start] = min(best[count, start], clock() - began)
@@ -78,8 +78,10 @@ def _best_times(
 def _as_steps_have_them(tokens: list[int], start: int, replayed: bool) -> list[Piece]:
     """Split tokens as a real step would. Only short pieces are replayed from CUDA graphs."""
     length, pieces = MAX_DRAFTS if replayed else len(tokens), list[Piece]()
-    for seat, first in enumerate(range(0, len(tokens), length)):
+    for state_slot, first in enumerate(range(0, len(tokens), length)):
         part, at = tokens[first : first + length], start + first
         blocks = array("q", range(1, 2 + (at + len(part) - 1) // BLOCK_SIZE))
-        pieces.append(Piece(part, at, at + max(1, len(part) - MAX_DRAFTS), blocks, seat, len(part)))
+        pieces.append(
+            Piece(part, at, at + max(1, len(part) - MAX_DRAFTS), blocks, state_slot, len(part))
+        )
     return pieces

@@ -33,10 +33,12 @@ class DraftModel(DraftSource):
         ):
             self.forget(sequence)
             return None
-        assert allocation.seat is not None
+        assert allocation.state_slot is not None
         end = min(len(tokens), allocation.computed + budget)
         unread, wanted = tokens[allocation.computed : end], int(end == len(tokens))
-        return Piece(unread, allocation.computed, end, allocation.blocks, allocation.seat, wanted)
+        return Piece(
+            unread, allocation.computed, end, allocation.blocks, allocation.state_slot, wanted
+        )
 
     def _have_read(self, sequence: Sequence, piece: Piece) -> None:
         # Keep only committed tokens. Guesses that are accepted are read again next time.

@@ -72,8 +72,7 @@ class DraftSource(ABC):
 
     @abstractmethod
     def _unread(self, sequence: Sequence, count: int, budget: int) -> Piece | None:
-        """The tokens to read next, with room for `count` guesses. Only a last piece wants
-        logits."""
+        """The tokens to read next, with room for `count` guesses after them."""
 
     @abstractmethod
     def _have_read(self, sequence: Sequence, piece: Piece) -> None: ...
@@ -82,7 +81,7 @@ class DraftSource(ABC):
         yield (picks := self._pick(logits))
         for ahead in range(count - 1):
             onward = [
-                Piece([0], piece.end + ahead, piece.end, piece.blocks, piece.seat, wanted=1)
+                Piece([0], piece.end + ahead, piece.end, piece.blocks, piece.state_slot, wanted=1)
                 for piece in pieces
             ]
             yield (picks := self._pick(self._runner.forward(onward, picks[0])))

@@ -171,8 +171,7 @@ class Speculator:
     def _ask(
         self, source: DraftSource, limits: dict[Sequence, int], step: _Step
     ) -> dict[Sequence, _Chain]:
-        """Guesses from the source, for sequences where it should beat lookup and repay its
-        passes."""
+        """The source's guesses, where they should beat lookup and repay their passes."""
         records = self._records
         odds = {
             sequence: (first, records[sequence].odds(_LATER))
@@ -214,8 +213,7 @@ class Speculator:
         return chains
 
     def _explore(self, source: DraftSource, limits: dict[Sequence, int]) -> list[Sequence]:
-        """A few sequences to guess for now and then, to learn whether the source would pay
-        again."""
+        """Now and then, a few sequences on which to test whether the source pays again."""
         self._steps_without_source += 1
         if self._steps_without_source < _EXPLORE_STEPS:
             return []

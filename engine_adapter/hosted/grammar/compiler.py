@@ -126,8 +126,7 @@ class Compiler:
         return len(self._pending) < _MOST_PENDING and held + len(tag) <= _MOST_PENDING_BYTES
 
     def _leave(self, key: bytes, waiter: Future[CompiledTag]) -> None:
-        """Remove a waiter. A tag that is being compiled is finished anyway, for a client's
-        retry."""
+        """Remove a waiter. A compile that has begun goes on, since the client may retry."""
         with self._lock:
             if pending := self._pending.get(key):
                 pending.waiters.discard(waiter)

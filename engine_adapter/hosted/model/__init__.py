@@ -1,1 +1,1 @@
-"""From a checkpoint to logits, and from logits to tokens."""
+"""Loads a model, runs it over a paged cache, and samples its tokens."""

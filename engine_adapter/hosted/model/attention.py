@@ -3,7 +3,7 @@
 Rolling back needs no work, because a query never sees a position beyond its own, and the next
 piece overwrites what rejected drafts left.
 
-There are two kinds. `Gathered` runs anywhere, and `InPlace` is the Triton kernel that a GPU runs.
+There are two implementations. `Gathered` runs anywhere, and `InPlace` is the GPU's Triton kernel.
 """
 
 from abc import ABC, abstractmethod
@@ -28,16 +28,16 @@ class Geometry:
     device: torch.device
     window: int | None = None  # the widest among the layers that have one
     sinks: bool = False
-    origin: int = 0  # positions before this one are hidden from all later ones
+    origin: int = 0  # positions before this are masked, as a draft head's first is
 
     @property
     def token_bytes(self) -> int:
-        """Of one layer's keys and values."""
+        """The bytes of one token's keys and values in one layer."""
         return 2 * self.key_heads * self.width * self.dtype.itemsize
 
 
 class Memory:
-    """`blocks` is (layers, blocks, block size, 2 × key heads, width): keys, then values."""
+    """The KV cache. `blocks` is (layers, blocks, block size, 2 × key heads, width), keys first."""
 
     def __init__(
         self, geometry: Geometry, layers: Collection[int], blocks: int, longest: int = 0
@@ -56,7 +56,7 @@ class Memory:
 
 
 class Attention(ABC):
-    """One pass's attention over one memory. What its layers have in common is worked out once."""
+    """Attention for one pass. What all layers need is computed once, in the constructor."""
 
     def __init__(self, memory: Memory, pieces: list[Piece], tables: Tables) -> None:
         self.memory = memory

@@ -1,4 +1,4 @@
-"""What one forward pass works on: pieces of sequences, laid end to end, and tables about them."""
+"""The input of a forward pass: pieces of sequences, concatenated, and their index tables."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,18 +13,18 @@ BLOCK_SIZE = 16
 MAX_DRAFTS = 32
 MAX_STEP_TOKENS = 2048  # not counting drafts
 
-_ALIGNMENT = 2  # numbers; Triton compiles a kernel again for a table off a 16-byte boundary
+_ALIGNMENT = 2  # in int64s; Triton recompiles a kernel for a table off a 16-byte boundary
 
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """Consecutive tokens of one sequence. The model holds all that come before them."""
+    """Consecutive tokens of one sequence. All earlier tokens are already in the cache."""
 
     tokens: list[int]
     start: int  # the position of the first token
     settled: int  # tokens from this position on are drafts, which a later piece may overwrite
     blocks: Sequence[int]
-    seat: int
+    state_slot: int
     wanted: int  # how many of the last tokens need logits
 
     @property
@@ -37,13 +37,13 @@ class Piece:
         return len(self.tokens) <= 1 + MAX_DRAFTS
 
     def slots(self, shift: int = 0) -> list[int]:
-        """Where each token is in a memory of blocks laid end to end, or its neighbour is."""
+        """Each token's index in the flattened cache. With `shift`, that of a neighbouring token."""
         positions = (max(at + shift, 0) for at in range(self.start, self.end))
         return [self.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in positions]
 
 
 class Tables:
-    """Sends a pass's tables of integers to the device.
+    """Uploads a pass's integer tables to the device.
 
     A pass that a CUDA graph replays is padded to `size` tokens. Each of its tables then has a fixed
     place in `buffer`, and `send` copies them all at once.
@@ -59,7 +59,7 @@ class Tables:
         self._end = 0
 
     def add(self, values: Sequence[int], room: int) -> Tensor:
-        """In a padded pass the table is `room` long. Zeros fill it, unless it is the last."""
+        """Upload a table. A padded pass gives it `room` entries, zero-filled unless it is last."""
         if self._buffer is None:
             return upload(values, self.device)
         start = self._end

@@ -1,4 +1,4 @@
-"""Which device and precision to run in, and whether a model fits there. No choice is silent."""
+"""Chooses the device and the precision, and checks that a model fits in memory."""
 
 import logging
 import os
@@ -40,7 +40,7 @@ def choose_device(name: str) -> torch.device:
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name == "auto":
         if device.type == "cpu":
-            return torch.bfloat16 if cpu_has_bfloat16() else torch.float32  # emulating it is slow
+            return torch.bfloat16 if cpu_has_bfloat16() else torch.float32  # emulation is slow
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float16
     if name not in _DTYPES:
@@ -106,7 +106,7 @@ def _idle_card() -> str | None:
     line = (answer.stdout or answer.stderr).strip().partition("\n")[0]
     card, _, driver = line.rpartition(", ")
     if answer.returncode or not (major := driver.partition(".")[0]).isdecimal():
-        # The tool is often installed where there is no card. Then the CPU is all there is.
+        # nvidia-smi is often installed where there is no card, so this is not an error.
         log.warning("nvidia-smi finds no GPU: %s", line)
         return None
     if not (cuda := torch.version.cuda):

@@ -1,4 +1,4 @@
-"""The portable attention, and the reference for the other: it copies a sequence's blocks together.
+"""Portable attention, which copies each sequence's blocks together. It is the kernel's reference.
 
 It is tuned for a CPU. On a GPU the copies cost more than the attention does.
 """
@@ -13,8 +13,8 @@ from engine_adapter.hosted.model.attention import Attention, Memory
 from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece, Tables, upload
 from engine_adapter.hosted.scheduling.cache import PADDING_BLOCK
 
-_MAX_PAIRS = 1 << 19  # of a query and a key in one call, which bounds the mask
-_KEPT_PAIRS = 1 << 24  # in the masks that a pass keeps for its later layers
+_MAX_PAIRS = 1 << 19  # query-key pairs in one call, which bounds the mask
+_KEPT_PAIRS = 1 << 24  # pairs in the masks that a pass keeps for its later layers
 _MAX_KEYS = 1 << 14  # gathered in one call, unless one sequence alone has more
 _CALL_COST = 512  # a call takes about as long as this many padded keys
 _QUERIES_PER_KEY = 8  # copying a key takes about as long as comparing it with this many queries
@@ -26,7 +26,7 @@ class _Span:
 
     row: int  # of the first query, in the batch
     start: int  # the first query's position, counted from the start of `blocks`
-    origin: int  # the first key that counts, likewise
+    origin: int  # the first unmasked key, counted in the same way
     count: int
     blocks: list[int]
 
@@ -37,8 +37,8 @@ class _Rectangle:
 
     rows: Tensor | None  # None when it is the whole batch, in order
     blocks: Tensor
-    newest: Tensor  # (spans, 1, query heads per key head × queries, 1): the last key in sight
-    oldest: Tensor  # and the first
+    newest: Tensor  # (spans, 1, query heads per key head × queries, 1): the last visible key
+    oldest: Tensor  # the first visible key
     mask: Tensor | None = None
 
     def make_mask(self, like: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ class Gathered(Attention):
             queries = queries.view(spans, -1, heads, width).transpose(1, 2)
             queries = queries.reshape(spans, key_heads, -1, width)
             if sinks is not None:
-                # A sink is a key of zeros with a bias. The last key is one: it is padding.
+                # A sink is a zero key with a bias. The last key is padding, and so is zero.
                 mask = mask.repeat(1, key_heads, 1, 1)
                 mask.view(spans, heads, -1, mask.shape[-1])[..., -1] = sinks[:, None]
             output = functional.scaled_dot_product_attention(
@@ -136,7 +136,7 @@ def _sight(span: _Span, step: int, window: int | None) -> tuple[int, int]:
 
 
 def _group_alike(spans: list[_Span]) -> list[list[_Span]]:
-    """Share a call among spans for as long as padding costs less than another call would."""
+    """Group spans into kernel calls, as long as padding costs less than another call would."""
 
     def cost(members: int, queries: int, keys: int) -> float:
         return _CALL_COST + members * keys * (1 + queries / _QUERIES_PER_KEY)

@@ -1,4 +1,4 @@
-"""CUDA graphs for the steps that decode and verify drafts, which are bound by launching kernels."""
+"""CUDA graphs for decoding and verifying drafts, whose time would go to launching kernels."""
 
 import logging
 from collections.abc import Callable
@@ -19,7 +19,7 @@ SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, LARGEST_PADDED)
 
 
 def capture(runner: Runner, cache: Cache) -> None:
-    """Give a runner its graphs, if it can have any. The cache must be unused."""
+    """Capture and test a runner's graphs, if it uses Triton. The cache must be unused."""
     if runner.kernels is PORTABLE:
         return
     try:
@@ -40,12 +40,12 @@ def capture(runner: Runner, cache: Cache) -> None:
 
 
 def _recorder() -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
-    """Its graphs share their memory, so each result lasts until the next replay of any."""
+    """A function that captures graphs. They share memory, so any replay overwrites all results."""
     pool, results = torch.cuda.graph_pool_handle(), list[Tensor]()
 
     def record(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        results.append(run())  # whatever compiles on first use must not do so in a capture
-        # All write into the first and largest result. Each with its own, they would take 1 GB.
+        results.append(run())  # warm up, since nothing may compile during a capture
+        # All graphs write into the first, largest result. One each would take 1 GB.
         result = results[0][: len(results[-1])]
         del results[1:]
         graph = torch.cuda.CUDAGraph()
@@ -62,10 +62,10 @@ def _recorder() -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
 
 
 def _compare(runner: Runner, cache: Cache, graphs: dict[int, Callable[[], Tensor]]) -> None:
-    """One replay against an eager step. The graphs were captured on nothing but padding."""
+    """Compare a replay with an eager step, since the graphs were captured on padding alone."""
     eager = _two_sequences(runner, cache, {})
     replayed = _two_sequences(runner, cache, graphs)
-    # Padding can change which matrix kernel runs, and so the rounding. A stale input changes all.
+    # Padding can change the matmul kernel, and so the rounding. A stale input is off by far more.
     if not (off := distance(replayed, eager)) <= TOLERANCE:
         raise ArithmeticError(f"a replay's logits are off by {off:.2g} of their spread")
 
@@ -74,11 +74,13 @@ def _two_sequences(runner: Runner, cache: Cache, graphs: dict[int, Callable[[], 
     """The logits of a step with drafts, after prompts that are read afresh and eagerly."""
     runner.graphs, pieces, blocks = {}, [], list(range(cache.blocks, 0, -1))
     spans = (BLOCK_SIZE - 6, 4), (3 * BLOCK_SIZE - 1, 3)
-    for seat, (start, count) in enumerate(spans[: 1 + (cache.blocks > 4 and cache.seats > 1)]):
+    for state_slot, (start, count) in enumerate(
+        spans[: 1 + (cache.blocks > 4 and cache.state_slots > 1)]
+    ):
         own = [blocks.pop() for _ in range((start + count) // BLOCK_SIZE + 1)]
         text = [(7919 * at + start) % runner.vocabulary_size for at in range(start + count)]
-        runner.pretend(prompt := Piece(text[:start], 0, start, own, seat, 0))
+        runner.zero_context(prompt := Piece(text[:start], 0, start, own, state_slot, 0))
         runner.forward([prompt])
-        pieces.append(Piece(text[start:], start, start + 1, own, seat, count))
+        pieces.append(Piece(text[start:], start, start + 1, own, state_slot, count))
     runner.graphs = graphs
     return runner.forward(pieces)

@@ -1,4 +1,4 @@
-"""A checkpoint's files, and its weights on the device. Every failure is one line."""
+"""Fetches a checkpoint, and loads its weights. Every failure is a one-line `StartupError`."""
 
 import json
 import math
@@ -24,9 +24,9 @@ from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Co
 
 from engine_adapter.errors import StartupError
 from engine_adapter.hosted import support
+from engine_adapter.hosted.model.architecture import Unsupported, read_architecture
 from engine_adapter.hosted.model.layers.experts import PACKED_RUN
 from engine_adapter.hosted.model.layers.linear import packs
-from engine_adapter.hosted.model.probe import Unsupported, probe
 
 # Weights that the text's logits do not depend on.
 _HARMLESS = re.compile(
@@ -54,7 +54,7 @@ class ModelFiles:
         return dict(self.config.get("text_config", self.config))
 
     def weights(self) -> Path:
-        """The folder that has them, once they are downloaded."""
+        """Download the weights, and return their folder."""
         wanted = ["*.safetensors", "*.safetensors.index.json"]
         # gpt-oss keeps a second copy of its weights in folders.
         return fetch(self.name, wanted, ["*/*"], self.revision)
@@ -90,7 +90,7 @@ def open_model(name: str, revision: str | None = None) -> ModelFiles:
         eos = {token for ids in listed for token in (ids if isinstance(ids, list) else [ids])}
     with explained(f"cannot read the tokenizer.json of {name}"):
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.no_truncation()  # a fine-tune may have been saved with those of its training
+        tokenizer.no_truncation()  # a fine-tune may have saved these settings from training
         tokenizer.no_padding()
         size = max(tokenizer.get_vocab().values()) + 1
         size = min(size, text.get("vocab_size", size))
@@ -114,7 +114,7 @@ def count_weights(files: ModelFiles, device: torch.device, dtype: torch.dtype) -
         if files.config.get("model_type") not in CONFIG_MAPPING:
             raise Unsupported(f"the architecture {files.config.get('model_type')!r}")
         config = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
-        found, text = probe(config), config.get_text_config()
+        found, text = read_architecture(config), config.get_text_config()
     plain = found.weights + found.tied * packs(device, dtype)  # packing copies a tied output layer
     if not _stays_packed(files, device):
         return plain, 0
@@ -137,7 +137,7 @@ def load_network(files: ModelFiles, device: torch.device, dtype: torch.dtype) ->
 
 
 def load_packed(files: ModelFiles, device: torch.device, dtype: torch.dtype) -> Any:
-    """gpt-oss with its experts in MXFP4. transformers would widen them, or fetch kernels to run."""
+    """Load gpt-oss with its experts still in MXFP4, which transformers would widen."""
     with explained(f"cannot load {files.name}"):
         network = packed_skeleton(AutoConfig.from_pretrained(files.folder), device, dtype)
         weights = {
@@ -175,9 +175,9 @@ def load_part(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Any:
-    """Another network from some of a checkpoint's weights, which are in its own layout."""
+    """Build a separate network, such as an MTP layer, from some of a checkpoint's weights."""
     kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if packing := files.config.get("quantization_config"):  # which widening took off the config
+    if packing := files.config.get("quantization_config"):  # dequantising removed it from `config`
         config.quantization_config = dict(packing)
     options = {"config": config, "state_dict": weights}
     return _load(files, kind, None, dtype=dtype, device_map=device, **options)
@@ -193,7 +193,7 @@ def read_weights(folder: Path, prefix: str = "") -> dict[str, Tensor]:
 
 
 def _load(files: ModelFiles, kind: Any, folder: Path | None, **options: Any) -> Any:
-    # transformers' packed kernels for these come from the Hub at run time.
+    # Dequantise, since transformers would download its kernels for these formats at run time.
     match support.quantisation(files.config):
         case "mxfp4":
             options["quantization_config"] = Mxfp4Config(dequantize=True)
@@ -209,12 +209,12 @@ def _load(files: ModelFiles, kind: Any, folder: Path | None, **options: Any) -> 
 
 
 def _check_complete(files: ModelFiles, missing: Collection[str], unused: Collection[str]) -> None:
-    """transformers fills missing weights with noise, and drops those that it has no place for."""
+    """Refuse missing or unused weights. transformers would fill in or drop them silently."""
     if missing:
         raise StartupError(f"{files.name} lacks {len(missing)} weights, such as {min(missing)}")
 
     def beyond_the_last_layer(name: str) -> bool:
-        """DeepSeek's MTP layers are, and so are those that a config.json has cut off."""
+        """True of DeepSeek's MTP layers, and of layers that a config.json leaves out."""
         layer = re.search(r"\blayers\.(\d+)\.", name)
         return bool(layer and int(layer[1]) >= files.text_config.get("num_hidden_layers", math.inf))
 

@@ -6,26 +6,26 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from engine_adapter.hosted.model.architecture import only_logits, read_architecture
 from engine_adapter.hosted.model.attention import Geometry
 from engine_adapter.hosted.model.batch import BLOCK_SIZE
 from engine_adapter.hosted.model.layers.inputs import IMPLEMENTATION, Batch
 from engine_adapter.hosted.model.layers.operations import Kernels
-from engine_adapter.hosted.model.layers.recurrent import Seats
+from engine_adapter.hosted.model.layers.recurrent import StateStore
 from engine_adapter.hosted.model.layers.stand_ins import DeltaNet
-from engine_adapter.hosted.model.probe import only_logits, probe
 from engine_adapter.hosted.model.runner import Footprint, Runner
 from engine_adapter.hosted.model.windows import WIDEST_WINDOW, Rings, ring_blocks
 from engine_adapter.hosted.scheduling.cache import Cache
 
-NORMED = -1  # as a tap: the state after the final norm
+NORMED = -1  # in `Tap.taps`, the hidden state after the final norm
 
 
 class Tap(Protocol):
-    """Takes hidden states out of every pass, within the pass's graph."""
+    """Receives hidden states from every pass, inside the pass's CUDA graph."""
 
     @property
     def taps(self) -> tuple[int, ...]:
-        """The states that enter these layers. One past the last is what leaves the last."""
+        """The layers whose inputs are wanted. One past the last means the last one's output."""
 
     def keep(self, states: list[Tensor], slots: Tensor) -> None: ...
 
@@ -38,9 +38,9 @@ class Model(Runner):
         kernels: Kernels | None = None,
         int8: bool = False,
     ) -> None:
-        """Take over a causal language model. Ids from `vocabulary_size` on are never produced."""
+        """Wrap a causal language model in place. It samples only ids below `vocabulary_size`."""
         self.config = config = network.config.get_text_config()
-        found = probe(network.config)
+        found = read_architecture(network.config)
         only_logits(network)
         network.set_attn_implementation(IMPLEMENTATION)
         self.context_length = found.context_length
@@ -66,18 +66,20 @@ class Model(Runner):
     @property
     def footprint(self) -> Footprint:
         ring = ring_blocks(self.geometry.window or 0) * BLOCK_SIZE * self.geometry.token_bytes
-        seat = len(self._ringed) * ring
+        state_slot = len(self._ringed) * ring
         if self._recurrent:
-            seat += Seats(self._recurrent, 1, torch.device("meta")).nbytes
-        return Footprint(super().footprint.token, seat)
+            state_slot += StateStore(self._recurrent, 1, torch.device("meta")).nbytes
+        return Footprint(super().footprint.token, state_slot)
 
-    def allocate(self, tokens: int, seats: int, spare_seats: int = 0) -> Cache:
-        """Make the memory for at least `tokens` tokens of up to `seats` sequences."""
-        count = seats + spare_seats
-        self._seats = Seats(self._recurrent, count, self.device) if self._recurrent else None
+    def allocate(self, tokens: int, state_slots: int, spare_slots: int = 0) -> Cache:
+        """Allocate the cache for at least `tokens` tokens, and up to `state_slots` sequences."""
+        count = state_slots + spare_slots
+        self._state_store = (
+            StateStore(self._recurrent, count, self.device) if self._recurrent else None
+        )
         self._rings = Rings(self.geometry, self._ringed, count) if self._ringed else None
-        copy_seat = self._copy_seat if self._in_seats else None
-        cache = Cache(-(-tokens // BLOCK_SIZE), BLOCK_SIZE, seats, copy_seat, spare_seats)
+        copy_state = self._copy_state if self._slot_stores else None
+        cache = Cache(-(-tokens // BLOCK_SIZE), BLOCK_SIZE, state_slots, copy_state, spare_slots)
         self.attach(cache)
         return cache
 
@@ -112,6 +114,6 @@ class Model(Runner):
     def _finish(self, output: Tensor, batch: Batch) -> Tensor:
         return output[:, : self.vocabulary_size].to(torch.float32, copy=True)
 
-    def _copy_seat(self, source: int, target: int) -> None:
-        for own in self._in_seats:
+    def _copy_state(self, source: int, target: int) -> None:
+        for own in self._slot_stores:
             own.copy(source, target)

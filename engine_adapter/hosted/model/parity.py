@@ -6,22 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine_adapter.hosted.model.architecture import Unsupported, only_logits
 from engine_adapter.hosted.model.batch import BLOCK_SIZE, Piece
 from engine_adapter.hosted.model.layers.stand_ins import DeltaNet, Experts, stand_in_for
 from engine_adapter.hosted.model.model import Model
-from engine_adapter.hosted.model.probe import Unsupported, only_logits
 
 # For two sequences that run together: the tokens that each step commits, and its rejected drafts.
 _STEPS = [((12, 0), (3, 2)), ((1, 4), (15, 0)), ((5, 1), (1, 0)), ((2, 0), (1, 3))]
-# In 16 bits, a sound pass is off by up to a tenth. A missing scale or position is off by 1 or more.
+# In 16 bits, a correct pass is off by up to 0.1. A missing scale or position is off by 1 or more.
 TOLERANCE, _TOLERANCE_IN_FLOAT32 = 0.25, 0.01
 
 
 def checked_model(network: Any, vocabulary_size: int, int8: bool = False) -> Model:
-    """Take over a network, or raise `Unsupported` if that changes its logits."""
+    """Wrap a network in a `Model`, and raise `Unsupported` if that changes its logits."""
     if any(stand_in_for(layer) in (Experts, DeltaNet) for layer in network.modules()):
-        # These few families have parity tests, and their kernels have a trial. Here transformers
-        # could not run packed experts, and rounding alone can send a token to another expert.
+        # transformers cannot run packed experts, and rounding alone can change which expert is
+        # chosen. So these families rely on their parity tests, and on the kernels' trial.
         return Model(network, vocabulary_size, int8=int8)
 
     dice, length = random.Random(0), sum(step[0][0] for step in _STEPS)
@@ -40,7 +40,7 @@ def checked_model(network: Any, vocabulary_size: int, int8: bool = False) -> Mod
 
 
 def distance(found: Tensor, expected: Tensor) -> float:
-    """Between rows of logits, as a share of their spread, on average."""
+    """The mean distance between rows of logits, relative to the spread of `expected`."""
     spread = (expected - expected.mean(dim=-1, keepdim=True)).norm(dim=-1)
     return float(((found - expected).norm(dim=-1) / spread.clamp(min=1e-6)).mean())
 
@@ -51,11 +51,14 @@ def _in_steps(model: Model, texts: list[list[int]]) -> Tensor:
     rows: list[list[Tensor]] = [[] for _ in texts]
     for step in _STEPS:
         pieces = []
-        for seat, (count, drafts) in enumerate(step):
-            start, own = len(rows[seat]), range(1 + seat * blocks, 1 + (seat + 1) * blocks)
-            tokens = texts[seat][start : start + count] + [0] * drafts
-            pieces.append(Piece(tokens, start, start + count, own, seat, len(tokens)))
+        for state_slot, (count, drafts) in enumerate(step):
+            start, own = (
+                len(rows[state_slot]),
+                range(1 + state_slot * blocks, 1 + (state_slot + 1) * blocks),
+            )
+            tokens = texts[state_slot][start : start + count] + [0] * drafts
+            pieces.append(Piece(tokens, start, start + count, own, state_slot, len(tokens)))
         logits = torch.split(model.forward(pieces), [piece.wanted for piece in pieces])
         for piece, each in zip(pieces, logits, strict=True):
-            rows[piece.seat] += each[: piece.settled - piece.start]
+            rows[piece.state_slot] += each[: piece.settled - piece.start]
     return torch.stack([torch.stack(each) for each in rows])

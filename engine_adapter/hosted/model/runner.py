@@ -1,4 +1,4 @@
-"""A pass in two halves. `prepare` uploads all that differs between passes, and `run` computes.
+"""Runs a forward pass in two halves: `prepare` uploads its inputs, and `run` computes.
 
 `run` touches only the device. So for a batch that is padded to a fixed size, in fixed buffers, it
 makes the same calls every time, and a CUDA graph can replay them with one launch.
@@ -16,23 +16,23 @@ from engine_adapter.hosted.model.attention import Geometry, Memory
 from engine_adapter.hosted.model.batch import BLOCK_SIZE, MAX_DRAFTS, Piece, Tables
 from engine_adapter.hosted.model.layers.inputs import Batch
 from engine_adapter.hosted.model.layers.operations import PORTABLE, Kernels
-from engine_adapter.hosted.model.layers.recurrent import Recurrence, Seats
+from engine_adapter.hosted.model.layers.recurrent import Recurrence, StateStore
 from engine_adapter.hosted.model.layers.stand_ins import equip, streamline
-from engine_adapter.hosted.model.trial import tried
+from engine_adapter.hosted.model.trial import checked_kernels
 from engine_adapter.hosted.model.windows import Rings
 from engine_adapter.hosted.scheduling.cache import Cache
 
 LARGEST_PADDED = 512  # tokens
 
-_TABLES = 1 << 16  # numbers that a padded batch needs, besides the lists of the cache's blocks
+_TABLES = 1 << 16  # int64s for a padded batch's tables, besides its lists of blocks
 
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
-    """Bytes of memory that a sequence takes."""
+    """The bytes of cache that a sequence takes: for each token, and for its state slot."""
 
     token: int
-    seat: int
+    state_slot: int
 
 
 class Runner(ABC):
@@ -50,12 +50,12 @@ class Runner(ABC):
         kernels: Kernels | None,
         int8: bool = False,
     ) -> None:
-        """`windows` has a key for each attention layer. With no `kernels`, a trial chooses."""
+        """`windows` maps each attention layer to its window. With no `kernels`, a trial chooses."""
         streamline(network.eval().requires_grad_(False))
         self.device = geometry.device
         self.geometry = geometry
         self.kernels = kernels or (
-            tried(geometry, network) if self.device.type == "cuda" else PORTABLE
+            checked_kernels(geometry, network) if self.device.type == "cuda" else PORTABLE
         )
         self.int8 = int8
         equip(network, self.kernels, int8)
@@ -64,7 +64,7 @@ class Runner(ABC):
         self._paged = list(windows)  # the layers whose keys and values are in the cache's blocks
         self._memory = Memory(geometry, self._paged, 0)
         self._rings: Rings | None = None
-        self._seats: Seats | None = None
+        self._state_store: StateStore | None = None
         self._buffer = torch.empty(0)
 
     @property
@@ -72,11 +72,11 @@ class Runner(ABC):
         return Footprint(len(self._paged) * self.geometry.token_bytes, 0)
 
     @property
-    def _in_seats(self) -> list[Rings | Seats]:
-        return [each for each in (self._rings, self._seats) if each]
+    def _slot_stores(self) -> list[Rings | StateStore]:
+        return [each for each in (self._rings, self._state_store) if each]
 
     def attach(self, cache: Cache) -> None:
-        """Make the memory that `cache` keeps the books of."""
+        """Allocate the tensors for the blocks that `cache` manages."""
         self.graphs = {}
         longest = min(cache.blocks, (self.context_length + MAX_DRAFTS) // BLOCK_SIZE + 1)
         self._memory = Memory(self.geometry, self._paged, cache.blocks, longest)
@@ -84,11 +84,11 @@ class Runner(ABC):
             size = _TABLES + LARGEST_PADDED * longest
             self._buffer = torch.zeros(size, dtype=torch.int64, device=self.device)
 
-    def pretend(self, piece: Piece) -> None:
-        """Hold zeros for all that comes before a piece, so that it can be timed without them."""
+    def zero_context(self, piece: Piece) -> None:
+        """Fill a piece's cache with zeros, so that it can be run without reading its context."""
         self._memory.blocks[:, list(piece.blocks)] = 0
-        for own in self._in_seats:
-            own.pretend(piece)
+        for own in self._slot_stores:
+            own.zero_context(piece)
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
@@ -126,12 +126,12 @@ class Runner(ABC):
                 [row for each in rows for row in each],
             ),
         )
-        recurrence = Recurrence(self._seats, pieces, tables) if self._seats else None
+        recurrence = Recurrence(self._state_store, pieces, tables) if self._state_store else None
         attention = {}
         if rings := self._rings:
             within_rings = self.kernels.attention(rings.memory, rings.place(pieces), tables)
             attention = dict.fromkeys(rings.memory.layers, within_rings)
-        # This comes last, so that the upload stops where its long list of blocks does.
+        # The paged table comes last, so that the upload can skip its unused end.
         paged = self.kernels.attention(self._memory, pieces, tables)
         tables.send()
         attention |= dict.fromkeys(self._paged, paged)
@@ -141,7 +141,7 @@ class Runner(ABC):
 
     @abstractmethod
     def run(self, batch: Batch) -> Tensor:
-        """A row for each of `batch.wanted`, which `_finish` makes logits of."""
+        """A row for each of `batch.wanted`, which `_finish` turns into logits."""
 
     def token_ids(self, columns: Tensor) -> Tensor:
         """The tokens that these columns of the logits stand for."""
@@ -149,4 +149,4 @@ class Runner(ABC):
 
     @abstractmethod
     def _finish(self, output: Tensor, batch: Batch) -> Tensor:
-        """The result must be a new tensor, since the next replay overwrites `output`."""
+        """The logits, as a new tensor, since the next replay overwrites `output`."""

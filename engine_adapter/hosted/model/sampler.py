@@ -56,9 +56,9 @@ def sample(logits: Tensor, works: list[Work]) -> list[Draw]:
 
 @torch.inference_mode()
 def draw_on_device(logits: Tensor, works: list[Work]) -> Tensor:
-    """For each row the token or -1, then, if any work asks, its logprob and the best tokens."""
+    """A row for each position: its token or -1, and then any logprobs that were asked for."""
     asked = [n for work in works if (n := work.sequence.sampling.logprobs) is not None]
-    logprobs = logits.log_softmax(dim=-1) if asked else None  # the model's own, as in vLLM
+    logprobs = logits.log_softmax(dim=-1) if asked else None  # before penalties, as in vLLM
 
     random_rows: list[int] = []
     row, settings = 0, []
@@ -137,7 +137,7 @@ def _mask(logits: Tensor, works: list[Work]) -> None:
 
 
 def _draw(logits: Tensor, settings: list[tuple[Sampling, float]]) -> Tensor:
-    """Invert each row's distribution at its random number, or give -1 if rounding defeats that.
+    """Sample each row by its inverse CDF, or give -1 if rounding finds no token.
 
     The largest logit of a row is zero. The filters apply in vLLM's order: min-p, top-k, top-p.
     """
@@ -158,7 +158,8 @@ def _draw(logits: Tensor, settings: list[tuple[Sampling, float]]) -> Tensor:
         last = torch.searchsorted(mass, top_p * mass[:, -1:]).clamp_(max=ranked.shape[-1] - 1)
         weights *= weights >= ranked.gather(1, last)
 
-    # A running sum over a whole vocabulary is slow, so it finds a run of tokens and then a token.
+    # A cumulative sum over the vocabulary is slow, so first find a run of tokens, and then one in
+    # it.
     runs = functional.pad(weights, (0, -size % _SUMMED_TOGETHER))
     runs = runs.view(len(weights), -1, _SUMMED_TOGETHER)
     run, within = _invert(runs.sum(dim=-1), uniform)
@@ -168,7 +169,7 @@ def _draw(logits: Tensor, settings: list[tuple[Sampling, float]]) -> Tensor:
 
 
 def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    """The column in which this share of a row's weight is reached, and how far into it."""
+    """The column at which a row's cumulative weight reaches `uniform`, and how far into it."""
     mass = weights.cumsum(dim=-1, dtype=torch.float64)
     target = uniform * mass[:, -1:]
     column = torch.searchsorted(mass, target, right=True).clamp_(max=weights.shape[-1] - 1)

@@ -1,7 +1,7 @@
-"""Whether Triton's kernels are right on this device. They are tried at start, and never assumed.
+"""The trial: at start, each Triton kernel is compared with its portable form on this device.
 
-A wrong kernel gives fluent text that is wrong, so the trial has the shapes at which paged kernels
-have failed: keys that are split and keys that are not, in a small batch and in a large one.
+A faulty kernel still gives fluent text. So the trial covers the shapes at which paged kernels have
+been known to fail: split and unsplit keys, in small and large batches.
 """
 
 import logging
@@ -18,7 +18,7 @@ from engine_adapter.hosted.model.layers.recurrent import (
     LONGEST_SERIAL,
     DeltaWeights,
     Recurrence,
-    Seats,
+    StateStore,
 )
 from engine_adapter.hosted.model.layers.stand_ins import DeltaNet, Experts
 
@@ -37,7 +37,7 @@ def triton_kernels() -> Kernels:
 
 
 @torch.inference_mode()
-def tried(geometry: Geometry, network: nn.Module) -> Kernels:
+def checked_kernels(geometry: Geometry, network: nn.Module) -> Kernels:
     """Triton's kernels if they agree with the portable ones, and else those, with a warning.
 
     Experts and recurrent layers are tried with the weights of the network's first such layer.
@@ -126,7 +126,7 @@ def _compare_fused(kernels: Kernels, geometry: Geometry) -> None:
 
 
 def _compare_experts(kernels: Kernels, geometry: Geometry, layer: Experts) -> None:
-    """Steps of each size that has its own tiles. The last row of each is padding."""
+    """Test a step for each tile size. The last row of each step is padding."""
     noise, mixture = _Noise(geometry), layer.mixture
     experts, width, _ = mixture.narrow.shape
     for count in (3, 17 * experts // mixture.top + 1):
@@ -142,19 +142,19 @@ def _compare_experts(kernels: Kernels, geometry: Geometry, layer: Experts) -> No
 def _compare_recurrence(kernels: Kernels, geometry: Geometry, weights: DeltaWeights) -> None:
     """A long prompt and a short one, then drafts, and then a step that accepts some of those."""
     noise, long = _Noise(geometry), LONGEST_SERIAL + 9
-    seats = [Seats({0: weights}, 2, geometry.device) for _ in range(2)]
-    for spans in (  # of each piece: where it starts, where its drafts do, and where it ends
+    stores = [StateStore({0: weights}, 2, geometry.device) for _ in range(2)]
+    for spans in (  # each piece's start, first draft and end
         [(0, long, long), (0, 2, 2)],
         [(long, long + 1, long + 4), (2, 3, 8)],
         [(long + 1, long + 2, long + 2), (6, 7, 9)],
     ):
         pieces = [
-            Piece([0] * (end - start), start, settled, [], seat, 0)
-            for seat, (start, settled, end) in enumerate(spans)
+            Piece([0] * (end - start), start, settled, [], state_slot, 0)
+            for state_slot, (start, settled, end) in enumerate(spans)
         ]
         count = sum(len(piece.tokens) for piece in pieces)
         inputs, results = noise(count, weights.kept_width + weights.heads * weights.width), []
-        for each, own in zip((kernels, PORTABLE), seats, strict=True):
+        for each, own in zip((kernels, PORTABLE), stores, strict=True):
             recurrence = Recurrence(own, pieces, Tables(geometry.device))
             results.append(each.recur(weights, recurrence, 0, inputs))
             recurrence.keep(0, inputs)

@@ -27,7 +27,7 @@ class Allocation:
 
     salt: str | None = None  # prefixes are shared only under the same salt
     blocks: "array[int]" = field(default_factory=lambda: array("q"))  # uploads faster than a list
-    seat: int | None = None
+    state_slot: int | None = None
     computed: int = 0  # how many tokens are in the cache, all committed
     state_checkpoints: tuple[int, ...] = ()  # lengths at which a snapshot is kept
     latest: bytes | None = None  # the key of its rolling snapshot
@@ -39,25 +39,25 @@ class Cache:
         self,
         blocks: int,
         block_size: int,
-        seats: int,
-        copy_seat: Callable[[int, int], None] | None = None,
-        spare_seats: int = 0,
+        state_slots: int,
+        copy_state: Callable[[int, int], None] | None = None,
+        spare_slots: int = 0,
     ) -> None:
-        """`copy_seat(source, target)` is given only if the model has state to copy.
+        """`copy_state(source, target)` is given only if the model has state to copy.
 
-        Snapshots use `spare_seats`, and any state slots that no sequence is using.
+        Snapshots use `spare_slots`, and any state slots that no sequence is using.
         """
         self.blocks = blocks
         self.block_size = block_size
-        self.seats = seats
-        self._copy_seat = copy_seat
+        self.state_slots = state_slots
+        self._copy_state = copy_state
         self._free = list(range(blocks, PADDING_BLOCK, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders = [0] * (blocks + 1)
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
-        self._spare_seats = spare_seats
-        self._free_seats = list(range(seats + spare_seats))[::-1]
+        self._spare_slots = spare_slots
+        self._free_slots = list(range(state_slots + spare_slots))[::-1]
         self._snapshots: OrderedDict[bytes, int] = OrderedDict()
 
     @property
@@ -66,8 +66,8 @@ class Cache:
         return len(self._free) + len(self._idle)
 
     @property
-    def available_seats(self) -> int:
-        return len(self._free_seats) + len(self._snapshots) - self._spare_seats
+    def available_state_slots(self) -> int:
+        return len(self._free_slots) + len(self._snapshots) - self._spare_slots
 
     def admit(self, allocation: Allocation, tokens: list[int], spare: int = 0) -> bool:
         """Allocate room for all of `tokens`, reusing the longest cached prefix.
@@ -77,13 +77,13 @@ class Cache:
         # The last token is always computed again, since its logits are needed.
         known = self._known_blocks(allocation, tokens, len(tokens) - 1)
         shared = known
-        if self._copy_seat:
+        if self._copy_state:
             ends = (
                 n for n in range(len(known), 0, -1) if allocation.digests[n - 1] in self._snapshots
             )
             shared = known[: next(ends, 0)]
         needed = self._span(len(tokens)) - sum(self._holders[block] > 0 for block in shared)
-        if needed + spare > self.available or not self.available_seats:
+        if needed + spare > self.available or not self.available_state_slots:
             return False
 
         for block in shared:
@@ -94,16 +94,16 @@ class Cache:
         self.grow(allocation, len(tokens))
 
         snapshot = None
-        if self._copy_seat:
+        if self._copy_state:
             stable = (len(tokens) - _VOLATILE_TAIL) // self.block_size
             # Where this prompt diverges from cached ones, and where the next turn's will.
             allocation.state_checkpoints = (len(known) * self.block_size, stable * self.block_size)
             if shared:
                 self._snapshots.move_to_end(digest := allocation.digests[len(shared) - 1])
                 snapshot = self._snapshots[digest]
-        allocation.seat = self._take_seat()
-        if self._copy_seat and snapshot is not None:
-            self._copy_seat(snapshot, allocation.seat)
+        allocation.state_slot = self._take_slot()
+        if self._copy_state and snapshot is not None:
+            self._copy_state(snapshot, allocation.state_slot)
         return True
 
     def grow(self, allocation: Allocation, length: int) -> int:
@@ -115,8 +115,7 @@ class Cache:
         return min(length, len(allocation.blocks) * self.block_size)
 
     def advance(self, allocation: Allocation, tokens: list[int], computed: int) -> None:
-        """Record that `tokens[:computed]` are in the cache, and free the blocks of rejected
-        drafts."""
+        """Record that `tokens[:computed]` are cached, and free rejected drafts' blocks."""
         first, full = allocation.computed // self.block_size, computed // self.block_size
         allocation.computed = computed
         self._extend_digests(allocation, tokens, full)
@@ -134,15 +133,19 @@ class Cache:
         that a conversation's next turn finds a snapshot near the end of this turn's output.
         """
         full = allocation.computed // self.block_size
-        if not self._copy_seat or allocation.seat is None or full * self.block_size < settled:
+        if (
+            not self._copy_state
+            or allocation.state_slot is None
+            or full * self.block_size < settled
+        ):
             return
         if (digest := allocation.digests[full - 1]) in self._snapshots:
             return
         if allocation.latest and allocation.latest in self._snapshots:
-            self._free_seats.append(self._snapshots.pop(allocation.latest))
-        if self._free_seats or self._snapshots:
-            self._snapshots[digest] = seat = self._take_seat()
-            self._copy_seat(allocation.seat, seat)
+            self._free_slots.append(self._snapshots.pop(allocation.latest))
+        if self._free_slots or self._snapshots:
+            self._snapshots[digest] = state_slot = self._take_slot()
+            self._copy_state(allocation.state_slot, state_slot)
             allocation.latest = (
                 None if full * self.block_size in allocation.state_checkpoints else digest
             )
@@ -150,9 +153,9 @@ class Cache:
     def release(self, allocation: Allocation) -> None:
         """Free an allocation. It may be empty already, and can be admitted again."""
         self._shrink(allocation, 0)
-        if allocation.seat is not None:
-            self._free_seats.append(allocation.seat)
-        allocation.seat, allocation.computed = None, 0
+        if allocation.state_slot is not None:
+            self._free_slots.append(allocation.state_slot)
+        allocation.state_slot, allocation.computed = None, 0
 
     def _span(self, length: int) -> int:
         return -(-length // self.block_size)
@@ -188,9 +191,9 @@ class Cache:
         del self._block_of[self._digest_of.pop(block)]
         return block
 
-    def _take_seat(self) -> int:
-        if self._free_seats:
-            return self._free_seats.pop()
+    def _take_slot(self) -> int:
+        if self._free_slots:
+            return self._free_slots.pop()
         return self._snapshots.popitem(last=False)[1]
 
 

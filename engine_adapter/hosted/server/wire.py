@@ -11,7 +11,7 @@ _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Word = Annotated[str, Field(pattern=r"\S", max_length=1024)]
 _SERVER_ERRORS = {500: "InternalServerError", 503: "ServiceUnavailableError"}
 
-# Those of `protocol.EXTRAS` that this engine has. It lists them in /v1/models.
+# The `protocol.EXTRAS` that this engine has, as listed in /v1/models.
 OWN_EXTRAS = ("cache_salt", "priority", "min_tokens", "bad_words")
 
 

@@ -215,8 +215,7 @@ class _Engine:
             return True
 
     async def _forced(self, prompt: Sequence[int], tokens: list[int], then: str = "") -> list[int]:
-        """What the engine writes under a grammar that demands `tokens`, and then the text
-        `then`."""
+        """What the engine writes under a grammar for `tokens` followed by the text `then`."""
         elements: list[object] = [{"type": "token", "token": token} for token in tokens]
         if then:
             elements.append({"type": "const_string", "value": then})

@@ -29,7 +29,9 @@ from tests.support.service import Service
         ("", "/invocations", None, 200),
     ],
 )
-async def test_every_route_but_the_probes_needs_the_key(key, path, given, status, monkeypatch):
+async def test_every_route_but_health_and_metrics_needs_the_key(
+    key, path, given, status, monkeypatch
+):
     monkeypatch.setenv("VLLM_API_KEY", key)
     app = RequireKey(Starlette(routes=[Route("/{any:path}", lambda _: Response())]))
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:

@@ -77,10 +77,10 @@ class Built:
         config = eagle_module.open_eagle(self.speculate.removeprefix("eagle="), files)
         return model, Head(eagle_module.load_eagle(config, model), model, kernels)
 
-    def engine(self, drafter, kv_tokens=4096, seats=64, step_tokens=256, **options):
+    def engine(self, drafter, kv_tokens=4096, state_slots=64, step_tokens=256, **options):
         """`drafter` is made from the head's source."""
         model, head = self.load(**options)
-        head.attach(cache := model.allocate(kv_tokens, seats))
+        head.attach(cache := model.allocate(kv_tokens, state_slots))
         for runner in (head, model) if model.device.type == "cuda" else ():
             graphs.capture(runner, cache)
         source = HeadSource(head, cache, NEARLY_FREE, step_tokens)

@@ -66,9 +66,9 @@ def grammar(*elements, size=networks.SIZE):
     return compiled(tag(*elements), tokenizer(), size)
 
 
-def engine(architecture="qwen3", drafter=None, kv_tokens=4096, seats=64, step_tokens=256):
+def engine(architecture="qwen3", drafter=None, kv_tokens=4096, state_slots=64, step_tokens=256):
     model = networks.model(architecture)
-    return StepLoop(model, model.allocate(kv_tokens, seats), drafter, step_tokens)
+    return StepLoop(model, model.allocate(kv_tokens, state_slots), drafter, step_tokens)
 
 
 @dataclass(eq=False)
@@ -116,7 +116,7 @@ def drain(engine):
         pass
     assert not engine.scheduler.running and not engine.scheduler.waiting
     assert engine.cache.available == engine.cache.blocks
-    assert engine.cache.available_seats == engine.cache.seats
+    assert engine.cache.available_state_slots == engine.cache.state_slots
 
 
 def generate(engine, prompt, *arguments, **options):

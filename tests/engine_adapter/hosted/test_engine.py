@@ -100,9 +100,9 @@ def test_the_next_turn_reuses_the_output_too_wherever_bursts_ended(architecture,
         assert warm.tokens == rig.generate(rig.engine(architecture), second, **options).tokens
 
 
-def test_snapshots_outlive_a_full_batch_in_the_spare_seats():
+def test_snapshots_outlive_a_full_batch_in_the_spare_slots():
     model = networks.model("gpt_oss")
-    engine = rig.StepLoop(model, model.allocate(4096, seats=2, spare_seats=6))
+    engine = rig.StepLoop(model, model.allocate(4096, state_slots=2, spare_slots=6))
     prompts = [[n] * 50 for n in range(3)]
     run_all(engine, prompts, 5, stops=())
     assert [each.bursts[0].cached_tokens for each in run_all(engine, prompts, 5)] == [32] * 3
@@ -117,12 +117,12 @@ def test_a_recurrent_model_learns_where_prompts_part():
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_text", "gpt_oss"])
-def test_shared_prefixes_survive_eviction_cancellation_and_a_shortage_of_seats(architecture):
+def test_shared_prefixes_survive_eviction_cancellation_and_a_shortage_of_state_slots(architecture):
     dice = random.Random(1)
     stems = [dice.choices(range(STOP), k=50) for _ in range(3)]
     prompts = [[*dice.choice(stems)[: dice.randint(15, 50)], n] for n in range(30)]
     alone = tokens(run_all(rig.engine(architecture), prompts, 12))
-    engine = rig.engine(architecture, kv_tokens=160, seats=4, step_tokens=40)
+    engine = rig.engine(architecture, kv_tokens=160, state_slots=4, step_tokens=40)
     outcomes, cancelled = [], set()
     for index, prompt in enumerate(prompts):
         outcomes.append(rig.submit(engine, prompt, 12))

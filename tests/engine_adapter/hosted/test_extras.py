@@ -28,7 +28,7 @@ def test_a_prefix_is_found_only_under_the_salt_that_left_it(architecture):
 
 
 def test_the_lowest_priority_is_admitted_first_and_equals_keep_their_order():
-    engine, order = rig.engine(seats=1), []
+    engine, order = rig.engine(state_slots=1), []
     outcomes = [rig.submit(engine, PROMPT, 1, priority=each) for each in (0, 5, -1, 0, -1)]
     while engine.step():
         order += [at for at, each in enumerate(outcomes) if each.finish and at not in order]

@@ -95,7 +95,9 @@ def test_no_draft_survives_a_preemption(drafting):
     def watched(pieces):
         """What the model reads as settled is committed, and its drafts are this step's."""
         for piece in pieces:
-            sequence = next(s for s in tight.scheduler.running if s.allocation.seat == piece.seat)
+            sequence = next(
+                s for s in tight.scheduler.running if s.allocation.state_slot == piece.state_slot
+            )
             expected = sequence.tokens + latest.get(sequence, [])
             sound.append(piece.tokens == expected[piece.start : piece.end])
         latest.clear()

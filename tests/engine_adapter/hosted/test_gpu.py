@@ -60,9 +60,9 @@ def large(request):
     return Model(network), expected
 
 
-def allocated(model, tokens, seats):
+def allocated(model, tokens, state_slots):
     """A cache, with graphs where the engine would have them."""
-    graphs.capture(model, cache := model.allocate(tokens, seats))
+    graphs.capture(model, cache := model.allocate(tokens, state_slots))
     assert bool(model.graphs) == (model.device.type == "cuda")
     return cache
 
@@ -97,7 +97,7 @@ def test_the_kernel_computes_attention_as_it_is_defined(case, device):
 )
 def test_it_does_so_at_real_sizes_and_passes_its_trial(shape, dtype, device):
     geometry = Geometry(*shape[:3], dtype, torch.device(device), *shape[3:])
-    kernels = trial.tried(geometry, torch.nn.Identity())
+    kernels = trial.checked_kernels(geometry, torch.nn.Identity())
     assert kernels is not PORTABLE
     for spans in (RAGGED, [(30000, 5), (4000, 1), (3000, 600)], [(n * 97, 1) for n in range(64)]):
         check_attention(kernels, geometry, spans)
@@ -126,10 +126,10 @@ def test_four_layers_at_a_real_size_follow_the_portable_path(architecture, devic
         graphs.capture(model, model.allocate(4096, 5))
         assert bool(model.graphs) != bool(kernels)
 
-        def step(seats, start, end, drafts=0, model=model):
+        def step(state_slots, start, end, drafts=0, model=model):
             return model.forward([
                 Piece(texts[n][start : end + drafts], start, end, range(1 + 50 * n, 300), n, 3)
-                for n in seats
+                for n in state_slots
             ])  # fmt: skip
 
         def turn():
@@ -212,10 +212,10 @@ def test_a_request_gets_the_same_logits_whatever_is_beside_it(large, device):
         pytest.skip("the CPU does not split keys")
     allocated(model, 16384, 4)
     dice, pieces = random.Random(0), []
-    for seat, count in enumerate((3, 1, 6)):
-        text, blocks = dice.choices(range(10**5), k=4000 + count), range(1 + seat * 300, 1000)
-        model.forward([Piece(text[:4000], 0, 4000, [*blocks], seat, 0)])
-        pieces.append(Piece(text[4000:], 4000, 4001, [*blocks], seat, count))
+    for state_slot, count in enumerate((3, 1, 6)):
+        text, blocks = dice.choices(range(10**5), k=4000 + count), range(1 + state_slot * 300, 1000)
+        model.forward([Piece(text[:4000], 0, 4000, [*blocks], state_slot, 0)])
+        pieces.append(Piece(text[4000:], 4000, 4001, [*blocks], state_slot, count))
     alone = torch.cat([model.forward([piece]) for piece in pieces])
     together = model.forward(pieces)
     assert torch.cosine_similarity(together, alone).min() > 0.98
@@ -259,11 +259,11 @@ class NoStrayTensors(TorchDispatchMode):
 def test_nothing_before_the_one_transfer_reads_a_value(architecture, kernels, monkeypatch):
     monkeypatch.setattr("triton.JITFunction.run", lambda *_, **__: None)
     model = Model(networks.network(architecture).to("meta", torch.bfloat16), kernels=kernels)
-    model.allocate(4096, seats=8)
+    model.allocate(4096, state_slots=8)
     works = works_of_every_kind(networks.SIZE)
     pieces = [
-        Piece([1, 2, 3, *work.drafts], 0, 3, [seat + 1], seat, len(work.drafts) + 1)
-        for seat, work in enumerate(works)
+        Piece([1, 2, 3, *work.drafts], 0, 3, [state_slot + 1], state_slot, len(work.drafts) + 1)
+        for state_slot, work in enumerate(works)
     ]
     with NoStrayTensors():
         table = draw_on_device(model.forward(pieces), works)

@@ -83,9 +83,9 @@ class Head(Runner):
         self._states = torch.empty(shape, dtype=self.geometry.dtype, device=self.device)
         self._states[:BLOCK_SIZE] = 0
 
-    def pretend(self, piece: Piece) -> None:
+    def zero_context(self, piece: Piece) -> None:
         self._states.view(-1, BLOCK_SIZE, self._network.width)[list(piece.blocks)] = 0
-        super().pretend(piece)
+        super().zero_context(piece)
 
     def keep(self, states: list[Tensor], slots: Tensor) -> None:
         self._states.index_copy_(0, slots, self._network.condense(states))
@@ -135,7 +135,7 @@ class HeadSource(DraftSource):
 
     def _unread(self, sequence: Sequence, count: int, budget: int) -> Piece | None:
         tokens, allocation = sequence.tokens, sequence.allocation
-        assert allocation.seat is not None and self.follows(sequence)
+        assert allocation.state_slot is not None and self.follows(sequence)
         start = min(self._read.get(sequence, 0), allocation.computed)
         for index in range(start // BLOCK_SIZE, allocation.computed // BLOCK_SIZE):
             if self._complete.get(allocation.blocks[index]) != allocation.digests[index]:
@@ -160,7 +160,7 @@ class HeadSource(DraftSource):
         for block in written:
             self._complete.pop(block, None)
         return Piece(
-            tokens[start:end] + masks, start, end, allocation.blocks, allocation.seat, wanted
+            tokens[start:end] + masks, start, end, allocation.blocks, allocation.state_slot, wanted
         )
 
     def _have_read(self, sequence: Sequence, piece: Piece) -> None:

@@ -1,4 +1,4 @@
-"""A recurrent layer's convolution, delta rule and gated norm. `recurrent.py` has their plain form.
+"""A recurrent layer's convolution, delta rule and gated norm. `recurrent.py` is the reference.
 
 One program takes one head of one piece, and keeps that head's state in registers. It stores the
 state when it has folded in the last committed token, and goes on through the drafts without
@@ -58,7 +58,7 @@ def fold(
     KEPT: tl.constexpr = CHANNELS + 2 * HEADS
     STRIDE: tl.constexpr = KEPT + HEADS * WIDTH
     head, span = tl.program_id(0), spans + tl.program_id(1) * _SPAN
-    seat, first_row = tl.load(span), tl.load(span + 1)
+    state_slot, first_row = tl.load(span), tl.load(span + 1)
     folded, start = tl.load(span + 2).to(tl.int32), tl.load(span + 3).to(tl.int32)
     settled, end = tl.load(span + 4).to(tl.int32), tl.load(span + 5).to(tl.int32)
     if end == 0:  # padding
@@ -66,9 +66,9 @@ def fold(
 
     row, column, tap = tl.arange(0, ROWS), tl.arange(0, COLUMNS), tl.arange(0, TAP_ROWS)
     real = (row < KEY_WIDTH)[:, None] & (column < WIDTH)[None, :]
-    states += ((seat * HEADS + head) * KEY_WIDTH + row[:, None]) * WIDTH + column[None, :]
+    states += ((state_slot * HEADS + head) * KEY_WIDTH + row[:, None]) * WIDTH + column[None, :]
     state = tl.load(states, real & (folded > 0), 0.0)
-    rings += seat * (DEPTH + 1) * KEPT
+    rings += state_slot * (DEPTH + 1) * KEPT
     taps += tap * CHANNELS
     query_channel = head // (HEADS // KEY_HEADS) * KEY_WIDTH + row
     key_channel = KEY_HEADS * KEY_WIDTH + query_channel
@@ -108,25 +108,25 @@ def fold(
 
 
 def recur(weights: DeltaWeights, recurrence: Recurrence, layer: int, inputs: Tensor) -> Tensor:
-    seats = recurrence.seats
+    store = recurrence.store
     output = inputs.new_empty(len(inputs), weights.heads * weights.width)
     if spans := len(recurrence.table) // _SPAN.value:
         fold[weights.heads, spans](
-            *(inputs, recurrence.table, seats.states[layer], seats.inputs[layer], weights.taps),
+            *(inputs, recurrence.table, store.states[layer], store.inputs[layer], weights.taps),
             *(weights.rates, weights.rate_biases, weights.gains, output, weights.epsilon),
             KEY_HEADS=weights.key_heads,
             KEY_WIDTH=weights.key_width,
             HEADS=weights.heads,
             WIDTH=weights.width,
             TAPS=len(weights.taps),
-            DEPTH=seats.depth,
+            DEPTH=store.depth,
             ROWS=triton.next_power_of_2(weights.key_width),
             COLUMNS=triton.next_power_of_2(weights.width),
             TAP_ROWS=triton.next_power_of_2(len(weights.taps)),
             num_warps=8,
         )
     for span in recurrence.long:
-        output[span.rows] = recur_span(chunked_rule, weights, seats, layer, span, inputs)
+        output[span.rows] = recur_span(chunked_rule, weights, store, layer, span, inputs)
     return output
 
 

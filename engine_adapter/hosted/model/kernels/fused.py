@@ -1,4 +1,4 @@
-"""A dense layer's small operations, in one launch each. `operations.py` has their plain forms.
+"""A dense layer's small operations, in one launch each. `operations.py` is the reference.
 
 Even in a CUDA graph a launch takes a few microseconds. torch's own norm takes six for one token.
 """

@@ -1,4 +1,4 @@
-"""A mixture of experts in four launches, for any number of tokens. `experts.py` has its plain form.
+"""A mixture of experts in four launches, for any number of tokens. `experts.py` is the reference.
 
 A *choice* is one token's use of one expert, and is numbered `token * top + rank`. `route` lists
 each expert's choices, `project` multiplies them by its matrices a tile at a time, and `combine`
@@ -60,8 +60,9 @@ def unpack(
     words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, WARPS: tl.constexpr
 ) -> tl.tensor:
     """(outputs, 16) words of MXFP4 and a word of scales for each row, to (outputs, 128) weights."""
-    # A code's three bits of size become a bfloat16's lowest two of exponent and highest one of
-    # fraction, and its sign that float's sign. One product moves both, for two codes at once.
+    # A code's three magnitude bits become a bfloat16's lowest two exponent bits and highest
+    # fraction bit, and its sign bit that float's sign. One product moves both, for two codes at
+    # once.
     pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
     pairs = ((pairs & 0x000F000F) * 0x1040) & 0x81C081C0
     exponents = ((scales >> (tl.arange(0, 16) % 4 * 8)[None, :]) & 255)[:, :, None, None]
@@ -198,13 +199,13 @@ class Tile:
 
     choices: int
     outputs: int
-    width: int  # in one turn of the loop
+    width: int  # in one iteration of the loop
     warps: int
     stages: int
 
 
 def tile_for(mixture: Mixture, tokens: int, dtype: torch.dtype) -> Tile:
-    """Each fits the 99 KiB of shared memory of small cards."""
+    """The tile for so many tokens. Every tile fits the 99 KiB of shared memory of small cards."""
     few = tokens * mixture.top <= 16 * mixture.widen.shape[0]
     if isinstance(mixture.widen, Mxfp4):
         return Tile(16, 64, PACKED_RUN, 4, 5) if few else Tile(64, 128, PACKED_RUN, 4, 3)

@@ -1,12 +1,12 @@
-"""Attention that reads the paged cache where it lies.
+"""Attention that reads the paged cache in place.
 
 The host cuts a pass into *jobs*. A job is a few consecutive queries of one sequence, and one share
 of the keys that they see. A program does one job for one key head, with the query heads that use
 that key head as the rows of one matrix, so a key is read once. It writes a *part* for each query,
 and a second kernel merges a query's parts and its sink.
 
-A query's parts are its own, side by side between two `bounds`, so no program writes where another
-does. Lengths are read from tables and never passed, so one CUDA graph serves any lengths.
+Each query's parts lie between two entries of `bounds`, so no two programs write to one place.
+Lengths are read from tables and are never arguments, so one CUDA graph serves all lengths.
 """
 
 import math
@@ -145,7 +145,7 @@ class Tiling:
     """How the jobs of short pieces, or of long ones, are cut and run."""
 
     rows: int
-    keys: int  # in one turn of the loop
+    keys: int  # in one iteration of the loop
     stages: int
     queries: int  # in a job
     shares: int  # about so many jobs fill the device
@@ -153,7 +153,7 @@ class Tiling:
 
 @cache
 def tilings(geometry: Geometry) -> tuple[Tiling, Tiling]:
-    """For short pieces and for long ones. Both fit the 99 KiB of shared memory of small cards."""
+    """The tilings for short and long pieces. Both fit small cards' 99 KiB of shared memory."""
     group = geometry.heads // geometry.key_heads
     head_bytes = _columns(geometry) * geometry.dtype.itemsize
     processors = 16
@@ -228,7 +228,7 @@ class InPlace(Attention):
 
 
 def _jobs(tiles: list[tuple[int, int, int, int]], tiling: Tiling, counts: list[int]) -> list[int]:
-    """Share the tiles' keys out, so that one long sequence does not leave the device idle."""
+    """Split the tiles' keys into jobs, so that one long sequence does not leave the device idle."""
     keys = sum(start + count for _, count, start, _ in tiles)
     most = max(-(-keys // tiling.shares), _LEAST_SHARE)
     jobs: list[int] = []

@@ -1,1 +1,1 @@
-"""Faster layers that take the place of transformers' own, and the portable form of each kernel."""
+"""Faster replacements for transformers' layers, and the portable form of each kernel."""

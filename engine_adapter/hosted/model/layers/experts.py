@@ -21,7 +21,7 @@ class Mxfp4:
     """
 
     def __init__(self, blocks: Tensor, scales: Tensor) -> None:
-        """As a checkpoint has them: (experts, outputs, groups, 16), and the same without the 16."""
+        """`scales` is (experts, outputs, groups), and `blocks` has 16 bytes for each."""
         experts, outputs, groups = scales.shape
         self.shape = experts, outputs, 32 * groups
         spare = -groups % (PACKED_RUN // 32)
@@ -29,8 +29,8 @@ class Mxfp4:
         by_lane = runs.movedim(-1, -3)
         codes = torch.cat((by_lane & 15, by_lane >> 4), dim=-1)
         self.words = (codes[..., ::2] | codes[..., 1::2] << 4).flatten(2).view(torch.int32)
-        # The kernel reads a code as a float 2**126 times too small. So scales are raised until
-        # the largest is the largest that a float has, and `gain` puts the product right.
+        # The kernel reads a code as a float that is 2**126 times too small. So the scales are
+        # raised as far as a float allows, and `gain` corrects the product.
         largest = int(scales.max())
         self.gain = 2.0 ** (largest - 128)
         raised = functional.pad((scales.short() + 254 - largest).clamp_(0).byte(), (0, spare))

@@ -1,4 +1,4 @@
-"""What a pass gives to each layer, and the function through which transformers' layers attend."""
+"""A pass's inputs, and the attention function that is registered with transformers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,9 +21,9 @@ class Batch:
     tokens: Tensor
     positions: Tensor
     slots: Tensor  # in the paged cache, and 0 for padding
-    earlier: Tensor  # the slot of the token before each, if the runner looks back
+    earlier: Tensor  # for a draft head, the previous token's slot
     wanted: Tensor  # the rows that need logits, then padding
-    attention: dict[int, Attention]  # this and the next are by the layer's index
+    attention: dict[int, Attention]  # by the layer's index, as is `windows`
     windows: dict[int, int | None]
     recurrence: Recurrence | None
 

@@ -1,4 +1,4 @@
-"""Projections, and the forms that their matrices take on a CPU.
+"""Linear layers, whose matrices are packed, and optionally quantised, on a CPU.
 
 On an x86 CPU, oneDNN multiplies a packed matrix by a few rows for little more than the price of
 one. The default BLAS does not, and that price decides whether drafts pay.
@@ -24,7 +24,7 @@ class Linear(nn.Module):
         self.weight = _joined(weights)
         given = [bias for bias in biases if bias is not None]
         self.bias = _joined(given) if given else None
-        self._steps: Tensor | None = None  # of each row, once it is rounded to 8 bits
+        self._steps: Tensor | None = None  # each row's scale, under int8
 
     @classmethod
     def of(cls, *parts: nn.Linear) -> "Linear":
@@ -60,7 +60,7 @@ class Linear(nn.Module):
         return output
 
     def added_to(self, residual: Tensor | None, hidden: Tensor) -> Tensor:
-        """`residual` is overwritten. On a GPU the product adds itself, which saves a launch."""
+        """Add the projection to `residual`, in place. On a GPU that takes one launch, not two."""
         if residual is None:
             return self.forward(hidden)
         if self.weight.is_cpu or self.bias is not None:
@@ -69,8 +69,10 @@ class Linear(nn.Module):
         return residual
 
     def _in_8_bits(self, hidden: Tensor) -> Tensor:
-        """The fast instructions take 8-bit inputs too, and a state's few large values would then
-        drown the rest. So each token goes in as two rows: rounded, and what rounding left over.
+        """Multiply by the int8 matrix.
+
+        The instructions need 8-bit inputs too, in which a few outliers would drown the rest. So
+        each token becomes two rows: its rounded value, and the remainder.
         """
         scaled, steps = _in_steps(hidden.flatten(0, -2))
         coarse = scaled.round()
@@ -87,7 +89,7 @@ class Linear(nn.Module):
 
 @cache
 def packs(device: torch.device, dtype: torch.dtype) -> bool:
-    """Only torch's compiler exposes packing, so a release without its operators gets the BLAS."""
+    """Whether matrices can be packed. That needs private operators, which torch may lack."""
     return (
         device.type == "cpu"
         and (dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_bfloat16()))
@@ -111,7 +113,7 @@ def _cpu_has(*features: str) -> bool:
 
 
 def _in_steps(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row in steps of a 127th of its largest value, and those steps."""
+    """Each row scaled so that its largest magnitude is 127, and the scales."""
     steps = rows.abs().amax(dim=1, keepdim=True).float().div_(127).clamp_(min=1e-30)
     return rows / steps, steps
 

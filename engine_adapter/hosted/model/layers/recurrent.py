@@ -1,9 +1,9 @@
 """Qwen3.5's linear attention, the gated delta rule, for ragged batches with drafts.
 
-Such a layer folds every token into one state, and a fold cannot be undone. So drafts are never
-folded into the stored state. Their projected inputs wait in the seat instead, beside the few
-inputs that the convolution looks back on. The next piece says by its `start` how many of them
-were accepted, and those are folded in then.
+Such a layer folds every token into one state, and that cannot be undone. So drafts are never folded
+into the stored state. Their projected inputs wait in the state slot instead, beside the last few
+inputs that the convolution needs. The next piece's `start` shows how many drafts were accepted, and
+those are folded in then.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ DeltaRule = Callable[..., tuple[Tensor, Tensor]]  # `delta_rule`, or a kernel th
 
 @dataclass(frozen=True, slots=True)
 class DeltaWeights:
-    """One layer, but for its projections.
+    """A recurrent layer's weights, without its projections.
 
     A token's input has its queries, keys and values, which are convolved, then a strength and a
     decay for each head, and last the output's gates, which no later token needs.
@@ -56,19 +56,19 @@ class DeltaWeights:
 
     @property
     def kept_width(self) -> int:
-        """How much of an input a seat keeps."""
+        """How many of an input's columns a state slot keeps."""
         return self.taps.shape[1] + 2 * self.heads
 
 
-class Seats:
-    """Every sequence's states, and a ring of its last inputs, indexed by their positions."""
+class StateStore:
+    """Each state slot's recurrent states, and a ring of its last inputs, indexed by position."""
 
     def __init__(self, layers: dict[int, DeltaWeights], count: int, device: torch.device) -> None:
         like = next(iter(layers.values()))
         self.depth = len(like.taps) - 1 + MAX_DRAFTS
         shape = len(layers), count, like.heads, like.key_width, like.width
         self._states = torch.empty(shape, dtype=torch.float32, device=device)
-        # The row after a ring takes the inputs that are not to be kept.
+        # An extra row after each ring absorbs the writes of inputs that are not kept.
         rings = len(layers), count, self.depth + 1, like.kept_width
         self._inputs = torch.empty(rings, dtype=like.taps.dtype, device=device)
         self.nbytes = self._states.nbytes + self._inputs.nbytes
@@ -81,18 +81,18 @@ class Seats:
         self._inputs[:, target] = self._inputs[:, source]
         self.folded[target] = self.folded[source]
 
-    def pretend(self, piece: Piece) -> None:
-        self._states[:, piece.seat] = 0
-        self._inputs[:, piece.seat] = 0
-        self.folded[piece.seat] = piece.start
+    def zero_context(self, piece: Piece) -> None:
+        self._states[:, piece.state_slot] = 0
+        self._inputs[:, piece.state_slot] = 0
+        self.folded[piece.state_slot] = piece.start
 
 
 class Span(NamedTuple):
-    """A piece's work. All but the first two fields are positions."""
+    """A piece's work in a recurrent layer. All but the first two fields are positions."""
 
-    seat: int
+    state_slot: int
     row: int  # of the piece's first token, in the batch
-    folded: int  # the tokens from here to `start` are accepted drafts, which wait in the seat
+    folded: int  # tokens from here to `start` are accepted drafts, not yet folded in
     start: int
     settled: int
     end: int
@@ -105,18 +105,20 @@ class Span(NamedTuple):
 class Recurrence:
     """The recurrent layers' part of one forward pass."""
 
-    def __init__(self, seats: Seats, pieces: list[Piece], tables: Tables) -> None:
-        self.seats = seats
+    def __init__(self, store: StateStore, pieces: list[Piece], tables: Tables) -> None:
+        self.store = store
         self.short: list[Span] = []
         self.long: list[Span] = []
-        depth, places = seats.depth, list[int]()
+        depth, places = store.depth, list[int]()
         for piece in pieces:
-            folded = seats.folded[piece.seat] if piece.start else 0
+            folded = store.folded[piece.state_slot] if piece.start else 0
             assert folded <= piece.start <= folded + MAX_DRAFTS and folded <= piece.settled
-            seats.folded[piece.seat] = piece.settled
-            span = Span(piece.seat, len(places), folded, piece.start, piece.settled, piece.end)
+            store.folded[piece.state_slot] = piece.settled
+            span = Span(
+                piece.state_slot, len(places), folded, piece.start, piece.settled, piece.end
+            )
             (self.long if span.end - folded > LONGEST_SERIAL else self.short).append(span)
-            ring, kept = piece.seat * (depth + 1), max(piece.start, piece.end - depth)
+            ring, kept = piece.state_slot * (depth + 1), max(piece.start, piece.end - depth)
             places += [depth] * (kept - piece.start)
             places += [ring + at % depth for at in range(kept, piece.end)]
         self._places = tables.per_token(places + [depth] * ((tables.size or 0) - len(places)))
@@ -124,8 +126,8 @@ class Recurrence:
         self.table = tables.per_token(numbers, len(Span._fields))
 
     def keep(self, layer: int, inputs: Tensor) -> None:
-        """Put a layer's newest inputs in the seats, once it has read those that were there."""
-        rings = self.seats.inputs[layer].flatten(0, 1)
+        """Store a layer's newest inputs in the rings. Call it after the layer has run."""
+        rings = self.store.inputs[layer].flatten(0, 1)
         rings.index_copy_(0, self._places, inputs[:, : rings.shape[1]])
 
 
@@ -133,19 +135,24 @@ def recur(weights: DeltaWeights, recurrence: Recurrence, layer: int, inputs: Ten
     """A layer's output for each token, before its last projection."""
     output = inputs.new_zeros(len(inputs), weights.heads * weights.width)
     for span in (*recurrence.short, *recurrence.long):
-        output[span.rows] = recur_span(delta_rule, weights, recurrence.seats, layer, span, inputs)
+        output[span.rows] = recur_span(delta_rule, weights, recurrence.store, layer, span, inputs)
     return output
 
 
 def recur_span(
-    rule: DeltaRule, weights: DeltaWeights, seats: Seats, layer: int, span: Span, inputs: Tensor
+    rule: DeltaRule,
+    weights: DeltaWeights,
+    store: StateStore,
+    layer: int,
+    span: Span,
+    inputs: Tensor,
 ) -> Tensor:
-    ring, state = seats.inputs[layer][span.seat], seats.states[layer][span.seat]
+    ring, state = store.inputs[layer][span.state_slot], store.states[layer][span.state_slot]
     if not span.folded:
         state.zero_()
     own, gates = inputs[span.rows].tensor_split([weights.kept_width], dim=1)
     first = span.folded - len(weights.taps) + 1
-    earlier = [ring[at % seats.depth, None] for at in range(max(first, 0), span.start)]
+    earlier = [ring[at % store.depth, None] for at in range(max(first, 0), span.start)]
     seen = torch.cat([own.new_zeros(max(-first, 0), own.shape[1]), *earlier, own])
     columns = _rule_inputs(weights, seen)
 
@@ -183,7 +190,7 @@ def _rule_inputs(weights: DeltaWeights, seen: Tensor) -> tuple[Tensor, ...]:
 def delta_rule(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, strength: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Token by token, it decays the state, and moves what that holds at the key towards the value.
+    """For each token, decay the state, and move its value at the key towards the new value.
 
     The corrections within a chunk depend on each other linearly, so one triangular solve gives all.
     """

@@ -78,7 +78,7 @@ class _Mlp(StandIn):
 
 
 class Experts(StandIn):
-    """A router and its experts, beside which Qwen3.5 and DeepSeek have one for every token."""
+    """A router and its experts, with the shared expert that Qwen3.5 and DeepSeek also have."""
 
     def __init__(self, block: Any) -> None:
         super().__init__()
@@ -128,7 +128,7 @@ def _mixture(experts: Any, router: Any) -> Mixture:
 
 
 class _SelfAttention(StandIn):
-    """Queries and keys are normalised and rotated together, as so many heads."""
+    """Attention with one fused projection, and one kernel for the norms and RoPE."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
@@ -139,12 +139,12 @@ class _SelfAttention(StandIn):
         self.scale: float = layer.scaling
         self.sinks: Tensor | None = layer.sinks.detach() if hasattr(layer, "sinks") else None
         self.rotates = bool(getattr(layer, "use_rope", True))
-        self.repeats_angles = not hasattr(layer, "sinks")  # all but gpt-oss give each one twice
+        self.repeats_angles = not hasattr(layer, "sinks")  # all but gpt-oss repeat each angle
         heads, key_heads = config.num_attention_heads, config.num_key_value_heads
         self.heads: int = heads + 2 * key_heads
 
         def reordered(name: str) -> list[Any]:
-            """Qwen3.5 projects a gate for each head's output along with its query. They go last."""
+            """The q, k and v weights or biases. Qwen3.5's output gates move from q to the end."""
             query, *rest = (getattr(getattr(layer, f"{each}_proj"), name) for each in "qkv")
             if query is None:
                 return []
@@ -195,7 +195,7 @@ class DeltaNet(StandIn):
 
 
 class _DecoderLayer(nn.Module):
-    """Each sum with the residual stream is made by the kernel before it or after it."""
+    """A decoder layer whose residual additions are fused into the neighbouring kernels."""
 
     input_layernorm: _Norm
     post_attention_layernorm: _Norm

@@ -14,7 +14,7 @@ from engine_adapter.hosted.model import trial
 from engine_adapter.hosted.model.attention import Geometry, Memory
 from engine_adapter.hosted.model.batch import Piece, Tables
 from engine_adapter.hosted.model.layers.experts import Mixture, Mxfp4
-from engine_adapter.hosted.model.layers.recurrent import DeltaWeights, Recurrence, Seats
+from engine_adapter.hosted.model.layers.recurrent import DeltaWeights, Recurrence, StateStore
 
 # Qwen3-8B, Qwen3.5-9B and gpt-oss
 SHAPES = [(32, 8, 128, False), (16, 4, 256, False), (64, 8, 64, True)]
@@ -79,7 +79,7 @@ def main():
     rates = torch.empty(32)
     weights = DeltaWeights(16, 128, 32, 128, empty(4, 8192), rates, rates, empty(128), 1e-6)
     device = torch.device("cpu")
-    recurrence = Recurrence(Seats({0: weights}, 1, device), pieces, Tables(device))
+    recurrence = Recurrence(StateStore({0: weights}, 1, device), pieces, Tables(device))
     kernels.recur(weights, recurrence, 0, empty(64, 12352))
 
 

@@ -7,9 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine_adapter.hosted.model import parity
+from engine_adapter.hosted.model.architecture import Unsupported, read_architecture
 from engine_adapter.hosted.model.batch import Piece
 from engine_adapter.hosted.model.layers import linear
-from engine_adapter.hosted.model.probe import Unsupported, probe
 from tests.engine_adapter.hosted import networks
 from tests.engine_adapter.hosted.model.test_model import check_parity
 
@@ -81,7 +81,7 @@ def test_it_passes_the_check_at_start_and_matches_transformers(case):
 @pytest.mark.parametrize("reason", REFUSED)
 def test_what_a_paged_cache_would_get_wrong_is_refused_from_the_configuration(reason):
     with pytest.raises(Unsupported, match=reason):
-        probe(configuration(*REFUSED[reason]))
+        read_architecture(configuration(*REFUSED[reason]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

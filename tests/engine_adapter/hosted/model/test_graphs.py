@@ -46,7 +46,7 @@ class Trace(TorchDispatchMode):
 
 def trace(model, pieces, size):
     for piece in pieces:
-        model.pretend(piece)
+        model.zero_context(piece)
     batch = model.prepare(pieces, size)
     with (
         torch.inference_mode(),
@@ -93,7 +93,7 @@ def test_a_step_is_one_upload(kernels, architecture, monkeypatch):
     model, uploads = networks.model(architecture, kernels), []
     model.allocate(512, 8)
     for piece in OTHER:
-        model.pretend(piece)
+        model.zero_context(piece)
     from_numpy = torch.from_numpy
     monkeypatch.setattr(torch, "from_numpy", lambda array: uploads.append(1) or from_numpy(array))
     model.prepare(OTHER, 8)
@@ -102,8 +102,11 @@ def test_a_step_is_one_upload(kernels, architecture, monkeypatch):
 
 def test_the_largest_step_fits_the_fixed_buffer(kernels):
     model = networks.model("gpt_oss", kernels, sliding_window=WIDEST_WINDOW)
-    cache = model.allocate(2048, seats=256)
-    pieces = [Piece([1, 2], 2046, 2047, [*range(1, 129)], seat, 2) for seat in range(cache.seats)]
+    cache = model.allocate(2048, state_slots=256)
+    pieces = [
+        Piece([1, 2], 2046, 2047, [*range(1, 129)], state_slot, 2)
+        for state_slot in range(cache.state_slots)
+    ]
     assert model.prepare(pieces, runner.LARGEST_PADDED).positions[-1] == 2047
 
 
@@ -113,7 +116,7 @@ def test_padding_changes_no_logit(kernels, architecture):
         model = networks.model(architecture, kernels)
         model.allocate(512, 8)
         for piece in ONE:
-            model.pretend(piece)
+            model.zero_context(piece)
         with torch.inference_mode():
             return model.run(model.prepare(ONE, size))[:4]
 

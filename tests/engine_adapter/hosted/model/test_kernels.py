@@ -143,7 +143,7 @@ def both_kinds_of_layer():
 
 
 def test_sound_kernels_pass_their_trial_in_silence(kernels, short_trial, caplog):
-    assert trial.tried(short_trial, both_kinds_of_layer()) == kernels
+    assert trial.checked_kernels(short_trial, both_kinds_of_layer()) == kernels
     assert not caplog.text
 
 
@@ -157,7 +157,7 @@ def test_one_wrong_row_fails_the_trial_of_experts_and_of_recurrent_layers(
         return output
 
     monkeypatch.setattr(trial, "triton_kernels", lambda: replace(PORTABLE, **{name: faulty}))
-    assert trial.tried(short_trial, both_kinds_of_layer()) is PORTABLE
+    assert trial.checked_kernels(short_trial, both_kinds_of_layer()) is PORTABLE
     assert named in caplog.text
 
 
@@ -196,5 +196,5 @@ def test_a_failed_trial_is_a_warning_that_names_the_cost(fault, named, monkeypat
             return output
 
     monkeypatch.setattr(trial, "triton_kernels", lambda: replace(PORTABLE, attention=Faulty))
-    assert trial.tried(SMALL, torch.nn.Identity()) is PORTABLE
+    assert trial.checked_kernels(SMALL, torch.nn.Identity()) is PORTABLE
     assert named in caplog.text and "several times slower" in caplog.text

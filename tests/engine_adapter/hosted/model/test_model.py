@@ -35,7 +35,12 @@ def check_parity(
             new = context[allocation.computed :]
             pieces.append(
                 Piece(
-                    new, allocation.computed, settled, allocation.blocks, allocation.seat, len(new)
+                    new,
+                    allocation.computed,
+                    settled,
+                    allocation.blocks,
+                    allocation.state_slot,
+                    len(new),
                 )
             )
             contexts.append(context)
@@ -97,7 +102,7 @@ def test_logits_match_when_a_piece_is_split_to_bound_its_mask(monkeypatch):
 
 def test_what_a_block_held_before_cannot_reach_its_next_user():
     model = networks.model()
-    model.allocate(64, seats=2)
+    model.allocate(64, state_slots=2)
     weights = networks.network()
     poisoned = torch.full((32,), networks.SIZE - 1)
     model.forward([Piece([1] * 32, 0, 32, [1, 2], 0, 0)])

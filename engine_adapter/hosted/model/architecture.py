@@ -1,7 +1,8 @@
-"""What a network asks of attention, learnt from one pass with no weights. Anything else is refused.
+"""Learns a network's attention layout from one pass with no weights, and refuses unknown ones.
 
-A paged cache is silently wrong for a layer that it does not expect. So the pass notes each call to
-the attention function, with its mask and its arguments, and that needs only the configuration.
+A paged cache gives wrong results, with no error, for a layer that it does not expect. So the pass
+records each call to the attention function, with its mask and arguments. That needs only the
+configuration.
 """
 
 import copy
@@ -20,7 +21,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoModelFo
 from engine_adapter.context_length import context_length
 from engine_adapter.hosted.model.layers.stand_ins import DeltaNet, stand_in_for
 
-_PROBE = "burstgate_probe"
+_RECORDING = "burstgate_recording"
 _UNDERSTOOD = {"scaling", "s_aux", "sliding_window", "is_causal", "position_ids", "calls"}
 
 # transformers imports flash-linear-attention with Qwen3.5. Only a GPU runs it.
@@ -57,7 +58,7 @@ class _Call:
     arguments: dict[str, Any]
 
 
-def probe(config: Any) -> Architecture:
+def read_architecture(config: Any) -> Architecture:
     """`config` is transformers', for a causal language model. Raises `Unsupported`."""
     text = config.get_text_config()
     if not (
@@ -68,7 +69,7 @@ def probe(config: Any) -> Architecture:
     with torch.device("meta"), torch.inference_mode():
         with _refusing("this architecture as a text model"):
             network = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-                copy.deepcopy(config), dtype=torch.bfloat16, attn_implementation=_PROBE
+                copy.deepcopy(config), dtype=torch.bfloat16, attn_implementation=_RECORDING
             )
         weights, embedding = network.num_parameters(), network.get_input_embeddings().weight
         tied = embedding.numel() * (network.get_output_embeddings().weight is embedding)
@@ -92,7 +93,7 @@ def probe(config: Any) -> Architecture:
 
 
 def only_logits(network: Any) -> None:
-    """A fine-tune's configuration may still ask for what its training needed."""
+    """Turn off the extra outputs that a fine-tune's configuration may have kept from training."""
     for config in (network.config, network.config.get_text_config()):
         config.output_router_logits = config.output_hidden_states = False
         config.output_attentions, config.return_dict = False, True
@@ -110,7 +111,7 @@ def _refusing(what: str) -> Iterator[None]:
 
 
 def _skip_recurrent_layers(parent: nn.Module) -> None:
-    """Qwen3.5's have a stand-in. Other layers that keep a state nearly all have a convolution."""
+    """Skip Qwen3.5's recurrent layers, and refuse others, which nearly all have a convolution."""
     for name, child in parent.named_children():
         if stand_in_for(child) is DeltaNet:
             setattr(parent, name, _Skipped())
@@ -126,7 +127,10 @@ class _Skipped(nn.Module):
 
 
 def _window(call: _Call, length: int) -> int | None:
-    """The mask is read at the end of the context, where a chunk or a window has surely begun."""
+    """A call's sliding window, or None. Raises `Unsupported` for any other mask or argument.
+
+    The mask is tested at the end of the context, where any window or chunking is in effect.
+    """
     for name, value in call.arguments.items():
         if name not in _UNDERSTOOD and (torch.is_tensor(value) or value):
             raise Unsupported(f"attention that takes the argument {name!r}")
@@ -135,7 +139,7 @@ def _window(call: _Call, length: int) -> int | None:
     keys, zero = torch.arange(length), torch.tensor(0)
     query = keys[-2]
     expected = (keys <= query) & (keys > query - (mask.window or length))
-    with suppress(RuntimeError):  # the mask of chunks reads a tensor, which has no values here
+    with suppress(RuntimeError):  # a chunked mask reads a tensor, which has no values here
         if torch.equal(mask.sees(zero, zero, query, keys).expand(length), expected):
             return mask.window
     raise Unsupported("attention that is neither causal nor a sliding window")
@@ -155,5 +159,5 @@ def _note_call(
     return query.new_empty((1, query.shape[2], query.shape[1], value.shape[3])), None
 
 
-AttentionMaskInterface.register(_PROBE, _note_mask)
-AttentionInterface.register(_PROBE, _note_call)
+AttentionMaskInterface.register(_RECORDING, _note_mask)
+AttentionInterface.register(_RECORDING, _note_call)
