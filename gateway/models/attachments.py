@@ -3,9 +3,9 @@
 A client sends its whole history on every turn, so to refuse an old attachment is to end the
 conversation. Only one that the user has just sent is refused, because the user can take it back.
 
-A picture is written into its message's text as a sealed id from beyond the vocabulary, which says
-which picture it is. So however the messages are then ordered, joined or cached, the placeholders
-and the pictures that the engine gets are in step.
+A picture is written into its message's text as a sealed id beyond the vocabulary, which identifies
+the picture. So the placeholders and the engine's list of pictures always match, however the
+template orders or joins the messages.
 """
 
 import logging
@@ -25,8 +25,7 @@ from parsers.prompts.seal import sealed
 
 log = logging.getLogger("burstgate")
 
-# Claude Code would send a refused attachment again in its next message. On these very words, it
-# takes it out.
+# Claude Code removes a refused attachment from its history only if the error has these words.
 _REFUSALS = {
     "picture": "Could not process image",
     "file": "Could not process PDF or other file",
@@ -69,7 +68,7 @@ class Sight:
 
 
 class _Showing:
-    """One request's attachments, which are met in order."""
+    """Turns one request's attachments into placeholders or notes, in order."""
 
     def __init__(
         self, sight: Sight, conversation: Conversation, limit: int, salt: str | None
@@ -84,7 +83,7 @@ class _Showing:
         self._numbered = bool(conversation.template_options.get("add_vision_id"))
         self._most = min(sight.engine_pictures, limits.PICTURES)
         self._pictures: list[Picture] = []
-        # Old pictures go many at a time, since each going changes the prompt's cached prefix.
+        # Drop old pictures in batches, since each drop invalidates the prompt's cached prefix.
         counts = [_count_pictures(message) for message in conversation.messages]
         fresh = _just_sent(conversation.messages)
         excess, step = max(sum(counts) - self._most, 0), max(self._most // 2, 1)
@@ -165,7 +164,7 @@ def _count_pictures(message: Message) -> int:
 
 
 def _just_sent(messages: Sequence[Message]) -> int | None:
-    """The place of the last user message, unless it has been answered or is in a tool loop.
+    """The index of the last user message, or None if it is part of a tool loop.
 
     A message that follows a result is in the loop too: Chat Completions has no pictures in
     results, so that is where agents put them, and some make a message of each.
@@ -181,7 +180,7 @@ def _just_sent(messages: Sequence[Message]) -> int | None:
 
 
 def warn_if_blind(checkpoint: Checkpoint, engines: Sequence[str], engine_pictures: int) -> None:
-    """Tell the operator of a model that has eyes, and will not get to use them."""
+    """Warn the operator if a model has vision, but will be shown no pictures."""
     kinds = {spec.partition("=")[0] for spec in engines}
     why = checkpoint.blindness
     if checkpoint.vision and (blind := sorted(kinds & _BLIND_ENGINES.keys())):

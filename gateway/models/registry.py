@@ -1,4 +1,4 @@
-"""Which model a request's `model` means.
+"""Resolves a request's `model` to a backend, or to one of its LoRA adapters.
 
 A name is tried as a model's own, as an alias, as a LoRA adapter that an engine lists, and last
 against the aliases that have a `*`. Without `--models`, the one model has the alias `*`.
@@ -30,10 +30,10 @@ class ServedModel:
     name: str
     backend: Backend
     lora: str | None = None
-    doubt: str | None = None  # why no engine could say whether the name is an adapter's
+    doubt: str | None = None  # set if no engine answered, so the name might be an adapter's
 
     def plans(self, request: TurnRequest) -> list[Plan]:
-        """One for each prompt. Call it in a thread."""
+        """A plan for each of the request's prompts. Call this in a thread."""
         backend = self.backend
         plans = backend.complete(request) if request.completion else [backend.plan(request)]
         if self.doubt:  # an engine that is just starting would answer with its base model
@@ -44,13 +44,13 @@ class ServedModel:
 
 class Registry:
     def __init__(self, backends: Sequence[Backend], aliases: Sequence[Sequence[str]]) -> None:
-        """`aliases` has those of each backend."""
+        """`aliases` has a list of aliases for each backend."""
         self.backends = backends
         self._own = [ServedModel(backend.name, backend) for backend in backends]
         named = [(a, model) for model, its in zip(self._own, aliases, strict=True) for a in its]
         self._exact = {alias: model for alias, model in named if "*" not in alias}
         self._exact |= {model.name: model for model in self._own}
-        # The pattern that spells out the most wins. Only the star is special.
+        # The pattern with the most literal characters wins. Only `*` is special.
         self._patterns = [
             (alias.replace("[", "[[]").replace("?", "[?]"), model)
             for alias, model in sorted(named, key=lambda pair: -len(pair[0].replace("*", "")))
@@ -112,14 +112,14 @@ class Registry:
         return found
 
     def _once_had(self, name: str) -> Backend | None:
-        """The backend with an adapter that this has been a name of."""
+        """The backend that has ever listed an adapter of this name, if any."""
         for backend in self.backends:
             if any(map(backend.has_listed, {name, name.removeprefix(f"{backend.name}:")})):
                 return backend
         return None
 
     async def _ask_engines(self, matched: ServedModel | None) -> None:
-        """A model that is down is not waited for, unless the request would go to it."""
+        """Refresh the engines' lists of adapters, skipping other models that are down."""
         wanted = matched.backend if matched else None
         asked = [backend for backend in self.backends if backend is wanted or not backend.trouble]
         await asyncio.gather(*(backend.refresh() for backend in asked))

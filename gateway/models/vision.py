@@ -1,4 +1,4 @@
-"""How a checkpoint that can see takes a picture: what stands for one, and how many tokens it is.
+"""A vision model's placeholder tokens, and how many tokens a picture takes.
 
 This knows Qwen's image processor, which Qwen3.5 and Qwen3-VL share.
 """
@@ -23,8 +23,8 @@ class Vision:
     side: int  # in pixels, of the square that becomes one token
     least_pixels: int
     most_pixels: int
-    # A placeholder that the model itself has written would be taken, in the turn's next leg, for
-    # one more picture or video. The engine gets a marker that stands for none.
+    # Harmless replacements for placeholders that the model itself writes. In a later leg's prompt,
+    # the engine would take those for one more picture or video.
     stand_ins: Mapping[int, int]
 
     def tokens(self, width: int, height: int) -> int:
@@ -43,7 +43,8 @@ class Vision:
 
 
 def read_vision(processor: Mapping[str, Any], vocabulary: Vocabulary) -> Vision:
-    """From an image processor's settings. Raises `ValueError` with the reason that it cannot."""
+    """Read an image processor's settings. Raises `ValueError`, with the reason, if they are
+    unusable."""
     if not processor:
         raise ValueError("it has no preprocessor_config.json")
     known = str(processor.get("image_processor_type")).startswith("Qwen2VLImageProcessor")

@@ -76,7 +76,7 @@ _lock = threading.Lock()
 
 
 def check_picture(url: str, salt: str | None = None) -> SoundPicture:
-    """Raises `Unfit` or `NewPictures`. Findings are kept by salt, so timing reveals no other's."""
+    """Raises `Unfit` or `NewPictures`. Findings are kept apart by `salt`, as in other caches."""
     if url[:5].lower() != "data:":
         raise Unfit("it has to be sent as a data: URL or base64, since no link or file is fetched")
     digest = hashlib.sha256(url.encode()).digest()
