@@ -29,7 +29,7 @@ COPY pyproject.toml constraints.txt ./
 RUN python -c "import pathlib, tomllib; \
 project = tomllib.loads(pathlib.Path('pyproject.toml').read_text())['project']; \
 extras = project['optional-dependencies']; \
-pathlib.Path('gateway.txt').write_text('\n'.join(project['dependencies'] + extras['otel'])); \
+pathlib.Path('gateway.txt').write_text('\n'.join(project['dependencies'] + extras['otel'] + extras['redis'])); \
 pathlib.Path('engine.txt').write_text('\n'.join(extras['engine']))" \
     && pip install --constraint constraints.txt --requirement gateway.txt
 

@@ -100,7 +100,7 @@ endif
 
 .venv/dev.stamp: .venv/engine.stamp requirements-dev.txt
 	@echo "Installing the test tools"
-	@$(INSTALL) --editable '.[otel]' --requirement requirements-dev.txt
+	@$(INSTALL) --editable '.[otel,redis]' --requirement requirements-dev.txt
 	@touch $@
 
 # vLLM pins its own torch and much else, so it cannot share the gateway's environment.

@@ -31,6 +31,9 @@ spec:
               valueFrom: { secretKeyRef: { name: burstgate, key: api-key } }
             - name: BURSTGATE_ENGINE_API_KEY
               valueFrom: { secretKeyRef: { name: burstgate, key: engine-api-key } }
+            - name: REDIS_PASSWORD
+              valueFrom: { secretKeyRef: { name: burstgate, key: redis-password } }
+            - { name: BURSTGATE_STORE, value: "redis://:$(REDIS_PASSWORD)@redis:6379" }
           ports: [{ name: http, containerPort: 8000 }]
           startupProbe: { httpGet: { path: /health, port: http }, failureThreshold: 30 }
           livenessProbe: { httpGet: { path: /health, port: http }, timeoutSeconds: 10 }
@@ -56,6 +59,51 @@ metadata: { name: burstgate }
 spec:
   selector: { app: burstgate }
   ports: [{ name: http, port: 8000 }]
+---
+# Stored responses, so that either gateway can continue them. They end with this pod.
+apiVersion: apps/v1
+kind: Deployment
+metadata: { name: redis }
+spec:
+  strategy: { type: Recreate } # two at once would each hold half of the responses
+  selector: { matchLabels: { app: redis } }
+  template:
+    metadata: { labels: { app: redis } }
+    spec:
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      containers:
+        - name: redis
+          image: redis:7
+          args: [--save, "", --requirepass, $(REDIS_PASSWORD)]
+          env:
+            - name: REDIS_PASSWORD
+              valueFrom: { secretKeyRef: { name: burstgate, key: redis-password } }
+          ports: [{ name: redis, containerPort: 6379 }]
+          readinessProbe: { tcpSocket: { port: redis } }
+          resources: { requests: { memory: 1Gi } } # twice --store-max-bytes
+          securityContext:
+            runAsUser: 999
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+---
+apiVersion: v1
+kind: Service
+metadata: { name: redis }
+spec:
+  selector: { app: redis }
+  ports: [{ name: redis, port: 6379 }]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: { name: redis }
+spec:
+  podSelector: { matchLabels: { app: redis } }
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{ podSelector: { matchLabels: { app: burstgate } } }]
+      ports: [{ port: redis }]
 ---
 apiVersion: apps/v1
 kind: Deployment

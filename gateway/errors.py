@@ -32,6 +32,7 @@ RETRYABLE_STATUS = {
     "engine_failed": 502,
     "engine_unavailable": 503,
     "engine_timeout": 504,
+    "store_unavailable": 503,
     "overloaded": 429,
     "shutting_down": 503,
     "internal_error": 500,
@@ -39,6 +40,7 @@ RETRYABLE_STATUS = {
 REQUEST_STATUS = {
     "invalid_request": 400,
     "context_length_exceeded": 400,
+    "previous_response_not_found": 400,
     "invalid_api_key": 401,
     "foreign_origin": 403,
     "not_found": 404,

@@ -178,6 +178,22 @@ class Settings(ModelSettings, _Listening):
         None, ge=1, description="Delete the oldest tapes of --record, to keep them within this."
     )
     record_prompts: bool = Field(False, description="Put each prompt's token ids on its tape.")
+    store: str | None = Field(
+        None,
+        min_length=1,
+        repr=False,
+        description="Where the Responses API stores responses: a SQLite file that is kept, a "
+        "redis:// URL, or off. The default is a private file that ends with the gateway.",
+    )
+    store_ttl: float = Field(
+        30 * 86400,
+        gt=0,
+        le=1e9,
+        description="Seconds that a response is stored after its last use.",
+    )
+    store_max_bytes: int = Field(
+        512 << 20, ge=1, description="Evict the least recently used responses, to stay within this."
+    )
     heartbeat: float = Field(15, gt=0, description="Seconds between a stream's keep-alive events.")
     client_timeout: float = Field(
         300,

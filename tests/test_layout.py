@@ -49,7 +49,7 @@ ROWS = {
         "dialects",
         "models",
         "tapes telemetry",
-        "inspector",
+        "inspector store",
         "http",
         "process",
         "commands",

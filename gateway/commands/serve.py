@@ -20,6 +20,7 @@ from gateway.models.served import ModelBackend
 from gateway.process.supervisor import Workers
 from gateway.process.worker import Server, listen, on_signals
 from gateway.settings import Settings
+from gateway.store.opening import prepared_store
 from gateway.tapes.backend import ReplayBackend
 from gateway.tapes.kept import private_folder
 from gateway.tapes.recorder import make_folder
@@ -29,7 +30,7 @@ log = logging.getLogger("burstgate")
 
 
 def serve(settings: Settings, passed_on: Sequence[str]) -> None:
-    with listen(settings) as listener:
+    with listen(settings) as listener, prepared_store(settings) as settings:
         if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Listening on %s with no --api-key: anybody may call.", settings.host)
         if tracer := open_tracer():  # to warn of bad OTEL_ variables before an engine loads

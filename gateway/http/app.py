@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Callable
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.telemetry import TelemetryConfig
@@ -14,6 +16,7 @@ from starlette.types import ASGIApp, Scope
 from gateway.dialects import chat, completions, messages, responses
 from gateway.dialects.protocol import Dialect
 from gateway.errors import GatewayError, RequestError, TurnError, for_client, shutting_down
+from gateway.http import stored
 from gateway.http.endpoint import Endpoint, Gateway, error_response, json_response
 from gateway.http.guard import Guard
 from gateway.http.playground import pages
@@ -28,7 +31,7 @@ DIALECTS: dict[str, Dialect] = {
     "/v1/messages": messages,
     "/v1/completions": completions,
 }
-QUERIES = {
+QUERIES: dict[str, Callable[..., dict[str, Any]]] = {
     "/v1/messages/count_tokens": count_tokens,
     "/v1/responses/input_tokens": input_tokens,
     "/tokenize": tokenize,
@@ -80,6 +83,16 @@ def create_app(gateway: Gateway) -> ASGIApp:
 
     for path in QUERIES:
         app.router.add_route(path, query, ["POST"])
+
+    async def stored_response(request: Request) -> Response:
+        try:
+            with gateway.admission.slot():
+                return await stored.respond(gateway.store, request)
+        except Exception as error:
+            return refuse(request.scope, for_client(error))
+
+    app.router.add_route(stored.RESPONSE, stored_response, ["GET", "DELETE"])
+    app.router.add_route(stored.INPUT_ITEMS, stored_response, ["GET"])
 
     @app.get("/v1/models")
     async def list_models() -> Response:

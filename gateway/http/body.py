@@ -43,6 +43,15 @@ class Bodies:
             raise RequestError(message, None, "request_timeout") from None
         return b"".join(chunks)
 
+    def hold(self, size: int, owned: contextlib.AsyncExitStack) -> None:
+        """Count a stored history as if the client had sent it."""
+        self._check(0, size)
+        self._held += size
+
+        @owned.callback
+        def release() -> None:
+            self._held -= size
+
     def _check(self, size: int, more: int) -> None:
         if size + more > self._largest:
             raise _too_large(f"the body is larger than {self._largest:,} bytes")

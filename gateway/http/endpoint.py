@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
 from anyio.lowlevel import checkpoint_if_cancelled
 from sse_starlette import EventSourceResponse
@@ -14,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.dialects.protocol import Dialect, Writer
 from gateway.dialects.replies import dumps
+from gateway.dialects.responses.writer import ResponsesWriter
 from gateway.errors import GatewayError, for_client
 from gateway.http.account import Account, Sinks
 from gateway.http.admission import Admission, Quota
@@ -22,6 +24,7 @@ from gateway.models.registry import Registry, ServedModel
 from gateway.request.pictures import Decoders, NewPicture, NewPictures
 from gateway.request.request import TurnRequest, check_request
 from gateway.settings import Settings
+from gateway.store.responses import ResponseStore
 from gateway.telemetry.log import log_refusal
 from gateway.turn.exchange import Exchange
 from gateway.turn.parts import Part, merged
@@ -31,6 +34,7 @@ SMALL_BODY = 4096  # bytes that are decoded in less time than a thread takes to 
 LARGEST_SEND = 1 << 20
 
 _T = TypeVar("_T")
+_Finish: TypeAlias = Callable[[Callable[[], bytes]], Awaitable[bytes]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,14 +48,18 @@ class Gateway:
     quotas: Mapping[str, Quota]  # by backend
     sinks: Sinks
     decoders: Decoders
+    store: ResponseStore | None
 
     async def admit(
         self,
         request: Request,
         owned: contextlib.AsyncExitStack,
-        prepare: Callable[[dict[str, Any], ServedModel], _T],
+        prepare: Callable[..., _T],
     ) -> _T:
-        """Take the request's slot, read its body, find its model, and `prepare` in a thread."""
+        """Take the request's slot, read its body, find its model, and `prepare` in a thread.
+
+        `prepare` gets the body and the model. In the Responses API it also gets `recalled`.
+        """
         owned.enter_context(self.admission.slot())
         async with self.admission.until_closed():
             data = await self.bodies.receive(request, owned)
@@ -60,6 +68,10 @@ class Gateway:
         model = await self.registry.resolve(body.get("model"))
         request.scope["model"], request.scope["backend"] = model.name, model.backend.name
         owned.enter_context(self.quotas[model.backend.name].share(len(data)))
+        if request.scope["path"].startswith("/v1/responses"):
+            recalled = await self.store.recall(body) if self.store else None
+            self.bodies.hold(recalled.size if recalled else 0, owned)
+            prepare = partial(prepare, recalled=recalled)
         while True:
             try:
                 return await asyncio.to_thread(prepare, body, model)
@@ -99,7 +111,7 @@ class Endpoint:
         gateway = self._gateway
         async with contextlib.AsyncExitStack() as owned:
             try:
-                request, writer, plans = await gateway.admit(
+                body, request, writer, plans = await gateway.admit(
                     Request(scope, receive), owned, self._prepare
                 )
                 account = Account(gateway.sinks, scope, request, len(plans) * request.choices)
@@ -117,7 +129,17 @@ class Endpoint:
                 if request.stream:
                     owned.enter_context(_heartbeats(exchange, gateway.settings.heartbeat))
                 await _until_it_can_answer(exchange, request.stream, receive)
-                response = await self._respond(exchange, account, writer, request.stream, send)
+                finish = partial(self._finish, exchange, writer, body)
+                if exchange.error is not None and not (request.stream and exchange.begun):
+                    await account.keep_failure(exchange)
+                    response = error_response(self._dialect, exchange.error)
+                elif request.stream:
+                    events = _stream(exchange, account, writer, finish, send)
+                    response = EventSourceResponse(events, ping=0)
+                else:
+                    outcomes, usage = exchange.outcomes, exchange.usage()
+                    whole = await finish(lambda: dumps(writer.whole(outcomes, usage)))
+                    response = Response(whole, media_type="application/json")
             except ClientDisconnect:
                 return
             except Exception as error:
@@ -125,23 +147,33 @@ class Endpoint:
             await response(scope, receive, send)
 
     def _prepare(
-        self, body: dict[str, Any], model: ServedModel
-    ) -> tuple[TurnRequest, Writer, list[Plan]]:
+        self, body: dict[str, Any], model: ServedModel, **extra: Any
+    ) -> tuple[dict[str, Any], TurnRequest, Writer, list[Plan]]:
         settings = model.backend.settings
-        request, writer = self._dialect.read(body, model.name, settings)
+        request, writer = self._dialect.read(body, model.name, settings, **extra)
         check_request(request, strict=settings.strict_tools)
-        return request, writer, model.plans(request)
+        # Only a response that is to be stored needs its body after this.
+        kept = body if isinstance(writer, ResponsesWriter) and writer.stored else {}
+        return kept, request, writer, model.plans(request)
 
-    async def _respond(
-        self, exchange: Exchange, account: Account, writer: Writer, stream: bool, send: Send
-    ) -> Response:
-        if exchange.error is not None and not (stream and exchange.begun):
-            await account.keep_failure(exchange)
-            return error_response(self._dialect, exchange.error)
-        if stream:
-            return EventSourceResponse(_stream(exchange, account, writer, send), ping=0)
-        outcomes, usage = exchange.outcomes, exchange.usage()
-        return await _written(exchange, lambda: json_response(writer.whole(outcomes, usage)))
+    async def _finish(
+        self, exchange: Exchange, writer: Writer, body: dict[str, Any], write: Callable[[], bytes]
+    ) -> bytes:
+        """Write the end of a reply, and store the response before any of that end is sent.
+
+        Held calls are in the end, so a client gets no call from a response that was not stored.
+        """
+        store = self._gateway.store
+        if not (store and isinstance(writer, ResponsesWriter) and writer.stored):
+            return await _written(exchange, write)
+        restore = writer.checkpoint()
+        ending = await _written(exchange, write)
+        try:
+            await store.save(body, writer.snapshot())
+        except Exception:
+            restore()
+            raise
+        return ending
 
 
 async def _until_it_can_answer(exchange: Exchange, stream: bool, receive: Receive) -> None:
@@ -175,13 +207,14 @@ def _events(writer: Writer, waiting: Mapping[int, list[Part]]) -> list[bytes]:
 
 
 async def _stream(
-    exchange: Exchange, account: Account, writer: Writer, send: Send
+    exchange: Exchange, account: Account, writer: Writer, finish: _Finish, send: Send
 ) -> AsyncIterator[bytes]:
     """Whatever goes wrong, a stream ends in `close` or `fail`, and never just stops.
 
     sse-starlette starts and ends the response, and notices a disconnect. It would also open a
     cancel scope around each event, which is slow, so all but the last are passed to `send` here.
     """
+    events: list[bytes] = []
     try:
         events = [writer.open(exchange.usage())]
         while not exchange.done:
@@ -199,12 +232,12 @@ async def _stream(
             end = writer.close(exchange.outcomes, usage) if fault is None else writer.fail(fault)
             return b"".join([*events, *rest, end])
 
-        ending = await _written(exchange, last_events)
+        ending = await finish(last_events)
     except Exception as error:
         failure = for_client(error)
         exchange.fail(failure)
         await account.keep_failure(exchange)
-        ending = writer.fail(failure)
+        ending = b"".join([*events, writer.fail(exchange.error or failure)])
     for at in range(0, len(ending), LARGEST_SEND):  # one huge send would stall other streams
         if at:
             await asyncio.sleep(0)

@@ -7,6 +7,7 @@ from pydantic import Field
 from gateway import limits
 from gateway.dialects import chat, messages, responses
 from gateway.dialects.completions.request import TokenId
+from gateway.dialects.responses.request import Recalled
 from gateway.models.registry import ServedModel
 from gateway.request.request import check_request
 from parsers.chat.fields import Wire, refusal, validated
@@ -29,8 +30,10 @@ def count_tokens(body: dict[str, Any], model: ServedModel) -> dict[str, Any]:
     return {"input_tokens": model.backend.count_tokens(request)}
 
 
-def input_tokens(body: dict[str, Any], model: ServedModel) -> dict[str, Any]:
-    request = responses.read_count(body)
+def input_tokens(
+    body: dict[str, Any], model: ServedModel, recalled: Recalled | None
+) -> dict[str, Any]:
+    request = responses.read_count(body, recalled)
     check_request(request)
     return {"object": "response.input_tokens", "input_tokens": model.backend.count_tokens(request)}
 

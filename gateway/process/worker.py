@@ -22,6 +22,8 @@ from gateway.http.endpoint import Gateway
 from gateway.models.registry import Registry
 from gateway.request.pictures import Decoders
 from gateway.settings import Settings
+from gateway.store.opening import database_of
+from gateway.store.responses import ResponseStore
 from gateway.tapes.kept import KeptTapes
 from gateway.tapes.recorder import Recorder
 from gateway.telemetry.metrics import Metrics
@@ -91,8 +93,12 @@ class Server:
         )
         self._decoders = decoders = Decoders()
         bodies = Bodies(settings)
+        database = database_of(settings)
+        self._store = store = ResponseStore(database, settings) if database else None
         app = create_app(
-            Gateway(settings, registry, self._admission, bodies, self._quotas, sinks, decoders)
+            Gateway(
+                settings, registry, self._admission, bodies, self._quotas, sinks, decoders, store
+            )
         )
         self._http = _Uvicorn(
             uvicorn.Config(
@@ -131,6 +137,8 @@ class Server:
         finally:
             draining.cancel()
             self._sinks.close()
+            if self._store:
+                self._store.close()
             await self._decoders.aclose()
 
     def _running(self) -> dict[str | None, int]:

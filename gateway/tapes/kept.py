@@ -24,34 +24,41 @@ log = logging.getLogger("burstgate")
 PATIENCE = 5  # seconds that a client's error may wait for its tape
 
 _ID = re.compile(r"[0-9a-f]{48}")  # the model's number, the time, and 112 random bits
-_TAPES = "tapes"
+_INNER = "files"
 
 
 @contextlib.contextmanager
 def private_folder(count: int) -> Iterator[Path | None]:
-    """A temporary folder that only this user can open, or None if `count` is 0.
-
-    A gateway that is killed cannot delete its folder. Its lock on the folder ends, though, so the
-    next gateway can tell that the folder is abandoned, and deletes it.
-    """
+    """A temporary folder for the tapes, unless none are wanted or there is no place for them."""
     with contextlib.ExitStack() as owned:
         folder = None
         try:
-            if count:
-                _delete_abandoned()
-                own = Path(tempfile.mkdtemp(prefix="burstgate-failed-"))
-                owned.enter_context(locked(own))
-                owned.callback(shutil.rmtree, own, ignore_errors=True)
-                (own / _TAPES).mkdir(0o700)
-                folder = own / _TAPES
+            folder = owned.enter_context(temporary_folder("failed")) if count else None
         except OSError as error:
             log.warning("No failed turns are kept. Set TMPDIR to a folder for them (%s).", error)
         yield folder
 
 
-def _delete_abandoned() -> None:
+@contextlib.contextmanager
+def temporary_folder(name: str) -> Iterator[Path]:
+    """A folder that only this user can open, for as long as the block runs. Raises `OSError`.
+
+    A gateway that is killed cannot delete its folder. But its lock on the folder ends, which tells
+    the next gateway to delete it.
+    """
+    _delete_abandoned(name)
+    own = Path(tempfile.mkdtemp(prefix=f"burstgate-{name}-"))
+    with locked(own):
+        try:
+            (own / _INNER).mkdir(0o700)
+            yield own / _INNER
+        finally:
+            shutil.rmtree(own, ignore_errors=True)
+
+
+def _delete_abandoned(name: str) -> None:
     # The inner folder is made only once the outer is locked, so a starting gateway's is skipped.
-    for inner in Path(tempfile.gettempdir()).glob(f"burstgate-failed-*/{_TAPES}"):
+    for inner in Path(tempfile.gettempdir()).glob(f"burstgate-{name}-*/{_INNER}"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
             descriptor = os.open(inner.parent, os.O_RDONLY | os.O_NOFOLLOW)
             opened.callback(os.close, descriptor)

@@ -39,9 +39,19 @@ def test_the_gateway_is_pointed_at_the_headless_service_of_its_model(tmp_path):
     assert vllm["image"] in (ROOT / "docker-compose.yml").read_text(encoding="utf-8")
 
 
-def test_only_the_gateways_may_reach_the_engines():
-    policy = OBJECTS["NetworkPolicy", "qwen"]["spec"]
-    assert policy["podSelector"]["matchLabels"] == pod_of("qwen")["metadata"]["labels"]
+def test_the_gateways_store_their_responses_in_the_redis():
+    [gateway] = pod_of("burstgate")["spec"]["containers"]
+    variables = {each["name"]: each.get("value") for each in gateway["env"]}
+    url = httpx.URL(variables["BURSTGATE_STORE"])
+    service = OBJECTS["Service", url.host]["spec"]
+    assert service["selector"] == pod_of("redis")["metadata"]["labels"]
+    assert url.port == service["ports"][0]["port"] and url.password[2:-1] in variables
+
+
+@pytest.mark.parametrize("name", ["qwen", "redis"])
+def test_only_the_gateways_may_reach_the_engines_and_the_store(name):
+    policy = OBJECTS["NetworkPolicy", name]["spec"]
+    assert policy["podSelector"]["matchLabels"] == pod_of(name)["metadata"]["labels"]
     [rule] = policy["ingress"]
     assert rule["from"] == [{"podSelector": {"matchLabels": {"app": "burstgate"}}}]
     assert pod_of("burstgate")["metadata"]["labels"] == {"app": "burstgate"}

@@ -18,7 +18,7 @@ PYTHONS = ["3.11", "3.12", "3.13"]
 LINUX = ["x86_64-manylinux_2_28", "aarch64-manylinux_2_28"]
 MACOS = "aarch64-apple-darwin"
 GATEWAY = ["pyproject.toml"]
-TRACES = ["--extra", "otel"]
+EXTRAS = ["--extra", "otel", "--extra", "redis"]
 ENGINE = [*GATEWAY, "--extra", "engine"]
 
 
@@ -51,7 +51,7 @@ def installs(sources, platform, python, *, extra="", pins=ROOT / "constraints.tx
 @pytest.mark.parametrize("platform", [*LINUX, MACOS])
 def test_make_serve_and_make_test_resolve(platform, python):
     serving = installs(ENGINE, platform, python, extra="openai\npython-dotenv")
-    testing = installs([*ENGINE, *TRACES, "requirements-dev.txt"], platform, python)
+    testing = installs([*ENGINE, *EXTRAS, "requirements-dev.txt"], platform, python)
     assert {"torch", "numpy", "openai"} <= serving.keys() < testing.keys()
     assert ("triton" in serving) == (platform in LINUX)
 
@@ -59,8 +59,8 @@ def test_make_serve_and_make_test_resolve(platform, python):
 @pytest.mark.parametrize("platform", LINUX)
 def test_both_images_resolve_and_the_gateways_has_no_torch(platform):
     [python] = re.findall(r"^FROM python:([\d.]+)", DOCKERFILE, re.MULTILINE)
-    assert "torch" not in installs([*GATEWAY, *TRACES], platform, python)
-    assert "torch" in installs([*ENGINE, *TRACES], platform, python)
+    assert "torch" not in installs([*GATEWAY, *EXTRAS], platform, python)
+    assert "torch" in installs([*ENGINE, *EXTRAS], platform, python)
 
 
 @pytest.mark.parametrize("python", PYTHONS)

@@ -20,7 +20,7 @@ from parsers.chat.fields import Arguments, Wire, refusal, validated
 from parsers.chat.tools import custom_arguments, described
 from parsers.conversation import Message, PastCall
 
-_SAID = ("msg_", "fc_", "ctc_")  # how the ids of messages and calls begin
+_SAID = ("msg_", "fc_", "ctc_", "bc_")  # how the ids of messages and calls begin
 _UNREADABLE = "[A part of the conversation was here, but you cannot be shown it.]"
 _COMPACTED = "[The conversation so far was summarised by another server, and you cannot read that.]"
 
@@ -138,8 +138,14 @@ class ItemReader:
         self._history = History()
         self._previous = ""  # the kind of the item before
 
-    def read(self, items: Sequence[Any]) -> list[Message]:
-        check_length(items)
+    def read(self, earlier: Sequence[Any], items: Sequence[Any]) -> list[Message]:
+        """`earlier` are the items of stored responses, which come before the request's own."""
+        check_length([*earlier, *items])
+        for index, raw in enumerate(earlier):
+            item = validated(_Item, raw, "previous_response_id", index)
+            if raw.get("status") != "in_progress":  # as a response that failed has left it
+                self._read(item, raw, "previous_response_id", index)
+                self._previous = item.kind()
         for index, raw in enumerate(items):
             item = validated(_Item, raw, "input", index)
             if item.type == "compaction_trigger" and index == len(items) - 1:
@@ -185,9 +191,10 @@ class ItemReader:
                 now = validated(_TimeReminder, raw, *at).current_time
                 history.add(Message("system", f"The time is now {now}."))
             case "item_reference":
-                # A model does without its old reasoning, but not without what it said and did.
+                # No store has resolved this one. A model can do without its old reasoning, but
+                # not without what it said and did.
                 if (item.id or "").startswith(_SAID):
-                    reason = "nothing is stored here; set store to false and send the item itself"
+                    reason = "this gateway stores nothing; set store to false and send the item"
                     raise refusal(f"input[{at[1]}]", reason)
             case "reasoning_deadline" | "compaction_trigger":
                 pass  # no deadline is enforced, and a trigger that is not last has been answered

@@ -1,8 +1,7 @@
 """A response's output items, each with the events that open it, extend it and finish it."""
 
-import secrets
 from abc import ABC, abstractmethod
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from gateway.dialects.custom_tools import CustomInputReader, custom_input
 from gateway.dialects.replies import JsonList, encode_reasoning
@@ -12,14 +11,20 @@ Event: TypeAlias = tuple[str, dict[str, Any]]
 """An event's type, without `response.`, and its fields."""
 
 
+class ItemSlot(NamedTuple):
+    response: str  # the random part of the response's id
+    number: int  # the item's place in the output
+
+
 class Item(ABC):
     prefix: str  # of its id
     delta: str  # the type of its delta events
 
-    def __init__(self, index: int, **place: int) -> None:
-        self.id = f"{self.prefix}_{secrets.token_hex(12)}"
-        self.index = index
-        self.place = {"item_id": self.id, "output_index": index, **place}
+    def __init__(self, slot: ItemSlot, **place: int) -> None:
+        # The store finds an item's response by the part of the id that they share.
+        self.id = f"{self.prefix}_{slot.response}{slot.number:02x}"
+        self.index = slot.number
+        self.place = {"item_id": self.id, "output_index": self.index, **place}
         self.pieces: list[str] = []
         self.status = "in_progress"
 
@@ -51,8 +56,8 @@ class TextItem(Item):
 
     part_events = "content_part"
 
-    def __init__(self, index: int, part_index: str = "content_index") -> None:
-        super().__init__(index, **{part_index: 0})
+    def __init__(self, slot: ItemSlot, part_index: str = "content_index") -> None:
+        super().__init__(slot, **{part_index: 0})
         self._announced = False
 
     def open(self) -> list[Event]:
@@ -81,8 +86,8 @@ class TextItem(Item):
 class MessageItem(TextItem):
     prefix, delta = "msg", "output_text.delta"
 
-    def __init__(self, index: int) -> None:
-        super().__init__(index)
+    def __init__(self, slot: ItemSlot) -> None:
+        super().__init__(slot)
         self.logprobs = JsonList()
 
     def extras(self) -> dict[str, Any]:
@@ -116,8 +121,8 @@ class SummaryItem(ReasoningItem):
 
     delta, part_events = "reasoning_summary_text.delta", "reasoning_summary_part"
 
-    def __init__(self, index: int) -> None:
-        super().__init__(index, "summary_index")
+    def __init__(self, slot: ItemSlot) -> None:
+        super().__init__(slot, "summary_index")
 
     def _part(self) -> dict[str, Any]:
         return {"type": "summary_text", "text": self.text}
@@ -129,8 +134,8 @@ class SummaryItem(ReasoningItem):
 class CallItem(Item):
     prefix, delta = "fc", "function_call_arguments.delta"
 
-    def __init__(self, index: int, call_id: str, target: Target) -> None:
-        super().__init__(index)
+    def __init__(self, slot: ItemSlot, call_id: str, target: Target) -> None:
+        super().__init__(slot)
         self.call_id = call_id
         self._names = {"call_id": call_id, "name": target.name}
         if target.namespace:
@@ -152,8 +157,8 @@ class CallItem(Item):
 class CustomCallItem(CallItem):
     prefix, delta = "ctc", "custom_tool_call_input.delta"
 
-    def __init__(self, index: int, call_id: str, target: Target) -> None:
-        super().__init__(index, call_id, target)
+    def __init__(self, slot: ItemSlot, call_id: str, target: Target) -> None:
+        super().__init__(slot, call_id, target)
         self._arguments: list[str] = []
         self._reader = CustomInputReader()
 
@@ -178,8 +183,8 @@ class BuiltinCallItem(Item):
 
     prefix = "bc"
 
-    def __init__(self, index: int, call_id: str, fields: dict[str, Any]) -> None:
-        super().__init__(index)
+    def __init__(self, slot: ItemSlot, call_id: str, fields: dict[str, Any]) -> None:
+        super().__init__(slot)
         self._whole = {"call_id": call_id, **fields}
 
     def _fields(self) -> dict[str, Any]:

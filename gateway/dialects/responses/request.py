@@ -1,6 +1,7 @@
 """A Responses request, and the turn request that it stands for."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -24,12 +25,20 @@ from parsers.chat.fields import Wire, arguments_text, refusal, validated
 from parsers.chat.tools import narrowed
 from parsers.conversation import Message, Requirements
 
-_NEEDS_STORAGE = {
-    "previous_response_id": "send the whole history in input",
-    "conversation": "send the whole history in input",
+_UNSUPPORTED = {
+    "conversation": "use previous_response_id",
     "prompt": "send its text in instructions",
     "background": "stream the response instead",
 }
+
+
+@dataclass(frozen=True, slots=True)
+class Recalled:
+    """What the store has found for a request."""
+
+    earlier: Sequence[Any] = ()  # the items that `previous_response_id` stands for
+    input: Sequence[Any] = ()  # the request's own with references resolved, if the store was read
+    size: int = 0  # bytes that were read
 
 
 class _ReasoningOptions(Wire):
@@ -45,12 +54,12 @@ class _AllowedTools(Wire):
     tools: list[ToolReference]
 
 
-def _as_items(value: object) -> object:
+def as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
 class ResponsesRequest(SharedFields):
-    input: Annotated[list[Any], BeforeValidator(_as_items)] | None = None
+    input: Annotated[list[Any], BeforeValidator(as_items)] | None = None
     instructions: str | None = None
     tools: list[Any] | None = Field(default=None, max_length=limits.TOOLS)
     tool_choice: Any = None
@@ -68,21 +77,27 @@ class ResponsesRequest(SharedFields):
     stop: Stops = Field(default_factory=list)  # vLLM adds this and the next two
     logit_bias: Bias | None = None
     request_id: str | None = Field(default=None, max_length=256)
-    previous_response_id: Any = None
+    store: bool | None = None
+    previous_response_id: str | None = None
     conversation_: Any = Field(default=None, alias="conversation")
     prompt: Any = None
     background: Any = None
 
-    def turn_request(self, toolbox: Toolbox) -> TurnRequest:
-        stated = self.model_dump(include={*_NEEDS_STORAGE, "conversation_"}, by_alias=True)
-        for name, advice in _NEEDS_STORAGE.items():
+    def turn_request(self, toolbox: Toolbox, recalled: Recalled | None) -> TurnRequest:
+        """`recalled` is None if the gateway has no store."""
+        stated = self.model_dump(include={*_UNSUPPORTED, "conversation_"}, by_alias=True)
+        for name, advice in _UNSUPPORTED.items():
             if stated[name]:
-                raise refusal(name, f"this server stores nothing, so {advice}")
+                raise refusal(name, f"it is not supported, so {advice}")
+        if self.previous_response_id and recalled is None:
+            reason = "this gateway stores nothing (see --store), so send the whole history in input"
+            raise refusal("previous_response_id", reason)
+        recalled = recalled or Recalled()
         options = self.reasoning or _ReasoningOptions()
         if options.experimental:
             raise refusal("reasoning.experimental", "it is not supported")
         items = ItemReader(toolbox)
-        messages = items.read(self.input or ())
+        messages = items.read(recalled.earlier, recalled.input or self.input or ())
         if options.context == "current_turn":
             messages = keep_reasoning(messages, 1)
         if self.instructions:
@@ -114,7 +129,7 @@ class ResponsesRequest(SharedFields):
         options = self.reasoning or _ReasoningOptions()
         return (options.summary or options.generate_summary or "none") != "none"
 
-    def echo(self) -> dict[str, Any]:
+    def echo(self, stored: bool) -> dict[str, Any]:
         """The settings that a response repeats. Open Responses requires each, even as null."""
         text_format = self._format().model_dump(by_alias=True, exclude_none=True)
         if text_format["type"] == "json_schema":
@@ -123,7 +138,8 @@ class ResponsesRequest(SharedFields):
         if isinstance(choice, dict) and choice["type"] == "allowed_tools":
             choice = {"mode": "auto", **choice}
         return {
-            **({"id": self.request_id} if self.request_id else {}),
+            # Whoever knows a stored response's id can read it, so no client may choose that id.
+            **({"id": self.request_id} if self.request_id and not stored else {}),
             "instructions": self.instructions,
             "tool_choice": choice,
             "parallel_tool_calls": self.parallel_tool_calls is not False,
@@ -138,8 +154,8 @@ class ResponsesRequest(SharedFields):
             "prompt_cache_key": self.prompt_cache_key,
             "safety_identifier": self.safety_identifier,
             "metadata": {key: arguments_text(each) for key, each in (self.metadata or {}).items()},
-            "previous_response_id": None,
-            "store": False,
+            "previous_response_id": self.previous_response_id or None,
+            "store": stored,
             "background": False,
             "service_tier": "default",
             "truncation": self.truncation or "disabled",

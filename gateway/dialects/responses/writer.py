@@ -7,7 +7,7 @@ verdict, even in eager mode, and a turn that fails leaves its open items open.
 import itertools
 import secrets
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gateway.dialects.protocol import report_of
@@ -19,6 +19,7 @@ from gateway.dialects.responses.items import (
     CustomCallItem,
     Event,
     Item,
+    ItemSlot,
     MessageItem,
     ReasoningItem,
     SummaryItem,
@@ -47,9 +48,13 @@ def error_object(error: GatewayError) -> dict[str, Any]:
 
 
 class ResponsesWriter:
-    def __init__(self, echo: dict[str, Any], targets: Mapping[str, Target], summary: bool) -> None:
+    def __init__(
+        self, echo: dict[str, Any], targets: Mapping[str, Target], summary: bool, stored: bool
+    ) -> None:
+        self.stored = stored  # the response has to be saved before its last event is sent
+        self._random = secrets.token_hex(16)
         self._response = {
-            "id": f"resp_{secrets.token_hex(12)}",
+            "id": f"resp_{self._random}",
             "object": "response",
             "created_at": int(time.time()),
             "completed_at": None,
@@ -110,7 +115,7 @@ class ResponsesWriter:
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         else:
             self._response["completed_at"] = int(time.time())
-        return self._encode_all([*events, (status, {"response": self._snapshot()})])
+        return self._encode_all([*events, (status, {"response": self.snapshot()})])
 
     def fail(self, error: GatewayError) -> bytes:
         # The SDKs raise only for a nested error. Codex reads only `response.failed`, and retries
@@ -129,12 +134,26 @@ class ResponsesWriter:
         for part in outcomes[0].parts:
             self.write(0, part)
         self.close(outcomes, usage)
-        return self._snapshot()
+        return self.snapshot()
+
+    def snapshot(self) -> dict[str, Any]:
+        """The response as it stands."""
+        return self._response | {"output": [item.wire() for item in self._items]}
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that takes back what is written from now on, so that `fail` can follow."""
+        response, items, number = dict(self._response), list(self._items), next(self._sequence)
+        self._sequence = itertools.count(number)
+
+        def restore() -> None:
+            self._response, self._items, self._sequence = response, items, itertools.count(number)
+
+        return restore
 
     def _write_text(self, kind: type[TextItem], text: str) -> bytes:
         item, opening = self._text, b""
         if item is None or type(item) is not kind:
-            item = kind(len(self._items))
+            item = kind(self._slot())
             opening = self._open_text(item)
         item.pieces.append(text)
         return opening + self._delta % (next(self._sequence), dumps(text))
@@ -142,7 +161,7 @@ class ResponsesWriter:
     def _write_with_logprobs(self, part: LogprobContent) -> bytes:
         item, opening = self._text, b""
         if not isinstance(item, MessageItem):
-            item = MessageItem(len(self._items))
+            item = MessageItem(self._slot())
             opening = self._open_text(item)
         logprobs = logprob_entries(part.logprobs)
         item.pieces.append(part.text)
@@ -161,10 +180,10 @@ class ResponsesWriter:
     def _open_call(self, part: CallOpened) -> bytes:
         target = self._targets.get(part.name) or Target(part.name)
         if target.type in ARGUMENT_FIELDS and (fields := call_fields(target.type, part.arguments)):
-            builtin = BuiltinCallItem(len(self._items), part.id, fields)
+            builtin = BuiltinCallItem(self._slot(), part.id, fields)
             return self._open(builtin) + self._encode_all(builtin.finish())
         kind = CustomCallItem if target.type == "custom" else CallItem
-        item = self._calls[part.index] = kind(len(self._items), part.id, target)
+        item = self._calls[part.index] = kind(self._slot(), part.id, target)
         opening = self._open(item)
         if part.arguments:  # a held call, which arrives whole and checked
             whole = self._encode_all([*item.extend(part.arguments), *item.finish()])
@@ -178,11 +197,11 @@ class ResponsesWriter:
         self._items.append(item)
         return self._encode_all([*ending, *item.open()])
 
-    def _snapshot(self) -> dict[str, Any]:
-        return self._response | {"output": [item.wire() for item in self._items]}
+    def _slot(self) -> ItemSlot:
+        return ItemSlot(self._random, len(self._items))
 
     def _report(self, kind: str) -> bytes:
-        return self._encode_all([(kind, {"response": self._snapshot()})])
+        return self._encode_all([(kind, {"response": self.snapshot()})])
 
     def _encode_all(self, events: Iterable[Event]) -> bytes:
         return b"".join(self._encode(f"response.{kind}", fields) for kind, fields in events)

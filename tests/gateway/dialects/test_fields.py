@@ -74,7 +74,7 @@ def test_best_of_asks_for_nothing_if_it_equals_n(qwen, scripted):
 
 def test_responses_has_the_fields_that_vllm_adds_to_it(qwen, scripted):
     scripted.play(Script(MILD))
-    fields = {"stop": ",", "logit_bias": {"5": -100}, "request_id": "resp_mine"}
+    fields = {"stop": ",", "logit_bias": {"5": -100}, "request_id": "resp_mine", "store": False}
     for whole in (wire.response(qwen, **fields), wire.response_stream(qwen, **fields).final):
         assert (whole["id"], wire.text_of(whole["output"][-1])) == ("resp_mine", "Mild")
     assert scripted.requests[0]["logit_bias"] == {"5": -100}

@@ -65,7 +65,9 @@ def test_every_field_is_listed(heading, model):
 def test_every_route_that_is_listed_answers(qwen):
     for route, _ in rows("reference/api.md", "API"):
         method, path = route.strip("`").split()
-        assert qwen.http.request(method, path).status_code == {"GET": 200, "POST": 400}[method]
+        assert qwen.http.request(method, path).status_code == (
+            404 if "/ID" in path else {"GET": 200, "POST": 400}[method]
+        )
 
 
 @pytest.mark.parametrize("heading", headings("reference/api.md", "sh"))

@@ -39,6 +39,7 @@ def test_reasoning_without_output_is_an_error_and_runs_no_tool(qwen, scripted, c
     assert result["asked"] == [] and len(scripted.requests) == 1
 
 
-def test_the_ai_sdk_is_told_to_turn_store_off_before_an_answer_is_lost(qwen, scripted):
+def test_the_ai_sdk_runs_a_tool_loop_with_its_default_of_stored_responses(qwen, scripted):
     play_loop(scripted)
-    assert "set store to false" in run("ai-sdk responses with store", qwen)["error"]
+    assert run("ai-sdk responses with store", qwen) == {"answer": ANSWER, "asked": CITIES}
+    check_history(scripted)

@@ -27,7 +27,7 @@ from tests.gateway.dialects.loop import (
     play_failure,
     play_loop,
 )
-from tests.gateway.dialects.wire import says
+from tests.gateway.dialects.wire import prompt, says
 from tests.support.checkpoints import ELSEWHERE
 
 agents.set_tracing_disabled(True)
@@ -118,13 +118,13 @@ async def anthropic_runner(url, get_weather, *, stream):
         return (await runner.until_done()).content[-1].text
 
 
-async def openai_agents(url, get_weather, *, api, stream):
+async def openai_agents(url, get_weather, *, api, stream, **options):
     async with openai_client(url) as client:
         tools = [agents.function_tool(get_weather)]
         agent = agents.Agent(name="forecaster", model=api("m", client), tools=tools)
         if not stream:
-            return (await agents.Runner.run(agent, QUESTION)).final_output
-        result = agents.Runner.run_streamed(agent, QUESTION)
+            return (await agents.Runner.run(agent, QUESTION, **options)).final_output
+        result = agents.Runner.run_streamed(agent, QUESTION, **options)
         async for _ in result.stream_events():
             pass
         return result.final_output
@@ -175,6 +175,12 @@ for how, stream in {"streaming": True, "whole": False}.items():
         ),
         f"agents responses {how}": partial(
             openai_agents, api=agents.OpenAIResponsesModel, stream=stream
+        ),
+        f"agents responses by id {how}": partial(
+            openai_agents,
+            api=agents.OpenAIResponsesModel,
+            stream=stream,
+            auto_previous_response_id=True,
         ),
         f"pydantic-ai chat {how}": partial(pydantic_agent, api=OpenAIChatModel, stream=stream),
         f"pydantic-ai responses {how}": partial(
@@ -253,3 +259,31 @@ def test_the_sdks_parse_a_structured_answer(qwen, scripted):
     answers = [chat.choices[0].message.parsed, response.output_parsed, message.parsed_output]
     assert answers == [Place(city="Lima")] * 3
     assert all(request["structured_outputs"] for request in scripted.requests)
+
+
+def test_the_agents_sdk_runs_its_own_shell_and_apply_patch_tools(qwen, scripted):
+    done = []
+
+    class Editor:
+        def create_file(self, operation):
+            done.append((operation.path, operation.diff))
+
+    def shell(request):
+        done.append(request.data.action.commands)
+        return "Forty mugs."
+
+    async def run_agent():
+        tools = [agents.ShellTool(executor=shell), agents.ApplyPatchTool(editor=Editor())]
+        async with openai_client(qwen.url) as client:
+            model = agents.OpenAIResponsesModel("m", client)
+            agent = agents.Agent(name="potter", model=model, tools=tools)
+            return (await agents.Runner.run(agent, QUESTION)).final_output
+
+    create = {"type": "create_file", "path": "a.txt", "diff": "+40"}
+    scripted.play(
+        says("Count.", calls=[("shell", {"commands": ["ls"]})]),
+        says("Write.", calls=[("apply_patch", create)]),
+        says("Done.", ANSWER),
+    )
+    assert asyncio.run(run_agent()) == ANSWER and done == [["ls"], ("a.txt", "+40")]
+    assert "Forty mugs." in prompt(scripted)

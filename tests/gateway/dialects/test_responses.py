@@ -71,7 +71,7 @@ def test_a_stream_adds_up_to_the_whole_response(qwen, scripted, deltas, burst):
     ]
     assert whole["usage"]["output_tokens"] == len(script.tokens)
     assert whole["usage"]["input_tokens_details"]["cached_tokens"] == 5
-    assert whole["store"] is False and "system\nBe brief." in prompt(scripted)
+    assert whole["store"] is True and "system\nBe brief." in prompt(scripted)
 
 
 def test_reasoning_and_content_may_alternate(harmony, scripted):
@@ -299,11 +299,9 @@ def test_a_refusal_after_the_200_has_a_code_that_codex_does_not_retry(
 @pytest.mark.parametrize(
     ("body", "param", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "send the whole history"),
-        ({"conversation": {"id": "conv_1"}}, "conversation", "send the whole history"),
-        ({"prompt": {"id": "pmpt_1"}}, "prompt", "stores nothing"),
-        ({"background": True}, "background", "stores nothing"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]", "store to false"),
+        ({"conversation": {"id": "conv_1"}}, "conversation", "previous_response_id"),
+        ({"prompt": {"id": "pmpt_1"}}, "prompt", "not supported"),
+        ({"background": True}, "background", "not supported"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": ""}]}]},
             "input[0].content[0]",

@@ -90,6 +90,8 @@ def test_no_item_in_a_history_ends_a_conversation(qwen, scripted):
     post(qwen, "responses", input=QUESTION * 2)
     bare, inert = prompt(scripted), CLASSES["responses"]["without_effect"].split()
     for name, item in samples(fields(APIS["responses"][0])["input"]):
+        if name == "item_reference":  # to nothing that is stored, which is an error as at OpenAI
+            continue
         if "schema" in str(item.get("text")):
             item["text"]["format"]["schema"] = {}
         reply = post(qwen, "responses/input_tokens", input=[*QUESTION, item, *QUESTION])

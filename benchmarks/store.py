@@ -1,0 +1,67 @@
+"""What stored responses cost the gateway: `python -m benchmarks.store [REDIS_URL]`.
+
+A scripted engine answers at once. Each figure is the gateway's CPU for one request, as the median
+of several rounds in which the compared requests take turns. About a minute.
+"""
+
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.support.checkpoints import folder
+from tests.support.scripted import Script, ScriptedEngine
+from tests.support.service import Service
+from tests.support.turns import turn
+
+ROUNDS, LINKS = 7, 1000
+
+
+def ask(service, **body):
+    return service.http.post("/v1/responses", json=body).raise_for_status().json()
+
+
+def compare(service, engine, repeats, bodies):
+    process, costs = psutil.Process(service.process.pid), {name: [] for name in bodies}
+    for _ in range(ROUNDS):
+        for name, body in bodies.items():
+            engine.requests.clear()
+            before = sum(process.cpu_times()[:2])
+            for _ in range(repeats):
+                ask(service, **body)
+            costs[name].append((sum(process.cpu_times()[:2]) - before) / repeats * 1000)
+    for name, each in costs.items():
+        print(f"{name}: {statistics.median(each):.1f} ms")
+
+
+def measure(service, engine, path):
+    previous, items = None, []
+    for link in range(1, LINKS + 1):
+        engine.requests.clear()
+        question = {"role": "user", "content": f"Question {link}: how is the weather today?"}
+        response = ask(service, input=[question], previous_response_id=previous)
+        previous, items = response["id"], [*items, question, *response["output"]]
+        if link in (LINKS // 2, LINKS) and path.exists():
+            print(f"The file after {link} links: {path.stat().st_size / 1e6:.2f} MB")
+    by_id = {"input": [question], "previous_response_id": previous, "store": False}
+    resent = {"input": [*items, question], "store": False}
+    compare(service, engine, 10, {"The next turn, by id": by_id, "Resent": resent})
+    for words, repeats in [(1000, 100), (50_000, 20)]:
+        body = {"input": "Some words here.\n" * (words // 4)}
+        unstored = body | {"store": False}
+        compare(service, engine, repeats, {f"{words} tokens, stored": body, "Not stored": unstored})
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch, ScriptedEngine(context_length=1 << 20) as engine:
+        engine.play(Script(turn("qwen3_xml", "Let me think. " * 5, "Mild and dry. " * 5), burst=99))
+        path = Path(scratch, "responses.db")
+        flags = ["--engine", f"vllm={engine.url}", "--store", *(sys.argv[1:] or [path])]
+        with Service("serve", folder("qwen3_xml"), *flags) as service:
+            measure(service, engine, path)
+
+
+if __name__ == "__main__":
+    main()
