@@ -103,6 +103,9 @@ class Bench:
 
         spelt = ((token, files.tokenizer.decode([token])) for token in range(300, 10 * WORDS))
         self.words = [token for token, text in spelt if text.strip().isalpha()][:WORDS]
+        # A token with two quotes could open and close a string, and so end a call before its time.
+        quoted = (at for text, at in files.tokenizer.get_vocab().items() if text.count('"') > 1)
+        self.wordy = dict.fromkeys(self.words, 100) | dict.fromkeys(quoted, -100)
         self.prompts = [self.dice.choices(self.words, k=context) for _ in range(sizes.crowd)]
         demand = Requirements([{"type": "function", "function": WRITE_FILE}], "required")
         vocabulary = load_checkpoint(str(folder)).vocabulary
@@ -123,7 +126,8 @@ class Bench:
                 engine.step()
             rates.append((engine.totals.generated_tokens - before) / (time.perf_counter() - began))
         found = then and then()
-        assert not any(each.error or each.finish for each in outcomes)
+        endings = {each.error or each.finish for each in outcomes}
+        assert endings == {None}, endings
         assert not engine.totals.preemptions
         for outcome in outcomes:
             engine.cancel(outcome.sequence)
@@ -211,7 +215,7 @@ def bandwidth(device):
 
 def time_shape(name, bench, speed):
     """Prints its figures, and returns the targets that it missed."""
-    missed, wordy = [], {"logit_bias": dict.fromkeys(bench.words, 100)}
+    missed, wordy = [], {"logit_bias": bench.wordy}
     print(f"\n{name} runs {startup.summary(bench.engine)}.")
     for streams, target in zip((1, bench.sizes.crowd), SHAPES[name].targets, strict=True):
         rate, (read, launches) = bench.decoding(streams, then=bench.bytes_and_launches)

@@ -122,7 +122,7 @@ def test_the_log_names_the_fast_paths_and_no_failure(service, capsys):
     with capsys.disabled():
         print(f"\n{paths}")
     assert "bfloat16" in paths
-    assert ("Triton" in paths, "CUDA graphs" in paths) == (HAS_GPU, HAS_GPU)
+    assert ("Triton" in paths, "CUDA graphs" in paths) == (HAS_GPU, HAS_GPU), service.log()[:3000]
     assert "Traceback" not in service.log() and "Restarting" not in service.log()
 
 

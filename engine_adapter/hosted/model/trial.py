@@ -142,7 +142,8 @@ def _compare_experts(kernels: Kernels, geometry: Geometry, layer: Experts) -> No
 def _compare_recurrence(kernels: Kernels, geometry: Geometry, weights: DeltaWeights) -> None:
     """A long prompt and a short one, then drafts, and then a step that accepts some of those."""
     noise, long = _Noise(geometry), LONGEST_SERIAL + 9
-    stores = [StateStore({0: weights}, 2, geometry.device) for _ in range(2)]
+    exact = replace(weights, taps=weights.taps.float())
+    stores = [StateStore({0: each}, 2, geometry.device) for each in (weights, exact)]
     for spans in (  # each piece's start, first draft and end
         [(0, long, long), (0, 2, 2)],
         [(long, long + 1, long + 4), (2, 3, 8)],
@@ -153,12 +154,17 @@ def _compare_recurrence(kernels: Kernels, geometry: Geometry, weights: DeltaWeig
             for state_slot, (start, settled, end) in enumerate(spans)
         ]
         count = sum(len(piece.tokens) for piece in pieces)
-        inputs, results = noise(count, weights.kept_width + weights.heads * weights.width), []
-        for each, own in zip((kernels, PORTABLE), stores, strict=True):
-            recurrence = Recurrence(own, pieces, Tables(geometry.device))
-            results.append(each.recur(weights, recurrence, 0, inputs))
-            recurrence.keep(0, inputs)
-        _agree("the delta rule", results[0], results[1].float())
+        inputs = noise(count, weights.kept_width + weights.heads * weights.width)
+        tested, plain = (Recurrence(each, pieces, Tables(geometry.device)) for each in stores)
+        found = kernels.recur(weights, tested, 0, inputs)
+        expected = PORTABLE.recur(exact, plain, 0, inputs.float())
+        tested.keep(0, inputs)
+        plain.keep(0, inputs.float())
+        # A long piece's queries and keys are rounded to 16 bits. The norm magnifies that for a
+        # token whose output is near zero, so such a step is compared as a whole.
+        if tested.long:
+            found, expected = found.flatten(), expected.flatten()
+        _agree("the delta rule", found, expected)
 
 
 def _agree(what: str, found: Tensor, expected: Tensor) -> None:

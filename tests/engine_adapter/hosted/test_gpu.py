@@ -115,13 +115,18 @@ def test_the_experts_match_transformers(kind, dtype, device):
 @ON_CUDA
 @pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_moe", "qwen3_5_text"])
 def test_four_layers_at_a_real_size_follow_the_portable_path(architecture, device, monkeypatch):
-    """A prompt in two chunks, then a crowd with drafts from a graph, and never a race."""
+    """A prompt in two chunks, then a crowd with drafts from a graph, and never a race.
+
+    Rounding may choose another expert. So both paths are compared with float32, and the kernels
+    have to be about as close to it as the portable path is.
+    """
     shape = networks.LARGE[architecture] | {"num_hidden_layers": 4, "vocab_size": 4096}
     monkeypatch.setitem(networks.LARGE, architecture, shape)
     dice, logits = random.Random(0), []
     texts = [dice.choices(range(4096), k=700) for _ in range(5)]
-    for kernels in (None, PORTABLE):
-        model = Model(networks.large_network(device, architecture), kernels=kernels)
+    for kernels, widen in ((None, False), (PORTABLE, False), (PORTABLE, True)):
+        network = networks.large_network(device, architecture)
+        model = Model(network.float() if widen else network, kernels=kernels)
         assert (model.kernels is PORTABLE) == bool(kernels)
         graphs.capture(model, model.allocate(4096, 5))
         assert bool(model.graphs) != bool(kernels)
@@ -138,8 +143,9 @@ def test_four_layers_at_a_real_size_follow_the_portable_path(architecture, devic
 
         logits.append(turn())
         assert kernels or all(torch.equal(turn(), logits[0]) for _ in range(5)), "a race"
-    assert torch.cosine_similarity(*logits).median() > 0.995
-    assert torch.cosine_similarity(*logits).min() > 0.8  # rounding may choose another expert
+    fast, portable = (1 - torch.cosine_similarity(each, logits[2]) for each in logits[:2])
+    assert fast.median() < 1.5 * portable.median() < 0.05
+    assert fast.max() < 0.5  # a row that is wrong is off by about 1
 
 
 def test_bfloat16_logits_follow_transformers_across_a_page_and_a_rollback(large):

@@ -5,6 +5,7 @@ state when it has folded in the last committed token, and goes on through the dr
 storing. A long piece of a prompt goes to flash-linear-attention's chunked rule instead.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,6 +15,7 @@ from engine_adapter.hosted.model.layers.recurrent import (
     DeltaWeights,
     Recurrence,
     Span,
+    delta_rule,
     recur_span,
 )
 
@@ -125,8 +127,10 @@ def recur(weights: DeltaWeights, recurrence: Recurrence, layer: int, inputs: Ten
             TAP_ROWS=triton.next_power_of_2(len(weights.taps)),
             num_warps=8,
         )
+    # flash-linear-attention multiplies float32 in TF32, which has only 16-bit precision.
+    rule = delta_rule if inputs.dtype == torch.float32 else chunked_rule
     for span in recurrence.long:
-        output[span.rows] = recur_span(chunked_rule, weights, store, layer, span, inputs)
+        output[span.rows] = recur_span(rule, weights, store, layer, span, inputs)
     return output
 
 

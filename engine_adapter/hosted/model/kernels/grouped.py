@@ -139,12 +139,12 @@ def project(
     total = tl.zeros([TILE_OUTPUTS, TILE_CHOICES], tl.float32)
     for run in range(tl.cdiv(WIDTH, TILE_WIDTH)):
         column = run * TILE_WIDTH + tl.arange(0, TILE_WIDTH)
-        values = tl.load(inputs + column[:, None], (column < WIDTH)[:, None], 0.0)
+        values = tl.load(inputs + column[:, None], (column < WIDTH)[:, None] & real[None, :], 0.0)
         if scales is None:
             matrix = tl.load(matrices + column[None, :] * STRIDES[2], (column < WIDTH)[None, :], 0)
         else:
             word = tl.arange(0, 16)[None, :]
-            scale = (expert * tl.cdiv(WIDTH, TILE_WIDTH) + run) * OUTPUTS + row[:, None] + 0 * word
+            scale = (expert * tl.cdiv(WIDTH, TILE_WIDTH) + run) * OUTPUTS + row[:, None]
             matrix = unpack(
                 tl.load(matrices + run * 16 + word).to(tl.uint32, bitcast=True),
                 tl.load(scales + scale).to(tl.uint32, bitcast=True),
@@ -205,12 +205,12 @@ class Tile:
 
 
 def tile_for(mixture: Mixture, tokens: int, dtype: torch.dtype) -> Tile:
-    """The tile for so many tokens. Every tile fits the 99 KiB of shared memory of small cards."""
+    """The best of a sweep on Hopper, among tiles that fit small cards' 99 KiB of shared memory."""
     few = tokens * mixture.top <= 16 * mixture.widen.shape[0]
     if isinstance(mixture.widen, Mxfp4):
-        return Tile(16, 64, PACKED_RUN, 4, 5) if few else Tile(64, 128, PACKED_RUN, 4, 3)
+        return Tile(16, 128, PACKED_RUN, 4, 3) if few else Tile(64, 128, PACKED_RUN, 4, 3)
     width = 128 // dtype.itemsize
-    return Tile(16, 64, 2 * width, 4, 4) if few else Tile(64, 128, width, 4, 4)
+    return Tile(16, 128, width, 4, 5) if few else Tile(64, 128, width, 4, 4)
 
 
 def mix(

@@ -168,8 +168,8 @@ def tilings(geometry: Geometry) -> tuple[Tiling, Tiling]:
         shares = triton.cdiv(waves * processors, geometry.key_heads)
         return Tiling(rows, keys, stages, rows // group, shares)
 
-    # The best of a sweep on Hopper, at Qwen3-8B's shape.
-    return tiling(16, fitting(32), 2, 4), tiling(fitting(32), fitting(8), 3, 2)
+    # The best of a sweep on Hopper.
+    return tiling(16, fitting(32), 2, 2), tiling(fitting(32), fitting(8), 3, 2)
 
 
 class InPlace(Attention):
