@@ -10,7 +10,7 @@ from gateway import limits
 from gateway.errors import RequestError
 from parsers.caches import salted
 from parsers.chat.tools import check_names, check_schemas
-from parsers.conversation import Conversation, Requirements
+from parsers.conversation import Conversation, Message, Requirements
 from parsers.json_text import json_bytes
 
 
@@ -48,6 +48,7 @@ class TurnRequest:
     stop: Sequence[str] = ()
     choices: int = 1
     truncates: bool = False  # the oldest messages are dropped if the prompt is too long
+    question: Message | None = None  # the user's newest message, which truncation never drops
     constraint: str | None = None  # the name of the vLLM field that constrains the answer, if any
     policy: Policy = field(default_factory=Policy)
     parses_arguments: bool = False  # the client parses streamed arguments, and crashes on bad JSON

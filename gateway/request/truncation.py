@@ -21,16 +21,21 @@ def truncated(
     """
     messages = request.conversation.messages
     limit = context - min(request.max_tokens or context, context // _REPLY_SHARE)
-    question = last_index(messages, "user")
+    latest = last_index(messages, "user")  # which may be another agent's message, or a note
+    asked = (at for at, message in enumerate(messages) if message == request.question)
+    question = max(asked, default=latest)
     roles = [message.role for message in messages]
     opening = next((at for at, role in enumerate(roles) if role not in ("system", "developer")), 0)
     # The places where the history may begin: a question, or a step since the newest question.
     starts = [
-        at for at, role in enumerate(roles) if role == ("assistant" if at > question else "user")
+        at
+        for at, role in enumerate(roles)
+        if role == "user" or (role == "assistant" and at > question)
     ]
+    staying = {*range(opening), question, latest}
 
     def starting_at(start: int) -> TurnRequest:
-        kept = [m for at, m in enumerate(messages) if at < opening or at == question or at >= start]
+        kept = [m for at, m in enumerate(messages) if at in staying or at >= start]
         return replace(request, conversation=replace(request.conversation, messages=kept))
 
     def fits(start: int) -> bool:

@@ -16,11 +16,10 @@ from gateway.dialects.responses.builtin_tools import past_arguments, result_text
 from gateway.dialects.responses.tools import Toolbox, ToolReference, flat_name
 from gateway.dialects.wire import Effort
 from parsers.chat.content import message_of, plain_text, read_content
-from parsers.chat.fields import Arguments, Wire, refusal, validated
+from parsers.chat.fields import Arguments, Wire, field_path, refusal, validated
 from parsers.chat.tools import custom_arguments, described
 from parsers.conversation import Message, PastCall
 
-_SAID = ("msg_", "fc_", "ctc_", "bc_")  # how the ids of messages and calls begin
 _UNREADABLE = "[A part of the conversation was here, but you cannot be shown it.]"
 _COMPACTED = "[The conversation so far was summarised by another server, and you cannot read that.]"
 
@@ -58,6 +57,7 @@ class _Item(Wire):
 class _Message(Wire):
     role: Literal["system", "developer", "user", "assistant"]
     content: object
+    tool_calls: object = None  # as in Chat Completions
 
 
 class _Passage(Wire):
@@ -134,6 +134,7 @@ class ItemReader:
     def __init__(self, toolbox: Toolbox) -> None:
         self.effort: Effort | None = None  # the last that a `configuration_update` sets
         self.format: TextFormat | None = None  # likewise
+        self.question: Message | None = None  # the newest message that the user wrote
         self._toolbox = toolbox
         self._history = History()
         self._previous = ""  # the kind of the item before
@@ -192,8 +193,8 @@ class ItemReader:
                 history.add(Message("system", f"The time is now {now}."))
             case "item_reference":
                 # No store has resolved this one. A model can do without its old reasoning, but
-                # not without what it said and did.
-                if (item.id or "").startswith(_SAID):
+                # not without any other item.
+                if not (item.id or "").startswith("rs_"):
                     reason = "this gateway stores nothing; set store to false and send the item"
                     raise refusal(f"input[{at[1]}]", reason)
             case "reasoning_deadline" | "compaction_trigger":
@@ -205,8 +206,12 @@ class ItemReader:
     def _read_message(self, message: _Message, *at: str | int) -> None:
         history, content = self._history, read_content(message.content, *at, "content")
         if message.role != "assistant":
-            history.add(message_of(message.role, content))
+            history.add(said := message_of(message.role, content))
+            self.question = said if message.role == "user" else self.question
             return
+        if message.tool_calls:
+            reason = "it belongs to another API, so send each call as a function_call item"
+            raise refusal(field_path(*at, "tool_calls"), reason)
         # A turn has no two messages in a row, unless the first is its reasoning, which pydantic-ai
         # can send back as text.
         if self._previous == "message" and not _is_think_block("".join(history.content[-1:])):

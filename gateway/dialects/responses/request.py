@@ -123,6 +123,7 @@ class ResponsesRequest(SharedFields):
             max_tokens=self.max_output_tokens,
             stop=self.stop,
             truncates=self.truncation == "auto",
+            question=items.question,
         )
 
     def wants_summary(self) -> bool:

@@ -342,6 +342,7 @@ def test_a_number_that_a_stop_string_cuts_is_no_answer(qwen, scripted):
         ("chat/completions", "conversation", "conv_1"),
         ("chat/completions", "mcp_servers", [{"name": "sky"}]),
         ("messages", "prompt", "Hello"),
+        ("responses", "input", [{"role": "assistant", "content": "", "tool_calls": [{"id": "c"}]}]),
         ("responses", "tools", ANTHROPIC_TOOLS),
         ("chat/completions", "tools", [{"type": "function", "function": ANTHROPIC_TOOLS[0]}]),
     ],
@@ -349,3 +350,19 @@ def test_a_number_that_a_stop_string_cuts_is_no_answer(qwen, scripted):
 def test_what_another_api_takes_is_not_lost_in_silence(qwen, route, name, value):
     error = refused(qwen, route, **{name: value})
     assert error["param"].startswith(name) and "another API" in error["message"]
+
+
+def test_truncation_keeps_the_users_question_when_an_agent_has_written_since(qwen, scripted):
+    scripted.play(FINE)
+    steps = [
+        item
+        for n in range(2)
+        for item in (
+            {"type": "function_call", "call_id": f"c{n}", "name": f"step{n}", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": f"c{n}", "output": " word" * 20_000},
+        )
+    ]
+    report = {"type": "agent_message", "author": "scout", "content": "All clear."}
+    response(qwen, input=[*QUESTION, *steps, report], truncation="auto")
+    assert all(each in prompt(scripted) for each in (QUESTION[0]["content"], "step1", "All clear."))
+    assert "step0" not in prompt(scripted)

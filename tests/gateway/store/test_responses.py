@@ -167,6 +167,8 @@ def test_with_the_store_off_a_request_that_needs_it_is_told_so(gateway, scripted
     assert first["store"] is False
     assert "--store" in refused(service, "responses", previous_response_id=first["id"])["message"]
     assert "store to false" in refused(service, "responses", input=references(first))["message"]
+    result = [{"type": "item_reference", "id": "fco_1"}]
+    assert "store to false" in refused(service, "responses", input=result)["message"]
     assert "--store" in service.http.get(f"/v1/responses/{first['id']}").text
 
 
