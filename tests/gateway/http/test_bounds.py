@@ -203,7 +203,7 @@ def test_a_disconnect_is_noticed_when_there_is_always_news():
     async def respond():
         exchange = SimpleNamespace(done=False, usage=int, take=dict, news=news)
         writer = SimpleNamespace(open=lambda _: b"open", heartbeat=lambda: b"beat")
-        response = EventSourceResponse(_stream(exchange, None, writer, send), ping=0)
+        response = EventSourceResponse(_stream(exchange, None, writer, None, send), ping=0)
         running = asyncio.create_task(response({"type": "http", "method": "POST"}, receive, send))
         while not running.done():
             if waits and not waits[-1].done():
@@ -273,7 +273,7 @@ def test_a_turn_is_counted_and_logged_without_its_text(gateway, scripted):
 @pytest.mark.parametrize("path", [PATH, "/v1/responses", "/v1/messages"])
 def test_too_many_messages_are_refused_unread_in_the_words_that_agents_look_for(gateway, path):
     unreadable = [0] * (limits.MESSAGES + 1)
-    body = {"input" if "responses" in path else "messages": unreadable, "max_tokens": 9}
+    body = {"input": unreadable} if "resp" in path else {"messages": unreadable, "max_tokens": 9}
     error = gateway("qwen3").http.post(path, json=body).json()["error"]
     assert error["message"] == "prompt is too long: it has more than 50,000 messages."
 
