@@ -26,6 +26,7 @@ ifeq ($(ENGINE),auto)
 serve: .venv/gateway.stamp  # make serve MODEL=Qwen/Qwen3-8B ARGS="--recover 1"
 	@engine=$$($(BIN)/python -m deploy.choose_engine $(MODEL) $(ARGS)) || exit; \
 	if [ "$$engine" = vllm ]; then $(BUILD) $(VLLM) && exec $(SERVE_VLLM); \
+	elif [ "$$engine" = llamacpp ]; then exec $(SERVE); \
 	else $(BUILD) .venv/engine.stamp && exec $(SERVE); fi
 else ifeq ($(ENGINE),hosted)
 serve: .venv/engine.stamp

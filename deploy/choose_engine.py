@@ -1,4 +1,4 @@
-"""For `make serve`: prints the engine that `--engine auto` would choose if both were installed.
+"""For `make serve`: prints the engine that `--engine auto` would choose if all were installed.
 
 python -m deploy.choose_engine [MODEL] [the gateway's flags] [-- the engine's flags]
 """
@@ -12,6 +12,7 @@ from gateway.commands.cli import split_arguments
 from gateway.commands.flags import with_flags
 from gateway.models.auto import Machine, choose_engine, usable_gpus
 from gateway.models.files import locate
+from gateway.models.gguf import is_gguf
 from gateway.models.opening import default_model
 from gateway.process.prepare import prepare_process
 from gateway.settings import Settings
@@ -23,6 +24,9 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 @app.command()
 @with_flags
 def choose(context: typer.Context, settings: Settings) -> None:
+    if settings.model and is_gguf(settings.model):
+        print("llamacpp")
+        return
     is_left_to_make = settings.engine == ["auto"] and not context.params["engine"]
     if is_left_to_make and not settings.models and (gpus := usable_gpus(settings)):
         settings.model = model = settings.model or default_model()

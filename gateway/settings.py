@@ -42,7 +42,9 @@ class _Environment(BaseSettings):
     )
 
     model: str | None = Field(
-        None, description=f"A Hub id or a folder. The default is {DEFAULT_MODEL}."
+        None,
+        description="A Hub id, a folder, or a GGUF as a file or as REPO:QUANT. "
+        f"The default is {DEFAULT_MODEL}.",
     )
     revision: str | None = Field(
         None, min_length=1, description="The branch, tag or commit of MODEL on the Hub."
@@ -96,9 +98,9 @@ class BackendSettings(HostedSettings):
     engine: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field(
         ["auto"],
         min_length=1,
-        description="hosted or vllm, which the gateway starts; auto, which chooses between those "
-        "two; replay=PATH; or KIND=URL with a KIND of hosted, vllm, sglang or llamacpp. Repeat it "
-        "for replicas, or give KIND=dns+URL for one at each of a name's addresses.",
+        description="hosted, vllm or llamacpp, which the gateway starts; auto, which chooses among "
+        "those; replay=PATH; or KIND=URL with a KIND of hosted, vllm, sglang or llamacpp. Repeat "
+        "it for replicas, or give KIND=dns+URL for one at each of a name's addresses.",
     )
     engine_api_key: str | None = Field(None, repr=False, description="The key that engines expect.")
     format: str | None = Field(

@@ -22,7 +22,7 @@ HEAVY = {"torch", "transformers", "xgrammar"}
 ROWS = {
     "parsers": [
         "events conversation position markers caches json_text",
-        "vocabulary schemas",
+        "vocabulary schemas gguf",
         "reading grammar prompts chat turn",
         "families.format",
         "families.*",

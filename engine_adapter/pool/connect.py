@@ -41,7 +41,14 @@ ADAPTERS: dict[str, Callable[[Link, Codec, str], Adapter]] = {
     "sglang": Sglang,
     "llamacpp": LlamaCpp,
 }
-CHILDREN = ("hosted", "vllm")
+CHILDREN = ("hosted", "vllm", "llamacpp")
+# A failed draft is dear on a CPU, so these are shorter than llama.cpp's 48 tokens.
+_LLAMA_FLAGS = {
+    "--spec-type": "ngram-simple",
+    "--spec-ngram-simple-size-n": "8",
+    "--spec-ngram-simple-size-m": "16",
+    "--log-verbosity": "2",  # warnings and errors
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +63,21 @@ class Program:
 def find_vllm() -> str | None:
     # The gateway's environment may hold vLLM without having been activated.
     return shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
+
+
+def find_llama_server() -> str:
+    if (program := shutil.which("llama-server")) is None:
+        raise StartupError(
+            "A GGUF runs on llama-server, which is not on the PATH. Get it with brew install "
+            "llama.cpp, or from https://github.com/ggml-org/llama.cpp/releases."
+        )
+    return program
+
+
+def _llama_program(arguments: Sequence[str]) -> Program:
+    """The caller's `arguments` name the model."""
+    flags = [each for pair in _LLAMA_FLAGS.items() if pair[0] not in arguments for each in pair]
+    return Program([find_llama_server(), "--no-webui", *flags], "LLAMA_API_KEY")
 
 
 def vllm_program(model: str) -> Program:
@@ -105,7 +127,7 @@ async def connect(
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise StartupError("--engine-api-key must be printable ASCII, with no line break.")
     # Check every spec before any process starts.
-    remotes = {spec: _parse(spec) for spec in specs if spec not in CHILDREN}
+    remotes = {spec: parse_spec(spec) for spec in specs if spec not in CHILDREN}
     programs = {
         spec: _program(spec, model, child_arguments, hosted) for spec in specs if spec in CHILDREN
     }
@@ -178,7 +200,8 @@ async def _start(members: Sequence[Replica | Discovery], stall_timeout: float) -
     return pool
 
 
-def _parse(spec: str) -> tuple[str, str]:
+def parse_spec(spec: str) -> tuple[str, str]:
+    """The kind and the URL of `KIND=URL`. Raises `StartupError`."""
     kind, equals, address = spec.partition("=")
     if "@" in spec:  # not echoed, since it may hold a password
         raise StartupError("An --engine URL cannot hold credentials. Use --engine-api-key.")
@@ -210,6 +233,8 @@ def _program(kind: str, model: str, arguments: Sequence[str], hosted: Program | 
             )
     if kind == "vllm":
         return vllm_program(model)
+    if kind == "llamacpp":
+        return _llama_program(arguments)
     assert hosted, "whoever asks for a hosted child says how it is run"
     return hosted
 

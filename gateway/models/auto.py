@@ -1,7 +1,8 @@
-"""`--engine auto`: the choice between the hosted engine and vLLM, made without torch.
+"""`--engine auto`: the choice of an engine, made without torch.
 
-The hosted engine runs a model unless, on a GPU, it would refuse the model or run it slowly. Then
-vLLM does, provided that it is installed and that no setting would be lost on it.
+llama-server runs a GGUF. The hosted engine runs any other model unless, on a GPU, it would refuse
+the model or run it slowly. Then vLLM does, provided that it is installed and that no setting would
+be lost on it.
 """
 
 import json
@@ -19,24 +20,25 @@ from huggingface_hub.utils.tqdm import tqdm
 from engine_adapter.children.gpus import Gpu, visible_gpus
 from engine_adapter.errors import StartupError
 from engine_adapter.hosted import support
+from gateway.models.gguf import is_gguf
 from gateway.settings import BackendSettings, EngineSettings, HostedSettings
 from parsers.checkpoint import CheckpointError
 
 log = logging.getLogger("burstgate")
 
 _INSTALL_VLLM = "Install vLLM, as make serve does"
+_NAMES = {"hosted": "the hosted engine", "vllm": "vLLM", "llamacpp": "llama-server"}
 _INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True, slots=True)
 class EngineChoice:
-    engine: Literal["hosted", "vllm"]
+    engine: Literal["hosted", "vllm", "llamacpp"]
     reason: str  # a clause that follows "since"
     advice: str = ""  # how to get a better engine, if this is only the second best
 
     def __str__(self) -> str:
-        name = "the hosted engine" if self.engine == "hosted" else "vLLM"
-        return f"--engine auto chose {name}, since {self.reason}."
+        return f"--engine auto chose {_NAMES[self.engine]}, since {self.reason}."
 
     def announce(self, model: str) -> None:
         line = f"For {model}, {self} {self.advice}".rstrip()
@@ -90,6 +92,8 @@ def choose_engine(
     The engine is `alone` if the gateway starts no other.
     """
     model = str(settings.model)
+    if is_gguf(model):
+        return EngineChoice("llamacpp", "the model is a GGUF")
     refusal, slowness = shortcomings(model, folder)
     hosted_only = _why_not_vllm(settings, passed_on, alone)
     if machine.gpus and not hosted_only:

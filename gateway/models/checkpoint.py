@@ -10,6 +10,7 @@ from typing import Any
 from engine_adapter.context_length import context_length
 from engine_adapter.protocol import Sampling
 from gateway.models.files import locate
+from gateway.models.gguf import is_gguf, unpacked
 from gateway.models.vision import Vision, read_vision
 from parsers.checkpoint import ChatCheckpoint, CheckpointError, load_folder, read_config
 from parsers.vocabulary import Vocabulary
@@ -48,8 +49,8 @@ def load_checkpoint(
     format: str | None = None,
     chat_template: Path | None = None,
 ) -> Checkpoint:
-    """Load a folder, or a model from the Hub or its cache. Raises `CheckpointError`."""
-    folder = locate(model, revision)
+    """Load a folder, a GGUF, or a model from the Hub or its cache. Raises `CheckpointError`."""
+    folder = Path(unpacked(model, revision).name) if is_gguf(model) else locate(model, revision)
     chat = load_folder(folder, model, format, chat_template)
     config = read_config(folder / "config.json")
     generation = read_config(folder / "generation_config.json")

@@ -131,8 +131,8 @@ def _entry(path: Path, name: str, table: object, flags: dict[str, Any]) -> Model
 
 
 def _checkpoint(name: str, beside: Path) -> str:
-    """The folder of this name beside the file, if there is one. Otherwise the name is a Hub id."""
-    return str(beside / name) if (beside / name).is_dir() else name
+    """The folder or GGUF of this name beside the file, if there is one. Otherwise a Hub id."""
+    return str(beside / name) if (beside / name).exists() else name
 
 
 def _over(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

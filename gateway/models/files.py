@@ -25,7 +25,7 @@ _OFTEN = ("generation_config.json", "chat_template.jinja")
 _FILES = [*_ALWAYS, *_OFTEN, "special_tokens_map.json", "chat_template.json"]
 # Without these a model is still served, but is shown no pictures.
 _FOR_PICTURES = ("preprocessor_config.json", "processor_config.json")
-_HUB_TIMEOUT = 10.0
+HUB_TIMEOUT = 10.0
 
 
 class HubRefused(CheckpointError):
@@ -41,7 +41,9 @@ def locate(model: str, revision: str | None = None) -> Path:
                 raise CheckpointError(f"--revision is for a Hub id, and {model} is a folder.")
             return folder
         if model and folder.is_dir():
-            raise CheckpointError(f"The folder {model} has no {TOKENIZER} or {RANKS}.")
+            raise CheckpointError(
+                f"The folder {model} has no {TOKENIZER} or {RANKS}. For a GGUF, name the file."
+            )
         if folder.exists() or model.startswith((".", "~")):
             raise CheckpointError(f"{model!r} is not a folder. Give a checkpoint's, or a Hub id.")
     except OSError as error:
@@ -56,7 +58,7 @@ def _has_vocabulary(folder: Path) -> bool:
 def _fetch(model: str, revision: str | None) -> Path:
     no_bar: Any = partial(tqdm, disable=True)
     try:
-        hub.model_info(model, revision=revision, timeout=_HUB_TIMEOUT)  # the download has none
+        hub.model_info(model, revision=revision, timeout=HUB_TIMEOUT)  # the download has none
         wanted = [*VOCABULARIES, *_FILES, *_FOR_PICTURES]
         folder = hub.snapshot_download(
             model, revision=revision, allow_patterns=wanted, tqdm_class=no_bar
@@ -68,18 +70,24 @@ def _fetch(model: str, revision: str | None) -> Path:
     except Exception as error:  # the Hub's client lets its HTTP library's errors through
         return _cached(model, revision, error)
     if not _has_vocabulary(Path(folder)):
-        raise CheckpointError(f"{model} has no {TOKENIZER}. Name the model it was made from.")
+        raise CheckpointError(
+            f"{model} has no {TOKENIZER}. If it holds GGUFs, choose one, as in {model}:Q4_K_M."
+        )
     return Path(folder)
+
+
+def hub_trouble(error: Exception) -> tuple[str, str]:
+    """What went wrong with a request to the Hub, as a clause, and what to do about it."""
+    if isinstance(error, HfHubHTTPError):
+        why = f"the Hub refused it with status {error.response.status_code}"
+        return why, "Check the name, and set HF_TOKEN if the model is private or gated."
+    why = f"it could not be fetched from the Hub ({error or type(error).__name__})"
+    return why, "Check the network, or give a path."
 
 
 def _cached(model: str, revision: str | None, error: Exception) -> Path:
     """The model's folder in the Hub's cache, which another program may have filled only in part."""
-    if isinstance(error, HfHubHTTPError):
-        why = f"the Hub refused it with status {error.response.status_code}"
-        advice = "Check the name, and set HF_TOKEN if the model is private or gated."
-    else:
-        why = f"it could not be fetched from the Hub ({error or type(error).__name__})"
-        advice = "Check the network, or give a folder."
+    why, advice = hub_trouble(error)
     # A path, or a mark that the Hub has no such file, or None if the cache cannot say.
     look_up = partial(hub.try_to_load_from_cache, model, revision=revision)
     found = {name: look_up(name) for name in _FILES}

@@ -9,7 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from engine_adapter.errors import StartupError
-from engine_adapter.pool.connect import CHILDREN, Program, connect, find_vllm
+from engine_adapter.pool.connect import (
+    CHILDREN,
+    Program,
+    connect,
+    find_llama_server,
+    find_vllm,
+    parse_spec,
+)
+from engine_adapter.pool.discovery import PREFIX
 from engine_adapter.pool.pool import Pool
 from gateway.models.attachments import warn_if_blind
 from gateway.models.auto import (
@@ -24,6 +32,7 @@ from gateway.models.checkpoint import Checkpoint, load_checkpoint, log_omissions
 from gateway.models.defaults import RequestDefaults
 from gateway.models.entries import ModelEntry
 from gateway.models.files import HubRefused, locate
+from gateway.models.gguf import gguf_path, is_gguf, served_by
 from gateway.settings import DEFAULT_MODEL, FALLBACK_MODEL, BackendSettings, HostedSettings
 from parsers.checkpoint import CheckpointError
 
@@ -71,12 +80,32 @@ def default_model() -> str:
 def open_checkpoint(settings: BackendSettings) -> tuple[str, Checkpoint]:
     """The model's folder or Hub id, to pass to an engine, and its checkpoint."""
     RequestDefaults(settings.request_defaults)  # a mistake should not wait for a model to load
-    if "hosted" in settings.engine or ("auto" in settings.engine and not find_vllm()):
-        require_engine_extra()
-    model = settings.model or default_model()
+    model = settings.model or _model_of_llama_server(settings)
+    _require_engine(model, settings.engine)  # before any download
+    model = model or default_model()
     checkpoint = checkpoint_of(model, settings)
     log_omissions(checkpoint)  # here, since each worker loads the checkpoint again
     return model, checkpoint
+
+
+def _model_of_llama_server(settings: BackendSettings) -> str | None:
+    if not settings.engine[0].startswith("llamacpp="):
+        return None
+    _, url = parse_spec(settings.engine[0])
+    return served_by(url.removeprefix(PREFIX), settings.engine_api_key)
+
+
+def _require_engine(model: str | None, specs: Sequence[str]) -> None:
+    """Check that the engines which the gateway is to start are there, and suit the model."""
+    if model and is_gguf(model):
+        if wrong := {"hosted", "vllm"} & {*specs}:
+            raise StartupError(f"A GGUF runs on llama-server. Leave out --engine {wrong.pop()}.")
+        if {"auto", "llamacpp"} & {*specs}:
+            find_llama_server()
+    elif "llamacpp" in specs:
+        raise StartupError("--engine llamacpp needs a GGUF as MODEL: a file, or REPO:QUANT.")
+    elif "hosted" in specs or ("auto" in specs and not find_vllm()):
+        require_engine_extra()
 
 
 def checkpoint_of(model: str, settings: BackendSettings) -> Checkpoint:
@@ -106,7 +135,7 @@ def settle_engine(
         settings.engine = [choice.engine if spec == "auto" else spec for spec in settings.engine]
         if choice.engine == "vllm":
             arguments = _AUTO_VLLM_FLAGS
-        else:
+        elif choice.engine == "hosted":
             require_engine_extra()
     return replace(entry, settings=settings, engine_arguments=arguments), choice
 
@@ -115,6 +144,8 @@ def advise_lone_engine(model: str, settings: HostedSettings) -> None:
     """For `burstgate engine` with no gateway to choose an engine first, as under Compose."""
     if os.environ.get(_IS_CHILD):
         return
+    if is_gguf(model):
+        raise StartupError("A GGUF runs on llama-server, which burstgate serve starts.")
     try:
         refusal, slowness = shortcomings(model, locate(model, settings.revision))
     except CheckpointError:
@@ -133,7 +164,7 @@ async def open_pool(
     settings: BackendSettings, model: str, checkpoint: Checkpoint, passed_on: Sequence[str] = ()
 ) -> Pool:
     """`passed_on` are the arguments after `--`, for the engine that the gateway starts."""
-    children = {"hosted", "vllm"} & set(settings.engine)
+    children = set(CHILDREN) & set(settings.engine)
     if len(children) > 1:
         raise StartupError("The gateway starts one kind of engine. Give the other by its URL.")
     if passed_on and not children:
@@ -145,7 +176,10 @@ async def open_pool(
             "For %s, nothing uses %s: the gateway starts no hosted engine for it.",
             *(model, " or ".join(unused)),
         )
-    flags = _hosted_flags(settings) if "hosted" in children else _vllm_flags(settings)
+    if "llamacpp" in children:
+        flags = _llama_flags(model, settings, passed_on)
+    else:
+        flags = _hosted_flags(settings) if "hosted" in children else _vllm_flags(settings)
     pool = await connect(
         settings.engine,
         model=model,
@@ -177,3 +211,9 @@ def _hosted_flags(settings: HostedSettings) -> list[str]:
 def _vllm_flags(settings: HostedSettings) -> list[str]:
     flags = ("--revision", "--tokenizer-revision") if settings.revision else ()
     return [f"{flag}={settings.revision}" for flag in flags]
+
+
+def _llama_flags(model: str, settings: HostedSettings, passed_on: Sequence[str]) -> list[str]:
+    for flag in {"-m", "--model", "-hf", "--hf-repo"}.intersection(passed_on):
+        raise StartupError(f"After --, {flag} would hide the model from the gateway. Use MODEL.")
+    return ["--model", str(gguf_path(model, settings.revision))]

@@ -44,19 +44,23 @@ def from_wheel(requirement: str, member: str) -> bytes:
         return archive.read(member)
 
 
-def from_llama_cpp(name: str) -> bytes:
-    """One of llama.cpp's templates for Kimi, or a part of its test vocabulary for Gemma 4."""
+def llama_cpp_file(name: str) -> Path:
+    """One of llama.cpp's chat templates, or a part of one of its test vocabularies."""
 
     def fill(into):
         _download(f"{_LLAMA_CPP}==0.3.38", into, f"--no-binary={_LLAMA_CPP}")
         [path] = into.iterdir()
         with tarfile.open(path) as archive:
             for member in archive:
-                if "Kimi-K2" in (file := Path(member.name).name) or "vocab-gemma-4" in file:
-                    (into / file).write_bytes(archive.extractfile(member).read())
+                if member.isfile() and "/llama.cpp/models/" in member.name:
+                    (into / Path(member.name).name).write_bytes(archive.extractfile(member).read())
         path.unlink()
 
-    return (cached(f"wheels/{_LLAMA_CPP}-0.3.38", fill) / name).read_bytes()
+    return cached(f"wheels/{_LLAMA_CPP}-0.3.38-models", fill) / name
+
+
+def from_llama_cpp(name: str) -> bytes:
+    return llama_cpp_file(name).read_bytes()
 
 
 def template(name: str) -> str:
