@@ -1,6 +1,6 @@
 """The gateway's interface to an engine: it sends a `Leg`, and gets `Burst`s of token ids back."""
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
@@ -43,9 +43,16 @@ EXTRAS = (
 """The fields of `Sampling` that an engine is taken to lack, unless its adapter says otherwise."""
 
 
+GbnfPrinter: TypeAlias = Callable[[Sequence[int], Sequence[int]], tuple[str, Sequence[int]]]
+"""From a leg's stop tokens and the tokens already written, to GBNF and the tokens to ban with it.
+
+The call can be slow, and raises `ValueError` for a grammar that llama.cpp cannot be given.
+"""
+
+
 @dataclass(frozen=True, slots=True)
 class Grammar:
-    """What a leg may write, as xgrammar structural tags. Adapters pass these on unread."""
+    """What a leg may write, as xgrammar structural tags or GBNF. Adapters pass either on unread."""
 
     whole: str  # covers the whole leg, and the `already_written` tokens before it
     # If `whole` begins inside the reasoning, the grammar for what follows the reasoning. It is for
@@ -55,6 +62,7 @@ class Grammar:
     # the middle of a grammar is sent no grammar.
     already_written: int = 0
     essential: bool = False  # the output is not checked, so refuse rather than drop the grammar
+    gbnf: GbnfPrinter | None = field(default=None, compare=False)  # `whole`, for llama.cpp
 
 
 @dataclass(frozen=True, slots=True)

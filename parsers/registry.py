@@ -1,7 +1,7 @@
 """Every format by name, and what the gateway asks of one."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from parsers.conversation import Requirements
@@ -13,6 +13,7 @@ from parsers.families.harmony.formats import HARMONY
 from parsers.families.kimi.formats import KIMI
 from parsers.families.qwen.formats import QWEN
 from parsers.grammar.elements import Alphabet
+from parsers.grammar.gbnf import Gbnf, TextAlphabet, to_gbnf
 from parsers.markers import spell
 from parsers.position import Position
 from parsers.prompts.prefill import ThinkMarkup
@@ -87,6 +88,20 @@ def turn_grammar(
     rest = format_named(format).grammar(alphabet, requirements).rest(position)
     tag = {"type": "structural_tag", "format": rest}
     return json.dumps(tag, ensure_ascii=False, separators=(",", ":"))
+
+
+def turn_gbnf(
+    format: str,
+    vocabulary: Vocabulary,
+    requirements: Requirements,
+    position: Position,
+    stops: Collection[int],
+    written: Sequence[int] = (),
+) -> Gbnf:
+    """The same for llama.cpp, after any tokens that are already `written`. Raises `ValueError`."""
+    alphabet = TextAlphabet(vocabulary, marker_tokens(format, vocabulary).values())
+    rest = format_named(format).grammar(alphabet, requirements).rest(position)
+    return to_gbnf(rest, alphabet, {*stops, *stop_tokens(format, vocabulary)}, written)
 
 
 def close_reasoning(

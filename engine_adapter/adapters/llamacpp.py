@@ -2,13 +2,19 @@
 
 The server ignores stop token ids, so the adapter applies them. Its stream also omits every token
 that ends in the middle of a character, so the adapter tokenises those characters again.
+
+Older builds ignore a grammar that they cannot read, and exit if they sample a token that a grammar
+forbids. That happens whenever no token is left with a finite score, so no request may cause it.
 """
 
+import asyncio
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 from urllib.parse import urlencode
+
+from cachetools import LRUCache
 
 from engine_adapter.adapters.base import (
     Adapter,
@@ -19,17 +25,21 @@ from engine_adapter.adapters.base import (
     stop_tokens,
 )
 from engine_adapter.adapters.identity import same_name
-from engine_adapter.adapters.link import Link
+from engine_adapter.adapters.link import Link, read_body
 from engine_adapter.adapters.stream import Reader, Stream
-from engine_adapter.errors import EngineUnavailable
-from engine_adapter.protocol import Burst, Codec, Description, Leg
+from engine_adapter.errors import EngineRefused, EngineUnavailable
+from engine_adapter.protocol import Burst, Codec, Description, Grammar, Leg
 
 # llama.cpp reports no logprobs for drafted tokens, or for the tokens that its stream omits.
-_UNSUPPORTED = lacking("llama.cpp", "logprobs", "prompt_logprobs", "structured_outputs")
+_UNSUPPORTED = lacking("llama.cpp", "logprobs", "prompt_logprobs")
+_WITHOUT_GRAMMARS = _UNSUPPORTED | lacking("llama.cpp", "structured_outputs")
 # The order that other engines use. Listing it also turns off llama.cpp's other samplers.
 _SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 _RANDOM_SEED = 0xFFFFFFFF
 _LONGEST_WINDOW = 1 << 22  # llama.cpp allocates the whole penalty window
+_BAN = -10_000.0  # a finite bias, so that some token is always left
+_SMALLEST_DIVISOR = 1e-5  # scores are divided by the temperature and by a penalty, in 32 bits
+_NO_GRAMMAR = "(burstgate checks that this is refused)"  # llama-server quotes it in its log
 _BYTE_TOKENS_BELOW = 4096  # vocabularies begin with their special tokens and single bytes
 
 
@@ -37,6 +47,10 @@ class LlamaCpp(Adapter):
     def __init__(self, link: Link, vocabulary: Codec, model: str) -> None:
         super().__init__(link, vocabulary, model)
         self._routing: dict[str, str] = {}  # in router mode, the model's name for every request
+        self._build: object = None  # as the server names it
+        self._has_grammars = True
+        self._refuses_bad_grammars: dict[object, bool] = {}  # by build
+        self._readable = LRUCache[int, bool](1024)  # by the hash of a build and a grammar
 
     async def describe(self) -> Description:
         await self.link.ask("/health")
@@ -48,13 +62,19 @@ class LlamaCpp(Adapter):
             properties = await self.link.ask(f"/props?{urlencode(self._routing)}")
         else:
             self._routing = {}
-        model = properties.get("model_path")
+        model, defaults = properties.get("model_path"), properties["default_generation_settings"]
+        self._build = properties.get("build_info")
+        # Without this field, there is no telling whether the server has read a grammar.
+        self._has_grammars = "generation_prompt" in defaults.get("params", ())
         return Description(
             model=str(model) if model else None,
-            context_length=length_or_none(properties["default_generation_settings"]["n_ctx"]),
-            grammar=False,  # llama.cpp silently ignores a structural tag
-            unsupported=_UNSUPPORTED,
+            context_length=length_or_none(defaults["n_ctx"]),
+            grammar=self._has_grammars,
+            unsupported=_UNSUPPORTED if self._has_grammars else _WITHOUT_GRAMMARS,
         )
+
+    async def caveat(self) -> str | None:
+        return None if self._has_grammars else "is an old llama.cpp. Build b9222 has grammars."
 
     async def _choose_model(self) -> str:
         names = [str(card["id"]) for card in (await self.link.ask("/v1/models"))["data"]]
@@ -74,6 +94,7 @@ class LlamaCpp(Adapter):
     async def open(self, leg: Leg) -> Stream:
         sampling = leg.sampling
         refuse_unsupported(sampling, _UNSUPPORTED)
+        grammar, banned = await self._gbnf(leg, leg.grammar) if leg.grammar else ("", ())
         body = {
             "prompt": prompt_ids(leg),
             "stream": True,
@@ -81,22 +102,66 @@ class LlamaCpp(Adapter):
             "cache_prompt": True,
             "n_predict": leg.max_tokens,
             "samplers": _SAMPLERS,
-            "temperature": sampling.temperature,
+            "temperature": sampling.temperature if sampling.temperature > _SMALLEST_DIVISOR else 0,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k,
             "min_p": sampling.min_p,
             "presence_penalty": sampling.presence_penalty,
             "frequency_penalty": sampling.frequency_penalty,
-            "repeat_penalty": sampling.repetition_penalty,
+            "repeat_penalty": max(sampling.repetition_penalty, _SMALLEST_DIVISOR),
             # The default is 64, which a longer loop escapes. Newer servers refuse -1 for "all".
             "repeat_last_n": min(len(leg.prompt) + leg.max_tokens, _LONGEST_WINDOW),
-            "logit_bias": list(_biases(leg).items()),
+            "logit_bias": list(_biases(leg, banned).items()),
             "seed": _RANDOM_SEED if sampling.seed is None else sampling.seed % _RANDOM_SEED,
             "ignore_eos": sampling.ignore_eos,
             **self._routing,
         }
+        if grammar:
+            await self._check_grammar(body, grammar)
+            body["grammar"] = grammar
         response = await self.link.send_leg("/completion", body, leg.label)
         return await self.accept(response, leg, self._reader(leg))
+
+    async def _gbnf(self, leg: Leg, grammar: Grammar) -> tuple[str, Sequence[int]]:
+        if not (self._has_grammars and grammar.gbnf):
+            if grammar.essential:
+                raise EngineRefused("This build of llama.cpp is too old for grammars.", "grammar")
+            return "", ()
+        if leg.sampling.ignore_eos:  # it bans the only tokens that can follow a grammar's end
+            raise EngineRefused(
+                "With llama.cpp, ignore_eos cannot be used in a request that needs a grammar.",
+                param="ignore_eos",
+            )
+        written = leg.prompt[len(leg.prompt) - grammar.already_written :]
+        try:
+            return await asyncio.to_thread(grammar.gbnf, stop_tokens(leg), list(written))
+        except ValueError as why:
+            raise EngineRefused(f"llama.cpp cannot be given it, since {why}.", "grammar") from None
+
+    async def _check_grammar(self, body: dict[str, Any], grammar: str) -> None:
+        """Refuse a grammar that the server would ignore.
+
+        The server is told to go on from a text that the grammar forbids. If it has read the
+        grammar, it fails to set up its samplers.
+        """
+        if self._build not in self._refuses_bad_grammars:
+            _, said = await self._try(body | {"grammar": _NO_GRAMMAR})
+            self._refuses_bad_grammars[self._build] = b"parse grammar" in said
+        key = hash((self._build, grammar))
+        if self._refuses_bad_grammars.get(self._build) or self._readable.get(key):
+            return
+        after_a = {"grammar": grammar.replace("::=", '::= "a"', 1), "grammar_type": "tool_calls"}
+        status, said = await self._try(body | after_a | {"generation_prompt": "b"})
+        if status == 200:
+            raise EngineRefused("llama.cpp cannot read its grammar.", "grammar")
+        if b"samplers" in said:
+            self._readable[key] = True
+
+    async def _try(self, body: dict[str, Any]) -> tuple[int, bytes]:
+        """Ask for one token. The prompt is the leg's own, so no other leaves the server's cache."""
+        brief = {"stream": False, "n_predict": 1, "response_fields": ["stop"]}
+        response = await self.link.send("/completion", body | brief)
+        return response.status_code, bytes(await read_body(response))
 
     def _reader(self, leg: Leg) -> Reader:
         stops = frozenset(stop_tokens(leg))
@@ -145,12 +210,12 @@ class LlamaCpp(Adapter):
         return {piece[0]: token for piece, token in pieces if len(piece) == 1}
 
 
-def _biases(leg: Leg) -> dict[int, float]:
-    """The logit biases, plus an offset that cancels the frequency penalty on the prompt's tokens.
+def _biases(leg: Leg, banned: Sequence[int]) -> dict[int, float]:
+    """The biases and bans, plus an offset that cancels the frequency penalty on the prompt.
 
     llama.cpp counts the prompt in that penalty, which would rule out all of its common words.
     """
-    biases = dict(leg.sampling.logit_bias)
+    biases = {**leg.sampling.logit_bias, **dict.fromkeys(banned, _BAN)}
     if penalty := leg.sampling.frequency_penalty:
         for token, count in Counter(leg.prompt).items():
             biases[token] = biases.get(token, 0.0) + count * penalty

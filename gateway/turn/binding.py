@@ -2,7 +2,9 @@
 
 import asyncio
 import sys
+from collections.abc import Sequence
 from dataclasses import fields, replace
+from functools import partial
 
 from engine_adapter.errors import EngineFailed
 from engine_adapter.protocol import Grammar
@@ -10,12 +12,16 @@ from gateway.turn.plan import Plan
 from parsers import Vocabulary
 from parsers.caches import DigestCache
 from parsers.conversation import Requirements
+from parsers.grammar.gbnf import Gbnf
 from parsers.json_text import json_bytes
 from parsers.position import Position
-from parsers.registry import turn_grammar
+from parsers.registry import turn_gbnf, turn_grammar
 
 _GRAMMARS = DigestCache[tuple[Grammar, Vocabulary]](
     "grammars", 32 << 20, lambda kept: sys.getsizeof(kept[0].whole) + sys.getsizeof(kept[0].answer)
+)
+_GBNF = DigestCache[tuple[Gbnf, Vocabulary]](
+    "gbnf", 32 << 20, lambda kept: sys.getsizeof(kept[0].text) + sys.getsizeof(kept[0].banned)
 )
 
 
@@ -85,8 +91,13 @@ def leg_grammar(
             answer = turn_grammar(format, vocabulary, requirements, Position.ANSWER)
         return Grammar(whole, answer), vocabulary  # while that is kept, no other has its id
 
+    def gbnf(stops: Sequence[int], written: Sequence[int]) -> Gbnf:
+        make = partial(turn_gbnf, format, vocabulary, requirements, position, stops, written)
+        return _GBNF.get(key + json_bytes([stops, written]), lambda: (make(), vocabulary))[0]
+
     values = [getattr(requirements, field.name) for field in fields(requirements)]
-    return _GRAMMARS.get(json_bytes([format, id(vocabulary), position, values]), build)[0]
+    key = json_bytes([format, id(vocabulary), position, values])
+    return replace(_GRAMMARS.get(key, build)[0], gbnf=gbnf)
 
 
 def prepare_grammars(format: str, vocabulary: Vocabulary) -> None:

@@ -80,7 +80,8 @@ class Alphabet:
     def __init__(self, vocabulary: Vocabulary, markers: Iterable[int]) -> None:
         """`markers` are the format's own tokens. A word that was added is an ordinary token."""
         self.vocabulary = vocabulary
-        self.added = sorted({*markers, *vocabulary.controls})
+        self.markers = frozenset(markers)
+        self.added = sorted(self.markers | vocabulary.controls)
 
     def has_token(self, marker: str) -> bool:
         return spell(marker) in self.vocabulary.markers
@@ -95,6 +96,15 @@ class Alphabet:
     def prose(self) -> Element:
         """Any ordinary tokens: none of the format's markers, and no control token."""
         return {"type": "any_tokens", "exclude_tokens": self.added}
+
+    def prose_without_tag(self, name: str) -> Element:
+        """Ordinary tokens, but not `<`, the name and `=` in a row."""
+        if not (words := self.tokens_like(name)):
+            return self.prose()
+        no_bracket = self.token_but(*self.tokens_like(".*<"))
+        no_equals = self.token_but(*self.tokens_like("=.*"))
+        harmless = either(sequence(no_bracket, _one_of(words)), sequence(_one_of(words), no_equals))
+        return star(either(self.token_but(*words), harmless))
 
     def token_but(self, *excluded: int) -> Element:
         """One ordinary token."""

@@ -15,7 +15,7 @@ _TOKEN = re.compile(
         [
             r"\[\^\](?![^[\]]*\])",  # JavaScript's class of every character
             r"\[\^?\]?(?:\\.|[^]\\])*+\]?",
-            r"\\[pPuxk][{<][^}>]{0,64}[}>]|\\.",
+            r"\\[pPuxk][{<][^}>]{0,64}[}>]|\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\.",
             r"\((?:\?(?::|P?<\w+>)?)?",
             r"(?:[*+?]|\{\d++(?:,\d*+)?\}|\{,\d++\})[?+]?",
             ".",
@@ -44,7 +44,7 @@ def tokens(pattern: str) -> list[str]:
 
 
 def parse(pattern: str) -> Branches:
-    return _branches(iter(tokens(pattern)))
+    return tree(iter(tokens(pattern)))
 
 
 def repeats_too_much(pattern: str) -> bool:
@@ -85,7 +85,8 @@ def _escape(token: str) -> str:
     return token[1] if is_needless else token
 
 
-def _branches(tokens: Iterator[str]) -> Branches:
+def tree(tokens: Iterator[str]) -> Branches:
+    """Also serves EBNF, which has the same groups, alternatives and repeats."""
     branches: Branches = [[]]
     for token in tokens:
         terms = branches[-1]
@@ -94,7 +95,7 @@ def _branches(tokens: Iterator[str]) -> Branches:
         if token == "|":
             branches.append([])
         elif token.startswith("("):
-            terms.append(Term(_branches(tokens), is_plain=token != "(?"))
+            terms.append(Term(tree(tokens), is_plain=token != "(?"))
         elif terms and (repeat := _REPEAT.fullmatch(token)):
             if (terms[-1].least, terms[-1].most) != (1, 1):
                 terms[-1] = Term([[terms[-1]]], is_plain=False)

@@ -4,9 +4,10 @@ import hashlib
 import json
 import shutil
 
+import numpy
 from huggingface_hub import snapshot_download
 
-from tests.support import checkpoints, tiny, turns, vocabularies
+from tests.support import checkpoints, ggufs, tiny, turns, vocabularies
 
 HEAD_SIZE = 32  # the smallest that vLLM's CPU attention takes
 WIDTH = 32
@@ -54,29 +55,43 @@ def reasoner():
     return checkpoints.cached(f"engines/models/wide-{source.name}", widen)
 
 
+def _wandering_logits(format):
+    vocabulary = checkpoints.vocabulary(format)
+    generation = json.loads((checkpoints.folder(format) / "generation_config.json").read_text())
+    stops = generation["eos_token_id"]
+    calls = [("get_weather", {"city": "Tromsø 🦦"}), ("set_alarm", {"hour": 6, "loud": True})]
+    syntax = {*turns.turn(format, "", "", calls), *turns.turn(format, "", "{}")}
+    markers = syntax & set(vocabulary.markers.values())
+    logits = numpy.full(len(vocabulary), -30.0, numpy.float32)
+    logits[list(syntax)] = -6
+    logits[[*markers, *stops, *vocabulary.encode(_WORDS)]] = 0
+    return logits, stops[0]
+
+
 def wanderer(format):
     """A model with this format's vocabulary that draws every token from one fixed distribution.
 
     It likes markers and stop tokens as much as words, wherever it is, so only a grammar can make
     a turn of what it writes. It declares a single stop token, as gpt-oss did when it was released.
     """
-    source, vocabulary = checkpoints.folder(format), checkpoints.vocabulary(format)
 
     def build(into):
         import torch
 
-        stops = json.loads((source / "generation_config.json").read_text())["eos_token_id"]
-        calls = [("get_weather", {"city": "Tromsø 🦦"}), ("set_alarm", {"hour": 6, "loud": True})]
-        syntax = {*turns.turn(format, "", "", calls), *turns.turn(format, "", "{}")}
-        markers = syntax & set(vocabulary.markers.values())
-        logits = torch.full([len(vocabulary)], -30.0)
-        logits[list(syntax)] = -6
-        logits[[*markers, *stops, *vocabulary.encode(_WORDS)]] = 0
-
-        embeddings = torch.ones(len(vocabulary), WIDTH)
-        _save_table(format, embeddings, embeddings * logits[:, None] / WIDTH, stops[0], into)
+        logits, stop = _wandering_logits(format)
+        embeddings = torch.ones(len(logits), WIDTH)
+        _save_table(
+            format, embeddings, embeddings * torch.tensor(logits)[:, None] / WIDTH, stop, into
+        )
 
     return checkpoints.cached(f"engines/models/wanderer-1-{format}", build)
+
+
+def wanderer_gguf(format):
+    def build(into):
+        ggufs.write_table(into / f"{format}.gguf", format, _wandering_logits(format)[0])
+
+    return checkpoints.cached(f"engines/gguf/wanderer-1-{format}", build) / f"{format}.gguf"
 
 
 def reciter(format, tokens):

@@ -203,9 +203,15 @@ def gguf(model):
     return cached(f"engines/gguf/{model.name}", convert) / name
 
 
+def llama_server():
+    """LLAMA_SERVER in the environment names another build than the installed one."""
+    return Path(os.environ.get("LLAMA_SERVER") or installed("llama.cpp/bin/llama-server"))
+
+
 def llama_cpp(model, context_length, slots=2):
-    program = installed("llama.cpp/bin/llama-server")
-    command = [program, "--model", gguf(model), "--offline", "--threads", 1]
+    """`model` is a checkpoint's folder, or a GGUF."""
+    path = model if model.is_file() else gguf(model)
+    command = [llama_server(), "--model", path, "--offline", "--threads", 1]
     command += ["--parallel", slots, "--ctx-size", slots * context_length]
     command += ["--spec-type", "ngram-simple"]
     command += ["--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 6]
@@ -214,6 +220,5 @@ def llama_cpp(model, context_length, slots=2):
 
 def llama_cpp_router(folder, context_length):
     """One server for every GGUF in a folder. It loads each when it is first asked for."""
-    program = installed("llama.cpp/bin/llama-server")
-    command = [program, "--models-dir", folder, "--offline", "--threads", 1]
+    command = [llama_server(), "--models-dir", folder, "--offline", "--threads", 1]
     return running("llamacpp", [*command, "--parallel", 1, "--ctx-size", context_length])

@@ -220,7 +220,9 @@ class _Engine:
         if then:
             elements.append({"type": "const_string", "value": then})
         tag = {"type": "structural_tag", "format": {"type": "sequence", "elements": elements}}
-        return await self._tokens(prompt, len(tokens), Grammar(orjson.dumps(tag).decode()))
+        gbnf = f'root ::= {" ".join(f"<[{token}]>" for token in tokens)} "{then}"'
+        grammar = Grammar(orjson.dumps(tag).decode(), gbnf=lambda *_: (gbnf, ()))
+        return await self._tokens(prompt, len(tokens), grammar)
 
     async def _tokens(
         self, prompt: Sequence[int], limit: int, grammar: Grammar | None = None

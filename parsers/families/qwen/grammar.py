@@ -2,7 +2,7 @@
 
 from parsers.grammar.arguments import TaggedArguments
 from parsers.grammar.ebnf import Ebnf, literal
-from parsers.grammar.elements import Alphabet, Element, either, sequence, star, token
+from parsers.grammar.elements import Alphabet, Element
 from parsers.grammar.think import ThinkGrammar
 from parsers.schemas.tool import ToolSchema
 
@@ -12,19 +12,10 @@ _PYTHON_CONSTANTS = {"boolean": ("True", "False"), "null": ("None",)}
 
 class XmlGrammar(ThinkGrammar):
     def _prose(self) -> Element:
-        """Ordinary tokens, but not `<`, `function`, `=` in a row, which can begin a call.
-
-        A model that is denied `<tool_call>` writes the call without it.
-        """
-        alphabet = self._alphabet
-        words = alphabet.tokens_like("function") if self._requirements.tools else []
-        if not words:
-            return alphabet.prose()
-        word = either(*map(token, words))
-        no_bracket = alphabet.token_but(*alphabet.tokens_like(".*<"))
-        no_equals = alphabet.token_but(*alphabet.tokens_like("=.*"))
-        harmless = either(sequence(no_bracket, word), sequence(word, no_equals))
-        return star(either(alphabet.token_but(*words), harmless))
+        """A model that is denied `<tool_call>` writes the call without it."""
+        if self._requirements.tools:
+            return self._alphabet.prose_without_tag("function")
+        return self._alphabet.prose()
 
 
 def xml_arguments(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:

@@ -45,5 +45,5 @@ def test_a_grammar_is_built_once_for_the_same_requirements():
             "qwen3", words("qwen3"), Requirements(*arguments), Position.START
         )
 
-    assert grammar(TOOLS) is grammar(copy.deepcopy(TOOLS))
+    assert grammar(TOOLS).whole is grammar(copy.deepcopy(TOOLS)).whole
     assert len({grammar(TOOLS), grammar(TOOLS[:1]), grammar(TOOLS, "required")}) == 3

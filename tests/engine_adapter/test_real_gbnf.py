@@ -1,0 +1,140 @@
+"""Our GBNF on a real llama-server: xgrammar accepts what it writes, and nothing ends it."""
+
+import asyncio
+import random
+from dataclasses import replace
+
+import pytest
+
+from engine_adapter.errors import EngineRefused
+from engine_adapter.protocol import Grammar, Leg, Sampling
+from gateway.turn.binding import leg_grammar
+from parsers.conversation import Requirements
+from parsers.position import Position
+from parsers.registry import stop_tokens
+from tests.engine_adapter import models, servers
+from tests.engine_adapter.legs import outcome
+from tests.parsers.chance import SCALE
+from tests.parsers.grammar.matching import DEGREES, FREE, RING, SURVEY, matcher_for, start
+from tests.support import checkpoints, turns
+
+pytestmark = [pytest.mark.engines, pytest.mark.anyio]
+
+FAMILIES = {
+    "qwen3": ["qwen3"],
+    "qwen3_xml": ["qwen3_xml"],
+    "harmony": ["harmony"],
+    "deepseek_r1": ["deepseek_r1", "deepseek_v3_1"],
+    "deepseek_v4": ["deepseek_v4", "deepseek_v3_2", "deepseek_v4_1"],
+    **{format: [format] for format in checkpoints.ELSEWHERE},
+}
+# Its values can begin as a marker does, and are followed by one in some formats.
+COMPARE = turns.tool(
+    "compare",
+    sign={"type": "string", "enum": ["<", "</a", "<|", "≤🦦"]},
+    word={"type": "string", "minLength": 2, "maxLength": 3},
+)
+COMPARE["function"]["parameters"] |= {"required": ["sign", "word"], "additionalProperties": False}
+REQUIREMENTS = [
+    Requirements(turns.TOOLS, strict=True),
+    Requirements(turns.TOOLS, "none"),
+    Requirements([COMPARE], "required", parallel=False, strict=True),
+    Requirements([SURVEY, RING, FREE], "required", strict=True),
+    Requirements(turns.TOOLS, answer_schema=DEGREES, strict=True),
+    Requirements(answer_pattern={"regex": r"[<é-ü]{1,3}\d?(\.|\W)"}),
+    Requirements(answer_pattern={"grammar": 'root ::= "(" root* ")" | [^()a-z]'}),
+]
+TEMPTING = [*'<>"{}],:1\né🦦', "</", "\n\n", "name", "</think>", "\n</parameter>\n", '">\n']
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def engine(request):
+    with servers.llama_cpp(models.wanderer_gguf(request.param), 512) as server:
+        yield server, request.param
+        assert server.answers()
+
+
+@pytest.fixture
+async def pool(engine, pool_of):
+    server, format = engine
+    return await pool_of(server, api_key=servers.KEY, vocabulary=checkpoints.vocabulary(format))
+
+
+def leg_of(format, requirements, position, sampling, written=()):
+    words = checkpoints.vocabulary(format)
+    grammar = leg_grammar(format, words, requirements, position)
+    grammar = replace(grammar, already_written=len(written))
+    return Leg([*words.encode("Hi"), *written], 40, sampling, stop_tokens(format, words), grammar)
+
+
+def tempted(format, seed):
+    """Sampling that likes some awkward tokens, and some control tokens, as much as any."""
+    words, chance = checkpoints.vocabulary(format), random.Random(seed)
+    tokens = [token for text in chance.sample(TEMPTING, 12) for token in words.encode_text(text)]
+    bias = {token: chance.uniform(0, 8) for token in tokens}
+    return Sampling(
+        seed=seed, logit_bias=bias | dict.fromkeys(chance.sample(sorted(words.controls), 2), 3)
+    )
+
+
+async def test_xgrammar_accepts_whatever_llama_cpp_writes(engine, pool):
+    async def walk(seed, format, requirements):
+        chance, words = random.Random(seed), checkpoints.vocabulary(format)
+        position = chance.choice([start(format), Position.ANSWER, chance.choice([*Position])])
+        sampling = tempted(format, seed)
+        tokens, finish = await outcome(pool, leg_of(format, requirements, position, sampling))
+        assert finish in ("stop", "length")
+        written = tokens[: chance.randrange(len(tokens))]
+        if written and chance.random() < 0.3 and "\ufffd" not in words.decode(written):
+            leg = leg_of(format, requirements, position, replace(sampling, seed=0), written)
+            rest, finish = await outcome(pool, leg)
+            tokens = written + rest
+        if finish == "stop":  # llama.cpp may end with a token of its own
+            tokens[-1] = stop_tokens(format, words)[0]
+        # The adapter can only guess the tokens of bytes that are not UTF-8.
+        if "\ufffd" not in (text := words.decode(tokens)):
+            matcher = matcher_for(format, requirements, position)
+            assert all(map(matcher.accept_token, tokens)), (seed, format, position, text)
+        return finish
+
+    formats = FAMILIES[engine[1]]
+    cases = enumerate(REQUIREMENTS * 3 * SCALE)
+    walks = (walk(seed, formats[seed % len(formats)], each) for seed, each in cases)
+    assert (await asyncio.gather(*walks)).count("stop") >= 5
+
+
+@pytest.mark.parametrize("engine", ["glm"], indirect=True)
+class TestWhatWouldEndTheServer:
+    CHOICE = Requirements(answer_pattern={"choice": ["yes"]})
+
+    @pytest.mark.parametrize(
+        "sampling",
+        [
+            Sampling(temperature=1e-44),
+            Sampling(temperature=100, repetition_penalty=1e-44, logit_bias={0: 100}),
+            Sampling(top_p=1e-44, min_p=1, top_k=2**31 - 1),
+        ],
+    )
+    async def test_extreme_sampling_keeps_to_the_grammar(self, pool, sampling):
+        tokens, _ = await outcome(pool, leg_of("glm", self.CHOICE, Position.ANSWER, sampling))
+        assert checkpoints.vocabulary("glm").decode(tokens[:-1]) == "yes"
+
+    async def test_ignore_eos_is_refused_under_a_grammar(self, pool):
+        leg = leg_of("glm", self.CHOICE, Position.ANSWER, Sampling(ignore_eos=True))
+        _, refusal = await outcome(pool, leg)
+        assert isinstance(refusal, EngineRefused) and refusal.param == "ignore_eos"
+
+    async def test_a_marker_is_not_taken_for_the_value_that_it_begins_like(self, pool):
+        words = checkpoints.vocabulary("glm")
+        sampling = Sampling(temperature=0, logit_bias={words.markers["</arg_value>"]: 50})
+        tokens, finish = await outcome(
+            pool, leg_of("glm", REQUIREMENTS[2], Position.ANSWER, sampling)
+        )
+        assert finish in ("stop", "length") and "<arg_value></arg_value>" not in words.decode(
+            tokens
+        )
+
+    async def test_a_grammar_that_cannot_be_read_is_refused_and_not_ignored(self, pool):
+        grammar = Grammar("", gbnf=lambda *_: ("root ::= missing", ()))
+        _, refusal = await outcome(pool, Leg([1], 5, grammar=grammar))
+        assert isinstance(refusal, EngineRefused) and refusal.fault == "grammar"
