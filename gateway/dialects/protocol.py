@@ -6,8 +6,7 @@ from typing import Any, Protocol
 from gateway.errors import GatewayError
 from gateway.request.request import TurnRequest
 from gateway.settings import Settings
-from gateway.turn.outcome import Outcome, Usage
-from gateway.turn.parts import Part
+from gateway.turn.parts import Outcome, Part, Usage
 from gateway.turn.turn import Turn
 
 

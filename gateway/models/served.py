@@ -21,7 +21,7 @@ from gateway.models.tokenizer import WholeTokenizer, whole_tokenizer
 from gateway.request.request import TurnRequest
 from gateway.request.truncation import truncated
 from gateway.settings import Settings
-from gateway.turn.binding import prepare_grammars
+from gateway.turn.grammar_state import prepare_grammars
 from gateway.turn.plan import Plan
 from gateway.turn.planner import Source, plan_turn
 from parsers.caches import salted

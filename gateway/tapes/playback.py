@@ -14,10 +14,10 @@ from gateway.request.request import Policy, TurnRequest
 from gateway.settings import Settings
 from gateway.tapes.tape import Tape, TapeError, read_tape
 from gateway.turn.legs import Cause
+from gateway.turn.output import OutputBuffer
 from gateway.turn.plain import Plain
 from gateway.turn.plan import Plan
 from gateway.turn.planner import Source, plan_turn, with_recovery
-from gateway.turn.release import Release
 from parsers import Vocabulary
 from parsers.chat.tools import check_names
 from parsers.conversation import Conversation, Requirements
@@ -132,16 +132,16 @@ def play(tape: Tape, burst: int | None = None, vocabulary: Vocabulary | None = N
         bursts = [tokens for _, tokens in tape.bursts()]
     else:
         bursts = [tokens[at : at + burst] for at in range(0, len(tokens), burst)]
-    parser, release = plan.parser(), Release(plan.stop, plan.eager, plan.sampling.min_tokens)
+    parser, output = plan.parser(), OutputBuffer(plan.stop, plan.eager, plan.sampling.min_tokens)
     events = [event for each in bursts for event in parser.feed(each)]
     if tape.finish is not None:
-        events += release.end(parser, tape.finish)
-    release.take(events)
-    if release.transcript.finish is None:
+        events += output.end(parser, tape.finish)
+    output.take(events)
+    if output.transcript.finish is None:
         verdict = Verdict(tape.verdict or "engine_failed", cause="The turn was never finished.")
     else:
-        verdict = judge(release.transcript, plan.rules)
-    return Playback(events, release.transcript, verdict)
+        verdict = judge(output.transcript, plan.rules)
+    return Playback(events, output.transcript, verdict)
 
 
 def _allowed(tool: dict[str, Any], names: list[str] | None) -> bool:

@@ -23,9 +23,9 @@ from parsers.registry import close_reasoning
 from parsers.turn.transcript import Transcript
 from parsers.turn.verdict import Verdict
 
-ANSWER_RESERVE = 1024  # with recovery on, the most tokens that reasoning must leave to the answer
-MOST_COPIES = 16  # of one call in a turn
-ANSWER_LOOP = 4  # an answer may have been asked to repeat itself, so it may do so this much longer
+ANSWER_RESERVE = 1024  # with recovery on, the most tokens that are kept for the answer
+MOST_COPIES = 16  # identical calls in a turn
+ANSWER_LOOP = 4  # times `--loop-tokens`, since an answer may have been asked to repeat itself
 
 _LONGEST_LINE = 512  # tokens in which to look for the backticks before a stop token
 _LONGEST_NAME = 256
@@ -36,30 +36,30 @@ _NOTHING_SAID = ("reasoning_without_output", "reasoning_loop", "empty_output")
 @dataclass(frozen=True, slots=True)
 class Continue:
     cause: Cause
-    point: ResumePoint  # which unsays nothing that a client has, so it sees one unbroken stream
+    point: ResumePoint  # lies after all text that was sent, so the client sees one stream
     close: bool  # whether to close the reasoning there
     requirements: Requirements | None = None  # for a grammar; None keeps those of the last leg
     inject: Sequence[int] = ()  # tokens to add there
-    unsays_answer: bool = False  # unlike any other, this point lies before text that is released
+    takes_back_answer: bool = False  # the point lies before the answer, which is taken back
 
 
 class Watcher(ABC):
-    """A rule that can end a leg at an exact token, so that the bursts make no difference to it."""
+    """A rule that can end a leg at an exact token, however the tokens are grouped in bursts."""
 
     @abstractmethod
     def after_token(self, parser: Parser, tokens: Sequence[int]) -> Continue | Ending | None:
-        """With an ending the turn is judged, as if the engine had ended it so."""
+        """Another leg, or an `Ending`, which counts as if the engine had sent it."""
 
     @abstractmethod
     def due(self, parser: Parser) -> int:
-        """Until the turn has so many tokens it has nothing to say, and need not be asked."""
+        """How many tokens the turn must have before this watcher needs to be asked again."""
 
     def rewind(self) -> None:  # noqa: B027 (most keep nothing of the tokens)
-        """The turn goes on from another point."""
+        """Forget the tokens seen so far, since the turn goes on from another point."""
 
 
 def watchers(plan: Plan) -> list[Watcher]:
-    """In the order in which they are asked."""
+    """The plan's watchers, in the order in which they are asked."""
     rules: list[Watcher] = []
     if plan.thinking_budget is not None:
         rules.append(Budget(plan, plan.thinking_budget))
@@ -78,8 +78,8 @@ class Budget(Watcher):
 
     def __init__(self, plan: Plan, tokens: int) -> None:
         self._tokens = tokens
-        # Only a grammar stops a model that opens its reasoning again. An engine may ignore that
-        # too, so after the second closing the model has its way.
+        # If the model reopens its reasoning, it is closed again, this time under a grammar. An
+        # engine may ignore the grammar, so there is no third closing.
         self._closings = [None, plan.rules.requirements]
 
     def after_token(self, parser: Parser, tokens: Sequence[int]) -> Continue | None:
@@ -93,7 +93,7 @@ class Budget(Watcher):
 
 
 class Deadline(Watcher):
-    """Closes the reasoning while there is still room for an answer. It is a part of recovery."""
+    """With recovery on, closes the reasoning while there is still room for an answer."""
 
     def __init__(self, plan: Plan) -> None:
         closing, _ = close_reasoning(plan.format, plan.vocabulary, Position.REASONING)
@@ -110,7 +110,7 @@ class Deadline(Watcher):
 
 
 class Loop(Watcher):
-    """Ends the reasoning, or else what follows it, when that only repeats itself."""
+    """Ends a turn that only repeats itself: in its reasoning, or else after that."""
 
     def __init__(self, tokens: int, in_reasoning: bool) -> None:
         self._finder, self._in_reasoning = LoopFinder(tokens), in_reasoning
@@ -132,7 +132,7 @@ class FirstAttempt:
 
     rewrite: Continue
     tokens: Sequence[int]  # from the resume point on
-    text: str  # of the calls among those tokens
+    text: str  # the text of the calls among those tokens
     ending: Ending
     error: Verdict
 
@@ -186,8 +186,9 @@ class Recovery:
         plan, requirements = self._plan, self._requirements
         point, bad = parser.resume_point(index), transcript.calls[index]
         if plan.eager or (bad.name and point.keep >= bad.named):
-            return None  # the client has its start, or text that only its end has released
-        first = transcript.calls[point.calls]  # an earlier call goes too, if its end is in doubt
+            return None  # the client has the call's start, or text that cannot be taken back
+        # The first call to be taken back, which may be before the bad one.
+        first = transcript.calls[point.calls]
         is_free = requirements.choice == "auto" and bool(self._declared)
         if first.name in self._declared:
             requirements = replace(requirements, choice="required") if is_free else requirements
@@ -218,7 +219,9 @@ class Recovery:
             cause = Cause.LOOP if transcript.looped else Cause.RECOVERY
             return Continue(cause, parser.resume_point(), True, self._requirements)
         if verdict.bad_answer and not self._plan.stream and (point := parser.answer_start):
-            return Continue(Cause.RECOVERY, point, False, self._requirements, unsays_answer=True)
+            return Continue(
+                Cause.RECOVERY, point, False, self._requirements, takes_back_answer=True
+            )
         return None
 
 
@@ -264,8 +267,10 @@ class Failover:
 
 
 def _with_tools_like(name: str, requirements: Requirements) -> Requirements:
-    """Only a tool that an unknown name may misspell. A model that is denied `read_file` would
-    otherwise go on to call `write_file`."""
+    """Allow only the tools that an unknown name may be a misspelling of.
+
+    Otherwise a model that is denied `read_file` goes on to call `write_file`.
+    """
     tools = {tool["function"]["name"]: tool for tool in requirements.tools}
     alike = get_close_matches(name[:_LONGEST_NAME], tools, cutoff=0.8)
     return replace(requirements, tools=[tools[each] for each in alike])

@@ -1,7 +1,7 @@
-"""One request's turns, running in a task of their own, and the queue between them and the client.
+"""One request's turns, each in a task of its own, and the queue between them and the client.
 
-The turns never wait for a send unless the queue is full. So whatever has piled up by the time the
-client's side runs goes out as one event, and nothing is ever delayed to make a batch.
+A turn waits for the client only when the queue is full. Whatever has piled up when the client's
+side runs goes out as one event, so nothing is ever delayed to make a batch.
 """
 
 import asyncio
@@ -13,8 +13,7 @@ from dataclasses import replace
 from engine_adapter.protocol import Label
 from gateway import limits
 from gateway.errors import GatewayError, RequestError, TurnError, for_client
-from gateway.turn.outcome import Outcome, Usage
-from gateway.turn.parts import Part, merged
+from gateway.turn.parts import Outcome, Part, Usage, merged
 from gateway.turn.plan import Plan
 from gateway.turn.turn import Turn
 from parsers.caches import salted
@@ -23,7 +22,7 @@ from parsers.turn.verdict import Verdict
 
 
 class Exchange:
-    """When `done`, it has either an `error` or an outcome for every choice."""
+    """Once an exchange is `done`, it has either an `error` or an outcome for every choice."""
 
     def __init__(
         self,
@@ -39,13 +38,13 @@ class Exchange:
         self.done = False
         self.full = False
         self.error: GatewayError | None = None
-        self.failed: Turn | None = None  # the one that the error is about
+        self.failed: Turn | None = None  # the turn that the error is about
         self.outcomes: list[Outcome] = []
         self._plans = plans
         self._client_timeout = client_timeout
         self._label = label
         seeded = (_reseeded(plan, n) for plan in plans for n in range(choices))
-        # With a cycle, prompts and logprobs would stay until a collection, and make it long.
+        # A reference cycle would keep prompts and logprobs alive until a slow garbage collection.
         outbox = weakref.proxy(self)
         self._turns = [Turn(plan, outbox, choice) for choice, plan in enumerate(seeded)]
         self._verdicts: dict[int, Verdict] = {}
@@ -107,10 +106,10 @@ class Exchange:
             self._end()
 
     async def aclose(self) -> None:
-        """Stop what still runs."""
+        """Cancel the turns that still run, and wait for them to end."""
         self._end()
         await asyncio.wait(self._tasks)
-        self._tasks.clear()  # a cancelled one leads back here too
+        self._tasks.clear()  # a cancelled task refers back to the exchange, which makes a cycle
 
     # The turns' side.
 
@@ -180,7 +179,7 @@ class Exchange:
 
 
 def _reseeded(plan: Plan, choice: int) -> Plan:
-    """With one seed, every choice would be the same."""
+    """Give each choice a seed of its own, or all would be the same."""
     if plan.sampling.seed is None or not choice:
         return plan
     seed = (plan.sampling.seed + choice) % (1 << 63)

@@ -1,9 +1,10 @@
-"""Finds the very token at which a run of tokens has become one block, over and over.
+"""Finds the exact token at which the output has become one block, repeated.
 
-Nothing is done for each token. Each *scale* looks now and then for the nearest earlier copy of the
-latest so many tokens. In a loop whose block is no longer than that, the copy lies exactly one block
-back (Fine and Wilf's lemma), and how far back the block repeats says when to look again. A scale
-reads a few times its own size for each half of it that passes, so the cost is amortised O(1).
+Nothing is done for each token. For each size in a doubling series, the finder now and then looks
+for the nearest earlier copy of that many latest tokens. In a loop whose block is no longer than
+that size, the copy lies exactly one block back (Fine and Wilf's lemma). How far back the block
+repeats tells when to look again. A look costs a few times its size, and comes about once in half
+that many tokens, so the cost is amortised O(1).
 """
 
 import sys
@@ -32,7 +33,7 @@ class LoopFinder:
     def rewind(self) -> None:
         """Forget what was seen, since the tokens are no longer the same."""
         self._looks = dict.fromkeys(_scales(self._least // REPEATS), self._least)
-        self._block = 0  # that of the loop which the latest token was in
+        self._block = 0  # the block's length, if the latest token was in a loop
         self.due = self._least
         """How many tokens there are when `is_loop` next has to be asked."""
 
@@ -61,7 +62,7 @@ class LoopFinder:
 
 
 def last_repetition(tokens: Sequence[int]) -> Repetition | None:
-    """The longest stretch of `REPEATS` blocks or more in which these tokens end."""
+    """The longest run of `REPEATS` blocks or more in which these tokens end."""
     blocks = sorted({_block(tokens, scale) for scale in _scales(1)} - {0})
     found = (Repetition(block, _length(tokens, block, len(tokens))) for block in blocks)
     loops = (each for each in found if each.length >= REPEATS * each.block)
@@ -77,8 +78,8 @@ def _scales(smallest: int) -> Iterator[int]:
 
 
 def _block(tokens: Sequence[int], scale: int) -> int:
-    """How far back the latest `scale` tokens stand again, if that is no further than `scale`."""
-    # As a string, backwards, because only `find` takes linear time on any text.
+    """The distance to the previous copy of the latest `scale` tokens, or 0 if over `scale`."""
+    # Search a reversed string, because `find` takes linear time on any text, and `rfind` may not.
     text = "".join([chr(token % sys.maxunicode) for token in reversed(tokens[-2 * scale :])])
     return max(text.find(text[:scale], 1), 0)
 

@@ -1,4 +1,4 @@
-"""The parts of a reply, which a dialect writes as its frames."""
+"""What an API's writer is given: the parts of a reply as they come, and then its outcome."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from parsers.events import CallArguments, Content, Reasoning
+from parsers.turn.transcript import Transcript
+from parsers.turn.verdict import Verdict
 
 
 @dataclass(slots=True)
@@ -24,7 +26,8 @@ class TokenLogprob:
 
     piece: bytes
     logprob: float
-    # Not in pairs: a long reply would have a million objects, and streams wait while they go.
+    # Two sequences, because pairs would make a million objects for a long reply, and freeing those
+    # would stall every stream.
     top_pieces: Sequence[bytes]
     top_logprobs: Sequence[float]
 
@@ -57,3 +60,21 @@ def merged(parts: list[Part]) -> list[Part]:
             run = [replace(deltas[0], text=text, end=deltas[-1].end)]
         result += run
     return result
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """One choice of a successful request. The client gets the verdict's calls."""
+
+    transcript: Transcript
+    verdict: Verdict
+    logprobs: Sequence[TokenLogprob] | None = None
+    parts: Sequence[Part] = ()  # for a reply that is not streamed, all its parts
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int  # with the reasoning, the stop token and any tokens injected
+    reasoning_tokens: int
+    cached_tokens: int | None  # where the engine reports them

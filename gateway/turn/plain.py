@@ -14,11 +14,12 @@ from parsers.position import Position, ResumePoint
 class Plain:
     hidden: Collection[int] = ()  # tokens that have no text
     echo: str | None = None  # the prompt's text, if the output is to begin with it
-    only_echo: bool = False  # an engine has to write a token to score a prompt, and it is dropped
+    # The client wants only the prompt scored, so the one sampled token is dropped.
+    only_echo: bool = False
 
 
 class PlainParser:
-    """What a turn needs of a `StreamParser`. Its deltas' spans leave no token out between them."""
+    """Stands in for a `StreamParser`. Every token falls within the span of some delta."""
 
     in_reasoning = False
     reasoning_tokens = 0

@@ -1,7 +1,7 @@
 """Everything that a turn needs, settled before its first leg."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from engine_adapter.protocol import Engine, Grammar, Picture, Sampling, expanded_length
 from gateway.turn.legs import LegRecord
@@ -25,14 +25,15 @@ class Plan:
     max_tokens: int
     rules: Rules
     pictures: Sequence[Picture] = ()
-    stand_ins: Mapping[int, int] = field(default_factory=dict)  # for tokens that no prompt may have
+    # Replaces sampled tokens that no prompt may hold.
+    stand_ins: Mapping[int, int] = field(default_factory=dict)
     prefill: str = ""  # the start of the reasoning or of the answer, which the prompt ends in
     stop: Sequence[str] = ()
     stream: bool = False
     eager: bool = False
     reports: bool = False  # the client has asked what the gateway did to the turn
     past_calls: bool = False  # no tools are declared, but the prompt shows calls
-    grammar: Grammar | None = None  # for the first leg, which may begin within it
+    grammar: Grammar | None = None  # the first leg's grammar
     grammar_param: str = "tools"  # the field that is at fault if an engine refuses it
     recoveries: int = 0
     rewrites: bool = False  # a call that cannot be read is written again, even with no recoveries
@@ -40,11 +41,12 @@ class Plan:
     failovers: int = 0
     thinking_budget: int | None = None
     loop_tokens: int = 0
-    taped_legs: Sequence[LegRecord] = ()  # a tape's later legs, which a replay plays in its first
-    model: str = ""  # the name that it answers under
+    # A tape's later legs, which a replay plays as part of its first.
+    taped_legs: Sequence[LegRecord] = ()
+    model: str = ""  # the model's name in the reply
     lora: str | None = None
     engine_kind: str = ""
-    plain: Plain | None = None  # for a completion, in which no format is read
+    plain: Plain | None = None  # set for a completion, in which no format is read
 
     @property
     def prompt_tokens(self) -> int:
@@ -59,6 +61,13 @@ class Plan:
         if not written:
             return self.prompt
         return [*self.prompt, *map(self.stand_ins.get, written, written)]
+
+    def sampling_after(self, written: int) -> Sampling:
+        """A later leg's sampling. An engine counts `min_tokens` from the start of its own leg."""
+        if not self.sampling.min_tokens:
+            return self.sampling
+        least = min(self.sampling.min_tokens, self.max_tokens)
+        return replace(self.sampling, min_tokens=max(least - written, 0))
 
     def parser(self) -> Parser:
         if self.plain is not None:

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from engine_adapter.errors import not_supported
 from engine_adapter.protocol import Engine, Grammar, Picture, Sampling
 from gateway import limits
 from gateway.errors import RequestError
 from gateway.request.request import TurnRequest
 from gateway.settings import Settings
-from gateway.turn.binding import leg_grammar
+from gateway.turn.grammar_state import leg_grammar
 from gateway.turn.plan import Plan
-from gateway.turn.sampling import check_tokens, refuse_what_is_lacking, settle_sampling
 from parsers import Vocabulary
 from parsers.caches import salted
 from parsers.position import Position
@@ -23,32 +23,34 @@ _RECOVER = " With --recover 1 the gateway continues such a turn to an answer."
 _IN_VAIN = " Recovery was on, and did not save the turn."
 _AS_LENGTH = " With --on-truncation length it is a plain length finish, as evals expect."
 
+_NEUTRAL = Sampling()
+
 
 @dataclass(frozen=True, slots=True)
 class Source:
     """Where a turn's tokens come from: a model that has been given its prompt, or a tape."""
 
     engine: Engine
-    unsupported: Mapping[str, str]  # as in its `Description`
+    unsupported: Mapping[str, str]  # the fields that the engine lacks, as in its `Description`
     format: str
     vocabulary: Vocabulary
     stop_tokens: Sequence[int]
-    sampling: Sampling  # for what the request leaves out
+    sampling: Sampling  # defaults for what the request leaves out
     prompt: Sequence[int]
     position: Position
     room: int  # the most tokens that can follow the prompt
     pictures: Sequence[Picture] = ()
     begun: Begun = field(default_factory=Begun)
-    steerable: bool = True  # a tape is not: it takes no grammar, and no second leg
-    past_calls: bool = False  # a tape has no messages to show it
+    steerable: bool = True  # False for a tape, which takes no grammar and no second leg
+    past_calls: bool = False  # set from a tape's header, since a tape has no messages
 
 
 def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
     """The request has passed `check_request`. This can take a while, so call it in a thread."""
-    refuse_what_is_lacking(request, source.unsupported)
-    sampling = settle_sampling(request, source.sampling, source.stop_tokens)
+    _refuse_unsupported(request, source.unsupported)
+    sampling = _sampling(request, source.sampling, source.stop_tokens)
     if source.steerable:
-        check_tokens(sampling, len(source.vocabulary))
+        _check_tokens(sampling, len(source.vocabulary))
     if (
         request.requirements.relies_on_engine
         and {*sampling.stop_token_ids} - source.vocabulary.controls
@@ -107,7 +109,7 @@ def _grammar(rules: Rules, source: Source) -> Grammar:
     requirements, written = rules.requirements, source.begun.tokens
     if not (written and requirements.binds_answer):
         return leg_grammar(source.format, source.vocabulary, requirements, source.position)
-    # No grammar describes the second half of an answer, so this one begins within the prompt.
+    # A grammar cannot start in mid-answer, so this one starts at the prefill, within the prompt.
     whole = leg_grammar(source.format, source.vocabulary, requirements, Position.ANSWER)
     return replace(whole, already_written=written)
 
@@ -126,7 +128,7 @@ def _rules(request: TurnRequest, sampling: Sampling, settings: Settings) -> Rule
 
 
 def _is_probe(request: TurnRequest) -> bool:
-    """It is the client's wish that counts, and not how little of the context is left."""
+    """Whether the client means to reach its own token limit, and so wants no error for that."""
     # Proxies check a model's health with a few tokens, and take any error for its death.
     most = 1 if request.stream or request.conversation.tools else limits.PROBE_TOKENS
     return request.probe or (request.max_tokens is not None and request.max_tokens <= most)
@@ -144,3 +146,27 @@ def _needs_grammar(rules: Rules) -> bool:
     return checks_schemas(requirements) or bool(
         rules.barred or (requirements.tools and limits_calls)
     )
+
+
+def _refuse_unsupported(request: TurnRequest, unsupported: Mapping[str, str]) -> None:
+    for name, value in request.sampling.items():
+        if name in unsupported and value != getattr(_NEUTRAL, name):
+            raise RequestError(not_supported(name, unsupported[name]), name)
+    if request.constraint and (engine := unsupported.get("structured_outputs")):
+        raise RequestError(not_supported(request.constraint, engine), request.constraint)
+
+
+def _sampling(request: TurnRequest, defaults: Sampling, stops: Sequence[int]) -> Sampling:
+    """`stops` are the tokens that end a turn whatever the request says."""
+    sampling = replace(defaults, **request.sampling)
+    if sampling.ignore_eos and sampling.stop_token_ids:
+        raise RequestError("stop_token_ids cannot be used with ignore_eos.", "stop_token_ids")
+    if request.max_tokens and sampling.min_tokens > request.max_tokens:
+        raise RequestError("min_tokens is above the request's token limit.", "min_tokens")
+    return replace(sampling, stop_token_ids=tuple(sorted({*sampling.stop_token_ids} - {*stops})))
+
+
+def _check_tokens(sampling: Sampling, vocabulary_size: int) -> None:
+    for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+        if any(token >= vocabulary_size for token in getattr(sampling, name)):
+            raise RequestError(f"{name} names a token outside the vocabulary.", name)

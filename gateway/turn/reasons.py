@@ -1,8 +1,8 @@
 """An engine's reason for a failure, with whatever it quotes of the turn cut out.
 
-The reason goes into logs, traces and tapes, none of which may hold a prompt. An engine quotes in
-any way that it likes, so its words are searched for in the turn's own text. A plain word or two
-cannot be told from the engine's own, and stay, unless they stand in quotation marks.
+The reason goes into logs, traces and tapes, none of which may hold a prompt. Engines quote in many
+ways, so the reason's words are searched for in the turn's own text. One or two plain words cannot
+be told from the engine's own, so they stay unless they are in quotation marks.
 """
 
 import re
@@ -11,20 +11,20 @@ from engine_adapter.errors import shortened
 from gateway.turn.turn import Turn
 
 CUT = "[...]"
-SHORTEST_RUN = 12  # characters; any long prompt has the shorter runs of any sentence
+SHORTEST_RUN = 12  # characters; shorter runs occur in any long prompt by chance
 LONGEST = 600  # characters that are kept, and so searched for
 
-# Token ids, pictures, and characters written as numbers.
+# Token ids, images, and characters written as numbers.
 _DATA = re.compile(
     r"\d++(?:[,\s]++\d++){2,}|data:\S+|[A-Za-z0-9+/=]{48,}|(?:\\[xuU][0-9a-fA-F]{2}\w*+)++"
 )
 _QUOTED = re.compile(r"""(?<!\w)b?(['"`])((?:\\.|[^\\]|\\\Z)*?)(?:\1(?!\w)|\Z)""", re.DOTALL)
 _NAME = re.compile(r"[A-Za-z_][\w.-]{0,47}|[\w./-]{1,200}\.py", re.ASCII)
 # How a text is spelled in a string literal, and in a tokenizer's pieces.
-_SPELLINGS = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\"": '"', r"\'": "'", "\\\\": "\\"}
-_SPELLINGS |= {"Ġ": " ", "▁": " ", "Ċ": "\n"}
-_SPELT = re.compile("|".join(map(re.escape, _SPELLINGS)))
-_WORD = re.compile(rf"{_SPELT.pattern}|[^\WĠĊ]+")
+_ESCAPES = {r"\n": "\n", r"\r": "\r", r"\t": "\t", r"\"": '"', r"\'": "'", "\\\\": "\\"}
+_ESCAPES |= {"Ġ": " ", "▁": " ", "Ċ": "\n"}
+_ESCAPED = re.compile("|".join(map(re.escape, _ESCAPES)))
+_WORD = re.compile(rf"{_ESCAPED.pattern}|[^\WĠĊ]+")
 _RARE = re.compile(r"[^\x00-\x7f]|(?=\w{6})\w*\d")
 
 
@@ -49,10 +49,10 @@ def without_quotations(said: str, text: str) -> str:
         return found[0] if _NAME.fullmatch(found[2]) and found[2] not in text else CUT
 
     def occurs(run: str) -> bool:
-        plain = _SPELT.sub(lambda found: _SPELLINGS[found[0]], run)
+        plain = _ESCAPED.sub(lambda found: _ESCAPES[found[0]], run)
         return run in text or (plain != run and plain in text)
 
-    # It is shortened only now, or a quotation could lose the mark that opens it.
+    # Shorten last, or a quotation could lose its opening mark and go unnoticed.
     said = shortened(_QUOTED.sub(quoted, _DATA.sub(CUT, said)), LONGEST)
     words = [word.span() for word in _WORD.finditer(said)]
     kept, done, first = [], 0, 0

@@ -15,8 +15,6 @@ from typing import Protocol
 
 from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, EngineStalled
 from engine_adapter.protocol import Burst, Ending, Failure, Label, Leg
-from gateway.turn.binding import Binding
-from gateway.turn.bursts import BurstLog
 from gateway.turn.continuation import (
     MOST_COPIES,
     Continue,
@@ -25,20 +23,19 @@ from gateway.turn.continuation import (
     Recovery,
     watchers,
 )
-from gateway.turn.legs import Cause, LegRecord
-from gateway.turn.logprobs import Logprobs, echo
+from gateway.turn.grammar_state import GrammarState
+from gateway.turn.legs import BurstLog, Cause, LegRecord
+from gateway.turn.output import Logprobs, OutputBuffer, echo
 from gateway.turn.parts import Part
 from gateway.turn.plan import Plan
-from gateway.turn.release import Release
-from gateway.turn.sampling import for_leg
 from parsers.events import Content, Reasoning
 from parsers.position import Position
 from parsers.registry import close_reasoning
 from parsers.turn.transcript import Transcript
 from parsers.turn.verdict import Verdict, checks_schemas, judge, off_schema
 
-LAST_WORD = 0.05  # seconds to wait, after a stop token, for a finish that reports cached tokens
-BACKLOG = 16  # so many bursts in one read show that the engine is ahead
+FINISH_WAIT = 0.05  # seconds to wait after a stop token, for the engine's count of cached tokens
+BACKLOG = 16  # more bursts than this in one read mean that the gateway is behind
 
 
 class Outbox(Protocol):
@@ -47,7 +44,7 @@ class Outbox(Protocol):
     def put(self, choice: int, parts: list[Part]) -> None: ...
 
     def take_back_answer(self, choice: int) -> None:
-        """Only for a response that does not stream."""
+        """Drop the answer so far. Only a response that does not stream can do that."""
 
     def begin(self) -> None:
         """An engine has taken the request."""
@@ -55,14 +52,14 @@ class Outbox(Protocol):
     async def drained(self) -> None: ...
 
     def label(self, turn: "Turn") -> Label:
-        """For the leg that the turn is about to send."""
+        """The label for the leg that the turn is about to send."""
 
 
 class Turn:
     def __init__(self, plan: Plan, outbox: Outbox, choice: int = 0) -> None:
         self.plan = plan
         self.choice = choice
-        self.legs = [LegRecord()]  # with no bursts in them until a tape is made
+        self.legs = [LegRecord()]  # their bursts are in `bursts`, until a tape is made
         self.bursts = BurstLog()
         self.loops = 0  # legs that were ended for repeating themselves
         self.off_schema: list[str] = []  # the tools whose delivered calls break their schemas
@@ -73,27 +70,27 @@ class Turn:
         self.first_content: float | None = None
         self.ended: float | None = None  # set by its exchange
         self.parser = plan.parser()
-        self._first_leg: LegRecord | None = None  # later ones find the prompt that it has cached
+        self._first_leg: LegRecord | None = None  # only this leg's cached tokens are reported
         self._outbox = outbox
         self._tokens: list[int] = []
-        self._release = Release(plan.stop, plan.eager, plan.sampling.min_tokens)
-        self._binding = Binding(plan)
+        self._output = OutputBuffer(plan.stop, plan.eager, plan.sampling.min_tokens)
+        self._grammar_state = GrammarState(plan)
         self._watchers = watchers(plan)
         self._recovery = Recovery(plan)
         self._quoted_stop = QuotedStop(plan)
         self._failover = Failover(plan)
-        self._due = 0  # once the turn has so many tokens, the watchers are asked
+        self._next_watch = 0  # the watchers are next asked at this many tokens
 
     @property
     def transcript(self) -> Transcript:
-        return self._release.transcript
+        return self._output.transcript
 
     def tokens(self, start: int = 0, end: int | None = None) -> list[int]:
-        """Of those that have been read. Any after the last text that was sent may be taken back."""
+        """A slice of the tokens read. Those after the last text sent may yet be taken back."""
         return self._tokens[start : self.parser.tokens if end is None else end]
 
     def report(self) -> dict[str, list[str]] | None:
-        """What its text does not show, if the client has asked or the gateway has stepped in."""
+        """The `burstgate` report, if the client has asked for it or the gateway has stepped in."""
         replayed = [leg for leg in self.plan.taped_legs if leg.keep < self.parser.tokens]
         legs = [leg.cause for leg in (*self.legs, *replayed)]
         if not (self.plan.reports or self.off_schema or {*legs} - {Cause.START, Cause.FAILOVER}):
@@ -114,7 +111,7 @@ class Turn:
                     raise
                 continue
             except EngineRefused as refusal:
-                if refusal.fault == "grammar" and self._binding.give_up():
+                if refusal.fault == "grammar" and self._grammar_state.give_up():
                     continue
                 if failed is None:
                     raise
@@ -133,19 +130,19 @@ class Turn:
     def held(self, verdict: Verdict) -> list[Part]:
         if self.plan.plain and self.logprobs:  # a completion scores the tokens with no text too
             return self._scored([Content("", 0, self.parser.tokens)])
-        return self._scored(self._release.held(verdict.calls))
+        return self._scored(self._output.held(verdict.calls))
 
     async def _run_leg(self) -> Ending | None:
         """Read one leg. None means that it was ended early, and the next is set up."""
-        plan, outbox, taped = self.plan, self._outbox, self.legs[-1]
+        plan, outbox, record = self.plan, self._outbox, self.legs[-1]
         room = plan.max_tokens - len(self._tokens)
         if room <= 0:
             return "length"
         prompt = plan.prompt_with(self._tokens)
-        sampling = for_leg(plan.sampling, len(self._tokens), room)
-        grammar = await self._binding.grammar()
+        sampling = plan.sampling_after(len(self._tokens))
+        grammar = await self._grammar_state.grammar()
         asked = (prompt, room, sampling, plan.stop_tokens, grammar, plan.pictures, plan.lora)
-        leg = Leg(*asked, label=outbox.label(self), trail=taped)
+        leg = Leg(*asked, label=outbox.label(self), trail=record)
         finish: Ending | None = None
         async with contextlib.aclosing(plan.engine.generate(leg)) as stream:
             async for bursts in stream:
@@ -153,7 +150,7 @@ class Turn:
                 if self.first_token is None:
                     if plan.plain and plan.plain.echo is not None:
                         outbox.put(self.choice, [echo(plan, plan.plain.echo, bursts[0])])
-                    self.first_token, self._first_leg = now, taped
+                    self.first_token, self._first_leg = now, record
                     outbox.begin()
                 for burst in bursts:
                     tokens = burst.tokens if len(burst.tokens) <= room else burst.tokens[:room]
@@ -161,20 +158,21 @@ class Turn:
                     if tokens:
                         self.bursts.add(now, tokens)
                     self._note(burst)
-                    if len(self._tokens) + len(tokens) < self._due:
+                    if len(self._tokens) + len(tokens) < self._next_watch:
                         self._feed(tokens)
-                    elif (ending := self._feed_watched(tokens)) or self.legs[-1] is not taped:
+                    elif (ending := self._feed_watched(tokens)) or self.legs[-1] is not record:
                         return ending
                     finish = burst.finish if tokens is burst.tokens else None
                 if self._repeats_a_call(self.transcript):
                     return "repetition"
                 if finish is None and (self.parser.stopped or not room):
-                    await self._await_last_word(stream)
+                    await self._await_finish(stream)
                     return "stop" if self.parser.stopped else "length"
                 if outbox.full:
                     await outbox.drained()
                 elif len(bursts) > BACKLOG or self.logprobs is not None:
-                    await asyncio.sleep(0)  # a read of what has piled up lets nobody else run
+                    # Reading a backlog never waits, so let other streams run.
+                    await asyncio.sleep(0)
         if finish is None:
             raise EngineFailed("it ended the stream without a finish")
         return finish
@@ -185,31 +183,31 @@ class Turn:
         if burst.cached_tokens is not None and self.legs[-1] is self._first_leg:
             self.cached_tokens = min(burst.cached_tokens, self.plan.prompt_tokens)
 
-    async def _await_last_word(self, stream: AsyncGenerator[list[Burst], None]) -> None:
+    async def _await_finish(self, stream: AsyncGenerator[list[Burst], None]) -> None:
         with contextlib.suppress(EngineError, TimeoutError):
-            async with asyncio.timeout(LAST_WORD):
+            async with asyncio.timeout(FINISH_WAIT):
                 for burst in await anext(stream, []):
                     self._note(burst)
 
     def _feed_watched(self, tokens: list[int]) -> Ending | None:
         """Feed a burst, up to any token at which a stop string or a watcher ends the leg."""
-        taped, at = self.legs[-1], 0
-        while at < len(tokens) and self.legs[-1] is taped:
-            step = tokens[at : at + max(self._due - len(self._tokens), 1)]
+        record, at = self.legs[-1], 0
+        while at < len(tokens) and self.legs[-1] is record:
+            step = tokens[at : at + max(self._next_watch - len(self._tokens), 1)]
             at += len(step)
             self._feed(step)
             if self.transcript.stop_string is not None:
                 return "stop"
             if self.parser.stopped:
                 break
-            if len(self._tokens) >= self._due and (ending := self._watch()):
-                self.bursts.cut(len(tokens) - at)  # or nothing on a tape would show where
+            if len(self._tokens) >= self._next_watch and (ending := self._watch()):
+                self.bursts.cut(len(tokens) - at)  # so that a replay stops at the same token
                 return ending
         return None
 
     def _feed(self, tokens: list[int]) -> None:
         self._tokens += tokens
-        if parts := self._release.take(self.parser.feed(tokens)):
+        if parts := self._output.take(self.parser.feed(tokens)):
             self._send(parts)
 
     def _send(self, parts: list[Part]) -> None:
@@ -222,10 +220,10 @@ class Turn:
 
     async def _conclude(self, ending: Ending) -> tuple[Verdict, bool]:
         """Judge the turn, and say whether a recovery is set up instead of sending that verdict."""
-        # A recovery has to undo what the ending flushes, so the judging is done on a copy.
+        # Judge a copy, since a recovery would have to undo what finishing the turn flushes.
         recovery = self._recovery
-        release = self._release.copy() if recovery.tries else self._release
-        parts, transcript = release.take(release.end(self.parser, ending)), release.transcript
+        output = self._output.copy() if recovery.tries else self._output
+        parts, transcript = output.take(output.end(self.parser, ending)), output.transcript
         if self._repeats_a_call(transcript):
             transcript.ending = "repetition"
         self.loops += transcript.ending == "repetition"
@@ -241,11 +239,11 @@ class Turn:
         if first and verdict.cause:
             # The error is the first attempt's, so the turn and its tape have to end as that did.
             self._rewind(first.restore)
-            self._release.take(self._release.end(self.parser, first.ending))
+            self._output.take(self._output.end(self.parser, first.ending))
             return verdict, False
         if verdict.calls and not rules.requirements.strict:
             self.off_schema = await asyncio.to_thread(off_schema, verdict.calls, rules.requirements)
-        self._release = release
+        self._output = output
         if parts:
             self._send(parts)
         return verdict, False
@@ -254,7 +252,7 @@ class Turn:
         return transcript.most_copies > MOST_COPIES and self.plan.loop_tokens > 0
 
     def _watch(self) -> Ending | None:
-        """Ask the watchers. One may set up another leg, or give this one its ending."""
+        """Ask the watchers. One may set up another leg, or return this leg's ending."""
         for watcher in self._watchers:
             step = watcher.after_token(self.parser, self._tokens)
             if isinstance(step, str):
@@ -262,7 +260,9 @@ class Turn:
             if self._continue(step):
                 return None
         if not self.plan.stop:  # a stop string can end a leg at any token
-            self._due = min([each.due(self.parser) for each in self._watchers], default=sys.maxsize)
+            self._next_watch = min(
+                [each.due(self.parser) for each in self._watchers], default=sys.maxsize
+            )
         return None
 
     def _continue(self, step: Continue | None) -> bool:
@@ -277,7 +277,7 @@ class Turn:
         if point.keep + len(injected) >= plan.max_tokens:
             return False
         self._rewind(replace(step, inject=injected))
-        self._binding.move(step.requirements, position, len(self._tokens))
+        self._grammar_state.move(step.requirements, position, len(self._tokens))
         return True
 
     def _rewind(self, step: Continue) -> None:
@@ -286,16 +286,16 @@ class Turn:
         del self._tokens[point.keep :]
         self.parser = plan.parser()
         self.parser.feed(self._tokens)  # the client has these events already
-        self._release.rewind(point)
-        if step.unsays_answer:
-            self._release.forget_answer()
+        self._output.rewind(point)
+        if step.takes_back_answer:
+            self._output.forget_answer()
             self._outbox.take_back_answer(self.choice)
         if self.logprobs is not None:
-            self.logprobs.rewind(point.keep, step.unsays_answer)
+            self.logprobs.rewind(point.keep, step.takes_back_answer)
         self.legs.append(LegRecord(step.cause, point.keep, injected))
         self.bursts.begin_leg()
         self._feed(injected)
-        self._due = 0
+        self._next_watch = 0
         for watcher in self._watchers:
             watcher.rewind()
 

@@ -15,7 +15,7 @@ import pytest
 
 from engine_adapter.protocol import Leg, Sampling
 from gateway.models.checkpoint import load_checkpoint
-from gateway.turn.binding import leg_grammar
+from gateway.turn.grammar_state import leg_grammar
 from parsers.conversation import Conversation, Message, Requirements
 from tests.engine_adapter import models, servers
 from tests.engine_adapter.gateways import asking, examined, gateway_for, recording, tool_loop

@@ -54,7 +54,7 @@ def _nursery():
 
 def _read_ahead(command):
     from gateway.models.checkpoint import load_checkpoint
-    from gateway.turn.binding import prepare_grammars
+    from gateway.turn.grammar_state import prepare_grammars
     from parsers.checkpoint import CheckpointError
 
     if Path(model := command[2], "tokenizer.json").is_file():

@@ -13,7 +13,7 @@ from gateway.models.served import ModelBackend
 from gateway.request.request import TurnRequest
 from gateway.settings import BackendSettings, Settings
 from gateway.turn.exchange import Exchange
-from gateway.turn.outcome import Outcome
+from gateway.turn.parts import Outcome
 from parsers.conversation import Conversation, Message, PastCall, Requirements
 
 THINKING_BUDGET = 64

@@ -9,8 +9,7 @@ from typing import Any
 
 from gateway.dialects.chat.writer import ChatWriter, usage_counts
 from gateway.dialects.replies import sse_event
-from gateway.turn.outcome import Outcome, Usage
-from gateway.turn.parts import CallOpened, Part
+from gateway.turn.parts import CallOpened, Outcome, Part, Usage
 from gateway.turn.turn import Turn
 from parsers.events import Content, Reasoning
 

@@ -12,8 +12,7 @@ from typing import Any
 from gateway.dialects.custom_tools import custom_input
 from gateway.dialects.replies import dumps, logprob_entries, sse_event
 from gateway.errors import GatewayError
-from gateway.turn.outcome import Outcome, Usage
-from gateway.turn.parts import CallOpened, LogprobContent, Part, TokenLogprob
+from gateway.turn.parts import CallOpened, LogprobContent, Outcome, Part, TokenLogprob, Usage
 from gateway.turn.turn import Turn
 from parsers.events import CallArguments, Content, Reasoning
 

@@ -11,8 +11,7 @@ from gateway.dialects.chat.writer import closing, failing, usage_counts
 from gateway.dialects.completions.request import CompletionRequest
 from gateway.dialects.replies import LEAST_LOGPROB, sse_event
 from gateway.errors import GatewayError
-from gateway.turn.outcome import Outcome, Usage
-from gateway.turn.parts import LogprobContent, Part, TokenLogprob
+from gateway.turn.parts import LogprobContent, Outcome, Part, TokenLogprob, Usage
 from gateway.turn.turn import Turn
 from parsers.events import Content
 

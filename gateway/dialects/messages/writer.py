@@ -12,8 +12,7 @@ import orjson
 from gateway.dialects.protocol import report_of
 from gateway.dialects.replies import dumps, encode_reasoning, sse_event
 from gateway.errors import GatewayError
-from gateway.turn.outcome import Outcome, Usage
-from gateway.turn.parts import CallOpened, LogprobContent, Part
+from gateway.turn.parts import CallOpened, LogprobContent, Outcome, Part, Usage
 from gateway.turn.turn import Turn
 from parsers.events import Content, Reasoning
 

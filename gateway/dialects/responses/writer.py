@@ -27,8 +27,7 @@ from gateway.dialects.responses.items import (
 )
 from gateway.dialects.responses.tools import Target
 from gateway.errors import GatewayError
-from gateway.turn.outcome import Outcome, Usage
-from gateway.turn.parts import CallOpened, LogprobContent, Part
+from gateway.turn.parts import CallOpened, LogprobContent, Outcome, Part, Usage
 from gateway.turn.turn import Turn
 from parsers.events import CallArguments, Content, Reasoning
 

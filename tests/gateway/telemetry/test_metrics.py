@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
 from gateway.telemetry.metrics import _SharedHistogram
-from gateway.turn.bursts import BurstLog
+from gateway.turn.legs import BurstLog
 from tests.gateway.telemetry.lines import lines_of
 from tests.support.scripted import Script
 from tests.support.turns import turn

@@ -1,7 +1,7 @@
 import random
 
+from gateway.turn.output import StopStrings
 from gateway.turn.parts import CallOpened, merged
-from gateway.turn.stops import StopStrings
 from parsers import CallArguments, Content, Reasoning
 
 

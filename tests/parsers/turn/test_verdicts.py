@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from gateway.turn.release import Release
+from gateway.turn.output import OutputBuffer
 from parsers import StreamParser
 from parsers.conversation import Requirements
 from parsers.turn.verdict import Rules, judge
@@ -25,7 +25,7 @@ def verdict_on(content="", calls=(), requirements=AUTO, cut=0, stop=(), **polici
     )
     parser, release = (
         StreamParser("qwen3", vocabulary("qwen3"), tools=requirements.tools),
-        Release(stop),
+        OutputBuffer(stop),
     )
     events = parser.feed(tokens[: len(tokens) - cut]) + parser.finish("length" if cut else "stop")
     release.take(events)

@@ -25,17 +25,18 @@ _GBNF = DigestCache[tuple[Gbnf, Vocabulary]](
 )
 
 
-class Binding:
+class GrammarState:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._requirements = plan.rules.requirements if plan.grammar else None  # None is unbound
+        # None means no grammar.
+        self._requirements = plan.rules.requirements if plan.grammar else None
         self._grammar = plan.grammar  # None until it is built
         self._written = plan.grammar.already_written if plan.grammar else 0
         # Where in the turn the grammar begins. With a prefill, that may be before its first token.
         self._position, self._start = plan.position, -self._written
 
     async def grammar(self) -> Grammar | None:
-        """That of the next leg."""
+        """The grammar for the next leg."""
         plan = self._plan
         if self._requirements is None:
             return None
@@ -53,21 +54,22 @@ class Binding:
         return self._grammar
 
     def move(self, requirements: Requirements | None, position: Position, tokens: int) -> None:
-        """The next leg starts after so many tokens. With no `requirements`, the old ones hold."""
+        """Note that the next leg starts after `tokens`. `requirements=None` keeps the old ones."""
         bound = self._plan.rules.requirements.binds_answer
         goes_on = not requirements or self._start < 0
         if goes_on and bound and position is Position.CONTENT and tokens >= self._start:
-            # No grammar describes the second half of an answer, so the one that began it goes on.
+            # A grammar cannot start in mid-answer, so the engine has to resume the one that began
+            # it.
             self._written = tokens - self._start
             return
         self._requirements = requirements or self._requirements
         self._position, self._start, self._grammar, self._written = position, tokens, None, 0
 
     def give_up(self) -> bool:
-        """An engine refuses the grammar. Drop it, unless the client's request is what it refuses.
+        """Drop a grammar that an engine has refused. False if the client's request is at fault.
 
-        The output is checked all the same. Raises `EngineFailed` if it could not be, and the
-        engine that began the answer has been lost.
+        The output is still checked. Raises `EngineFailed` if only the engine could check it, and
+        the engine that began the answer has been lost.
         """
         if self._plan.rules.requirements.relies_on_engine:
             if self._written > max(-self._start, 0):  # more than the client's own prefill
@@ -82,14 +84,15 @@ class Binding:
 def leg_grammar(
     format: str, vocabulary: Vocabulary, requirements: Requirements, position: Position
 ) -> Grammar:
-    """For a leg that starts at `position`. With many tools this takes a while, the first time."""
+    """The grammar for a leg that starts at `position`. Many tools make the first call slow."""
 
     def build() -> tuple[Grammar, Vocabulary]:
         whole = turn_grammar(format, vocabulary, requirements, position)
         answer = None
         if position in (Position.REASONING, Position.CLOSING):
             answer = turn_grammar(format, vocabulary, requirements, Position.ANSWER)
-        return Grammar(whole, answer), vocabulary  # while that is kept, no other has its id
+        # Hold the vocabulary, so that the `id()` in the key is not reused.
+        return Grammar(whole, answer), vocabulary
 
     def gbnf(stops: Sequence[int], written: Sequence[int]) -> Gbnf:
         make = partial(turn_gbnf, format, vocabulary, requirements, position, stops, written)
