@@ -208,7 +208,7 @@ def tile_for(mixture: Mixture, tokens: int, dtype: torch.dtype) -> Tile:
     """The best of a sweep on Hopper, among tiles that fit small cards' 99 KiB of shared memory."""
     few = tokens * mixture.top <= 16 * mixture.widen.shape[0]
     if isinstance(mixture.widen, Mxfp4):
-        return Tile(16, 128, PACKED_RUN, 4, 3) if few else Tile(64, 128, PACKED_RUN, 4, 3)
+        return Tile(16, 64, PACKED_RUN, 4, 4) if few else Tile(64, 128, PACKED_RUN, 4, 3)
     width = 128 // dtype.itemsize
     return Tile(16, 128, width, 4, 5) if few else Tile(64, 128, width, 4, 4)
 
