@@ -6,10 +6,11 @@ A model that passes may still be refused at start, when it is compared with tran
 from collections.abc import Mapping
 from typing import Any
 
-# These use the same layers and kernels as dense Qwen3, which was measured on a GPU at over 0.8 of
-# vLLM's published rate.
+# The first row was measured on a GPU at over 0.8 of vLLM's published rates. The second row uses the
+# same layers and kernels as dense Qwen3.
 _FAST_ON_A_GPU = frozenset({
-    "llama", "mistral", "smollm3", "qwen2", "qwen3", "granite", "granitemoehybrid",
+    "gpt_oss", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_text",
+    "llama", "mistral", "smollm3", "qwen2", "granite", "granitemoehybrid",
 })  # fmt: skip
 _ATTENDING = {"full_attention", "sliding_attention", "attention"}
 

@@ -35,6 +35,9 @@ def choose(tmp_path):
     ("config", "given", "engine", "reason"),
     [
         (FAST, {}, "hosted", "fast on the NVIDIA L4"),
+        ({"model_type": "gpt_oss"}, {}, "hosted", "fast"),
+        ({"model_type": "qwen3_5"}, {}, "hosted", "fast"),
+        ({"model_type": "qwen3_5_moe"}, {}, "vllm", "qwen3_5_moe"),
         (SLOW, {}, "vllm", "FP8"),
         (REFUSED, {}, "vllm", "does not run awq"),
         ({"model_type": "deepseek_v3"}, {}, "vllm", "deepseek_v3"),
