@@ -8,7 +8,7 @@ import pytest
 
 from engine_adapter.errors import EngineRefused
 from engine_adapter.protocol import Grammar, Leg, Sampling
-from gateway.turn.binding import leg_grammar
+from gateway.turn.grammar_state import leg_grammar
 from parsers.conversation import Requirements
 from parsers.position import Position
 from parsers.registry import stop_tokens
