@@ -1,4 +1,4 @@
-"""How many damaged calls a rewrite saves, on a real model: `python -m benchmarks.rewrites [TEMP]`.
+"""How many of granite's calls a rewrite saves: `python -m benchmarks.rewrites [TEMP [COPIES]]`.
 
 granite is asked for a call, and what it writes is damaged as in `benchmarks.slips`. A proxy gives
 the gateway that as the turn's first leg, and passes any later leg on to the hosted engine. A call
@@ -20,7 +20,7 @@ from tests.support.scripted import Script, ScriptedEngine
 from tests.support.service import Service
 from tests.support.turns import tool
 
-MODEL, DAMAGED_COPIES, HARD_COPIES = "ibm-granite/granite-4.0-350m", 8, 5
+MODEL = "ibm-granite/granite-4.0-350m"
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
 TOOLS = [
     tool("get_weather", city=TEXT, days=NUMBER),
@@ -55,7 +55,7 @@ def damaged(words, tokens, chance):
     return tokens[:at] + (tokens[-1:] if rest is None else rest + tokens[at + 1 :])
 
 
-def main(temperature=0.0):
+def main(temperature=0.0, copies=8):
     words = Vocabulary.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     chance, counts, first_legs, written = random.Random(0), Counter(), [], []
 
@@ -82,13 +82,13 @@ def main(temperature=0.0):
         ScriptedEngine(model=MODEL) as proxy,
         Service("serve", MODEL, "--engine", f"vllm={proxy.url}") as gateway,
     ):
-        for question in QUESTIONS + HARD_QUESTIONS * (HARD_COPIES if temperature else 1):
+        for question in QUESTIONS + HARD_QUESTIONS * (copies if temperature else 1):
             meant, tokens = ask(question).calls, [*written]
             if len(proxy.requests) > 1:
                 counts["spoiled by granite", "same" if meant else "error"] += 1
                 print(f"{question}: {meant or 'an error'}, from {words.decode(written)!r}")
             is_sound = meant and len(proxy.requests) == 1 and question in QUESTIONS
-            for _ in range(DAMAGED_COPIES if is_sound else 0):
+            for _ in range(copies if is_sound else 0):
                 first_legs.append(damaged(words, tokens, chance))
                 reply = ask(question)
                 way = "written again" if len(proxy.requests) > 1 else "not written again"
@@ -103,4 +103,4 @@ def main(temperature=0.0):
 
 
 if __name__ == "__main__":
-    main(*map(float, sys.argv[1:]))
+    main(*map(float, sys.argv[1:2]), *map(int, sys.argv[2:]))

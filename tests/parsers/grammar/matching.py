@@ -6,9 +6,9 @@ import numpy
 import xgrammar
 
 from parsers.position import Position
-from parsers.registry import stop_tokens, turn_grammar
+from parsers.registry import marker_tokens, stop_tokens, turn_grammar
 from tests.parsers.folding import syntax, vocabulary
-from tests.support.turns import opens_reasoning, tool
+from tests.support.turns import opens_reasoning, stop, tool
 
 DEGREES = {
     "type": "object",
@@ -86,7 +86,7 @@ def _telling_tokens(words):
 _TAGS = (
     *("</think>", "\n</parameter>\n", "</｜DSML｜", "<tool_call>", "<｜DSML｜") * 3,
     *("<think>", ".</think>", ".<tool_call>", "</function>\n</tool_call>", "\n<parameter=unit>"),
-    *("<function=get_weather>\n</function>", '\n{"name": "get_weather", "arguments": {"'),
+    "<function=get_weather>\n</function>",
 )
 _OWN_TAGS = {"glm": ("</arg_value>",) * 8, "gemma4": ("<channel|>", '<|"|>}', "1}") * 6}
 
@@ -97,14 +97,23 @@ def _encoded(words, text):
 
 
 def walk(format, requirements, position, chance):
-    """A random sentence of the grammar, or None if the walk does not end soon."""
+    """A random sentence of the grammar, or None if the walk does not end soon.
+
+    A grammar matches a string by its bytes, and so admits control tokens there, which the reader
+    refuses. The walk leaves those out, and also any stop token that asks for a tool's result.
+    """
     words, matcher = vocabulary(format), matcher_for(format, requirements, position)
     bitmask = xgrammar.allocate_token_bitmask(1, len(words))
     telling = _telling_tokens(words)
+    stops, own = stop_tokens(syntax(format), words), marker_tokens(syntax(format), words)
+    asking = words.encode(stop(syntax(format), calls=True))
+    shunned = [*{*words.controls} - {*own.values(), *stops}]
+    shunned += [] if asking == words.encode(stop(syntax(format))) else asking
     tokens, script = [], []
     while not matcher.is_terminated() and len(tokens) < 400:
         matcher.fill_next_token_bitmask(bitmask)
         allowed = numpy.unpackbits(bitmask.numpy().view("uint8"), bitorder="little")[: len(words)]
+        allowed[shunned] = 0
         # Free text ends at a tag of several tokens, which chance alone would never spell.
         if not script and chance.random() < 0.25:
             script = list(_encoded(words, chance.choice(_TAGS + _OWN_TAGS.get(format, ()))))

@@ -29,17 +29,14 @@ REQUIREMENTS = {
     "schema": Requirements(TOOLS, answer_schema=DEGREES, strict=True),
     "unusual": Requirements([SURVEY, RING, FREE], "required", strict=True),
 }
-REASONS_IN_FREE_TEXT = (
-    "the model waits for a result",
-    "it is not written in the model's format",
-    "set off as a quotation or an example",
-    "in the middle of a call's opener",
-    "no call follows its opener",
-    "a marker of a call stands outside any call",
-    "a tag in a value may be text",
-    "a control token that is not quoted",
-    "pieces of its markup are left over",
-)
+# A grammar leaves text free, and noise in that can look like a call that has gone wrong. Each such
+# refusal is forgiven only if the turn's text shows its cause.
+CAUSES_IN_FREE_TEXT = {
+    "it is not written in the model's format": r"[<\[].*(?:get_weather|write_file|note|ring)",
+    "set off as a quotation or an example": r"""[>"'\t]|    """,
+    "no call follows its opener": r"<tool_call>|<function=|｜DSML｜",
+    "pieces of its markup are left over": r"[<>/|(){}\[\]\"`:=,_]",
+}
 
 
 def options(format, requirements):
@@ -47,6 +44,7 @@ def options(format, requirements):
         "tools": requirements.tools,
         "in_reasoning": start(format) is Position.REASONING,
         "json_answer": requirements.answer_schema is not None,
+        "bare_calls": requirements.takes_bare_calls,
     }
 
 
@@ -60,20 +58,30 @@ def has_key_left_to_verdict(transcript, verdict):
     return call.name == "free" and not all(re.fullmatch(r"[\w.-]+", key) for key in found)
 
 
-def is_refused_as_text(verdict):
-    """A grammar leaves text free, and noise in that can look like a call that has gone wrong."""
-    return any(reason in (verdict.cause or "") for reason in REASONS_IN_FREE_TEXT)
+def is_refused_as_text(transcript, verdict):
+    if verdict.code != "malformed_tool_call":
+        return False
+    call = transcript.calls[verdict.bad_call]
+    if "a tag in a value may be text" in call.reason:
+        return bool(re.search("parameter|｜DSML｜", call.arguments))
+    causes = (cause for reason, cause in CAUSES_IN_FREE_TEXT.items() if reason in call.reason)
+    text = transcript.content + call.arguments
+    return not call.name and any(re.search(cause, text, re.DOTALL) for cause in causes)
 
 
-def assert_good(format, requirements, tokens):
+def judged(format, requirements, tokens):
+    """The transcript, and whether the turn is a success. A refusal has to have a known cause."""
     transcript = fold(events_of(format, tokens, 3, **options(format, requirements)))
     verdict = judge(transcript, Rules(requirements))
     # A grammar stops counting a string at its first escape.
     too_long = "longer than 4 characters at $.mark" in (verdict.cause or "")
     excused = too_long or has_key_left_to_verdict(transcript, verdict)
-    good = excused or verdict.code in ("stop", "tool_calls")
-    assert good or is_refused_as_text(verdict), (verdict.cause, vocabulary(format).decode(tokens))
-    return transcript
+    good = verdict.code in ("stop", "tool_calls")
+    assert good or excused or is_refused_as_text(transcript, verdict), (
+        verdict.cause,
+        vocabulary(format).decode(tokens),
+    )
+    return transcript, good
 
 
 def resume(format, tokens, point, close):
@@ -106,10 +114,8 @@ def one_cut_for_each_position(format, requirements, tokens, chance):
 
 @pytest.mark.parametrize("requirements", REQUIREMENTS.values(), ids=REQUIREMENTS)
 def test_any_walk_through_a_grammar_gets_a_good_verdict(format, requirements):
-    ended = [
-        assert_good(format, requirements, tokens) for tokens, _ in walks(format, requirements, 6)
-    ]
-    assert len(ended) >= 2
+    ended = [judged(format, requirements, tokens) for tokens, _ in walks(format, requirements, 6)]
+    assert sum(good for _, good in ended) >= max(len(ended) / 3, 1)
 
 
 def test_any_walk_from_a_resume_point_goes_on_from_what_was_sent(format):
@@ -122,10 +128,10 @@ def test_any_walk_from_a_resume_point_goes_on_from_what_was_sent(format):
                 close = parser.in_reasoning and chance.random() < 0.5
                 kept, position = resume(format, tokens, parser.resume_point(), close)
                 if rest := walk(format, requirements, position, chance):
-                    whole = assert_good(format, requirements, kept + rest)
+                    whole, good = judged(format, requirements, kept + rest)
                     assert whole.reasoning.startswith(sent.reasoning)
                     assert whole.content.startswith(sent.content)
-                    positions.add(position)
+                    positions.update([position] * good)
     assert len(positions) >= 2
 
 
@@ -161,17 +167,23 @@ def test_any_walk_recovers_a_turn_that_ended_silent_or_in_a_bad_call(format):
             point = parser.resume_point(verdict.bad_call)
             if point.keep >= transcript.calls[verdict.bad_call].named:
                 continue  # text before the call went out only once the call had been seen
+            if point.position is Position.OPENED and not transcript.calls[verdict.bad_call].name:
+                continue  # the gateway forces no call on a model that has named no tool
             wanted = replace(requirements, choice="required")
         elif verdict.code not in ("reasoning_without_output", "empty_output"):
             continue
         kept, position = resume(format, tokens, point, close=True)
         if rest := walk(format, wanted, position, chance):
             events = events_of(format, kept + rest, **options(format, requirements))
-            again = judge(fold(events), Rules(wanted))
+            again = judge(transcript := fold(events), Rules(wanted))
             # An earlier call may be at fault too, and gets a recovery of its own.
             earlier = again.bad_call is not None and again.bad_call < point.calls
-            has_free_keys = "call to 'ring'" in (again.cause or "")  # its schema lists none
-            is_good = earlier or has_free_keys or not again.cause or is_refused_as_text(again)
+            # The schemas of `ring` and of the parameter `cover` list no keys, so any may come.
+            has_free_keys = re.search(
+                "'ring' .*(key|tag)|'plan.v2-b' .*key is repeated", again.cause or ""
+            )
+            is_good = earlier or has_free_keys or not again.cause
+            is_good = is_good or is_refused_as_text(transcript, again)
             assert is_good, (again.cause, shown(format, kept, position, rest))
-            recovered.add(verdict.code)
+            recovered.update([] if again.cause else [verdict.code])
     assert len(recovered) >= 2
