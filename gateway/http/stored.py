@@ -42,8 +42,12 @@ async def respond(store: ResponseStore | None, request: Request) -> Response:
 
 
 def _page(items: list[dict[str, Any]], query: _Query) -> bytes:
+    seen = set[str]()
+    for place, item in enumerate(items):
+        while item["id"] in seen:  # clients may repeat an id, and `after` has to name one place
+            item["id"] += f"_{place}"
+        seen.add(item["id"])
     items = items if query.order == "asc" else items[::-1]
-    # Clients may repeat an id. Its last place counts, so that paging always comes to an end.
     starts = {None: 0, **{item["id"]: place for place, item in enumerate(items, 1)}}
     if query.after not in starts:
         raise refusal("after", "no input item has this id")

@@ -14,6 +14,9 @@ from gateway.tapes.kept import temporary_folder
 
 log = logging.getLogger("burstgate")
 
+# Whoever writes one of these wants no file of that name. YAML turns a bare `off` into `false`.
+_NOT_PATHS = ("off", "false", "no", "none", "0", "on", "true", "yes", "1", "memory", ":memory:")
+
 
 @contextlib.contextmanager
 def prepared_store(settings: Settings) -> Iterator[Settings]:
@@ -48,7 +51,7 @@ def database_of(settings: Settings) -> Database | None:
     place, bounds = settings.store, (settings.store_ttl, settings.store_max_bytes)
     if place is None or place == "off":
         return None
-    if not re.match(r"[\w+]+://", place):
+    if place.lower() not in _NOT_PATHS and not re.match(r"[\w+]+://", place):
         return SqliteDatabase(Path(place).expanduser(), *bounds)
     if not place.startswith(("redis://", "rediss://")):
         raise StartupError("--store takes a path, a redis:// or rediss:// URL, or off.")
@@ -58,7 +61,7 @@ def database_of(settings: Settings) -> Database | None:
         return RedisDatabase(place, *bounds)
     except ImportError:
         raise StartupError("--store needs the redis extra: pip install -e '.[redis]'") from None
-    except ValueError:  # its message may quote a password
+    except (ValueError, TypeError):  # its message may quote a password
         raise StartupError("--store has a Redis URL that cannot be read.") from None
 
 

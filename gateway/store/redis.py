@@ -71,7 +71,7 @@ class RedisDatabase:
     threads = 8
 
     def __init__(self, url: str, seconds: float, most_bytes: int) -> None:
-        """Raises `ValueError` for a bad URL."""
+        """Raises `ValueError` or `TypeError` for a bad URL."""
         self._milliseconds = max(round(seconds * 1000), 1)
         self._most_bytes = most_bytes
         self._client = redis.Redis.from_url(
@@ -80,6 +80,7 @@ class RedisDatabase:
             socket_connect_timeout=_TIMEOUT,
             retry=Retry(NoBackoff(), 1),  # for a connection that a restart has closed
         )
+        self._client.connection_pool.make_connection()  # checks the URL's options, with no socket
         self._scripts = {
             body: self._client.register_script(_PRELUDE + body)
             for body in (_PUT, _GET, _CHAIN, _DELETE)

@@ -104,20 +104,20 @@ class ResponseStore:
 
     def _recall(self, previous: str, items: list[Any], salt: object) -> Recalled:
         reader = _Reader(self._database, salt, self._longest_history)
-        lists = reader.chain(previous) if previous else []
-        if lists is None:
+        earlier = reader.history(previous, with_output=True) if previous else []
+        if earlier is None:
             message = f"Previous response with id {previous[:80]!r} not found, or one before it."
             param = "previous_response_id"
             raise RequestError(f"{message} {_GONE}", param, "previous_response_not_found")
-        earlier = reader.resolved(_items(lists))
         return Recalled(earlier, reader.resolved(items), self._longest_history - reader.room)
 
     def _input_items(self, id_: str, salt: str | None) -> list[dict[str, Any]]:
         # The newest response adds its own input and output to a history that was within the limit.
         reader = _Reader(self._database, salt, 3 * self._longest_history)
-        if (lists := reader.chain(id_)) is None:
-            raise _no_response(id_)
-        return [_listed(item) for item in reader.resolved(_items(lists[:-1]))]
+        if (items := reader.history(id_, with_output=False)) is None:
+            message = f"Response with id {id_[:80]!r} not found, or one before it. {_GONE}"
+            raise RequestError(message, None, "not_found")
+        return [_listed(item) for item in items]
 
 
 class _Reader:
@@ -130,12 +130,19 @@ class _Reader:
         self._loaded: dict[tuple[str, Column], dict[str, Any]] = {}  # a response's items, by id
         self._seen = set[str]()
 
-    def chain(self, id_: str) -> list[bytes] | None:
-        """The input and the output of each response up to this one, or None if any is missing."""
+    def history(self, id_: str, *, with_output: bool) -> list[Any] | None:
+        """The items of all earlier responses and this one's input, or None if any is missing."""
         rows = self._database.chain(_key(id_, self._salt), self.room)
-        lists = [each for _, *both in reversed(rows) for each in both]
-        self._spend(sum(map(len, lists)))
-        return lists if rows and not rows[-1][0] else None
+        lists = [each for _, asked, output in reversed(rows) for each in (asked, _finished(output))]
+        self._spend(sum(len(asked) + len(output) for _, asked, output in rows))
+        if not rows or rows[-1][0]:
+            return None
+        try:
+            return self.resolved(_items(lists if with_output else lists[:-1]))
+        except RequestError as error:
+            if error.code != "not_found":
+                raise
+            return None  # an item that an earlier request referred to has gone since
 
     def resolved(self, items: Iterable[Any]) -> list[Any]:
         """The items, with the one that it names in place of each reference."""
@@ -177,6 +184,13 @@ def _referred_id(item: object) -> str | None:
         if kind == "item_reference" or not (kind or item.get("role")):
             return id_
     return None
+
+
+def _finished(output: bytes) -> bytes:
+    """A response's output, without the items that a failure has left open."""
+    if b'"in_progress"' not in output:
+        return output
+    return json_bytes([item for item in _items([output]) if item["status"] != "in_progress"])
 
 
 def _items(lists: Iterable[bytes]) -> list[Any]:

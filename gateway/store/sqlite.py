@@ -53,6 +53,8 @@ class SqliteDatabase:
         """Make the file if there is none. Another program's database is left as it is."""
         if not self._path.exists():
             self._path.touch(0o600)
+        elif not self._path.is_file():
+            raise sqlite3.DatabaseError("it is not a regular file")
         with self._transaction() as db:
             owner, version = (_one(db, f"PRAGMA {it}") for it in ("application_id", "user_version"))
             if (owner, version, _one(db, "SELECT count(*) FROM sqlite_master")) == (0, 0, 0):
@@ -124,6 +126,10 @@ class SqliteDatabase:
         """Mark rows as used. Each begins with its key and the time of its last use."""
         now = time.time()
         stale = now - min(_STALE_SECONDS, self._seconds / 100)
+        if _one(self._connection, "SELECT size FROM total") > self._most_bytes / 2:
+            # Eviction is near, and a busy store may replace all its rows within those seconds.
+            oldest = self._connection.execute("SELECT min(used) FROM responses").fetchall()[0][0]
+            stale = max(stale, now - (now - (oldest or now)) / 10)
         if renewed := [(now, row[0]) for row in rows if row[1] < stale]:
             # A full disk must not fail a read.
             with contextlib.suppress(sqlite3.OperationalError), self._transaction() as db:

@@ -144,9 +144,8 @@ class ItemReader:
         check_length([*earlier, *items])
         for index, raw in enumerate(earlier):
             item = validated(_Item, raw, "previous_response_id", index)
-            if raw.get("status") != "in_progress":  # as a response that failed has left it
-                self._read(item, raw, "previous_response_id", index)
-                self._previous = item.kind()
+            self._read(item, raw, "previous_response_id", index)
+            self._previous = item.kind()
         for index, raw in enumerate(items):
             item = validated(_Item, raw, "input", index)
             if item.type == "compaction_trigger" and index == len(items) - 1:
@@ -191,6 +190,8 @@ class ItemReader:
             case "current_time_reminder":
                 now = validated(_TimeReminder, raw, *at).current_time
                 history.add(Message("system", f"The time is now {now}."))
+            case "item_reference" if not item.id:
+                raise refusal(field_path(*at, "id"), "Field required")
             case "item_reference":
                 # No store has resolved this one. A model can do without its old reasoning, but
                 # not without any other item.

@@ -58,6 +58,14 @@ def test_the_least_recently_used_responses_make_room(opened, monkeypatch):
     assert [key for key in "abcdef" if database.get(key, "envelope")] == [*"abef"]
 
 
+def test_a_live_conversation_keeps_its_start_however_fast_the_store_fills(opened):
+    database = opened(store_max_bytes=1000)
+    database.put("live", row())
+    for number in range(30):
+        database.put(str(number), row())
+        assert database.chain("live", 1000)
+
+
 def test_a_response_expires_and_gives_up_its_room(opened):
     database = opened(store_ttl=0.05, store_max_bytes=250)
     database.put("a", row())
@@ -96,6 +104,10 @@ def test_a_database_that_is_not_ours_is_refused_and_unchanged(tmp_path, is_ours,
     [
         ("missing/responses.db", "cannot use missing/responses.db"),
         ("notes.txt", "not a database"),
+        (".", "not a regular file"),
+        ("false", "or off"),
+        ("OFF", "or off"),
+        ("redis://127.0.0.1:1?timeuot=1", "cannot be read"),
         ("postgres://127.0.0.1", "redis://"),
         ("redis://:secret@127.0.0.1:port", "cannot be read"),
     ],

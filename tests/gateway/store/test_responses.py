@@ -86,9 +86,8 @@ def test_a_missing_link_is_an_error_and_never_a_hole(service, scripted):
     deleted = service.http.delete(f"/v1/responses/{first['id']}").json()
     assert deleted == {"id": first["id"], "object": "response", "deleted": True}
     scripted.play(FINE)
-    for gone in (first["id"], by_id["id"], "resp_1"):
+    for gone in (first["id"], by_id["id"], by_reference["id"], "resp_1"):
         assert failure(service, previous_response_id=gone) == (400, "previous_response_not_found")
-    assert failure(service, previous_response_id=by_reference["id"]) == (404, "not_found")
     for reference in references(first):
         assert failure(service, input=[reference, *QUESTION]) == (404, "not_found")
     assert not scripted.requests
@@ -234,3 +233,25 @@ def test_a_gateway_that_is_killed_while_it_writes_leaves_the_file_whole(scripted
         assert sizes[0] == sizes[1]
     with serve(scripted, "--store", path) as service:
         assert {service.client.responses.retrieve(id).output_text for id in answered} == {"Fine."}
+
+
+def test_an_input_item_that_says_it_is_in_progress_stays_in_the_history(service, scripted):
+    scripted.play(FINE)
+    first = response(service, input=[{**QUESTION[0], "status": "in_progress"}])
+    response(service, input="And?", previous_response_id=first["id"])
+    assert QUESTION[0]["content"] in prompt(scripted)
+
+
+def test_paging_skips_no_item_when_a_client_repeats_an_id(service, scripted):
+    scripted.play(FINE)
+    said = [{"id": "__fake_id__", "role": "user", "content": text} for text in "abc"]
+    paged = service.client.responses.input_items.list(
+        response(service, input=said)["id"], limit=1, order="asc"
+    )
+    assert [item.content[0].text for item in paged] == ["a", "b", "c"]
+
+
+def test_a_reference_with_no_id_is_told_so(service):
+    assert (
+        refused(service, "responses", input=[{"type": "item_reference"}])["param"] == "input[0].id"
+    )
