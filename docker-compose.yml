@@ -59,6 +59,11 @@ x-external: &external
     <<: *health
     test: *engine-health
 
+# Runs the words that follow it, unless there is no key. A check in Compose itself would also stop
+# the stacks that have neither of these engines.
+x-with-key: &with-key >-
+  : "$${BURSTGATE_ENGINE_API_KEY:?this engine needs a key, so set that variable in .env}"; exec "$$@"
+
 services:
   gateway:
     <<: *confined
@@ -142,7 +147,7 @@ services:
     <<: *external
     profiles: [vllm]
     image: ${VLLM_IMAGE:-vllm/vllm-openai:v0.36.0}
-    entrypoint: [vllm, serve]
+    entrypoint: [sh, -c, *with-key, burstgate, vllm, serve]
     command: >-
       ${BURSTGATE_MODEL:-Qwen/Qwen3-0.6B} --host 0.0.0.0 --port 8000
       --enable-scale-out --enable-prompt-tokens-details --scheduling-policy priority
@@ -152,6 +157,7 @@ services:
       ${BURSTGATE_REVISION:+--revision '${BURSTGATE_REVISION}' --tokenizer-revision '${BURSTGATE_REVISION}'}
       ${VLLM_ARGUMENTS:-}
     environment:
+      BURSTGATE_ENGINE_API_KEY:
       VLLM_API_KEY: ${BURSTGATE_ENGINE_API_KEY:-}
       VLLM_NO_USAGE_STATS: "1"
       VLLM_XGRAMMAR_CACHE_MB:
@@ -166,7 +172,7 @@ services:
     <<: *external
     profiles: [sglang]
     image: ${SGLANG_IMAGE:-lmsysorg/sglang:v1.0.1}
-    entrypoint: [python3, -m, sglang.launch_server]
+    entrypoint: [sh, -c, *with-key, burstgate, python3, -m, sglang.launch_server]
     command: >-
       --model-path ${BURSTGATE_MODEL:-Qwen/Qwen3-0.6B} --host 0.0.0.0 --port 8000
       --incremental-streaming-output --grammar-backend xgrammar --mm-preprocess-cache-size-mb 256
@@ -175,6 +181,7 @@ services:
       ${BURSTGATE_REVISION:+--revision '${BURSTGATE_REVISION}'}
       ${SGLANG_ARGUMENTS:-}
     environment:
+      BURSTGATE_ENGINE_API_KEY:
       HF_TOKEN:
 
   prometheus:

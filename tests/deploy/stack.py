@@ -54,7 +54,8 @@ def services(dotenv="", *options):
 
 def command_of(service):
     [entrypoint] = re.findall(r"^ENTRYPOINT (.*)", DOCKERFILE, re.MULTILINE)
-    return [*(service.get("entrypoint") or json.loads(entrypoint)), *service["command"]]
+    words = [*(service.get("entrypoint") or json.loads(entrypoint)), *service["command"]]
+    return [word.replace("$$", "$") for word in words]  # Compose prints each $ escaped
 
 
 def environment_of(service):

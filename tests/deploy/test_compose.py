@@ -12,7 +12,15 @@ import pytest
 
 from gateway.models.defaults import RequestDefaults
 from gateway.settings import HostedSettings, Settings
-from tests.deploy.stack import DOCKERFILE, NO_GPU, PRESETS, ROOT, environment_of, services
+from tests.deploy.stack import (
+    DOCKERFILE,
+    NO_GPU,
+    PRESETS,
+    ROOT,
+    command_of,
+    environment_of,
+    services,
+)
 
 EVERYTHING = ("--profile", "*")
 ENGINES = {"engine", "engine-2", "vllm", "sglang"}
@@ -143,6 +151,22 @@ def test_engines_get_the_engine_key_and_never_the_clients():
     assert (gateway["BURSTGATE_API_KEY"], gateway["BURSTGATE_ENGINE_API_KEY"]) == ("outer", "inner")
     for name in ENGINES:
         assert "inner" in json.dumps(stack[name]) and "outer" not in json.dumps(stack[name])
+
+
+@pytest.mark.parametrize("key", [None, "", "inner"])
+@pytest.mark.parametrize(("name", "program"), [("vllm", "vllm"), ("sglang", "python3")])
+def test_vllm_and_sglang_start_only_with_a_key(name, program, key, tmp_path):
+    dotenv = "" if key is None else f"BURSTGATE_ENGINE_API_KEY={key}\n"
+    service = services(dotenv, *EVERYTHING)[name]
+    (tmp_path / program).write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
+    (tmp_path / program).chmod(0o700)
+    environment = environment_of(service) | {"PATH": f"{tmp_path}:/bin"}
+    done = subprocess.run(command_of(service), env=environment, capture_output=True, text=True)
+    if key:
+        assert done.stdout.splitlines()[-len(service["command"]) :] == service["command"]
+    else:
+        [line] = done.stderr.splitlines()
+        assert done.returncode and not done.stdout and "BURSTGATE_ENGINE_API_KEY" in line
 
 
 def test_a_revision_reaches_the_gateway_and_every_engine():

@@ -13,15 +13,17 @@ _OPEN = ("/health", "/metrics")
 
 
 class RequireKey:
+    """Admits nobody if `VLLM_API_KEY` is not set."""
+
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
         self._app = app
         self._key = os.environb.get(b"VLLM_API_KEY")
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        if not self._key or scope["type"] == "lifespan" or scope["path"] in _OPEN:
+        if scope["type"] == "lifespan" or scope["path"] in _OPEN:
             return await self._app(scope, receive, send)
         given = dict(scope["headers"]).get(b"authorization", b"")
-        if hmac.compare_digest(given, b"Bearer " + self._key):
+        if self._key and hmac.compare_digest(given, b"Bearer " + self._key):
             return await self._app(scope, receive, send)
         if scope["type"] == "websocket":
             await send({"type": "websocket.close"})

@@ -26,7 +26,8 @@ from tests.support.service import Service
         ("secret", "/health/more", None, 401),
         ("secret", "/invocations", "Bearer secret", 200),
         ("secret", "/health", None, 200),
-        ("", "/invocations", None, 200),
+        ("", "/invocations", None, 401),
+        ("", "/invocations", "Bearer ", 401),
     ],
 )
 async def test_every_route_but_health_and_metrics_needs_the_key(
