@@ -1,4 +1,4 @@
-# Leaves the hosted engine out, for a gateway in front of vLLM or SGLang. The presets include it.
+# Leaves the hosted engine out, for a gateway in front of another. The presets include it.
 
 services:
   engine:

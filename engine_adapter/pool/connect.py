@@ -43,7 +43,7 @@ ADAPTERS: dict[str, Callable[[Link, Codec, str], Adapter]] = {
 }
 CHILDREN = ("hosted", "vllm", "llamacpp")
 # A failed draft is dear on a CPU, so these are shorter than llama.cpp's 48 tokens.
-_LLAMA_FLAGS = {
+LLAMA_FLAGS = {
     "--spec-type": "ngram-simple",
     "--spec-ngram-simple-size-n": "8",
     "--spec-ngram-simple-size-m": "16",
@@ -76,7 +76,7 @@ def find_llama_server() -> str:
 
 def _llama_program(arguments: Sequence[str]) -> Program:
     """The caller's `arguments` name the model."""
-    flags = [each for pair in _LLAMA_FLAGS.items() if pair[0] not in arguments for each in pair]
+    flags = [each for pair in LLAMA_FLAGS.items() if pair[0] not in arguments for each in pair]
     return Program([find_llama_server(), "--no-webui", *flags], "LLAMA_API_KEY")
 
 

@@ -17,6 +17,8 @@ _SAMPLING = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
+# Most headers state no sampling, and the model then samples as it does on llama-server alone.
+_LLAMA_CPP_SAMPLING = {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "min_p": 0.05}
 # llama.cpp stops at these by their names, so a header may not list them.
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>")
 _SPACE = "\u2581"  # as SentencePiece spells it
@@ -46,17 +48,15 @@ def _files(header: Mapping[str, Any]) -> dict[str, Any]:
         template = "{{ bos_token }}" + template  # some leave this to llama.cpp
     stops = [token for role, token in ids.items() if role != "bos"]
     stops += [names.index(name) for name in _TURN_ENDS if name in template and name in names]
-    sampling = {name: header.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
+    keys = {name: f"general.sampling.{key}" for name, key in _SAMPLING.items()}
+    # They are stored in 32 bits, in which 0.6 is 0.60000002.
+    sampling = {name: round(header[key], 6) for name, key in keys.items() if key in header}
     return {
         "config.json": {
             "model_type": architecture,
             "max_position_embeddings": header.get(f"{architecture}.context_length"),
         },
-        "generation_config.json": {
-            "eos_token_id": stops,
-            # They are stored in 32 bits, in which 0.6 is 0.60000002.
-            **{name: round(value, 6) for name, value in sampling.items() if value is not None},
-        },
+        "generation_config.json": {"eos_token_id": stops, **(sampling or _LLAMA_CPP_SAMPLING)},
         "tokenizer_config.json": {
             "chat_template": template,
             **{f"{role}_token": names[ids[role]] for role in ("bos", "eos") if role in ids},

@@ -95,7 +95,7 @@ class Bnf:
         if least == most == 1:
             return row
         self._spend(most or least)
-        item = self.rule(row)
+        item = row[0] if len(row) == 1 else self.rule(row)
         rest: Row = ()
         if most is None:
             rest = (self._once(("star", item), lambda loop: [(item, loop), ()]),)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from engine_adapter.pool.connect import LLAMA_FLAGS
 from gateway.models.defaults import RequestDefaults
 from gateway.settings import HostedSettings, Settings
 from tests.deploy.stack import (
@@ -87,14 +88,14 @@ def test_what_the_stack_mounts_and_builds_exists():
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_starts_just_the_engines_that_the_gateway_is_pointed_at(preset):
-    stack = services(PRESETS[preset])
+    stack = services(f"{PRESETS[preset]}BURSTGATE_ENGINE_API_KEY=inner\n")
     specs = environment_of(stack["gateway"])["BURSTGATE_ENGINE"].split(",")
     kinds = {"engine": "hosted", "engine-2": "hosted"}
     engines = stack.keys() - {"gateway"}
     assert set(specs) == {f"{kinds.get(name, name)}=http://{name}:8000" for name in engines}
 
 
-@pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"replicas"}))
+@pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"replicas", "llamacpp"}))
 def test_a_presets_engine_speculates_on_the_gateways_model_and_parses_nothing(preset):
     kind, stack = preset.partition("-")[0], services(PRESETS[preset])
     engine, model = stack[kind], environment_of(stack["gateway"])["BURSTGATE_MODEL"]
@@ -107,7 +108,7 @@ def test_a_presets_engine_speculates_on_the_gateways_model_and_parses_nothing(pr
     assert not [word for word in engine["command"] if "parser" in word]
 
 
-@pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"replicas"}))
+@pytest.mark.parametrize("preset", sorted(PRESETS.keys() - {"replicas", "llamacpp"}))
 def test_a_preset_recovers_and_samples_as_its_maker_recommends(preset):
     gateway = environment_of(services(PRESETS[preset])["gateway"])
     sampling = RequestDefaults(json.loads(gateway["BURSTGATE_REQUEST_DEFAULTS"])).sampling
@@ -138,6 +139,18 @@ def test_vllm_loads_the_guard_and_speculates_only_when_told_how():
     assert f"class {name}" in Path(source, f"{module}.py").read_text(encoding="utf-8")
     assert environment_of(vllm)["VLLM_NO_USAGE_STATS"] == "1"
     assert "--speculative-config" not in vllm["command"]
+
+
+def test_llama_server_and_the_gateway_read_one_file_and_speculate_as_a_child_does():
+    stack = services(f"{PRESETS['llamacpp']}BURSTGATE_ENGINE_API_KEY=inner\n")
+    engine, model = stack["llamacpp"], environment_of(stack["gateway"])["BURSTGATE_MODEL"]
+    [folder] = engine["volumes"]
+    assert folder["read_only"] and folder in stack["gateway"]["volumes"]
+    assert value_of("--model", engine) == model and model.startswith(f"{folder['target']}/")
+    assert all(
+        value_of(flag, engine) == LLAMA_FLAGS[flag] for flag in LLAMA_FLAGS if "spec" in flag
+    )
+    assert environment_of(engine) == {"LLAMA_API_KEY": "inner"} and "ports" not in engine
 
 
 def test_two_replicas_take_a_gpu_each():

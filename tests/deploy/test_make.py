@@ -98,6 +98,14 @@ def test_vllm_is_not_installed_when_it_is_not_chosen(make):
     assert place("vllm.txt", lines) is None and lines[-1].endswith("burstgate serve maker/model")
 
 
+def test_a_gguf_needs_no_torch(make, tmp_path):
+    command = [sys.executable, "-m", "deploy.choose_engine", "model.gguf"]
+    (tmp_path / "choice").write_bytes(subprocess.check_output(command, cwd=ROOT))
+    lines = make("serve", "MODEL=model.gguf")
+    assert lines[-1].endswith("burstgate serve model.gguf")
+    assert sum("pip install" in line for line in lines) == 1
+
+
 def test_no_engine_is_installed_when_neither_will_do(make, tmp_path):
     (tmp_path / "choice").unlink()
     with pytest.raises(subprocess.CalledProcessError) as caught:

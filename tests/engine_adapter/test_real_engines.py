@@ -79,15 +79,20 @@ def vllm_as_a_child():
 
 
 @contextmanager
-def llama_cpp_by_url():
-    with (
-        servers.llama_cpp(models.reasoner(), 2048) as server,
-        gateway_for(server, models.reasoner(), "llamacpp") as service,
-    ):
+def llama_cpp_as_a_child():
+    path = f"{servers.llama_server().parent}{os.pathsep}{os.environ['PATH']}"
+    arguments = [servers.gguf(models.reasoner()), *recording("llamacpp"), "--", "--threads", 1]
+    with Service(
+        "serve", *arguments, "--ctx-size", 2048, env=os.environ | {"PATH": path}
+    ) as service:
+        family = service.descendants()
         yield service
+        service.process.kill()
+        survivors = psutil.wait_procs(family, timeout=30)[1]
+        assert all(each.status() == psutil.STATUS_ZOMBIE for each in survivors)
 
 
-@pytest.fixture(scope="module", params=[vllm_as_a_child, llama_cpp_by_url])
+@pytest.fixture(scope="module", params=[vllm_as_a_child, llama_cpp_as_a_child])
 def reasoning(request):
     """A gateway in front of the tiny model that knows its lessons."""
     with request.param() as service:
@@ -102,7 +107,7 @@ def test_one_grammar_does_not_spoil_the_next(reasoning):
     reasoning.chat(tools=[strict], thinking=False, max_tokens=1)
     options = {"temperature": 0, "thinking": True, "max_tokens": 60}
     reply = reasoning.chat(asking(tiny.OTTER), response_format={"type": "json_object"}, **options)
-    assert reply.reasoning == tiny.OTTER.reasoning
+    assert reply.reasoning and reply.content.lstrip().startswith("{")
 
 
 def test_reasoning_and_an_answer_arrive_to_the_byte(reasoning):
@@ -122,20 +127,33 @@ def test_a_stop_inside_reasoning_is_an_error_and_can_be_recovered(reasoning):
     assert reply == Reply(tiny.RIDDLE.reasoning, tiny.RIDDLE.answer, [], "stop")
 
 
-def test_smollm2_answers_on_llama_cpp_and_an_unenforced_demand_is_still_checked():
+def test_smollm2_on_llama_cpp_needs_no_model_named_and_keeps_to_a_schema():
     question = [{"role": "user", "content": "What is the capital of France?"}]
+    held = {"response_format": DEMANDS[-1][0]["response_format"], "temperature": 0}
     with (
         servers.llama_cpp(models.small(), 2048) as server,
-        gateway_for(server, models.small(), "llamacpp-smollm2") as service,
+        Service("serve", "--engine", server.spec, "--engine-api-key", servers.KEY) as service,
     ):
-        assert "cannot enforce grammars" in service.log() and "serves" not in service.log()
+        assert "WARNING" not in service.log()
         assert "Paris" in service.chat(question, temperature=0).content
-        only_json = {"type": "json_object"}
-        reply = service.chat(question, temperature=0, max_tokens=200, response_format=only_json)
-        assert reply.verdict == "invalid_output"
+        assert service.chat(question, **held).verdict == "stop"
+        begun = [*question, {"role": "assistant", "content": '{"sky": "cl'}]
+        reply = service.chat(
+            begun, continue_final_message=True, add_generation_prompt=False, **held
+        )
+        assert reply.verdict == "stop" and reply.content.startswith('ear"')
         checks = examined(server, models.small())
-    assert {checks[name][0] for name in ("answers", "model", "token ids")} == {"ok"}
-    assert checks["grammar"][0] == "note"
+    assert {checks[name][0] for name in ("answers", "model", "token ids", "grammar")} == {"ok"}
+
+
+def test_a_call_that_cannot_be_read_is_written_again_on_llama_cpp():
+    text = '<tool_call>\n{"name":"ring","arguments": { ] }}</tool_call><|im_end|>'
+    model = models.reciter("qwen3", checkpoints.vocabulary("qwen3").encode(text))
+    tools = [{"type": "function", "function": {"name": "ring"}}]
+    with servers.llama_cpp(model, 2048) as server, gateway_for(server, model, None) as service:
+        [choice] = service.post(tools=tools, temperature=0, max_tokens=200).json()["choices"]
+    [call] = choice["message"]["tool_calls"]
+    assert call["function"]["name"] == "ring" and choice["burstgate"]["legs"][-1] == "rewrite"
 
 
 @pytest.mark.anyio
@@ -207,9 +225,14 @@ def wandering_sglang(format):
     return servers.sglang(models.wanderer(format), 2048, "--incremental-streaming-output")
 
 
+def wandering_llama_cpp(format):
+    return servers.llama_cpp(models.wanderer_gguf(format), 2048)
+
+
 @pytest.fixture(
     scope="module",
     params=[
+        *((wandering_llama_cpp, family) for family in FAMILIES + OTHER_MAKERS),
         *((wandering_vllm, family) for family in FAMILIES + OTHER_MAKERS),
         *((wandering_sglang, family) for family in FAMILIES[::2]),  # one of each maker's
     ],

@@ -127,7 +127,7 @@ async def test_it_says_what_it_serves_and_draws_no_false_report(pool_of, engine,
     assert "SmolLM2-135M-Instruct" in description.model
     assert CONTEXT_LENGTH - RESERVED <= description.context_length <= CONTEXT_LENGTH
     assert "serves" not in caplog.text
-    assert ("cannot enforce grammars" in caplog.text) == (engine.kind == "llamacpp")
+    assert ("cannot enforce grammars" in caplog.text) == isinstance(engine, FAKES["llamacpp"])
 
 
 async def test_legs_with_one_label_run_side_by_side(pool, engine):
@@ -265,7 +265,9 @@ async def test_a_grammar_binds_from_the_first_token_or_is_declared_ignored(pool)
     [marker] = encode("<|im_start|>")
     elements = [{"type": "const_string", "value": FORCED}, {"type": "token", "token": marker}]
     grammar = tag({"type": "sequence", "elements": elements})
-    tokens, finish = await outcome(pool, repeating(COUNT, 16, grammar=Grammar(grammar)))
+    gbnf = f"root ::= {json.dumps(FORCED, ensure_ascii=False)} <[{marker}]>"
+    leg = repeating(COUNT, 16, grammar=Grammar(grammar, gbnf=lambda *_: (gbnf, ())))
+    tokens, finish = await outcome(pool, leg)
     if pool.description.grammar:
         assert small_vocabulary().decode(tokens[:-2]) == FORCED
         assert (tokens[-2], finish) == (marker, "stop")
@@ -274,7 +276,8 @@ async def test_a_grammar_binds_from_the_first_token_or_is_declared_ignored(pool)
 
 
 async def test_a_bad_grammar_is_refused_as_such(pool):
-    _, ending = await outcome(pool, repeating(COUNT, 1, grammar=Grammar(tag({"type": "nonsense"}))))
+    grammar = Grammar(tag({"type": "nonsense"}), gbnf=lambda *_: ("root ::= nonsense", ()))
+    _, ending = await outcome(pool, repeating(COUNT, 1, grammar=grammar))
     if pool.description.grammar:
         assert isinstance(ending, EngineRefused) and ending.fault == "grammar"
     else:

@@ -106,6 +106,10 @@ def test_the_header_gives_the_template_the_stops_and_the_defaults(load):
     assert 100 not in checkpoint.vocabulary.encode_text("Yo")
 
 
+def test_a_header_with_no_sampling_gets_llama_cpps(load):
+    assert load().stated_sampling == {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "min_p": 0.05}
+
+
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<s>"])
 def test_a_model_that_wants_a_first_token_gets_exactly_one(load, start):
     template = start + FIELDS["tokenizer.chat_template"]
