@@ -3,13 +3,30 @@
 from collections.abc import Sized
 
 from gateway import limits
+from gateway.dialects.other_fields import warn_once
 from gateway.errors import prompt_too_long
-from parsers.conversation import Message, PastCall
+from parsers.conversation import Message, PastCall, PromptError
 
 
 def check_length(messages: Sized) -> None:
     if len(messages) > limits.MESSAGES:
         raise prompt_too_long(f"it has more than {limits.MESSAGES:,} messages.")
+
+
+def left_out(what: str, error: PromptError) -> str:
+    """The note in place of a tool or setting that the history adds, and that cannot be used."""
+    warn_once("The model gets a note in place of a tool or setting in a history: %r", error.message)
+    return f"[{what} was given here, but it cannot be used.]"
+
+
+def tool_left_out(definition: object, error: PromptError) -> str:
+    name = definition.get("name") if isinstance(definition, dict) else None
+    return left_out(f"The tool {name[:80]!r}" if isinstance(name, str) else "A tool", error)
+
+
+def is_new(index: int, history: Sized) -> bool:
+    """Whether a setting at this place is for the coming reply: it is last, or before the last."""
+    return index >= len(history) - 2
 
 
 class History:

@@ -25,7 +25,7 @@ class _Detokenize(Wire):
 
 
 def count_tokens(body: dict[str, Any], model: ServedModel) -> dict[str, Any]:
-    request = messages.read_count(body)
+    request = messages.read_count(body, model.backend.settings)
     check_request(request)
     return {"input_tokens": model.backend.count_tokens(request)}
 
@@ -33,7 +33,7 @@ def count_tokens(body: dict[str, Any], model: ServedModel) -> dict[str, Any]:
 def input_tokens(
     body: dict[str, Any], model: ServedModel, recalled: Recalled | None
 ) -> dict[str, Any]:
-    request = responses.read_count(body, recalled)
+    request = responses.read_count(body, model.backend.settings, recalled)
     check_request(request)
     return {"object": "response.input_tokens", "input_tokens": model.backend.count_tokens(request)}
 

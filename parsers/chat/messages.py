@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from parsers.chat.content import message_of, plain_text, read_content
-from parsers.chat.fields import Arguments, Wire, field_path, refusal, validated
+from parsers.chat.fields import Arguments, Wire, arguments_text, field_path, refusal, validated
 from parsers.chat.tools import custom_arguments
 from parsers.conversation import Message, PastCall, Role
 
@@ -20,17 +20,22 @@ class _CalledCustom(Wire):
     input: str = ""
 
 
-class _Call(Wire):
+class _Call(Wire, extra="allow"):
     id: str | None = None
+    type: str | None = None
     function: _CalledFunction | None = None
     custom: _CalledCustom | None = None
 
     def call(self, *at: str | int) -> PastCall:
         if self.custom:
             return PastCall(self.id or "", self.custom.name, custom_arguments(self.custom.input))
-        if self.function is None:
-            raise refusal(field_path(*at, "function"), "Field required")
-        return PastCall(self.id or "", self.function.name, self.function.arguments)
+        if self.function:
+            return PastCall(self.id or "", self.function.name, self.function.arguments)
+        if not self.type or self.type in ("function", "custom"):
+            raise refusal(field_path(*at, self.type or "function"), "Field required")
+        # A call of an unknown type is shown as a function of that name, so its result has a place.
+        given = self.model_extra or {}
+        return PastCall(self.id or "", self.type, arguments_text(given.get(self.type, given)))
 
 
 class _Message(Wire):

@@ -145,6 +145,12 @@ def check_schemas(tools: Sequence[Tool], requirements: Requirements, strict: boo
         raise PromptError(f"The response format's schema is invalid: {why}.", "response_format")
 
 
+def check_tool(tool: Tool, strict: bool) -> None:
+    """Raises `PromptError` if a request with this tool would be refused."""
+    check_names([tool], Requirements([tool]))
+    check_schemas([tool], Requirements([tool]), strict)
+
+
 def function_tool(
     name: str, description: str | None, parameters: Mapping[str, Any] | None, strict: bool | None
 ) -> Tool:
@@ -158,6 +164,10 @@ def narrowed(
 ) -> Requirements:
     """OpenAI's allowed tools. The prompt still lists all, so only a grammar keeps to these."""
     allowed = [tool for tool in requirements.tools if tool["function"]["name"] in names]
+    if unknown := set(names) - {tool["function"]["name"] for tool in allowed}:
+        raise refusal(
+            "tool_choice", f"it allows {min(unknown)[:80]!r}, which is not among the tools"
+        )
     return replace(requirements, tools=allowed, choice=mode)
 
 

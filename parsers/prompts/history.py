@@ -14,6 +14,7 @@ from itertools import zip_longest
 from typing import Any
 
 from parsers.conversation import Message, PastCall, Tool
+from parsers.json_text import NESTING, read_json
 
 _NO_RESULT = "(no result)"
 # A `</think>` at the start of a line or straight after a sentence, which is where models write it.
@@ -176,12 +177,14 @@ def join(messages: Iterable[Message]) -> str:
 
 
 def parameters(call: PastCall) -> Mapping[str, Any]:
-    """The arguments by name. Text that is not a JSON object goes under "arguments", as DeepSeek's
-    encoder puts it."""
+    """The arguments by name. Text that is not a JSON object, or is nested too deeply for a
+    template, goes under "arguments", as DeepSeek's encoder puts it."""
     text = call.arguments.strip(" \t\r\n")
     try:
         value, end = _DECODER.raw_decode(text)  # in half the time of `json.loads`
         if end == len(text) and isinstance(value, dict):
+            if text.count("{") + text.count("[") > NESTING:
+                read_json(text, NESTING)
             return value
     except (ValueError, RecursionError):
         pass

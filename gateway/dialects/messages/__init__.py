@@ -24,13 +24,13 @@ _ERROR_TYPES = {
 def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequest, Writer]:
     fields = validated(MessagesRequest, body)
     omitted = fields.thinking is not None and fields.thinking.display == "omitted"
-    request = replace(fields.turn_request(), hides_reasoning=omitted)
+    request = replace(fields.turn_request(settings.strict_tools), hides_reasoning=omitted)
     return request, MessagesWriter(model, omits_thinking=omitted)
 
 
-def read_count(body: dict[str, Any]) -> TurnRequest:
+def read_count(body: dict[str, Any], settings: Settings) -> TurnRequest:
     """The request whose prompt `count_tokens` is asked to measure."""
-    return validated(CountRequest, body).prompt_request()
+    return validated(CountRequest, body).prompt_request(settings.strict_tools)
 
 
 def error_body(error: GatewayError) -> dict[str, Any]:

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from gateway.dialects.history import History, check_length
+from gateway.dialects.history import History, check_length, is_new, left_out
 from gateway.dialects.messages.tools import Toolset
 from gateway.dialects.replies import decode_reasoning
 from gateway.dialects.wire import Effort
 from parsers.chat.content import Passage, attachment, message_of, plain_text, read_content
 from parsers.chat.fields import Arguments, Wire, arguments_text, refusal, validated
-from parsers.conversation import Message, PastCall
+from parsers.conversation import Message, PastCall, PromptError
 
 # Claude Code opens its system prompt with this line for Anthropic's servers. The line changes from
 # one request to the next, so in a prompt it would only defeat the prefix cache.
@@ -43,7 +43,7 @@ class _Message(Wire):
     role: Literal["user", "assistant", "system"]
     content: Blocks | None = None
     clear_at: Literal["next_user_message", "never"] | None = None
-    output_config: _OutputConfig | None = None
+    output_config: dict[str, Any] | None = None
 
 
 class _Compaction(Wire):
@@ -114,17 +114,27 @@ def read_messages(given: Sequence[object], tools: Toolset) -> tuple[list[Message
     for index, message in enumerate(messages):
         if message.content is None and message.output_config is None:
             raise refusal(f"messages[{index}].content", "Field required")
-        effort = (message.output_config and message.output_config.effort) or effort
+        notes: list[str] = []
+        try:
+            config = message.output_config or {}
+            effort = (
+                validated(_OutputConfig, config, "messages", index, "output_config").effort
+                or effort
+            )
+        except PromptError as error:
+            if is_new(index, messages):
+                raise
+            notes.append(left_out("A reasoning effort", error))
         passages: list[Passage] = []
         for place, block in enumerate(message.content or ()):
             at = ("messages", index, "content", place)
             match kind := _kind(block, at):
                 case "tool_addition" | "tool_removal":
-                    tools.change(block, *at)
+                    notes += tools.change(block, *at)
                 case "compaction":
                     compaction = validated(_Compaction, block, *at)
                     for number, change in enumerate(compaction.tool_changes or ()):
-                        tools.change(change, *at, "tool_changes", number)
+                        notes += tools.change(change, *at, "tool_changes", number)
                     if compaction.content:  # the summary replaces everything before it
                         history, passages = History(), []
                         history.add(Message("user", f"{_SUMMARY}\n\n{compaction.content}"))
@@ -138,6 +148,8 @@ def read_messages(given: Sequence[object], tools: Toolset) -> tuple[list[Message
                     passages += _passages(block, at)
         if passages and not (message.clear_at == "next_user_message" and index < last_user):
             history.add(message_of(message.role, passages))
+        if notes:
+            history.add(Message("user", "\n".join(notes)))
     return history.messages(), effort
 
 

@@ -18,6 +18,7 @@ from gateway.dialects.wire import (
 )
 from gateway.errors import RequestError
 from gateway.request.request import TurnRequest
+from parsers.caches import salted
 from parsers.chat.fields import Wire, refusal
 from parsers.conversation import Message, Requirements, Tool
 
@@ -79,12 +80,13 @@ class CountRequest(SharedFields):
     context_management: _ContextManagement | None = None
     max_tokens: TokenCount | None = None
 
-    def prompt_request(self) -> TurnRequest:
+    def prompt_request(self, strict_tools: bool) -> TurnRequest:
         if self.thread and self.thread.previous_message_id:
             message = "thread: this server stores nothing, so send the whole history in messages."
             raise RequestError(message, "thread", "not_found")
-        toolset = Toolset(self.tools or ())
-        history, effort = read_messages(self.messages, toolset)
+        toolset = Toolset(self.tools or (), strict_tools)
+        with salted(self.cache_salt):
+            history, effort = read_messages(self.messages, toolset)
         if toolset.hosted and not toolset.known:
             raise only_hosted("tools", toolset.hosted)
         if self.mcp_servers and not toolset.known:
@@ -144,8 +146,8 @@ class MessagesRequest(CountRequest):
     max_tokens: TokenCount
     stop_sequences: Stops = Field(default_factory=list)
 
-    def turn_request(self) -> TurnRequest:
-        request = self.prompt_request()
+    def turn_request(self, strict_tools: bool) -> TurnRequest:
+        request = self.prompt_request(strict_tools)
         if request.thinking_budget is None and self.thinking and self.thinking.type != "disabled":
             request = replace(request, thinking_budget=self.thinking.budget_tokens)
         return replace(

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from gateway.dialects.history import tool_left_out
 from gateway.dialects.other_fields import skip_tool
 from parsers.chat.fields import Wire, arguments_text, refusal, validated
-from parsers.chat.tools import function_tool
-from parsers.conversation import Tool
+from parsers.chat.tools import check_tool, function_tool
+from parsers.conversation import PromptError, Tool
 
 _TEXT, _NUMBER = {"type": "string"}, {"type": "integer"}
 _EDITS = {
@@ -60,7 +61,9 @@ class _Custom(Wire):
 
 
 class Toolset:
-    def __init__(self, declared: Iterable[object]) -> None:
+    def __init__(self, declared: Iterable[object], strict: bool) -> None:
+        """`strict` is whether every tool is treated as strict."""
+        self._strict = strict
         self.hosted: list[str] = []  # the types of the declared tools that were skipped
         self.known: dict[str, Tool] = {}  # by name, with those that have been removed
         self._removed = set[str]()
@@ -75,17 +78,25 @@ class Toolset:
     def tools(self) -> list[Tool]:
         return [tool for name, tool in self.known.items() if name not in self._removed]
 
-    def change(self, block: object, *at: str | int) -> None:
-        """Apply a `tool_addition` or `tool_removal` block. One for an MCP tool changes nothing."""
+    def change(self, block: object, *at: str | int) -> list[str]:
+        """Apply a `tool_addition` or `tool_removal` block. One for an MCP tool changes nothing.
+
+        Returns a note for the model if the tool cannot be used.
+        """
         match block:
             case {"type": "tool_removal", "tool": {"type": "tool_reference", "name": str(name)}}:
                 self._removed.add(name)
             case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
                 self._removed.discard(name)
             case {"type": "tool_addition", "tool": {"definition": raw}}:
-                if not isinstance(tool := _read(raw, *at, "tool", "definition"), str):
-                    self.known[tool["function"]["name"]] = tool
-                    self._removed.discard(tool["function"]["name"])
+                try:
+                    if not isinstance(tool := _read(raw, *at, "tool", "definition"), str):
+                        check_tool(tool, self._strict)
+                        self.known[tool["function"]["name"]] = tool
+                        self._removed.discard(tool["function"]["name"])
+                except PromptError as error:
+                    return [tool_left_out(raw, error)]
+        return []
 
 
 def _read(raw: object, *at: str | int) -> Tool | str:

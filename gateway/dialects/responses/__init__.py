@@ -20,7 +20,7 @@ def read(
 ) -> tuple[TurnRequest, Writer]:
     """`recalled` is what the store has found for the request, or None if there is no store."""
     fields = validated(ResponsesRequest, body)
-    toolbox = Toolbox(fields.tools or ())
+    toolbox = Toolbox(fields.tools or (), settings.strict_tools)
     request = fields.turn_request(toolbox, recalled)
     stored = recalled is not None and fields.store is not False
     echo = {"model": model, "tools": toolbox.echo, **fields.echo(stored)}
@@ -29,10 +29,10 @@ def read(
     return request, ResponsesWriter(echo, toolbox.targets, fields.wants_summary(), stored)
 
 
-def read_count(body: dict[str, Any], recalled: Recalled | None) -> TurnRequest:
+def read_count(body: dict[str, Any], settings: Settings, recalled: Recalled | None) -> TurnRequest:
     """The request whose prompt `input_tokens` is asked to measure."""
     fields = validated(ResponsesRequest, body)
-    return fields.turn_request(Toolbox(fields.tools or ()), recalled)
+    return fields.turn_request(Toolbox(fields.tools or (), settings.strict_tools), recalled)
 
 
 def error_body(error: GatewayError) -> dict[str, Any]:

@@ -4,12 +4,13 @@ A client sends its whole history on every turn, so to refuse an item would end t
 An item that cannot be shown to the model is replaced by a note.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from pydantic import Field
 
-from gateway.dialects.history import History, check_length
+from gateway.dialects.history import History, check_length, is_new, left_out
 from gateway.dialects.other_fields import warn_once
 from gateway.dialects.replies import decode_reasoning
 from gateway.dialects.responses.builtin_tools import past_arguments, result_text
@@ -18,10 +19,20 @@ from gateway.dialects.wire import Effort
 from parsers.chat.content import message_of, plain_text, read_content
 from parsers.chat.fields import Arguments, Wire, field_path, refusal, validated
 from parsers.chat.tools import custom_arguments, described
-from parsers.conversation import Message, PastCall
+from parsers.conversation import Message, PastCall, PromptError
+from parsers.schemas.checks import flaw
 
 _UNREADABLE = "[A part of the conversation was here, but you cannot be shown it.]"
 _COMPACTED = "[The conversation so far was summarised by another server, and you cannot read that.]"
+# What OpenAI's own servers ran, whose findings are in the answer that follows. These get no note.
+_HOSTED = frozenset(
+    {
+        *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
+        *("mcp_call", "mcp_list_tools", "mcp_approval_request", "mcp_approval_response"),
+        *("clock_call", "clock_call_output", "multi_agent_call", "multi_agent_call_output"),
+        *("video_metadata_call", "video_metadata_call_output", "program", "program_output"),
+    }
+)
 
 
 class TextFormat(Wire):
@@ -123,8 +134,8 @@ class _EffortUpdate(Wire):
 
 
 class _Update(Wire):
-    reasoning: _EffortUpdate | None = None
-    text: TextOptions | None = None
+    reasoning: object = None
+    text: object = None
     tools: _ToolUpdate | None = None
 
 
@@ -138,6 +149,7 @@ class ItemReader:
         self._toolbox = toolbox
         self._history = History()
         self._previous = ""  # the kind of the item before
+        self._is_new = False  # whether the item is for the coming reply
 
     def read(self, earlier: Sequence[Any], items: Sequence[Any]) -> list[Message]:
         """`earlier` are the items of stored responses, which come before the request's own."""
@@ -151,6 +163,7 @@ class ItemReader:
             if item.type == "compaction_trigger" and index == len(items) - 1:
                 reason = "'compaction_trigger' is not supported; shorten the history in the client"
                 raise refusal(f"input[{index}]", reason)
+            self._is_new = is_new(index, items)
             self._read(item, raw, "input", index)
             self._previous = item.kind()
         return self._history.messages()
@@ -175,10 +188,13 @@ class ItemReader:
             case "shell_call_output" | "local_shell_call_output" | "apply_patch_call_output":
                 history.add(Message("tool", result_text(raw), call_id=call_id or item.id or ""))
             case "additional_tools" | "tool_search_output":
-                names = self._toolbox.add(validated(_MoreTools, raw, *at).tools, *at, "tools")
+                more = validated(_MoreTools, raw, *at).tools
+                names, notes = self._toolbox.add(more, *at, "tools")
                 if in_client:
                     found = f"You can now call: {', '.join(names)}" if names else "No tool found."
-                    history.add(Message("tool", found, call_id=call_id))
+                    history.add(Message("tool", "\n".join([found, *notes]), call_id=call_id))
+                else:
+                    self._tell(notes)
             case "agent_message":
                 sent = validated(_AgentMessage, raw, *at)
                 heading = f"A message from the agent {sent.author or 'that you work with'}:"
@@ -200,7 +216,7 @@ class ItemReader:
                     raise refusal(f"input[{at[1]}]", reason)
             case "reasoning_deadline" | "compaction_trigger":
                 pass  # no deadline is enforced, and a trigger that is not last has been answered
-            case _ if not _is_of_hosted_tool(kind):
+            case _ if kind not in _HOSTED:
                 warn_once("The model gets a note in place of an item of the type %r.", kind)
                 history.add(Message("user", _COMPACTED if kind == "compaction" else _UNREADABLE))
 
@@ -220,8 +236,14 @@ class ItemReader:
         history.content.append(plain_text(content))
 
     def _update(self, update: _Update, *at: str | int) -> None:
-        self.effort = (update.reasoning and update.reasoning.effort) or self.effort
-        self.format = (update.text and update.text.format) or self.format
+        with self._unless_old("A reasoning effort"):
+            effort = validated(_EffortUpdate, update.reasoning or {}, *at, "reasoning").effort
+            self.effort = effort or self.effort
+        with self._unless_old("A format for your answers"):
+            if answer := validated(TextOptions, update.text or {}, *at, "text").format:
+                if why := flaw(answer.answer_schema() or {}):
+                    raise refusal(field_path(*at, "text", "format", "schema"), why)
+                self.format = answer
         tools = update.tools or _ToolUpdate()
         if tools.replace is not None:
             self._toolbox.withdraw_all()
@@ -231,12 +253,22 @@ class ItemReader:
             if entry.reference:
                 self._toolbox.switch(entry.reference, on=True)
             else:
-                self._toolbox.add([entry.definition], *at, "tools")
+                self._tell(self._toolbox.add([entry.definition], *at, "tools").notes)
+
+    @contextlib.contextmanager
+    def _unless_old(self, setting: str) -> Iterator[None]:
+        """A setting that cannot be used is refused while it is new, and then becomes a note."""
+        try:
+            yield
+        except PromptError as error:
+            if self._is_new:
+                raise
+            self._tell([left_out(setting, error)])
+
+    def _tell(self, notes: Sequence[str]) -> None:
+        if notes:
+            self._history.add(Message("user", "\n".join(notes)))
 
 
 def _is_think_block(text: str) -> bool:
     return text.lstrip().startswith("<think>") and text.rstrip().endswith("</think>")
-
-
-def _is_of_hosted_tool(kind: str) -> bool:
-    return kind.endswith(("_call", "_call_output")) or kind.startswith(("mcp_", "program"))

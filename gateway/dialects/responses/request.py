@@ -21,6 +21,7 @@ from gateway.dialects.wire import (
     with_held_calls,
 )
 from gateway.request.request import TurnRequest
+from parsers.caches import salted
 from parsers.chat.fields import Wire, arguments_text, refusal, validated
 from parsers.chat.tools import narrowed
 from parsers.conversation import Message, Requirements
@@ -97,7 +98,8 @@ class ResponsesRequest(SharedFields):
         if options.experimental:
             raise refusal("reasoning.experimental", "it is not supported")
         items = ItemReader(toolbox)
-        messages = items.read(recalled.earlier, recalled.input or self.input or ())
+        with salted(self.cache_salt):
+            messages = items.read(recalled.earlier, recalled.input or self.input or ())
         if options.context == "current_turn":
             messages = keep_reasoning(messages, 1)
         if self.instructions:
@@ -189,6 +191,12 @@ class ResponsesRequest(SharedFields):
 
 
 def _names(listed: list[ToolReference], toolbox: Toolbox) -> set[str]:
+    """The names that `allowed_tools` lists, without hosted tools and withdrawn ones."""
+    targets = toolbox.targets
     namespaces = {each.name for each in listed if each.type == "namespace"}
-    members = {name for name, target in toolbox.targets.items() if target.namespace in namespaces}
-    return members | {each.flat_name() for each in listed}
+    if unknown := namespaces - {target.namespace for target in targets.values()}:
+        raise refusal("tool_choice", f"no tool is in the namespace {min(unknown)[:80]!r}")
+    members = {name for name, target in targets.items() if target.namespace in namespaces}
+    kinds = {"function", "custom", *ARGUMENT_FIELDS} - set(toolbox.hosted)
+    withdrawn = targets.keys() - {tool["function"]["name"] for tool in toolbox.tools}
+    return (members | {each.flat_name() for each in listed if each.type in kinds}) - withdrawn

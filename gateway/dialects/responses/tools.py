@@ -8,15 +8,24 @@ tools are skipped, because there is nothing here to run them.
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
+from gateway.dialects.history import tool_left_out
 from gateway.dialects.other_fields import skip_tool
 from gateway.dialects.responses.builtin_tools import ARGUMENT_FIELDS, BuiltinTool
 from parsers.chat.fields import Wire, refusal, validated
-from parsers.chat.tools import NAME_LENGTH, custom_tool, function_tool, refuse_input_schema
-from parsers.conversation import Tool
+from parsers.chat.tools import (
+    NAME_LENGTH,
+    check_tool,
+    custom_tool,
+    function_tool,
+    refuse_input_schema,
+)
+from parsers.conversation import PromptError, Tool
+
+_At = tuple[str | int, ...]
 
 
 class _Kind(Wire):
@@ -66,6 +75,11 @@ class Target:
     type: str = "function"  # or "custom", or that of a built-in tool
 
 
+class Added(NamedTuple):
+    names: dict[str, None]  # in order, and each once
+    notes: list[str]  # for the model, in place of the tools that cannot be used
+
+
 class ToolReference(Wire):
     """A tool or a namespace, as `tool_choice` and a `configuration_update` name it."""
 
@@ -87,7 +101,9 @@ def flat_name(name: str, namespace: str | None) -> str:
 class Toolbox:
     """A request's tools, with those that its history adds and removes."""
 
-    def __init__(self, declared: Iterable[object]) -> None:
+    def __init__(self, declared: Iterable[object], strict: bool) -> None:
+        """`strict` is whether every tool is treated as strict."""
+        self._strict = strict
         self.targets: dict[str, Target] = {}
         self.hosted: list[str] = []  # the types of the declared tools that were skipped
         self._tools: dict[str, Tool] = {}
@@ -95,21 +111,17 @@ class Toolbox:
         # latest of a tool's three entries decides, so no change has to visit every tool.
         self._switches: dict[tuple[str, str | None], tuple[int, bool]] = {}
         self._clock = itertools.count(1)
-        self.echo = self._add(declared, None, {}, ("tools",))
+        self.echo = self._add(declared, None, Added({}, []), ("tools",))
 
     @property
     def tools(self) -> list[Tool]:
-        def is_on(name: str) -> bool:
-            keys = ("tool", name), ("namespace", self.targets[name].namespace), ("all", None)
-            return max(self._switches.get(key, (0, True)) for key in keys)[1]
+        return [tool for name, tool in self._tools.items() if self._is_on(name)]
 
-        return [tool for name, tool in self._tools.items() if is_on(name)]
-
-    def add(self, declared: Iterable[object], *at: str | int) -> list[str]:
-        """Add tools from the history, each in place of any of its name. Returns their names."""
-        added: dict[str, None] = {}
+    def add(self, declared: Iterable[object], *at: str | int) -> Added:
+        """Add tools from the history, each in place of its earlier definition."""
+        added = Added({}, [])
         self._add(declared, None, added, at)
-        return list(added)
+        return added
 
     def switch(self, reference: ToolReference, *, on: bool) -> None:
         """Offer or withdraw a known tool, or all those of a namespace."""
@@ -121,64 +133,68 @@ class Toolbox:
     def withdraw_all(self) -> None:
         self._switches["all", None] = (next(self._clock), False)
 
+    def _is_on(self, name: str) -> bool:
+        keys = ("tool", name), ("namespace", self.targets[name].namespace), ("all", None)
+        return max(self._switches.get(key, (0, True)) for key in keys)[1]
+
     def _add(
-        self,
-        declared: Iterable[Any],
-        namespace: _Namespace | None,
-        added: dict[str, None],
-        at: tuple[str | int, ...],
+        self, declared: Iterable[Any], namespace: _Namespace | None, added: Added, at: _At
     ) -> list[dict[str, Any]]:
         """Returns the tools that were not skipped, as a response repeats them."""
         kept: list[dict[str, Any]] = []
-        group = namespace.name if namespace else None
         for index, raw in enumerate(declared):
             # A namespace's description can be pages long, so only its first tool carries it.
             preface = namespace.description if namespace and not kept else None
-            match kind := validated(_Kind, raw, *at, index).type:
-                case "function":
-                    plain = validated(_Function, raw, *at, index)
-                    refuse_input_schema(raw, *at, index)
-                    target, echo = Target(plain.name, group), plain.model_dump()
-                    name, about = flat_name(plain.name, group), _joined(preface, plain.description)
-                    tool = function_tool(name, about, plain.parameters, plain.strict)
-                case "custom":
-                    free = validated(_Custom, raw, *at, index)
-                    target, echo = (
-                        Target(free.name, group, kind),
-                        free.model_dump(exclude_none=True),
-                    )
-                    name, about = flat_name(free.name, group), _joined(preface, free.description)
-                    tool = custom_tool(name, about, free.format.definition if free.format else None)
-                case "namespace" if namespace is None:
-                    inner = validated(_Namespace, raw, *at, index)
-                    members = self._add(inner.tools, inner, added, (*at, index, "tools"))
-                    echo = {"description": inner.description or "", "tools": members}
-                    kept.append({"type": kind, "name": inner.name, **echo})
-                    continue
-                case _ if (
-                    kind in ARGUMENT_FIELDS
-                    and (builtin := validated(BuiltinTool, raw, *at, index)).runs_in_client()
-                ):
-                    name, target, echo, tool = (
-                        kind,
-                        Target(kind, None, kind),
-                        raw,
-                        builtin.function(),
-                    )
-                case _:
-                    skip_tool(kind, *at)
-                    self.hosted += [kind] if at[0] == "tools" else []
-                    continue
-            if name in added and at[0] == "tools":
-                raise refusal("tools", f"two tools are named {name[:80]!r}")
-            self._put(name, tool, target)
-            added[name] = None
-            kept.append(echo)
+            try:
+                if echo := self._add_one(raw, namespace, preface, added, (*at, index)):
+                    kept.append(echo)
+            except PromptError as error:
+                if at[0] == "tools":
+                    raise
+                added.notes.append(tool_left_out(raw, error))
         return kept
 
-    def _put(self, name: str, tool: Tool, target: Target) -> None:
+    def _add_one(
+        self, raw: Any, namespace: _Namespace | None, preface: str | None, added: Added, at: _At
+    ) -> dict[str, Any] | None:
+        group = namespace.name if namespace else None
+        match kind := validated(_Kind, raw, *at).type:
+            case "function":
+                plain = validated(_Function, raw, *at)
+                refuse_input_schema(raw, *at)
+                target, echo = Target(plain.name, group), plain.model_dump()
+                name, about = flat_name(plain.name, group), _joined(preface, plain.description)
+                tool = function_tool(name, about, plain.parameters, plain.strict)
+            case "custom":
+                free = validated(_Custom, raw, *at)
+                target, echo = Target(free.name, group, kind), free.model_dump(exclude_none=True)
+                name, about = flat_name(free.name, group), _joined(preface, free.description)
+                tool = custom_tool(name, about, free.format.definition if free.format else None)
+            case "namespace" if namespace is None:
+                inner = validated(_Namespace, raw, *at)
+                members = self._add(inner.tools, inner, added, (*at, "tools"))
+                echo = {"description": inner.description or "", "tools": members}
+                return {"type": kind, "name": inner.name, **echo}
+            case _ if (
+                kind in ARGUMENT_FIELDS
+                and (builtin := validated(BuiltinTool, raw, *at)).runs_in_client()
+            ):
+                name, target, echo, tool = kind, Target(kind, None, kind), raw, builtin.function()
+            case _:
+                skip_tool(kind, *at)
+                self.hosted += [kind] if at[0] == "tools" else []
+                return None
+        in_history = at[0] != "tools"
+        if in_history:
+            check_tool(tool, self._strict)
+        # The history may define a tool anew. But `b` in the namespace `a` is not the tool `a__b`.
+        taken = name in self.targets and self._is_on(name)
+        if taken and not (in_history and self.targets[name].name == target.name):
+            raise refusal("tools", f"two tools are named {name[:80]!r}")
         self._tools[name], self.targets[name] = tool, target
         self._switches["tool", name] = (next(self._clock), True)
+        added.names[name] = None
+        return echo
 
 
 def _joined(*descriptions: str | None) -> str | None:

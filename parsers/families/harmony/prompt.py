@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import openai_harmony as library  # type: ignore[import-untyped, unused-ignore]
 
-from parsers.conversation import Conversation, Message, PromptError
+from parsers.conversation import Conversation, Message
 from parsers.families.harmony.signatures import SIGNATURE_CACHE, Signatures
 from parsers.position import Position
 from parsers.prompts import history
@@ -28,7 +28,7 @@ from parsers.vocabulary import Vocabulary
 
 _MARKERS = ("<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|constrain|>", "<|call|>")
 _ORDINARY_TOKENS = 199_998
-_LONGEST_NAME = 1024
+_LONGEST_NAME = 1024  # a past call's name is cut here. No tool's name is as long.
 _EFFORTS: dict[str | None, str] = {
     "minimal": "Low",
     "low": "Low",
@@ -95,8 +95,6 @@ class HarmonyRenderer:
 
     def _render_frame(self, role: str, channel: str | None, name: str | None) -> str:
         """A message with a space for its body: its header, and the one token that ends it."""
-        if name is not None and len(name) > _LONGEST_NAME:
-            raise PromptError(f"A call's name is over {_LONGEST_NAME} characters.", "messages")
         function = None if name is None else "functions." + name.encode(errors="replace").decode()
         author = library.Author(role=library.Role(role), name=function if role == "tool" else None)
         message = library.Message.from_author_and_content(author, "")
@@ -119,7 +117,7 @@ class HarmonyRenderer:
 
 def _parts(message: Message, with_reasoning: bool) -> Iterator[tuple[_Header, str]]:
     """The Harmony messages that one chat message becomes, each as its header and body."""
-    tool = message.calls[0].name if message.calls else "unknown"
+    tool = message.calls[0].name[:_LONGEST_NAME] if message.calls else "unknown"
     match message.role:
         case "tool":
             yield _Header("tool", "commentary", tool), message.content

@@ -113,8 +113,10 @@ def test_a_shell_in_a_container_is_a_hosted_tool(qwen):
         ({"type": "current_time_reminder", "current_time": "noon"}, "The time is now noon."),
         ({"type": "compaction", "encrypted_content": "gAAAA"}, "summarised by another server"),
         ({"type": "hologram"}, "you cannot be shown it"),
+        ({"type": "hologram_call", "call_id": "c"}, "you cannot be shown it"),
+        ({"type": "computer_call_output", "call_id": "c"}, "you cannot be shown it"),
     ],
-    ids=["agent_message", "time", "compaction", "unknown"],
+    ids=["agent_message", "time", "compaction", "unknown", "unknown_call", "computer"],
 )
 def test_an_item_reaches_the_model_as_text_or_as_a_note(qwen, scripted, item, shown):
     scripted.play(FINE)
@@ -366,3 +368,97 @@ def test_truncation_keeps_the_users_question_when_an_agent_has_written_since(qwe
     response(qwen, input=[*QUESTION, *steps, report], truncation="auto")
     assert all(each in prompt(scripted) for each in (QUESTION[0]["content"], "step1", "All clear."))
     assert "step0" not in prompt(scripted)
+
+
+BAD_SCHEMA = {"type": "object", "properties": {"a": {"type": "rain"}}}
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"name": "two words"},
+        {"name": "odd", "strict": True, "parameters": BAD_SCHEMA},
+        {"name": "odd", "parameters": []},
+        {"name": "sky__get_weather"},
+    ],
+)
+def test_a_found_tool_that_cannot_be_used_becomes_a_note(qwen, scripted, bad):
+    scripted.play(FINE)
+    tools = [bad, FUNCTIONS[1]]
+    for item in (
+        {"type": "tool_search_output", "call_id": "c", "tools": tools},
+        {"type": "additional_tools", "tools": tools},
+        {"type": "configuration_update", "tools": {"add": [{"definition": it} for it in tools]}},
+    ):
+        response(qwen, input=[*QUESTION, item], tools=[SKY])
+        assert offered(scripted) == ["sky__get_weather", "write_file"]
+        assert f"[The tool '{bad['name']}' was given here, but it cannot" in prompt(scripted)
+
+
+def test_a_found_tool_in_a_namespace_takes_no_call_from_a_declared_one(qwen, scripted):
+    scripted.play(says("Go.", calls=[("sky__get_weather", WEATHER[1])]))
+    found = {"type": "additional_tools", "tools": [SKY]}
+    declared = FUNCTIONS[0] | {"name": "sky__get_weather"}
+    call = response(qwen, input=[found, *QUESTION], tools=[declared])["output"][-1]
+    assert (call["name"], call.get("namespace")) == ("sky__get_weather", None)
+
+
+def test_under_strict_tools_any_invalid_schema_in_a_history_becomes_a_note(gateway, scripted):
+    service = gateway("qwen3", "--strict-tools")
+    scripted.play(FINE)
+    found = {"type": "additional_tools", "tools": [{"name": "odd", "parameters": BAD_SCHEMA}]}
+    response(service, input=[found, *QUESTION])
+    assert "[The tool 'odd'" in prompt(scripted)
+    tool = {"type": "tool_definition", "definition": {"name": "odd", "input_schema": BAD_SCHEMA}}
+    message(service, messages=[*QUESTION, system({"type": "tool_addition", "tool": tool})])
+    assert "[The tool 'odd'" in prompt(scripted)
+
+
+@pytest.mark.parametrize(
+    ("route", "setting"),
+    [
+        ("responses", {"reasoning": {"effort": "ultra"}}),
+        ("responses", {"text": {"format": {"type": "yaml"}}}),
+        ("responses", {"text": {"format": {"type": "json_schema", "schema": BAD_SCHEMA}}}),
+        ("messages", {"role": "system", "output_config": {"effort": "ultra"}}),
+    ],
+)
+def test_an_unusable_setting_is_refused_only_while_it_is_new(qwen, scripted, route, setting):
+    scripted.play(FINE)
+    field = "input" if route == "responses" else "messages"
+    history = [{"type": "configuration_update", **setting}, *QUESTION]
+    new = post(qwen, route, **{field: history})
+    assert new.status_code == 400 and f"{field}[0]." in new.text
+    assert post(qwen, route, **{field: [*history, user("Hello?")]}).status_code == 200
+    assert "was given here, but it cannot be used" in prompt(scripted)
+
+
+def test_a_chat_call_of_an_unknown_type_is_shown_with_its_result(qwen, scripted):
+    scripted.play(FINE)
+    calls = [{"id": "c", "type": "hologram", "hologram": {"of": "rain"}}]
+    result = {"role": "tool", "tool_call_id": "c", "content": "Shown."}
+    assert qwen.chat([*QUESTION, {"role": "assistant", "tool_calls": calls}, result]).content
+    assert call_text("qwen3", "hologram", {"of": "rain"}) in prompt(scripted)
+    assert "<tool_response>\nShown." in prompt(scripted)
+
+
+@pytest.mark.parametrize("format", ["harmony", "gemma4"])
+def test_an_outsized_past_call_does_not_end_the_conversation(gateway, scripted, format):
+    scripted.play(says("Hm.", "Fine.", format=format))
+    deep = '{"a":' * 400 + '"innermost"' + "}" * 400
+    call = {"type": "function_call", "call_id": "c", "name": "n" * 2000, "arguments": deep}
+    response(gateway(format), input=[*QUESTION, call, *QUESTION])
+    assert "innermost" in prompt(scripted, format)
+
+
+def test_allowed_tools_may_name_a_hosted_or_withdrawn_tool_but_no_unknown_one(qwen, scripted):
+    scripted.play(FINE)
+    removal = {"type": "configuration_update", "tools": {"remove": [reference("write_file")]}}
+    body = {"input": [removal, *QUESTION], "tools": [*FUNCTIONS, {"type": "web_search"}]}
+    listed = [reference("get_weather"), reference("write_file"), {"type": "web_search"}]
+    response(qwen, tool_choice={"type": "allowed_tools", "tools": listed}, **body)
+    for typo in (reference("get_wether"), reference("skye", "namespace")):
+        choice = {"type": "allowed_tools", "tools": [*listed, typo]}
+        assert typo["name"] in refused(qwen, "responses", tool_choice=choice, **body)["message"]
+    choice = {"type": "allowed_tools", "allowed_tools": {"tools": [{"function": {"name": "typo"}}]}}
+    assert "'typo'" in refused(qwen, "chat/completions", tool_choice=choice)["message"]
