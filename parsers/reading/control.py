@@ -15,6 +15,7 @@ from parsers.reading.state import ReadState
 _HEADER = re.compile(r"<\|(?:im_start|start_of_role|start_header_id|im_assistant)\|>|<\|turn>")
 _OWN_ROLES = ("assistant", "model")
 _OWN_SPEAKER = ("<|assistant|>", "<｜Assistant｜>")
+_SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f")
 _OTHER_SPEAKER = re.compile(
     r"<[|｜]?(?:im_|begin▁)?(?:user|sys|system|developer|observation|tool_response|latest_reminder"
     r"|tool▁outputs?▁begin)[|｜]?>|\[(?:INST|TOOL_RESULTS)\]",
@@ -40,7 +41,8 @@ def read_control(state: ReadState, start: int) -> Step[bool]:
     is_header = bool(_HEADER.fullmatch(token))
     is_own = token in _OWN_SPEAKER or bool(is_header and (yield from lexer.accept(*_OWN_ROLES)))
     names_speaker = not is_own and (is_header or _OTHER_SPEAKER.fullmatch(token))
-    if names_speaker and not (prose.line.strip() and (yield from stands_as_word(prose, lexer, ()))):
+    is_in_sentence = prose.line.strip() and not prose.line.rstrip().endswith(_SENTENCE_ENDS)
+    if names_speaker and not (is_in_sentence and (yield from stands_as_word(prose, lexer, ()))):
         state.repair("invented_message", at)
         yield from state.drop_rest()
         return True

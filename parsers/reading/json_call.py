@@ -18,6 +18,7 @@ from parsers.reading.json_arguments import (
     skip_rest,
 )
 from parsers.reading.lexer import REST_OF_STRING, SPACE, Lexer, Mode, Step
+from parsers.reading.repairs import members
 from parsers.reading.state import NoCall, ReadState
 
 _ARGUMENTS = ("arguments", "parameters")
@@ -59,6 +60,8 @@ def read_members(call: CallReader, mode: Mode, bounds: tuple[str, ...], bare: bo
     else:
         at_end = not lexer.unread or (yield from lexer.peek(*bounds))
         whole = has_arguments and bool(at_end) and bool(call.pieces)
+        if whole and _could_close_earlier("".join(call.pieces)):
+            call.reject("a brace is missing, and may belong in more than one place")
     if whole and braces != 1:
         state.repair("unbalanced_braces", start, meant="}")
     return whole
@@ -110,6 +113,12 @@ def _has_shape_of_call(state: ReadState) -> Step[bool]:
         elif key not in ("id", "type") or (yield from _read_quoted(lexer)) is None:
             return False
     return True
+
+
+def _could_close_earlier(arguments: str) -> bool:
+    """Whether the last value is an object in which a lost brace may have joined two levels."""
+    last = (members(arguments) or [("", "")])[-1][1]
+    return last.rstrip().endswith("}") and "," in last
 
 
 def _read_quoted(lexer: Lexer) -> Step[str | None]:

@@ -25,6 +25,9 @@ _PUNCTUATION = ".,;:!?)]*|\u3001\u3002\uff0c"
 _OPEN_LITERAL = re.compile(r"""(?:[^"']|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')*+(?P<mark>["']).*""")
 _INDENTED = re.compile(r"(?: {4}| {0,3}\t)(?!\s*(?:[-*]|\d+\.) )")  # but not an item of a list
 _QUOTATION = re.compile(r"""\A\s*(?:(?:[-*]|\d+\.) +)?>|(?:\A|[\s(])["'“]\Z""")
+_OPEN_QUOTATION = re.compile(
+    r"""(?:(?<![^\s(])"(?!\s)[^"]*|[“„«「][^“”»」]*|\u2018[^\u2019]*|[^\s>] `{3}\w*)\Z"""
+)
 _LEAVES_SPAN, _ENDS_SPAN = re.compile(r"(?:\A|\s)`[^`\n]*\Z"), re.compile(r"[^`\n]*[^`\s]`(?!\w)")
 _REACH_IN_REASONING = 400  # characters
 _LINE_ENDS = 200  # characters that are kept from each end of a line
@@ -182,6 +185,11 @@ def is_set_off(prose: Prose) -> bool:
     line = prose.line
     is_indented = _INDENTED.match(line) and line[-1].isspace()
     return bool(prose.in_example or is_indented or _QUOTATION.search(line))
+
+
+def leaves_quotation_open(prose: Prose) -> bool:
+    """Whether code is open, or a quotation that began on the last line."""
+    return bool(prose.fences or prose.ticks or _OPEN_QUOTATION.search(prose.last_line))
 
 
 def ends_in_opening_backtick(text: str) -> bool:

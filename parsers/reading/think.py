@@ -25,6 +25,7 @@ from parsers.reading.quoting import (
     Prose,
     is_between_marks,
     is_set_off,
+    leaves_quotation_open,
     read_code,
     stands_as_word,
 )
@@ -107,11 +108,12 @@ class ThinkReader:
         line, spelling = state.prose.line, state.lexer.spelling
         awaits = self._awaits and state.stop == self._awaits
         last_text = state.prose.parts()[-1]
+        drafts = state.possible_drafts
         if awaits and (not state.call_starts or any(name in last_text for name in state.tools)):
             refuse(state, "the model waits for a result, and has written no call")
         elif line and any(spelling.of(each)[:-1].startswith(line) for each in self._first_openers):
             refuse(state, "the turn stops in the middle of a call's opener")
-        elif 0 < state.possible_drafts < len(state.call_starts):
+        elif drafts and (drafts < len(state.call_starts) or last_text.strip()):
             refuse(state, "the calls before a stray end of the reasoning may have been drafts")
         else:
             refuse_calls_in_content(state)
@@ -265,7 +267,7 @@ class ThinkReader:
         # With no text before them, indented calls are no example.
         state.prose.in_example &= bool(state.prose.last_line)
         if state.prose.in_example:
-            reason = "it ends the turn, and yet is set off as a quotation or an example"
+            reason = "it may be meant, and yet is set off as a quotation or an example"
             return (yield from _refuse_rest(state, reason))
         is_bare = marker in self._first_openers and marker not in calls.openers
         if marker in (*self._first_openers, *calls.inner_markers):
@@ -302,6 +304,7 @@ class ThinkReader:
         is_opener, set_off = marker in self._first_openers, is_set_off(state.prose)
         # A token limit after an opener cuts a call short, unless the opener may be quoted.
         may_be_quoted = set_off or prose.fences or prose.ticks or prose.line[-1:] in (" ", '"', "'")
+        is_in_open_quotation = leaves_quotation_open(prose)
         if marker in self._calls.openers and not may_be_quoted:
             state.enter_calls()
         yield from lexer.accept(marker)
@@ -327,7 +330,13 @@ class ThinkReader:
                 *(dots + end for dots in _ELLIPSES for end in self._calls.inner_markers)
             )
             yield from self._calls.read_tag_end(lexer, lexer.text(lexer.offset - 1))
-        return (yield from stands_as_word(prose, lexer, state.tools))
+        if (yield from stands_as_word(prose, lexer, state.tools)):
+            return True
+        if marker in self._calls.openers and is_in_open_quotation:
+            # Text after the calls may close the quotation, in a way that `read_code` does not know.
+            prose.in_example = True
+            prose.in_example = not (yield from self._are_last_calls(state, marker, at))
+        return False
 
     def _are_last_calls(self, state: ReadState, opener: str, at: int) -> Step[bool]:
         """Whether calls run from `at` to the end of the turn. Nothing is read."""

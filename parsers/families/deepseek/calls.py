@@ -92,7 +92,8 @@ class DeepSeekCalls:
                 state.repair("spare_markup", start)
             return True
         if (yield from lexer.take(TICKS_AND_SPACE)):
-            if lexer.unread and not (yield from lexer.peek(*_BOUNDS)):
+            # After a tentative call, the backticks may close the code that quotes it.
+            if (lexer.unread or state.tentative) and not (yield from lexer.peek(*_BOUNDS)):
                 return False
             state.repair("spare_markup", start)
             return True

@@ -102,7 +102,7 @@ class _Header:
     def is_invented(self) -> bool:
         """Whether the model is speaking for someone else: a tool's result, or the user."""
         is_result = self.recipients[1:] == ["assistant"] and self.author.startswith("functions.")
-        return is_result or (self.author in _OTHER_AUTHORS and not self.channel)
+        return is_result or self.author in _OTHER_AUTHORS
 
 
 def read_harmony(state: ReadState) -> Step[None]:

@@ -306,3 +306,11 @@ def test_a_repair_points_at_the_tokens_that_slipped(format, whole, slipped, kind
         kind,
         span,
     )
+
+
+def test_a_missing_brace_that_a_nested_object_may_have_lost_has_two_readings():
+    call = '<tool_call>\n{"name": "get_weather", "arguments": {"city": %s}\n</tool_call><|im_end|>'
+    assert read("qwen3", call % '{"name": "Oslo", "unit": "celsius"}') == MALFORMED
+    assert read("qwen3", call % '"Oslo, Norway"').calls == [
+        ("get_weather", {"city": "Oslo, Norway"})
+    ]
