@@ -89,7 +89,11 @@ class SqliteDatabase:
     def delete(self, key: str) -> bool:
         with self._transaction() as db:
             self._make_room(db, 0)
-            return db.execute("DELETE FROM responses WHERE key = ?", (key,)).rowcount > 0
+            found = db.execute("DELETE FROM responses WHERE key = ?", (key,)).rowcount > 0
+        if found:  # the journal still has the response's text
+            with contextlib.suppress(sqlite3.OperationalError):
+                self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        return found
 
     def close(self) -> None:
         if connection := self.__dict__.pop("_connection", None):

@@ -84,6 +84,15 @@ def test_the_file_and_its_journal_are_private_even_if_it_was_there(tmp_path):
         assert [each.stat().st_mode & 0o777 for each in tmp_path.iterdir()] == [0o600] * 3
 
 
+def test_a_deleted_response_is_in_neither_the_file_nor_its_journal(tmp_path):
+    settings = Settings(store=str(tmp_path / "responses.db"))
+    with contextlib.closing(database_of(settings)) as database:
+        database.check()
+        database.put("a", row())
+        database.delete("a")
+        assert not [each for each in tmp_path.iterdir() if row().input in each.read_bytes()]
+
+
 @pytest.mark.parametrize(
     ("is_ours", "statement", "words"),
     [(True, "PRAGMA user_version = 2", "version 2"), (False, "CREATE TABLE t (a)", "another")],
