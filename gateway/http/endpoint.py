@@ -93,11 +93,15 @@ class Gateway:
             gone.cancel()
 
     def refuse(self, scope: Scope, dialect: Dialect, error: GatewayError) -> Response:
+        self.report(scope, error)
+        return error_response(dialect, error)
+
+    def report(self, scope: Scope, error: GatewayError) -> None:
+        """Count and log an error that is no turn's verdict."""
         model, path, key = scope.get("model"), scope["path"], self.settings.api_key
         route = f"{scope['method']} {path.replace(key, '[key]') if key else path}"[:200]
         self.sinks.metrics.count_refusal(error.code, model)
         log_refusal(scope["request_id"], error, route=route, model=model)
-        return error_response(dialect, error)
 
 
 class Endpoint:
@@ -134,7 +138,8 @@ class Endpoint:
                     await account.keep_failure(exchange)
                     response = error_response(self._dialect, exchange.error)
                 elif request.stream:
-                    events = _stream(exchange, account, writer, finish, send)
+                    report = partial(gateway.report, scope)
+                    events = _stream(exchange, account, writer, finish, report, send)
                     response = EventSourceResponse(events, ping=0)
                 else:
                     outcomes, usage = exchange.outcomes, exchange.usage()
@@ -207,7 +212,12 @@ def _events(writer: Writer, waiting: Mapping[int, list[Part]]) -> list[bytes]:
 
 
 async def _stream(
-    exchange: Exchange, account: Account, writer: Writer, finish: _Finish, send: Send
+    exchange: Exchange,
+    account: Account,
+    writer: Writer,
+    finish: _Finish,
+    report: Callable[[GatewayError], None],
+    send: Send,
 ) -> AsyncIterator[bytes]:
     """Whatever goes wrong, a stream ends in `close` or `fail`, and never just stops.
 
@@ -236,6 +246,8 @@ async def _stream(
     except Exception as error:
         failure = for_client(error)
         exchange.fail(failure)
+        if exchange.error is None:  # the turns had ended well, and then the store failed
+            report(failure)
         await account.keep_failure(exchange)
         ending = b"".join([*events, writer.fail(exchange.error or failure)])
     for at in range(0, len(ending), LARGEST_SEND):  # one huge send would stall other streams

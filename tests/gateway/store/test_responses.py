@@ -178,6 +178,7 @@ def check_only_storing_fails(service, scripted):
     stream = response_stream(service, tools=FUNCTIONS)
     assert stream.error["code"] == whole.json()["error"]["code"] == "store_unavailable"
     assert "function_call" not in str(stream.events)
+    assert service.log().count('"store_unavailable"') == 2
     scripted.play(says("Lost."))
     assert response_stream(service).error["code"] == "reasoning_without_output"
     scripted.play(FINE)
