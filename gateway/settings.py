@@ -104,7 +104,9 @@ class BackendSettings(HostedSettings):
     )
     engine_api_key: str | None = Field(None, repr=False, description="The key that engines expect.")
     format: str | None = Field(
-        None, description=f"The model's format, if not the one detected: {', '.join(FORMATS)}."
+        None,
+        description="The model's format, if not the one that its files show: a file as "
+        f"`burstgate format` prints them, or one of {', '.join(FORMATS)}.",
     )
     chat_template: Path | None = Field(
         None, description="A Jinja file to use in place of the checkpoint's template."

@@ -5,7 +5,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from parsers.checkpoint import CheckpointError
 from parsers.conversation import PromptError
 from parsers.events import (
     CallArguments,
@@ -21,6 +20,7 @@ from parsers.stream import StreamParser
 from parsers.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    from parsers.checkpoint import CheckpointError
     from parsers.codec import ChatCodec, FailedTurn, Reply, Rollout
 
 __all__ = [
@@ -47,6 +47,6 @@ def __getattr__(name: str) -> Any:
     """Import the codec on first use, so that `StreamParser` needs only tokenizers and orjson."""
     if name not in __all__:
         raise AttributeError(f"module 'parsers' has no attribute {name!r}")
-    from parsers import codec
+    from parsers import checkpoint, codec
 
-    return getattr(codec, name)
+    return getattr(checkpoint if name == "CheckpointError" else codec, name)

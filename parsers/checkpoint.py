@@ -8,11 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from parsers.conversation import Conversation, Message
+from parsers.description import FormatDescription
+from parsers.fitting.choice import Fitting
+from parsers.gguf.pre_tokenizers import KIMI_WORDS
 from parsers.prompts import PromptError, PromptWriter
-from parsers.registry import FORMATS, detect_format, marker_tokens, prompt_writer, stop_tokens
+from parsers.prompts.renderer import Templates
+from parsers.registry import (
+    FORMATS,
+    detect_format,
+    is_built_in,
+    marker_tokens,
+    prompt_writer,
+    stop_tokens,
+)
 from parsers.vocabulary import RankTable, Vocabulary
 
-TOKENIZER, RANKS = "tokenizer.json", "tiktoken.model"
+TOKENIZER, RANKS, TEKKEN = "tokenizer.json", "tiktoken.model", "tekken.json"
+# Qwen4's own tokenizer and prompts are Python code. This subfolder has the same as data.
+COMPATIBLE = "tokenizer-compat"
+VOCABULARIES = TOKENIZER, RANKS, TEKKEN, f"{COMPATIBLE}/{TOKENIZER}"
 
 
 class CheckpointError(Exception):
@@ -26,7 +40,7 @@ class CheckpointError(Exception):
 class ChatCheckpoint:
     """What it takes to write a model's prompts and to read its output."""
 
-    format: str
+    format: FormatDescription
     vocabulary: Vocabulary
     prompts: PromptWriter
     stop_tokens: tuple[int, ...]
@@ -40,47 +54,75 @@ class ChatCheckpoint:
 
 
 def load_folder(
-    folder: Path, model: str, format: str | None = None, chat_template: Path | None = None
+    folder: Path,
+    model: str,
+    format: str | None = None,
+    chat_template: Path | None = None,
+    derive: bool = False,
 ) -> ChatCheckpoint:
-    """`model` is the name to use in errors. Raises `CheckpointError`."""
-    if format is not None and format not in FORMATS:
-        raise CheckpointError(f"Unknown --format {format!r}. Choose from {', '.join(FORMATS)}.")
-    if not (folder / TOKENIZER).is_file() and not (folder / RANKS).is_file():
-        raise CheckpointError(f"{folder} is not a folder with a {TOKENIZER} or a {RANKS}.")
+    """`model` is the name to use in errors, and `derive` passes over the built-in formats.
+
+    Raises `CheckpointError`.
+    """
+    given = None if format is None else _given_format(format)
+    if not has_vocabulary(folder):
+        raise CheckpointError(f"{folder} is not a folder with a {TOKENIZER}, {RANKS} or {TEKKEN}.")
     override = None if chat_template is None else _read_text(chat_template)
     config = read_config(folder / "config.json")
     generation = read_config(folder / "generation_config.json")
+    if (folder / COMPATIBLE / TOKENIZER).is_file():
+        folder /= COMPATIBLE
     tokenizer = read_config(folder / "tokenizer_config.json")
     template = _template(folder, tokenizer)
-    names = _special_tokens(read_config(folder / "special_tokens_map.json"))
+    names = {"bos_token": "<s>", "eos_token": "</s>"} if (folder / TEKKEN).is_file() else {}
+    names |= _special_tokens(read_config(folder / "special_tokens_map.json"))
     names |= _special_tokens(tokenizer)
     try:
-        if (folder / TOKENIZER).is_file():
-            vocabulary = Vocabulary.from_file(folder / TOKENIZER)
-            format = format or _detect(model, template, override, vocabulary.markers, config)
-        else:
-            markers = _added_tokens(tokenizer)
-            format = format or _detect(model, template, override, markers, config)
-            vocabulary = _from_ranks(folder / RANKS, markers, format)
+        vocabulary = _vocabulary(folder, tokenizer)
+        templates = Templates(template, override, {**names, "strftime_now": time.strftime})
+        stated = _end_tokens({**config, **generation}, names.get("eos_token"), vocabulary)
+        stops = [text for text, token in vocabulary.markers.items() if token in stated]
+        declared = tokenizer.get("response_template")
+        fitting = Fitting(vocabulary, templates, stops, str(config.get("model_type")), declared)
+        description = fitting.check(given) if given else fitting.choose(built_in=not derive)
         prompts = prompt_writer(
-            format,
+            description,
             vocabulary,
             template=template,
             override=override,
-            variables={**names, "strftime_now": time.strftime},
+            variables=templates.variables,
         )
-        stated = _end_tokens({**config, **generation}, names.get("eos_token"), vocabulary)
-        usual = stop_tokens(format, vocabulary)
+        usual = stop_tokens(description, vocabulary)
         # A model may borrow a format's calls and end its turns in its own way, as Granite does.
         detected = detect_format(override or template, vocabulary.markers)
-        if not usual and (detected not in (None, format) or not _ends_turns_with(stated, prompts)):
+        is_other = is_built_in(description) and detected not in (None, description.name)
+        if not usual and (is_other or not _ends_turns_with(stated, prompts)):
             raise ValueError(
-                f"it has no token that ends a {format} turn. Check --format, and that the chat "
-                "template ends turns with the model's eos_token."
+                f"it has no token that ends a {description.name} turn. Check --format, and that "
+                "the chat template ends turns with the model's eos_token."
             )
     except (ValueError, PromptError) as error:
         raise CheckpointError(f"Cannot serve {model}: {error}") from error
-    return ChatCheckpoint(format, vocabulary, prompts, tuple(dict.fromkeys((*usual, *stated))))
+    return ChatCheckpoint(description, vocabulary, prompts, tuple(dict.fromkeys((*usual, *stated))))
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in VOCABULARIES)
+
+
+def _given_format(format: str) -> FormatDescription:
+    """The built-in format of this name, or else the one in this file."""
+    if format in FORMATS:
+        return FORMATS[format].description
+    if not (path := Path(format).expanduser()).is_file():
+        choices = ", ".join(FORMATS)
+        raise CheckpointError(
+            f"Unknown --format {format!r}. Choose from {choices}, or give a file."
+        )
+    try:
+        return FormatDescription.from_toml(_read_text(path))
+    except ValueError as error:
+        raise CheckpointError(f"In {path}, {error}.") from error
 
 
 def _read_text(path: Path) -> str:
@@ -124,10 +166,15 @@ def _added_tokens(tokenizer: Mapping[str, Any]) -> dict[str, int]:
         raise ValueError(problem) from None
 
 
-def _from_ranks(path: Path, markers: Mapping[str, int], format: str) -> Vocabulary:
-    if (words := FORMATS[format].words) is None:
-        raise ValueError(f"it has no {TOKENIZER}, which the format {format} needs")
-    table = RankTable(path, words)
+def _vocabulary(folder: Path, tokenizer: Mapping[str, Any]) -> Vocabulary:
+    if (folder / TOKENIZER).is_file():
+        return Vocabulary.from_file(folder / TOKENIZER)
+    if (folder / TEKKEN).is_file():
+        return Vocabulary.from_tekken(folder / TEKKEN)
+    markers = _added_tokens(tokenizer)
+    if "<|tool_call_argument_begin|>" not in markers and "<|end_of_msg|>" not in markers:
+        raise ValueError(f"it has no {TOKENIZER}, and only Kimi's {RANKS} can be read without one")
+    table = RankTable.from_file(folder / RANKS, KIMI_WORDS)
     return Vocabulary(table.pieces, markers, table)
 
 
@@ -139,23 +186,6 @@ def _special_tokens(fields: Mapping[str, Any]) -> dict[str, str]:
         if name.endswith("_token")
     }
     return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def _detect(
-    model: str,
-    own: str | None,
-    override: str | None,
-    markers: Mapping[str, int],
-    config: Mapping[str, Any],
-) -> str:
-    # The model writes what it was tuned on, whichever template lays out its prompts.
-    for template in [own] if override is None else [own, override]:
-        if format := detect_format(template, markers, str(config.get("model_type"))):
-            return format
-    raise CheckpointError(
-        f"Cannot tell the format of {model}. If it speaks one of {', '.join(FORMATS)}, "
-        "name that with --format."
-    )
 
 
 def _ends_turns_with(stops: Sequence[int], prompts: PromptWriter) -> bool:

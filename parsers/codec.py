@@ -22,7 +22,6 @@ from parsers.checkpoint import ChatCheckpoint, load_folder
 from parsers.conversation import Conversation, Message, PastCall, Requirements
 from parsers.events import Repair
 from parsers.position import Position
-from parsers.registry import marker_tokens
 from parsers.stream import StreamParser
 from parsers.turn.transcript import Transcript
 from parsers.turn.verdict import Rules, judge
@@ -78,12 +77,12 @@ class ChatCodec:
     """
 
     def __init__(self, checkpoint: ChatCheckpoint) -> None:
-        self.format = checkpoint.format
+        self.format, self._description = checkpoint.format.name, checkpoint.format
         self.vocabulary = checkpoint.vocabulary
         self.stop_tokens = checkpoint.stop_tokens
         self._prompts = checkpoint.prompts
         # The format's markers that lay out the inside of a turn.
-        self._inner = {*marker_tokens(self.format, self.vocabulary).values()} - {*self.stop_tokens}
+        self._inner = {*checkpoint.markers.values()} - {*self.stop_tokens}
 
     @classmethod
     def from_folder(
@@ -202,7 +201,7 @@ class ChatCodec:
 
     def _read(self, turn: _NextTurn, tokens: list[int]) -> Transcript:
         parser = StreamParser(
-            self.format,
+            self._description,
             self.vocabulary,
             tools=turn.conversation.tools,
             in_reasoning=turn.position is Position.REASONING,

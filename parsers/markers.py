@@ -16,6 +16,8 @@ _TEXTS: dict[int, str] = {}
 def marker(text: str) -> str:
     """The character that stands for this marker. Families that share a marker get the same."""
     code = 0xD800 + len(_TEXTS)
+    if code > 0xDFFF:
+        raise ValueError("one process cannot know more than 2,048 markers")
     _TEXTS[code] = text
     return chr(code)
 

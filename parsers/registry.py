@@ -1,10 +1,14 @@
 """Every format by name, and what the gateway asks of one."""
 
+import functools
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 from parsers.conversation import Requirements
+from parsers.description import FormatDescription
 from parsers.families.deepseek.formats import DEEPSEEK
 from parsers.families.format import Evidence, Format
 from parsers.families.gemma.formats import GEMMA
@@ -28,10 +32,45 @@ _FAMILIES = (HARMONY, DEEPSEEK, GLM, GEMMA, KIMI, QWEN)
 FORMATS = {format.name: format for family in _FAMILIES for format in family}
 
 
-def format_named(name: str) -> Format:
-    if name not in FORMATS:
-        raise ValueError(f"unknown format {name!r}; the formats are {', '.join(FORMATS)}")
-    return FORMATS[name]
+FormatLike: TypeAlias = str | FormatDescription
+"""A built-in format's name, or any format's description."""
+
+
+def format_of(format: FormatLike) -> Format:
+    """Raises `ValueError` for an unknown name, or a description that nothing can read."""
+    if not isinstance(format, str):
+        return _described(format)
+    if format not in FORMATS:
+        raise ValueError(f"unknown format {format!r}; the formats are {', '.join(FORMATS)}")
+    return FORMATS[format]
+
+
+def is_built_in(description: FormatDescription) -> bool:
+    return description.name in FORMATS and FORMATS[description.name].description == description
+
+
+@functools.lru_cache(maxsize=256)
+def _described(description: FormatDescription) -> Format:
+    if is_built_in(description):
+        return FORMATS[description.name]
+    for known in FORMATS.values():
+        if known.calls and _solid(known.marked) == _solid(description.marked()):
+            # Models that write a family's calls make that family's slips, and get its repairs.
+            markers = tuple(dict.fromkeys(description.markers + known.description.markers))
+            return Format(
+                replace(description, markers=markers), calls=known.calls, grammar=known.grammar
+            )
+    if description.calls.body == "braces":
+        raise ValueError("calls.body: braces are read only within Gemma's own calls.call")
+    return Format(description)
+
+
+def _solid(format: FormatDescription) -> tuple[object, ...]:
+    """The markup of its calls, with only the whitespace that touches a value."""
+    calls = format.calls
+    parts = (calls.open, calls.call, calls.parameter, calls.between, calls.close)
+    solid = (re.sub(r"(\s*\{value\}\s*)|\s", r"\1", part) for part in parts)
+    return format.has_messages, calls.body, *solid
 
 
 def detect_format(
@@ -48,21 +87,21 @@ def detect_format(
     return None
 
 
-def stop_tokens(format: str, vocabulary: Vocabulary) -> tuple[int, ...]:
+def stop_tokens(format: FormatLike, vocabulary: Vocabulary) -> tuple[int, ...]:
     """The tokens that end a turn, the usual one first."""
-    stops = format_named(format).stops
+    stops = format_of(format).description.stops
     return tuple(vocabulary.markers[stop] for stop in stops if stop in vocabulary.markers)
 
 
-def marker_tokens(format: str, vocabulary: Vocabulary) -> dict[str, int]:
+def marker_tokens(format: FormatLike, vocabulary: Vocabulary) -> dict[str, int]:
     """Every token that the format's parser knows by id, stop tokens included, by its text."""
-    known = format_named(format)
-    texts = (*map(spell, known.markers), *known.stops)
+    known = format_of(format).description
+    texts = (*known.markers, *known.stops)
     return {text: vocabulary.markers[text] for text in texts if text in vocabulary.markers}
 
 
 def prompt_writer(
-    format: str,
+    format: FormatLike,
     vocabulary: Vocabulary,
     *,
     template: str | None = None,
@@ -75,23 +114,26 @@ def prompt_writer(
     `variables` are what templates expect to find, such as `bos_token`.
     """
     templates = Templates(template, override, variables or {})
-    known, seal = format_named(format), Seal(vocabulary)
-    markup = (seal(spell(each)) for each in (known.opener, known.closer, known.answer_opener))
-    return PromptWriter(known.renderer(vocabulary, templates), vocabulary, ThinkMarkup(*markup))
+    known, seal = format_of(format), Seal(vocabulary)
+    reasoning, answer = known.description.reasoning, known.description.answer
+    markup = ThinkMarkup(*map(seal, (reasoning.open, reasoning.close, answer.open)))
+    return PromptWriter(
+        known.renderer(vocabulary, templates, known.description), vocabulary, markup
+    )
 
 
 def turn_grammar(
-    format: str, vocabulary: Vocabulary, requirements: Requirements, position: Position
+    format: FormatLike, vocabulary: Vocabulary, requirements: Requirements, position: Position
 ) -> str:
     """The grammar of every way to finish a turn from `position` that meets the requirements."""
     alphabet = Alphabet(vocabulary, marker_tokens(format, vocabulary).values())
-    rest = format_named(format).grammar(alphabet, requirements).rest(position)
+    rest = format_of(format).rest_of_turn(alphabet, requirements, position)
     tag = {"type": "structural_tag", "format": rest}
     return json.dumps(tag, ensure_ascii=False, separators=(",", ":"))
 
 
 def turn_gbnf(
-    format: str,
+    format: FormatLike,
     vocabulary: Vocabulary,
     requirements: Requirements,
     position: Position,
@@ -100,17 +142,17 @@ def turn_gbnf(
 ) -> Gbnf:
     """The same for llama.cpp, after any tokens that are already `written`. Raises `ValueError`."""
     alphabet = TextAlphabet(vocabulary, marker_tokens(format, vocabulary).values())
-    rest = format_named(format).grammar(alphabet, requirements).rest(position)
+    rest = format_of(format).rest_of_turn(alphabet, requirements, position)
     return to_gbnf(rest, alphabet, {*stops, *stop_tokens(format, vocabulary)}, written)
 
 
 def close_reasoning(
-    format: str, vocabulary: Vocabulary, position: Position
+    format: FormatLike, vocabulary: Vocabulary, position: Position
 ) -> tuple[list[int], Position]:
     """The tokens that close the reasoning, if it is open, and the position after them."""
     if position not in (Position.REASONING, Position.CLOSING):
         return [], Position.ANSWER if position is Position.START else position
-    closer = format_named(format).closer
+    closer = format_of(format).marked.reasoning.close
     if vocabulary.can_encode:
         return vocabulary.encode(spell(closer)), Position.ANSWER
     # A tape's vocabulary has the markers, and they are enough for the parser.

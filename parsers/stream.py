@@ -39,7 +39,7 @@ class StreamParser:
 
     def __init__(
         self,
-        format: str,
+        format: registry.FormatLike,
         vocabulary: Vocabulary,
         *,
         tools: Sequence[Tool] | None = None,
@@ -51,7 +51,7 @@ class StreamParser:
         stop_tokens: Iterable[int] = (),
         ignore_eos: bool = False,
     ) -> None:
-        known = registry.format_named(format)
+        known = registry.format_of(format)
         stops = frozenset((*registry.stop_tokens(format, vocabulary), *stop_tokens))
         self.tokens = 0
         """How many tokens have been read: the stop token counts, and what follows it does not."""

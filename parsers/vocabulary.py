@@ -25,10 +25,20 @@ _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN},}}|(?<!\S)\S{{{_LONGEST_RUN}
 class RankTable:
     """A vocabulary that comes as tiktoken's table of ranks, with no `tokenizer.json`."""
 
-    def __init__(self, path: str | PathLike[str], words: str) -> None:
+    def __init__(self, ranks: dict[bytes, int], words: str, path: str | PathLike[str]) -> None:
         """`words` is the pattern that cuts a text before its bytes merge. Raises `ValueError`."""
         import tiktoken
 
+        self.pieces = {rank: piece for piece, rank in ranks.items()}
+        has_every_byte = all(bytes([byte]) in ranks for byte in range(256))
+        if not has_every_byte or max(self.pieces) - min(self.pieces) != len(ranks) - 1:
+            raise ValueError(f"the vocabulary {path} lacks some of its lines")
+        self._encoding = tiktoken.Encoding(
+            Path(path).name, pat_str=words, mergeable_ranks=ranks, special_tokens={}
+        )
+
+    @classmethod
+    def from_file(cls, path: str | PathLike[str], words: str) -> Self:
         try:
             lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
             rows = (line.split() for line in lines if line.strip())
@@ -37,13 +47,7 @@ class RankTable:
             raise ValueError(f"cannot read the vocabulary {path}: {error.strerror}") from error
         except ValueError as error:
             raise ValueError(f"the vocabulary {path} is not a table of ranks: {error}") from error
-        self.pieces = {rank: piece for piece, rank in ranks.items()}
-        has_every_byte = all(bytes([byte]) in ranks for byte in range(256))
-        if not has_every_byte or self.pieces.keys() != {*range(len(ranks))}:
-            raise ValueError(f"the vocabulary {path} lacks some of its lines")
-        self._encoding = tiktoken.Encoding(
-            Path(path).name, pat_str=words, mergeable_ranks=ranks, special_tokens={}
-        )
+        return cls(ranks, words, path)
 
     def encode(self, text: str) -> list[int]:
         runs = _LONG_RUN.finditer(text) if len(text) > _LONGEST_RUN else ()
@@ -103,6 +107,26 @@ class Vocabulary:
         to_bytes = _piece_decoder(spec.get("decoder"))
         pieces = {token: to_bytes(name) for name, token in tokenizer.get_vocab().items()}
         return cls(pieces, markers, tokenizer, special)
+
+    @classmethod
+    def from_tekken(cls, path: str | PathLike[str]) -> Self:
+        """Read Mistral's `tekken.json`, in which control tokens come before a table of ranks."""
+        try:
+            spec = orjson.loads(Path(path).read_bytes())
+            config = spec["config"]
+            first, size = config["default_num_special_tokens"], config["default_vocab_size"]
+            rows = spec["vocab"][: size - first]
+            ranks = {base64.b64decode(row["token_bytes"]): first + row["rank"] for row in rows}
+            named = {token["rank"]: token["token_str"] for token in spec["special_tokens"]}
+            markers = {named.get(token, f"<SPECIAL_{token}>"): token for token in range(first)}
+            words = config["pattern"]
+        except OSError as error:
+            raise ValueError(f"cannot read the vocabulary {path}: {error.strerror}") from error
+        except (ValueError, LookupError, TypeError) as error:
+            problem = "is not Tekken's of version 7 or later, which names its special_tokens"
+            raise ValueError(f"the vocabulary {path} {problem} ({error!r})") from error
+        table = RankTable(ranks, words, path)
+        return cls(table.pieces, markers, table, range(first))
 
     @classmethod
     def from_pieces(

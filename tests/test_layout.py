@@ -23,11 +23,14 @@ ROWS = {
     "parsers": [
         "events conversation position markers caches json_text",
         "vocabulary schemas gguf",
+        "description",
         "reading grammar prompts chat turn",
         "families.format",
         "families.*",
         "registry",
-        "stream checkpoint",
+        "stream",
+        "fitting",
+        "checkpoint",
         "codec",
     ],
     "engine_adapter": [

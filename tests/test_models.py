@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 from benchmarks.tasks import HOME, TRAVEL
 from tests.engine_adapter import servers
 from tests.support.checkpoints import GRANITE, SMOLLM3
-from tests.support.service import Service
+from tests.support.service import Service, burstgate
 
 CONTEXT = 2048
 VLLM_FLAGS = (
@@ -27,7 +27,7 @@ WEATHER = [{"role": "user", "content": "How warm is it in Cairo right now?"}]
 
 
 @contextmanager
-def serving(model, engine):
+def serving(model, engine, *own_flags):
     snapshot_download(model, allow_patterns=["*.json", "*.jinja", "*.safetensors"])
     with ExitStack() as stack:
         if engine == "vllm":
@@ -36,7 +36,7 @@ def serving(model, engine):
         else:
             flags = ("--engine", "hosted", "--device", "cpu", "--kv-tokens", CONTEXT)
         greedy = ("--request-defaults", '{"temperature": 0, "max_tokens": 400}')
-        yield stack.enter_context(Service("serve", model, *flags, *greedy))
+        yield stack.enter_context(Service("serve", model, *flags, *greedy, *own_flags))
 
 
 def called(name, arguments, reasoning=""):
@@ -70,10 +70,17 @@ def test_granite_finishes_a_tool_loop_on_the_hosted_engine():
 
 @pytest.mark.models
 class AnyModel:
+    is_derived = False  # served by the format that its template gives, and not by a built-in one
+
     @pytest.fixture(scope="class", params=["hosted", "vllm"])
     @classmethod
-    def service(cls, request):
-        with serving(cls.model, request.param) as running:
+    def service(cls, request, tmp_path_factory):
+        flags = ()
+        if cls.is_derived:
+            file = tmp_path_factory.mktemp("format") / "derived.toml"
+            file.write_text(burstgate("format", cls.model, "--derive").stdout, encoding="utf-8")
+            flags = ("--format", file)
+        with serving(cls.model, request.param, *flags) as running:
             yield running
 
     def test_a_tool_loop_ends_in_an_answer_from_the_result(self, service):
@@ -104,7 +111,7 @@ class AnyModel:
 
 
 class TestGranite(AnyModel):
-    model = GRANITE
+    model, is_derived = GRANITE, True
 
     def test_a_thinking_budget_leaves_a_model_that_does_not_think_alone(self, service):
         reply = service.chat(CAPITAL, thinking=True, thinking_token_budget=2)

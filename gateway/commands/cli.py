@@ -100,6 +100,26 @@ def inspect_command(
     inspect(tape, output, request, only or (), everything, afresh)
 
 
+@app.command("format")
+def format_command(
+    model: Annotated[str, typer.Argument(help="A Hub id, or a checkpoint's folder.")],
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
+    format: Annotated[
+        str | None, typer.Option(help="Prove this format: a built-in one's name, or a file.")
+    ] = None,
+    chat_template: Annotated[
+        Path | None, typer.Option(help="A Jinja file to use in place of the checkpoint's template.")
+    ] = None,
+    derive: Annotated[
+        bool, typer.Option("--derive", help="Derive the format even if a built-in one fits.")
+    ] = False,
+) -> None:
+    """Print a model's format as a file for --format, and a tool loop as the model is shown it."""
+    from gateway.commands.format import print_format
+
+    print_format(model, revision, format, chat_template, derive)
+
+
 @app.command("doctor")
 @with_flags
 def doctor_command(context: typer.Context, settings: BackendSettings) -> None:

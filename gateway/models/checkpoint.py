@@ -72,7 +72,11 @@ def log_omissions(checkpoint: Checkpoint) -> None:
     if parts := [omission.value for omission in checkpoint.prompts.omissions]:
         log.info(
             "The chat template of %s leaves out %s, so the gateway writes them in the %s format.",
-            *(checkpoint.name, " and ".join(", ".join(parts).rsplit(", ", 1)), checkpoint.format),
+            *(
+                checkpoint.name,
+                " and ".join(", ".join(parts).rsplit(", ", 1)),
+                checkpoint.format.name,
+            ),
         )
 
 

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from engine_adapter.errors import StartupError
 from gateway.settings import BackendSettings, ModelSettings, Settings
 from parsers.checkpoint import CheckpointError
+from parsers.registry import FORMATS
 
 _LISTS = ("aliases", "engine-arguments")
 _LIMITS = {"max_tokens", "max_completion_tokens"}
@@ -125,6 +126,8 @@ def _entry(path: Path, name: str, table: object, flags: dict[str, Any]) -> Model
     kind, _, helper = settings.speculate.partition("=")
     if helper and "speculate" in values:
         settings.speculate = f"{kind}={_checkpoint(helper, beside)}"
+    if settings.format and settings.format not in FORMATS and "format" in values:
+        settings.format = str(beside / Path(settings.format).expanduser())
     if settings.chat_template and "chat_template" in values:
         settings.chat_template = beside / settings.chat_template.expanduser()
     return ModelEntry(settings, aliases, arguments, place)

@@ -15,11 +15,17 @@ from huggingface_hub.errors import (
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
-from parsers.checkpoint import RANKS, TOKENIZER, CheckpointError
+from parsers.checkpoint import (
+    COMPATIBLE,
+    RANKS,
+    TOKENIZER,
+    VOCABULARIES,
+    CheckpointError,
+    has_vocabulary,
+)
 
 log = logging.getLogger("burstgate")
 
-VOCABULARIES = TOKENIZER, RANKS
 _ALWAYS = ("config.json", "tokenizer_config.json")
 _OFTEN = ("generation_config.json", "chat_template.jinja")
 _FILES = [*_ALWAYS, *_OFTEN, "special_tokens_map.json", "chat_template.json"]
@@ -36,7 +42,7 @@ def locate(model: str, revision: str | None = None) -> Path:
     """The folder with the model's small files, but never its weights. Raises `CheckpointError`."""
     folder = Path(model).expanduser()
     try:
-        if _has_vocabulary(folder):
+        if has_vocabulary(folder):
             if revision:
                 raise CheckpointError(f"--revision is for a Hub id, and {model} is a folder.")
             return folder
@@ -51,15 +57,16 @@ def locate(model: str, revision: str | None = None) -> Path:
     return _fetch(model, revision)
 
 
-def _has_vocabulary(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in VOCABULARIES)
-
-
 def _fetch(model: str, revision: str | None) -> Path:
     no_bar: Any = partial(tqdm, disable=True)
     try:
         hub.model_info(model, revision=revision, timeout=HUB_TIMEOUT)  # the download has none
-        wanted = [*VOCABULARIES, *_FILES, *_FOR_PICTURES]
+        wanted = [
+            *VOCABULARIES,
+            *_FILES,
+            *_FOR_PICTURES,
+            *(f"{COMPATIBLE}/{name}" for name in _FILES),
+        ]
         folder = hub.snapshot_download(
             model, revision=revision, allow_patterns=wanted, tqdm_class=no_bar
         )
@@ -69,7 +76,7 @@ def _fetch(model: str, revision: str | None) -> Path:
         raise CheckpointError(f"{model} has no revision {revision!r} on the Hub.") from None
     except Exception as error:  # the Hub's client lets its HTTP library's errors through
         return _cached(model, revision, error)
-    if not _has_vocabulary(Path(folder)):
+    if not has_vocabulary(Path(folder)):
         raise CheckpointError(
             f"{model} has no {TOKENIZER}. If it holds GGUFs, choose one, as in {model}:Q4_K_M."
         )
@@ -113,10 +120,11 @@ def _cached(model: str, revision: str | None, error: Exception) -> Path:
             "the model does. If so, its sampling or its template is not being used.",
             *(model, why, " or ".join(doubtful)),
         )
-    return Path(vocabulary).parent
+    folder = Path(vocabulary).parent
+    return folder.parent if folder.name == COMPATIBLE else folder
 
 
 def _cached_commits(model: str) -> list[str]:
     """The commits in the cache. One that was downloaded by its hash is found under no branch."""
     place = Path(hub.constants.HF_HUB_CACHE, repo_folder_name(repo_id=model, repo_type="model"))
-    return sorted(path.name for path in place.glob("snapshots/*") if _has_vocabulary(path))
+    return sorted(path.name for path in place.glob("snapshots/*") if has_vocabulary(path))

@@ -89,7 +89,7 @@ class ModelBackend:
 
     def __init__(self, checkpoint: Checkpoint, pool: Pool, settings: Settings) -> None:
         self.name = settings.served_model_name or checkpoint.name
-        self.format = checkpoint.format
+        self.format = checkpoint.format.name
         self.settings = settings
         self.tokenizer = whole_tokenizer(checkpoint.folder, checkpoint.vocabulary)
         self._checkpoint = checkpoint
@@ -173,7 +173,7 @@ class ModelBackend:
         return Source(
             engine=self._pool,
             unsupported=self._pool.description.unsupported,
-            format=self.format,
+            format=self._checkpoint.format,
             vocabulary=checkpoint.vocabulary,
             stop_tokens=checkpoint.stop_tokens,
             sampling=checkpoint.sampling,

@@ -12,7 +12,7 @@ from engine_adapter.protocol import Burst, Leg, Sampling
 from gateway.errors import REQUEST_STATUS, RETRYABLE_STATUS, RequestError, TurnError
 from gateway.request.request import Policy, TurnRequest
 from gateway.settings import Settings
-from gateway.tapes.tape import Tape, TapeError, read_tape
+from gateway.tapes.tape import Header, Tape, TapeError, read_tape
 from gateway.turn.legs import Cause
 from gateway.turn.output import OutputBuffer
 from gateway.turn.plain import Plain
@@ -21,9 +21,11 @@ from gateway.turn.planner import Source, plan_turn, with_recovery
 from parsers import Vocabulary
 from parsers.chat.tools import check_names
 from parsers.conversation import Conversation, Requirements
+from parsers.description import FormatDescription
 from parsers.events import Event
 from parsers.position import Position
 from parsers.prompts import Begun, PromptError
+from parsers.registry import format_of
 from parsers.turn.transcript import Transcript
 from parsers.turn.verdict import Rules, Verdict, judge
 
@@ -95,7 +97,7 @@ def source_of(tape: Tape, vocabulary: Vocabulary | None = None) -> Source:
     return Source(
         engine=ReplayEngine(tape),
         unsupported={"logprobs": "a replay of tapes"},
-        format=header.format,
+        format=_format(header),
         vocabulary=vocabulary,
         stop_tokens=header.stop_tokens,
         sampling=Sampling(),
@@ -106,6 +108,15 @@ def source_of(tape: Tape, vocabulary: Vocabulary | None = None) -> Source:
         past_calls=header.past_calls,
         begun=Begun(header.prefill),
     )
+
+
+def _format(header: Header) -> FormatDescription:
+    if header.description is None:
+        return format_of(header.format).description
+    try:
+        return FormatDescription.from_data(header.description)
+    except ValueError as error:
+        raise ValueError(f"description.{error}") from None
 
 
 def plan_of(tape: Tape, vocabulary: Vocabulary | None = None) -> Plan:

@@ -24,7 +24,7 @@ from gateway.tapes.playback import ReplayEngine
 from gateway.tapes.tape import Header, Tape, TapeError, tape_bytes, write_whole
 from gateway.turn.turn import Turn
 from parsers.position import Position
-from parsers.registry import marker_tokens
+from parsers.registry import is_built_in, marker_tokens
 
 log = logging.getLogger("burstgate")
 
@@ -102,7 +102,8 @@ def tape_of(turn: Turn, verdict: str, request_id: str, *, with_prompt: bool = Fa
     allowed = [tool["function"]["name"] for tool in requirements.tools]
     header = Header(
         origin="recorded",
-        format=plan.format,
+        format=plan.format.name,
+        description=None if is_built_in(plan.format) else plan.format.to_data(),
         in_reasoning=plan.position is Position.REASONING,
         model=plan.model,
         engine=plan.engine_kind,

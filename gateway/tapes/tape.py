@@ -24,7 +24,7 @@ from gateway import limits
 from gateway.turn.legs import LegRecord
 from parsers.json_text import json_bytes, read_json
 
-VERSION = 2
+VERSION = 3
 
 Token = Annotated[int, Field(ge=0, lt=1 << 32, strict=True)]
 Byte = Annotated[int, Field(ge=0, le=255)]
@@ -56,6 +56,7 @@ class Header(_Line):
     tape: int = VERSION
     origin: Literal["recorded", "constructed"]
     format: str
+    description: dict[str, Any] | None = None  # of a format that is not built in
     in_reasoning: bool = False  # whether the prompt left the reasoning open
     model: str | None = None
     engine: str | None = None
@@ -221,7 +222,7 @@ def read_header(path: Path) -> Header:
 def _header(lines: "_Lines") -> Header:
     if not lines.has("tape"):
         raise lines.error('this is not a tape, whose first line starts with {"tape":')
-    if (version := lines.current["tape"]) not in (1, VERSION):
+    if (version := lines.current["tape"]) not in range(1, VERSION + 1):
         raise lines.error(f"tape version {version!r} is unknown to this burstgate; upgrade it")
     return lines.take(Header)
 
@@ -235,7 +236,7 @@ def skim_tape(path: Path) -> tuple[Tape, Outline] | None:
         header = Header.model_validate_json(data[: data.index(b"\n")])
         ending = _LastLine.model_validate_json(data[data.rindex(b"\n", 0, -1) :])
         legs = [_leg(_LegStart.model_validate_json(line)) for line in _LEGS.findall(data)]
-        if header.tape == VERSION and ending.outline is not None:
+        if header.tape > 1 and ending.outline is not None:
             tape = Tape(header, {}, {}, legs, ending.finish, ending.verdict, ending.bystander)
             return tape, ending.outline
     return None

@@ -12,6 +12,7 @@ from gateway.turn.plan import Plan
 from parsers import Vocabulary
 from parsers.caches import DigestCache
 from parsers.conversation import Requirements
+from parsers.description import FormatDescription
 from parsers.grammar.gbnf import Gbnf
 from parsers.json_text import json_bytes
 from parsers.position import Position
@@ -82,7 +83,10 @@ class GrammarState:
 
 
 def leg_grammar(
-    format: str, vocabulary: Vocabulary, requirements: Requirements, position: Position
+    format: FormatDescription,
+    vocabulary: Vocabulary,
+    requirements: Requirements,
+    position: Position,
 ) -> Grammar:
     """The grammar for a leg that starts at `position`. Many tools make the first call slow."""
 
@@ -99,11 +103,11 @@ def leg_grammar(
         return _GBNF.get(key + json_bytes([stops, written]), lambda: (make(), vocabulary))[0]
 
     values = [getattr(requirements, field.name) for field in fields(requirements)]
-    key = json_bytes([format, id(vocabulary), position, values])
+    key = json_bytes([repr(format), id(vocabulary), position, values])
     return replace(_GRAMMARS.get(key, build)[0], gbnf=gbnf)
 
 
-def prepare_grammars(format: str, vocabulary: Vocabulary) -> None:
+def prepare_grammars(format: FormatDescription, vocabulary: Vocabulary) -> None:
     """A format's first grammar searches the whole vocabulary. Do that before any stream runs."""
     tools = [{"type": "function", "function": {"name": "any"}}]
     turn_grammar(format, vocabulary, Requirements(tools), Position.START)

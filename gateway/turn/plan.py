@@ -8,6 +8,7 @@ from gateway.turn.legs import LegRecord
 from gateway.turn.plain import Parser, Plain, PlainParser
 from parsers import StreamParser, Vocabulary
 from parsers.conversation import Tool
+from parsers.description import FormatDescription
 from parsers.position import Position
 from parsers.turn.verdict import Rules
 
@@ -15,7 +16,7 @@ from parsers.turn.verdict import Rules
 @dataclass(frozen=True, slots=True)
 class Plan:
     engine: Engine
-    format: str
+    format: FormatDescription
     vocabulary: Vocabulary
     tools: Sequence[Tool]
     prompt: Sequence[int]
@@ -54,7 +55,7 @@ class Plan:
 
     @property
     def read_as(self) -> str:
-        return "plain" if self.plain else self.format
+        return "plain" if self.plain else self.format.name
 
     def prompt_with(self, written: Sequence[int]) -> Sequence[int]:
         """The prompt of a leg that goes on after these tokens."""

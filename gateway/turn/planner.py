@@ -13,6 +13,7 @@ from gateway.turn.grammar_state import leg_grammar
 from gateway.turn.plan import Plan
 from parsers import Vocabulary
 from parsers.caches import salted
+from parsers.description import FormatDescription
 from parsers.position import Position
 from parsers.prompts import Begun
 from parsers.turn.verdict import Rules, checks_schemas
@@ -31,8 +32,8 @@ class Source:
     """Where a turn's tokens come from: a model that has been given its prompt, or a tape."""
 
     engine: Engine
-    unsupported: Mapping[str, str]  # the fields that the engine lacks, as in its `Description`
-    format: str
+    unsupported: Mapping[str, str]  # the fields that the engine lacks, each with the reason
+    format: FormatDescription
     vocabulary: Vocabulary
     stop_tokens: Sequence[int]
     sampling: Sampling  # defaults for what the request leaves out

@@ -1,16 +1,27 @@
-"""What a family supplies for each of its formats. Shared code uses these, and never a name."""
+"""A format: its description, and the reader, grammar and renderer that come from that.
+
+A family supplies code only for what is its own: how to detect it, the repairs that its models need,
+and the faults of its prompts. Shared code uses these, and never a name.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from parsers.conversation import Requirements
+from parsers.description import FormatDescription
+from parsers.grammar.described import DescribedGrammar
 from parsers.grammar.elements import Alphabet, Element
-from parsers.markers import THINK
+from parsers.markers import ThinkBlock, marker
 from parsers.position import Position
 from parsers.prompts.renderer import Renderer, Templates
+from parsers.reading.calls import DescribedCalls
 from parsers.reading.lexer import Step
+from parsers.reading.markup import MARKER
+from parsers.reading.messages import MessageReader
 from parsers.reading.state import ReadState
+from parsers.reading.think import CallSyntax, ThinkReader
 from parsers.vocabulary import Vocabulary
 
 
@@ -36,18 +47,51 @@ class TurnGrammar(Protocol):
         """Every way to finish a turn from `position`."""
 
 
-@dataclass(frozen=True, slots=True)
+def _template_renderer(
+    vocabulary: Vocabulary, templates: Templates, format: FormatDescription
+) -> Renderer:
+    from parsers.prompts.templated import TemplateRenderer
+
+    return TemplateRenderer(vocabulary, templates, format)
+
+
+@dataclass(frozen=True)
 class Format:
-    name: str
-    detect: Callable[[Evidence], bool]  # whether a checkpoint may use this format
-    markers: str  # one character for each; see `parsers.markers`
-    stops: tuple[str, ...]  # the usual one first
-    closer: str  # what the model writes to close its reasoning
-    reader: Callable[[ReadState], Step[None]]
-    grammar: Callable[[Alphabet, Requirements], TurnGrammar]
+    description: FormatDescription
+    detect: Callable[[Evidence], bool] = lambda _: False  # whether a checkpoint may use it
+    calls: CallSyntax | None = None  # a family's reader of calls, which has its repairs
+    turn: Callable[[ReadState], Step[None]] | None = None  # or its reader of a whole turn
+    grammar: Callable[[Alphabet, Requirements, FormatDescription], TurnGrammar] = DescribedGrammar
     # A renderer is imported only when this is called, so reading needs no Jinja or Harmony.
-    renderer: Callable[[Vocabulary, Templates], Renderer]
-    opener: str = f"{THINK}\n"  # what the model writes to open its reasoning, if the prompt has not
-    answer_opener: str = ""  # what the model writes before the text of an answer
-    # For checkpoints with a table of ranks and no `tokenizer.json`: the pattern of their words.
-    words: str | None = None
+    renderer: Callable[[Vocabulary, Templates, FormatDescription], Renderer] = _template_renderer
+
+    @property
+    def name(self) -> str:
+        return self.description.name
+
+    @cached_property
+    def markers(self) -> str:
+        """One character for each. See `parsers.markers`."""
+        return "".join(map(marker, self.description.markers))
+
+    @cached_property
+    def marked(self) -> FormatDescription:
+        return self.description.marked()
+
+    @cached_property
+    def reader(self) -> Callable[[ReadState], Step[None]]:
+        format = self.marked
+        if self.turn or format.has_messages:
+            return self.turn or MessageReader(format)
+        start, label = format.reasoning.open.strip(), ""
+        if MARKER.match(start) and start[1:].isalpha():  # a channel, and its name
+            start, label = start[0], format.reasoning.open.lstrip()[1:]
+        block = ThinkBlock(start, format.reasoning.close.strip(), label)
+        if self.calls:
+            return ThinkReader(self.calls, block, format.awaits)
+        calls = DescribedCalls(format.calls)
+        return ThinkReader(calls, block, format.awaits, calls.check_content)
+
+    def rest_of_turn(self, alphabet: Alphabet, requirements: Requirements, at: Position) -> Element:
+        """The grammar of every way to finish a turn that meets the requirements."""
+        return self.grammar(alphabet, requirements, self.marked).rest(at)

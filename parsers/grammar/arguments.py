@@ -4,20 +4,22 @@ If no object fits the schema, any is allowed: the request is still served, and t
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 from parsers.conversation import Requirements
+from parsers.description import HOLE, TYPES, Calls
 from parsers.grammar.ebnf import NOTHING, Ebnf, expression, literal
 from parsers.grammar.elements import Alphabet
-from parsers.grammar.strings import name_other_than, name_quoting, tag_quoting, text
+from parsers.grammar.strings import json_quoting, name_other_than, name_quoting, tag_quoting, text
 from parsers.grammar.values import JsonValues, listed, members_of
 from parsers.markers import spell
 from parsers.schemas.shapes import ANY_SHAPE, Shape, type_of
 from parsers.schemas.tool import ToolSchema, tool_schemas
 
 _NO_PARAMETERS = ToolSchema({"additionalProperties": False})
+_PYTHON_CONSTANTS = {"boolean": ("True", "False"), "null": ("None",)}
 _OVERLAPS = re.compile(r"'(?:anyOf|oneOf|patternProperties|additionalProperties(?!': False))'")
 
 
@@ -47,35 +49,102 @@ def ordinary_tokens(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema, closer: st
     return ebnf.rule(f"{ebnf.tokens_but(alphabet.added)} {closer}")
 
 
+def described_arguments(calls: Calls, ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
+    if calls.body == "json":
+        return json_arguments(ebnf, alphabet, tool)
+    if calls.body == "python":
+        return _python_arguments(ebnf, tool)
+    kind = TaggedArguments if calls.body == "tagged" else _ElementArguments
+    return kind(calls, ebnf, alphabet, tool).rule()
+
+
+def _python_constants(types: Iterable[str]) -> list[str]:
+    return [
+        literal(word)
+        for name in _PYTHON_CONSTANTS
+        if name in types
+        for word in _PYTHON_CONSTANTS[name]
+    ]
+
+
+class _PythonValues(JsonValues):
+    """Values as Python prints them."""
+
+    def choices(self, shape: Shape, *, strings: bool = True) -> Iterator[str]:
+        yield from super().choices(shape, strings=strings)
+        yield from _python_constants(shape.types() if shape.values() is None else ())
+
+    def _string(self, value: str) -> str:
+        return literal(repr(value))
+
+
+def _python_arguments(ebnf: Ebnf, tool: ToolSchema) -> str:
+    """Each value is in Python's syntax or in JSON, since templates write both."""
+    syntaxes = _PythonValues(ebnf, tool, json_quoting(ebnf, "'")), JsonValues(ebnf, tool)
+
+    def member(key: str | None, declared: list[str], schemas: Iterable[Any]) -> str | None:
+        schemas = [*schemas]
+        if not (values := [*filter(None, (syntax.of(schemas) for syntax in syntaxes))]):
+            return None
+        name = "[a-zA-Z_] [a-zA-Z0-9_]{0,63}" if key is None else literal(key)
+        return ebnf.rule(f'{name} "=" {ebnf.rule(*values)}')
+
+    def rules(shapes: Iterable[Shape]) -> list[str]:
+        comma = ebnf.rule('"," " "?')
+        return [*filter(None, (members_of(ebnf, each, member, comma, NOTHING) for each in shapes))]
+
+    return ebnf.rule(*rules(syntaxes[1].shapes([tool.schema])) or rules([ANY_SHAPE]))
+
+
 class TaggedArguments:
-    """The parameters of one tool, each in tags. Each family supplies the tags."""
+    """The parameters of one tool, each in the tags of a `marked` description."""
 
-    _not_in_values: ClassVar[
-        tuple[str, ...]
-    ]  # texts that a string cannot hold; the first is in the closer
-    _not_in_keys: ClassVar[str]
+    def __init__(self, calls: Calls, ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> None:
+        self._calls, self._ebnf, self._alphabet, self._tool = calls, ebnf, alphabet, tool
+        self._values = JsonValues(ebnf, tool)
+        label, _, closer = calls.parameter.partition("{value}")
+        opener, _, after_key, *self._typing = HOLE.split(label)
+        self._closing, _, self._after_closing_key = closer.partition("{key}")
+        self._opener, self._after_key = ebnf.rule(self._tag(opener)), self._tag(after_key)
+        self._closer = self._tag(self._closing)
+        markers = (spell(tag)[0] for tag in calls.tags() if len(tag) == 1)
+        self._not_in_keys = "".join({*"<>\n", *markers, spell(after_key)[0]})
+        quoting = tag_quoting(ebnf, self._closer, spell(closer)[0], self._not_in_values())
+        self._quoting = replace(quoting, whole=self._any_string())
 
-    def __init__(
-        self, ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema, tags: tuple[str, str, str]
-    ) -> None:
-        """`tags` are the markup before a key, that after it, and that after a value."""
-        self._ebnf, self._tool, self._values = ebnf, tool, JsonValues(ebnf, tool)
-        opener, self._after_key, self._closer = (self._tag(alphabet, tag) for tag in tags)
-        self._opener = ebnf.rule(opener)
-        quoting = tag_quoting(ebnf, self._closer, spell(tags[2])[0], self._not_in_values)
-        self._quoting = replace(quoting, whole=self._any_string(alphabet))
+    def _not_in_values(self) -> tuple[str, ...]:
+        """Texts that a string cannot hold. The first is in the closer.
 
-    def _any_string(self, alphabet: Alphabet) -> str | None:
-        """A rule for any string and the closer, if the family has one without `_not_in_values`."""
-        return None
+        Markers are among them because xgrammar loses its place when a token fits both by its id
+        and by its bytes.
+        """
+        tags = sorted(self._calls.tags(), key=lambda tag: tag not in self._closing)
+        return tuple(spell(tag).removeprefix("<" * (len(tag) == 1)) for tag in tags)
 
-    def _tag(self, alphabet: Alphabet, tag: str) -> str:
-        return expression(alphabet.markup(tag))
+    def _any_string(self) -> str | None:
+        """A rule for any string and the closer, if there is one without `_not_in_values`."""
+        if not all(map(self._alphabet.has_token, (self._closing[0], *self._calls.tags()))):
+            return None
+        return ordinary_tokens(self._ebnf, self._alphabet, self._tool, self._closer)
+
+    def _tag(self, tag: str) -> str:
+        return expression(self._alphabet.markup(tag))
 
     def _value(self, strings: list[str], others: list[str], types: set[str]) -> list[str]:
         """What follows a key: one of these strings, or of these values in JSON, with the closer."""
+        if self._typing:
+            hole, after = self._typing
+            words = (TYPES[:1], TYPES[1:]) if hole == "{type}" else (["true"], ["false"])
+            rule = self._ebnf.rule
+            return [
+                f"{rule(*map(literal, said))} {self._tag(after)} {rule(*rules)}"
+                for said, rules in zip(words, (strings, others), strict=True)
+                if rules
+            ]
         free = self._quoting.whole or self._quoting.free
-        return [free] if free in strings else [*strings, *others]
+        # Many templates write Python's constants.
+        constants = [f"{word} {self._closer}" for word in _python_constants(types)]
+        return [free] if free in strings else [*strings, *others, *constants]
 
     def rule(self) -> str:
         choices = [*filter(None, map(self._parameters, self._values.shapes([self._tool.schema])))]
@@ -92,11 +161,14 @@ class TaggedArguments:
                 name = name_other_than(ebnf, declared, quoting)
             else:
                 name = f"{literal(key)} {self._after_key}"
-            return ebnf.rule(f"{self._opener} {ebnf.rule(name)} {ebnf.rule(*choices)}")
+            return ebnf.rule(self._parameter(key, ebnf.rule(name), ebnf.rule(*choices)))
 
         rule = members_of(ebnf, shape, parameter, "", NOTHING)
         # Some of DeepSeek's encoders leave a blank line in a call with no arguments.
         return rule if rule is None or shape.required() else ebnf.rule(rule, literal("\n"))
+
+    def _parameter(self, key: str | None, name: str, value: str) -> str:
+        return f"{self._opener} {name} {value}"
 
     def _choices(self, shapes: list[Shape]) -> list[str]:
         ebnf = self._ebnf
@@ -116,3 +188,33 @@ class TaggedArguments:
         return self._value(
             strings, [f"{ebnf.rule(*others)} {self._closer}"] if others else [], types
         )
+
+
+class _ElementArguments(TaggedArguments):
+    """A closer repeats its key. What nests within a parameter is left to the verdict."""
+
+    def _parameter(self, key: str | None, name: str, value: str) -> str:
+        end = self._tag(self._after_closing_key)
+        if key is None:
+            end = name_quoting(self._ebnf, end, self._not_in_keys).free
+        return f"{self._opener} {name} {value} {literal(key or '')} {end}"
+
+    def _choices(self, shapes: list[Shape]) -> list[str]:
+        nesting = {"array", "object"}
+        flat = [
+            Shape([*shape.parts, {"type": sorted(shape.types() - nesting)}])
+            for shape in shapes
+            if shape.types() - nesting
+        ]
+        nests = any(shape.types() & nesting for shape in shapes)
+        return super()._choices(flat) + ([self._elements()] if nests else [])
+
+    def _elements(self) -> str:
+        """Any number of any elements, and the closer of the one that they are in."""
+        name = name_quoting(self._ebnf, self._after_key, self._not_in_keys + "/").free
+
+        def choices(elements: str) -> list[str]:
+            element = self._parameter(None, name, f"({self._quoting.free} | {elements})")
+            return [self._closer, f"{element} {elements}"]
+
+        return self._ebnf.recursive("elements", choices)

@@ -38,12 +38,16 @@ class Quoting:
     whole: str | None = None  # a wider rule than `free`, for a string that has no limits at all
 
 
-def json_quoting(ebnf: Ebnf) -> Quoting:
-    special, end = frozenset('"\\' + "".join(map(chr, range(32)))), literal('"')
-    escape = ebnf.rule(r'["\\/bfnrt]', '"u"' + " [0-9a-fA-F]" * 4)
+def json_quoting(ebnf: Ebnf, quote: str = '"') -> Quoting:
+    """With the `quote` "'", this is Python's quoting."""
+    special, end = frozenset(quote + "\\" + "".join(map(chr, range(32)))), literal(quote)
+    escapes = r'["\\/bfnrt]' if quote == '"' else r"""["'\\bfnrt]"""
+    escape = ebnf.rule(escapes, '"u"' + " [0-9a-fA-F]" * 4)
     plain = one_of(special, negated=True)
     escaped = rf'"\\" {escape}'
-    free = ebnf.recursive("string", lambda free: [end, f"{plain} {free}", f"{escaped} {free}"])
+    free = ebnf.recursive(
+        ("string", quote), lambda free: [end, f"{plain} {free}", f"{escaped} {free}"]
+    )
     return Quoting(special, end, free, (f"{escaped} {free}",))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -31,6 +32,7 @@ class ChatTemplate:
         source = _GENERATION_TAG.sub(lambda tag: tag[1] + ("endif" if tag[2] else "if 1"), source)
         try:
             tree = environment.parse(source)
+            _join_constants(tree)
             for literal in tree.find_all(nodes.Const):
                 if isinstance(literal.value, str):
                     literal.value = seal(literal.value)
@@ -55,6 +57,33 @@ class ChatTemplate:
             raise
         except Exception as error:  # a template is a program, and may fail as any program does
             raise TemplateRefusal(self._seal.undo(str(error))[:300]) from None
+
+
+def _join_constants(tree: nodes.Template) -> None:
+    """Work out the strings that a template builds at its top from constants, so as to seal them.
+
+    Hunyuan's builds each marker from a name and a suffix, as in `'<think{}>'.format(suffix)`.
+    """
+    stores = Counter(name.name for name in tree.find_all(nodes.Name) if name.ctx != "load")
+    known: dict[str, str] = {}
+
+    def value(node: nodes.Node) -> str | None:
+        match node:
+            case nodes.Const(value=str(constant)):
+                return constant
+            case nodes.Name(name=name):
+                return known.get(name)
+            case nodes.Call(node=nodes.Getattr(node=form, attr="format"), args=[part], kwargs=[]):
+                text, filling = value(form), value(part)
+                if text and filling is not None and re.fullmatch(r"[^{}]*\{\}[^{}]*", text):
+                    return text.replace("{}", filling)
+        return None
+
+    for node in tree.body:
+        if isinstance(node, nodes.Assign) and (text := value(node.node)) is not None:
+            node.node = nodes.Const(text, lineno=node.lineno)
+            if isinstance(node.target, nodes.Name) and stores[node.target.name] == 1:
+                known[node.target.name] = text
 
 
 def _test_first(loop: nodes.For) -> None:

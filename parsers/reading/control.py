@@ -7,12 +7,14 @@ turn, and any other is dropped.
 import re
 
 from parsers.events import Content
+from parsers.reading.call import refuse
 from parsers.reading.lexer import Step
 from parsers.reading.quoting import is_set_off, read_quotation, stands_as_word
 from parsers.reading.state import ReadState
 
 # Tokens that the name of a role follows.
 _HEADER = re.compile(r"<\|(?:im_start|start_of_role|start_header_id|im_assistant)\|>|<\|turn>")
+_OF_CALLS = re.compile(r"tool.?call", re.IGNORECASE)  # those of another format
 _OWN_ROLES = ("assistant", "model")
 _OWN_SPEAKER = ("<|assistant|>", "<｜Assistant｜>")
 _SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f")
@@ -49,6 +51,8 @@ def read_control(state: ReadState, start: int) -> Step[bool]:
     if is_own:
         yield from lexer.accept("\n")
     state.begin_text(phase)
+    if state.reads_calls and phase is Content and _OF_CALLS.search(token):
+        refuse(state, "it is not written in the model's format", at)
     state.repair("control_token", at)
     begins_anew = is_own or not prose.last_line
     if start < at and not (begins_anew and phase is Content):

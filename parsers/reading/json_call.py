@@ -67,10 +67,11 @@ def read_members(call: CallReader, mode: Mode, bounds: tuple[str, ...], bare: bo
     return whole
 
 
-def read_bare_call(state: ReadState, closer: str) -> Step[bool]:
-    """Read JSON in the shape of a call to a declared tool, with the `closer` if that follows.
+def read_bare_call(state: ReadState, *closers: str, is_slip: bool = True) -> Step[bool]:
+    """Read JSON in the shape of a call to a declared tool, with any closer that follows.
 
-    False, and nothing read, if there is no such JSON at the cursor.
+    False, and nothing read, if there is no such JSON at the cursor. In a format whose calls have no
+    opener, this is no slip.
     """
     lexer, start = state.lexer, state.lexer.offset
     may_call = state.reads_bare_calls and start >= state.tried_until
@@ -83,9 +84,10 @@ def read_bare_call(state: ReadState, closer: str) -> Step[bool]:
     state.enter_calls()
     call = CallReader(state, start)
     lexer.advance(1)
-    if (yield from read_members(call, _OBJECT, (closer,), bare=False)):
-        yield from lexer.accept(closer)
-        state.repair("missing_opener", start, start)
+    if (yield from read_members(call, _OBJECT, closers, bare=False)):
+        yield from lexer.accept(*closers)
+        if is_slip:
+            state.repair("missing_opener", start, start)
         call.finish()
     else:
         yield from call.abandon()

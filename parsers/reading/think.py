@@ -11,6 +11,7 @@ Text that has been released is never tried as a call again, so cost is linear.
 """
 
 import re
+from collections.abc import Callable
 from typing import Protocol
 
 from parsers.events import CallEnd, Content, Reasoning
@@ -68,8 +69,15 @@ class CallSyntax(Protocol):
 
 
 class ThinkReader:
-    def __init__(self, calls: CallSyntax, block: ThinkBlock = THINK_TAGS, awaits: str = "") -> None:
+    def __init__(
+        self,
+        calls: CallSyntax,
+        block: ThinkBlock = THINK_TAGS,
+        awaits: str = "",
+        check_content: Callable[[ReadState], None] = refuse_calls_in_content,
+    ) -> None:
         """`awaits` is the stop token with which the model asks for results, if it has one."""
+        self._check_content = check_content
         self._calls, self._label, self._awaits = calls, block.label, awaits
         self._labels = (block.label,) if block.label else ()
         self._start, self._end = start, end = block.start, block.end
@@ -116,7 +124,7 @@ class ThinkReader:
         elif drafts and (drafts < len(state.call_starts) or last_text.strip()):
             refuse(state, "the calls before a stray end of the reasoning may have been drafts")
         else:
-            refuse_calls_in_content(state)
+            self._check_content(state)
 
     def _read_think_marker(self, state: ReadState) -> Step[str | None]:
         """Read a think marker that nothing but whitespace comes before."""
@@ -241,7 +249,8 @@ class ThinkReader:
         while state.reads_calls:
             start = lexer.offset
             yield from lexer.take(SPACE)
-            if not (yield from read_bare_call(state, self._calls.inner_markers[0])):
+            closers, has_opener = self._calls.inner_markers[:1], bool(self._calls.openers)
+            if not (yield from read_bare_call(state, *closers, is_slip=has_opener)):
                 markers = self._markers if state.call_starts else self._first_openers
                 marker = yield from lexer.peek(*markers)
                 if not marker and (lexer.unread or not state.call_starts):
@@ -356,7 +365,7 @@ class ThinkReader:
     def _has_closer(self, lexer: Lexer, start: int) -> bool:
         """Whether the text read since `start` holds a call's closer, as an unclosed string does."""
         closers = "|".join(re.escape(lexer.spelling.of(each)) for each in self._calls.inner_markers)
-        return bool(re.search(rf"(?:{closers})(?:\n|\Z)", lexer.text(start)))
+        return bool(closers and re.search(rf"(?:{closers})(?:\n|\Z)", lexer.text(start)))
 
     def _read_call(self, state: ReadState, opener: str, is_bare: bool) -> Step[None]:
         if is_bare:

@@ -120,6 +120,10 @@ def random_calls(format, chance):
     return tools, calls[: 1 if format == "harmony" else chance.randint(1, 3)]
 
 
+def random_prose(chance):
+    return chance.choice(_LEADS) + chance.choice(_SENTENCES)
+
+
 def _markup_tokens(format, content, calls):
     """The tokens of the answer, and the places of those that are markup and nothing else."""
     is_tagged = format in ("qwen3_xml", "glm") or "DSML" in answer(format, calls=calls)
@@ -169,14 +173,14 @@ def damaged_turns(format, seed, count):
     """So many damaged turns of each kind, for one draw of tools and prose."""
     chance, words = random.Random(f"{format} {seed}"), vocabulary(format)
     tools, calls = random_calls(format, chance)
-    content = chance.choice(["", chance.choice(_LEADS) + chance.choice(_SENTENCES)])
+    content = chance.choice(["", random_prose(chance)])
     tokens, places = _markup_tokens(format, content, calls)
     head = words.encode(opener(format) + "Go." + closer(format))
     stops = [*words.encode(stop(format)), tokens[-1]]
     for _ in range(count):
         at = chance.choice(places)
         answers = {
-            "slip": _slipped(tokens, places, chance),
+            "slip": slipped(tokens, places, chance),
             "replace": [*tokens[:at], *near_tokens(words, tokens, at, chance), *tokens[at + 1 :]],
             "stop": [*tokens[: chance.randrange(len(tokens) - 1)], chance.choice(stops)],
             "mix": words.encode(_mixed(format, content, calls, chance)),
@@ -187,7 +191,7 @@ def damaged_turns(format, seed, count):
         )
 
 
-def _slipped(tokens, places, chance):
+def slipped(tokens, places, chance):
     turn = [(token, at in places) for at, token in enumerate(tokens[:-1])]
     _slip(turn, at := chance.choice(places), chance)
     # Two slips do most harm when they are close.
@@ -238,10 +242,8 @@ def _slip(turn, at, chance):
             turn[at : at + 2] = turn[at + 1], turn[at]
 
 
-def outcome(turn):
-    """What a client gets: "right", "error", "wrong", or "other" for another well-formed turn."""
-    format, words = turn.format, vocabulary(turn.format)
-    parser = StreamParser(format, words, tools=turn.tools, in_reasoning=opens_reasoning(format))
+def delivered(parser, turn):
+    """The content and the calls that a client gets, or None if it gets an error."""
     said, read, declared = "", [], {tool["function"]["name"] for tool in turn.tools}
     for event in parser.feed(turn.tokens) + parser.finish("stop"):
         match event:
@@ -252,10 +254,18 @@ def outcome(turn):
             case CallArguments():
                 read[-1][1] += event.text
             case CallEnd() if event.problem or read[-1][0] not in declared:
-                return "error"
-    if not read and not said.strip():
+                return None
+    calls = [(name, json.loads(arguments)) for name, arguments in read]
+    return (said, calls) if calls or said.strip() else None
+
+
+def outcome(turn):
+    """What a client gets: "right", "error", "wrong", or "other" for another well-formed turn."""
+    format, words = turn.format, vocabulary(turn.format)
+    parser = StreamParser(format, words, tools=turn.tools, in_reasoning=opens_reasoning(format))
+    if (read := delivered(parser, turn)) is None:
         return "error"
-    got = [(name, json.loads(arguments)) for name, arguments in read]
+    said, got = read
     if json.dumps(got) == json.dumps(turn.calls) and said.split() == turn.content.split():
         return "right"
     return "other" if _is_another_turn(turn, said, got) else "wrong"
@@ -271,19 +281,19 @@ def _is_another_turn(turn, said, got):
     if format == "glm" and (said.removeprefix(turn.content), {}) in turn.calls and turn.content:
         # With both of its markers lost, a call with no arguments is one more word of the prose.
         return text + stop(format, got) == answer(format, said, got)
-    if not _solid(turn.content).startswith(_solid(said)):
+    if not solid(turn.content).startswith(solid(said)):
         return False
     if turn.damage == "stop" and text.endswith("json<|message|>"):
         return vocabulary(format).decode(turn.tokens[-1:]) == "<|call|>"  # a call with no arguments
     if turn.damage == "stop":
         # It stops in the prose, or where no more than closers were left of the calls before.
         whole = answer(format, turn.content, got) if got or format != "harmony" else text
-        is_start = _solid(whole).startswith(_solid(text).rstrip("\ufffd"))
+        is_start = solid(whole).startswith(solid(text).rstrip("\ufffd"))
         return is_start and got == turn.calls[: len(got)]
     # Models write an empty value of Qwen's XML with one newline as well as with two.
     text = re.sub(r"(<parameter=[^<>\n]*>\n)(?=</parameter>)", r"\1\n", text)
     return text + stop(format, got) == answer(format, turn.content, got)
 
 
-def _solid(text):
+def solid(text):
     return re.sub(r"\s", "", text)

@@ -10,7 +10,7 @@ import pytest
 
 from parsers import ChatCodec, CheckpointError, FailedTurn, PromptError
 from parsers.checkpoint import ChatCheckpoint
-from parsers.registry import stop_tokens
+from parsers.registry import FORMATS, stop_tokens
 from tests.parsers.prompts import samples
 from tests.support import turns
 from tests.support.checkpoints import folder
@@ -26,7 +26,9 @@ every_kind = pytest.mark.parametrize("kind", samples.KINDS)
 def codec_of(kind):
     format, words = samples.format_of(kind), samples.vocabulary_of(kind)
     stops = stop_tokens(format, words) or (words.markers["<|end_of_text|>"],)
-    return ChatCodec(ChatCheckpoint(format, words, samples.writer(kind), stops))
+    return ChatCodec(
+        ChatCheckpoint(FORMATS[format].description, words, samples.writer(kind), stops)
+    )
 
 
 def sampled(codec, content="", calls=()):

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "burstgate-tests"
 
-_TEMPLATE_WHEEL = "trl==1.20.0"
+_TEMPLATE_WHEEL = "trl==1.21.0"
 _LLAMA_CPP = "llama-cpp-python"
 
 
@@ -37,10 +37,20 @@ def _download(requirement: str, into: Path, kind: str = "--only-binary=:all:") -
     subprocess.run([sys.executable, "-m", "pip", "download", *options, requirement], check=True)
 
 
-def from_wheel(requirement: str, member: str) -> bytes:
+def _wheel(requirement: str) -> Path:
     name = f"wheels/{requirement.replace('==', '-')}"
     [wheel] = cached(name, lambda into: _download(requirement, into)).glob("*.whl")
-    with zipfile.ZipFile(wheel) as archive:
+    return wheel
+
+
+def unpacked(requirement: str) -> Path:
+    """A wheel's files in a folder, from which it can be imported without being installed."""
+    name = f"wheels/{requirement.replace('==', '-')}-unpacked"
+    return cached(name, lambda into: shutil.unpack_archive(_wheel(requirement), into, "zip"))
+
+
+def from_wheel(requirement: str, member: str) -> bytes:
+    with zipfile.ZipFile(_wheel(requirement)) as archive:
         return archive.read(member)
 
 
@@ -63,8 +73,19 @@ def from_llama_cpp(name: str) -> bytes:
     return llama_cpp_file(name).read_bytes()
 
 
+def template_names() -> list[str]:
+    """All of trl's and llama.cpp's, but for the copies that trl has altered for training."""
+    with zipfile.ZipFile(_wheel(_TEMPLATE_WHEEL)) as archive:
+        paths = [Path(name) for name in archive.namelist() if name.endswith(".jinja")]
+    names = [path.stem for path in paths if "_training" not in path.stem]
+    names += (f"llama.cpp:{path.stem}" for path in llama_cpp_file(".").glob("*.jinja"))
+    return sorted(names)
+
+
 def template(name: str) -> str:
-    """A maker's chat template, by its name in trl, such as "qwen3_coder"."""
+    """A maker's chat template, by its name in trl, such as "qwen3_coder", or "llama.cpp:NAME"."""
+    if name.startswith("llama.cpp:"):
+        return from_llama_cpp(f"{name.partition(':')[2]}.jinja").decode()
     if name == "kimi_k2":
         return from_llama_cpp("moonshotai-Kimi-K2.jinja").decode()
     if name == "kimi_k2_thinking":

@@ -23,7 +23,6 @@ from gateway.settings import BackendSettings
 from gateway.tapes.playback import open_tape
 from gateway.tapes.tape import TapeError
 from parsers.checkpoint import CheckpointError
-from parsers.markers import spell
 from parsers.registry import FORMATS, marker_tokens
 
 
@@ -61,18 +60,19 @@ def _check_model(entry: ModelEntry, entries: Sequence[ModelEntry], report: Repor
 
 
 def _format(checkpoint: Checkpoint, given: bool) -> Finding:
-    format = checkpoint.format
+    format = checkpoint.format.name
     if not given:
-        return Finding(Status.OK, f"{format}, detected from the checkpoint's files.")
+        how = "detected from" if format in FORMATS else "taken from"
+        return Finding(Status.OK, f"{format}, {how} the checkpoint's files.")
     try:
         detected = load_checkpoint(str(checkpoint.folder)).format
     except CheckpointError:
         return Finding(Status.OK, f"{format}, from --format. The files do not name one.")
-    if detected == format:
+    if detected == checkpoint.format:
         return Finding(Status.OK, f"{format}, from --format, and the files agree.")
     return Finding(
         Status.NOTE,
-        f"{format}, from --format, but the files say {detected}.",
+        f"{format}, from --format, but the files say {detected.name}.",
         f"Drop --format, unless this model was tuned to write {format}.",
     )
 
@@ -85,8 +85,7 @@ def _markers(checkpoint: Checkpoint) -> Finding:
         f"{text} {token}{' (stop)' * (token in checkpoint.stop_tokens)}"
         for text, token in tokens.items()
     )
-    spellings = map(spell, FORMATS[checkpoint.format].markers)
-    if as_text := [text for text in spellings if text not in tokens]:
+    if as_text := [text for text in checkpoint.format.markers if text not in tokens]:
         saw = f"{listed}. These have no token, and are matched as text: {', '.join(as_text)}."
         return Finding(Status.NOTE, saw, "Expect this of a model not tuned to reason or to call.")
     return Finding(Status.OK, listed)

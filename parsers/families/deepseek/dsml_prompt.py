@@ -268,8 +268,6 @@ def _opening(messages: Sequence[Message]) -> tuple[str, Sequence[Message]]:
 class DsmlTemplateRenderer(DeepSeekRenderer):
     """For a checkpoint that does have a template."""
 
-    _json_calls = False
-
     def _messages(self, conversation: Conversation) -> list[Mapping[str, Any]]:
         messages = super()._messages(conversation)
         if conversation.answer_schema is not None:

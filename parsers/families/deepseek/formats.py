@@ -3,24 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
+from parsers.description import Block, Calls, FormatDescription
 from parsers.families.deepseek.calls import DeepSeekCalls
 from parsers.families.deepseek.dsml_calls import DsmlCalls
-from parsers.families.deepseek.dsml_grammar import dsml_layout
-from parsers.families.deepseek.markers import (
-    CALL_BEGIN,
-    CALL_END,
-    CALLS_BEGIN,
-    CALLS_END,
-    DSML,
-    OUTPUT_BEGIN,
-    OUTPUTS_BEGIN,
-    SEPARATOR,
-)
 from parsers.families.format import Evidence, Format
-from parsers.grammar.think import Layout, ThinkGrammar
-from parsers.markers import THINK, THINK_END
+from parsers.markers import spell
 from parsers.prompts.renderer import Renderer, Templates
-from parsers.reading.think import ThinkReader
 from parsers.vocabulary import Vocabulary
 
 _R1, _V3_1 = "deepseek_r1", "deepseek_v3_1"
@@ -44,47 +32,69 @@ def _candidates(evidence: Evidence) -> tuple[str, ...]:
     return (_V4_1 if " calls>" in template else _V4,)
 
 
-def _renderer(name: str, vocabulary: Vocabulary, templates: Templates) -> Renderer:
+def _renderer(
+    name: str, vocabulary: Vocabulary, templates: Templates, format: FormatDescription
+) -> Renderer:
     from parsers.families.deepseek import dsml_prompt as dsml
     from parsers.families.deepseek.prompt import R1Renderer, V31Renderer
 
     if name in (_R1, _V3_1):
-        return (R1Renderer if name == _R1 else V31Renderer)(vocabulary, templates)
+        return (R1Renderer if name == _R1 else V31Renderer)(vocabulary, templates, format)
     if templates.source is not None:
-        return dsml.DsmlTemplateRenderer(vocabulary, templates)
+        return dsml.DsmlTemplateRenderer(vocabulary, templates, format)
     encoders: dict[str, Callable[[Vocabulary], Renderer]]
     encoders = {_V3_2: dsml.V32Renderer, _V4: dsml.V4Renderer, _V4_1: dsml.V41Renderer}
     return encoders[name](vocabulary)
 
 
-def _format(
-    name: str, markers: str, reader: ThinkReader, layout: Layout, closer: str = THINK_END
-) -> Format:
-    return Format(
-        name=name,
-        detect=lambda evidence: name in _candidates(evidence),
-        markers=THINK + THINK_END + markers,
+def _format(name: str, calls: Calls, closer: str = "</think>") -> Format:
+    # The later vocabularies keep the markers of R1's calls, which their models write at times.
+    markers = map(
+        spell, DeepSeekCalls.openers + DeepSeekCalls.inner_markers + DeepSeekCalls.results
+    )
+    is_dsml = calls.body == "tagged"
+    description = FormatDescription(
+        name,
+        calls,
         stops=("<｜end▁of▁sentence｜>",),
-        closer=closer,
-        reader=reader,
-        grammar=partial(ThinkGrammar, layout=layout),
+        markers=("<think>", "</think>", *["｜DSML｜"] * is_dsml, *markers),
+        reasoning=Block("<think>\n", closer),
+    )
+    return Format(
+        description,
+        lambda evidence: name in _candidates(evidence),
+        DsmlCalls() if is_dsml else DeepSeekCalls(),
         renderer=partial(_renderer, name),
     )
 
 
-# The later vocabularies keep these tokens, and their models still write them at times.
-_MARKERS = (
-    CALLS_BEGIN + CALLS_END + CALL_BEGIN + CALL_END + SEPARATOR + OUTPUTS_BEGIN + OUTPUT_BEGIN
-)
-_JSON = _MARKERS, ThinkReader(DeepSeekCalls())
-_DSML = DSML + _MARKERS, ThinkReader(DsmlCalls())
-_SECTION = CALLS_BEGIN, CALLS_END
-_FENCED = f"{CALL_BEGIN}function{SEPARATOR}", "\n```json\n", f"\n```{CALL_END}"
+def _json_calls(call: str, between: str) -> Calls:
+    return Calls(
+        f"<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>",
+        open="<｜tool▁calls▁begin｜>",
+        between=between,
+        close="<｜tool▁calls▁end｜>",
+    )
+
+
+def _dsml_calls(tag: str, section: str) -> Calls:
+    """`tag` comes between `<` and an element's name."""
+    return Calls(
+        f'<{tag}invoke name="{{name}}">\n{{arguments}}</{tag}invoke>',
+        "tagged",
+        f'<{tag}parameter name="{{key}}" string="{{is_string}}">{{value}}</{tag}parameter>\n',
+        open=f"<{tag}{section}>\n",
+        between="\n",
+        close=f"\n</{tag}{section}>",
+    )
+
+
+_FENCED = "function<｜tool▁sep｜>{name}\n```json\n{arguments}\n```"
 
 DEEPSEEK = (
-    _format(_R1, *_JSON, Layout(_FENCED, section=_SECTION), closer=f"\n{THINK_END}\n\n"),
-    _format(_V3_1, *_JSON, Layout((CALL_BEGIN, SEPARATOR, CALL_END), section=_SECTION)),
-    _format(_V3_2, *_DSML, dsml_layout(DSML, "function_calls")),
-    _format(_V4, *_DSML, dsml_layout(DSML, "tool_calls")),
-    _format(_V4_1, *_DSML, dsml_layout(f"{DSML} ", "calls")),
+    _format(_R1, _json_calls(_FENCED, "\n"), closer="\n</think>\n\n"),
+    _format(_V3_1, _json_calls("{name}<｜tool▁sep｜>{arguments}", "")),
+    _format(_V3_2, _dsml_calls("｜DSML｜", "function_calls")),
+    _format(_V4, _dsml_calls("｜DSML｜", "tool_calls")),
+    _format(_V4_1, _dsml_calls("｜DSML｜ ", "calls")),
 )

@@ -3,18 +3,19 @@
 The tool instructions of V3.1 are the maker's, to the letter, since the models learnt them.
 """
 
-from abc import abstractmethod
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import ClassVar
 
-from parsers.conversation import Conversation, Message, PastCall, Tool
+from parsers.conversation import Conversation, Message, Tool
+from parsers.description import FormatDescription
 from parsers.position import Position
 from parsers.prompts.history import to_json
 from parsers.prompts.renderer import Omission
 from parsers.prompts.seal import BOOKMARK, Seal
-from parsers.prompts.templated import ApplyTemplate, TemplateRenderer, ToolText
+from parsers.prompts.templated import TemplateRenderer
+from parsers.prompts.tool_text import ApplyTemplate, ToolText
 
 # The templates add an end marker to every assistant message. This marks one that ends in results,
 # whose end marker is removed afterwards.
@@ -29,11 +30,12 @@ class _ToolText(ToolText):
     """Everything between two user messages goes to the template as one assistant message."""
 
     _next_turn: ClassVar[str]
-    _between_calls: ClassVar[str]
-    _how_to_call: ClassVar[str]
+    _chaining: ClassVar[str]  # how several calls are joined, in words
 
-    def __init__(self, seal: Seal, sample: str, omissions: Collection[Omission]) -> None:
-        super().__init__(seal, sample, omissions)
+    def __init__(
+        self, format: FormatDescription, seal: Seal, sample: str, omissions: Collection[Omission]
+    ) -> None:
+        super().__init__(format, seal, sample, omissions)
         self._end = seal("<｜end▁of▁sentence｜>")
         self._output = self._marker("output▁begin"), self._marker("output▁end")
 
@@ -60,19 +62,11 @@ class _ToolText(ToolText):
             if role == "tool":
                 parts.append(self._results([f"{begin}{each.content}{end}" for each in run]))
             else:
-                turns = [f"{each.content}{self._block(each)}{self._end}" for each in run]
+                turns = [f"{each.content}{self._calls(each)}{self._end}" for each in run]
                 parts.append(_NEXT_TURN.join(turns))
         text = "".join(parts)
         is_ended = text.endswith(self._end)
         return Message("assistant", text.removesuffix(self._end) if is_ended else text + _UNENDED)
-
-    def _block(self, message: Message) -> str:
-        """The markup of the message's calls."""
-        if not message.calls:
-            return ""
-        begin, end = self._marker("call▁begin"), self._marker("call▁end")
-        calls = self._between_calls.join(begin + self._call(each) + end for each in message.calls)
-        return self._marker("calls▁begin") + calls + self._marker("calls▁end")
 
     def _tools(self, tools: Sequence[Tool]) -> str:
         listed = "".join(
@@ -80,17 +74,25 @@ class _ToolText(ToolText):
             f"Parameters: {to_json(function.get('parameters', {}))}\n\n"
             for function in (tool["function"] for tool in tools)
         )
-        how = self._seal(self._how_to_call)
+        how = self._seal(self._how_to_call())
         return f"## Tools\nYou have access to the following tools:\n\n{listed}{how}"
 
     def _marker(self, name: str) -> str:
         return self._seal(f"<｜tool▁{name}｜>")
 
-    @abstractmethod
-    def _call(self, call: PastCall) -> str: ...
+    def _how_to_call(self) -> str:
+        calls = self._format.calls
+        example = self._format.write_calls([("tool_call_name", "tool_call_arguments")])
+        return (
+            "IMPORTANT: ALWAYS adhere to this exact format for tool use:\n"
+            f"{example.removesuffix(calls.close)}{{additional_tool_calls}}{calls.close}\n\nWhere:\n"
+            "- `tool_call_name` must be an exact match to one of the available tools\n"
+            "- `tool_call_arguments` must be valid JSON that strictly follows the tool's "
+            f"Parameters Schema\n- For multiple tool calls, {self._chaining}"
+        )
 
-    @abstractmethod
-    def _results(self, results: list[str]) -> str: ...
+    def _results(self, results: list[str]) -> str:
+        return "".join(results)
 
 
 def _template(past_turn: str, new_turn: str) -> str:
@@ -106,28 +108,10 @@ def _template(past_turn: str, new_turn: str) -> str:
     )
 
 
-def _instructions(call: str, chaining: str) -> str:
-    return (
-        "IMPORTANT: ALWAYS adhere to this exact format for tool use:\n"
-        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>"
-        "{additional_tool_calls}<｜tool▁calls▁end｜>\n\nWhere:\n"
-        "- `tool_call_name` must be an exact match to one of the available tools\n"
-        "- `tool_call_arguments` must be valid JSON that strictly follows the tool's "
-        f"Parameters Schema\n- For multiple tool calls, {chaining}"
-    )
-
-
 class _R1ToolText(_ToolText):
     _next_turn = "<｜Assistant｜>"
-    _between_calls = "\n"
-    _how_to_call = _instructions(
-        "function<｜tool▁sep｜>tool_call_name\n```json\ntool_call_arguments\n```",
-        "put each on a new line",
-    )
+    _chaining = "put each on a new line"
     template = _template(_next_turn, "<｜Assistant｜>{{ '<think>\\n' }}")
-
-    def _call(self, call: PastCall) -> str:
-        return f"function{self._marker('sep')}{call.name}\n```json\n{call.arguments}\n```"
 
     def _results(self, results: list[str]) -> str:
         # The first R1 has nothing between results. Its successors and the distills have a newline.
@@ -137,18 +121,8 @@ class _R1ToolText(_ToolText):
 
 class _V31ToolText(_ToolText):
     _next_turn = "<｜Assistant｜></think>"
-    _between_calls = ""
-    _how_to_call = _instructions(
-        "tool_call_name<｜tool▁sep｜>tool_call_arguments",
-        "chain them directly without separators or spaces",
-    )
+    _chaining = "chain them directly without separators or spaces"
     template = _template(_next_turn, "<｜Assistant｜>{{ '<think>' if thinking else '</think>' }}")
-
-    def _call(self, call: PastCall) -> str:
-        return call.name + self._marker("sep") + call.arguments
-
-    def _results(self, results: list[str]) -> str:
-        return "".join(results)
 
 
 class DeepSeekRenderer(TemplateRenderer):

@@ -2,33 +2,37 @@
 
 from functools import partial
 
+from parsers.description import Block, Calls, FormatDescription
 from parsers.families.format import Format
 from parsers.families.gemma.calls import GemmaCalls
-from parsers.families.gemma.grammar import LAYOUT
-from parsers.families.gemma.markers import CALL, CALL_END, QUOTE, THOUGHT
-from parsers.grammar.think import ThinkGrammar
+from parsers.families.gemma.grammar import gemma_arguments
+from parsers.grammar.described import DescribedGrammar
 from parsers.prompts.renderer import Renderer, Templates
-from parsers.reading.think import ThinkReader
 from parsers.vocabulary import Vocabulary
 
 
-def _renderer(vocabulary: Vocabulary, templates: Templates) -> Renderer:
+def _renderer(vocabulary: Vocabulary, templates: Templates, format: FormatDescription) -> Renderer:
     from parsers.families.gemma.prompt import GemmaRenderer
 
-    return GemmaRenderer(vocabulary, templates)
+    return GemmaRenderer(vocabulary, templates, format)
 
+
+_DESCRIPTION = FormatDescription(
+    "gemma4",
+    Calls("<|tool_call>call:{name}{arguments}<tool_call|>", "braces"),
+    # Results stand inside the model's turn, so after its calls it stops by opening the first.
+    stops=("<turn|>", "<|tool_response>", "<eos>"),
+    awaits="<|tool_response>",
+    markers=("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+    reasoning=Block("<|channel>thought\n", "\n<channel|>"),
+)
 
 GEMMA = (
     Format(
-        name="gemma4",
-        detect=lambda evidence: evidence.uses("<|turn>") and evidence.uses("<|tool_call>"),
-        markers=THOUGHT.start + THOUGHT.end + CALL + CALL_END + QUOTE,
-        # Results stand inside the model's turn, so after its calls it stops by opening the first.
-        stops=("<turn|>", "<|tool_response>", "<eos>"),
-        opener=THOUGHT.start + THOUGHT.label,
-        closer=f"\n{THOUGHT.end}",
-        reader=ThinkReader(GemmaCalls(), THOUGHT, awaits="<|tool_response>"),
-        grammar=partial(ThinkGrammar, layout=LAYOUT),
+        _DESCRIPTION,
+        lambda evidence: evidence.uses("<|turn>") and evidence.uses("<|tool_call>"),
+        GemmaCalls(),
+        grammar=partial(DescribedGrammar, arguments=gemma_arguments),
         renderer=_renderer,
     ),
 )

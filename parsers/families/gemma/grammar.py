@@ -3,12 +3,12 @@
 import re
 from dataclasses import replace
 
-from parsers.families.gemma.markers import CALL, CALL_END, PREFIX, QUOTE, THOUGHT
+from parsers.description import Calls
+from parsers.families.gemma.markers import QUOTE
 from parsers.grammar.arguments import ordinary_tokens
 from parsers.grammar.ebnf import Ebnf, expression, literal
 from parsers.grammar.elements import Alphabet
 from parsers.grammar.strings import name_other_than, name_quoting, tag_quoting
-from parsers.grammar.think import Layout
 from parsers.grammar.values import JsonValues
 from parsers.schemas.tool import ToolSchema
 
@@ -30,11 +30,8 @@ class _GemmaValues(JsonValues):
         return self._ebnf.rule(bare, super()._key(None, declared))
 
 
-def _arguments(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
+def gemma_arguments(_: Calls, ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
     quoting = tag_quoting(ebnf, expression(alphabet.markup(QUOTE)), "<", _NOT_IN_STRINGS)
     if alphabet.has_token(QUOTE):
         quoting = replace(quoting, whole=ordinary_tokens(ebnf, alphabet, tool, quoting.end))
     return _GemmaValues(ebnf, tool, quoting).arguments()
-
-
-LAYOUT = Layout((CALL + PREFIX, "", CALL_END), _arguments, block=THOUGHT)

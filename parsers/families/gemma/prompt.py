@@ -11,7 +11,7 @@ from itertools import islice, zip_longest
 from typing import Any
 
 from parsers.conversation import Conversation, Message, PastCall
-from parsers.families.gemma.markers import THOUGHT
+from parsers.description import FormatDescription
 from parsers.families.gemma.schemas import KEPT, shown_tool
 from parsers.prompts import history
 from parsers.prompts.renderer import Templates
@@ -25,12 +25,12 @@ _ROUND = [Message("user"), Message("assistant", calls=(_CALL,)), history.no_resu
 
 
 class GemmaRenderer(TemplateRenderer):
-    _block = THOUGHT
-    _json_calls = False
     _knows_tool_role = True
 
-    def __init__(self, vocabulary: Vocabulary, templates: Templates) -> None:
-        super().__init__(vocabulary, templates)
+    def __init__(
+        self, vocabulary: Vocabulary, templates: Templates, format: FormatDescription
+    ) -> None:
+        super().__init__(vocabulary, templates, format)
         self._knows_tool_role = self._seal("<|turn>tool") not in self._try(_ROUND)
 
     def _arrange(self, tidy: Sequence[Message]) -> list[Message]:

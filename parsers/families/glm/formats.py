@@ -2,37 +2,44 @@
 
 from functools import partial
 
+from parsers.description import Block, Calls, FormatDescription
 from parsers.families.format import Format
 from parsers.families.glm.calls import GlmCalls
-from parsers.families.glm.grammar import LAYOUT
-from parsers.grammar.think import ThinkGrammar
-from parsers.markers import THINK, THINK_END
+from parsers.families.glm.grammar import glm_arguments
+from parsers.grammar.described import DescribedGrammar
 from parsers.prompts.renderer import Renderer, Templates
-from parsers.reading.think import ThinkReader
 from parsers.vocabulary import Vocabulary
 
 
-def _renderer(vocabulary: Vocabulary, templates: Templates) -> Renderer:
+def _renderer(vocabulary: Vocabulary, templates: Templates, format: FormatDescription) -> Renderer:
     from parsers.families.glm.prompt import GlmRenderer
 
-    return GlmRenderer(vocabulary, templates)
+    return GlmRenderer(vocabulary, templates, format)
 
 
-_CALLS = GlmCalls()
+_DESCRIPTION = FormatDescription(
+    "glm",
+    Calls(
+        "<tool_call>{name}{arguments}</tool_call>",
+        "tagged",
+        "<arg_key>{key}</arg_key><arg_value>{value}</arg_value>",
+    ),
+    # There is no end of a turn: the model begins that of whoever is to speak next.
+    stops=("<|user|>", "<|observation|>", "<|endoftext|>"),
+    awaits="<|observation|>",
+    markers=(
+        *("<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>"),
+        *("<arg_value>", "</arg_value>", "<tool_response>"),
+    ),
+    reasoning=Block("<think>", "</think>"),
+)
 
 GLM = (
     Format(
-        name="glm",
-        detect=lambda evidence: evidence.uses("<arg_key>") and evidence.uses("<|observation|>"),
-        markers="".join(
-            (THINK, THINK_END, *_CALLS.openers, *_CALLS.inner_markers, *_CALLS.results)
-        ),
-        # There is no end of a turn: the model begins that of whoever is to speak next.
-        stops=("<|user|>", "<|observation|>", "<|endoftext|>"),
-        opener=THINK,
-        closer=THINK_END,
-        reader=ThinkReader(_CALLS, awaits="<|observation|>"),
-        grammar=partial(ThinkGrammar, layout=LAYOUT),
+        _DESCRIPTION,
+        lambda evidence: evidence.uses("<arg_key>") and evidence.uses("<|observation|>"),
+        GlmCalls(),
+        grammar=partial(DescribedGrammar, arguments=glm_arguments),
         renderer=_renderer,
     ),
 )

@@ -1,32 +1,23 @@
 """The grammar of GLM's calls. The newlines of 4.5 are optional, so it serves every version."""
 
-from parsers.families.glm.markers import CALL, CALL_END, KEY, KEY_END, VALUE, VALUE_END
-from parsers.grammar.arguments import TaggedArguments, ordinary_tokens
-from parsers.grammar.ebnf import Ebnf, expression
+from dataclasses import replace
+
+from parsers.description import Calls
+from parsers.families.glm.markers import KEY, KEY_END, VALUE, VALUE_END
+from parsers.grammar.arguments import TaggedArguments
+from parsers.grammar.ebnf import Ebnf
 from parsers.grammar.elements import Alphabet
-from parsers.grammar.think import Layout
 from parsers.schemas.tool import ToolSchema
 
 _NEWLINE = '"\\n"?'
+_PARAMETER = f"\n{KEY}{{key}}{KEY_END}\n{VALUE}{{value}}{VALUE_END}"
 
 
 class _GlmArguments(TaggedArguments):
-    # xgrammar loses its place when a token fits both by its id and by its bytes.
-    _not_in_values = ("arg_value>", "arg_key>", "tool_call>")
-    _not_in_keys = "<>\n"
-
-    def _any_string(self, alphabet: Alphabet) -> str | None:
-        if not alphabet.has_token(VALUE_END):
-            return None
-        return ordinary_tokens(self._ebnf, alphabet, self._tool, self._closer)
-
-    def _tag(self, alphabet: Alphabet, tag: str) -> str:
-        return f" {_NEWLINE} ".join(expression(alphabet.markup(part)) for part in tag.split("\n"))
+    def _tag(self, tag: str) -> str:
+        return f" {_NEWLINE} ".join(map(super()._tag, tag.split("\n")))
 
 
-def _arguments(ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
-    tags = (f"\n{KEY}", f"{KEY_END}\n{VALUE}", VALUE_END)
-    return f"{_GlmArguments(ebnf, alphabet, tool, tags).rule()} {_NEWLINE}"
-
-
-LAYOUT = Layout((CALL, "", CALL_END), _arguments)
+def glm_arguments(calls: Calls, ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
+    lined = replace(calls, parameter=_PARAMETER)
+    return f"{_GlmArguments(lined, ebnf, alphabet, tool).rule()} {_NEWLINE}"

@@ -5,8 +5,6 @@ from parsers.prompts.templated import TemplateRenderer
 
 
 class GlmRenderer(TemplateRenderer):
-    _json_calls = False
-
     def _known_efforts(self) -> list[str]:
         """These templates take any word that they do not know for `max`, even `minimal`."""
         written = {each: self._try([Message("user")], effort=each) for each in EFFORTS}

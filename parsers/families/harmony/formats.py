@@ -1,8 +1,8 @@
 """The format `harmony`."""
 
+from parsers.description import Block, Calls, FormatDescription
 from parsers.families.format import Evidence, Format
 from parsers.families.harmony.grammar import HarmonyGrammar
-from parsers.families.harmony.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from parsers.families.harmony.reader import read_harmony
 from parsers.prompts.renderer import Renderer, Templates
 from parsers.vocabulary import Vocabulary
@@ -13,25 +13,29 @@ def _detect(evidence: Evidence) -> bool:
     return all(marker in evidence.markers for marker in needed)
 
 
-def _renderer(vocabulary: Vocabulary, templates: Templates) -> Renderer:
+def _renderer(vocabulary: Vocabulary, templates: Templates, format: FormatDescription) -> Renderer:
     from parsers.families.harmony.prompt import HarmonyRenderer, HarmonyTemplateRenderer
 
     if templates.override is None:
         return HarmonyRenderer(vocabulary)
-    return HarmonyTemplateRenderer(vocabulary, templates)
+    return HarmonyTemplateRenderer(vocabulary, templates, format)
 
+
+_NEXT_MESSAGE = "<|end|><|start|>assistant"
+_DESCRIPTION = FormatDescription(
+    "harmony",
+    Calls(
+        "<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{arguments}",
+        parallel=False,
+    ),
+    stops=("<|return|>", "<|call|>", "<|endoftext|>"),
+    awaits="<|call|>",
+    markers=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    reasoning=Block("<|channel|>analysis<|message|>", _NEXT_MESSAGE),
+    answer=Block("<|channel|>final<|message|>"),
+    preamble=Block("<|channel|>commentary<|message|>", _NEXT_MESSAGE),
+)
 
 HARMONY = (
-    Format(
-        name="harmony",
-        detect=_detect,
-        markers=START + CHANNEL + CONSTRAIN + MESSAGE + END,
-        stops=("<|return|>", "<|call|>", "<|endoftext|>"),
-        opener=f"{CHANNEL}analysis{MESSAGE}",
-        answer_opener=f"{CHANNEL}final{MESSAGE}",
-        closer=f"{END}{START}assistant",
-        reader=read_harmony,
-        grammar=HarmonyGrammar,
-        renderer=_renderer,
-    ),
+    Format(_DESCRIPTION, _detect, turn=read_harmony, grammar=HarmonyGrammar, renderer=_renderer),
 )

@@ -1,6 +1,7 @@
 """The grammar of Harmony: reasoning, perhaps a preamble, and then a final message or one call."""
 
 from parsers.conversation import Requirements
+from parsers.description import FormatDescription
 from parsers.families.harmony.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from parsers.grammar.arguments import callable_tools, json_arguments
 from parsers.grammar.ebnf import Ebnf, expression
@@ -19,7 +20,9 @@ from parsers.position import Position
 
 
 class HarmonyGrammar:
-    def __init__(self, alphabet: Alphabet, requirements: Requirements) -> None:
+    def __init__(
+        self, alphabet: Alphabet, requirements: Requirements, _: FormatDescription
+    ) -> None:
         self._alphabet, self._requirements = alphabet, requirements
         self._markup = alphabet.markup
         self._tools = callable_tools(requirements)

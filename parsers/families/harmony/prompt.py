@@ -10,7 +10,7 @@ import functools
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -143,17 +143,14 @@ class HarmonyTemplateRenderer(TemplateRenderer):
             conversation = replace(conversation, thinking=None, effort="low")
         return super().render(conversation)
 
-    def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
-        return history.one_call_a_turn(super()._arrange(tidy))
-
     def _position(self, text: str) -> Position:
         return Position.START
 
     def _message(self, message: Message) -> dict[str, Any]:
         fields = super()._message(message)
         # The gpt-oss template refuses a call that has both reasoning and content.
-        if message.reasoning and not (message.calls and message.content):
-            fields["thinking"] = message.reasoning
+        if not message.reasoning or (message.calls and message.content):
+            fields.pop("thinking", None)
         return fields
 
 

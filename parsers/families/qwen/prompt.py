@@ -6,21 +6,21 @@ The tool instructions of Qwen3 are the maker's, to the letter, since the models 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
 
-from parsers.conversation import Conversation, Message, PastCall, Tool
+from parsers.conversation import Conversation, Message
+from parsers.description import FormatDescription
 from parsers.position import Position
-from parsers.prompts.history import parameters, to_json
 from parsers.prompts.renderer import Omission, Templates
 from parsers.prompts.seal import BOOKMARK
-from parsers.prompts.templated import ApplyTemplate, TemplateRenderer, ToolText
+from parsers.prompts.templated import TemplateRenderer
+from parsers.prompts.tool_text import ToolText
 from parsers.vocabulary import Vocabulary
 
 # Stands where an empty think block may go, until the prompt shows whether thinking is on.
 _THOUGHT_PLACE = BOOKMARK + "thought"
 
 
-class _JsonToolText(ToolText):
+class _QwenToolText(ToolText):
     template = (
         "{% set last = namespace(question=0) %}{% for message in messages %}"
         "{% if message.role == 'user' and not message.content.startswith('<tool_response>') %}"
@@ -32,76 +32,26 @@ class _JsonToolText(ToolText):
         "{% endfor %}{{ '<|im_start|>assistant\\n' }}"
         "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"
     )
-    _how_to_call = (
-        "For each function call, return a json object with function name and arguments within "
-        "<tool_call></tool_call> XML tags:\n"
-        '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>'
-    )
-    _before_calls = "\n"
 
-    def write(self, conversation: Conversation, apply_template: ApplyTemplate) -> str:
-        messages: list[Message] = []
-        written = map(self._with_tool_text, conversation.messages)
-        for are_results, group in groupby(written, lambda each: each.role == "tool"):
-            if are_results and Omission.RESULTS in self._omissions:
-                messages.append(Message("user", "\n".join([each.content for each in group])))
-            else:
-                messages += group
-        if conversation.tools and Omission.TOOLS in self._omissions:
-            tools = self._tools(conversation.tools)
-            if messages[0].role == "system":
-                tools = f"{messages.pop(0).content}\n\n{tools}"
-            messages.insert(0, Message("system", tools))
-            conversation = replace(conversation, tools=())
-        return apply_template(replace(conversation, messages=messages))
-
-    def _tools(self, tools: Sequence[Tool]) -> str:
-        listed = "\n".join(map(to_json, tools))
+    def _how_to_call(self) -> str:
+        if self._format.calls.body != "json":
+            return super()._how_to_call()
         return (
-            "# Tools\n\nYou may call one or more functions to assist with the user query.\n\n"
-            "You are provided with function signatures within <tools></tools> XML tags:\n"
-            f"<tools>\n{listed}\n</tools>\n\n{self._seal(self._how_to_call)}"
+            "For each function call, return a json object with function name and arguments within "
+            "<tool_call></tool_call> XML tags:\n"
+            '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>'
         )
 
-    def _with_tool_text(self, message: Message) -> Message:
-        """The message, with its calls or result tags in its content if the template omits them."""
-        if message.role == "tool" and Omission.RESULTS in self._omissions:
-            return message._replace(content=self._block("tool_response", message.content))
-        if message.role == "tool" or not message.calls or Omission.CALLS not in self._omissions:
-            return message
-        calls = "\n".join(self._block("tool_call", self._call(call)) for call in message.calls)
-        said = message.content.removeprefix(_THOUGHT_PLACE)
-        joint = self._before_calls if said and said[-1] != "\n" else ""
-        return message._replace(content=message.content + joint + calls, calls=())
-
-    def _call(self, call: PastCall) -> str:
-        return f'{{"name": "{call.name}", "arguments": {call.arguments}}}'
-
-    def _block(self, tag: str, text: str) -> str:
-        return f"{self._seal(f'<{tag}>')}\n{text}\n{self._seal(f'</{tag}>')}"
+    def _joint(self, content: str) -> str:
+        return super()._joint(content.removeprefix(_THOUGHT_PLACE))
 
 
-class _XmlToolText(_JsonToolText):
-    _how_to_call = (
-        "Write each call in this form, with one parameter block for each argument:\n"
-        "<tool_call>\n<function=NAME>\n<parameter=KEY>\nVALUE\n</parameter>\n</function>\n"
-        "</tool_call>"
-    )
-    _before_calls = "\n\n"
-
-    def _call(self, call: PastCall) -> str:
-        blocks = "".join(
-            f"<parameter={key}>\n{value if isinstance(value, str) else to_json(value)}\n"
-            "</parameter>\n"
-            for key, value in parameters(call).items()
-        )
-        return f"<function={call.name}>\n{blocks}</function>"
-
-
-class _QwenRenderer(TemplateRenderer):
+class QwenRenderer(TemplateRenderer):
     """Qwen's templates take a user's turn for a new question and erase the reasoning before it,
     unless the turn is wrapped as a result. So a later system message is wrapped for the template,
     and the wrapping is then removed from the text."""
+
+    _tool_text_type = _QwenToolText
 
     def _reminder(self, content: str) -> Message:
         before, after = self._wrapping
@@ -149,14 +99,15 @@ class _QwenRenderer(TemplateRenderer):
         )
 
 
-class JsonRenderer(_QwenRenderer):
+class JsonRenderer(QwenRenderer):
     """Also serves plain ChatML models, for which `<think>` is ordinary text and has no token."""
 
-    _tool_text_type = _JsonToolText
-
-    def __init__(self, vocabulary: Vocabulary, templates: Templates) -> None:
-        super().__init__(vocabulary, templates)
-        self._thinks_in_text = "</think>" not in vocabulary.markers and not self._reasons
+    def __init__(
+        self, vocabulary: Vocabulary, templates: Templates, format: FormatDescription
+    ) -> None:
+        super().__init__(vocabulary, templates, format)
+        is_plain_chatml = "<|im_start|>" in vocabulary.markers and not self._reasons
+        self._thinks_in_text = is_plain_chatml and "</think>" not in vocabulary.markers
 
     def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
         messages = super()._arrange(tidy)
@@ -168,11 +119,6 @@ class JsonRenderer(_QwenRenderer):
     def _write(self, conversation: Conversation) -> str:
         opener = "<think>\n" if self._thinks_in_text and conversation.thinking else ""
         return super()._write(conversation) + opener
-
-
-class XmlRenderer(_QwenRenderer):
-    _tool_text_type = _XmlToolText
-    _json_calls = False
 
 
 def _think_in_content(message: Message) -> Message:

@@ -39,7 +39,7 @@ def prompt(checkpoint, messages=ONE_ROUND):
 def test_a_folder_is_detected_and_ready(format):
     """tests/test_tiny_models.py serves a folder of each of the other formats."""
     checkpoint = load_checkpoint(str(checkpoints.folder(format)))
-    assert checkpoint.format == format
+    assert checkpoint.format.name == format
     assert checkpoint.context_length == checkpoints.CONTEXT_LENGTH
     assert checkpoint.vocabulary.markers[turns.stop(format)] in checkpoint.stop_tokens
     starts = {"glm": "[gMASK]", "gemma4": "<bos>", "kimi_k2": "<|im_system|>"}
@@ -48,14 +48,14 @@ def test_a_folder_is_detected_and_ready(format):
 
 def test_the_small_model_comes_from_the_hub_as_plain_chatml():
     checkpoint = load_checkpoint(checkpoints.SMALL_MODEL)
-    assert (checkpoint.name, checkpoint.format) == (checkpoints.SMALL_MODEL, "qwen3")
+    assert (checkpoint.name, checkpoint.format.name) == (checkpoints.SMALL_MODEL, "qwen3")
     assert checkpoint.prompts.write(Conversation(QUESTION)).position is Position.ANSWER
     assert "write_file" in prompt(checkpoint)
 
 
 def test_granite_has_qwens_calls_and_a_stop_token_of_its_own():
     checkpoint = load_checkpoint(checkpoints.GRANITE)
-    assert checkpoint.format == "qwen3"
+    assert checkpoint.format.name == "qwen3"
     assert checkpoint.vocabulary.decode(checkpoint.stop_tokens) == "<|end_of_text|>"
     assert prompt(checkpoint).endswith("<|start_of_role|>assistant<|end_of_role|>")
 
@@ -64,7 +64,7 @@ def test_a_stop_token_that_ends_no_turn_of_the_template_is_not_enough(folder):
     vocabulary = folder / "tokenizer.json"
     vocabulary.write_text(vocabulary.read_text().replace("<|im_end|>", "<|unused|>"))
     (folder / "generation_config.json").write_text('{"eos_token_id": 260}')
-    assert "no token that ends a qwen3 turn" in complaint(folder)
+    assert "'<|im_end|>', which is no stop token" in complaint(folder)
     template = checkpoints.template("qwen3").replace("<|im_end|>", "<|halt|>")
     (folder / "chat_template.jinja").write_text(template)
     assert load_checkpoint(str(folder)).stop_tokens == (260,)
@@ -123,12 +123,12 @@ def test_the_template_is_found_in_its_older_places(folder, name, wrap):
     (folder / name).write_text(json.dumps({"chat_template": wrap(source)}))
     (folder / "special_tokens_map.json").write_text('{"bos_token": {"content": "<|halt|>"}}')
     checkpoint = load_checkpoint(str(folder))
-    assert checkpoint.format == "qwen3_xml"
+    assert checkpoint.format.name == "qwen3_xml"
     assert checkpoint.prompts.write(Conversation(QUESTION)).tokens[0] == 260
 
 
 def test_the_flags_override_the_format_and_the_template(folder, tmp_path):
-    assert load_checkpoint(str(folder), format="qwen3_xml").format == "qwen3_xml"
+    assert load_checkpoint(str(folder), format="qwen3_xml").format.name == "qwen3_xml"
     own = tmp_path / "own.jinja"
     own.write_text("{% for m in messages %}[{{ m.role }}] {{ m.content }} {% endfor %}[assistant]")
     checkpoint = load_checkpoint(str(folder), chat_template=own)
@@ -167,7 +167,7 @@ def test_a_wrong_path_or_flag_is_named_in_one_line(folder, tmp_path):
     assert "is not a folder" in complaint(folder / "config.json")
     assert "has no tokenizer.json" in complaint(tmp_path)
     assert "Choose from harmony" in complaint(folder, format="qwen4")
-    assert "ends a deepseek_v4 turn" in complaint(folder, format="deepseek_v4")
+    assert "deepseek_v4 does not fit" in complaint(folder, format="deepseek_v4")
     assert "--revision is for a Hub id" in complaint(folder, revision="v1")
     assert "absent.jinja" in complaint(folder, chat_template=tmp_path / "absent.jinja")
 
@@ -186,7 +186,7 @@ def load_from(hub, home, model, revision=None, **variables):
     """The format or the error. It takes a new process: the Hub client reads its settings once."""
     program = (
         "import sys; from gateway.models.checkpoint import *\n"
-        f"try: print(load_checkpoint(sys.argv[1], revision={revision!r}).format)\n"
+        f"try: print(load_checkpoint(sys.argv[1], revision={revision!r}).format.name)\n"
         "except CheckpointError as error: print(type(error).__name__, error)"
     )
     command, environment = [sys.executable, "-c", program, model], hub.environment(home) | variables

@@ -69,7 +69,7 @@ def test_no_code_of_the_checkpoint_is_run(folder):
     table = folder / "tiktoken.model"
     table.write_bytes(table.read_bytes().replace(b"\n", b"\r\n"))
     checkpoint = load_checkpoint(str(folder))
-    assert (checkpoint.format, checkpoint.stop_tokens) == ("kimi_k2", (163_586, 163_585))
+    assert (checkpoint.format.name, checkpoint.stop_tokens) == ("kimi_k2", (163_586, 163_585))
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_no_code_of_the_checkpoint_is_run(folder):
         ("tiktoken.model", "version https://git-lfs", None, "is not a table of ranks"),
         ("tiktoken.model", "IQ== 0\n", None, "lacks some of its lines"),
         ("tokenizer_config.json", json.dumps({}), None, "has no added_tokens_decoder"),
-        ("README.md", "", "qwen3", "no tokenizer.json, which the format qwen3 needs"),
+        ("README.md", "", "qwen3", "the format qwen3 does not fit"),
     ],
 )
 def test_a_table_that_cannot_serve_is_refused_with_its_cause(folder, name, text, format, complaint):

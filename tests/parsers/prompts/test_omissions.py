@@ -138,6 +138,6 @@ def test_calls_are_written_in_the_formats_own_syntax():
     assert 'get_weather\n```json\n{"city": "B"}\n```' in prompt
 
 
-def test_a_format_that_cannot_write_what_is_left_out_refuses_the_template():
-    with pytest.raises(ValueError, match="leaves out past calls"):
-        written(chatml(), "glm")
+def test_any_format_writes_what_is_left_out_from_its_description():
+    call = "<tool_call>get_weather<arg_key>city</arg_key><arg_value>B</arg_value></tool_call>"
+    assert call in written(chatml(), "glm")[1]

@@ -1,0 +1,1 @@
+"""Finds the format that fits a checkpoint, and proves that it does."""

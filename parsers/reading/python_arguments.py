@@ -1,0 +1,74 @@
+"""Arguments in Python's call syntax, `key='text', other=[1, 2]`, turned into JSON one by one."""
+
+import functools
+import re
+
+from parsers.markers import spell
+from parsers.reading.call import CallReader
+from parsers.reading.json_arguments import QUOTES
+from parsers.reading.lexer import SPACE, Lexer, Mode, Step
+from parsers.reading.markup import accept_markup, peek_markup
+from parsers.reading.repairs import is_json, quoted
+from parsers.reading.tagged_value import from_python
+
+_KEY = re.compile(r"[\w.$-]*")
+_LONGEST_KEY = 256
+_STRINGS = {quote: Mode((quote,), escapes=".") for quote in QUOTES}
+_DEPTHS = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
+_LINE_BREAKS = str.maketrans({"\n": "\\n", "\r": "\\r"})  # models leave them raw in strings
+
+
+def read_python_arguments(call: CallReader, mode: Mode) -> Step[bool]:
+    """Read up to the closing bracket. False if they break off, as at a marker of `mode`."""
+    lexer, seen = call.lexer, set[str]()
+    while not (yield from peek_markup(lexer, ")")):
+        yield from lexer.take(SPACE)
+        key = yield from lexer.take(_KEY, _LONGEST_KEY)
+        if not key or not (yield from accept_markup(lexer, "=")):
+            return False
+        start = lexer.offset
+        if not (yield from _skip_value(lexer, mode)):
+            return False
+        if (value := _as_json(spell(lexer.text(start)).strip())) is None:
+            return False
+        if not seen:
+            call.write("{")
+        seen.add(key)
+        call.begin_member(key, f", {quoted(key)}: ", plain=False)
+        call.write(value, lexer.span(start))
+        call.end_member()
+        yield from lexer.accept(",")
+    text = "".join(call.pieces)
+    if any(f", {key}=" in text for key in call.tool.properties.keys() - seen):
+        call.reject("a string may have run over the next value")
+    call.write("}" if seen else "{}")
+    return True
+
+
+def _skip_value(lexer: Lexer, mode: Mode) -> Step[bool]:
+    """Read up to the comma or the bracket that follows a value."""
+    depth = 0
+    while marker := (yield from lexer.scan(_with_round_brackets(mode))):
+        if depth == 0 and marker in (",", ")"):
+            lexer.rewind(lexer.text_end)
+            return True
+        if marker in QUOTES:
+            yield from lexer.scan(_STRINGS[marker])
+        elif len(marker) == 1 and not marker.isascii():
+            return False
+        depth += _DEPTHS.get(marker, 0)
+    return False
+
+
+@functools.cache
+def _with_round_brackets(mode: Mode) -> Mode:
+    return Mode((*mode.markers, "(", ")"))
+
+
+def _as_json(text: str) -> str | None:
+    if is_json(text):
+        return text
+    escaped = _STRING.sub(lambda found: found[0].translate(_LINE_BREAKS), text)
+    listed = from_python(f"[{escaped}]")
+    return (listed and listed[1:-1]) or None
