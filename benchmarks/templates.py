@@ -17,7 +17,7 @@ from benchmarks.parsing import PROSE, cost
 from parsers import StreamParser
 from parsers.fitting.samples import Samples
 from parsers.markers import spell
-from parsers.registry import is_built_in
+from parsers.registry import is_built_in, prompt_writer
 from tests.parsers import derived_slips, slips
 from tests.support.packages import template_names
 from tests.support.templates import fitting
@@ -29,7 +29,10 @@ def fitted(name):
     """Its files, its format or else why it is refused, and the seconds that this took."""
     files, began = fitting(name), time.process_time()
     try:
-        format = files.choose()
+        format, templates = files.choose(), files.templates
+        prompt_writer(
+            format, files.vocabulary, template=templates.own, variables=templates.variables
+        )
     except ValueError as why:
         format = str(why).partition(" If it speaks")[0]
     return files, format, time.process_time() - began

@@ -56,11 +56,11 @@ def test_parse_prints_utf_8_in_any_locale():
     assert "Tromsø" in json.loads(result.stdout)["reasoning"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_manuals_example_opens(tmp_path, version):
     page = (Path(__file__).parents[1] / "docs/reference/tapes.md").read_text(encoding="utf-8")
     example = tmp_path / "example.jsonl"
     text = page.split("```json")[1].split("```")[0]
-    example.write_text(text.replace('"tape":2', f'"tape":{version}'), encoding="utf-8")
+    example.write_text(text.replace('"tape":3', f'"tape":{version}'), encoding="utf-8")
     turn = {"reasoning": "Easy.", "content": "Otter 🦦", "tool_calls": [], "verdict": "stop"}
     assert play(open_tape(example)).to_json() == turn

@@ -33,13 +33,23 @@ def derive(
     turn. `reasoning` is what else is known of that, for a template that drops it.
     """
     derivation = _Derivation(samples, stops)
-    usual = next((pair for pair in _THINK_PAIRS if pair.close in samples.source), THINK_BLOCK)
-    description = derivation.description(reasoning or usual)
+    description = derivation.description(reasoning or _likely_reasoning(samples.source, tokens))
     # Grammars keep a marker out of free text even where it has no token.
     calls, block = description.calls, description.reasoning
     starts = (block.open, block.close, calls.open + calls.call)
     tags = [tag for each in starts if re.fullmatch(r"</?\w[\w:]*>", tag := _first_unit(each))]
     return FormatDescription.from_data(description.with_markers({*tokens, *tags}).to_data())
+
+
+def _likely_reasoning(source: str, tokens: Collection[str]) -> Block:
+    """For a template that drops all reasoning: a pair of markers that the checkpoint has for it."""
+    closers = [each for each in tokens if each.startswith("</") and _THINKS.search(each)]
+    pairs = [*_THINK_PAIRS, *(Block(each.replace("/", "", 1), each) for each in closers)]
+    if "</think>" in source or "</think>" in tokens:
+        return THINK_BLOCK
+    return next(
+        (each for each in pairs if each.close in source or each.close in tokens), THINK_BLOCK
+    )
 
 
 def _first_unit(text: str) -> str:

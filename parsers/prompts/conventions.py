@@ -78,12 +78,14 @@ class TemplateCaller:
 
     def _find_reasoning_key(self) -> bool:
         """False if the template drops the reasoning even of a running tool loop."""
-        loop = [USER, ROUND[1]._replace(reasoning="sample-thought"), RESULT]
-        for key in _REASONING_KEYS:
-            self._reasoning_key = key
-            text = self._try(loop, tools=[TOOL], thinking=True)
-            if "sample-thought" in text and "sample-thought'" not in text.replace('"', "'"):
-                return True
+        thought = ROUND[1]._replace(reasoning="sample-thought")
+        for messages in ([USER, thought, RESULT], [USER, thought]):
+            for key in _REASONING_KEYS:
+                self._reasoning_key, is_loop = key, RESULT in messages
+                text = self._try(messages, is_loop, tools=[TOOL], thinking=True)
+                # A template that knows no parts prints the list, with the reasoning in quotes.
+                if "sample-thought" in text and "sample-thought'" not in text.replace('"', "'"):
+                    return is_loop
         self._reasoning_key = _REASONING_KEYS[0]
         return False
 

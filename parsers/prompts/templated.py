@@ -138,7 +138,14 @@ class TemplateRenderer(TemplateCaller):
             return [*switched, "high"]
         if "sample-effort" in self._try([USER], effort="sample-effort"):
             return ["low", "medium", "high"]  # the template prints any word, but models know these
-        return [each for each in EFFORTS if self._try([USER], effort=each)]
+        # K2 Horizon's lower efforts open the reasoning with other markers, which would not be read.
+        must_open = usual.rstrip().endswith(self._opened)
+        prompts = {each: self._try([USER], thinking=True, effort=each) for each in EFFORTS}
+        return [
+            each
+            for each, text in prompts.items()
+            if text and (text.rstrip().endswith(self._opened) or not must_open)
+        ]
 
     def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
         """The same history, in an order and with roles that the template takes."""

@@ -112,7 +112,8 @@ class DescribedCalls:
 
     def _has_lost_call(self, text: str, state: ReadState) -> bool:
         """Whether a tool's name is followed as it is in a call, and is not quoted."""
-        pattern = f"(?:{'|'.join(map(re.escape, state.tools))})(?:{_after_name(self._calls)})"
+        names = "|".join(map(re.escape, state.tools))
+        pattern = f'"{{0,3}}(?:{names})(?:{_after_name(self._calls)})'
         return any(unquoted(text, (found.span() for found in re.finditer(pattern, text))))
 
     def _begins_another(self, lexer: Lexer) -> Step[bool]:

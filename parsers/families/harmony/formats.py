@@ -7,6 +7,8 @@ from parsers.families.harmony.reader import read_harmony
 from parsers.prompts.renderer import Renderer, Templates
 from parsers.vocabulary import Vocabulary
 
+_SMALLEST_GPT_OSS = 200_000  # tokens
+
 
 def _detect(evidence: Evidence) -> bool:
     needed = ("<|start|>", "<|channel|>", "<|message|>", "<|call|>")
@@ -16,7 +18,9 @@ def _detect(evidence: Evidence) -> bool:
 def _renderer(vocabulary: Vocabulary, templates: Templates, format: FormatDescription) -> Renderer:
     from parsers.families.harmony.prompt import HarmonyRenderer, HarmonyTemplateRenderer
 
-    if templates.override is None:
+    # Other makers borrow the format for a smaller vocabulary, which the library cannot write.
+    is_borrowed = templates.own is not None and len(vocabulary) < _SMALLEST_GPT_OSS
+    if templates.override is None and not is_borrowed:
         return HarmonyRenderer(vocabulary)
     return HarmonyTemplateRenderer(vocabulary, templates, format)
 

@@ -250,7 +250,7 @@ def test_whatever_is_not_counted_is_named_with_its_reason(shown, tmp_path, monke
     files = {
         "empty.jsonl": ("", "this is not a tape"),
         "log.jsonl": ('{"level": 3}\n', "this is not a tape"),
-        "future.jsonl": (text.replace('"tape":2', '"tape":9'), "version 9 is unknown"),
+        "future.jsonl": (text.replace('"tape":3', '"tape":9'), "version 9 is unknown"),
         "format.jsonl": (text.replace('"qwen3"', '"morse"'), "line 1: .*morse"),
         "token.jsonl": (text.replace('"tokens":[', '"tokens":[5,'), "line 4: token 5 has no bytes"),
         "cut.jsonl": (text.rpartition('{"finish')[0], "without its ending"),

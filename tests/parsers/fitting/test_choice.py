@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from parsers.conversation import Conversation, Message
 from parsers.description import FormatDescription
 from parsers.fitting.choice import NoFormat
 from parsers.fitting.proof import prove
 from parsers.prompts.renderer import Templates
-from parsers.registry import FORMATS, format_of
+from parsers.registry import FORMATS, format_of, prompt_writer
 from tests.parsers.fitting.families import Family
 from tests.support.checkpoints import vocabulary
 from tests.support.packages import template
@@ -106,3 +107,15 @@ def test_a_response_template_that_strips_values_is_refused():
     )
     with pytest.raises(NoFormat, match="which whitespace"):
         files.choose()
+
+
+def test_reasoning_that_only_the_last_turn_shows_is_not_taken_for_content():
+    format = fitting("llama.cpp:llm-jp-llm-jp-4.1-8b-thinking").choose(built_in=False)
+    assert format.reasoning.open == "<|channel|>analysis<|message|>" != format.preamble.open
+
+
+def test_an_effort_that_would_reason_in_other_markers_is_not_passed_on():
+    files = fitting("llama.cpp:IFM-K2-Horizon")
+    prompts = prompt_writer(files.choose(), files.vocabulary, template=files.templates.own)
+    prompt = prompts.write(Conversation([Message("user", "Hi")], effort="low"))
+    assert files.vocabulary.decode(prompt.tokens).endswith("<ifm|think>\n")
