@@ -53,8 +53,8 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 
 test-clients: .venv/dev.stamp
-	cd tests/gateway/dialects/node && npm ci --no-audit --no-fund
-	$(BIN)/pytest tests/gateway/dialects -m "node or not node" $(ARGS)
+	cd tests/gateway/apis/node && npm ci --no-audit --no-fund
+	$(BIN)/pytest tests/gateway/apis -m "node or not node" $(ARGS)
 
 test-engines: .venv/dev.stamp
 	PYTHON="$(CURDIR)/$(BIN)/python" bash tests/engine_adapter/install_engines.sh
@@ -66,8 +66,8 @@ test-models: .venv/dev.stamp
 
 test-tools: .venv/dev.stamp
 	PYTHON="$(CURDIR)/$(BIN)/python" bash tests/engine_adapter/install_engines.sh vllm
-	PYTHON="$(CURDIR)/$(BIN)/python" sh tests/gateway/dialects/install_operator_tools.sh
-	$(BIN)/pytest tests/gateway/dialects/test_operator_tools.py -m node $(ARGS)
+	PYTHON="$(CURDIR)/$(BIN)/python" sh tests/gateway/apis/install_operator_tools.sh
+	$(BIN)/pytest tests/gateway/apis/test_operator_tools.py -m node $(ARGS)
 
 docs: .venv/dev.stamp  # rewrites docs/reference/settings.md from gateway/settings.py
 	$(BIN)/python -m tests.support.settings_page > docs/reference/settings.md

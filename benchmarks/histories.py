@@ -13,17 +13,17 @@ WORDS = " ".join(topics.values()).split()
 @dataclass(frozen=True)
 class Shape:
     name: str
-    dialect: str
+    api: str
     steps: int  # in 100,000 tokens
     words: int  # in each step
 
     @property
     def path(self):
-        return "/v1/chat/completions" if self.dialect in ("chat", "talk") else f"/v1/{self.dialect}"
+        return "/v1/chat/completions" if self.api in ("chat", "talk") else f"/v1/{self.api}"
 
     def body(self, messages):
         tools = [each["function"] for each in TOOLS]
-        match self.dialect:
+        match self.api:
             case "messages":
                 tools = [{"name": t["name"], "input_schema": t["parameters"]} for t in tools]
                 body = {"messages": messages, "tools": tools, "max_tokens": 1000}
@@ -41,7 +41,7 @@ class Shape:
         """One more reply, and what the client sends after it. No two seeds give the same text."""
         text = " ".join(random.Random(seed).choices(WORDS, k=self.words))
         why, name, arguments = f"Step {seed}.", "get_weather", {"city": seed}
-        match self.dialect:
+        match self.api:
             case "talk":
                 half = len(text) // 2
                 reply = {"role": "assistant", "reasoning": why, "content": text[:half]}

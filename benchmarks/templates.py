@@ -16,7 +16,7 @@ from collections import Counter, defaultdict
 from benchmarks.parsing import PROSE, cost
 from parsers import StreamParser
 from parsers.fitting.samples import Samples
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.registry import is_built_in, prompt_writer
 from tests.parsers import derived_slips, slips
 from tests.support.packages import template_names
@@ -53,12 +53,12 @@ def round_trips(files, format, samples, chance):
     calls = [(name, {key: value for key, value in arguments.items() if value is not None})]
     stops = [each for each in (*format.stops, *files.stops) if each in files.vocabulary.markers]
     sample = samples.turn("Go.", "", calls, stops)
-    tokens = files.vocabulary.encode(spell(sample.text + sample.stop))
+    tokens = files.vocabulary.encode(as_text(sample.text + sample.stop))
     parser = StreamParser(
         format,
         files.vocabulary,
         tools=tools,
-        in_reasoning=spell(sample.prompt).rstrip().endswith(format.reasoning.open.strip()),
+        in_reasoning=as_text(sample.prompt).rstrip().endswith(format.reasoning.open.strip()),
         stop_tokens=map(files.vocabulary.markers.get, stops),
     )
     if (

@@ -7,7 +7,7 @@ from typing import Literal, Protocol, TypeAlias
 Ending: TypeAlias = Literal["stop", "length", "repetition"]
 """Why a leg ended. `repetition` means that it was stopped for looping."""
 
-ANY_NUMBER = 1 << 31  # the limit on pictures of an engine that has stated none
+ANY_NUMBER = 1 << 31  # the limit on images of an engine that has stated none
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +66,8 @@ class Grammar:
 
 
 @dataclass(frozen=True, slots=True)
-class Picture:
-    """A picture in a prompt. The engine expands one placeholder token into its `tokens` tokens."""
+class Image:
+    """An image in a prompt. The engine expands one placeholder token into its `tokens` tokens."""
 
     url: str = field(repr=False)  # always a `data:` URL, since an engine would fetch any other
     digest: int
@@ -75,9 +75,9 @@ class Picture:
     at: int = 0  # the placeholder's index in the prompt
 
 
-def expanded_length(prompt: Sequence[int], pictures: Sequence[Picture]) -> int:
+def expanded_length(prompt: Sequence[int], images: Sequence[Image]) -> int:
     """How much of the context a prompt takes."""
-    return len(prompt) + sum(picture.tokens - 1 for picture in pictures)
+    return len(prompt) + sum(image.tokens - 1 for image in images)
 
 
 @dataclass(slots=True)
@@ -115,7 +115,7 @@ class Leg:
     sampling: Sampling = Sampling()
     stop_tokens: Sequence[int] = ()
     grammar: Grammar | None = None
-    pictures: Sequence[Picture] = ()  # in the prompt's order
+    images: Sequence[Image] = ()  # in the prompt's order
     lora: str | None = None  # one of the engine's `loras`, in place of its base model
     label: Label = Label()
     rank: int | None = None  # the data-parallel rank that the pool chose, if the engine has several
@@ -153,8 +153,8 @@ class Description:
     # enforces no grammar. Each value names the engine, for the client's error message.
     unsupported: Mapping[str, str] = field(default_factory=dict)
     loras: frozenset[str] = frozenset()  # the names of its LoRA adapters
-    pictures: int = 0  # the most that it takes in one prompt, if its model can see
-    picture_tag: str = ""  # text that the engine would mistake for one more picture
+    images: int = 0  # the most that it takes in one prompt, if its model can see
+    image_tag: str = ""  # text that the engine would mistake for one more image
     ranks: int = 1  # data-parallel copies of the model behind its URL, each with its own cache
 
 

@@ -12,11 +12,11 @@ OBJECTS = 400_000  # in a body, since checking and freeing them delays other str
 MESSAGES = 50_000
 TOOLS = 1024
 ALL_SCHEMAS_BYTES = 2 << 20  # of all a request's tools
-PICTURES = 64  # in one prompt
-PICTURE_BYTES = 20 << 20
-PICTURE_PIXELS = 1 << 26
-# The bytes of memory and seconds of CPU for a picture, in each of a worker's two decoders.
-PICTURE_DECODERS = ((64 << 20, 1), (300 << 20, 10))
+IMAGES = 64  # in one prompt
+IMAGE_BYTES = 20 << 20
+IMAGE_PIXELS = 1 << 26
+# The bytes of memory and seconds of CPU for an image, in each of a worker's two decoders.
+IMAGE_DECODERS = ((64 << 20, 1), (300 << 20, 10))
 CHOICES = 16  # `n`
 COMPLETIONS = 256  # a batch's prompts, times `n`
 TEXT_TOKENS = 1 << 20  # of a text that is only tokenised, or is then cut to fit

@@ -11,7 +11,7 @@ AnswerPattern: TypeAlias = Mapping[str, Any]
 """One of `{"choice": [text, ...]}`, `{"regex": text}` and `{"grammar": GBNF}`."""
 
 Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
-AttachmentKind: TypeAlias = Literal["picture", "file", "sound", "video", "part"]
+AttachmentKind: TypeAlias = Literal["image", "file", "sound", "video", "part"]
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 

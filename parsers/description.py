@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass, replace
 from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
-from parsers.markers import marker, spell
+from parsers.markers import as_text, marker
 from parsers.schemas.shapes import type_of
 
 Body: TypeAlias = Literal["json", "tagged", "elements", "python", "braces"]
@@ -58,7 +58,7 @@ class Calls:
     @property
     def has_opener(self) -> bool:
         """False if a call is bare JSON or the like, which counts only at the start of a line."""
-        return spell(self.open + self.call).lstrip()[:1] != "{"
+        return as_text(self.open + self.call).lstrip()[:1] != "{"
 
     def literals(self) -> list[str]:
         patterns = (self.open, self.call, self.parameter, self.between, self.close)

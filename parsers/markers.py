@@ -22,7 +22,7 @@ def marker(text: str) -> str:
     return chr(code)
 
 
-def spell(text: str) -> str:
+def as_text(text: str) -> str:
     """The text with its markers written out."""
     return text.translate(_TEXTS)
 

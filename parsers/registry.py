@@ -18,7 +18,7 @@ from parsers.families.kimi.formats import KIMI
 from parsers.families.qwen.formats import QWEN
 from parsers.grammar.elements import Alphabet
 from parsers.grammar.gbnf import Gbnf, TextAlphabet, to_gbnf
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.position import Position
 from parsers.prompts.prefill import ThinkMarkup
 from parsers.prompts.renderer import Templates
@@ -154,7 +154,7 @@ def close_reasoning(
         return [], Position.ANSWER if position is Position.START else position
     closer = format_of(format).marked.reasoning.close
     if vocabulary.can_encode:
-        return vocabulary.encode(spell(closer)), Position.ANSWER
+        return vocabulary.encode(as_text(closer)), Position.ANSWER
     # A tape's vocabulary has the markers, and they are enough for the parser.
-    markers = (vocabulary.markers.get(spell(character)) for character in closer)
+    markers = (vocabulary.markers.get(as_text(character)) for character in closer)
     return [token for token in markers if token is not None], Position.ANSWER

@@ -13,7 +13,7 @@ from tests.support.scripted import ScriptedEngine
 for name in [name for name in os.environ if name.startswith(("BURSTGATE_", "OTEL_"))]:
     del os.environ[name]  # the developer's own settings
 
-pytest.register_assert_rewrite("tests.gateway.dialects.wire")
+pytest.register_assert_rewrite("tests.gateway.apis.wire")
 remember_vocabularies()
 gc.set_threshold(100_000)
 

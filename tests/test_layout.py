@@ -49,7 +49,7 @@ ROWS = {
         "settings",
         "request",
         "turn",
-        "dialects",
+        "apis",
         "models",
         "tapes telemetry",
         "inspector store",
@@ -123,9 +123,9 @@ def test_the_tests_mirror_the_folders(package):
 
 @pytest.mark.parametrize("package", ROWS)
 def test_the_architecture_page_shows_every_folder(package):
-    picture = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").split("```")[1]
+    diagram = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").split("```")[1]
     names = {folder.parts[0] for folder in folders(ROOT / package) if folder.parts}
-    assert {name for name in names if f"{name}/" not in picture} == set()
+    assert {name for name in names if f"{name}/" not in diagram} == set()
 
 
 def test_no_two_public_classes_share_a_name():

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.gateway.dialects.manual import blocks
+from tests.gateway.apis.manual import blocks
 from tests.support.service import unused_port, wait_until
 
 ROOT = Path(__file__).parents[1]

@@ -73,13 +73,13 @@ class Sglang(Adapter):
                 context_length=min(filter(None, map(length_or_none, limits)), default=None),
                 grammar="structured_outputs" not in unsupported,
                 unsupported=unsupported,
-                pictures=await self._most_pictures(server),
-                # Without that cache, SGLang decodes the prompt and searches its text for pictures.
-                picture_tag="" if server.get("mm_preprocess_cache_size_mb") else "<image>",
+                images=await self._most_images(server),
+                # Without that cache, SGLang decodes the prompt and searches its text for images.
+                image_tag="" if server.get("mm_preprocess_cache_size_mb") else "<image>",
             )
         return replace(self._description, loras=loras_of(cards))
 
-    async def _most_pictures(self, server: dict[str, Any]) -> int:
+    async def _most_images(self, server: dict[str, Any]) -> int:
         model = await self.link.ask("/model_info") or {}
         if server.get("language_model_only") or not model.get("has_image_understanding", True):
             return 0
@@ -113,8 +113,8 @@ class Sglang(Adapter):
         }
         if self._priority_sign:  # even 0 is sent, since a request with none would go last
             body["priority"] = self._priority_sign * leg.sampling.priority
-        if leg.pictures:
-            body["image_data"] = [picture.url for picture in leg.pictures]
+        if leg.images:
+            body["image_data"] = [image.url for image in leg.images]
         if leg.sampling.logprobs is not None:
             body |= {"return_logprob": True, "top_logprobs_num": leg.sampling.logprobs}
         if leg.sampling.prompt_logprobs:
@@ -129,7 +129,7 @@ class Sglang(Adapter):
         description = self._description or Description()
         if description.context_length:
             # Where other engines stop at the end of the context, SGLang refuses the request.
-            room = description.context_length - expanded_length(leg.prompt, leg.pictures)
+            room = description.context_length - expanded_length(leg.prompt, leg.images)
             max_tokens = max(1, min(max_tokens, room))
         fields = sampling_params(leg) | {
             "max_new_tokens": max_tokens,

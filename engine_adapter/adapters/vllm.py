@@ -45,8 +45,8 @@ log = logging.getLogger("burstgate")
 
 # Earlier releases have an xgrammar whose cache confuses grammars that differ only in token ids.
 SOUND_GRAMMAR_CACHE = "0.35"
-# The earliest release known to read `content_parts`. One without that field ignores its pictures.
-_WITH_PICTURES = "0.32"
+# The earliest release known to read `content_parts`. One without that field ignores its images.
+_WITH_IMAGES = "0.32"
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _ROUTE_IS_OFF = (403, 404, 405, 501)
@@ -54,7 +54,7 @@ _BESIDE_SAMPLING = ("cache_salt", "priority")
 _WITHIN_SAMPLING = ("min_tokens", "bad_words", "allowed_token_ids", "repetition_detection")
 _ALMOST_ALL = 0.9999999  # the highest top_p below 1 in 32 bits
 _PRIORITIES = range(-(1 << 31), 1 << 31)
-_PICTURE_LIMIT = re.compile(r"At most (\d{1,9}) image")
+_IMAGE_LIMIT = re.compile(r"At most (\d{1,9}) image")
 _RANK_LABEL = re.compile(rb'^vllm:\w+\{[^}]*?\bengine="(\d+)"', re.MULTILINE)
 
 
@@ -65,7 +65,7 @@ class Vllm(Adapter):
         self._token_route = True
         self._defers_grammars: bool | None = None  # on /v1/completions; None until it is known
         self._owner: str | None = None  # "vllm", or "burstgate" for the hosted engine
-        self._pictures: int | None = None  # the most in a prompt; None until it is known
+        self._images: int | None = None  # the most in a prompt; None until it is known
         self._ranks: int | None = None  # None until it is known
         self._has_had_priority = False
 
@@ -75,7 +75,7 @@ class Vllm(Adapter):
                 raise EngineUnavailable("The engine has no /health route. Is it vLLM?")
         except EngineUnavailable:
             self._token_route, self._defers_grammars = True, None  # it may restart with other flags
-            self._pictures = self._ranks = None
+            self._images = self._ranks = None
             raise
         models = await self.link.ask("/v1/models")
         if not models:
@@ -86,16 +86,14 @@ class Vllm(Adapter):
             self._owner = "vllm"
         if self._ranks is None and self._owner == "vllm":
             self._ranks = await self._count_ranks()
-        if self._pictures is None:
-            is_blind = self._owner == "burstgate" or is_before(
-                await self._version(), _WITH_PICTURES
-            )
-            self._pictures = 0 if is_blind else ANY_NUMBER
+        if self._images is None:
+            is_blind = self._owner == "burstgate" or is_before(await self._version(), _WITH_IMAGES)
+            self._images = 0 if is_blind else ANY_NUMBER
         lacks = lacking("burstgate's own", "prompt_logprobs", but=card.get("extras", ()))
         return Description(
             str(card.get("root") or card["id"]),
             length_or_none(card.get("max_model_len")),
-            pictures=self._pictures if self._token_route else 0,
+            images=self._images if self._token_route else 0,
             unsupported=lacks if self._owner == "burstgate" else {},
             loras=loras_of(models["data"]),
             ranks=self._ranks or 1,
@@ -146,8 +144,8 @@ class Vllm(Adapter):
                 "reasoning_ended": True,
                 **chosen(leg.sampling, *_BESIDE_SAMPLING),
             }
-            if leg.pictures:
-                body["content_parts"] = [{"type": "image_url", "url": p.url} for p in leg.pictures]
+            if leg.images:
+                body["content_parts"] = [{"type": "image_url", "url": p.url} for p in leg.images]
             response = await self._send("/inference/v1/generate", body | _STREAMED, leg)
             if response.status_code not in _ROUTE_IS_OFF:
                 return await self.accept(response, leg, partial(self._read, leg))
@@ -155,8 +153,8 @@ class Vllm(Adapter):
             if leg.lora and f"`{leg.lora}`" in str(await read_document(response)):
                 raise EngineUnavailable("The engine no longer has this LoRA adapter.")
             await response.aclose()
-        if leg.pictures:  # /v1/completions has no field for them
-            raise self._limit_pictures(0)
+        if leg.images:  # /v1/completions has no field for them
+            raise self._limit_images(0)
         if self._defers_grammars is not False and leg.grammar and (answer := leg.grammar.answer):
             if self._defers_grammars is None:
                 self._defers_grammars = await self._leaves_free(leg)
@@ -168,14 +166,14 @@ class Vllm(Adapter):
         if leg.rank is not None and "data_parallel_rank" in str(error):
             self._ranks = None
             return EngineUnavailable("The engine has fewer data-parallel ranks than it had.")
-        if leg.pictures and (limit := _PICTURE_LIMIT.search(str(error))):
-            return self._limit_pictures(int(limit[1]))
+        if leg.images and (limit := _IMAGE_LIMIT.search(str(error))):
+            return self._limit_images(int(limit[1]))
         return super().fault(error, leg, status)
 
-    def _limit_pictures(self, most: int) -> EngineUnavailable:
+    def _limit_images(self, most: int) -> EngineUnavailable:
         """vLLM reveals its limit only by refusing. The client's retry is planned within it."""
-        self._pictures = most
-        return EngineUnavailable(f"The engine turns out to take {most} pictures at most.")
+        self._images = most
+        return EngineUnavailable(f"The engine turns out to take {most} images at most.")
 
     async def _send(self, path: str, body: dict[str, Any], leg: Leg) -> httpx.Response:
         label = leg.label

@@ -13,13 +13,13 @@ _IDS = 1 << 32
 
 
 def as_cached(leg: Leg) -> Sequence[int]:
-    """The prompt as a prefix cache sees it: pictures, the adapter and the salt all count."""
+    """The prompt as a prefix cache sees it: images, the adapter and the salt all count."""
     owner = (leg.lora, leg.sampling.cache_salt)
-    if not leg.pictures and not any(owner):
+    if not leg.images and not any(owner):
         return leg.prompt
     prompt = array("I", leg.prompt)
-    for picture in reversed(leg.pictures):
-        prompt[picture.at : picture.at + 1] = array("I", [picture.digest % _IDS]) * picture.tokens
+    for image in reversed(leg.images):
+        prompt[image.at : image.at + 1] = array("I", [image.digest % _IDS]) * image.tokens
     if any(owner):  # nothing is shared across adapters or salts
         prompt[0] = hash((prompt[0], owner)) % _IDS
     return prompt

@@ -86,8 +86,8 @@ class Pool:
             context_length=min(lengths, default=None),
             grammar=all(each.grammar for each in known),
             unsupported=dict(pair for each in known for pair in each.unsupported.items()),
-            pictures=min((each.pictures for each in known), default=ANY_NUMBER),
-            picture_tag=max((each.picture_tag for each in known), default=""),
+            images=min((each.images for each in known), default=ANY_NUMBER),
+            image_tag=max((each.image_tag for each in known), default=""),
         )
 
     @property
@@ -249,9 +249,9 @@ async def _begin(wait: _Wait, leg: Leg) -> tuple[Stream, list[Burst]]:
         async with asyncio.timeout(None) as wait.queue:
             if not wait.replica.up:  # it may have restarted with another model
                 await wait.replica.verify()
-            # Some engines without vision would ignore the pictures and answer anyway.
-            if leg.pictures and len(leg.pictures) > wait.replica.pictures:
-                raise EngineUnavailable("The engine is not known to take so many pictures.")
+            # Some engines without vision would ignore the images and answer anyway.
+            if leg.images and len(leg.images) > wait.replica.images:
+                raise EngineUnavailable("The engine is not known to take so many images.")
             wait.stream = await wait.replica.adapter.open(leg)
             return wait.stream, await wait.stream.read()
     except TimeoutError:

@@ -67,8 +67,8 @@ class Replica:
         self._check: asyncio.Task[bool] | None = None
 
     @property
-    def pictures(self) -> int:
-        return self.description.pictures if self.description else 0
+    def images(self) -> int:
+        return self.description.images if self.description else 0
 
     @property
     def loras(self) -> frozenset[str]:

@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Scope
 
-from gateway.dialects import chat, completions, messages, responses
-from gateway.dialects.protocol import Dialect
+from gateway.apis import chat, completions, messages, responses
+from gateway.apis.protocol import Api
 from gateway.errors import GatewayError, RequestError, TurnError, for_client, shutting_down
 from gateway.http import stored
 from gateway.http.endpoint import Endpoint, Gateway, error_response, json_response
@@ -25,7 +25,7 @@ from gateway.http.tokens import count_tokens, detokenize, input_tokens, tokenize
 from gateway.models.registry import ServedModel
 from gateway.tapes.backend import ReplayBackend
 
-DIALECTS: dict[str, Dialect] = {
+APIS: dict[str, Api] = {
     "/v1/chat/completions": chat,
     "/v1/responses": responses,
     "/v1/messages": messages,
@@ -44,12 +44,12 @@ def create_app(gateway: Gateway) -> ASGIApp:
     silent: TelemetryConfig = {"tracing": False, "metrics": False, "logs": False}
     app = FastAPI(openapi_url=None, redirect_slashes=False, telemetry=silent)
     registry, started = gateway.registry, int(time.time())
-    for path, dialect in DIALECTS.items():
-        app.router.add_route(path, Endpoint(gateway, dialect), ["POST"])  # type: ignore[arg-type]
+    for path, api in APIS.items():
+        app.router.add_route(path, Endpoint(gateway, api), ["POST"])  # type: ignore[arg-type]
 
     def refuse(scope: Scope, error: GatewayError) -> Response:
-        dialects = (each for at, each in DIALECTS.items() if scope["path"].startswith(at))
-        return gateway.refuse(scope, next(dialects, chat), error)
+        apis = (each for at, each in APIS.items() if scope["path"].startswith(at))
+        return gateway.refuse(scope, next(apis, chat), error)
 
     def card(model: ServedModel) -> dict[str, object]:
         return {
@@ -60,7 +60,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
             "parent": model.backend.name if model.lora else None,
             "max_model_len": model.backend.context_length,
             "burstgate": {
-                "pictures": model.backend.pictures,
+                "pictures": model.backend.images,
                 "replay": isinstance(model.backend, ReplayBackend),
             },
             # The same again, as Anthropic's SDKs read it.
@@ -104,8 +104,8 @@ def create_app(gateway: Gateway) -> ASGIApp:
         try:
             return json_response(card(await registry.resolve(name)))
         except GatewayError as error:
-            dialect = messages if "anthropic-version" in request.headers else chat
-            return gateway.refuse(request.scope, dialect, error)
+            api = messages if "anthropic-version" in request.headers else chat
+            return gateway.refuse(request.scope, api, error)
 
     tapes = TapeRoute(gateway.sinks.kept)
 

@@ -76,5 +76,5 @@ def decode_body(data: bytes) -> dict[str, Any]:
 
 def _too_large(how: str) -> RequestError:
     """Worded as a prompt that is too long, because agents compact their history on those words."""
-    message = f"{prompt_too_long(how).message}. Compact the history, or leave out old pictures."
+    message = f"{prompt_too_long(how).message}. Compact the history, or leave out old images."
     return RequestError(message, None, "body_too_large")

@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gateway import limits
-from gateway.dialects import chat
+from gateway.apis import chat
 from gateway.errors import RequestError
 from gateway.http.endpoint import error_response
 from gateway.http.guard import ID_HEADERS, request_id_of

@@ -1,4 +1,4 @@
-"""One model request, from its body to its last event, the same for every dialect."""
+"""One model request, from its body to its last event, the same for every API."""
 
 import asyncio
 import contextlib
@@ -13,15 +13,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gateway.dialects.protocol import Dialect, Writer
-from gateway.dialects.replies import dumps
-from gateway.dialects.responses.writer import ResponsesWriter
+from gateway.apis.protocol import Api, Writer
+from gateway.apis.replies import dumps
+from gateway.apis.responses.writer import ResponsesWriter
 from gateway.errors import GatewayError, for_client
 from gateway.http.account import Account, Sinks
 from gateway.http.admission import Admission, Quota
 from gateway.http.body import Bodies, decode_body
 from gateway.models.registry import Registry, ServedModel
-from gateway.request.pictures import Decoders, NewPicture, NewPictures
+from gateway.request.images import Decoders, NewImage, NewImages
 from gateway.request.request import TurnRequest, check_request
 from gateway.settings import Settings
 from gateway.store.responses import ResponseStore
@@ -75,12 +75,12 @@ class Gateway:
         while True:
             try:
                 return await asyncio.to_thread(prepare, body, model)
-            except NewPictures as new:
-                await self._decode(new.pictures, request)
+            except NewImages as new:
+                await self._decode(new.images, request)
 
-    async def _decode(self, pictures: Sequence[NewPicture], request: Request) -> None:
+    async def _decode(self, images: Sequence[NewImage], request: Request) -> None:
         """Raises `ClientDisconnect`, and stops decoding, if the client leaves first."""
-        decoding = asyncio.create_task(self.decoders.decode(pictures))
+        decoding = asyncio.create_task(self.decoders.decode(images))
         gone = asyncio.ensure_future(request.receive())  # only a disconnect follows the body
         try:
             async with self.admission.until_closed():
@@ -92,9 +92,9 @@ class Gateway:
             decoding.cancel()
             gone.cancel()
 
-    def refuse(self, scope: Scope, dialect: Dialect, error: GatewayError) -> Response:
+    def refuse(self, scope: Scope, api: Api, error: GatewayError) -> Response:
         self.report(scope, error)
-        return error_response(dialect, error)
+        return error_response(api, error)
 
     def report(self, scope: Scope, error: GatewayError) -> None:
         """Count and log an error that is no turn's verdict."""
@@ -107,9 +107,9 @@ class Gateway:
 class Endpoint:
     """An ASGI app, so that one `with` block owns the slot and the turns until the last byte."""
 
-    def __init__(self, gateway: Gateway, dialect: Dialect) -> None:
+    def __init__(self, gateway: Gateway, api: Api) -> None:
         self._gateway = gateway
-        self._dialect = dialect
+        self._api = api
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gateway = self._gateway
@@ -136,7 +136,7 @@ class Endpoint:
                 finish = partial(self._finish, exchange, writer, body)
                 if exchange.error is not None and not (request.stream and exchange.begun):
                     await account.keep_failure(exchange)
-                    response = error_response(self._dialect, exchange.error)
+                    response = error_response(self._api, exchange.error)
                 elif request.stream:
                     report = partial(gateway.report, scope)
                     events = _stream(exchange, account, writer, finish, report, send)
@@ -148,14 +148,14 @@ class Endpoint:
             except ClientDisconnect:
                 return
             except Exception as error:
-                response = gateway.refuse(scope, self._dialect, for_client(error))
+                response = gateway.refuse(scope, self._api, for_client(error))
             await response(scope, receive, send)
 
     def _prepare(
         self, body: dict[str, Any], model: ServedModel, **extra: Any
     ) -> tuple[dict[str, Any], TurnRequest, Writer, list[Plan]]:
         settings = model.backend.settings
-        request, writer = self._dialect.read(body, model.name, settings, **extra)
+        request, writer = self._api.read(body, model.name, settings, **extra)
         check_request(request, strict=settings.strict_tools)
         # Only a response that is to be stored needs its body after this.
         kept = body if isinstance(writer, ResponsesWriter) and writer.stored else {}
@@ -276,5 +276,5 @@ def json_response(body: dict[str, Any], status: int = 200, **headers: str) -> Re
     return Response(dumps(body), status, headers, "application/json")
 
 
-def error_response(dialect: Dialect, error: GatewayError) -> Response:
-    return json_response(dialect.error_body(error), error.status, **error.headers())
+def error_response(api: Api, error: GatewayError) -> Response:
+    return json_response(api.error_body(error), error.status, **error.headers())

@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import Field
 
 from gateway import limits
-from gateway.dialects import chat, messages, responses
-from gateway.dialects.completions.request import TokenId
-from gateway.dialects.responses.request import Recalled
+from gateway.apis import chat, messages, responses
+from gateway.apis.completions.request import TokenId
+from gateway.apis.responses.request import Recalled
 from gateway.models.registry import ServedModel
 from gateway.request.request import check_request
 from parsers.chat.fields import Wire, refusal, validated

@@ -1,10 +1,10 @@
-"""Puts a conversation's attachments into its prompt: each as a picture, or as a note.
+"""Puts a conversation's attachments into its prompt: each as an image, or as a note.
 
 A client sends its whole history on every turn, so to refuse an old attachment is to end the
 conversation. Only one that the user has just sent is refused, because the user can take it back.
 
-A picture is written into its message's text as a sealed id beyond the vocabulary, which identifies
-the picture. So the placeholders and the engine's list of pictures always match, however the
+An image is written into its message's text as a sealed id beyond the vocabulary, which identifies
+the image. So the placeholders and the engine's list of images always match, however the
 template orders or joins the messages.
 """
 
@@ -12,11 +12,11 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from engine_adapter.protocol import Picture
+from engine_adapter.protocol import Image
 from gateway import limits
 from gateway.errors import RequestError
 from gateway.models.checkpoint import Checkpoint
-from gateway.request.pictures import NewPicture, NewPictures, Unfit, check_picture
+from gateway.request.images import NewImage, NewImages, Unfit, check_image
 from parsers.chat.content import note
 from parsers.conversation import Attachment, Conversation, Message
 from parsers.prompts import Prompt, PromptTooLong
@@ -27,7 +27,7 @@ log = logging.getLogger("burstgate")
 
 # Claude Code removes a refused attachment from its history only if the error has these words.
 _REFUSALS = {
-    "picture": "Could not process image",
+    "image": "Could not process image",
     "file": "Could not process PDF or other file",
     "sound": "Could not process audio",
     "video": "Could not process video",
@@ -41,9 +41,9 @@ class Sight:
     """What a model can be shown, with the engines that it has now."""
 
     checkpoint: Checkpoint
-    engine_pictures: int
+    engine_images: int
     context_length: int
-    picture_tag: str = ""  # as in the engines' `Description`
+    image_tag: str = ""  # as in the engines' `Description`
 
     def write(
         self,
@@ -51,9 +51,9 @@ class Sight:
         limit: int,
         salt: str | None,
         write_text: Callable[[Conversation, int], Prompt],
-    ) -> tuple[Prompt, list[Picture]]:
-        """The prompt and its pictures, in `limit` tokens together. Raises what `write_text` does,
-        `RequestError` and `NewPictures`."""
+    ) -> tuple[Prompt, list[Image]]:
+        """The prompt and its images, in `limit` tokens together. Raises what `write_text` does,
+        `RequestError` and `NewImages`."""
         if not any(message.attachments for message in conversation.messages):
             return write_text(conversation, limit), []
         showing = _Showing(self, conversation, limit, salt)
@@ -63,7 +63,7 @@ class Sight:
             for place, message in enumerate(conversation.messages)
         ]
         if showing.new:
-            raise NewPictures(showing.new)
+            raise NewImages(showing.new)
         return showing.place(write_text(replace(conversation, messages=messages), showing.room))
 
 
@@ -73,18 +73,18 @@ class _Showing:
     def __init__(
         self, sight: Sight, conversation: Conversation, limit: int, salt: str | None
     ) -> None:
-        self.room = limit  # for the text, and one placeholder a picture
-        self.new: list[NewPicture] = []  # those that have to be decoded first
+        self.room = limit  # for the text, and one placeholder an image
+        self.new: list[NewImage] = []  # those that have to be decoded first
         self._vision = sight.checkpoint.vision
-        self._tag = sight.picture_tag if _has_text(conversation, sight.picture_tag) else ""
+        self._tag = sight.image_tag if _has_text(conversation, sight.image_tag) else ""
         self._first_id = len(sight.checkpoint.vocabulary)
         self._context_length = sight.context_length
         self._salt = salt
         self._numbered = bool(conversation.template_options.get("add_vision_id"))
-        self._most = min(sight.engine_pictures, limits.PICTURES)
-        self._pictures: list[Picture] = []
-        # Drop old pictures in batches, since each drop invalidates the prompt's cached prefix.
-        counts = [_count_pictures(message) for message in conversation.messages]
+        self._most = min(sight.engine_images, limits.IMAGES)
+        self._images: list[Image] = []
+        # Drop old images in batches, since each drop invalidates the prompt's cached prefix.
+        counts = [_count_images(message) for message in conversation.messages]
         fresh = _just_sent(conversation.messages)
         excess, step = max(sum(counts) - self._most, 0), max(self._most // 2, 1)
         self._too_old = excess + -excess % step
@@ -107,36 +107,36 @@ class _Showing:
                 texts.append(before + note(attachment, str(why)) + after)
         return message._replace(content="".join(texts) + message.content[done:], attachments=())
 
-    def place(self, prompt: Prompt) -> tuple[Prompt, list[Picture]]:
-        """The prompt with the model's own placeholder for each picture's id."""
-        if self._vision is None or not self._pictures:
+    def place(self, prompt: Prompt) -> tuple[Prompt, list[Image]]:
+        """The prompt with the model's own placeholder for each image's id."""
+        if self._vision is None or not self._images:
             return prompt, []
         tokens, placed = prompt.tokens, []
         for at in [at for at, token in enumerate(tokens) if token >= self._first_id]:
-            placed.append(replace(self._pictures[tokens[at] - self._first_id], at=at))
+            placed.append(replace(self._images[tokens[at] - self._first_id], at=at))
             tokens[at] = self._vision.placeholder
         return replace(prompt, ids=Ids.of([Encoded.of(tokens)])), placed
 
     def _show(self, attachment: Attachment, fresh: bool) -> str:
         vision = self._vision
-        if attachment.kind != "picture":
-            raise Unfit("only text and pictures are supported")
+        if attachment.kind != "image":
+            raise Unfit("only text and images are supported")
         if vision is None:
             raise Unfit("this model is served without vision")
         if not self._most:
-            raise Unfit("this model's engine takes no pictures")
+            raise Unfit("this model's engine takes no images")
         if self._too_old:
             self._too_old -= 1
-            raise Unfit(f"no more than {self._most} pictures are shown at once")
+            raise Unfit(f"no more than {self._most} images are shown at once")
         if self._tag:
             raise Unfit(
                 f"the conversation has the text {self._tag[1:-1]!r} in angle brackets, which "
-                "SGLang takes for one more picture unless it has --mm-preprocess-cache-size-mb"
+                "SGLang takes for one more image unless it has --mm-preprocess-cache-size-mb"
             )
         try:
-            sound = check_picture(attachment.url, self._salt)
-        except NewPictures as new:
-            self.new += new.pictures
+            sound = check_image(attachment.url, self._salt)
+        except NewImages as new:
+            self.new += new.images
             return ""
         tokens = vision.tokens(sound.width, sound.height)
         if tokens >= self._context_length and not fresh:  # no shorter history would make room
@@ -144,9 +144,9 @@ class _Showing:
         self.room -= tokens - 1
         if self.room <= 0:
             raise PromptTooLong(self._context_length)
-        ids = (vision.start, self._first_id + len(self._pictures), vision.end)
-        self._pictures.append(Picture(sound.url, sound.digest, tokens))
-        label = f"Picture {len(self._pictures)}: " if self._numbered else ""
+        ids = (vision.start, self._first_id + len(self._images), vision.end)
+        self._images.append(Image(sound.url, sound.digest, tokens))
+        label = f"Picture {len(self._images)}: " if self._numbered else ""
         return label + "".join(map(sealed, ids))
 
 
@@ -159,14 +159,14 @@ def _has_text(conversation: Conversation, text: str) -> bool:
     )
 
 
-def _count_pictures(message: Message) -> int:
-    return sum(attachment.kind == "picture" for attachment in message.attachments)
+def _count_images(message: Message) -> int:
+    return sum(attachment.kind == "image" for attachment in message.attachments)
 
 
 def _just_sent(messages: Sequence[Message]) -> int | None:
     """The index of the last user message, or None if it is part of a tool loop.
 
-    A message that follows a result is in the loop too: Chat Completions has no pictures in
+    A message that follows a result is in the loop too: Chat Completions has no images in
     results, so that is where agents put them, and some make a message of each.
     """
     spoken = [at for at, each in enumerate(messages) if each.role not in ("system", "developer")]
@@ -179,13 +179,13 @@ def _just_sent(messages: Sequence[Message]) -> int | None:
     return None if next(roles, None) == "tool" else spoken[-1]
 
 
-def warn_if_blind(checkpoint: Checkpoint, engines: Sequence[str], engine_pictures: int) -> None:
-    """Warn the operator if a model has vision, but will be shown no pictures."""
+def warn_if_blind(checkpoint: Checkpoint, engines: Sequence[str], engine_images: int) -> None:
+    """Warn the operator if a model has vision, but will be shown no images."""
     kinds = {spec.partition("=")[0] for spec in engines}
     why = checkpoint.blindness
     if checkpoint.vision and (blind := sorted(kinds & _BLIND_ENGINES.keys())):
         why = f"{_BLIND_ENGINES[blind[0]]} is blind. Use vLLM or SGLang for them"
-    elif checkpoint.vision and not engine_pictures:
+    elif checkpoint.vision and not engine_images:
         why = "its engine takes none"
     if why:
-        log.warning("%s has vision, but it will be shown no pictures: %s.", checkpoint.name, why)
+        log.warning("%s has vision, but it will be shown no images: %s.", checkpoint.name, why)

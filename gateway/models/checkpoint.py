@@ -35,7 +35,7 @@ class Checkpoint(ChatCheckpoint):
     stated_sampling: Mapping[str, Any]  # the fields of `Sampling` that its files set
     context_length: int | None
     vision: Vision | None = None
-    blindness: str | None = None  # why it is shown no pictures, although its weights have vision
+    blindness: str | None = None  # why it is shown no images, although its weights have vision
 
     @property
     def sampling(self) -> Sampling:

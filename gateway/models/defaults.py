@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine_adapter.errors import StartupError
-from gateway.dialects.chat.request import ChatRequest
+from gateway.apis.chat.request import ChatRequest
 from gateway.errors import RequestError
 from gateway.request.request import TurnRequest
 from parsers.chat.fields import validated
@@ -20,7 +20,7 @@ FIELDS = (
 
 
 class RequestDefaults:
-    """Defaults have the names and bounds of Chat Completions, and apply in every dialect."""
+    """Defaults have the names and bounds of Chat Completions, and apply in every API."""
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         """Raises `StartupError`."""

@@ -29,8 +29,8 @@ log = logging.getLogger("burstgate")
 _ALWAYS = ("config.json", "tokenizer_config.json")
 _OFTEN = ("generation_config.json", "chat_template.jinja")
 _FILES = [*_ALWAYS, *_OFTEN, "special_tokens_map.json", "chat_template.json"]
-# Without these a model is still served, but is shown no pictures.
-_FOR_PICTURES = ("preprocessor_config.json", "processor_config.json")
+# Without these a model is still served, but is shown no images.
+_FOR_IMAGES = ("preprocessor_config.json", "processor_config.json")
 HUB_TIMEOUT = 10.0
 
 
@@ -64,7 +64,7 @@ def _fetch(model: str, revision: str | None) -> Path:
         wanted = [
             *VOCABULARIES,
             *_FILES,
-            *_FOR_PICTURES,
+            *_FOR_IMAGES,
             *(f"{COMPATIBLE}/{name}" for name in _FILES),
         ]
         folder = hub.snapshot_download(

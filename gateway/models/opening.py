@@ -190,7 +190,7 @@ async def open_pool(
         hosted=_hosted_program(model),
         child_arguments=[*flags, *passed_on],
     )
-    warn_if_blind(checkpoint, settings.engine, pool.description.pictures)
+    warn_if_blind(checkpoint, settings.engine, pool.description.images)
     return pool
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Protocol
 
 from engine_adapter.pool.pool import Pool
-from engine_adapter.protocol import Picture, expanded_length
+from engine_adapter.protocol import Image, expanded_length
 from gateway import limits
 from gateway.errors import RequestError, prompt_too_long
 from gateway.models.attachments import Sight
@@ -43,8 +43,8 @@ class Backend(Protocol):
     def context_length(self) -> int | None: ...
 
     @property
-    def pictures(self) -> int:
-        """The most pictures that one prompt can have."""
+    def images(self) -> int:
+        """The most images that one prompt can have."""
 
     @property
     def settings(self) -> Settings: ...
@@ -103,8 +103,8 @@ class ModelBackend:
         return stated or ASSUMED_CONTEXT
 
     @property
-    def pictures(self) -> int:
-        most = min(self._pool.description.pictures, limits.PICTURES)
+    def images(self) -> int:
+        most = min(self._pool.description.images, limits.IMAGES)
         return most if self._checkpoint.vision else 0
 
     @property
@@ -117,11 +117,11 @@ class ModelBackend:
 
     def plan(self, request: TurnRequest) -> Plan:
         request, context = self._settled(request), self.context_length
-        prompt, pictures = self._prompt(request, context - 1)
-        source = self._source(context, prompt.ids, prompt.position, pictures)
+        prompt, images = self._prompt(request, context - 1)
+        source = self._source(context, prompt.ids, prompt.position, images)
         plan = plan_turn(request, replace(source, begun=prompt.begun), self.settings)
         vision = self._checkpoint.vision
-        return replace(plan, stand_ins=vision.stand_ins) if vision and pictures else plan
+        return replace(plan, stand_ins=vision.stand_ins) if vision and images else plan
 
     def complete(self, request: TurnRequest) -> list[Plan]:
         request, context = self._defaults.fill(request), self.context_length
@@ -135,15 +135,15 @@ class ModelBackend:
             raise error from None
 
     def tokenize(self, request: TurnRequest) -> Sequence[int]:
-        prompt, pictures = self._unbounded(request)
+        prompt, images = self._unbounded(request)
         tokens = prompt.tokens
-        for picture in reversed(pictures):
-            tokens[picture.at : picture.at + 1] *= picture.tokens
+        for image in reversed(images):
+            tokens[image.at : image.at + 1] *= image.tokens
         return tokens
 
     def count_tokens(self, request: TurnRequest) -> int:
-        prompt, pictures = self._unbounded(request)
-        return expanded_length(prompt.ids, pictures)
+        prompt, images = self._unbounded(request)
+        return expanded_length(prompt.ids, images)
 
     async def ready(self) -> bool:
         return await self._pool.healthy()
@@ -167,7 +167,7 @@ class ModelBackend:
         context: int,
         prompt: Sequence[int],
         position: Position = Position.CONTENT,
-        pictures: Sequence[Picture] = (),
+        images: Sequence[Image] = (),
     ) -> Source:
         checkpoint = self._checkpoint
         return Source(
@@ -179,11 +179,11 @@ class ModelBackend:
             sampling=checkpoint.sampling,
             prompt=prompt,
             position=position,
-            room=context - expanded_length(prompt, pictures),
-            pictures=pictures,
+            room=context - expanded_length(prompt, images),
+            images=images,
         )
 
-    def _unbounded(self, request: TurnRequest) -> tuple[Prompt, list[Picture]]:
+    def _unbounded(self, request: TurnRequest) -> tuple[Prompt, list[Image]]:
         """The prompt, whether or not it fits the context."""
         limit = min(4 * self.context_length, LONGEST_COUNT)
         return self._prompt(self._settled(request), limit)
@@ -200,9 +200,9 @@ class ModelBackend:
             f"this model's maximum context length is {self.context_length} tokens."
         )
 
-    def _prompt(self, request: TurnRequest, limit: int) -> tuple[Prompt, list[Picture]]:
+    def _prompt(self, request: TurnRequest, limit: int) -> tuple[Prompt, list[Image]]:
         engines = self._pool.description
-        sight = Sight(self._checkpoint, engines.pictures, self.context_length, engines.picture_tag)
+        sight = Sight(self._checkpoint, engines.images, self.context_length, engines.image_tag)
         write = self._checkpoint.prompts.write
         try:
             with salted(request.cache_salt):

@@ -1,4 +1,4 @@
-"""A vision model's placeholder tokens, and how many tokens a picture takes.
+"""A vision model's placeholder tokens, and how many tokens an image takes.
 
 This knows Qwen's image processor, which Qwen3.5 and Qwen3-VL share.
 """
@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.request.pictures import Unfit
+from gateway.request.images import Unfit
 from parsers.vocabulary import Vocabulary
 
 _MARKERS = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
-_THINNEST = 200  # the processor refuses a picture whose sides differ more
+_THINNEST = 200  # the processor refuses an image whose sides differ more
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +24,11 @@ class Vision:
     least_pixels: int
     most_pixels: int
     # Harmless replacements for placeholders that the model itself writes. In a later leg's prompt,
-    # the engine would take those for one more picture or video.
+    # the engine would take those for one more image or video.
     stand_ins: Mapping[int, int]
 
     def tokens(self, width: int, height: int) -> int:
-        """A picture is scaled to whole squares, within the two bounds. Raises `Unfit`."""
+        """An image is scaled to whole squares, within the two bounds. Raises `Unfit`."""
         sides, area = (width, height), width * height
         if max(sides) > _THINNEST * min(sides):
             raise Unfit(f"one of its sides is more than {_THINNEST} times the other")
@@ -49,7 +49,7 @@ def read_vision(processor: Mapping[str, Any], vocabulary: Vocabulary) -> Vision:
         raise ValueError("it has no preprocessor_config.json")
     known = str(processor.get("image_processor_type")).startswith("Qwen2VLImageProcessor")
     if not known or not all(marker in vocabulary.markers for marker in _MARKERS):
-        raise ValueError("burstgate knows only the pictures of Qwen's models")
+        raise ValueError("burstgate knows only the images of Qwen's models")
     size = processor["size"] if isinstance(processor.get("size"), dict) else {}
     least = processor.get("min_pixels") or size.get("shortest_edge")
     most = processor.get("max_pixels") or size.get("longest_edge")

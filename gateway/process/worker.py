@@ -20,7 +20,7 @@ from gateway.http.body import Bodies
 from gateway.http.connection import KEEP_ALIVE, bounded_connection
 from gateway.http.endpoint import Gateway
 from gateway.models.registry import Registry
-from gateway.request.pictures import Decoders
+from gateway.request.images import Decoders
 from gateway.settings import Settings
 from gateway.store.opening import database_of
 from gateway.store.responses import ResponseStore

@@ -1,4 +1,4 @@
-"""What a request asks for, whatever its dialect."""
+"""What a request asks for, whatever its API."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

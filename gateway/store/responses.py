@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import orjson
 
 from gateway import limits
-from gateway.dialects.replies import dumps
-from gateway.dialects.responses.request import Recalled, as_items
+from gateway.apis.replies import dumps
+from gateway.apis.responses.request import Recalled, as_items
 from gateway.errors import RequestError, TurnError, prompt_too_long
 from gateway.settings import Settings
 from gateway.store.protocol import Column, Database, StoredRow

@@ -18,7 +18,7 @@ class ReplayBackend:
     """Answers each request with the next tape, in a cycle, under the rules it was recorded with."""
 
     context_length = trouble = None
-    pictures = 0
+    images = 0
     loras = frozenset[str]()
 
     def __init__(self, path: Path, settings: Settings) -> None:

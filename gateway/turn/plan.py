@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from engine_adapter.protocol import Engine, Grammar, Picture, Sampling, expanded_length
+from engine_adapter.protocol import Engine, Grammar, Image, Sampling, expanded_length
 from gateway.turn.legs import LegRecord
 from gateway.turn.plain import Parser, Plain, PlainParser
 from parsers import StreamParser, Vocabulary
@@ -25,7 +25,7 @@ class Plan:
     sampling: Sampling
     max_tokens: int
     rules: Rules
-    pictures: Sequence[Picture] = ()
+    images: Sequence[Image] = ()
     # Replaces sampled tokens that no prompt may hold.
     stand_ins: Mapping[int, int] = field(default_factory=dict)
     prefill: str = ""  # the start of the reasoning or of the answer, which the prompt ends in
@@ -51,7 +51,7 @@ class Plan:
 
     @property
     def prompt_tokens(self) -> int:
-        return expanded_length(self.prompt, self.pictures)
+        return expanded_length(self.prompt, self.images)
 
     @property
     def read_as(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from engine_adapter.errors import not_supported
-from engine_adapter.protocol import Engine, Grammar, Picture, Sampling
+from engine_adapter.protocol import Engine, Grammar, Image, Sampling
 from gateway import limits
 from gateway.errors import RequestError
 from gateway.request.request import TurnRequest
@@ -40,7 +40,7 @@ class Source:
     prompt: Sequence[int]
     position: Position
     room: int  # the most tokens that can follow the prompt
-    pictures: Sequence[Picture] = ()
+    images: Sequence[Image] = ()
     begun: Begun = field(default_factory=Begun)
     steerable: bool = True  # False for a tape, which takes no grammar and no second leg
     past_calls: bool = False  # set from a tape's header, since a tape has no messages
@@ -66,7 +66,7 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
         vocabulary=source.vocabulary,
         tools=request.conversation.tools,
         prompt=source.prompt,
-        pictures=source.pictures,
+        images=source.images,
         prefill=source.begun.text,
         position=source.position,
         stop_tokens=(*source.stop_tokens, *sampling.stop_token_ids),

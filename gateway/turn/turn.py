@@ -141,7 +141,7 @@ class Turn:
         prompt = plan.prompt_with(self._tokens)
         sampling = plan.sampling_after(len(self._tokens))
         grammar = await self._grammar_state.grammar()
-        asked = (prompt, room, sampling, plan.stop_tokens, grammar, plan.pictures, plan.lora)
+        asked = (prompt, room, sampling, plan.stop_tokens, grammar, plan.images, plan.lora)
         leg = Leg(*asked, label=outbox.label(self), trail=record)
         finish: Ending | None = None
         async with contextlib.aclosing(plan.engine.generate(leg)) as stream:

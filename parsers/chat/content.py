@@ -18,9 +18,9 @@ _TEXT_KEYS = {
     "refusal": "refusal",
     "encrypted_content": "encrypted_content",  # between Codex's agents this is plain text
 }
-# Proxies pass one API's parts on in another, so every dialect takes all of these.
+# Proxies pass one API's parts on in another, so every API takes all of these.
 _ATTACHMENTS: Mapping[str, AttachmentKind] = {
-    **dict.fromkeys(("image_url", "input_image", "image"), "picture"),
+    **dict.fromkeys(("image_url", "input_image", "image"), "image"),
     **dict.fromkeys(("file", "input_file", "document", "container_upload"), "file"),
     **dict.fromkeys(("input_audio", "audio_url"), "sound"),
     **dict.fromkeys(("video_url", "input_video_reference"), "video"),
@@ -65,7 +65,7 @@ def attachment(part: Any, *at: str | int) -> Attachment:
 
 
 def message_of(role: Role, passages: Sequence[Passage], call_id: str = "") -> Message:
-    """Texts are joined by a newline. A picture needs none, as in the makers' templates."""
+    """Texts are joined by a newline. An image needs none, as in the makers' templates."""
     if len(passages) == 1 and isinstance(passages[0], str):
         return Message(role, passages[0], "", (), call_id)
     if role not in ("user", "tool"):

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 
 from parsers.description import THINK_BLOCK, Block, Body, Call, Calls, FormatDescription
 from parsers.fitting.samples import IDS, LIST, SAVE, UNIT, Samples, common_end, common_start
-from parsers.markers import spell
+from parsers.markers import as_text
 
 NAME = "derived"
 
@@ -65,14 +65,14 @@ class _Derivation:
         # A marker that stands only at the end of a turn ends it, whatever the checkpoint says.
         last = answer.stop or answer.text.rstrip()[-1]
         if answer.stop or (not last.isascii() and answer.text.count(last) == 1):
-            self._stops.insert(0, spell(last))
+            self._stops.insert(0, as_text(last))
         self._prompt, self._skipped = answer.prompt, answer.skipped
 
     def description(self, usual: Block) -> FormatDescription:
         self._reasoning = self._find_reasoning()
         reasoning = self._reasoning if self._reasoning.close else usual
-        skipped = spell(self._skipped)
-        opener, closer = spell(reasoning.open).strip(), spell(reasoning.close).strip()
+        skipped = as_text(self._skipped)
+        opener, closer = as_text(reasoning.open).strip(), as_text(reasoning.close).strip()
         if skipped.replace(opener, "").replace(closer, "").strip():
             raise ValueError(f"the prompt ends in {skipped!r}, which no past turn begins with")
         before, _, after = self._written(_TEXT).partition(_TEXT)
@@ -81,7 +81,7 @@ class _Derivation:
         answer = Block(before, after) if (before + after).strip() else Block()
         calls = self._find_calls()
         sample = self._samples.turn(calls=[_ONE], stops=self._stops)
-        stop = spell(sample.stop) if sample else ""
+        stop = as_text(sample.stop) if sample else ""
         return FormatDescription(
             NAME,
             calls,
@@ -90,7 +90,7 @@ class _Derivation:
             reasoning=reasoning,
             answer=answer,
             preamble=self._find_preamble(answer, calls),
-        ).with_literals(spell)
+        ).with_literals(as_text)
 
     def _whole(self, reasoning: str, content: str = "", calls: Sequence[Call] = ()) -> str:
         sample = self._samples.turn(reasoning, content, calls, self._stops)
@@ -122,7 +122,7 @@ class _Derivation:
         if not opener.strip():  # the prompt opens the reasoning
             units = UNIT.findall(self._prompt)
             ends = ("".join(units[at:]) for at in range(len(units) - 1, -1, -1)[:4])
-            tags = (end for end in ends if spell(end)[0] in "<[" and _THINKS.search(spell(end)))
+            tags = (end for end in ends if as_text(end)[0] in "<[" and _THINKS.search(as_text(end)))
             opener = next(tags, "") + opener
         return Block(opener.lstrip("\n"), closer)
 
@@ -179,4 +179,6 @@ class _Derivation:
 
 def _whole_tags(text: str) -> str:
     """The text without a last marker that only begins a tag, as MiniMax M3's does."""
-    return text[:-1] if text and len(last := spell(text[-1])) > 1 and last[-1] not in ">]" else text
+    return (
+        text[:-1] if text and len(last := as_text(text[-1])) > 1 and last[-1] not in ">]" else text
+    )

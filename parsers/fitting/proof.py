@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from parsers.conversation import Requirements
 from parsers.description import Call, FormatDescription
 from parsers.fitting.samples import LIST, SAVE, TOOLS, Sample, Samples
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.stream import StreamParser
 from parsers.turn.transcript import Transcript
 from parsers.turn.verdict import Rules, judge
@@ -49,9 +49,9 @@ def prove(
         raise ValueError("the vocabulary has no token that ends a turn")
     turns = _written(format, samples, stops) if samples else _described(format)
     for meant, sample in turns:
-        stop = spell(sample.stop) or (format.awaits if meant.calls else "") or stops[0]
+        stop = as_text(sample.stop) or (format.awaits if meant.calls else "") or stops[0]
         tokens = [*_encode(sample.text, vocabulary), vocabulary.markers.get(stop, -1)]
-        in_reasoning = spell(sample.prompt).rstrip().endswith(format.reasoning.open.strip())
+        in_reasoning = as_text(sample.prompt).rstrip().endswith(format.reasoning.open.strip())
         for size in _BURSTS:
             parser = StreamParser(
                 format,
@@ -61,7 +61,7 @@ def prove(
                 stop_tokens=[vocabulary.markers[each] for each in stops],
             )
             if problem := _difference(meant, parser, tokens, size):
-                raise ValueError(f"the turn {spell(sample.text) + stop!r} {problem}")
+                raise ValueError(f"the turn {as_text(sample.text) + stop!r} {problem}")
 
 
 def _written(
@@ -96,7 +96,7 @@ def _described(format: FormatDescription) -> Iterator[tuple[_Turn, Sample]]:
 def _encode(marked: str, vocabulary: Vocabulary) -> list[int]:
     tokens = []
     for at, part in enumerate(re.split("([\ud800-\udfff])", marked)):
-        tokens += vocabulary.encode(spell(part)) if at % 2 else vocabulary.encode_text(part)
+        tokens += vocabulary.encode(as_text(part)) if at % 2 else vocabulary.encode_text(part)
     return tokens
 
 

@@ -14,7 +14,7 @@ from parsers.grammar.ebnf import NOTHING, Ebnf, expression, literal
 from parsers.grammar.elements import Alphabet
 from parsers.grammar.strings import json_quoting, name_other_than, name_quoting, tag_quoting, text
 from parsers.grammar.values import JsonValues, listed, members_of
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.schemas.shapes import ANY_SHAPE, Shape, type_of
 from parsers.schemas.tool import ToolSchema, tool_schemas
 
@@ -107,9 +107,9 @@ class TaggedArguments:
         self._closing, _, self._after_closing_key = closer.partition("{key}")
         self._opener, self._after_key = ebnf.rule(self._tag(opener)), self._tag(after_key)
         self._closer = self._tag(self._closing)
-        markers = (spell(tag)[0] for tag in calls.tags() if len(tag) == 1)
-        self._not_in_keys = "".join({*"<>\n", *markers, spell(after_key)[0]})
-        quoting = tag_quoting(ebnf, self._closer, spell(closer)[0], self._not_in_values())
+        markers = (as_text(tag)[0] for tag in calls.tags() if len(tag) == 1)
+        self._not_in_keys = "".join({*"<>\n", *markers, as_text(after_key)[0]})
+        quoting = tag_quoting(ebnf, self._closer, as_text(closer)[0], self._not_in_values())
         self._quoting = replace(quoting, whole=self._any_string())
 
     def _not_in_values(self) -> tuple[str, ...]:
@@ -119,7 +119,7 @@ class TaggedArguments:
         and by its bytes.
         """
         tags = sorted(self._calls.tags(), key=lambda tag: tag not in self._closing)
-        return tuple(spell(tag).removeprefix("<" * (len(tag) == 1)) for tag in tags)
+        return tuple(as_text(tag).removeprefix("<" * (len(tag) == 1)) for tag in tags)
 
     def _any_string(self) -> str | None:
         """A rule for any string and the closer, if there is one without `_not_in_values`."""

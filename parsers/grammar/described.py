@@ -27,7 +27,7 @@ from parsers.grammar.elements import (
     text_without,
 )
 from parsers.grammar.values import json_value
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.position import Position
 from parsers.schemas.tool import ToolSchema
 
@@ -66,7 +66,7 @@ class DescribedGrammar:
         self._first = "" if format.has_messages else opener[0]
         self._text_opener = self._first not in "<" and not alphabet.has_token(self._first)
         if self._text_opener:
-            opener = spell(opener[0]) + opener[1:]
+            opener = as_text(opener[0]) + opener[1:]
         self._bracket = const("<") if self._first and opener[0] == "<" else None
         self._opener = opener[1:] if self._bracket else opener
 
@@ -78,7 +78,7 @@ class DescribedGrammar:
             case Position.REASONING:
                 return sequence(self._reasoning(), self._gap, self._answer())
             case Position.CLOSING:
-                end = const(spell(self._think_end).removeprefix("</"))
+                end = const(as_text(self._think_end).removeprefix("</"))
                 return sequence(either(end, self._reasoning()), self._gap, self._answer())
             case Position.BLANK_FINAL:
                 return self._answer(is_open=True)
@@ -102,7 +102,7 @@ class DescribedGrammar:
         if self._alphabet.has_token(self._think_end[0]):
             return sequence(self._alphabet.prose(), self._markup(self._think_end))
         # Exclude `think>` and not `<think>`, because an earlier leg may have written the `<`.
-        text = text_without(spell(self._think)[1:], *self._alphabet.vocabulary.markers)
+        text = text_without(as_text(self._think)[1:], *self._alphabet.vocabulary.markers)
         return sequence(text, self._markup(self._think_end))
 
     def _answer(self, is_open: bool = False) -> Element:
@@ -149,7 +149,7 @@ class DescribedGrammar:
         if self._format.has_messages:
             return self._prose()
         markers = [self._think[0], self._first]
-        ends = (spell(marker)[1:] for marker in markers if not self._alphabet.has_token(marker))
+        ends = (as_text(marker)[1:] for marker in markers if not self._alphabet.has_token(marker))
         return text_without(*filter(None, ends), *self._alphabet.vocabulary.markers)
 
     def _prose(self) -> Element:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from parsers.conversation import AnswerPattern
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.vocabulary import Vocabulary
 
 Element: TypeAlias = dict[str, Any]
@@ -84,12 +84,12 @@ class Alphabet:
         self.added = sorted(self.markers | vocabulary.controls)
 
     def has_token(self, marker: str) -> bool:
-        return spell(marker) in self.vocabulary.markers
+        return as_text(marker) in self.vocabulary.markers
 
     def markup(self, text: str) -> Element | None:
         """A format's own markup. Its markers are named by id, if they have one."""
         ids = self.vocabulary.markers
-        parts = [spell(part) for part in _MARKER.split(text) if part]
+        parts = [as_text(part) for part in _MARKER.split(text) if part]
         elements = [token(ids[p]) if p in ids else const(p) for p in parts]
         return sequence(*elements) if elements else None
 

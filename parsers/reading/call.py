@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from parsers.events import CallArguments, CallEnd, CallStart, Problem, Repair
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.reading.lexer import ANYTHING, Mode, Span, Step, up_to
 from parsers.reading.quoting import has_unquoted, is_one_span
 from parsers.reading.repairs import is_json, keys, quoted, repaired_object, repaired_value, strings
@@ -62,7 +62,7 @@ class CallReader:
 
     def identify(self, name: str, start: int, end: int | None = None) -> None:
         """Name the call. The name was written from `start` to `end`, or to the cursor."""
-        written = spell(name)
+        written = as_text(name)
         name = self.name = self.state.tool_meant(written) or written
         self.tool = self.state.tools.get(name, self.tool)
         if name != written:
@@ -101,7 +101,7 @@ class CallReader:
             lexer.rewind(past_marker)
             if is_end:
                 break
-            self.text_markers.add(spell(marker))
+            self.text_markers.add(as_text(marker))
             self.copy(mode, text_end)
         text = json.loads('"' + "".join(self.pieces[first_piece:]) + '"')
         if is_one_span(self.last_raw, text):
@@ -174,7 +174,7 @@ class CallReader:
 
     def check_lost_closer(self, closer: str) -> None:
         """Refuse a call whose missing closer may have ended up inside its last string."""
-        if "".join(self.pieces).rstrip('"]} \n').endswith(spell(closer)):
+        if "".join(self.pieces).rstrip('"]} \n').endswith(as_text(closer)):
             self.reject("its closer is inside its last value")
 
     def reject(self, reason: str, at: int | None = None) -> None:

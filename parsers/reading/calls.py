@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 
 from parsers.description import HOLE, OPTIONAL_ID, Calls
-from parsers.markers import CONTROLS, spell
+from parsers.markers import CONTROLS, as_text
 from parsers.position import Position
 from parsers.reading.call import CallReader, refuse
 from parsers.reading.json_arguments import object_mode, read_arguments
@@ -41,10 +41,10 @@ class DescribedCalls:
         self._header, _, self._closer = calls.call.partition("{arguments}")
         self._start = HOLE.split(calls.call)[0]
         self.opener = calls.open + self._start  # all that comes before the first hole
-        self._ends_in_tag = spell(self._closer + calls.close).rstrip().endswith(">")
+        self._ends_in_tag = as_text(self._closer + calls.close).rstrip().endswith(">")
 
         first = head(self.opener)
-        is_bare = not spell(first).startswith("<") and not MARKER.search(first)
+        is_bare = not as_text(first).startswith("<") and not MARKER.search(first)
         self.openers = () if is_bare else (first,)
         self.bare_openers = (f"\n{first}",) if is_bare else ()
         self.inner_markers = tuple(each for each in shortest(calls.tags()) if each != first)

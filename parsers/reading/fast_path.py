@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, proxy
 
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.reading.lexer import Mode, Spelling
 from parsers.vocabulary import Vocabulary
 
@@ -35,7 +35,7 @@ class FastPath:
     """The nodes of one vocabulary, for one set of markers and stop tokens."""
 
     def __init__(self, vocabulary: Vocabulary, markers: str, stops: frozenset[int]) -> None:
-        ids = {marker: vocabulary.markers.get(spell(marker)) for marker in markers}
+        ids = {marker: vocabulary.markers.get(as_text(marker)) for marker in markers}
         self.marker_of = {token: marker for marker, token in ids.items() if token is not None}
         self.spelling = Spelling(marker for marker, token in ids.items() if token is None)
         self.stops = stops

@@ -7,7 +7,7 @@ where a marker is literal text. The JSON is validated once, when the call ends, 
 import json
 import re
 
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.reading.call import CallReader
 from parsers.reading.lexer import REST_OF_STRING, SPACE, Lexer, Mode, Step
 from parsers.reading.repairs import CONSTANTS, STRING, quoted
@@ -68,7 +68,7 @@ def read_text(call: CallReader, rest: Mode) -> Step[bool]:
     yield from lexer.take(SPACE)
     if not (yield from lexer.peek("{", '"', *FENCES[:2])):
         yield from lexer.scan(rest)
-        if call.write_text(spell(lexer.text(start, lexer.text_end)), start, lexer.text_end):
+        if call.write_text(as_text(lexer.text(start, lexer.text_end)), start, lexer.text_end):
             lexer.rewind(lexer.text_end)
             return True
     lexer.rewind(start)
@@ -93,7 +93,7 @@ def read_string(lexer: Lexer, quote: str) -> Step[str | None]:
     start = lexer.offset
     if (yield from lexer.scan(REST_OF_STRING[quote])) != quote:
         return None
-    raw = spell(lexer.text(start, lexer.text_end))
+    raw = as_text(lexer.text(start, lexer.text_end))
     if quote == "'":
         raw = _ESCAPE_OR_QUOTE.sub(lambda found: _RESPELLED[quote].get(found[0], found[0]), raw)
     try:
@@ -149,7 +149,7 @@ def _begin_member(call: CallReader, start: int) -> Step[bool]:
         lexer.rewind(cursor)
         return False
     yield from lexer.take(SPACE)
-    label = spell(lexer.text(start))
+    label = as_text(lexer.text(start))
     if quote == "'":
         call.state.repair("value_spelling", key_start, key_end, quoted(key))
         label = lexer.text(start, key_start) + quoted(key) + lexer.text(key_end)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-from parsers.markers import CONTROLS, spell
+from parsers.markers import CONTROLS, as_text
 
 _T = TypeVar("_T")
 Step: TypeAlias = Generator[None, None, _T]
@@ -34,7 +34,7 @@ class Mode:
     markers: tuple[str, ...]
     trims: bool = False  # the newlines before a marker go with the marker
     escapes: str = ""  # a regex class of the characters that a backslash escapes
-    render: Callable[[str], str] = spell
+    render: Callable[[str], str] = as_text
 
 
 ANYTHING = Mode(())
@@ -53,7 +53,7 @@ class Spelling:
     """How one vocabulary shows the markers, and the patterns that find them."""
 
     def __init__(self, without_token: Iterable[str]) -> None:
-        self._texts = {ord(marker): spell(marker) for marker in without_token}
+        self._texts = {ord(marker): as_text(marker) for marker in without_token}
         self._patterns: dict[tuple[Mode, str], re.Pattern[str]] = {}
 
     def of(self, literal: str) -> str:
@@ -183,7 +183,7 @@ class Lexer:
         end = start
         while end < len(self._spans) and self._spans[end] == self._spans[start]:
             end += 1
-        return spell(self.text(start, end))
+        return as_text(self.text(start, end))
 
     def start_of(self, literal: str) -> int:
         """The offset of a literal that has just been read."""

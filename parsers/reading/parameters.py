@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 from parsers.description import HOLE, ITEM, TYPES
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.reading.call import CallReader
 from parsers.reading.lexer import Lexer, Mode, Step
 from parsers.reading.markup import MARKER, accept_markup, head, peek_markup, shortest
@@ -41,7 +41,7 @@ class TaggedParameters:
         self._end = closer[: -len(closer.lstrip())] + head(HOLE.split(closer)[0])
         self._text = Mode(shortest([self._end, *markers]), render=escape)
         # What stands between two values, as a run of its own words and characters in any order.
-        parts = re.findall(r"[A-Za-z]+|.", spell(self._closer + self._opener), re.DOTALL)
+        parts = re.findall(r"[A-Za-z]+|.", as_text(self._closer + self._opener), re.DOTALL)
         self._remains = f"(?:{'|'.join(map(re.escape, {*parts}))}){{{(len(parts) + 1) // 2},}}"
 
     def read(self, call: CallReader) -> Step[bool]:
@@ -125,7 +125,7 @@ class TaggedParameters:
         if call.text_markers:
             words = "|".join(map(re.escape, [*missing, *call.state.tools]))
             return bool(re.search(rf"(?<![A-Za-z0-9])(?:{words})(?![A-Za-z0-9])", text))
-        after = spell(self._holes[0][1])[:1]
+        after = as_text(self._holes[0][1])[:1]
         labels = (found for key in missing for found in re.finditer(re.escape(key + after), text))
         remains = re.compile(self._remains + r"\Z")
         return any(remains.search(text, max(0, at.start() - 80), at.start()) for at in labels)

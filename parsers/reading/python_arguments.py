@@ -3,7 +3,7 @@
 import functools
 import re
 
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.reading.call import CallReader
 from parsers.reading.json_arguments import QUOTES
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
@@ -30,7 +30,7 @@ def read_python_arguments(call: CallReader, mode: Mode) -> Step[bool]:
         start = lexer.offset
         if not (yield from _skip_value(lexer, mode)):
             return False
-        if (value := _as_json(spell(lexer.text(start)).strip())) is None:
+        if (value := _as_json(as_text(lexer.text(start)).strip())) is None:
             return False
         if not seen:
             call.write("{")

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, KeysView
 from typing import NoReturn, TypeAlias
 
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.schemas.shapes import type_of
 from parsers.schemas.tool import ToolSchema
 
@@ -82,7 +82,11 @@ def repaired_value(tool: ToolSchema, key: str, text: str, report: Report) -> str
         return text
     value, types = json.loads(text), tool.types(key)
     meant = text
-    if isinstance(value, str) and not _SURROGATE.search(value) and not tool.miscases(key, value):
+    if (
+        isinstance(value, str)
+        and not _SURROGATE.search(value)
+        and not tool.may_mean_listed_none(key, value)
+    ):
         choices, inner = tool.choices(key), CONSTANTS.get(value.strip(), value.strip())
         if "string" not in types or (choices is not None and value not in choices):
             if not inner:
@@ -92,7 +96,7 @@ def repaired_value(tool: ToolSchema, key: str, text: str, report: Report) -> str
                 meant = inner if type_of(value) in types else text
     elif type_of(value) in ("integer", "number") and types - {"null"} == {"string"}:
         meant = quoted(text.strip())
-    if value in (None, "") and tool.spares(key, value):
+    if value in (None, "") and tool.means_absent(key, value):
         report("empty_value", key, text, "")
         return None
     if meant != text:
@@ -146,4 +150,4 @@ def quoted(text: str) -> str:
 
 def escape(text: str) -> str:
     """Lexed text as it stands inside a JSON string."""
-    return json.dumps(spell(text), ensure_ascii=False)[1:-1]
+    return json.dumps(as_text(text), ensure_ascii=False)[1:-1]

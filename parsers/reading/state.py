@@ -19,7 +19,7 @@ from typing import Protocol, TypeAlias
 
 from parsers.conversation import Tool
 from parsers.events import Content, Event, Problem, Reasoning, Repair
-from parsers.markers import THINK_END, spell
+from parsers.markers import THINK_END, as_text
 from parsers.position import Position, ResumePoint
 from parsers.reading.lexer import ANYTHING, REST_OF_STRING, Lexer, Mode, Step
 from parsers.reading.quoting import Prose, quotes_closer
@@ -116,9 +116,9 @@ class ReadState:
         """
         end = self.lexer.offset if end is None else end
         span = self.lexer.span(start, end) if start < end else self.lexer.span_at(start)
-        written = spell(self.lexer.text(start, end) if written is None else written)
+        written = as_text(self.lexer.text(start, end) if written is None else written)
         parameter = self.call.parameter if self.call else ""
-        self.emit(Repair(kind, *span, written=written, meant=spell(meant), parameter=parameter))
+        self.emit(Repair(kind, *span, written=written, meant=as_text(meant), parameter=parameter))
 
     def tool_meant(self, written: str) -> str | None:
         """The one declared tool that a name gives, in any case, in quotes or after `functions.`."""
@@ -158,7 +158,7 @@ class ReadState:
     def say(self, start: int, end: int | None = None) -> bool:
         """Release characters as text of the current phase. False if they are blank."""
         assert self.phase is not None
-        text, prose = spell(self.lexer.text(start, end)), self.phase_prose
+        text, prose = as_text(self.lexer.text(start, end)), self.phase_prose
         if self.phase is Content and self.answer_start is None:
             keep = self.lexer.span(start, end)[0]
             self.answer_start = ResumePoint(keep, self.position if keep else Position.START, 0)
@@ -314,7 +314,7 @@ class ReadState:
 
     def _keeps_marker(self, start: int, keep: int) -> bool:
         first = self.lexer.text(start, start + 1)
-        return spell(first) != first and self.lexer.span_at(start)[1] == keep
+        return as_text(first) != first and self.lexer.span_at(start)[1] == keep
 
     def _keeps_start_of_closer(self, start: int, keep: int) -> bool:
         lexer = self.lexer

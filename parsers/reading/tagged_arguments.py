@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.reading.call import CallReader
 from parsers.reading.json_arguments import object_mode, read_arguments
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
@@ -84,7 +84,9 @@ class Markup:
         token: str = "",
     ) -> None:
         self._read_tag = read_tag
-        self.closing_starts = tuple(start for start in tag_starts if spell(start).startswith("</"))
+        self.closing_starts = tuple(
+            start for start in tag_starts if as_text(start).startswith("</")
+        )
         self.padded, self.has_broken_tags, self.token = padded, has_broken_tags, token
         self.value = Mode((*(f"\n{start}" for start in tag_starts), *tag_starts), render=escape)
         self.object = object_mode(*tag_starts)
@@ -237,7 +239,7 @@ class Parameters:
         start = lexer.offset
         yield from lexer.scan(self._markup.value)
         lexer.rewind(lexer.text_end)
-        return self._call.write_text(spell(lexer.text(start)), start, lexer.offset)
+        return self._call.write_text(as_text(lexer.text(start)), start, lexer.offset)
 
     def _read_value(self, tag: Tag) -> Step[bool]:
         call, lexer, tool, key = self._call, self._lexer, self._tool, tag.name
@@ -262,7 +264,7 @@ class Parameters:
         first_piece = len(call.pieces) - is_string
         end, broken_end = yield from self._find_end(tool.types(key), is_string, padded, is_empty)
         if end is None:
-            if not is_string and (raw := spell(lexer.text(start))):
+            if not is_string and (raw := as_text(lexer.text(start))):
                 call.write(raw)
             return False
         if is_string:

@@ -10,7 +10,7 @@ import warnings
 from dataclasses import dataclass
 from itertools import pairwise
 
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.reading.call import CallReader
 from parsers.reading.json_arguments import QUOTES
 from parsers.reading.lexer import REST_OF_STRING, Lexer, Mode, Step
@@ -69,14 +69,14 @@ class TaggedValue:
 
     def _typed(self, start: int, end: int) -> str:
         call, tool, key = self.call, self.call.tool, self.key
-        raw = spell(call.lexer.text(start, end))
+        raw = as_text(call.lexer.text(start, end))
         types, choices = tool.types(key), tool.choices(key)
         text = raw.strip()
         if self.string is None and (raw in (choices or ()) or types == _STRING):
             return quoted(raw)
-        if self.string is None and tool.miscases(key, text):
+        if self.string is None and tool.may_mean_listed_none(key, text):
             return quoted(raw)
-        if not text and tool.spares(key, ""):
+        if not text and tool.means_absent(key, ""):
             return '""'
         may_be_string = "string" in types and self.string is None and choices is None
         if self.constants:

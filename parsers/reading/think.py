@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from parsers.events import CallEnd, Content, Reasoning
-from parsers.markers import CONTROLS, THINK_TAGS, ThinkBlock, spell
+from parsers.markers import CONTROLS, THINK_TAGS, ThinkBlock, as_text
 from parsers.position import Position
 from parsers.reading.call import CallReader, refuse
 from parsers.reading.control import read_control
@@ -317,7 +317,7 @@ class ThinkReader:
         if marker in self._calls.openers and not may_be_quoted:
             state.enter_calls()
         yield from lexer.accept(marker)
-        is_spelled = lexer.spelling.of(marker) == spell(marker)
+        is_spelled = lexer.spelling.of(marker) == as_text(marker)
         if marker in self._calls.results and is_spelled and not state.call_starts:
             return True  # in ordinary tokens, a result's marker counts only after a call
         yield from self._calls.read_tag_end(lexer, marker)
@@ -327,7 +327,7 @@ class ThinkReader:
             prose.in_example = set_off and not prose.fences and not prose.ticks
             return not (is_opener and (yield from self._are_last_calls(state, marker, at)))
         if marker == self._end:
-            return not _closes_late(prose, spell(self._start))
+            return not _closes_late(prose, as_text(self._start))
         if marker == self._start and not self._label and not state.call_starts:
             # `<think>` is a tag that an answer may hold, unless it has a line to itself.
             return bool(prose.line.strip()) or not (yield from lexer.peek("\n"))

@@ -57,12 +57,12 @@ class ToolSchema:
             all(map(_STRING_LIMITS.isdisjoint, shape.parts)) for shape in self._string_shapes(key)
         )
 
-    def spares(self, key: str, blank: str | None) -> bool:
+    def means_absent(self, key: str, blank: str | None) -> bool:
         """Whether null, or this empty string, can only mean that a parameter is not given."""
         is_optional = key in self.properties and key not in self.required
         return is_optional and type_of(blank) not in self.types(key)
 
-    def miscases(self, key: str, text: str) -> bool:
+    def may_mean_listed_none(self, key: str, text: str) -> bool:
         """Whether `None` may be a listed `"none"`, for a parameter that cannot be null."""
         if text != "None" or "null" in self.types(key):
             return False

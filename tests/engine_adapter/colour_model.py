@@ -1,8 +1,8 @@
-"""A Qwen3-VL of one layer that reasons in set words, and then names the colour of its pictures.
+"""A Qwen3-VL of one layer that reasons in set words, and then names the colour of its images.
 
 Its weights are written, not trained. The tower turns each patch into its strongest channel. The
 one attention head averages those over the whole prompt, which decides between the answers. Every
-other token follows from the one before it, so a turn that is continued has to see the picture too.
+other token follows from the one before it, so a turn that is continued has to see the image too.
 """
 
 import json
@@ -10,10 +10,10 @@ import shutil
 
 from tests.engine_adapter.models import HEAD_SIZE
 from tests.support import checkpoints
-from tests.support.pictures import PROCESSOR, seeing
+from tests.support.images import PROCESSOR, seeing
 
 REASONING = (
-    "Let me look at each patch of this picture in turn from its top left corner down to the very"
+    "Let me look at each patch of this image in turn from its top left corner down to the very"
     " last row and weigh what I find there before giving any name"
 )
 COLOURS, NO_COLOUR = ["red", "green", "blue"], "nothing"

@@ -5,8 +5,8 @@ import json
 import httpx
 import pytest
 
-from gateway.dialects import other_fields
-from gateway.dialects.completions.request import REFUSED, CompletionRequest
+from gateway.apis import other_fields
+from gateway.apis.completions.request import REFUSED, CompletionRequest
 from tests.engine_adapter import models, servers
 from tests.engine_adapter.gateways import gateway_for
 

@@ -8,7 +8,7 @@ from gateway import limits
 from gateway.errors import RequestError
 from gateway.http.body import decode_body
 from parsers.json_text import read_json
-from tests.gateway.dialects import wire
+from tests.gateway.apis import wire
 from tests.support.service import QUESTION
 
 HUGE = 100000000000000000001

@@ -155,10 +155,10 @@ def test_what_cannot_be_done_is_refused_by_name(qwen, tmp_path):
 
     rollout, tokens = qwen.render(ASK, TOOLS), sampled(qwen, calls=[WEATHER])
     answers = results(qwen.parse(rollout, tokens), "-3")
-    picture = {"role": "user", "content": [{"type": "image_url", "image_url": "data:,"}]}
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": "data:,"}]}
     assert refused(qwen.render, []) == "messages"
     assert refused(qwen.render, [{"role": "wizard"}]) == "messages[0].role"
-    assert refused(qwen.render, [picture]) == "messages[0].content[0]"
+    assert refused(qwen.render, [image]) == "messages[0].content[0]"
     assert refused(qwen.render, ASK, TOOLS * 2) == "tools"
     assert refused(qwen.extend, rollout, tokens + tokens[-1:], answers) == "sampled"
     assert refused(qwen.extend, rollout, tokens, [{"role": "assistant"}]) == "messages[0].role"

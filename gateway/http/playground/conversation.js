@@ -9,8 +9,8 @@ import { explain } from "./faults.js";
 import { goTo, labelOf, mark, showSettings } from "./fields.js";
 import { modelsListed } from "./models.js";
 import {
-  blindness, hasPictures, picturesRead, returnPictures, takePictures, thumbnail,
-} from "./pictures.js";
+  blindness, hasImages, imagesRead, returnImages, takeImages, thumbnail,
+} from "./images.js";
 import { requestBody, settingsAreValid } from "./settings.js";
 import { Results, Turn } from "./turn.js";
 
@@ -31,9 +31,9 @@ function startAfresh() {
 
 function sendMessage() {
   return run(() => {
-    if (!$("prompt").value.trim() && !hasPictures()) return null;
+    if (!$("prompt").value.trim() && !hasImages()) return null;
     if (blindness()) return goTo($("model"));
-    const draft = { text: $("prompt").value, pictures: takePictures() };
+    const draft = { text: $("prompt").value, images: takeImages() };
     $("prompt").value = "";
     return attemptOf(results?.typed ? results.messages() : [], draft);
   });
@@ -46,23 +46,23 @@ function sendResults() {
 // Puts the cards on the page. `answers` are the results of calls, and `draft` is the user's own.
 function attemptOf(answers, draft) {
   const cards = answers.map(({ content }) => card("tool", content));
-  if (draft) cards.push(card("user", draft.text, draft.pictures));
+  if (draft) cards.push(card("user", draft.text, draft.images));
   $("log").append(...cards);
   const said = draft ? [...answers, userMessage(draft)] : answers;
   return { answers, draft, cards, said, skipsCalls: results?.open && !answers.length };
 }
 
-function userMessage({ text, pictures }) {
-  const parts = pictures.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+function userMessage({ text, images }) {
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
   if (text) parts.push({ type: "text", text });
-  return { role: "user", content: pictures.length ? parts : text };
+  return { role: "user", content: images.length ? parts : text };
 }
 
-function card(className, text, pictures = []) {
+function card(className, text, images = []) {
   return element(
     "article",
     { className },
-    ...pictures.map(thumbnail),
+    ...images.map(thumbnail),
     element("pre", {}, text),
     element("small", { className: "left-out", hidden: true }, "left out of the conversation"),
   );
@@ -87,7 +87,7 @@ async function run(begin) {
   setRunning(controller);
   try {
     await Promise.race([
-      Promise.all([modelsListed(), picturesRead()]),
+      Promise.all([modelsListed(), imagesRead()]),
       new Promise((resolve) => (controller.signal.onabort = resolve)),
     ]);
     const attempt = !controller.signal.aborted && settingsAreValid() && begin();
@@ -105,7 +105,7 @@ async function runTurn(attempt, controller) {
   follow();
   const body = requestBody([...messages, ...attempt.said]);
   const turn = new Turn(body);
-  const unseen = blindness(countPictures(body.messages));
+  const unseen = blindness(countImages(body.messages));
   let requestId, failure;
   try {
     const options = { method: "POST", body: JSON.stringify(body), signal: controller.signal };
@@ -122,7 +122,7 @@ async function runTurn(attempt, controller) {
   else keep(attempt, turn, requestId);
 }
 
-function countPictures(sent) {
+function countImages(sent) {
   return sent.flatMap(({ content }) => content).filter((part) => part.image_url).length;
 }
 
@@ -159,7 +159,7 @@ function again(attempt) {
 function takeBack({ answers, draft }) {
   if (draft) {
     $("prompt").value = [draft.text, $("prompt").value].filter(Boolean).join("\n");
-    returnPictures(draft.pictures);
+    returnImages(draft.images);
   }
   results?.reopen();
   (answers.length ? results : $("prompt")).focus();

@@ -8,7 +8,7 @@ import { SETTINGS } from "./settings.js";
 const REMEDIES = {
   context_length_exceeded:
     " Shorten the message, the system prompt or the tools, or start a new chat.",
-  body_too_large: " Send fewer or smaller pictures, or less text, or start a new chat.",
+  body_too_large: " Send fewer or smaller images, or less text, or start a new chat.",
 };
 const QUOTED = /((?<!\w)'[^']*'|"[^"]*")/; // what a model or a person wrote, which stays as it is
 
@@ -33,9 +33,9 @@ function placeOf(param, field) {
   const [, tool, within] = param.match(/^tools\[(\d+)\]\.?(.*)/) ?? [];
   if (tool) return `Tools, entry ${Number(tool) + 1}${within && `, ${within}`}`;
   if (field) return labelOf(field);
-  // A message's pictures come before its text.
+  // A message's images come before its text.
   const [, part] = param.match(/^messages\[\d+\]\.content\[(\d+)\]/) ?? [];
-  return part ? `Picture ${Number(part) + 1}` : "The conversation";
+  return part ? `Image ${Number(part) + 1}` : "The conversation";
 }
 
 function reworded(text) {

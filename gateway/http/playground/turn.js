@@ -131,7 +131,7 @@ export class Turn {
   }
 }
 
-// A picture is megabytes of base64.
+// An image is megabytes of base64.
 function abridged(key, value) {
   return key === "image_url" && value?.url ? { url: `${value.url.slice(0, 48)}…` } : value;
 }

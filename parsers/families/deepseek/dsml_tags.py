@@ -7,13 +7,13 @@ model spell it so.
 import re
 
 from parsers.families.deepseek.markers import DSML
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.reading.lexer import Lexer, Step
 from parsers.reading.tagged_arguments import Kind, Markup, Tag
 from parsers.schemas.tool import ToolSchema
 
 OPENING, CLOSING = f"<{DSML}", f"</{DSML}"
-TAG_STARTS = (OPENING, CLOSING, DSML, spell(OPENING), spell(CLOSING))
+TAG_STARTS = (OPENING, CLOSING, DSML, as_text(OPENING), as_text(CLOSING))
 INSIDE = re.compile(r"[^<>\n\ud800-\udfff]*")
 
 _WORD = re.compile(r"\w*")
@@ -75,7 +75,7 @@ def _named(inside: str) -> Tag:
 
 def _nameless(bracket: str, word: str) -> Tag:
     is_section = bool(_SECTION.fullmatch(word))
-    if bracket in (OPENING, spell(OPENING)) or (bracket == DSML and is_section):
+    if bracket in (OPENING, as_text(OPENING)) or (bracket == DSML and is_section):
         return Tag(Kind.SECTION if is_section else Kind.TEXT, word)
     if bracket == DSML:
         return Tag(Kind.TEXT)  # the missing `<` or `</` may be in the value before it
@@ -99,5 +99,5 @@ def _has_broken_tags(text: str, tool: ToolSchema) -> bool:
 
 
 MARKUP = Markup(
-    _read_tag, TAG_STARTS, padded=False, has_broken_tags=_has_broken_tags, token=spell(DSML)
+    _read_tag, TAG_STARTS, padded=False, has_broken_tags=_has_broken_tags, token=as_text(DSML)
 )

@@ -7,7 +7,7 @@ from parsers.description import Block, Calls, FormatDescription
 from parsers.families.deepseek.calls import DeepSeekCalls
 from parsers.families.deepseek.dsml_calls import DsmlCalls
 from parsers.families.format import Evidence, Format
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.prompts.renderer import Renderer, Templates
 from parsers.vocabulary import Vocabulary
 
@@ -50,7 +50,7 @@ def _renderer(
 def _format(name: str, calls: Calls, closer: str = "</think>") -> Format:
     # The later vocabularies keep the markers of R1's calls, which their models write at times.
     markers = map(
-        spell, DeepSeekCalls.openers + DeepSeekCalls.inner_markers + DeepSeekCalls.results
+        as_text, DeepSeekCalls.openers + DeepSeekCalls.inner_markers + DeepSeekCalls.results
     )
     is_dsml = calls.body == "tagged"
     description = FormatDescription(

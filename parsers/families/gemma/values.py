@@ -9,7 +9,7 @@ Nesting is kept in a list and not in calls, so that a token costs the same at an
 import re
 
 from parsers.families.gemma.markers import CALL, CALL_END, QUOTE
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.reading.call import CallReader
 from parsers.reading.json_arguments import QUOTES, read_string
 from parsers.reading.lexer import SPACE, Mode, Step
@@ -121,7 +121,7 @@ class Arguments:
         if (yield from lexer.accept(QUOTE)):
             start = lexer.offset
             closed = (yield from lexer.scan(_STRING)) == QUOTE
-            return spell(lexer.text(start, lexer.text_end)) if closed else None
+            return as_text(lexer.text(start, lexer.text_end)) if closed else None
         if quote := (yield from lexer.accept(*QUOTES)):
             key = yield from read_string(lexer, quote)
             self._state.repair("value_spelling", start, meant=key or "")
@@ -165,7 +165,7 @@ class Arguments:
             text = lexer.text(start, lexer.text_end)
             if _UNOPENED.fullmatch(text) and (yield from self._is_at_end()):
                 self._state.repair("missing_opener", start, start, QUOTE)
-                call.write(quoted(spell(text)), lexer.span(start))
+                call.write(quoted(as_text(text)), lexer.span(start))
                 return True
         lexer.rewind(start)
         return False

@@ -10,7 +10,7 @@ be quoted.
 import re
 
 from parsers.families.glm.markers import CALL, CALL_END, KEY, KEY_END, RESULT, VALUE, VALUE_END
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.reading.call import CallReader
 from parsers.reading.json_arguments import object_mode, read_arguments
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
@@ -108,13 +108,13 @@ class _Arguments:
         due = self._call.tool.properties.keys() - self._seen
         boundaries = [boundary for key in due for boundary in (KEY + key, key + KEY_END)]
         boundaries += (CALL + name for name in self._state.tools)
-        return any(spell(boundary) in arguments for boundary in boundaries)
+        return any(as_text(boundary) in arguments for boundary in boundaries)
 
     def _read_text(self) -> Step[bool]:
         """Read raw text in place of the arguments, if only the call's closer comes after it."""
         lexer, start = self._lexer, self._lexer.offset
         if (yield from lexer.scan(_TEXT)) == CALL_END:
-            text = spell(lexer.text(start, end := lexer.text_end))
+            text = as_text(lexer.text(start, end := lexer.text_end))
             if self._call.write_text(text.removesuffix("\n" * self._lined), start, end):
                 lexer.rewind(end)
                 return True

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from parsers.events import Content, Reasoning
 from parsers.families.harmony.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
-from parsers.markers import CONTROLS, spell
+from parsers.markers import CONTROLS, as_text
 from parsers.position import Position
 from parsers.reading.call import CallReader, refuse
 from parsers.reading.control import read_control
@@ -266,7 +266,7 @@ def _read_message(state: ReadState, header: _Header) -> Step[None]:
         state.begin_text(Content)
         if not (yield from lexer.scan(_BODY)) and state.stop == _CALL:
             call = CallReader(state, header.start)
-            call.write(spell(lexer.text(start)))
+            call.write(as_text(lexer.text(start)))
             call.finish()
             return
         lexer.rewind(start)

@@ -3,7 +3,7 @@
 from parsers.description import Block, Calls, FormatDescription
 from parsers.families.format import Format
 from parsers.families.kimi.calls import KimiCalls
-from parsers.markers import spell
+from parsers.markers import as_text
 from parsers.prompts.renderer import Renderer, Templates
 from parsers.vocabulary import Vocabulary
 
@@ -27,7 +27,7 @@ _DESCRIPTION = FormatDescription(
     markers=(
         "<think>",
         "</think>",
-        *map(spell, _CALLS.openers + _CALLS.inner_markers + _CALLS.results),
+        *map(as_text, _CALLS.openers + _CALLS.inner_markers + _CALLS.results),
     ),
     reasoning=Block("<think>", "</think>"),
 )

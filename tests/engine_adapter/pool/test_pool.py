@@ -162,7 +162,7 @@ async def test_a_replica_that_fails_its_health_check_gets_no_legs(pool_of, pair)
 async def test_an_engine_that_is_down_at_start_is_used_as_soon_as_it_is_up(pool_of, start):
     port = unused_port()
     pool = await pool_of(f"vllm=http://127.0.0.1:{port}")
-    assert not await pool.healthy() and pool.description == Description(pictures=ANY_NUMBER)
+    assert not await pool.healthy() and pool.description == Description(images=ANY_NUMBER)
     with pytest.raises(EngineUnavailable):
         await pool.describe()
     _, ending = await outcome(pool)

@@ -4,8 +4,8 @@ import pytest
 from pydantic import ValidationError
 
 from gateway.settings import Settings
+from tests.gateway.apis.wire import says
 from tests.gateway.conftest import KEY
-from tests.gateway.dialects.wire import says
 from tests.support.service import QUESTION
 
 APP = "vscode-webview://0a1b2c"

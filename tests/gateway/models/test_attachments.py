@@ -1,4 +1,4 @@
-"""From a conversation with attachments to a prompt and its pictures, with no HTTP."""
+"""From a conversation with attachments to a prompt and its images, with no HTTP."""
 
 import functools
 import json
@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from gateway.dialects import chat
+from gateway.apis import chat
 from gateway.errors import RequestError
 from gateway.models.attachments import Sight, warn_if_blind
 from gateway.models.checkpoint import load_checkpoint
@@ -18,7 +18,7 @@ from gateway.settings import Settings
 from parsers import Vocabulary
 from parsers.prompts import PromptTooLong
 from tests.support import checkpoints
-from tests.support.pictures import (
+from tests.support.images import (
     BLUE,
     GREEN,
     PLACEHOLDER,
@@ -48,16 +48,16 @@ def checkpoint(format="qwen3"):
 
 
 def written(*messages, format="qwen3", most=64, context=32768, tag="", **body):
-    """The prompt's text, and its pictures."""
+    """The prompt's text, and its images."""
     model = checkpoint(format)
     request, _ = chat.read({"messages": list(messages), **body}, "any", Settings())
     sight = Sight(model, most, context, tag)
-    prompt, pictures = with_decoding(
+    prompt, images = with_decoding(
         lambda: sight.write(request.conversation, context - 1, None, model.prompts.write)
     )
     placeholders = [at for at, id in enumerate(prompt.tokens) if id == model.vision.placeholder]
-    assert [picture.at for picture in pictures] == placeholders
-    return model.vocabulary.decode(prompt.tokens), [picture.url for picture in pictures]
+    assert [image.at for image in images] == placeholders
+    return model.vocabulary.decode(prompt.tokens), [image.url for image in images]
 
 
 @pytest.mark.parametrize("options", [{}, {"add_vision_id": True}])
@@ -78,46 +78,46 @@ def test_the_prompt_is_the_one_that_the_makers_template_writes_from_parts(format
     assert ours == (theirs, [RED, GREEN, BLUE, RED])
 
 
-def test_pictures_follow_their_results_into_the_order_of_the_calls():
+def test_images_follow_their_results_into_the_order_of_the_calls():
     loop = looked(CHAT, ["first", RED], ["second", GREEN, BLUE], backwards=True)
-    text, pictures = written(ASK, *loop)
-    assert text.index("first") < text.index("second") and pictures == [RED, GREEN, BLUE]
+    text, images = written(ASK, *loop)
+    assert text.index("first") < text.index("second") and images == [RED, GREEN, BLUE]
 
 
 def test_text_that_spells_a_placeholder_is_text():
-    text, pictures = written(user(CHAT, PLACEHOLDER, RED))
-    assert text.count(PLACEHOLDER) == 2 and pictures == [RED]
+    text, images = written(user(CHAT, PLACEHOLDER, RED))
+    assert text.count(PLACEHOLDER) == 2 and images == [RED]
 
 
-def test_old_pictures_give_way_several_at_a_time_so_that_most_turns_keep_their_prefix():
+def test_old_images_give_way_several_at_a_time_so_that_most_turns_keep_their_prefix():
     urls = [data_url(drawn((shade, 0, 0), (32, 32))) for shade in range(17)]
     messages, before, breaks = [ASK], "", 0
     for count, url in enumerate(urls, 1):
         messages += looked(CHAT, [url])
-        text, pictures = written(*messages, most=8)
-        assert min(count, 5) <= len(pictures) <= 8 and pictures == urls[:count][-len(pictures) :]
-        assert text.count("no more than 8 pictures") == count - len(pictures)
+        text, images = written(*messages, most=8)
+        assert min(count, 5) <= len(images) <= 8 and images == urls[:count][-len(images) :]
+        assert text.count("no more than 8 images") == count - len(images)
         breaks, before = breaks + (not text.startswith(before)), text
     assert breaks == 3
 
 
-def test_a_user_may_send_as_many_pictures_as_can_be_shown_and_no_more():
+def test_a_user_may_send_as_many_images_as_can_be_shown_and_no_more():
     earlier = [ASK, *looked(CHAT, [RED]), {"role": "assistant", "content": "Red."}]
     assert written(*earlier, user(CHAT, *[BLUE] * 4), most=4)[1] == [BLUE] * 4
-    with pytest.raises(RequestError, match="no more than 4 pictures"):
+    with pytest.raises(RequestError, match="no more than 4 images"):
         written(*earlier, user(CHAT, *[BLUE] * 5), most=4)
 
 
-def test_an_agent_may_make_a_user_message_of_each_picture_that_its_tools_gave():
+def test_an_agent_may_make_a_user_message_of_each_image_that_its_tools_gave():
     loop, broken = [ASK, *looked(CHAT, ["Attached."], ["Attached."])], user(CHAT, BLUE[:90])
-    text, pictures = written(*loop, user(CHAT, RED), user(CHAT, GREEN), broken)
-    assert "cannot be shown" in text and pictures == [RED, GREEN]
+    text, images = written(*loop, user(CHAT, RED), user(CHAT, GREEN), broken)
+    assert "cannot be shown" in text and images == [RED, GREEN]
     for before in ([*loop, user(CHAT, RED), ASK], [user(CHAT, RED)]):
         with pytest.raises(RequestError, match="Could not process image"):
             written(*before, broken)
 
 
-def test_the_tokens_of_pictures_have_to_fit_the_context():
+def test_the_tokens_of_images_have_to_fit_the_context():
     text, _ = written(user(CHAT, RED, BLUE))
     needed = len(checkpoint().vocabulary.encode(text)) + 2 * 79
     assert written(user(CHAT, RED, BLUE), context=needed + 1)[1] == [RED, BLUE]
@@ -130,11 +130,11 @@ def test_the_tokens_of_pictures_have_to_fit_the_context():
     ("size", "why"), [((1024, 1024), "more tokens than the context"), ((402, 2), "200 times")]
 )
 def test_a_result_that_no_engine_would_take_is_a_note(size, why):
-    text, pictures = written(ASK, *looked(CHAT, [data_url(drawn(size=size)), RED]), context=1000)
-    assert why in text and pictures == [RED]
+    text, images = written(ASK, *looked(CHAT, [data_url(drawn(size=size)), RED]), context=1000)
+    assert why in text and images == [RED]
 
 
-def test_a_picture_counts_as_many_tokens_as_the_makers_processor_gives_it():
+def test_an_image_counts_as_many_tokens_as_the_makers_processor_gives_it():
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
     chance, vision = random.Random(0), checkpoint().vision
@@ -150,23 +150,23 @@ def test_the_older_bounds_of_a_processor_win_as_in_transformers():
     assert vision.tokens(2048, 2048) == 256
 
 
-def warnings(caplog, model, engines, engine_pictures):
+def warnings(caplog, model, engines, engine_images):
     with caplog.at_level(logging.WARNING, "burstgate"):
-        warn_if_blind(model, engines, engine_pictures)
+        warn_if_blind(model, engines, engine_images)
     return caplog.text
 
 
 @pytest.mark.parametrize(
-    ("engines", "engine_pictures", "words"),
+    ("engines", "engine_images", "words"),
     [
         (["hosted"], 0, "the hosted engine is blind"),
         (["vllm=http://a", "llamacpp=http://b"], 9, "llama.cpp is blind"),  # it is not up yet
         (["sglang=http://a"], 0, "its engine takes none"),
     ],
 )
-def test_the_operator_is_told_of_a_blind_engine(caplog, engines, engine_pictures, words):
+def test_the_operator_is_told_of_a_blind_engine(caplog, engines, engine_images, words):
     assert warnings(caplog, checkpoint(), ["vllm=http://a"], 9) == ""
-    assert words in warnings(caplog, checkpoint(), engines, engine_pictures)
+    assert words in warnings(caplog, checkpoint(), engines, engine_images)
 
 
 def test_the_processor_is_read_from_either_file_and_missed_aloud(caplog, tmp_path):
@@ -187,10 +187,10 @@ def test_a_processor_that_is_not_understood_is_not_guessed_at(change, why):
         read_vision(PROCESSOR | change, checkpoints.vocabulary("qwen3"))
 
 
-def test_text_that_the_engine_would_take_for_a_picture_does_not_end_the_conversation():
+def test_text_that_the_engine_would_take_for_an_image_does_not_end_the_conversation():
     tagged = user(CHAT, "Is this an SVG <image>?", RED)
     with pytest.raises(RequestError, match="--mm-preprocess-cache-size-mb"):
         written(tagged, tag="<image>")
-    text, pictures = written(tagged, {"role": "assistant", "content": "?"}, ASK, tag="<image>")
-    assert (text.count("<image>"), pictures) == (1, []) and "cannot be shown" in text
+    text, images = written(tagged, {"role": "assistant", "content": "?"}, ASK, tag="<image>")
+    assert (text.count("<image>"), images) == (1, []) and "cannot be shown" in text
     assert written(tagged)[1] == written(user(CHAT, RED), tag="<image>")[1] == [RED]

@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from engine_adapter.errors import StartupError
-from gateway.dialects.chat.request import ChatRequest
+from gateway.apis.chat.request import ChatRequest
 from gateway.models.defaults import RequestDefaults
 from gateway.settings import Settings
 from tests.support.checkpoints import vocabulary
@@ -30,7 +30,7 @@ def service(gateway, scripted):
 
 
 @pytest.mark.parametrize("route", BODIES)
-def test_every_dialect_gets_them_over_the_checkpoints_own(service, scripted, route):
+def test_every_api_gets_them_over_the_checkpoints_own(service, scripted, route):
     assert service.http.post(f"/v1/{route}", json=BODIES[route]).is_success
     [asked] = scripted.requests
     names = ("temperature", "presence_penalty", "max_tokens", "top_k")

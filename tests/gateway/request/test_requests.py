@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.dialects.chat.request import ChatRequest
+from gateway.apis.chat.request import ChatRequest
 from tests.parsers.prompts.samples import KINDS, format_of, text, vocabulary_of, writer
 from tests.support import turns
 from tests.support.scripted import Script

@@ -10,7 +10,7 @@ import openai
 import pytest
 from openai.types.responses import ResponseItemList
 
-from tests.gateway.dialects.wire import (
+from tests.gateway.apis.wire import (
     FUNCTIONS,
     post,
     prompt,

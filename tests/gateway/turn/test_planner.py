@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gateway.tapes.playback import open_tape, play
-from tests.gateway.dialects import wire
+from tests.gateway.apis import wire
 from tests.support.checkpoints import folder
 from tests.support.nursery import Forked
 from tests.support.scripted import Script, ScriptedEngine

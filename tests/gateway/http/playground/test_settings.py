@@ -1,4 +1,4 @@
-"""The playground's settings, its models and its pictures."""
+"""The playground's settings, its models and its images."""
 
 import json
 from pathlib import Path
@@ -9,8 +9,8 @@ from tests.gateway.conftest import KEY
 from tests.gateway.http.playground.user import PHONE, ask, button, expect, says, send, verdict
 from tests.support import turns
 from tests.support.checkpoints import folder
+from tests.support.images import BLUE, GREEN, RED, drawn, seeing
 from tests.support.nursery import Forked
-from tests.support.pictures import BLUE, GREEN, RED, drawn, seeing
 from tests.support.scripted import Script, ScriptedEngine
 from tests.support.service import wait_until
 
@@ -93,7 +93,7 @@ def test_the_narrowest_phone_has_its_buttons_in_one_row_and_room_to_type(playgro
 def test_too_large_a_request_gets_advice_that_the_page_can_follow(playground):
     ask(playground, "word " * 10_000)
     advice = playground.inner_text(".error p")
-    assert "smaller pictures" in advice
+    assert "smaller images" in advice
     assert "Compact" not in advice
 
 
@@ -215,24 +215,24 @@ def test_the_picker_learns_of_an_adapter_and_remembers_the_choice(playground, se
     expect(playground.locator("footer")).to_contain_text("tuned")
 
 
-def test_a_picture_is_chosen_pasted_or_dropped_and_can_be_removed(playground, sighted):
+def test_an_image_is_chosen_pasted_or_dropped_and_can_be_removed(playground, sighted):
     sighted.play(says("Hmm", "Hi"))
     playground.get_by_label("Model").select_option("sighted")
     with playground.expect_file_chooser() as chooser:
-        button(playground, "Attach a picture").click()
+        button(playground, "Attach an image").click()
     chooser.value.set_files([file("red.png", drawn()), file("spare.png", drawn(format="JPEG"))])
     playground.evaluate(HAND_OVER, ["paste", GREEN])
     playground.evaluate(HAND_OVER, ["drop", BLUE])
-    expect(playground.locator("#pictures img")).to_have_count(4)
+    expect(playground.locator("#images img")).to_have_count(4)
     button(playground, "Remove spare.png").click()
     ask(playground, "")
     assert [part["url"] for part in sighted.requests[0]["content_parts"]] == [RED, GREEN, BLUE]
     assert playground.locator(".user img").count() == 3
-    assert playground.locator("#pictures img").count() == 0
+    assert playground.locator("#images img").count() == 0
     assert RED not in playground.text_content(".request")
 
 
-def test_it_says_when_a_file_is_no_picture_or_the_model_is_blind(playground, scripted, sighted):
+def test_it_says_when_a_file_is_no_image_or_the_model_is_blind(playground, scripted, sighted):
     for engine in (scripted, sighted):
         engine.play(says("Hmm", "Hi"))
     trouble = playground.locator("#trouble")
@@ -244,7 +244,7 @@ def test_it_says_when_a_file_is_no_picture_or_the_model_is_blind(playground, scr
     playground.set_input_files("#files", [*unfit, file("red.png", drawn())])
     for words in ("notes.png is not a", "empty.png is not a", "cut.png is damaged"):
         expect(trouble).to_contain_text(words)
-    expect(trouble).to_contain_text("blind cannot see pictures")
+    expect(trouble).to_contain_text("blind cannot see images")
     send(playground)
     expect(playground.get_by_label("Model")).to_be_focused()
     playground.get_by_label("Model").select_option("sighted")
@@ -256,7 +256,7 @@ def test_it_says_when_a_file_is_no_picture_or_the_model_is_blind(playground, scr
 
     playground.get_by_label("Model").select_option("blind")
     ask(playground, "And now?")
-    expect(playground.locator(".note")).to_contain_text("blind cannot see pictures")
+    expect(playground.locator(".note")).to_contain_text("blind cannot see images")
 
 
 def test_a_replay_marks_what_it_ignores_and_tells_of_its_tapes(playground):
