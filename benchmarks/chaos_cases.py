@@ -106,7 +106,8 @@ def case_in(model, prompt):
     """The case that a leg's prompt is for, and the tokens of its turn so far."""
     words = vocabulary(model)
     end = _end_of(words.encode(MODELS[model]), prompt)
-    number = re.search(r"#(\d+)#", words.decode(prompt[:end][-20:]))[1]
+    # The answer's schema, if it has one, comes after the question.
+    number = re.search(r"#(\d+)#", words.decode(prompt[:end][-150:]))[1]
     return case_numbered(int(number)), prompt[end:]
 
 

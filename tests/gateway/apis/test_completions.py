@@ -153,7 +153,8 @@ def test_prompts_are_scored_as_lm_eval_asks_and_reads_them():
         for new in (encode(" so"), encode("<|im_end|>"), encode("🦩")[:1], []):
             engine.play(Script(new or [0]))
             choices = complete(service, False, max_tokens=len(new), model="tuned", **asked)
-            assert choices == complete(service, True, max_tokens=len(new), **asked)
+            base = str(folder("qwen3"))
+            assert choices == complete(service, True, max_tokens=len(new), model=base, **asked)
             for prompt, (text, _, logprobs) in zip(prompts, choices, strict=True):
                 scores = [None, *map(logprob_of, prompt[1:] + new)]
                 assert logprobs["token_logprobs"] == scores

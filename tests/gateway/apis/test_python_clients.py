@@ -113,7 +113,7 @@ async def anthropic_runner(url, get_weather, *, stream):
 
     async with anthropic_client(url) as client:
         runner = client.beta.messages.tool_runner(
-            model="m", max_tokens=1000, messages=[USER], tools=[tool], stream=stream
+            model="m", max_tokens=2000, messages=[USER], tools=[tool], stream=stream
         )
         return (await runner.until_done()).content[-1].text
 

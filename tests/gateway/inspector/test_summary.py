@@ -205,7 +205,7 @@ def test_every_released_tape_is_counted_and_several_processes_count_alike(monkey
     afresh = sum_up(TAPES, [*reading.read_all(paths, afresh=True)])
     changed = {afresh.turns[at].path for at in afresh.total.marks["changed"]}
     today = {path: json.loads(path.with_suffix(".json").read_bytes())["verdict"] for path in paths}
-    assert len(alone.turns) == len(paths)
+    assert len(alone.turns) == len([*TAPES.rglob("*.jsonl")])
     assert changed == {path for path in paths if read_tape(path).verdict not in (None, today[path])}
     monkeypatch.setattr(reading, "TAPES_PER_PROCESS", 8)
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
