@@ -1,7 +1,7 @@
 """What stored responses cost the gateway: `python -m benchmarks.store [REDIS_URL]`.
 
 A scripted engine answers at once. Each figure is the gateway's CPU for one request, as the median
-of several rounds in which the compared requests take turns. About a minute.
+of several rounds in which the compared requests take turns. About two minutes.
 """
 
 import statistics
@@ -16,7 +16,7 @@ from tests.support.scripted import Script, ScriptedEngine
 from tests.support.service import Service
 from tests.support.turns import turn
 
-ROUNDS, LINKS = 7, 1000
+ROUNDS, LINKS = 5, 1000
 
 
 def ask(service, **body):
@@ -37,6 +37,10 @@ def compare(service, engine, repeats, bodies):
 
 
 def measure(service, engine, path):
+    for tokens, repeats in [(1000, 100), (50_000, 15)]:
+        body = {"input": "Some words here.\n" * (tokens // 4)}
+        bodies = {f"{tokens} tokens": body, f"{tokens} tokens, not stored": body | {"store": False}}
+        compare(service, engine, repeats, bodies)
     previous, items = None, []
     for link in range(1, LINKS + 1):
         engine.requests.clear()
@@ -45,13 +49,10 @@ def measure(service, engine, path):
         previous, items = response["id"], [*items, question, *response["output"]]
         if link in (LINKS // 2, LINKS) and path.exists():
             print(f"The file after {link} links: {path.stat().st_size / 1e6:.2f} MB")
-    by_id = {"input": [question], "previous_response_id": previous, "store": False}
-    resent = {"input": [*items, question], "store": False}
-    compare(service, engine, 10, {"The next turn, by id": by_id, "Resent": resent})
-    for words, repeats in [(1000, 100), (50_000, 20)]:
-        body = {"input": "Some words here.\n" * (words // 4)}
-        unstored = body | {"store": False}
-        compare(service, engine, repeats, {f"{words} tokens, stored": body, "Not stored": unstored})
+    by_id = {"input": [question], "previous_response_id": previous}
+    bodies = {"The next turn, by id": by_id, "The next turn, resent": {"input": [*items, question]}}
+    unstored = {f"{name}, not stored": body | {"store": False} for name, body in bodies.items()}
+    compare(service, engine, 10, bodies | unstored)
 
 
 def main():
