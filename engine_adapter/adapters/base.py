@@ -52,6 +52,10 @@ class Adapter(ABC):
         """A warning for the log, worded to follow "The engine NAME"."""
         return None
 
+    async def ping_scheduler(self) -> None:
+        """Wait for the loop that generates tokens, if health checks are answered without it."""
+        return
+
     async def tokenize(self, text: str) -> Sequence[int] | None:
         """The engine's own tokens for `text`, markers included, if it has a route for that."""
         answer = await self.link.ask("/tokenize", {"prompt": text, "add_special_tokens": False})

@@ -76,6 +76,10 @@ class LlamaCpp(Adapter):
     async def caveat(self) -> str | None:
         return None if self._has_grammars else "is an old llama.cpp. Build b9222 has grammars."
 
+    async def ping_scheduler(self) -> None:
+        # An ambiguous grammar can hold that loop for ever. Unlike /slots, this lets a server sleep.
+        await self.link.ask("/metrics")
+
     async def _choose_model(self) -> str:
         names = [str(card["id"]) for card in (await self.link.ask("/v1/models"))["data"]]
         fitting = [name for name in names if same_name(name, self.model)] or names

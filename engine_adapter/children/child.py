@@ -48,7 +48,12 @@ class Child:
             self._has_served = True
             self._settled.set()
         elif self._first_healthy and now - self._last_healthy > HUNG_SECONDS:
-            log.warning("The %s engine has stopped answering, and is killed.", self._name)
+            self.kill("has stopped answering")
+
+    def kill(self, why: str) -> None:
+        """End a child that has been healthy, so that it restarts."""
+        if self._first_healthy:
+            log.warning("The %s engine %s, and is killed.", self._name, why)
             self._kill()
 
     async def aclose(self) -> None:

@@ -77,7 +77,7 @@ def find_llama_server() -> str:
 def _llama_program(arguments: Sequence[str]) -> Program:
     """The caller's `arguments` name the model."""
     flags = [each for pair in LLAMA_FLAGS.items() if pair[0] not in arguments for each in pair]
-    return Program([find_llama_server(), "--no-webui", *flags], "LLAMA_API_KEY")
+    return Program([find_llama_server(), "--no-webui", "--metrics", *flags], "LLAMA_API_KEY")
 
 
 def vllm_program(model: str) -> Program:

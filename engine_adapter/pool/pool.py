@@ -62,6 +62,11 @@ class Pool:
         self._waits: set[_Wait] = set()
         self._tasks = [asyncio.create_task(member.monitor()) for member in members]
         self._tasks.append(asyncio.create_task(self._detect_stalls()))
+        self._tasks += [
+            asyncio.create_task(replica.guard_child(replica.child, stall_timeout))
+            for replica in self._replicas
+            if replica.child
+        ]
 
     @property
     def _replicas(self) -> list[Replica]:

@@ -134,6 +134,16 @@ class Replica:
             await asyncio.shield(self.check())
             await asyncio.sleep(CHECK_INTERVAL_UP if self.up else CHECK_INTERVAL_DOWN)
 
+    async def guard_child(self, child: Child, patience: float) -> None:
+        """Restart a child that passes its health checks while its scheduler is stuck."""
+        while True:
+            await asyncio.sleep(CHECK_INTERVAL_UP)
+            try:
+                with suppress(EngineError):  # the health checks report those
+                    await asyncio.wait_for(self.adapter.ping_scheduler(), patience)
+            except TimeoutError:
+                child.kill(f"has been stuck for {patience:g} s, which is the --stall-timeout")
+
     async def aclose(self) -> None:
         self._closed = True
         if self._check:

@@ -12,6 +12,7 @@ import httpx
 import psutil
 import pytest
 
+from engine_adapter.adapters.base import Adapter
 from engine_adapter.children import child as process
 from engine_adapter.errors import EngineUnavailable, StartupError
 from engine_adapter.pool import replica
@@ -119,6 +120,19 @@ async def test_a_child_that_stops_answering_is_replaced(pool_of, folder, monkeyp
     monkeypatch.setattr(process, "HUNG_SECONDS", 60)
     await until(lambda: pool.health() == [True])
     assert await outcome(pool) == DONE
+
+
+async def test_a_healthy_child_whose_scheduler_is_stuck_is_replaced(
+    pool_of, folder, monkeypatch, caplog
+):
+    async def stuck(_):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(replica, "CHECK_INTERVAL_UP", 0.05)
+    monkeypatch.setattr(Adapter, "ping_scheduler", stuck)
+    await pool_of("vllm", model=str(folder), stall_timeout=0.1)
+    await until(lambda: len(starts(folder)) > 1)
+    assert "has been stuck for 0.1 s" in caplog.text
 
 
 async def test_cancelling_the_start_ends_every_child(pool_of, folder):
