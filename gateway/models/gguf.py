@@ -14,7 +14,7 @@ import huggingface_hub as hub
 from engine_adapter.errors import StartupError
 from gateway.models.files import HUB_TIMEOUT, hub_trouble
 from parsers.checkpoint import CheckpointError
-from parsers.gguf.header import GgufError, parts_of
+from parsers.gguf.header import GgufError, has_magic, parts_of
 from parsers.gguf.unpacking import unpack
 
 _ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*):([\w.-]+)")
@@ -27,10 +27,10 @@ _SERVER_TIMEOUT = 10.0
 
 
 def is_gguf(model: str) -> bool:
-    """By its name, or as a file with no extension, which is how Ollama keeps them."""
+    """By its name or its first bytes. Ollama's files have no extension, even if damaged."""
     if model.lower().endswith(".gguf") or _ON_HUB.fullmatch(model):
         return True
-    return not Path(model).suffix and _is_file(model)
+    return _is_file(model) and (not Path(model).suffix or has_magic(Path(model).expanduser()))
 
 
 def _is_file(name: str) -> bool:

@@ -7,6 +7,7 @@ import math
 import mmap
 import re
 import struct
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,12 @@ _SIZES |= {29: 56, 30: 512, 34: 54, 35: 66, 39: 136, 40: 144}
 
 class GgufError(ValueError):
     """The message is a clause about the file."""
+
+
+def has_magic(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+    return False
 
 
 def parts_of(path: Path) -> list[Path]:

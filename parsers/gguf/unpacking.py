@@ -69,7 +69,7 @@ def _tokenizer(fields: Mapping[str, Any], bos: int | None) -> dict[str, Any]:
     names, types = fields["tokens"], fields["token_type"]
     added = [token for token, kind in enumerate(types) if kind in (_UNKNOWN, _CONTROL, _ADDED)]
     # Added tokens at the end stay out of the model, so that no word can become one. Padding goes.
-    size = 1 + max(token for token in range(len(names)) if types[token] != _UNUSED)
+    size = 1 + [token for token in range(len(names)) if types[token] != _UNUSED][-1]
     while size and types[size - 1] in (_UNKNOWN, _CONTROL, _ADDED):
         size -= 1
     vocabulary = {name: token for token, name in enumerate(names[:size])}

@@ -35,7 +35,9 @@ def opened(model, *engine):
     return open_checkpoint(BackendSettings(model=model, engine=list(engine), format="qwen3"))
 
 
-def test_a_gguf_is_known_by_its_name_or_as_a_file_with_no_extension(tmp_path):
+def test_a_gguf_is_known_by_its_name_its_bytes_or_as_a_file_with_no_extension(tmp_path):
+    (tmp_path / "llama3.2-3b").write_bytes(b"GGUF")
+    assert is_gguf(str(tmp_path / "llama3.2-3b"))
     (tmp_path / "sha256-0a").touch()
     (tmp_path / "tokenizer.json").touch()
     assert all(map(is_gguf, ["a.GGUF", "maker/model-GGUF:Q8_0", str(tmp_path / "sha256-0a")]))
