@@ -112,9 +112,11 @@ def _bodies(source: str) -> dict[str, list[str]]:
 
 def _rows(bnf: Bnf, branches: regex.Branches, atom: Callable[[str], Row]) -> list[Row]:
     def repeated(term: regex.Term) -> Row:
-        inner = term.atom
+        inner, least = term.atom, term.least
+        if term.most is None and (loop := regex.without_empty(inner)) != inner:
+            inner, least = loop, 0  # the required copies could all be empty
         row = atom(inner) if isinstance(inner, str) else bnf.either(_rows(bnf, inner, atom))
-        return bnf.repeat(row, term.least, term.most)
+        return bnf.repeat(row, least, term.most)
 
     return [tuple(symbol for term in terms for symbol in repeated(term)) for terms in branches]
 

@@ -9,7 +9,7 @@ import re
 import string
 
 from parsers.grammar.ebnf import Ebnf, one_of
-from parsers.schemas.regex import Branches, Term, parse
+from parsers.schemas.regex import Branches, Term, parse, without_empty
 
 _FLAGS = re.compile(r"\(\?(?!P)[a-zA-Z-]")
 _ESCAPE = r"\\[dw!-/:-;=?@\[-`{-~]"
@@ -68,8 +68,9 @@ class _Automaton:
             return self._free
         ebnf, after, (least, most) = self._ebnf, rest, _counts(term)
         if most is None:
-            key = (repr(term.atom), after)
-            rest = ebnf.recursive(key, lambda loop: [self.before(term.atom, loop), after])
+            atom = without_empty(term.atom)
+            key = (repr(atom), after)
+            rest = ebnf.recursive(key, lambda loop: [self.before(atom, loop), after])
         for _ in range((most or 0) - least):
             rest = ebnf.rule(self.before(term.atom, rest), after)
         for _ in range(least):

@@ -71,6 +71,32 @@ def _states(branches: Branches) -> tuple[int, bool] | None:
     return widest, is_delimited
 
 
+def without_empty(atom: str | Branches) -> str | Branches:
+    """An atom that means the same under a star, and cannot be empty unless it always is.
+
+    `(a* b?)*` becomes `(a|b)*`. llama.cpp cannot repeat something empty without limit.
+    """
+    return atom if isinstance(atom, str) else _nonempty_branches(atom) or atom
+
+
+def _nonempty_branches(branches: Branches) -> Branches:
+    kept = []
+    for terms in branches:
+        if not all(map(_can_be_empty, terms)):
+            kept.append(terms)
+            continue
+        for atom in (term.atom for term in terms if term.most != 0):
+            kept += [[Term(atom)]] if isinstance(atom, str) else _nonempty_branches(atom)
+    return kept
+
+
+def _can_be_empty(term: Term) -> bool:
+    if not term.is_plain or (term.most is not None and term.most < term.least):
+        return False  # the caller has to see such a term
+    inner = term.atom if isinstance(term.atom, list) else []
+    return term.least == 0 or any(all(map(_can_be_empty, terms)) for terms in inner)
+
+
 def _in_rust(token: str) -> str:
     if token in _IN_RUST:
         return _IN_RUST[token]

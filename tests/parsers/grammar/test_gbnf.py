@@ -66,6 +66,8 @@ def test_free_text_can_spell_a_marker_in_ordinary_tokens():
     [
         ({"choice": ["a b", 'é"\\']}, 'é"\\', "ab"),
         ({"regex": r"^\d{2,3}-[^\W\d]+?\.(x|)$"}, "12-ab.", "1234-ab."),
+        ({"regex": "x(a*(bc|d?){2}e{0})+"}, "xdabca", "xae"),
+        ({"grammar": 'root ::= "x" ("a"? "b"* | "cd"){3,}'}, "x", "xc"),
         ({"regex": r"\x41\u00e9[\]a-c-].\s"}, "Aé-🦦\t", "Aéd🦦\t"),
         (
             {"grammar": 'root ::= "(" in_ner{ 1, 2 } ")" # two\nin_ner ::= [^()]\n | root'},
@@ -79,6 +81,11 @@ def test_a_clients_pattern_keeps_its_meaning(pattern, good, bad):
     assert answers(good, **pattern) and not answers(bad, **pattern)
 
 
+def test_a_schemas_pattern_may_repeat_something_that_can_be_empty():
+    requirements = Requirements(answer_schema={"type": "string", "pattern": r"^([/\w.]*)*-?$"})
+    assert answers('"/a.b-"', requirements) and not answers('"a-b"', requirements)
+
+
 def doubling(body):
     rules = (f"r{n} ::= {body.replace('NEXT', f'r{n + 1}')}" for n in range(40))
     return "\n".join(["root ::= r0", *rules, 'r40 ::= "a"'])
@@ -89,7 +96,8 @@ def doubling(body):
     [
         ({"grammar": 'root ::= root "a" | "a"'}, "left-recursive"),
         ({"grammar": 'root ::= a root "x" | "x"\na ::= b\nb ::= ""'}, "left-recursive"),
-        ({"regex": "(a*)*"}, "can be empty"),
+        ({"regex": "a(|)*"}, "can be empty"),
+        ({"grammar": 'root ::= a*\na ::= "a"?'}, "can be empty"),
         ({"grammar": doubling('NEXT "a" | NEXT "b"')}, "10,000 ways"),
         ({"grammar": 'root ::= "H" !<[5]>'}, '"!"'),
         ({"grammar": "root ::= <[999999]>"}, '"<"'),
