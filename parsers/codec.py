@@ -223,8 +223,9 @@ class ChatCodec:
         That token is left out if the model has written it. Harmony's `<|end|>` is left out too,
         since the model's stop token takes its place.
         """
+        has_closers = has_calls or self._description.answer.close
         ends = {*self.stop_tokens, *self.vocabulary.controls} - (
-            self._inner if has_calls else set()
+            self._inner if has_closers else set()
         )
         at = next((at for at, token in enumerate(after) if token in ends), None)
         if at is None:

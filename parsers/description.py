@@ -31,6 +31,7 @@ BRACES_QUOTE = '<|"|>'
 
 _T = TypeVar("_T")
 _MOST_MARKERS = 64
+_PARAMETER_HOLES = re.compile(r"\{key\}(\{type\}|\{is_string\})?\{value\}(\{key\})?")
 _TAG = re.compile(r"[\ud800-\udfff]|</?\w[^<>\ud800-\udfff]*(?:>|\Z)")
 
 
@@ -255,6 +256,10 @@ def _check(description: FormatDescription) -> None:
     _check_holes("calls.call", calls.call, "{name}", "{arguments}", "{id} {index}")
     if has_tags:
         _check_holes("calls.parameter", calls.parameter, "{key}", "{value}", "{type} {is_string}")
+        if not _PARAMETER_HOLES.fullmatch("".join(HOLE.findall(calls.parameter))):
+            raise ValueError(
+                "calls.parameter: write {key}, at most one hole for a type, and {value}"
+            )
         before, *inside, after = HOLE.split(calls.parameter)[::2]
         if not (before.strip() and after.strip() and all(map(str.strip, inside))):
             raise ValueError("calls.parameter: put markup on both sides of each hole")

@@ -168,7 +168,12 @@ class TaggedArguments:
         return rule if rule is None or shape.required() else ebnf.rule(rule, literal("\n"))
 
     def _parameter(self, key: str | None, name: str, value: str) -> str:
-        return f"{self._opener} {name} {value}"
+        if "{key}" not in self._calls.parameter.partition("{value}")[2]:
+            return f"{self._opener} {name} {value}"
+        end = self._tag(self._after_closing_key)
+        if key is None:
+            end = name_quoting(self._ebnf, end, self._not_in_keys).free
+        return f"{self._opener} {name} {value} {literal(key or '')} {end}"
 
     def _choices(self, shapes: list[Shape]) -> list[str]:
         ebnf = self._ebnf
@@ -191,13 +196,7 @@ class TaggedArguments:
 
 
 class _ElementArguments(TaggedArguments):
-    """A closer repeats its key. What nests within a parameter is left to the verdict."""
-
-    def _parameter(self, key: str | None, name: str, value: str) -> str:
-        end = self._tag(self._after_closing_key)
-        if key is None:
-            end = name_quoting(self._ebnf, end, self._not_in_keys).free
-        return f"{self._opener} {name} {value} {literal(key or '')} {end}"
+    """What nests within a parameter is left to the verdict."""
 
     def _choices(self, shapes: list[Shape]) -> list[str]:
         nesting = {"array", "object"}

@@ -138,7 +138,7 @@ class TemplateCaller:
         """What the template writes for these messages, or an empty string if it refuses them."""
         try:
             return self._apply(Conversation(messages, **settings), opens_turn)
-        except TemplateRefusal:
+        except (TemplateRefusal, RecursionError):
             return ""
 
     def _check(self, vocabulary: Vocabulary) -> None:

@@ -112,9 +112,13 @@ class DescribedCalls:
 
     def _has_lost_call(self, text: str, state: ReadState) -> bool:
         """Whether a tool's name is followed as it is in a call, and is not quoted."""
+        after_name, ends = _lost_call(self._calls)
+        if ends:  # honest prose may name a tool in this way too, but seldom ends so
+            text = text.rstrip() if text.rstrip().endswith(ends) else ""
+        start = text.rfind("\n") + 1 if ends else 0
         names = "|".join(map(re.escape, state.tools))
-        pattern = f'"{{0,3}}(?:{names})(?:{_after_name(self._calls)})'
-        return any(unquoted(text, (found.span() for found in re.finditer(pattern, text))))
+        found = re.compile(f'"{{0,3}}(?:{names})(?:{after_name})').finditer(text, start)
+        return any(unquoted(text, (each.span() for each in found)))
 
     def _begins_another(self, lexer: Lexer) -> Step[bool]:
         """Read up to the first hole of a further call, if one follows."""
@@ -176,15 +180,17 @@ class DescribedCalls:
         return True
 
 
-def _after_name(calls: Calls) -> str:
-    """A pattern for what follows a name in a call that has lost some of its markup."""
+def _lost_call(calls: Calls) -> tuple[str, tuple[str, ...]]:
+    """For a call that has lost some of its markup: a pattern for what follows its name, and what
+    its line has to end in, if anything."""
     if calls.body == "python":
-        return r"\((?:\)|[\w-]+=[^\n]*)[\])]*\s*\Z"
+        return r"\((?:\)|[\w-]{1,64}=)", (")", "]")
     if calls.body != "json":
-        return "(?!)"  # the tags around values show such a call
+        return "(?!)", ()  # the tags around values show such a call
     between = calls.call.partition("{arguments}")[0].rpartition("{name}")[2]
     if key := re.search(r'"(\w+)":', between):  # the name is inside the JSON
-        return rf'[",:\s]{{0,8}}(?:{key[1]}[":]|(?:,|{key[1]})(?:[",:\s]|{key[1]}){{0,8}}\{{)'
+        return rf'[",:\s]{{0,8}}(?:{key[1]}[":]|(?:,|{key[1]})(?:[",:\s]|{key[1]}){{0,8}}\{{)', ()
     if '"' in between:  # the name is the JSON's key
-        return r'":? ?\{[^\n]*\}\]\s*\Z'
-    return r'>?\{["}]'
+        return r'":? ?\{', ("]",)
+    separator = re.escape(as_text(between).strip()) if MARKER.search(between) else r">\{"
+    return rf'{separator}|\{{["}}]', ()

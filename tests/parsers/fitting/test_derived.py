@@ -5,6 +5,8 @@ import json
 import pytest
 import xgrammar
 
+from parsers import ChatCodec
+from parsers.checkpoint import ChatCheckpoint
 from parsers.conversation import Conversation, Message, PastCall, Requirements
 from parsers.position import Position
 from parsers.registry import close_reasoning, stop_tokens, turn_gbnf, turn_grammar
@@ -185,3 +187,16 @@ def test_thinking_is_switched_as_each_template_wants(name, on, off, position_off
 )
 def test_an_effort_reaches_the_template_under_its_own_name(name, shown):
     assert shown in prompt(name, [QUESTION], effort="minimal")[0]
+
+
+@every_family
+def test_a_rollout_is_extended_with_what_follows_the_turn_in_a_fresh_prompt(name):
+    served = family(name)
+    stops = stop_tokens(served.format, served.words)
+    codec = ChatCodec(ChatCheckpoint(served.format, served.words, served.prompts, stops))
+    ask, again = ({"role": "user", "content": text} for text in ("Cold?", "Sure?"))
+    rollout, sampled = codec.render([ask], TOOLS), served.words.encode(served.text("Yes."))
+    extended = codec.extend(rollout, sampled, [again]).ids
+    fresh = codec.render([ask, {"role": "assistant", "content": "Yes."}, again], TOOLS).ids
+    ends = [served.words.decode(ids).rpartition("Yes.")[2] for ids in (extended, fresh)]
+    assert ends[0] == ends[1]
