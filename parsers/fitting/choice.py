@@ -37,6 +37,11 @@ class Fitting:
         """Prove a format that the operator gave. Raises `ValueError`."""
         format = format if is_built_in(format) else format.with_markers(self.vocabulary.markers)
         samples = self._samples
+        lacking = [stop for stop in format.stops if stop not in self.vocabulary.markers]
+        if lacking and not is_built_in(format):
+            raise ValueError(
+                f"stops: its vocabulary has no token {lacking[0]!r}. Correct that or take it out."
+            )
         try:
             self._prove(format, samples)
         except ValueError as why:

@@ -21,6 +21,8 @@ _PYTHON = re.compile(rf"""(?<=\()heading=['"]{_VALUE}['"](?=\))""")
 _HOLES = [(re.compile(SAVE), "{name}"), (re.compile("|".join(IDS)), "{id}")]
 _HOLES += [(re.compile(r'(?<=[":])\d\b'), "{index}")]
 _THINKS = re.compile("think|thought", re.IGNORECASE)
+# Llama asks for a result with this stop token, which its template writes only for built-in tools.
+_END_OF_MESSAGE = "<|eom_id|>"
 _THINK_PAIRS = [Block("[THINK]", "[/THINK]"), Block("<|inner_prefix|>", "<|inner_suffix|>")]
 
 
@@ -82,6 +84,7 @@ class _Derivation:
         calls = self._find_calls()
         sample = self._samples.turn(calls=[_ONE], stops=self._stops)
         stop = as_text(sample.stop) if sample else ""
+        stop = _END_OF_MESSAGE if _END_OF_MESSAGE in self._stops[1:] else stop
         return FormatDescription(
             NAME,
             calls,

@@ -19,7 +19,10 @@ from parsers.vocabulary import Vocabulary
 
 _THOUGHT, _TEXT = "Let me see.\nYes.", "One moment."
 _SCALARS: Call = (SAVE, {"heading": "1.50", "rank": 644, "pinned": False})
-_CODE: Call = (SAVE, {"heading": "a", "wording": '\n  if a < b & c:\n\tsay("it\'s", "\\d é")\n'})
+_CODE: Call = (
+    SAVE,
+    {"heading": "<b>a</b>", "wording": '\n  if a < b & c:\n\tsay("it\'s", "\\d é")\n'},
+)
 _NESTED: Call = (SAVE, {"heading": "", "labels": ["one", "2, 3"], "extras": {"depth": [1, True]}})
 _BARE: Call = (LIST, {})
 _BURSTS = (1, 3, 10_000)

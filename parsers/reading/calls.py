@@ -95,6 +95,15 @@ class DescribedCalls:
     def read_tag_end(self, lexer: Lexer, marker: str) -> Step[None]:
         yield from ()
 
+    def _has_header(self, text: str, state: ReadState) -> bool:
+        """Whether text holds the whole header of a call whose opener counts only on a new line."""
+        before, _, after = as_text(self._header).partition("{name}")
+        if not (self.bare_openers and before.strip()):
+            return False
+        names = "|".join(map(re.escape, state.tools))
+        found = re.finditer(f"{re.escape(before)}(?:{names}){re.escape(after)}", text)
+        return any(unquoted(text, (each.span() for each in found)))
+
     def check_content(self, state: ReadState) -> None:
         """Refuse a finished turn whose content holds what is left of a call."""
         parts, spelling = state.prose.parts(), state.lexer.spelling
@@ -105,6 +114,8 @@ class DescribedCalls:
         )
         if parts[-1].endswith(tuple(starts)):
             refuse(state, "the turn stops in the middle of a call's opener")
+        elif state.reads_bare_calls and any(self._has_header(part, state) for part in parts):
+            refuse(state, "a call does not begin its line")
         elif state.reads_bare_calls and any(self._has_lost_call(part, state) for part in parts):
             refuse(state, "a call without its opener is left in the answer")
         else:

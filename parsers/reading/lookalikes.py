@@ -27,6 +27,10 @@ _BARE_CALL = re.compile(
     r"""\{(?<![^\n]\{)(?<!tool_call>\n\{)\s*["']name["']: ?["'](?P<name>[^"'\n]+)["'],\s*["']"""
     r"""(?:(?P<object>arguments["']:\s*\{)|arg|param)"""
 )
+# A name and its arguments, as in Python, in Llama's `search.call(…)` or in Mistral's formats.
+_NAMED_ARGUMENTS = re.compile(
+    r'(?P<name>[^\s(\[{]+?)(?:(?:\.call)?\(.*\)|(?:\[ARGS\])?\{(?:".*)?\})'
+)
 _NAME_FIRST = re.compile(r"""\{\s*["']name["']:\s*["']?([^"'\n]*)""")
 # Markup and nothing else. Its words are listed in the pieces that tokenizers cut them into.
 _LEFTOVER = re.compile(
@@ -100,7 +104,7 @@ def _is_call_in_other_syntax(answer: str, names: Collection[str]) -> bool:
         is_definition = '"description"' in text and '"properties"' in text
         if text.startswith("(", after) or (_ARGUMENTS.search(text) and not is_definition):
             return True
-    if not fenced and text.partition("(")[0] in names and text.endswith(")") and "\n" not in text:
+    if not fenced and (named := _NAMED_ARGUMENTS.fullmatch(text)) and named["name"] in names:
         return True
     openers = unquoted(text, (found.span() for found in _OPENER.finditer(text)))
     return any(_after_name(text, start, names) is not None for start, _ in openers)

@@ -139,7 +139,9 @@ class ElementParameters(TaggedParameters):
         closer = self._closer.replace("{key}", key)
         is_empty = yield from peek_markup(lexer, closer)
         is_nested = not is_empty and (yield from lexer.peek(self._opener))
-        if not is_nested and not (is_empty and "string" not in tool.types(key)):
+        types = tool.types(key)
+        is_empty_container = is_empty and "string" not in types and types & {"array", "object"}
+        if not is_nested and not is_empty_container:
             return (yield from super()._read_value(call, value))
         if (node := (yield from self._read_node(lexer, key, 0))) is None:
             return False
@@ -172,10 +174,12 @@ def _typed(node: _Node, shapes: list[Shape], tool: ToolSchema) -> str:
     """The JSON for a nested value that has one of these shapes."""
     types = {name for shape in shapes for name in shape.value_types()}
     if isinstance(node, str):
-        if not node and "string" not in types:
+        if not node.strip() and "string" not in types:
             return "[]" if "array" in types else "{}" if "object" in types else "null"
-        is_typed = is_json(node) and type_of(json.loads(node)) in types - {"string"}
-        return node.strip() if is_typed else quoted(node)
+        written = type_of(json.loads(node)) if is_json(node) else "string"
+        if written == "number" and "string" in types and repr(float(node)) != node:
+            return quoted(node)  # a float would lose the spelling of `1.10`
+        return node.strip() if written in types - {"string"} else quoted(node)
 
     def member(value: _Node, schemas: Iterable[object]) -> str:
         return _typed(

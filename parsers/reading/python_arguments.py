@@ -17,6 +17,8 @@ _STRINGS = {quote: Mode((quote,), escapes=".") for quote in QUOTES}
 _DEPTHS = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
 _LINE_BREAKS = str.maketrans({"\n": "\\n", "\r": "\\r"})  # models leave them raw in strings
+_RAW_PREFIX = re.compile(r"\b[rR]'")
+_CONTINUED_LINE = re.compile(r"(?<!\\)(?:\\\\)*\\[\r\n]")
 
 
 def read_python_arguments(call: CallReader, mode: Mode) -> Step[bool]:
@@ -70,5 +72,8 @@ def _as_json(text: str) -> str | None:
     if is_json(text):
         return text
     escaped = _STRING.sub(lambda found: found[0].translate(_LINE_BREAKS), text)
+    # In a raw string, or after a backslash, an escaped line break would be read as two characters.
+    if _RAW_PREFIX.search(_STRING.sub("''", text)) or _CONTINUED_LINE.search(text):
+        escaped = text
     listed = from_python(f"[{escaped}]")
     return (listed and listed[1:-1]) or None

@@ -28,7 +28,8 @@ _QUOTATION = re.compile(r"""\A\s*(?:(?:[-*]|\d+\.) +)?>|(?:\A|[\s(])["'“]\Z"""
 _OPEN_QUOTATION = re.compile(
     r"""(?:(?<![^\s(])"(?!\s)[^"]*|[“„«「][^“”»」]*|\u2018[^\u2019]*|[^\s>] `{3}\w*)\Z"""
 )
-_LEAVES_SPAN, _ENDS_SPAN = re.compile(r"(?:\A|\s)`[^`\n]*\Z"), re.compile(r"[^`\n]*[^`\s]`(?!\w)")
+_LEAVES_SPAN = re.compile(r"(?:\A|\s)`[^`\n]*\Z")
+_ENDS_SPAN = re.compile(r"[^`\n]*[^`\s]`(?!\w)|`(?![^\s.,;:)])")
 _REACH_IN_REASONING = 400  # characters
 _LINE_ENDS = 200  # characters that are kept from each end of a line
 

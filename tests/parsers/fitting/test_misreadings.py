@@ -1,0 +1,105 @@
+"""Turns and files that once gave a success that was wrong."""
+
+from dataclasses import replace
+
+import pytest
+
+from parsers.fitting.choice import NoFormat
+from tests.parsers.fitting.families import Family, family
+from tests.support.templates import fitting
+from tests.support.turns import TOOLS, tool
+
+STRING = {"type": "string"}
+PLAN = tool("plan", tags={"type": "array", "items": STRING}, notes={"type": "object"})
+MALFORMED = "malformed_tool_call"
+
+
+def read(served, text, stop=None):
+    return served.read(served.words.encode(text + (stop or served.format.stops[0])), [*TOOLS, PLAN])
+
+
+def chatml(call):
+    """A template that writes each call `f` like this."""
+    return fitting(
+        "",
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+        "{% for c in m.tool_calls %}{% set f = c.function %}{{ '\\n' }}" + call + "{% endfor %}"
+        "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
+    )
+
+
+def test_a_value_is_not_split_at_markup_that_fills_a_code_span():
+    served = family("minimax_m2")
+    call = ("write_file", {"path": 'see `</parameter><parameter name="text">` here'})
+    assert served.read(served.turn("Hm.", calls=[call])).verdict == MALFORMED
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [("r'''a\\d\nb'''", "a\\d\nb"), ("'a\\\\\nb'", "a\\\nb"), ("'a\\\nb'", None)],
+)
+def test_a_raw_line_break_in_python_never_becomes_a_backslash_and_a_letter(written, meant):
+    call = f"<|tool_call_start|>[get_weather(city={written})]<|tool_call_end|>"
+    calls = [("get_weather", {"city": meant})] if meant else []
+    assert read(family("lfm2"), call).calls == calls
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "meant"),
+    [
+        ("plan", {"tags": "\n"}, {"tags": []}),
+        ("plan", {"notes": {"version": "1.10", "rate": 1.5}}, None),
+    ],
+)
+def test_a_nested_element_keeps_its_meaning(name, written, meant):
+    served = family("minimax_m3")
+    result = served.read(served.turn("Hm.", calls=[(name, written)]), [PLAN])
+    assert result.calls == [(name, meant or written)]
+
+
+def test_an_empty_element_is_not_a_null():
+    served = family("minimax_m3")
+    tools = [tool("wait", days={"type": "integer"})]
+    result = served.read(served.turn("Hm.", calls=[("wait", {"days": ""})]), tools)
+    assert result.calls in ([], [("wait", {})])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['get_weather{"city": "x"}', 'get_weather[ARGS]{"city": "x"}', 'get_weather.call(city="x")'],
+)
+def test_a_name_and_arguments_in_another_syntax_are_no_answer(text):
+    assert read(family("llama3"), text).verdict == MALFORMED
+
+
+def test_llama_does_not_wait_for_a_result_with_no_call():
+    served = family("llama3")
+    assert read(served, "<|python_tag|>print(1)", "<|eom_id|>").verdict == MALFORMED
+    call = '<|python_tag|>{"name": "get_weather", "parameters": {"city": "Oslo"}}'
+    assert read(served, call, "<|eom_id|>").calls == [("get_weather", {"city": "Oslo"})]
+
+
+def test_a_call_in_plain_text_that_does_not_begin_its_line_is_no_answer():
+    files = chatml("[call]{{ f.name }} {{ f.arguments | tojson }}[/call]")
+    served = Family(files.choose(), files.vocabulary, None)
+    call = '[call]get_weather {"city": "Oslo"}[/call]'
+    assert read(served, f"Wait. {call}").verdict == MALFORMED
+    assert read(served, f"Write `{call}` for that.").verdict == "stop"
+
+
+@pytest.mark.parametrize(
+    "value", ["v | replace('>', '&gt;')", "'[[' ~ v ~ ']]' if '</' in v else v"]
+)
+def test_a_template_that_escapes_only_tags_is_refused(value):
+    files = chatml(
+        '<call name="{{ f.name }}">{% for k, v in f.arguments.items() %}<arg name="{{ k }}">'
+        "{{ (" + value + ") if v is string else v | tojson }}</arg>{% endfor %}</call>"
+    )
+    with pytest.raises(NoFormat, match="is read with the calls"):
+        files.choose()
+
+
+def test_a_misspelt_stop_token_is_refused():
+    files, format = fitting("llama.cpp:MiniMax-M2"), family("minimax_m2").format
+    with pytest.raises(ValueError, match=r"stops: .* no token '\[e~\]'"):
+        files.check(replace(format, stops=("[e~]",)))
