@@ -24,11 +24,16 @@ _CONTINUED_LINE = re.compile(r"(?<!\\)(?:\\\\)*\\[\r\n]")
 def read_python_arguments(call: CallReader, mode: Mode) -> Step[bool]:
     """Read up to the closing bracket. False if they break off, as at a marker of `mode`."""
     lexer, seen = call.lexer, set[str]()
+    # Templates and grammars write a declared key as it is, even one such as `@type`.
+    unusual = [f"{key}=" for key in call.tool.properties if not _KEY.fullmatch(key)]
     while not (yield from peek_markup(lexer, ")")):
         yield from lexer.take(SPACE)
-        key = yield from lexer.take(_KEY, _LONGEST_KEY)
-        if not key or not (yield from accept_markup(lexer, "=")):
-            return False
+        if label := (yield from lexer.accept(*unusual)):
+            key = label[:-1]
+        else:
+            key = yield from lexer.take(_KEY, _LONGEST_KEY)
+            if not key or not (yield from accept_markup(lexer, "=")):
+                return False
         start = lexer.offset
         if not (yield from _skip_value(lexer, mode)):
             return False

@@ -57,6 +57,12 @@ def test_a_nested_element_keeps_its_meaning(name, written, meant):
     assert result.calls == [(name, meant or written)]
 
 
+def test_a_declared_key_need_not_be_a_python_name():
+    served, call = family("lfm2"), ("find", {"@type": "a", "file path": "b"})
+    tools = [tool("find", **dict.fromkeys(call[1], STRING))]
+    assert served.read(served.turn("Hm.", calls=[call]), tools).calls == [call]
+
+
 def test_an_empty_element_is_not_a_null():
     served = family("minimax_m3")
     tools = [tool("wait", days={"type": "integer"})]
