@@ -3,6 +3,7 @@
 The grammar allows only the description's own spelling of calls. A reader may accept many more.
 """
 
+import re
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TypeAlias
@@ -34,6 +35,7 @@ from parsers.schemas.tool import ToolSchema
 Arguments: TypeAlias = Callable[[Calls, Ebnf, Alphabet, ToolSchema], str]
 
 _BEFORE_CALLS = regex(r"\n{0,4} ?")  # a call that is indented further would be an example
+_PLAIN_TAG = re.compile(r"<(\w[^>\ud800-\udfff]*(?:>|\Z))|(\[\w[^\]\ud800-\udfff]*\])")
 _HOLES = {"{index}": "[0-9]{1,6}", "{id}": "[a-zA-Z0-9_]{1,40}"}
 
 
@@ -64,6 +66,9 @@ class DescribedGrammar:
         # opener begins with a plain `<`, the text's rule takes the `<`, and the calls' the rest.
         opener = calls.open or self._call_start
         self._first = "" if format.has_messages else opener[0]
+        # An opener such as `<function=` has no marker, so free text has to leave out its letters.
+        tag = _PLAIN_TAG.match(opener) if self._first and self._tools else None
+        self._plain_tag = tag[1] or tag[2] if tag else ""
         self._text_opener = self._first not in "<" and not alphabet.has_token(self._first)
         if self._text_opener:
             opener = as_text(opener[0]) + opener[1:]
@@ -144,13 +149,15 @@ class DescribedGrammar:
 
     def _text(self) -> Element:
         """Content in which the parser finds no marker."""
-        if not self._text_opener and self._alphabet.has_token(self._think.lstrip()[0]):
+        is_plain = self._text_opener or self._plain_tag
+        if not is_plain and self._alphabet.has_token(self._think.lstrip()[0]):
             return self._prose()
         if self._format.has_messages:
             return self._prose()
         markers = [self._think[0], self._first]
         ends = (as_text(marker)[1:] for marker in markers if not self._alphabet.has_token(marker))
-        return text_without(*filter(None, ends), *self._alphabet.vocabulary.markers)
+        barred = filter(None, (*ends, self._plain_tag))
+        return text_without(*barred, *self._alphabet.vocabulary.markers)
 
     def _prose(self) -> Element:
         """Content, where every marker has a token."""

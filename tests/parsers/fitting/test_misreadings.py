@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from parsers.conversation import Requirements
 from parsers.fitting.choice import NoFormat
+from parsers.position import Position
 from tests.parsers.fitting.families import Family, family
+from tests.parsers.fitting.test_derived import allows
 from tests.support.templates import fitting
 from tests.support.turns import TOOLS, tool
 
@@ -103,6 +106,14 @@ def test_a_template_that_escapes_only_tags_is_refused(value):
     )
     with pytest.raises(NoFormat, match="is read with the calls"):
         files.choose()
+
+
+def test_a_call_whose_opener_has_no_token_cannot_pass_the_grammar_as_text():
+    files = chatml("<run={{ f.name }}>{{ f.arguments | tojson }}</run>")
+    served = Family(files.choose(), files.vocabulary, None)
+    for name in ("get_weather", "launch"):
+        tokens = served.words.encode(served.text("Wait.", [(name, {"city": "Oslo"})]))
+        assert allows(served, Requirements(TOOLS), Position.ANSWER, tokens) == (name != "launch")
 
 
 def test_a_misspelt_stop_token_is_refused():
