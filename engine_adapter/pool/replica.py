@@ -140,7 +140,8 @@ class Replica:
             await asyncio.sleep(CHECK_INTERVAL_UP)
             try:
                 with suppress(EngineError):  # the health checks report those
-                    await asyncio.wait_for(self.adapter.ping_scheduler(), patience)
+                    async with asyncio.timeout(patience):
+                        await self.adapter.ping_scheduler()
             except TimeoutError:
                 child.kill(f"has been stuck for {patience:g} s, which is the --stall-timeout")
 
