@@ -3,22 +3,22 @@
     python -m benchmarks.against_llama_cpp MODEL.gguf [CITIES] [TOKENS]
 
 Each kind of request is sent to both, once for each city, with each side's own sampling defaults.
-The rates are of streamed text, from its first token to its last. They are also given per second of
-CPU time, the gateway's included, which other work on the machine disturbs less.
+The rates are of whole streamed requests whose prompts are cached. They are also given per second of
+CPU time, the gateway's included, which other work on the machine disturbs less. The server does not
+speculate, since the two sides write different texts, and drafts would favour one by chance.
 """
 
 import json
 import sys
 import time
 from collections import Counter
-from itertools import chain
 
 import jsonschema_rs
 import openai
 import psutil
 
 from benchmarks.tasks import TRAVEL
-from engine_adapter.pool.connect import LLAMA_FLAGS, find_llama_server
+from engine_adapter.pool.connect import find_llama_server
 from gateway.models.checkpoint import load_checkpoint
 from tests.support.service import Service
 
@@ -43,7 +43,7 @@ def as_json(schema):
 
 
 def is_text(message):
-    return bool(message.content) and not message.tool_calls and "tool_call" not in message.content
+    return bool(message.content) and not message.tool_calls and '"arguments"' not in message.content
 
 
 def is_call(message):
@@ -84,23 +84,17 @@ def is_good(service, question, seed, fields, check):
 
 
 def timed(service, processes, question, **fields):
-    """The tokens after the first, and the seconds of wall time and of CPU time that they took."""
+    """The tokens of a streamed reply, and the seconds of wall time and of CPU time that it took."""
 
     def clocks():
         return time.perf_counter(), sum(sum(each.cpu_times()[:2]) for each in processes)
 
+    ask(service, question, **fields | {"max_tokens": 1})  # puts the prompt in the cache
+    began = clocks()
     usage = {"include_usage": True}
-    began, tokens = None, fields["max_tokens"]
-    try:
-        for chunk in ask(service, question, stream=True, stream_options=usage, **fields):
-            if not began and chunk.choices and chunk.choices[0].delta.content:
-                began = clocks()
-            if chunk.usage:
-                tokens = chunk.usage.completion_tokens
-    except openai.APIError as error:  # the gateway says so if the limit cuts the JSON
-        print(" ", error, file=sys.stderr)
+    *_, last = ask(service, question, stream=True, stream_options=usage, **fields)
     wall, cpu = clocks()
-    return Counter(tokens=tokens - 1, wall=wall - began[0], cpu=cpu - began[1])
+    return Counter(tokens=last.usage.completion_tokens, wall=wall - began[0], cpu=cpu - began[1])
 
 
 def main(model, cities="6", tokens="64"):
@@ -108,7 +102,7 @@ def main(model, cities="6", tokens="64"):
     load_checkpoint(model)
     print(f"The header is loaded in {time.process_time() - began:.2f} s of CPU time.\n")
     cases = list(enumerate(CITIES[: int(cities)]))
-    flags = ["--model", model, "--ctx-size", 4096, "--threads", 1, *chain(*LLAMA_FLAGS.items())]
+    flags = ["--model", model, "--ctx-size", 4096, "--threads", 1]
     with (
         Service(*flags, program=[find_llama_server()], ready="/health") as server,
         Service("serve", "--engine", f"llamacpp={server.url}") as gateway,

@@ -72,6 +72,7 @@ class Bnf:
     def __init__(self) -> None:
         self.rules: list[list[Row]] = []
         self._known: dict[Hashable, int] = {}
+        self._free_text: set[int] = set()  # the rules of the automata
         self._size = 0
 
     def reserve(self) -> int:
@@ -103,8 +104,8 @@ class Bnf:
             rest = (self.rule((item, *rest), ()),)
         return (item,) * least + rest
 
-    def text_without(self, excluded: Mapping[str, Token | None]) -> tuple[int, ...]:
-        """The states of an automaton for any text that holds no `excluded` string, the start first.
+    def text_without(self, excluded: Mapping[str, Token | None]) -> Row:
+        """Free text that holds no `excluded` string, as an automaton.
 
         A state stands for the beginning of such a string that the text ends in. A string that is
         given a token is allowed after all, if that token is its last character.
@@ -125,7 +126,8 @@ class Bnf:
                 if None not in tokens:
                     rows.append((next(filter(None, tokens), _only(character)), states[ends[0]]))
             self.define(state, rows)
-        return tuple(states.values())
+        self._free_text.update(states.values())
+        return (states[""],)
 
     def check_recursion(self) -> None:
         """Refuse left recursion, and rules that begin in too many ways.
@@ -169,28 +171,29 @@ class Bnf:
     def straddles(
         self, text: str, token: Token, places: Places
     ) -> Iterator[tuple[Place, Characters]]:
-        """The places from which a part of `text`, from its start, can lead straight to `token`.
+        """The places from which a beginning of `text` can lead straight to `token`.
 
-        The search goes backwards from the token, with the number of characters left to match.
+        The search goes backwards from the token, with the number of characters left to match. A
+        way that lies wholly in free text is left out, since the token can follow its start too.
         """
-        waiting = [(place, left) for place in places[token] for left in range(1, len(text))]
+        waiting = [(place, left, True) for place in places[token] for left in range(1, len(text))]
         seen = set()
         while waiting:
-            (rule, index, at), left = state = waiting.pop()
+            (rule, index, at), left, is_free = state = waiting.pop()
             if state in seen:
                 continue
             seen.add(state)
             if at == 0:
-                waiting += [(place, left) for place in places.get(rule, ())]
+                waiting += [(place, left, is_free) for place in places.get(rule, ())]
             elif type(before := self.rules[rule][index][at - 1]) is int:
-                waiting += [
-                    ((before, n, len(row)), left) for n, row in enumerate(self.rules[before])
-                ]
+                ends = ((before, number, len(row)) for number, row in enumerate(self.rules[before]))
+                waiting += [(place, left, is_free) for place in ends]
             elif isinstance(before, Characters) and before.has(text[left - 1]):
-                if left == 1:
+                is_free &= rule in self._free_text
+                if left > 1:
+                    waiting.append(((rule, index, at - 1), left - 1, is_free))
+                elif not is_free:
                     yield (rule, index, at - 1), before
-                else:
-                    waiting.append(((rule, index, at - 1), left - 1))
 
     def after(self, rows: list[Row], tokens: Iterable[tuple[int, bytes]]) -> list[Row]:
         """What is left of some rows after these tokens, which are given with their bytes."""

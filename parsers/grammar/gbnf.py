@@ -77,7 +77,6 @@ class _Printer:
         self._markers = sorted(alphabet.markers - {*stops})
         self._byte_tokens = _byte_tokens(self._vocabulary)
         self._known: dict[str | frozenset[str], Row] = {}
-        self._free_text: set[int] = set()  # the rules of the automata
         self._alone: dict[str, Token] = {}  # the characters whose own tokens the grammar names
 
     def print(self, element: Element, written: Sequence[int]) -> Gbnf:
@@ -132,9 +131,7 @@ class _Printer:
         if key not in self._known:
             tails = [marker[1:] for marker in known]
             endings = {tail: self._token_of(tail[-1]) for tail in tails if tail}
-            states = self._bnf.text_without(endings | dict.fromkeys(key))
-            self._free_text.update(states)
-            self._known[key] = states[:1]
+            self._known[key] = self._bnf.text_without(endings | dict.fromkeys(key))
         return self._known[key]
 
     def _token_of(self, character: str) -> Token | None:
@@ -146,16 +143,14 @@ class _Printer:
         """Keep llama.cpp from matching one token against two rules.
 
         Given `"<" <[id]>`, it lets the token `<tool_call>` through, by its first character and then
-        by its id, and fails to accept it. There the `<` has to be a token by itself. Free text is
-        safe, since it can end anywhere, and so does accept the marker.
+        by its id, and fails to accept it. There the `<` has to be a token by itself.
         """
         bnf = self._bnf
         firsts: dict[tuple[Place, Characters], set[str]] = defaultdict(set)
         for marker in markers:
             text = self._vocabulary.decode([marker])
             for place, characters in bnf.straddles(text, Token(marker), places):
-                if place[0] not in self._free_text:
-                    firsts[place, characters].add(text[0])
+                firsts[place, characters].add(text[0])
         for ((rule, index, at), characters), alone in firsts.items():
             others = characters.but(alone)
             rows: list[Row] = [(each,) for each in map(self._token_of, sorted(alone)) if each]

@@ -89,7 +89,8 @@ def wanderer(format):
 
 def wanderer_gguf(format):
     def build(into):
-        ggufs.write_table(into / f"{format}.gguf", format, _wandering_logits(format)[0])
+        fields = ggufs.fields_of(checkpoints.folder(format), ggufs.PRE_TOKENIZERS.get(format))
+        ggufs.write_table(into / f"{format}.gguf", fields, _wandering_logits(format)[0])
 
     return checkpoints.cached(f"engines/gguf/wanderer-1-{format}", build) / f"{format}.gguf"
 

@@ -3,20 +3,24 @@
 import asyncio
 import random
 from dataclasses import replace
+from functools import partial
 
+import numpy
 import pytest
+import xgrammar
 
 from engine_adapter.errors import EngineRefused
 from engine_adapter.protocol import Grammar, Leg, Sampling
 from gateway.turn.grammar_state import leg_grammar
 from parsers.conversation import Requirements
 from parsers.position import Position
-from parsers.registry import stop_tokens
+from parsers.registry import format_of, stop_tokens, turn_grammar
 from tests.engine_adapter import models, servers
 from tests.engine_adapter.legs import outcome
 from tests.parsers.chance import SCALE
-from tests.parsers.grammar.matching import DEGREES, FREE, RING, SURVEY, matcher_for, start
-from tests.support import checkpoints, turns
+from tests.parsers.fitting.families import family
+from tests.parsers.grammar.matching import DEGREES, FREE, RING, SURVEY, compiler_for
+from tests.support import checkpoints, ggufs, turns
 
 pytestmark = [pytest.mark.engines, pytest.mark.anyio]
 
@@ -60,47 +64,73 @@ async def pool(engine, pool_of):
     return await pool_of(server, api_key=servers.KEY, vocabulary=checkpoints.vocabulary(format))
 
 
-def leg_of(format, requirements, position, sampling, written=()):
-    words = checkpoints.vocabulary(format)
-    grammar = leg_grammar(format, words, requirements, position)
+def leg_of(format, words, requirements, position, sampling, written=()):
+    grammar = leg_grammar(format_of(format).description, words, requirements, position)
     grammar = replace(grammar, already_written=len(written))
     return Leg([*words.encode("Hi"), *written], 40, sampling, stop_tokens(format, words), grammar)
 
 
-def tempted(format, seed):
+def tempted(words, seed):
     """Sampling that likes some awkward tokens, and some control tokens, as much as any."""
-    words, chance = checkpoints.vocabulary(format), random.Random(seed)
+    chance = random.Random(seed)
     tokens = [token for text in chance.sample(TEMPTING, 12) for token in words.encode_text(text)]
     bias = {token: chance.uniform(0, 8) for token in tokens}
-    return Sampling(
-        seed=seed, logit_bias=bias | dict.fromkeys(chance.sample(sorted(words.controls), 2), 3)
-    )
+    controls = dict.fromkeys(chance.sample(sorted(words.controls), 2), 3)
+    return Sampling(seed=seed, logit_bias=bias | controls)
+
+
+async def walk(pool, format, words, requirements, seed):
+    """Have llama.cpp write a turn, perhaps in two legs, and check it. Returns its finish."""
+    chance, stops = random.Random(seed), stop_tokens(format, words)
+    position = chance.choice([Position.REASONING, Position.ANSWER, chance.choice([*Position])])
+    leg, sampling = partial(leg_of, format, words, requirements, position), tempted(words, seed)
+    tokens, finish = await outcome(pool, leg(sampling))
+    assert finish in ("stop", "length")
+    written = tokens[: chance.randrange(len(tokens))]
+    if written and chance.random() < 0.3 and "\ufffd" not in words.decode(written):
+        rest, finish = await outcome(pool, leg(replace(sampling, seed=0), written))
+        assert finish in ("stop", "length")
+        tokens = written + rest
+    if finish == "stop":  # llama.cpp may end with a token of its own
+        tokens[-1] = stops[0]
+    # The adapter can only guess the tokens of bytes that are not UTF-8.
+    if "\ufffd" not in (text := words.decode(tokens)):
+        tag = turn_grammar(format, words, requirements, position)
+        matcher = xgrammar.GrammarMatcher(compiler_for(words, stops).compile_structural_tag(tag))
+        assert all(map(matcher.accept_token, tokens)), (seed, position, text)
+    return finish
 
 
 async def test_xgrammar_accepts_whatever_llama_cpp_writes(engine, pool):
-    async def walk(seed, format, requirements):
-        chance, words = random.Random(seed), checkpoints.vocabulary(format)
-        position = chance.choice([start(format), Position.ANSWER, chance.choice([*Position])])
-        sampling = tempted(format, seed)
-        tokens, finish = await outcome(pool, leg_of(format, requirements, position, sampling))
-        assert finish in ("stop", "length")
-        written = tokens[: chance.randrange(len(tokens))]
-        if written and chance.random() < 0.3 and "\ufffd" not in words.decode(written):
-            leg = leg_of(format, requirements, position, replace(sampling, seed=0), written)
-            rest, finish = await outcome(pool, leg)
-            tokens = written + rest
-        if finish == "stop":  # llama.cpp may end with a token of its own
-            tokens[-1] = stop_tokens(format, words)[0]
-        # The adapter can only guess the tokens of bytes that are not UTF-8.
-        if "\ufffd" not in (text := words.decode(tokens)):
-            matcher = matcher_for(format, requirements, position)
-            assert all(map(matcher.accept_token, tokens)), (seed, format, position, text)
-        return finish
-
-    formats = FAMILIES[engine[1]]
+    formats, words = FAMILIES[engine[1]], checkpoints.vocabulary(engine[1])
     cases = enumerate(REQUIREMENTS * 3 * SCALE)
-    walks = (walk(seed, formats[seed % len(formats)], each) for seed, each in cases)
+    walks = (walk(pool, formats[seed % len(formats)], words, each, seed) for seed, each in cases)
     assert (await asyncio.gather(*walks)).count("stop") >= 5
+
+
+@pytest.mark.parametrize("name", ["mistral_nemo", "minimax_m2", "lfm2", "llama3"])
+async def test_it_does_in_formats_that_come_from_templates_too(name, pool_of, tmp_path):
+    format, words = family(name).format, family(name).words
+    fields = ggufs.fields_of(checkpoints.folder("qwen3"), "qwen2")
+    first = min(words.markers.values())
+    ordinary = fields["tokenizer.ggml.tokens"][:first]
+    names = [f"{each}!" if each in words.markers else each for each in ordinary]  # no two alike
+    fields["tokenizer.ggml.tokens"] = [*names, *words.markers]
+    fields["tokenizer.ggml.token_type"] = [1] * first + [3] * len(words.markers)
+    fields["tokenizer.ggml.eos_token_id"] = stop_tokens(format, words)[0]
+    logits = numpy.full(len(words), -30.0)
+    logits[family(name).turn("rain", calls=[turns.WEATHER])] = -3
+    logits[first:] = 0
+    ggufs.write_table(tmp_path / "model.gguf", fields, logits)
+    with servers.llama_cpp(tmp_path / "model.gguf", 512) as server:
+        pool = await pool_of(server, api_key=servers.KEY, vocabulary=words)
+        cases = enumerate(REQUIREMENTS * 2 * SCALE)
+        walks = (walk(pool, format, words, each, seed) for seed, each in cases)
+        assert "stop" in await asyncio.gather(*walks)
+
+
+def glm_leg(requirements, sampling):
+    return leg_of("glm", checkpoints.vocabulary("glm"), requirements, Position.ANSWER, sampling)
 
 
 @pytest.mark.parametrize("engine", ["glm"], indirect=True)
@@ -116,20 +146,18 @@ class TestWhatWouldEndTheServer:
         ],
     )
     async def test_extreme_sampling_keeps_to_the_grammar(self, pool, sampling):
-        tokens, _ = await outcome(pool, leg_of("glm", self.CHOICE, Position.ANSWER, sampling))
+        tokens, _ = await outcome(pool, glm_leg(self.CHOICE, sampling))
         assert checkpoints.vocabulary("glm").decode(tokens[:-1]) == "yes"
 
     async def test_ignore_eos_is_refused_under_a_grammar(self, pool):
-        leg = leg_of("glm", self.CHOICE, Position.ANSWER, Sampling(ignore_eos=True))
+        leg = glm_leg(self.CHOICE, Sampling(ignore_eos=True))
         _, refusal = await outcome(pool, leg)
         assert isinstance(refusal, EngineRefused) and refusal.param == "ignore_eos"
 
     async def test_a_marker_is_not_taken_for_the_value_that_it_begins_like(self, pool):
         words = checkpoints.vocabulary("glm")
         sampling = Sampling(temperature=0, logit_bias={words.markers["</arg_value>"]: 50})
-        tokens, finish = await outcome(
-            pool, leg_of("glm", REQUIREMENTS[2], Position.ANSWER, sampling)
-        )
+        tokens, finish = await outcome(pool, glm_leg(REQUIREMENTS[2], sampling))
         assert finish in ("stop", "length") and "<arg_value></arg_value>" not in words.decode(
             tokens
         )

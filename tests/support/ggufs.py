@@ -5,7 +5,7 @@ import json
 import gguf
 import numpy
 
-from tests.support import checkpoints, vocabularies
+from tests.support import vocabularies
 
 WIDTH = 32
 PRE_TOKENIZERS = {
@@ -72,9 +72,8 @@ def write(path, fields, tensors=(), **options):
     writer.close()
 
 
-def write_table(path, format, logits):
-    """A model with this format's vocabulary, whose one layer does nothing to these logits."""
-    fields = fields_of(checkpoints.folder(format), PRE_TOKENIZERS.get(format))
+def write_table(path, fields, logits):
+    """A model with the vocabulary in `fields`, whose one layer does nothing to these logits."""
     size = len(fields["tokenizer.ggml.tokens"])
     logits = numpy.pad(logits, (0, size - len(logits)), constant_values=-1000)
     shape = {"context_length": 4096, "embedding_length": WIDTH, "feed_forward_length": WIDTH}
@@ -84,5 +83,5 @@ def write_table(path, format, logits):
     tensors |= dict.fromkeys(("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"), ones[0])
     matrices = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
     tensors |= {f"blk.0.{name}": 0 * ones[:WIDTH] for name in matrices}
-    fields |= {f"llama.{name}": value for name, value in shape.items()}
+    fields = fields | {f"llama.{name}": value for name, value in shape.items()}
     write(path, fields, {f"{name}.weight": tensor for name, tensor in tensors.items()})

@@ -8,6 +8,7 @@ from parsers.conversation import Requirements
 from parsers.grammar.bnf import GbnfError
 from parsers.position import Position
 from parsers.registry import turn_gbnf
+from tests.parsers.fitting.families import TEMPLATES, family
 from tests.parsers.folding import syntax, vocabulary
 from tests.parsers.grammar.matching import start
 from tests.support import turns
@@ -36,6 +37,13 @@ def test_a_sound_turn_fits(format):
     calls = [("get_weather", {"city": "Tromsø <🦦>"})] * (1 if format == "harmony" else 2)
     tokens = turns.turn(format, "a < b", "", calls)
     assert fits(format, Requirements(turns.TOOLS, "required"), start(format), tokens)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_sound_turn_fits_in_a_format_that_comes_from_a_template(name):
+    served, requirements = family(name), Requirements(turns.TOOLS, "required")
+    tokens = served.turn("a < b", calls=[turns.WEATHER])
+    assert turn_gbnf(served.format, served.words, requirements, Position.START, (), tokens).text
 
 
 @pytest.mark.parametrize(
@@ -128,6 +136,15 @@ def test_the_start_of_a_marker_has_to_be_a_token_by_itself_if_the_marker_comes_n
     words, requirements = vocabulary("qwen3"), Requirements(answer_pattern={"choice": ["a<|"]})
     text = turn_gbnf("qwen3", words, requirements, Position.ANSWER, ()).text
     assert f"<[{words.encode('<')[0]}]>" in text and r"\x3c" not in text
+
+
+@pytest.mark.parametrize(("between", "is_straddled"), [("", False), ('"/"', True)])
+def test_free_text_gives_up_its_bracket_only_if_a_marker_could_begin_in_it(between, is_straddled):
+    words = vocabulary("qwen3")
+    source = f"root ::= ExcludeToken()* {between} Token({words.markers['</think>']})"
+    requirements = Requirements(answer_pattern={"grammar": source})
+    text = turn_gbnf("qwen3", words, requirements, Position.ANSWER, ()).text
+    assert (f"<[{words.encode('<')[0]}]>" in text) is is_straddled
 
 
 def test_only_the_tokens_that_the_grammar_does_not_name_are_banned():
