@@ -24,7 +24,6 @@ from parsers.turn.transcript import Transcript
 from parsers.turn.verdict import Verdict
 
 ANSWER_RESERVE = 1024  # with recovery on, the most tokens that are kept for the answer
-MOST_COPIES = 16  # identical calls in a turn
 ANSWER_LOOP = 4  # times `--loop-tokens`, since an answer may have been asked to repeat itself
 
 _LONGEST_LINE = 512  # tokens in which to look for the backticks before a stop token
@@ -132,7 +131,7 @@ class FirstAttempt:
 
     rewrite: Continue
     tokens: Sequence[int]  # from the resume point on
-    text: str  # the text of the calls among those tokens
+    text: str  # of those tokens, without the stop token
     ending: Ending
     error: Verdict
 
@@ -163,8 +162,7 @@ class Recovery:
             step = self._after_bad_ending(parser, transcript, verdict)
         if step and step.cause is Cause.REWRITE and not self.first_attempt:
             keep, ending = step.point.keep, transcript.ending or "stop"
-            end = transcript.calls[-1].prose or transcript.finish.start
-            text = self._plan.vocabulary.decode(tokens[keep:end])
+            text = self._plan.vocabulary.decode(tokens[keep : transcript.finish.start])
             error = replace(verdict, cause=f"{verdict.cause} {_REWRITE_FAILED}")
             self.first_attempt = FirstAttempt(step, tokens[keep:], text, ending, error)
         self.tries -= step is not None

@@ -10,9 +10,15 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import NamedTuple
 
-# Characters that some format uses as markup are no words. Any other punctuation is one.
-_WORD = re.compile(r"""\w+|[^\w\s{}\[\]()<>/\\|"'`,:=]""")
+_PIECE = re.compile(r"\w+|\[\s*\]|\{\s*\}|\S")
+_SEPARATORS = frozenset("{}[]()\\\"'`,:=")  # these may be lost or spare
+_MARKUP = _SEPARATORS | frozenset("<>/|")  # every other piece is a word
+_CONSTANTS = {"none": "null", "null": "null", "true": "true", "false": "false"}
+_SCALAR = re.compile(r"-|\d\w*|true|false|null")
+_ENDS_IN_QUOTE = re.compile(r"""["'](?:\|>)?\Z""")
 _ESCAPED_SPACE = re.compile(r"\\+[nrtbf]")
 _UNICODE_ESCAPES = re.compile(r"(?:\\+u[0-9a-fA-F]{4})+")
 _WRAPPERS = frozenset({"json", "arguments", "args", "parameters", "params", "input"})
@@ -22,7 +28,9 @@ _INVALID_ESCAPE = "\0"
 _ARGUMENTS_AS_STRING = re.compile(r'"\{(?:\s|\\n)*\\"')
 _END_OF_THAT_STRING = re.compile(r'(?<=\})"(?=\s*(?:[}<]|\Z))')
 
-_EMPTY_STRING = re.compile(r'[:,\[]\s*\\?"\\?"[\s,}\]]')
+_EMPTY_STRING = re.compile(
+    r'[:,\[]\s*\\?"\\?"(?=[\s,}\]])|<[^<>/][^<>]*>\n{0,2}</|<\|"\|><\|"\|>',
+)
 _OPENING_QUOTE = re.compile(r"""[:,\[\s]["'].\Z|": [^\s"']\Z""", re.DOTALL)
 # A second quote before the next word would show that the first one was a part of the string.
 _CLOSING_QUOTE = re.compile(r"""["'](?:,\s*"|[^\w"]+"?\w|[^\w"]*\Z)""")
@@ -32,19 +40,29 @@ _CLOSING_TAG = re.compile(r"\n?<[/|][^<>]{0,4}")
 _CLOSING_BRACKETS = ("}", "]", ">")
 
 
+class _Gap(NamedTuple):
+    """What an attempt has before a word of the arguments, or after the last."""
+
+    pieces: Counter[str]
+    nesting: str = ""  # the brackets that open or close a value
+    quotes_scalar: bool = False  # a quote makes a string of the number or constant that follows
+
+
 def says_the_same(first: str, second: str, calls: Sequence[tuple[str, str]]) -> bool:
     """`first` and `second` are the attempts' texts. `calls` are the second's names and JSON."""
     strings = [text for _, arguments in calls for text in _strings(json.loads(arguments))]
-    if "" in strings and not _EMPTY_STRING.search(first):
+    if strings.count("") > len(_EMPTY_STRING.findall(first)):
         return False  # the grammar's cheapest way to fill a parameter
     if _goes_on_from(first.strip(), second, strings):
         return True
-    written = _words(first)
+    remaining = iter(_words(first))
     delivered = _words(" ".join(f"{name} {arguments}" for name, arguments in calls))
-    remaining = iter(written)
     is_nothing_added = all(word in remaining for word in delivered)
-    is_nothing_lost = _WRAPPERS.issuperset(Counter(written) - Counter(_words(second)))
-    return is_nothing_added and is_nothing_lost and _has_strings(first, second, strings)
+    has_same_layout = all(
+        old.pieces <= new.pieces and old[1:] == new[1:]
+        for old, new in zip(_gaps(first, calls), _gaps(second, calls), strict=True)
+    )
+    return is_nothing_added and has_same_layout and _has_strings(first, second, strings)
 
 
 def _goes_on_from(first: str, second: str, strings: list[str]) -> bool:
@@ -53,11 +71,41 @@ def _goes_on_from(first: str, second: str, strings: list[str]) -> bool:
     return first in second and not is_swallowed
 
 
+def _gaps(text: str, calls: Sequence[tuple[str, str]]) -> Iterator[_Gap]:
+    """Find the words of the calls' arguments in an attempt, and describe what lies between them."""
+    pieces = iter(_pieces(text))
+    for _, arguments in calls:
+        due: list[str] = []  # the closing brackets of the values that are open
+        for at, word in enumerate(_words(arguments.strip()[1:-1])):
+            gap = [*takewhile(word.__ne__, pieces)]
+            kept = Counter(each for each in gap if each not in _SEPARATORS)
+            if at:
+                is_quoted = _SCALAR.fullmatch(word) and _ENDS_IN_QUOTE.search("".join(gap))
+                yield _Gap(kept, "".join(_nesting(gap, due)), bool(is_quoted))
+            else:  # the call's header
+                yield _Gap(Counter(each for each in kept.elements() if each not in _WRAPPERS))
+    yield _Gap(Counter(each for each in pieces if each not in _SEPARATORS))
+
+
+def _nesting(pieces: list[str], due: list[str]) -> Iterator[str]:
+    """The brackets among the pieces, but for those that close nothing. Updates `due`."""
+    for piece in pieces:
+        if piece in ("{", "["):
+            due.append("}" if piece == "{" else "]")
+            yield piece
+        elif due and piece == due[-1]:
+            yield due.pop()
+
+
 def _words(text: str) -> list[str]:
-    """The words of a text, however it is escaped, and however it spells its constants."""
+    return [piece for piece in _pieces(text) if piece not in _MARKUP]
+
+
+def _pieces(text: str) -> list[str]:
+    """The words and signs of a text, however it is escaped or spells its constants."""
     text = _UNICODE_ESCAPES.sub(lambda found: _unescaped(re.sub(r"\\+", r"\\", found[0])), text)
-    words = _WORD.findall(_ESCAPED_SPACE.sub(" ", text).lower())
-    return ["null" if word == "none" else word for word in words]
+    pieces = _PIECE.findall(_ESCAPED_SPACE.sub(" ", text))
+    return [_CONSTANTS.get(piece.lower()) or "".join(piece.split()) for piece in pieces]
 
 
 def _strings(value: object) -> Iterator[str]:

@@ -16,7 +16,6 @@ from typing import Protocol
 from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, EngineStalled
 from engine_adapter.protocol import Burst, Ending, Failure, Label, Leg
 from gateway.turn.continuation import (
-    MOST_COPIES,
     Continue,
     Failover,
     QuotedStop,
@@ -31,7 +30,7 @@ from gateway.turn.plan import Plan
 from parsers.events import Content, Reasoning
 from parsers.position import Position
 from parsers.registry import close_reasoning
-from parsers.turn.transcript import Transcript
+from parsers.turn.transcript import MOST_COPIES, Transcript
 from parsers.turn.verdict import Verdict, checks_schemas, judge, off_schema
 
 FINISH_WAIT = 0.05  # seconds to wait after a stop token, for the engine's count of cached tokens

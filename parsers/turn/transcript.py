@@ -18,6 +18,8 @@ from parsers.events import (
 )
 from parsers.position import ResumePoint
 
+MOST_COPIES = 16  # identical calls in a turn; more are a loop
+
 
 @dataclass(slots=True)
 class Call:
@@ -29,7 +31,6 @@ class Call:
     fault: tuple[int, int] | None = None  # the tokens that show that
     start: int = 0  # its first token
     named: int = 0  # how many of the turn's tokens it took to name it
-    prose: int | None = None  # the token at which content follows it, if any does
 
     @property
     def arguments(self) -> str:
@@ -64,8 +65,6 @@ class Transcript:
                 self._reasoning.append(event.text)
             case Content():
                 self._content.append(event.text)
-                if self.calls and self.calls[-1].prose is None:
-                    self.calls[-1].prose = event.start
             case CallArguments():
                 self.calls[event.index].pieces.append(event.text)
             case CallStart():

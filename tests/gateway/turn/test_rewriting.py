@@ -156,6 +156,15 @@ def is_same(format, first, *arguments):
         ('{"a": 1 "b": -2}', {"a": 1, "b": -2}, [{"a": 1, "b": 2}, {"a": -2, "b": 1}, {"a": 1}]),
         ('{"a": "x",, "b": True}', {"a": "x", "b": True}, [{"a": "x", "b": True, "c": 1}]),
         ('{"a": "Oslo, "b": 3}', {"a": "Oslo", "b": 3}, [{"a": "Oslo, ", "b": 3}]),
+        ('{"a": {"b": 1} "c": 5}', {"a": {"b": 1}, "c": 5}, [{"a": {"b": 1, "c": 5}}]),
+        ('{"a": [[1,2] [3]]}', {"a": [[1, 2], [3]]}, [{"a": [[1], [2, 3]]}]),
+        ('{"a": 1}, "b": [ ]}', {"a": 1, "b": []}, [{"a": 1, "b": {}}]),
+        ('{"a": "12" "b": 1}', {"a": "12", "b": 1}, [{"a": 12, "b": 1}]),
+        ('{"a": 12, "b": 1,,}', {"a": 12, "b": 1}, [{"a": "12", "b": 1}]),
+        ('{"a": "None" "b": None}', {"a": "None", "b": None}, [{"a": None, "b": None}]),
+        ('{"A": 1 "/b": 1}', {"A": 1, "/b": 1}, [{"a": 1, "/b": 1}, {"A": 1, "b": 1}]),
+        ('{"a": "<" "b": ">"}', {"a": "<", "b": ">"}, [{"a": ">", "b": "<"}]),
+        ('{"a": 1 "args": []}', {"a": 1, "args": []}, [{"a": 1}]),
         ('{"a": "ls}', {"a": "ls"}, [{"a": "ls}}"}, {"a": "ls}"}]),
         ('{"a": "/" "b": "é\\n"}', {"a": "/", "b": "é\n"}, [{"a": "", "b": "é\n"}]),
         ('{"a": "\\u00e9\\n"]', {"a": "é\n"}, [{"a": "é"}, {"a": "é\\n"}, {"a": "É\n"}]),
@@ -186,6 +195,10 @@ def test_a_rewrite_may_correct_the_markup_and_nothing_else(written, meant, wrong
     ("format", "first", "again", "stands"),
     [
         ("qwen3", '{"a": }', {"a": "made up"}, False),
+        ("qwen3", '{"a": }', {"a": []}, False),
+        ("qwen3", '{"a": <5}', {"a": 5}, False),
+        ("qwen3", '{"args": {"a": 1,,}}', {"a": 1}, True),
+        ("qwen3_xml", "<5\n</parameter>", {"a": 5}, False),
         ("qwen3", '{"a": "x", "a": "y"}', {"a": "y"}, False),
         ("qwen3_xml", "<b>x</b>\n</parameter]", {"a": "<b>x</b>"}, True),
         ("qwen3_xml", "ls\n</parameter]", {"a": "ls\n"}, False),
@@ -208,6 +221,19 @@ def test_a_call_that_stopped_early_has_to_go_on_from_what_it_had(format):
     assert is_same(format, first, {"a": "rm -r /srv/build", "b": 1})
     assert not is_same(format, first, {"a": "rm -r /tmp"})
     assert not is_same(format, first, {"a": "rm -r /srv/build", "b": ""})
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_rewrite_may_hold_an_empty_string_that_was_written(format):
+    meant = {"a": "", "b": "🦦", "c": [1, {"d": "2"}]}
+    first = re.sub(r"(🦦(?:\"|\n?<[^<>]*>))", r"\1]", call_text(format, "f", meant))
+    assert is_same(format, first, meant) and not is_same(format, first, meant | {"b": ""})
+
+
+def test_a_rewrite_may_not_drop_the_text_after_a_call(gateway, scripted):
+    bad = spoiled("qwen3", [WEATHER])[:-1] + words.encode("\nNo wait, I must not.<|im_end|>")
+    goes_on_with(scripted, Script(bad), turn("qwen3", "Go.", calls=[WEATHER]))
+    assert ask(gateway("qwen3")).verdict == "malformed_tool_call"
 
 
 def test_a_rewrite_may_not_take_the_closing_braces_into_its_string():
