@@ -1,8 +1,9 @@
 """The whole job with no server: messages to token ids, and sampled ids to a checked message."""
 
+import functools
 import operator
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -23,7 +24,7 @@ from parsers.conversation import Conversation, Message, PastCall, Requirements
 from parsers.events import Repair
 from parsers.position import Position
 from parsers.stream import StreamParser
-from parsers.turn.transcript import Transcript
+from parsers.turn.transcript import MOST_COPIES, Transcript
 from parsers.turn.verdict import Rules, judge
 
 # Text that no message has. `extend` renders a turn with this in it, to find what follows that turn.
@@ -83,6 +84,13 @@ class ChatCodec:
         self._prompts = checkpoint.prompts
         # The format's markers that lay out the inside of a turn.
         self._inner = {*checkpoint.markers.values()} - {*self.stop_tokens}
+        self._load: Callable[[], ChatCodec] | None = None
+
+    def __reduce__(self) -> tuple[Callable[[], "ChatCodec"], tuple[()]]:
+        """A pickle holds only the folder's path, and loading it reads that folder again."""
+        if self._load is None:
+            raise TypeError("only a ChatCodec that `from_folder` made can be pickled")
+        return self._load, ()
 
     @classmethod
     def from_folder(
@@ -96,8 +104,13 @@ class ChatCodec:
 
         `format` overrides the detected format, and the file `chat_template` the model's template.
         """
-        template = None if chat_template is None else Path(chat_template)
-        return cls(load_folder(Path(path).expanduser(), str(path), format, template))
+        folder = Path(path).expanduser().absolute()
+        template = None if chat_template is None else Path(chat_template).absolute()
+        codec = cls(load_folder(folder, str(path), format, template))
+        codec._load = functools.partial(
+            cls.from_folder, folder, format=format, chat_template=template
+        )
+        return codec
 
     def render(
         self,
@@ -149,8 +162,13 @@ class ChatCodec:
         Keep the stop token: a turn without one counts as cut by the token limit. With
         `repair=False`, a turn that needs any repair fails.
         """
-        turn = _next_turn(rollout)
-        transcript = self._read(turn, [*map(operator.index, sampled)])
+        turn, tokens = _next_turn(rollout), _ids(sampled)
+        # A model can sample such an id, since its embedding table is often padded.
+        if (highest := max(tokens, default=0)) >= len(self.vocabulary):
+            return FailedTurn("invalid_output", f"The id {highest} is not in the vocabulary.")
+        transcript = self._read(turn, tokens)
+        if transcript.most_copies > MOST_COPIES:
+            transcript.ending = "repetition"
         answered = "" if turn.position is Position.REASONING else turn.prefill
         barred = turn.requirements.barred(turn.conversation.tools)
         verdict = judge(transcript, Rules(turn.requirements, barred=barred, prefill=answered))
@@ -180,7 +198,7 @@ class ChatCodec:
         write a call differently. With no `messages` the rollout is finished. The turn may have
         failed. Raises `PromptError`.
         """
-        turn, tokens = _next_turn(rollout), [*map(operator.index, sampled)]
+        turn, tokens = _next_turn(rollout), _ids(sampled)
         if any(token in self.stop_tokens for token in tokens[:-1]):
             raise refusal("sampled", "the ids go on after a stop token. Remove any padding")
         ids, mask = rollout.ids + tokens, rollout.mask + [True] * len(tokens)
@@ -236,8 +254,16 @@ class ChatCodec:
 
 def _next_turn(rollout: Rollout) -> _NextTurn:
     if rollout._next is None:
-        raise refusal("rollout", "it is finished, since it was extended with no messages")
+        problem = "it has to come from `render`, or from `extend` with at least one message"
+        raise refusal("rollout", problem)
     return rollout._next
+
+
+def _ids(sampled: Iterable[int]) -> list[int]:
+    ids = [*map(operator.index, sampled)]
+    if (lowest := min(ids, default=0)) < 0:
+        raise refusal("sampled", f"{lowest} is no token id. Remove any padding")
+    return ids
 
 
 def _read_text_messages(given: Sequence[object]) -> list[Message]:

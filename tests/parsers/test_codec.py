@@ -1,6 +1,7 @@
 """The library renders, parses and extends conversations in every format, with no gateway."""
 
 import json
+import pickle
 import re
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from parsers import ChatCodec, CheckpointError, FailedTurn, PromptError
+from parsers import ChatCodec, CheckpointError, FailedTurn, PromptError, Rollout
 from parsers.checkpoint import ChatCheckpoint
 from parsers.registry import FORMATS, stop_tokens
 from tests.parsers.prompts import samples
@@ -115,6 +116,14 @@ def test_a_failed_turn_has_the_gateways_code(qwen):
     assert failure(qwen, weather, tool_choice=only) == "invalid_output"
     assert failure(qwen, "Yes.<|im_end|>", tool_choice="required") == "invalid_output"
     assert failure(qwen, "1<|im_end|>", response_format={"type": "json_object"}) == "invalid_output"
+    assert failure(qwen, turns.answer("qwen3", calls=[WEATHER] * 17)) == "output_loop"
+    assert qwen.parse(qwen.render(ASK), [10**7, *sampled(qwen, "Yes.")]).code == "invalid_output"
+
+
+def test_a_codec_and_a_rollout_can_be_pickled():
+    codec = ChatCodec.from_folder(folder("qwen3"), format="qwen3")
+    twin, rollout = pickle.loads(pickle.dumps((codec, codec.render(ASK))))
+    assert twin.parse(rollout, sampled(codec, "Yes.")).message["content"] == "Yes."
 
 
 def test_repairs_can_be_turned_off(qwen):
@@ -165,6 +174,10 @@ def test_what_cannot_be_done_is_refused_by_name(qwen, tmp_path):
     later = qwen.extend(rollout, tokens, [NEXT])
     assert refused(qwen.extend, later, tokens, answers) == "messages[0].tool_call_id"
     assert refused(qwen.parse, qwen.extend(rollout, tokens), tokens) == "rollout"
+    assert refused(qwen.parse, rollout, [-100, *tokens]) == "sampled"
+    assert refused(qwen.extend, rollout, [-100, *tokens]) == "sampled"
+    with pytest.raises(PromptError, match="has to come from `render`"):
+        qwen.parse(Rollout(rollout.ids, rollout.mask), tokens)
     with pytest.raises(CheckpointError, match=r"tokenizer\.json"):
         ChatCodec.from_folder(tmp_path)
 
