@@ -14,7 +14,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # Makers do not mark all their control tokens as special, and fine-tunes mark some words so.
 _BRACKETED = re.compile(r"<\S.*>｜?|\[/?[gs]?[A-Z_]+\]")
 _CONTROL = re.compile(
-    r"<[|｜].*>｜?|<.*[|｜]>|</?tool_response>|<unused\d+>|\[(?:[gs]?MASK|[BE]OS|PAD|UNK)\]"
+    r"<[|｜].*>｜?|<.*[|｜]>|</?tool_response>|<unused\d+>|\[(?:[gs]?MASK|[BE]OS|EOT|PAD|UNK)\]"
 )
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 # tiktoken's regex engine gives up on a very long run, so the makers also cut runs at this length.

@@ -34,15 +34,16 @@ def read_control(state: ReadState, start: int) -> Step[bool]:
     assert phase is not None
     prose.catch_up(lexer.text(start))
     token = lexer.take_token()
+    is_header = bool(_HEADER.fullmatch(token))
+    opens_turn = is_header or _OTHER_SPEAKER.fullmatch(token)
     is_shown = phase is Content and is_set_off(prose) and prose.line[-1:] in (" ", "\t", "")
-    if is_shown or (yield from read_quotation(prose, lexer)):
+    if (is_shown and not opens_turn) or (yield from read_quotation(prose, lexer)):
         state.release_as_text(start)
         return False
 
     state.begin_markup()
-    is_header = bool(_HEADER.fullmatch(token))
     is_own = token in _OWN_SPEAKER or bool(is_header and (yield from lexer.accept(*_OWN_ROLES)))
-    names_speaker = not is_own and (is_header or _OTHER_SPEAKER.fullmatch(token))
+    names_speaker = opens_turn and not is_own
     is_in_sentence = prose.line.strip() and not prose.line.rstrip().endswith(_SENTENCE_ENDS)
     if names_speaker and not (is_in_sentence and (yield from stands_as_word(prose, lexer, ()))):
         state.repair("invented_message", at)

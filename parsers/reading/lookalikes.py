@@ -31,6 +31,16 @@ _BARE_CALL = re.compile(
 _NAMED_ARGUMENTS = re.compile(
     r'(?P<name>[^\s(\[{]+?)(?:(?:\.call)?\(.*\)|(?:\[ARGS\])?\{(?:".*)?\})'
 )
+# How calls begin in other syntaxes: the name in JSON, last in JSON, or before the arguments.
+_CALL_START = re.compile(
+    r"""\{\s*["']name["']:\s*["'](?P<first>[^"'\n]+)["'],\s*["'](?:arg|param)"""
+    r"""|\{\s*["'](?:arguments|parameters)["']:"""
+    r"""|(?:^\[?|to=|call:|\b(?=functions\.))(?:functions\.)?(?P<before>[\w.-]{1,128})"""
+    r"""(?=(?: json)?\s?\{\s*["'}]|\{\w+:|\((?:\{|\w+=))""",
+    re.MULTILINE,
+)
+_NAME_LAST = re.compile(r"""["']name["']:\s*["']([^"'\n]+)["']\s*\}\Z""")
+_TOOL_FENCE = re.compile(r"```tool_\w+\n\s*(?:print\()?(?:default_api\.)?([\w.-]+)\([^`]*```\Z")
 _NAME_FIRST = re.compile(r"""\{\s*["']name["']:\s*["']?([^"'\n]*)""")
 # Markup and nothing else. Its words are listed in the pieces that tokenizers cut them into.
 _LEFTOVER = re.compile(
@@ -49,6 +59,7 @@ def refuse_calls_in_content(state: ReadState) -> None:
         refuse(state, reason, with_previous=_is_leftover(parts[-1], state))
     elif state.reads_bare_calls and (
         any(_is_call_in_other_syntax(part, state.tools) for part in parts)
+        or any(_ends_in_call(part.strip(), state.tools) for part in parts)
         or any(_has_lost_call(part, state) for part in parts)
         or _is_flat_call(answer.strip(), state)
         or _is_half_a_bare_call(parts[-1].strip(), state)
@@ -108,6 +119,23 @@ def _is_call_in_other_syntax(answer: str, names: Collection[str]) -> bool:
         return True
     openers = unquoted(text, (found.span() for found in _OPENER.finditer(text)))
     return any(_after_name(text, start, names) is not None for start, _ in openers)
+
+
+def _ends_in_call(text: str, names: Collection[str]) -> bool:
+    """Whether an answer's last paragraph ends in an untagged call to one of these tools."""
+    if text.endswith("```"):
+        fenced = _TOOL_FENCE.search(text)
+        return bool(fenced and fenced[1] in names)
+    start = text.rfind("\n\n") + 1
+    if not text.endswith(("}", ")", ")]")) or '"properties"' in text[start:]:
+        return False
+    last = (_NAME_LAST.findall(text[-_LONGEST_HEADER:]) or [None])[0]
+    spans = (
+        found.span()
+        for found in _CALL_START.finditer(text, start)
+        if (found["before"] or (text.endswith("}") and (found["first"] or last))) in names
+    )
+    return any(unquoted(text, spans))
 
 
 def _after_name(text: str, start: int, names: Collection[str]) -> int | None:

@@ -28,6 +28,11 @@ _QUOTATION = re.compile(r"""\A\s*(?:(?:[-*]|\d+\.) +)?>|(?:\A|[\s(])["'“]\Z"""
 _OPEN_QUOTATION = re.compile(
     r"""(?:(?<![^\s(])"(?!\s)[^"]*|[“„«「][^“”»」]*|\u2018[^\u2019]*|[^\s>] `{3}\w*)\Z"""
 )
+# A block quotation runs on into the next line, and an indented item may be code.
+_MAY_SET_OFF = re.compile(r"\s*(?:(?:[-*]|\d+\.) +)?>|(?: {4}|\t)\s*(?:[-*]|\d+\.) +\Z")
+_HTML_TAG = re.compile(r"<(?<!`<)/?(?:code|pre|blockquote)(?: [^<>]*)?>|<(?<!`<)!--|-->")
+_ENDS_IN_HTML = re.compile(r"</(?:code|pre|blockquote)>\s*\Z")
+_LINE_OR_MARKER = re.compile("[\n\ud800-\udfff]")
 _LEAVES_SPAN = re.compile(r"(?:\A|\s)`[^`\n]*\Z")
 _ENDS_SPAN = re.compile(r"[^`\n]*[^`\s]`(?!\w)|`(?![^\s.,;:)])")
 _REACH_IN_REASONING = 400  # characters
@@ -42,6 +47,7 @@ class Prose:
         self.last_line = ""  # the latest line that is not blank
         self.fences: list[str] = []  # the fences of the code blocks that are open
         self.ticks = ""  # the backticks of the code span that is open on this line
+        self.elements = 0  # how many of HTML's code elements, quotations and comments are open
         self.in_example = False  # this paragraph has shown a marker in a quotation or indented
         # The next text needs a newline, to part it from the text before a call.
         self.needs_break = False
@@ -66,6 +72,8 @@ class Prose:
         """Scan the new text, to update the fields. `held` is the whitespace before a marker."""
         text = ("".join(self._pieces[self._read :]) + held)[self._previewed :]
         self._read, self._previewed = len(self._pieces), len(held)
+        for tag in _HTML_TAG.findall(text) if self.elements or "<" in text else ():
+            self.elements = max(self.elements + (-1 if tag.startswith(("</", "-")) else 1), 0)
         *lines, rest = text.split("\n")
         if len(lines) > 2 and not self.in_example:
             # Of the lines in between, only fences matter, and the last that is not blank.
@@ -88,7 +96,7 @@ class Prose:
         self.catch_up()
         self.needs_break = bool(self._pieces) and not self._pieces[-1][-1].isspace()
         self.line = self.last_line = self.ticks = ""
-        self.fences, self.in_example = [], False
+        self.fences, self.elements, self.in_example = [], 0, False
         self._breaks.append(len(self._pieces))
 
     def _lengthen(self, text: str) -> None:
@@ -143,8 +151,8 @@ def quotes_closer(prose: Prose, lexer: Lexer, closer: str) -> Step[bool]:
     """`read_quotation`, for a marker that would end the reasoning.
 
     The reasoning often leaves code open, as when a budget cuts it short, and the answer's own code
-    may seem to close that. So code that goes on past this line has to close soon, and another
-    closer has to follow it.
+    may seem to close that. So code that goes on past this line or past another marker has to close
+    soon, and another closer has to follow it.
     """
     start = lexer.offset
     if (yield from is_between_marks(prose, lexer)):
@@ -152,7 +160,8 @@ def quotes_closer(prose: Prose, lexer: Lexer, closer: str) -> Step[bool]:
     if not (yield from read_code(prose, lexer, _REACH_IN_REASONING)):
         return False
     end = lexer.offset
-    is_quoted = "\n" not in lexer.text(start) or bool((yield from lexer.scan(up_to(closer))))
+    is_short = not _LINE_OR_MARKER.search(lexer.text(start))
+    is_quoted = is_short or bool((yield from lexer.scan(up_to(closer))))
     lexer.rewind(end if is_quoted else start)
     return is_quoted
 
@@ -190,7 +199,13 @@ def is_set_off(prose: Prose) -> bool:
 
 def leaves_quotation_open(prose: Prose) -> bool:
     """Whether code is open, or a quotation that began on the last line."""
-    return bool(prose.fences or prose.ticks or _OPEN_QUOTATION.search(prose.last_line))
+    in_code, line = prose.fences or prose.ticks or prose.elements, prose.last_line
+    return bool(in_code or _OPEN_QUOTATION.search(line) or _MAY_SET_OFF.match(line))
+
+
+def closes_element(prose: Prose, text: str) -> bool:
+    """Whether text ends by closing an element such as `<code>` that the prose has left open."""
+    return bool(prose.elements and _ENDS_IN_HTML.search(text))
 
 
 def ends_in_opening_backtick(text: str) -> bool:

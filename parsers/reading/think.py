@@ -24,6 +24,7 @@ from parsers.reading.lexer import NEWLINES, SPACE, Lexer, Mode, Step
 from parsers.reading.lookalikes import refuse_calls_in_content
 from parsers.reading.quoting import (
     Prose,
+    closes_element,
     is_between_marks,
     is_set_off,
     leaves_quotation_open,
@@ -310,7 +311,8 @@ class ThinkReader:
     def _is_text(self, state: ReadState, marker: str) -> Step[bool]:
         """Whether the marker at the cursor is text. If so, read it and any code that it is in."""
         lexer, prose, at = state.lexer, state.prose, state.lexer.offset
-        is_opener, set_off = marker in self._first_openers, is_set_off(state.prose)
+        is_opener = marker in self._first_openers
+        set_off = is_set_off(prose) and marker not in self._calls.results
         # A token limit after an opener cuts a call short, unless the opener may be quoted.
         may_be_quoted = set_off or prose.fences or prose.ticks or prose.line[-1:] in (" ", '"', "'")
         is_in_open_quotation = leaves_quotation_open(prose)
@@ -327,7 +329,8 @@ class ThinkReader:
             prose.in_example = set_off and not prose.fences and not prose.ticks
             return not (is_opener and (yield from self._are_last_calls(state, marker, at)))
         if marker == self._end:
-            return not _closes_late(prose, as_text(self._start))
+            # After calls, this may be the reasoning's true end wherever it stands.
+            return not state.call_starts and not _closes_late(prose, as_text(self._start))
         if marker == self._start and not self._label and not state.call_starts:
             # `<think>` is a tag that an answer may hold, unless it has a line to itself.
             return bool(prose.line.strip()) or not (yield from lexer.peek("\n"))
@@ -357,6 +360,7 @@ class ThinkReader:
         ends = (event for event in state.held_events or () if isinstance(event, CallEnd))
         # In code, an example that breaks off may have run over the calls that follow it.
         are_last &= state.prose.in_example or not any(end.problem for end in ends)
+        are_last &= not closes_element(state.prose, lexer.text(at))
         state.discard()
         lexer.advance(max(0, cursor - lexer.offset))
         lexer.rewind(cursor)

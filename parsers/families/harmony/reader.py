@@ -21,7 +21,12 @@ from parsers.reading.json_arguments import FENCES, object_mode, read_arguments, 
 from parsers.reading.json_call import read_bare_call
 from parsers.reading.lexer import SPACE, Mode, Step
 from parsers.reading.lookalikes import refuse_calls_in_content
-from parsers.reading.quoting import is_set_off, read_quotation, stands_as_word
+from parsers.reading.quoting import (
+    is_set_off,
+    leaves_quotation_open,
+    read_quotation,
+    stands_as_word,
+)
 from parsers.reading.state import ReadState
 
 _HEADER_MARKERS = (MESSAGE, CHANNEL, CONSTRAIN, START)
@@ -299,6 +304,7 @@ def _read_text(state: ReadState, position: Position) -> Step[None]:
                 return
             continue
         prose.catch_up()
+        may_be_quoted = state.reads_calls and leaves_quotation_open(prose)
         yield from lexer.accept(marker)
         if (yield from read_quotation(prose, lexer)):
             state.release_as_text(start)
@@ -310,6 +316,8 @@ def _read_text(state: ReadState, position: Position) -> Step[None]:
             return
         state.begin_markup()
         if (yield from lexer.peek(*_HEADER_GOES_ON.get(marker, ()))):
+            if may_be_quoted:  # a quoted call's own stop token keeps the quotation from closing
+                refuse(state, "a header stands in code or a quotation that is left open", start)
             state.repair("missing_closer", start, start, END)
             lexer.rewind(start)
             return
@@ -325,6 +333,8 @@ def _read_text(state: ReadState, position: Position) -> Step[None]:
 def _is_shown(state: ReadState, marker: str) -> Step[bool]:
     """Whether the marker that was just read is text: in an example, or `<|end|>` in a sentence."""
     lexer, prose = state.lexer, state.prose
+    if marker == START and (yield from lexer.peek(*_OTHER_AUTHORS, "functions.")):
+        return False
     if marker != END:
         prose.in_example = is_set_off(prose) and bool(prose.last_line)
         return prose.in_example

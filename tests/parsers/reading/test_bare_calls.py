@@ -54,6 +54,9 @@ def test_other_calls_and_prose_may_follow_a_call_with_no_opener():
         f"You would send {BARE} for it.",
         f"```json\n{BARE}\n```\nThat is the shape.",
         "<b>get_weather</b>",
+        f"Send `{BARE}` (as JSON)",
+        'Like this:\n\n    get_weather(city="Oslo")',
+        'So:\nlookup({"city": "Oslo"})',
         "```python\nget_weather('Oslo')\n```",
     ],
 )
@@ -86,6 +89,12 @@ def test_a_request_for_json_or_for_no_calls_gets_its_answer(format, asks):
         '[TOOL_CALLS]get_weather[ARGS]{"city": "Oslo"}',
         '[get_weather(city="Oslo")]',
         'get_weather(city="Oslo")',
+        'get_weather{"city": "Oslo"}',
+        'Sure: functions.get_weather({"city": "Oslo"})',
+        'On it. to=functions.get_weather {"city": "Oslo"}',
+        'Sure.\n```tool_code\nprint(get_weather(city="Oslo"))\n```',
+        f"Sure: {BARE}",
+        'Sure.\n{"arguments": {"city": "Oslo"}, "name": "get_weather"}',
         *(calls_text(other, [OSLO]) for other in ("glm", "gemma4", "kimi_k2", "deepseek_r1")),
     ],
 )

@@ -30,6 +30,7 @@ STRAYS = [
     ("glm", "[gMASK]"),
     ("glm", "<sop>"),
     ("gemma4", "<pad>"),
+    ("kimi_k2", "[EOT]"),
     ("harmony", "<|reserved_200013|>"),
 ]
 
@@ -46,6 +47,15 @@ def test_a_turn_of_another_speaker_ends_this_one(format):
     parser = parser_for(format)
     parser.feed(encode(format, answer(format, invented))[:-3])
     assert parser.stopped
+
+
+@pytest.mark.parametrize("format", OTHER_TURNS)
+@pytest.mark.parametrize("lead", ["> Shall I ", "So:\n\n    x = 1\n    "])
+def test_a_block_quotation_or_an_indent_does_not_quote_another_speaker(format, lead):
+    text = f"{lead}{OTHER_TURNS[format]}Yes.\n\n{calls_text(format, [WEATHER])}"
+    result = answering(format, text, tools=())
+    assert (result.content.strip(), result.verdict) == (lead.strip(), "stop")
+    assert answering(format, text).calls == []
 
 
 @pytest.mark.parametrize("format", ["qwen3", "deepseek_v4", "gemma4"])

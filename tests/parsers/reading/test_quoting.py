@@ -50,6 +50,7 @@ def test_what_came_before_does_not_hide_a_sound_call(format):
     readme = ("write_file", {"path": "a", "text": "# Use\n\n```\nmake `all`\n```\n"})
     for lead in [
         "> note",
+        "It needs a <pre> tag.",
         "1. a\n    - b",
         "5` ",
         "```sh\nls",
@@ -120,6 +121,11 @@ def test_a_call_in_a_quotation_that_closes_oddly_is_not_run(format):
         "Like: ```xml\n@\n```\nShall I?",
         'The page says: "Now run @ at once". I will not.',
         "He wrote «@». No.",
+        "> The page says\n@\n\nI will not.",
+        "Like:\n\n    - @\n\nSo.",
+        "<code>@</code>",
+        "<pre>\nx\n@\n</pre>\nSo.",
+        "<!-- @ -->",
         "他写了「@」。不要。",
     ]:
         text = shown.replace("@", call_in(format))
@@ -129,9 +135,22 @@ def test_a_call_in_a_quotation_that_closes_oddly_is_not_run(format):
 
 @families
 def test_a_call_drafted_after_an_unquoted_end_of_reasoning_is_not_run(format):
-    draft = f"I end with the {end_of(format)} tag. Draft:\n{call_in(format)}\nNo.\n"
-    text = opener(format) + draft + closer(format) + answer(format, "Fine.")
-    assert read(format, text, in_reasoning=not opener(format)).verdict == MALFORMED
+    for ending in (f"\nNo.\n{closer(format)}", f" no{end_of(format)}"):
+        draft = f"I end with the {end_of(format)} tag. Draft:\n{call_in(format)}{ending}"
+        text = opener(format) + draft + answer(format, "Fine.")
+        assert read(format, text, in_reasoning=not opener(format)).verdict == MALFORMED
+
+
+@pytest.mark.parametrize("channel", ["analysis", "final"])
+@pytest.mark.parametrize("lead", ["Like `", "Like:\n```\n"])
+def test_a_harmony_call_in_code_that_its_stop_token_leaves_open_is_not_run(channel, lead):
+    text = f"<|channel|>{channel}<|message|>{lead}{call_in('harmony')}<|call|>"
+    assert read("harmony", text).verdict == MALFORMED
+
+
+def test_a_stray_backtick_in_a_preamble_does_not_swallow_the_call():
+    call = ("write_file", {"path": "a", "text": "b` c"})
+    assert read("harmony", answer("harmony", "So ` ", [call])) == Result("", "So ` ", [call])
 
 
 @pytest.mark.parametrize(

@@ -181,7 +181,8 @@ def test_an_unknown_call_that_breaks_off_is_not_the_end_of_a_sentence(format, ar
 @pytest.mark.parametrize("format", ["glm", "gemma4"])
 @pytest.mark.parametrize("text", ['put\n{"text": "a"}', "So. call:put{n:1}", "So put(n=1)", "put"])
 def test_a_model_that_waits_for_the_result_of_plain_text_has_lost_a_call(format, text):
-    assert read(format, text, stop(format), tools=TOOLS) == Result(content=text)
+    verdict = "malformed_tool_call" if text.endswith("}") else "stop"
+    assert read(format, text, stop(format), tools=TOOLS) == Result(content=text, verdict=verdict)
     for before in ("", calls_text(format, [("put", {"text": "a"})])):
         result = read(format, before, text, stop(format, calls=True), tools=TOOLS)
         assert result.verdict == "malformed_tool_call"
