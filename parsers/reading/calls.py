@@ -9,8 +9,10 @@ from collections.abc import Callable
 from parsers.description import HOLE, OPTIONAL_ID, Calls
 from parsers.markers import CONTROLS, as_text
 from parsers.position import Position
+from parsers.reading.arguments.in_json import object_mode, read_arguments
+from parsers.reading.arguments.in_python import read_python_arguments
+from parsers.reading.arguments.parameters import ElementParameters, TaggedParameters
 from parsers.reading.call import CallReader, refuse
-from parsers.reading.json_arguments import object_mode, read_arguments
 from parsers.reading.lexer import SPACE, Lexer, Step
 from parsers.reading.lookalikes import refuse_calls_in_content
 from parsers.reading.markup import (
@@ -22,8 +24,6 @@ from parsers.reading.markup import (
     pieces,
     shortest,
 )
-from parsers.reading.parameters import ElementParameters, TaggedParameters
-from parsers.reading.python_arguments import read_python_arguments
 from parsers.reading.quoting import unquoted
 from parsers.reading.state import NoCall, ReadState
 

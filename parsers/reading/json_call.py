@@ -6,8 +6,7 @@ and such a call with no opener is *bare*.
 
 import re
 
-from parsers.reading.call import CallReader
-from parsers.reading.json_arguments import (
+from parsers.reading.arguments.in_json import (
     QUOTES,
     TICKS_AND_SPACE,
     object_mode,
@@ -17,6 +16,7 @@ from parsers.reading.json_arguments import (
     skip_braces,
     skip_rest,
 )
+from parsers.reading.call import CallReader
 from parsers.reading.lexer import REST_OF_STRING, SPACE, Lexer, Mode, Step
 from parsers.reading.repairs import members
 from parsers.reading.state import NoCall, ReadState

@@ -15,8 +15,8 @@ from parsers.families.deepseek.markers import (
     OUTPUTS_BEGIN,
     SEPARATOR,
 )
+from parsers.reading.arguments.in_json import TICKS_AND_SPACE
 from parsers.reading.call import CUT_HEADER, CallReader
-from parsers.reading.json_arguments import TICKS_AND_SPACE
 from parsers.reading.json_call import JsonBody
 from parsers.reading.lexer import SPACE, Lexer, Step
 from parsers.reading.state import NoCall, ReadState

@@ -9,10 +9,10 @@ import re
 from parsers.families.deepseek.calls import DeepSeekCalls
 from parsers.families.deepseek.dsml_tags import CLOSING, INSIDE, MARKUP, OPENING, TAG_STARTS
 from parsers.families.deepseek.markers import DSML
+from parsers.reading.arguments.in_tags import Kind, Parameters, read_closers, read_next
 from parsers.reading.call import CUT_HEADER, CallReader
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
 from parsers.reading.state import NoCall, ReadState
-from parsers.reading.tagged_arguments import Kind, Parameters, read_closers, read_next
 
 _REST = Mode(TAG_STARTS, trims=True)
 _BARE_INVOKE = '<invoke name="'

@@ -8,8 +8,8 @@ import re
 
 from parsers.families.deepseek.markers import DSML
 from parsers.markers import as_text
+from parsers.reading.arguments.in_tags import Kind, Markup, Tag
 from parsers.reading.lexer import Lexer, Step
-from parsers.reading.tagged_arguments import Kind, Markup, Tag
 from parsers.schemas.tool import ToolSchema
 
 OPENING, CLOSING = f"<{DSML}", f"</{DSML}"

@@ -4,8 +4,8 @@ import re
 
 from parsers.families.gemma.markers import CALL, CALL_END, PREFIX, QUOTE
 from parsers.families.gemma.values import Arguments
+from parsers.reading.arguments.in_json import skip_braces
 from parsers.reading.call import CUT_HEADER, CallReader
-from parsers.reading.json_arguments import skip_braces
 from parsers.reading.lexer import SPACE, Lexer, Step
 from parsers.reading.state import NoCall, ReadState
 

@@ -10,8 +10,8 @@ import re
 
 from parsers.families.gemma.markers import CALL, CALL_END, QUOTE
 from parsers.markers import as_text
+from parsers.reading.arguments.in_json import QUOTES, read_string
 from parsers.reading.call import CallReader
-from parsers.reading.json_arguments import QUOTES, read_string
 from parsers.reading.lexer import SPACE, Mode, Step
 from parsers.reading.repairs import CONSTANTS, escape, is_json, quoted
 

@@ -11,13 +11,13 @@ import re
 
 from parsers.families.glm.markers import CALL, CALL_END, KEY, KEY_END, RESULT, VALUE, VALUE_END
 from parsers.markers import as_text
+from parsers.reading.arguments.in_json import object_mode, read_arguments
+from parsers.reading.arguments.tagged_value import TaggedValue
 from parsers.reading.call import CallReader
-from parsers.reading.json_arguments import object_mode, read_arguments
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
 from parsers.reading.quoting import ends_in_quotation
 from parsers.reading.repairs import escape
 from parsers.reading.state import NoCall, ReadState
-from parsers.reading.tagged_value import TaggedValue
 
 _TAGS = (VALUE_END, KEY, KEY_END, VALUE, CALL, CALL_END)
 _TEXT = Mode(_TAGS, render=escape)

@@ -15,9 +15,15 @@ from parsers.events import Content, Reasoning
 from parsers.families.harmony.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from parsers.markers import CONTROLS, as_text
 from parsers.position import Position
+from parsers.reading.arguments.in_json import (
+    FENCES,
+    object_mode,
+    read_arguments,
+    read_text,
+    skip_rest,
+)
 from parsers.reading.call import CallReader, refuse
 from parsers.reading.control import read_control
-from parsers.reading.json_arguments import FENCES, object_mode, read_arguments, read_text, skip_rest
 from parsers.reading.json_call import read_bare_call
 from parsers.reading.lexer import SPACE, Mode, Step
 from parsers.reading.lookalikes import refuse_calls_in_content

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from parsers.families.qwen.markers import TOOL_CALL, TOOL_CALL_END, TOOL_RESPONSE
 from parsers.families.qwen.tags import FUNCTION, XML
 from parsers.markers import THINK, THINK_END
+from parsers.reading.arguments.in_json import FENCES, QUOTES, object_mode
+from parsers.reading.arguments.in_tags import Kind, Parameters, Tag, read_closers, read_next
 from parsers.reading.call import CallReader
-from parsers.reading.json_arguments import FENCES, QUOTES, object_mode
 from parsers.reading.json_call import read_members
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
 from parsers.reading.state import NoCall, ReadState
-from parsers.reading.tagged_arguments import Kind, Parameters, Tag, read_closers, read_next
 
 _NAME_KEY = '{"name"'
 _PLACEHOLDER = re.compile(r"[\w.…]*")

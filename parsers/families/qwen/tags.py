@@ -4,8 +4,8 @@ import re
 
 from parsers.families.qwen.markers import TOOL_CALL, TOOL_CALL_END
 from parsers.markers import marker
+from parsers.reading.arguments.in_tags import Kind, Markup, Tag
 from parsers.reading.lexer import Lexer, Step
-from parsers.reading.tagged_arguments import Kind, Markup, Tag
 from parsers.schemas.tool import ToolSchema
 
 FUNCTION = "<function="

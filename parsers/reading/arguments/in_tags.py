@@ -16,13 +16,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from parsers.markers import as_text
+from parsers.reading.arguments.in_json import object_mode, read_arguments
+from parsers.reading.arguments.tagged_value import TaggedValue
 from parsers.reading.call import CallReader
-from parsers.reading.json_arguments import object_mode, read_arguments
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
 from parsers.reading.quoting import ends_in_quotation
 from parsers.reading.repairs import escape
 from parsers.reading.state import ReadState
-from parsers.reading.tagged_value import TaggedValue
 from parsers.schemas.tool import ToolSchema
 
 _TAG_IN_KEY = re.compile(r"""[="]|\A/|\A\s|\s\Z| string\Z""")

@@ -4,12 +4,12 @@ import functools
 import re
 
 from parsers.markers import as_text
+from parsers.reading.arguments.in_json import QUOTES
+from parsers.reading.arguments.tagged_value import from_python
 from parsers.reading.call import CallReader
-from parsers.reading.json_arguments import QUOTES
 from parsers.reading.lexer import SPACE, Lexer, Mode, Step
 from parsers.reading.markup import accept_markup, peek_markup
 from parsers.reading.repairs import is_json, quoted
-from parsers.reading.tagged_value import from_python
 
 _KEY = re.compile(r"[\w.$-]*")
 _LONGEST_KEY = 256

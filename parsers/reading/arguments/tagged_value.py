@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from parsers.markers import as_text
+from parsers.reading.arguments.in_json import QUOTES
 from parsers.reading.call import CallReader
-from parsers.reading.json_arguments import QUOTES
 from parsers.reading.lexer import REST_OF_STRING, Lexer, Mode, Step
 from parsers.reading.repairs import CONSTANTS, distinct, is_json, quoted
 from parsers.schemas.shapes import ANY_TYPE, type_of

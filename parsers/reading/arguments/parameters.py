@@ -12,12 +12,12 @@ from typing import TypeAlias
 
 from parsers.description import HOLE, ITEM, TYPES
 from parsers.markers import as_text
+from parsers.reading.arguments.tagged_value import TaggedValue
 from parsers.reading.call import CallReader
 from parsers.reading.lexer import Lexer, Mode, Step
 from parsers.reading.markup import MARKER, accept_markup, head, peek_markup, shortest
 from parsers.reading.quoting import ends_in_quotation
 from parsers.reading.repairs import escape, is_json, quoted
-from parsers.reading.tagged_value import TaggedValue
 from parsers.schemas.shapes import ANY_SHAPE, Shape, type_of
 from parsers.schemas.tool import ToolSchema
 

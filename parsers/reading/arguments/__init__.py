@@ -1,0 +1,1 @@
+"""A call's arguments, in each syntax that models write, turned into JSON."""
