@@ -12,7 +12,7 @@ services:
     depends_on: [llamacpp]
 
   llamacpp:
-    image: ${LLAMACPP_IMAGE:-ghcr.io/ggml-org/llama.cpp:server}
+    image: ${LLAMACPP_IMAGE:?Name the server image of llama.cpp for your hardware}
     restart: unless-stopped
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]

@@ -142,7 +142,7 @@ def test_vllm_loads_the_guard_and_speculates_only_when_told_how():
 
 
 def test_llama_server_and_the_gateway_read_one_file_and_speculate_as_a_child_does():
-    stack = services(f"{PRESETS['llamacpp']}BURSTGATE_ENGINE_API_KEY=inner\n")
+    stack = services(f"{PRESETS['llamacpp']}LLAMACPP_IMAGE=llama\nBURSTGATE_ENGINE_API_KEY=inner\n")
     engine, model = stack["llamacpp"], environment_of(stack["gateway"])["BURSTGATE_MODEL"]
     [folder] = engine["volumes"]
     assert folder["read_only"] and folder in stack["gateway"]["volumes"]
