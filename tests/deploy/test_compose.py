@@ -88,7 +88,7 @@ def test_what_the_stack_mounts_and_builds_exists():
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_starts_just_the_engines_that_the_gateway_is_pointed_at(preset):
-    stack = services(f"{PRESETS[preset]}BURSTGATE_ENGINE_API_KEY=inner\n")
+    stack = services(f"{PRESETS[preset]}LLAMACPP_IMAGE=llama\nBURSTGATE_ENGINE_API_KEY=inner\n")
     specs = environment_of(stack["gateway"])["BURSTGATE_ENGINE"].split(",")
     kinds = {"engine": "hosted", "engine-2": "hosted"}
     engines = stack.keys() - {"gateway"}
