@@ -6,7 +6,7 @@ and the faults of its prompts. Shared code uses these, and never a name.
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 from parsers.conversation import Requirements
@@ -18,6 +18,7 @@ from parsers.position import Position
 from parsers.prompts.renderer import Renderer, Templates
 from parsers.reading.calls import DescribedCalls
 from parsers.reading.lexer import Step
+from parsers.reading.lookalikes import refuse_spelled_markers
 from parsers.reading.markup import MARKER
 from parsers.reading.messages import MessageReader
 from parsers.reading.state import ReadState
@@ -90,7 +91,13 @@ class Format:
         if self.calls:
             return ThinkReader(self.calls, block, format.awaits)
         calls = DescribedCalls(format.calls)
-        return ThinkReader(calls, block, format.awaits, calls.check_content)
+        return partial(
+            self._read_checked, ThinkReader(calls, block, format.awaits, calls.check_content)
+        )
+
+    def _read_checked(self, reader: ThinkReader, state: ReadState) -> Step[None]:
+        yield from reader(state)
+        refuse_spelled_markers(state, self.description.reasoning.open, self.description.stops)
 
     def rest_of_turn(self, alphabet: Alphabet, requirements: Requirements, at: Position) -> Element:
         """The grammar of every way to finish a turn that meets the requirements."""

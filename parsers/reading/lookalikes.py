@@ -67,6 +67,23 @@ def refuse_calls_in_content(state: ReadState) -> None:
         refuse(state, "it is not written in the model's format")
 
 
+def refuse_spelled_markers(state: ReadState, opener: str, stops: Collection[str]) -> None:
+    """Refuse an answer that opens its reasoning, or ends a line with a stop, in ordinary tokens.
+
+    MiniMax M3 and Laguna spell these out at times. The reasoning, or an invented turn, would then
+    pass for the answer.
+    """
+    state.prose.catch_up()
+    answer, opener = state.prose.text(), opener.strip()
+    spans = (
+        found.span()
+        for stop in stops
+        for found in re.finditer(f"{re.escape(stop)}$", answer, re.MULTILINE)
+    )
+    if (opener and answer.lstrip().startswith(opener)) or any(unquoted(answer, spans)):
+        refuse(state, "the format's markers are spelled in ordinary tokens")
+
+
 def _is_leftover(text: str, state: ReadState) -> bool:
     """Whether text beside a call is only pieces of tags, or ends in a line of them."""
     text = text.strip()

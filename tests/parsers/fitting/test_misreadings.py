@@ -31,6 +31,23 @@ def chatml(call):
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "verdict"),
+    [
+        ("laguna", "Answer.</assistant>\n<user>more</user>", MALFORMED),
+        ("laguna", "A turn ends in `</assistant>`", "stop"),
+        ("minimax_m3", "<mm:think>Hm.</mm:think>Yes.", MALFORMED),
+        ("minimax_m3", "Its reasoning begins with <mm:think>, as here.", "stop"),
+    ],
+)
+def test_markers_in_ordinary_tokens_do_not_pass_a_hidden_part_off_as_the_answer(
+    name, text, verdict
+):
+    served = family(name)
+    tokens = served.words.encode_text(text) + served.words.encode(served.format.stops[0])
+    assert served.read(tokens, in_reasoning=False).verdict == verdict
+
+
 def test_a_value_is_not_split_at_markup_that_fills_a_code_span():
     served = family("minimax_m2")
     call = ("write_file", {"path": 'see `</parameter><parameter name="text">` here'})
