@@ -94,5 +94,6 @@ def note(attachment: Attachment, why: str) -> str:
 
 @functools.cache  # so that the log has it once, and not on every turn of a conversation
 def _note(kind: str, why: str) -> str:
-    log.warning("The model gets a note in place of a %s: %s.", kind, why)
-    return f"[A {kind} was here, but you cannot be shown it: {why}.]"
+    what = "an image" if kind == "image" else f"a {kind}"
+    log.warning("The model gets a note in place of %s: %s.", what, why)
+    return f"[{what.capitalize()} was here, but you cannot be shown it: {why}.]"

@@ -203,7 +203,7 @@ def test_a_disconnect_is_noticed_when_there_is_always_news():
     async def respond():
         exchange = SimpleNamespace(done=False, usage=int, take=dict, news=news)
         writer = SimpleNamespace(open=lambda _: b"open", heartbeat=lambda: b"beat")
-        response = EventSourceResponse(_stream(exchange, None, writer, None, send), ping=0)
+        response = EventSourceResponse(_stream(exchange, None, writer, None, None, send), ping=0)
         running = asyncio.create_task(response({"type": "http", "method": "POST"}, receive, send))
         while not running.done():
             if waits and not waits[-1].done():

@@ -60,7 +60,7 @@ def test_a_printed_format_serves_rewrites_and_is_kept_on_its_tapes(mistral, scri
     flags = ("--format", file, "--engine", f"vllm={scripted.url}", "--record", tmp_path / "tapes")
     encode = mistral.vocabulary.encode
     with Forked("serve", mistral_folder(), *flags) as service:
-        broken = "[THINK]Hm.[/THINK]" + CALL.replace("[ARGS]", "[ARGS][ARGS]")
+        broken = "[THINK]Hm.[/THINK]" + CALL.replace('"city":', '"city"')
         scripted.play(Script(encode(broken)), Script(encode(CALL)))
         reply = service.chat(tools=TOOLS)
     assert (reply.reasoning, reply.calls) == ("Hm.", [OSLO])

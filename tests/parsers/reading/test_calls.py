@@ -91,7 +91,8 @@ def test_any_one_kind_of_opener_may_be_missing(format):
 
 def test_with_no_marker_at_all_json_in_a_sentence_is_an_example_and_xml_is_a_call_or_in_doubt():
     example = '{"name": "get_weather", "arguments": {"city": "Oslo"}}'
-    assert read("qwen3", "Send ", example) == Result(content=f"Send {example}")
+    assert read("qwen3", "Send ", example, " to it.") == Result(content=f"Send {example} to it.")
+    assert read("qwen3", "Sure: ", example).verdict == "malformed_tool_call"  # it may be meant
     bare = calls_text("qwen3_xml", [WEATHER]).removeprefix("<tool_call>\n")
     bare = bare.removesuffix("\n</tool_call>")
     assert read("qwen3_xml", bare) == Result(calls=[WEATHER])
