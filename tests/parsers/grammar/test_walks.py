@@ -114,7 +114,9 @@ def one_cut_for_each_position(format, requirements, tokens, chance):
 
 @pytest.mark.parametrize("requirements", REQUIREMENTS.values(), ids=REQUIREMENTS)
 def test_any_walk_through_a_grammar_gets_a_good_verdict(format, requirements):
-    ended = [judged(format, requirements, tokens) for tokens, _ in walks(format, requirements, 6)]
+    # About half of the walks through `survey` repeat a key, so a small sample could have no others.
+    sample = walks(format, requirements, 24 if SURVEY in requirements.tools else 6)
+    ended = [judged(format, requirements, tokens) for tokens, _ in sample]
     assert sum(good for _, good in ended) >= max(len(ended) / 3, 1)
 
 
