@@ -21,8 +21,18 @@ x-confined: &confined
 x-hosted: &hosted
   <<: *confined
   build: { context: ., target: engine, args: [TORCH_INDEX] }
+  # Every user of the host can reach a container. An open engine would be a way round the gateway's key.
+  entrypoint:
+    - sh
+    - -c
+    - >-
+      [ -z "$$GATEWAY_HAS_KEY" ] ||
+      : "$${BURSTGATE_API_KEY:?the gateway has a key, so set BURSTGATE_ENGINE_API_KEY in .env too}";
+      exec burstgate "$$@"
+    - burstgate
   command: [engine, --host, 0.0.0.0, --port, "8000"]
   environment:
+    GATEWAY_HAS_KEY: ${BURSTGATE_API_KEY:+yes}
     BURSTGATE_MODEL:
     BURSTGATE_REVISION:
     BURSTGATE_API_KEY: ${BURSTGATE_ENGINE_API_KEY:-}

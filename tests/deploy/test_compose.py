@@ -40,6 +40,14 @@ def value_of(flag, service):
     return service["command"][service["command"].index(flag) + 1]
 
 
+def run_with_stand_in(service, program, folder):
+    """Run a service's command, with a `program` that only prints its arguments."""
+    (folder / program).write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
+    (folder / program).chmod(0o700)
+    environment = environment_of(service) | {"PATH": f"{folder}:/bin"}
+    return subprocess.run(command_of(service), env=environment, capture_output=True, text=True)
+
+
 def test_the_default_is_the_gateway_and_a_hosted_engine_on_a_gpu():
     stack = services()
     assert stack.keys() == {"gateway", "engine"}
@@ -171,15 +179,27 @@ def test_engines_get_the_engine_key_and_never_the_clients():
 def test_vllm_and_sglang_start_only_with_a_key(name, program, key, tmp_path):
     dotenv = "" if key is None else f"BURSTGATE_ENGINE_API_KEY={key}\n"
     service = services(dotenv, *EVERYTHING)[name]
-    (tmp_path / program).write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
-    (tmp_path / program).chmod(0o700)
-    environment = environment_of(service) | {"PATH": f"{tmp_path}:/bin"}
-    done = subprocess.run(command_of(service), env=environment, capture_output=True, text=True)
+    done = run_with_stand_in(service, program, tmp_path)
     if key:
         assert done.stdout.splitlines()[-len(service["command"]) :] == service["command"]
     else:
         [line] = done.stderr.splitlines()
         assert done.returncode and not done.stdout and "BURSTGATE_ENGINE_API_KEY" in line
+
+
+@pytest.mark.parametrize(
+    ("dotenv", "starts"),
+    [
+        ("", True),
+        ("BURSTGATE_API_KEY=outer\n", False),
+        ("BURSTGATE_API_KEY=outer\nBURSTGATE_ENGINE_API_KEY=inner\n", True),
+    ],
+)
+def test_the_hosted_engine_is_no_way_round_the_gateways_key(dotenv, starts, tmp_path):
+    service = services(dotenv, *EVERYTHING)["engine"]
+    done = run_with_stand_in(service, "burstgate", tmp_path)
+    assert done.stdout.splitlines() == service["command"] * starts
+    assert starts or (done.returncode and "BURSTGATE_ENGINE_API_KEY" in done.stderr)
 
 
 def test_a_revision_reaches_the_gateway_and_every_engine():
@@ -202,7 +222,7 @@ def test_every_setting_reaches_its_container():
     }
     for name, settings in wanted.items():
         passed = {each for each in services()[name]["environment"] if not each.startswith("OTEL_")}
-        passed -= {"HF_TOKEN"}
+        passed -= {"HF_TOKEN", "GATEWAY_HAS_KEY"}
         assert passed == {f"BURSTGATE_{setting.upper()}" for setting in settings}
 
 
