@@ -66,7 +66,9 @@ def parse_command(
 
 @app.command("inspect")
 def inspect_command(
-    tape: Annotated[Path, typer.Argument(help="A .jsonl tape, or a folder of them.")],
+    tape: Annotated[
+        str, typer.Argument(help="A .jsonl tape, a folder of them, or a tape's URL on a gateway.")
+    ],
     output: Annotated[
         Path | None, typer.Option(help="Write one self-contained HTML page here instead.")
     ] = None,
@@ -93,11 +95,14 @@ def inspect_command(
             "get another verdict today. This is slower.",
         ),
     ] = False,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="BURSTGATE_API_KEY", help="The gateway's key, for a URL.")
+    ] = None,
 ) -> None:
     """Show a tape's tokens, repairs and verdict, or sum up a folder of tapes."""
     from gateway.commands.inspect import inspect
 
-    inspect(tape, output, request, only or (), everything, afresh)
+    inspect(tape, output, request, only or (), everything, afresh, api_key)
 
 
 @app.command("format")

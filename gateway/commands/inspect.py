@@ -1,4 +1,4 @@
-"""`burstgate inspect`: one tape or a folder of them, shown in the terminal or as a page."""
+"""`burstgate inspect`: a tape, its URL or a folder of tapes, shown in the terminal or as a page."""
 
 import os
 import sys
@@ -17,28 +17,40 @@ from gateway.inspector.summary.terminal import print_summary
 from gateway.inspector.terminal import print_view
 from gateway.inspector.view import view_of
 from gateway.inspector.words import visible
+from gateway.tapes.download import download, is_link
 from gateway.tapes.playback import open_tape
-from gateway.tapes.tape import TapeError, read_header
+from gateway.tapes.tape import Tape, TapeError, read_header
 
 _T = TypeVar("_T")
 
 
 def inspect(
-    path: Path,
+    source: str | Path,
     output: Path | None,
     request: str | None = None,
     only: Sequence[str] = (),
     everything: bool = False,
     afresh: bool = False,
+    api_key: str | None = None,
 ) -> None:
+    """`source` is a tape, a folder, or the link to a tape that a gateway has kept."""
+    path, link = Path(source), is_link(str(source))
     try:
         _refuse_to_overwrite(output, path)
-        _inspect(path, output, request, only, everything, afresh)
+        if not link and path.is_dir():
+            _show_folder(path, output, request, only, everything, afresh)
+        elif (request is not None or only) and (link or path.exists()):
+            raise TapeError("that is no folder, so --request and --only have nothing to choose")
+        elif link:
+            tape = download(str(source), api_key)
+            _show_tape(tape, tape.header.request_id or "tape", output)
+        else:
+            _show_tape(open_tape(path), path.name, output)
     except TapeError as error:  # the message may quote a file's name or contents
         raise TapeError(visible(str(error))) from None
 
 
-def _inspect(
+def _show_folder(
     path: Path,
     output: Path | None,
     request: str | None,
@@ -46,11 +58,6 @@ def _inspect(
     everything: bool,
     afresh: bool,
 ) -> None:
-    if not path.is_dir():
-        if (request is not None or only) and path.exists():
-            raise TapeError(f"{path} is no folder, so --request and --only have nothing to choose")
-        _show_tape(path, output)
-        return
     tapes, skipped = files_in(path)
     if request is not None:
         tapes, unread = of_request(tapes, request)
@@ -60,7 +67,7 @@ def _inspect(
             rest = rest and f". Without --request, its {rest} would be named"
             raise TapeError(f"no tape in {path} has the request id {request}{rest}")
         if len(tapes) == 1 and not only:
-            _show_tape(tapes[0], output)
+            _show_tape(open_tape(tapes[0]), tapes[0].name, output)
             return
     digests = read_all(tapes, afresh or Mark.CHANGED in only)
     summary = sum_up(path, [*skipped, *_counting(digests, len(tapes))], only)
@@ -70,8 +77,8 @@ def _inspect(
         _write(summary_page(summary, everything), output)
 
 
-def _show_tape(path: Path, output: Path | None) -> None:
-    view = view_of(open_tape(path), path.name)
+def _show_tape(tape: Tape, name: str, output: Path | None) -> None:
+    view = view_of(tape, name)
     if output is None:
         print_view(view, Console())
     else:

@@ -12,6 +12,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.errors import REQUEST_ID, GatewayError, RequestError
+from gateway.http.playground import tape_page
+from gateway.http.tapes import TAPES, wants_html
 
 ID_HEADERS = (b"x-request-id", b"request-id")  # as OpenAI's SDKs read it, and as Anthropic's do
 _GUARDED = ("/v1", "/tokenize", "/detokenize")
@@ -57,9 +59,14 @@ class Guard:
         await app(scope, receive, send_with_id)
 
     def _check(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        error = self._objection(scope["path"], Headers(scope=scope))
-        app = self._app if error is None else self._refuse(scope, error)
-        return app(scope, receive, send)
+        path, headers = scope["path"], Headers(scope=scope)
+        if (error := self._objection(path, headers)) is None:
+            return self._app(scope, receive, send)
+        response = self._refuse(scope, error)
+        # A link cannot carry the key, so a browser gets a page that asks for it.
+        if error.status == 401 and path.startswith(TAPES) and wants_html(headers.get("accept", "")):
+            response = tape_page().response(error.status)
+        return response(scope, receive, send)
 
     def _objection(self, path: str, headers: Headers) -> RequestError | None:
         origin, host = headers.get("origin"), headers.get("host", "")

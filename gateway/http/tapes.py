@@ -37,7 +37,7 @@ class TapeRoute:
             raise RequestError("No tapes are kept here: see --keep-failed.", None, "not_found")
         if path := self._kept.path(name):
             with contextlib.suppress(FileNotFoundError):
-                if _WANTS_HTML.search(accept[:1024]):
+                if wants_html(accept):
                     async with self._drawing:
                         return HTMLResponse(await asyncio.to_thread(_page, path), headers=_HEADERS)
                 headers = {**_HEADERS, "content-disposition": f'inline; filename="{name}.jsonl"'}
@@ -45,6 +45,10 @@ class TapeRoute:
                 return Response(data, headers=headers, media_type="application/jsonl")
         message = "There is no such tape. Only the latest are kept, and only until a restart."
         raise RequestError(message, None, "not_found")
+
+
+def wants_html(accept: str) -> bool:
+    return bool(_WANTS_HTML.search(accept[:1024]))
 
 
 def _page(path: Path) -> str:

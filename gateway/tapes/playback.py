@@ -52,9 +52,9 @@ class Playback:
         }
 
 
-def open_tape(path: Path) -> Tape:
+def open_tape(path: Path, data: bytes | None = None) -> Tape:
     """Read a tape, and check that its header describes a turn that can be played."""
-    tape = read_tape(path)
+    tape = read_tape(path, data)
     try:
         # Check only what playing needs, so that stricter request checks never reject an old tape.
         requirements = request_of(tape).requirements

@@ -253,8 +253,9 @@ def _leg(start: _LegStart) -> LegRecord:
     return leg
 
 
-def read_tape(path: Path) -> Tape:
-    lines = _Lines(path)
+def read_tape(path: Path, data: bytes | None = None) -> Tape:
+    """With `data`, the path only names the tape in errors."""
+    lines = _Lines(path, data)
     header = _header(lines)
     vocabulary = lines.take(_Vocabulary)
     pieces = {
@@ -308,15 +309,15 @@ _L = TypeVar("_L", bound=_Line)
 class _Lines:
     """A cursor over a file's JSON lines, whose errors say where they are."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, data: bytes | None = None) -> None:
         self._path = path
         try:
-            data = path.read_bytes()
+            data = path.read_bytes() if data is None else data
             text = data.decode(json.detect_encoding(data))  # as `json.loads` does
         except OSError as error:
             raise TapeError(f"{path}: {error.strerror}") from None
         except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
+            line = error.object.count(b"\n", 0, error.start) + 1
             raise TapeError(f"{path}, line {line}: this is not text") from None
         self._text = io.StringIO(text, newline=None).read() if "\r" in text else text
         self._start = self._end = 0  # of the current line

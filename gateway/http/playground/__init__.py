@@ -1,9 +1,10 @@
-"""The playground, and the page on which it shows a failed turn's tape.
+"""The playground, and the page that asks for the key and shows a failed turn's tape.
 
 Each page is written as several files and served as one, so the browser fetches nothing else.
 """
 
 import base64
+import functools
 import hashlib
 import re
 from collections.abc import Iterator
@@ -39,16 +40,23 @@ class WebPage:
             "cache-control": "no-cache",
         }
 
+    def response(self, status: int = 200) -> Response:
+        return Response(self._html, status, self._headers, "text/html")
+
     async def show(self, _: Request) -> Response:
-        return Response(self._html, headers=self._headers, media_type="text/html")
+        return self.response()
 
 
 def pages() -> dict[str, WebPage]:
-    """The pages, by path. The inspector has inline styles, so it needs a looser policy."""
-    return {
-        "/": WebPage("index.html", "conversation.js", any_style=False, trusted_types="'none'"),
-        "/inspector": WebPage("tape.html", "tape.js", any_style=True, trusted_types="inspector"),
-    }
+    """The pages, by path."""
+    playground = WebPage("index.html", "conversation.js", any_style=False, trusted_types="'none'")
+    return {"/": playground, "/inspector": tape_page()}
+
+
+@functools.cache
+def tape_page() -> WebPage:
+    """Fetches a tape's view with the key. The view has inline styles, so the policy is looser."""
+    return WebPage("tape.html", "tape.js", any_style=True, trusted_types="inspector")
 
 
 def _modules(name: str, seen: set[str]) -> Iterator[str]:
