@@ -17,7 +17,7 @@ from parsers.families.harmony.formats import HARMONY
 from parsers.families.kimi.formats import KIMI
 from parsers.families.qwen.formats import QWEN
 from parsers.grammar.elements import Alphabet
-from parsers.grammar.gbnf import Gbnf, TextAlphabet, to_gbnf
+from parsers.grammar.gbnf import Gbnf, TextAlphabet, to_gbnf, without_ambiguity
 from parsers.markers import as_text
 from parsers.position import Position
 from parsers.prompts.prefill import ThinkMarkup
@@ -142,6 +142,7 @@ def turn_gbnf(
 ) -> Gbnf:
     """The same for llama.cpp, after any tokens that are already `written`. Raises `ValueError`."""
     alphabet = TextAlphabet(vocabulary, marker_tokens(format, vocabulary).values())
+    requirements = without_ambiguity(requirements, alphabet)
     rest = format_of(format).rest_of_turn(alphabet, requirements, position)
     return to_gbnf(rest, alphabet, {*stops, *stop_tokens(format, vocabulary)}, written)
 

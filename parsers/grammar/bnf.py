@@ -9,11 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 from typing import TypeAlias
 
 _MOST_SYMBOLS = 2_000_000  # several times what 500 real tools take
-# llama.cpp keeps a stack for every way to go on, and compares each with all the others.
-_MOST_WAYS = 10_000
+_MOST_WAYS = 10_000  # to go on from the tokens that are already written
+_LIKE_A_LOOP = range(16, 1001)  # the lengths of a repeat that `without_counts` does not count
 # llama.cpp cannot write a NUL, a surrogate has no UTF-8, and Unicode ends at 0x10FFFF.
 _UNWRITABLE = ((0, 0), (0xD800, 0xDFFF), (0x110000, 0x110000))
 
@@ -73,6 +74,7 @@ class Bnf:
         self.rules: list[list[Row]] = []
         self._known: dict[Hashable, int] = {}
         self._free_text: set[int] = set()  # the rules of the automata
+        self._counted: dict[int, Characters] = {}  # rules for up to so many of these characters
         self._size = 0
 
     def reserve(self) -> int:
@@ -80,7 +82,16 @@ class Bnf:
         return len(self.rules) - 1
 
     def define(self, rule: int, rows: Iterable[Row]) -> None:
-        self.rules[rule] = list(dict.fromkeys(rows))
+        """Rows that begin alike are joined, or llama.cpp would keep a stack for each."""
+        alike: dict[Row, list[Row]] = defaultdict(list)
+        for row in dict.fromkeys(rows):
+            alike[row[:1]].append(row)
+        joined = [self._joined(each) for each in alike.values()]
+        classes = {row: row[0] for row in joined if len(row) == 1 and type(row[0]) is Characters}
+        if len(classes) > 1:  # as in (.|\n)
+            merged = among(each for characters in classes.values() for each in characters)
+            joined = [(merged,), *(row for row in joined if row not in classes)]
+        self.rules[rule] = joined
         self._spend(sum(len(row) + 1 for row in self.rules[rule]))
 
     def rule(self, *rows: Row) -> int:
@@ -101,7 +112,9 @@ class Bnf:
         if most is None:
             rest = (self._once(("star", item), lambda loop: [(item, loop), ()]),)
         for _ in range((most or 0) - least):
-            rest = (self.rule((item, *rest), ()),)
+            rest = (longest := self.rule((item, *rest), ()),)
+        if (most or 0) - least in _LIKE_A_LOOP and isinstance(item, Characters):
+            self._counted[longest] = item
         return (item,) * least + rest
 
     def text_without(self, excluded: Mapping[str, Token | None]) -> Row:
@@ -130,33 +143,26 @@ class Bnf:
         return (states[""],)
 
     def check_recursion(self) -> None:
-        """Refuse left recursion, and rules that begin in too many ways.
+        """Refuse left recursion. llama.cpp's own check misses some cycles, and fills the memory."""
+        known: dict[int, bool | None] = {}
 
-        llama.cpp has a check of its own. That misses some cycles, which then fill the memory.
-        """
-        known: dict[int, tuple[int, bool] | None] = {}
-
-        def beginnings(rule: int) -> tuple[int, bool]:
-            """In how many ways the rule can begin, and whether it can be empty."""
-            if rule not in known:
-                known[rule], ways, can_be_empty = None, 0, False
-                for row in self.rules[rule]:
-                    for symbol in row:
-                        more, goes_on = beginnings(symbol) if type(symbol) is int else (1, False)
-                        ways += more
-                        if not goes_on:
-                            break
-                    else:
-                        can_be_empty = True
-                if ways > _MOST_WAYS:
-                    raise GbnfError(f"a part of it can begin in more than {_MOST_WAYS:,} ways")
-                known[rule] = ways, can_be_empty
-            if (found := known[rule]) is None:
+        def can_be_empty(symbol: Symbol) -> bool:
+            if not isinstance(symbol, int):
+                return False
+            if symbol not in known:
+                known[symbol] = None
+                known[symbol] = True in [all(map(can_be_empty, row)) for row in self.rules[symbol]]
+            if (found := known[symbol]) is None:
                 raise GbnfError("it is left-recursive, or repeats something that can be empty")
             return found
 
         for rule in range(len(self.rules)):
-            beginnings(rule)
+            can_be_empty(rule)
+
+    def without_counts(self) -> list[list[Row]]:
+        """The rules, with a loop for each bounded run of characters. They are quicker to search."""
+        loops = {rule: [(item, rule), ()] for rule, item in self._counted.items()}
+        return [loops.get(rule, rows) for rule, rows in enumerate(self.rules)]
 
     def places(self) -> Places:
         """Where each rule and each token is used."""
@@ -219,6 +225,13 @@ class Bnf:
             if len(seen) > 2 * _MOST_WAYS:
                 raise GbnfError("it is too ambiguous")
         return [row for row in seen if not (row and type(row[0]) is int)]
+
+    def _joined(self, rows: list[Row]) -> Row:
+        if len(rows) == 1:
+            return rows[0]
+        columns = zip(*rows, strict=False)
+        shared = len([*takewhile(lambda column: len({*column}) == 1, columns)])
+        return (*rows[0][:shared], self.rule(*(row[shared:] for row in rows)))
 
     def _once(self, key: Hashable, rows: Callable[[int], Iterable[Row]]) -> int:
         if key not in self._known:

@@ -43,7 +43,8 @@ def expression(element: Element | None) -> str:
 class Ebnf:
     """A grammar that is being built. Expressions and the names of rules are plain strings."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, tracks_keys: bool = True) -> None:
+        self.tracks_keys = tracks_keys  # if not, an object may lack a key, or have one twice
         self._bodies: list[str] = []
         self._names: dict[Hashable, str] = {}
         self._budget = _BUDGET

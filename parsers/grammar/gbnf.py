@@ -4,15 +4,20 @@ GBNF has no sets of tokens, and its character rules match a marker by its spelli
 becomes an automaton that avoids the markers' spellings, and other control tokens are banned.
 
 llama.cpp fails a request, and older builds exit, if a grammar allows no token or allows one that it
-then cannot accept. Every grammar is checked for both.
+then cannot accept. Every grammar is checked for both, and a client's part of it for ambiguity.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from parsers.conversation import Requirements, Tool
+from parsers.grammar.ambiguity import AmbiguityCheck, can_be_ambiguous
+from parsers.grammar.arguments import callable_tools
 from parsers.grammar.bnf import (
     Bnf,
     Characters,
@@ -24,8 +29,11 @@ from parsers.grammar.bnf import (
     Token,
     spelling,
 )
-from parsers.grammar.elements import Alphabet, Element, regex, text_without
+from parsers.grammar.ebnf import Ebnf
+from parsers.grammar.elements import Alphabet, Element, matching, regex, text_without
 from parsers.grammar.notation import read_ebnf, read_regex
+from parsers.grammar.values import JsonValues
+from parsers.schemas.tool import ToolSchema
 from parsers.vocabulary import Vocabulary
 
 _BLANK = r"\s\x1c-\x1f\x85\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
@@ -63,8 +71,51 @@ def to_gbnf(
     element: Element, alphabet: TextAlphabet, stops: Collection[int], written: Sequence[int]
 ) -> Gbnf:
     """The grammar of what can follow the tokens already `written`. Raises `GbnfError`."""
-    try:
+    with _within_the_stack():
         return _Printer(alphabet, stops).print(element, written)
+
+
+def without_ambiguity(requirements: Requirements, alphabet: TextAlphabet) -> Requirements:
+    """Raises `GbnfError` for a constraint or a strict schema that would hang llama.cpp.
+
+    A tool that is not strict was promised no schema. If its own is such, it takes any object.
+    """
+    ambiguity = AmbiguityCheck()
+
+    def check(element: Element) -> None:
+        with _within_the_stack():
+            ambiguity.check(*_Printer(alphabet, ()).rules(element))
+
+    def checked(tool: Tool) -> Tool:
+        function = tool["function"]
+        try:
+            if can_be_ambiguous(schema := function.get("parameters")):
+                check(_outline(schema))
+        except GbnfError as why:
+            if requirements.strict or function.get("strict"):
+                raise GbnfError(f"in the tool {function['name']}, {why}") from None
+            return {**tool, "function": {**function, "parameters": {"type": "object"}}}
+        return tool
+
+    if requirements.answer_pattern is not None:
+        check(matching(requirements.answer_pattern))
+    elif can_be_ambiguous(requirements.answer_schema):
+        check(_outline(requirements.answer_schema))
+    names = callable_tools(requirements)
+    tools = [checked(t) if t["function"]["name"] in names else t for t in requirements.tools]
+    return replace(requirements, tools=tools)
+
+
+def _outline(schema: object) -> Element:
+    """A schema's JSON, with keys in any number. That is no less ambiguous, and far smaller."""
+    values = JsonValues(ebnf := Ebnf(tracks_keys=False), root := ToolSchema(schema))
+    return ebnf.element(values.of([root.schema]) or values.anything())
+
+
+@contextmanager
+def _within_the_stack() -> Iterator[None]:
+    try:
+        yield
     except RecursionError:
         raise GbnfError("it is nested too deeply") from None
 
@@ -79,16 +130,21 @@ class _Printer:
         self._known: dict[str | frozenset[str], Row] = {}
         self._alone: dict[str, Token] = {}  # the characters whose own tokens the grammar names
 
-    def print(self, element: Element, written: Sequence[int]) -> Gbnf:
-        bnf = self._bnf
+    def rules(self, element: Element) -> tuple[Bnf, int]:
+        """The rules, and the one that they start from."""
         # llama.cpp allows its own end tokens wherever a grammar may end. Ours may be others.
-        rows = [(*self._row(element), bnf.rule((), *((Token(stop),) for stop in self._stops)))]
-        bnf.check_recursion()
+        end = self._bnf.rule((), *((Token(stop),) for stop in self._stops))
+        root = self._bnf.rule((*self._row(element), end))
+        self._bnf.check_recursion()
+        return self._bnf, root
+
+    def print(self, element: Element, written: Sequence[int]) -> Gbnf:
+        bnf, root = self.rules(element)
         if written:
-            rows = bnf.after(rows, ((token, self._vocabulary.piece(token)) for token in written))
-            if not rows:
+            tokens = ((token, self._vocabulary.piece(token)) for token in written)
+            if not (rows := bnf.after([(root,)], tokens)):
                 raise GbnfError("the start of the answer does not fit it")
-        root = bnf.rule(*rows)
+            root = bnf.rule(*rows)
         places = bnf.places()
         named = [token for token in (*self._markers, *self._stops) if Token(token) in places]
         self._prevent_straddling(named, places)

@@ -94,11 +94,6 @@ def test_a_schemas_pattern_may_repeat_something_that_can_be_empty():
     assert answers('"/a.b-"', requirements) and not answers('"a-b"', requirements)
 
 
-def doubling(body):
-    rules = (f"r{n} ::= {body.replace('NEXT', f'r{n + 1}')}" for n in range(40))
-    return "\n".join(["root ::= r0", *rules, 'r40 ::= "a"'])
-
-
 @pytest.mark.parametrize(
     ("pattern", "why"),
     [
@@ -106,7 +101,6 @@ def doubling(body):
         ({"grammar": 'root ::= a root "x" | "x"\na ::= b\nb ::= ""'}, "left-recursive"),
         ({"regex": "a(|)*"}, "can be empty"),
         ({"grammar": 'root ::= a*\na ::= "a"?'}, "can be empty"),
-        ({"grammar": doubling('NEXT "a" | NEXT "b"')}, "10,000 ways"),
         ({"grammar": 'root ::= "H" !<[5]>'}, '"!"'),
         ({"grammar": "root ::= <[999999]>"}, '"<"'),
         ({"grammar": "root ::= Token(151645)"}, "Token"),  # an end token
