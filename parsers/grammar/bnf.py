@@ -161,8 +161,10 @@ class Bnf:
 
     def without_counts(self) -> list[list[Row]]:
         """The rules, with a loop for each bounded run of characters. They are quicker to search."""
-        loops = {rule: [(item, rule), ()] for rule, item in self._counted.items()}
-        return [loops.get(rule, rows) for rule, rows in enumerate(self.rules)]
+        rules = [*self.rules]
+        for rule, item in self._counted.items():
+            rules[rule] = [(item, rule), ()]
+        return rules
 
     def places(self) -> Places:
         """Where each rule and each token is used."""

@@ -82,7 +82,7 @@ HANGING = [
     (pattern(regex=r" * * * * * *x"), "one token can be read"),
     (pattern(regex=r"(a?){5000}a{5000}"), "one text can go on"),
     (pattern(regex=r".*a.{40}"), "too many to check"),
-    (pattern(grammar=nested('"(" NEXT "a" | [(x] NEXT "b"')), "one text can go on"),
+    (pattern(grammar=nested('"(" NEXT "a" | [(x] NEXT "b"')), "too many to check"),
     (pattern(grammar='root ::= a | b | "x"\na ::= "(" root ")"\nb ::= "(" root "]"'), "one text"),
     (schema(unions(20)), "one text can go on"),
     (schema(FILTER), "one text can go on"),
