@@ -2,9 +2,13 @@
 
     turn = (reasoning | preamble)* (answer | calls)
 
-Markup that differs from the description, and is not quoted, takes the rest of the turn as a call
-that has failed.
+Between two texts stand *joints*, which close a message or name its speaker, and then the opener
+that says what comes next. Joints carry no meaning, so one that is lost or doubled is repaired. Any
+other markup that is not quoted takes the rest of the turn as a call that has failed.
 """
+
+import re
+from dataclasses import replace
 
 from parsers.description import FormatDescription
 from parsers.events import Content, Reasoning
@@ -13,27 +17,51 @@ from parsers.position import Position
 from parsers.reading.call import CallReader, refuse
 from parsers.reading.calls import DescribedCalls
 from parsers.reading.control import read_control
-from parsers.reading.lexer import NEWLINES, Mode, Step
+from parsers.reading.lexer import NEWLINES, Lexer, Mode, Step
 from parsers.reading.markup import MARKER, accept_markup, head, is_over, peek_markup, shortest
-from parsers.reading.quoting import read_quotation
-from parsers.reading.state import NoCall, ReadState
+from parsers.reading.quoting import is_set_off, read_quotation
+from parsers.reading.state import NoCall, Phase, ReadState
+
+# `<|eom|>`, `<|start|>assistant` or `<|close|>think<|sep|>`
+_JOINT = re.compile(r"\S(?:[^\ud800-\udfff]+[\ud800-\udfff]?)?")
+# A header that begins in plain text, as Muse's ` to=NAME<|message|>` does.
+_PLAIN_HEADER = re.compile(r"\s*([^{<\s\ud800-\udfff]+)\{name\}([\ud800-\udfff])")
+_RECIPIENT, _LONGEST_RECIPIENT = re.compile(r"[\w.-]*"), 256
+_OTHER_ROLES = ("user", "system", "developer", "tool")
+_BETWEEN_SENTENCES = re.compile(r"(?:\A|[.:!?\u3002\uff1a\uff01\uff1f])\s*\Z")
 
 
 class MessageReader:
-    def __init__(self, description: FormatDescription) -> None:
+    def __init__(self, format: FormatDescription) -> None:
         """The description has to be `marked`."""
-        self._format, self._calls = description, DescribedCalls(description.calls)
-        markers = MARKER.findall("".join(description.literals()))
-        blocks = (description.reasoning, description.answer, description.preamble)
-        ends = [*(head(block.close) for block in blocks), *markers, *CONTROLS]
+        self._format, calls = format, format.calls
+        self._after_reasoning = _JOINT.findall(format.reasoning.close.strip())
+        self._after_preamble = _JOINT.findall(format.preamble.close.strip())
+        after_answer = _JOINT.findall(format.answer.close.strip())
+        self._joints = [*dict.fromkeys(self._after_reasoning + self._after_preamble + after_answer)]
+        # Kimi K3 closes an answer before its calls, even an empty one.
+        self._before_calls = [each for each in after_answer if calls.open.startswith(each)]
+        opener = calls.open.removeprefix("".join(self._before_calls))
+        self._calls = DescribedCalls(replace(calls, open=opener))
+        speakers = (each[0] for each in self._joints if each[1:] == "assistant")
+        self._other_speakers = [start + role for start in speakers for role in _OTHER_ROLES]
+
+        header = _PLAIN_HEADER.match(calls.open + calls.call)
+        self._header_starts = (f" {header[1]}", f"\n{header[1]}") if header else ()
+        self._header_end = header[2] if header else ""
+        markers = MARKER.findall("".join(format.literals()))
+        ends = [*map(head, self._joints), *markers, *CONTROLS, *self._header_starts]
         self._plain_text = Mode(shortest(ends), trims=True)
         self._text = Mode(
             shortest([*ends, *self._calls.openers, *self._calls.inner_markers]), trims=True
         )
 
     def __call__(self, state: ReadState) -> Step[None]:
+        phase = state.phase if state.position is not Position.START else None
         try:
-            yield from self._read_messages(state)
+            phase = phase or (yield from self._read_markup(state, None))
+            while phase and (yield from self._read_text(state, phase)):
+                phase = yield from self._read_markup(state, phase)
         except NoCall:
             state.enter_calls()
             reason = "its markup is not the format's"
@@ -45,91 +73,139 @@ class MessageReader:
         else:
             self._calls.check_content(state)
 
-    def _read_messages(self, state: ReadState) -> Step[None]:
-        lexer, format = state.lexer, self._format
-        if state.phase is Reasoning:
-            yield from self._read_reasoning(state)
-        elif state.position is Position.CONTENT:
-            yield from self._read_text(state)
-        state.begin_markup()
-        while not state.over:
-            if not format.answer.open:
-                state.begin_text(Content)
-            if not (yield from lexer.next_character()):
-                return
-            if (yield from accept_markup(lexer, format.reasoning.open)):
-                state.thoughts.interrupt()
-                yield from _enter(state, Position.REASONING)
-                yield from self._read_reasoning(state)
-            elif (yield from self._opens_text(state)):
-                yield from self._read_text(state)
-            else:
-                yield from self._read_calls(state)
-
-    def _opens_text(self, state: ReadState) -> Step[bool]:
-        lexer, format = state.lexer, self._format
-        if not format.answer.open:
-            return not (yield from peek_markup(lexer, self._calls.opener))
-        for opener in filter(None, (format.answer.open, format.preamble.open)):
-            if (yield from accept_markup(lexer, opener)):
-                yield from _enter(state, Position.BLANK_FINAL)
-                return True
-        return False
-
-    def _read_reasoning(self, state: ReadState) -> Step[None]:
-        lexer, closer = state.lexer, self._format.reasoning.close
-        while marker := (yield from state.relay(self._plain_text)):
-            start = lexer.text_end
-            lexer.rewind(at := lexer.start_of(marker))
-            if marker in CONTROLS:
-                yield from read_control(state, start)
-            elif (yield from state.read_closer(marker, start)):
-                lexer.rewind(at)
-                state.begin_markup()
-                if (yield from accept_markup(lexer, closer)):
-                    yield from _enter(state, Position.ANSWER)
-                    return
-                if not (yield from _stops_within(state, closer)):
-                    raise NoCall
-
-    def _read_text(self, state: ReadState) -> Step[None]:
-        """Read an answer or a preamble, and the markup that ends it."""
-        lexer, format = state.lexer, self._format
-        state.begin_text(Content)
-        mode = self._text if state.reads_calls else self._plain_text
-        while marker := (yield from state.relay_answer(mode)):
+    def _read_text(self, state: ReadState, phase: Phase) -> Step[bool]:
+        """Read up to markup that is not quoted. False if the turn ends first."""
+        lexer = state.lexer
+        state.begin_text(phase)
+        relay = state.relay_answer if phase is Content else state.relay
+        mode = self._text if phase is Content and state.reads_calls else self._plain_text
+        while not state.over and (marker := (yield from relay(mode))):
             start, at = lexer.text_end, lexer.start_of(marker)
             if marker in CONTROLS:
                 lexer.rewind(at)
                 yield from read_control(state, start)
                 continue
-            state.prose.catch_up(lexer.text(start, at))
-            if (yield from read_quotation(state.prose, lexer)):
-                state.release_as_text(start)
-                continue
-            lexer.rewind(at)
-            state.begin_markup()
+            if marker in self._header_starts:
+                past_marker = lexer.offset
+                yield from lexer.take(_RECIPIENT, _LONGEST_RECIPIENT)
+                if not (yield from lexer.accept(self._header_end)):
+                    lexer.rewind(past_marker)
+                    state.release_as_text(start)
+                    continue
+            # A quotation mark may stand before the space that a header begins with.
+            state.phase_prose.catch_up(lexer.text(start, at + marker.startswith("\n")))
+            if not (yield from self._is_quoted(state)):
+                lexer.rewind(at + marker[0].isspace())
+                state.phase_prose.catch_up(lexer.text(start))
+                return True
+            state.release_as_text(start)
+        return False
+
+    def _is_quoted(self, state: ReadState) -> Step[bool]:
+        if state.phase is Content:
+            return (yield from read_quotation(state.prose, state.lexer))
+        return (yield from state.is_closer_quoted(head(self._format.reasoning.close)))
+
+    def _read_markup(self, state: ReadState, after: Phase | None) -> Step[Phase | None]:
+        """Read on from a text, or from the start. Returns the kind of the next text, if any."""
+        lexer, format, start = state.lexer, self._format, state.lexer.offset
+        is_example = is_set_off(state.phase_prose)
+        in_sentence = not _BETWEEN_SENTENCES.search(state.phase_prose.line)
+        state.begin_markup()
+        if after is Content:
             state.prose.interrupt()
-            if (yield from _stops_within(state, format.answer.close)):
-                return
-            goes_on = yield from accept_markup(lexer, format.preamble.close)
-            if lexer.offset == at:  # the calls' own opener ends the text
-                goes_on = goes_on and (yield from peek_markup(lexer, self._calls.opener))
-            if not goes_on or (yield from is_over(lexer)):
-                raise NoCall
-            return
+            if (yield from _stops_within(lexer, format.answer.close)):
+                return None
+        due = {Reasoning: self._after_reasoning, Content: self._after_preamble, None: []}[after]
+        joints = yield from self._read_joints(state, after)
+        if (joints or not in_sentence) and (yield from self._read_invented_turn(state)):
+            return None
+        if (yield from _stops_within(lexer, "".join(due[len(joints) :]))):
+            if after is Content:
+                raise NoCall  # the model has announced a further message
+            return None
+        if after is Content and in_sentence and due and joints[:1] != due[:1]:
+            raise NoCall  # the answer may end in what is left of its closer
+        # With no joint before it, a lone marker may be a mention, and a call may be an example.
+        if due and not joints and (is_example or not (yield from self._peek_header(lexer))):
+            raise NoCall
+        end, phase = lexer.offset, (yield from self._read_opener(state, after, joints))
+        if joints != (due := due + self._before_calls * (phase is None)):
+            kind = "repeated_marker" if len(joints) > len(due) else "missing_closer"
+            state.repair(kind, start, end, "".join(due))
+        if phase is None:
+            yield from self._read_calls(state)
+        return phase
+
+    def _read_joints(self, state: ReadState, after: Phase | None) -> Step[list[str]]:
+        joints: list[str] = []
+        while True:
+            if self._may_begin_text(after, joints):
+                state.begin_text(Content)
+                if MARKER.match((yield from state.lexer.next_character())):
+                    state.begin_markup()
+            for joint in self._joints:
+                if (yield from accept_markup(state.lexer, joint)):
+                    break
+            else:
+                return joints
+            joints.append(joint)
+            state.begin_markup()
+            ends_reasoning = after is Reasoning and joint == self._after_reasoning[-1]
+            if ends_reasoning or self._may_begin_text(after, joints):
+                yield from _enter(state, Position.ANSWER)
+
+    def _may_begin_text(self, after: Phase | None, joints: list[str]) -> bool:
+        """Whether an answer that has no opener of its own may come after these joints."""
+        if self._format.answer.open or after is Content:
+            return False
+        return joints[-1] in self._after_reasoning if joints else after is None
+
+    def _peek_header(self, lexer: Lexer) -> Step[bool]:
+        openers = (self._calls.opener, self._format.answer.open)
+        return (yield from peek_markup(lexer, *(each for each in openers if len(each) > 1)))
+
+    def _read_opener(
+        self, state: ReadState, after: Phase | None, joints: list[str]
+    ) -> Step[Phase | None]:
+        """Read the opener of a text, and return that text's kind. None if calls have to follow."""
+        lexer, format = state.lexer, self._format
+        if (yield from accept_markup(lexer, format.reasoning.open)):
+            state.thoughts.interrupt()
+            yield from _enter(state, Position.REASONING)
+            return Reasoning
+        for opener in filter(None, (format.answer.open, format.preamble.open)):
+            if (yield from accept_markup(lexer, opener)):
+                yield from _enter(state, Position.BLANK_FINAL)
+                return Content
+        if not self._may_begin_text(after, joints):
+            return None
+        return None if (yield from peek_markup(lexer, self._calls.opener)) else Content
 
     def _read_calls(self, state: ReadState) -> Step[None]:
         state.begin_markup()
         state.enter_calls()
         yield from self._calls.read_call(state, self._calls.opener)
         if not (yield from is_over(state.lexer)):
-            raise NoCall
+            yield from self._read_joints(state, Content)
+            if not (yield from self._read_invented_turn(state)):
+                raise NoCall
+
+    def _read_invented_turn(self, state: ReadState) -> Step[bool]:
+        """Whether another speaker's message begins here. If so, the turn is over."""
+        lexer, at = state.lexer, state.lexer.offset
+        if (yield from lexer.accept(*self._other_speakers)):
+            state.repair("invented_message", at)
+            yield from state.drop_rest()
+        elif (yield from lexer.peek(*CONTROLS)):
+            state.begin_text(Content)
+            yield from read_control(state, at)
+        return state.over
 
 
-def _stops_within(state: ReadState, literal: str) -> Step[bool]:
+def _stops_within(lexer: Lexer, literal: str) -> Step[bool]:
     """Whether the rest of the turn is this markup, or a start of it. If so, it is read."""
-    lexer, start = state.lexer, state.lexer.offset
+    start = lexer.offset
     for character in literal.strip():
         if not (yield from lexer.accept(character)):
             break

@@ -190,12 +190,16 @@ class ReadState:
         """
         self.phase_prose.catch_up(self.lexer.text(start))
         yield from self.lexer.accept(closer)
+        if is_quoted := (yield from self.is_closer_quoted(closer)):
+            self.release_as_text(start)
+        return not is_quoted
+
+    def is_closer_quoted(self, closer: str) -> Step[bool]:
+        """Whether the marker that was just read, which would end the reasoning, is quoted."""
         self.may_close = True
         is_quoted = yield from quotes_closer(self.phase_prose, self.lexer, closer)
         self.may_close = False
-        if is_quoted:
-            self.release_as_text(start)
-        return not is_quoted
+        return is_quoted
 
     def relay(self, mode: Mode) -> Step[str | None]:
         """Release running text as it arrives, and return the marker that ends it."""
