@@ -23,6 +23,13 @@ from tests.support.packages import template_names
 from tests.support.templates import fitting
 
 COLUMNS = ("right", "error", "wrong", "other")
+# These write calls too, but fail when they do so in Jinja's sandbox with the usual variables.
+UNRENDERED = (
+    "llama.cpp:CohereForAI-c4ai-command-r-plus-tool_use",
+    "llama.cpp:fireworks-ai-llama-3-firefunction-v2",
+    "llama.cpp:Kimi-K2-Instruct",
+    "llama.cpp:Kimi-K2-Thinking",
+)
 
 
 def fitted(name):
@@ -58,7 +65,7 @@ def round_trips(files, format, samples, chance):
         format,
         files.vocabulary,
         tools=tools,
-        in_reasoning=as_text(sample.prompt).rstrip().endswith(format.reasoning.open.strip()),
+        in_reasoning=sample.begins_in_reasoning(format.reasoning, "Go."),
         stop_tokens=map(files.vocabulary.markers.get, stops),
     )
     if (
@@ -97,7 +104,7 @@ def main(draws=100, seed=None):
     served, refused, derived, trips, slowest = defaultdict(list), {}, {}, Counter(), 0
     for name in template_names():
         files, format, seconds = fitted(name)
-        if not (samples := samples_of(files)):
+        if not (samples := samples_of(files)) and name not in UNRENDERED:
             continue
         slowest = max(slowest, seconds)
         if isinstance(format, str):
@@ -105,7 +112,7 @@ def main(draws=100, seed=None):
             continue
         served[format.name].append(name)
         chance = random.Random(seed)
-        trips.update(round_trips(files, format, samples, chance) for _ in range(20))
+        trips.update(round_trips(files, format, samples, chance) for _ in range(20) if samples)
         if not is_built_in(format):
             derived.setdefault(format, (name, files.vocabulary))
 

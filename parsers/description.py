@@ -28,6 +28,7 @@ OPTIONAL_ID = re.compile(r'([\ud800-\udfff]\{id\}(?=[\ud800-\udfff])|, ?"\w+": ?
 TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")  # of {type}
 ITEM = "item"  # the key of a list's items, where values nest as elements
 BRACES_QUOTE = '<|"|>'
+CDATA_START, CDATA_END = "<![CDATA[", "]]>"
 
 _T = TypeVar("_T")
 _MOST_MARKERS = 64
@@ -55,6 +56,7 @@ class Calls:
     between: str = ""
     close: str = ""
     parallel: bool = True  # whether a turn may have several
+    cdata: bool = False  # whether a tagged string may stand in XML's CDATA section
 
     @property
     def has_opener(self) -> bool:
@@ -141,6 +143,8 @@ class FormatDescription:
 
     def _write_parameter(self, key: str, value: Any, seal: Callable[[str], str]) -> str:
         text = value if isinstance(value, str) else _json(value)
+        if self.calls.cdata and isinstance(value, str) and re.search("[<&\n]", value):
+            text = seal(CDATA_START) + value + seal(CDATA_END)
         if self.calls.body == "elements" and isinstance(value, dict | list):
             members = value.items() if isinstance(value, dict) else ((ITEM, each) for each in value)
             text = "".join(self._write_parameter(name, each, seal) for name, each in members)
@@ -267,6 +271,8 @@ def _check(description: FormatDescription) -> None:
             raise ValueError("calls.call: put the markup that ends a call after {arguments}")
     elif calls.parameter:
         raise ValueError('calls.parameter: leave this out, or set calls.body to "tagged"')
+    if calls.cdata and calls.body != "tagged":
+        raise ValueError('calls.cdata: leave this out, or set calls.body to "tagged"')
     if calls.body == "python" and "({arguments})" not in calls.call:
         raise ValueError("calls.call: put {arguments} in round brackets, as Python does")
     if description.has_messages:

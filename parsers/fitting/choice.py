@@ -7,7 +7,7 @@ from typing import Any
 
 from parsers.description import FormatDescription
 from parsers.fitting.declared import declared, declared_reasoning
-from parsers.fitting.derive import derive
+from parsers.fitting.derive import derive, from_tokens
 from parsers.fitting.proof import prove
 from parsers.fitting.samples import Samples
 from parsers.prompts.renderer import Templates
@@ -94,6 +94,8 @@ class Fitting:
             )
         if declaration is not None:
             yield "its response_template", lambda: declared(declaration, tokens, self.stops)
+        if samples and not samples.shows_calls and (known := from_tokens(tokens, self.stops)):
+            yield "LFM's calls, whose tokens it has", lambda: known
 
     def _prove(self, format: FormatDescription, samples: Samples | None) -> None:
         format_of(format)

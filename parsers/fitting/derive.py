@@ -7,8 +7,17 @@ Nothing here has to be right, because a description is used only once it is prov
 
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from parsers.description import THINK_BLOCK, Block, Body, Call, Calls, FormatDescription
+from parsers.description import (
+    CDATA_START,
+    THINK_BLOCK,
+    Block,
+    Body,
+    Call,
+    Calls,
+    FormatDescription,
+)
 from parsers.fitting.samples import IDS, LIST, SAVE, UNIT, Samples, common_end, common_start
 from parsers.markers import as_text
 
@@ -24,6 +33,13 @@ _THINKS = re.compile("think|thought", re.IGNORECASE)
 # Llama asks for a result with this stop token, which its template writes only for built-in tools.
 _END_OF_MESSAGE = "<|eom_id|>"
 _THINK_PAIRS = [Block("[THINK]", "[/THINK]"), Block("<|inner_prefix|>", "<|inner_suffix|>")]
+_LFM_CALLS = Calls(
+    "{name}({arguments})",
+    "python",
+    open="<|tool_call_start|>[",
+    between=", ",
+    close="]<|tool_call_end|>",
+)
 
 
 def derive(
@@ -41,6 +57,15 @@ def derive(
     starts = (block.open, block.close, calls.open + calls.call)
     tags = [tag for each in starts if re.fullmatch(r"</?\w[\w:]*>", tag := _first_unit(each))]
     return FormatDescription.from_data(description.with_markers({*tokens, *tags}).to_data())
+
+
+def from_tokens(tokens: Collection[str], stops: Sequence[str]) -> FormatDescription | None:
+    """For a template that shows no call: the format, if only one family has these tokens."""
+    if not {"<|tool_call_start|>", "<|tool_call_end|>", "<|im_start|>"} <= {*tokens}:
+        return None
+    return FormatDescription(
+        NAME, _LFM_CALLS, tuple(stops), reasoning=Block("<think>", "</think>")
+    ).with_markers({*tokens, "<think>", "</think>"})
 
 
 def _likely_reasoning(source: str, tokens: Collection[str]) -> Block:
@@ -81,7 +106,8 @@ class _Derivation:
         if after.strip() and after.isascii():
             raise ValueError(f"a turn ends in {after.strip()!r}, which is no stop token")
         answer = Block(before, after) if (before + after).strip() else Block()
-        calls = self._find_calls()
+        has_cdata = CDATA_START in self._whole("", calls=[(SAVE, {"heading": "<"})])
+        calls = replace(self._find_calls(), cdata=has_cdata)
         sample = self._samples.turn(calls=[_ONE], stops=self._stops)
         stop = as_text(sample.stop) if sample else ""
         stop = _END_OF_MESSAGE if _END_OF_MESSAGE in self._stops[1:] else stop
@@ -126,7 +152,7 @@ class _Derivation:
             units = UNIT.findall(self._prompt)
             ends = ("".join(units[at:]) for at in range(len(units) - 1, -1, -1)[:4])
             tags = (end for end in ends if as_text(end)[0] in "<[" and _THINKS.search(as_text(end)))
-            opener = next(tags, "") + opener
+            opener = next(tags, self._skipped) + opener  # Apriel's is a sentence
         return Block(opener.lstrip("\n"), closer)
 
     def _find_preamble(self, answer: Block, calls: Calls) -> Block:

@@ -54,17 +54,26 @@ def prove(
     for meant, sample in turns:
         stop = as_text(sample.stop) or (format.awaits if meant.calls else "") or stops[0]
         tokens = [*_encode(sample.text, vocabulary), vocabulary.markers.get(stop, -1)]
-        in_reasoning = as_text(sample.prompt).rstrip().endswith(format.reasoning.open.strip())
+        _check_nesting(format, meant, sample)
         for size in _BURSTS:
             parser = StreamParser(
                 format,
                 vocabulary,
                 tools=TOOLS,
-                in_reasoning=in_reasoning,
+                in_reasoning=sample.begins_in_reasoning(format.reasoning, meant.reasoning),
                 stop_tokens=[vocabulary.markers[each] for each in stops],
             )
             if problem := _difference(meant, parser, tokens, size):
                 raise ValueError(f"the turn {as_text(sample.text) + stop!r} {problem}")
+
+
+def _check_nesting(format: FormatDescription, meant: _Turn, sample: Sample) -> None:
+    """The reader of nested elements takes JSON too, but their grammar does not."""
+    if format.calls.body == "elements" and _NESTED in meant.calls and '"depth":' in sample.text:
+        raise ValueError(
+            f"the turn {as_text(sample.text)!r} has its object in JSON, and not as elements. "
+            'Set calls.body to "tagged"'
+        )
 
 
 def _written(

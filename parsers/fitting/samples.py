@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import Any
 
 from parsers.conversation import Message, PastCall
-from parsers.description import Call, looks_like_markup
-from parsers.markers import marker
+from parsers.description import Block, Call, looks_like_markup
+from parsers.markers import as_text, marker
 from parsers.prompts import seal
 from parsers.prompts.conventions import USER, TemplateCaller
 from parsers.prompts.history import to_json
@@ -56,6 +56,12 @@ class Sample:
     text: str  # up to its stop token
     stop: str  # empty if the template writes none
 
+    def begins_in_reasoning(self, block: Block, reasoning: str) -> bool:
+        """Whether the prompt has opened the reasoning. Apriel's past turns leave its opener out."""
+        is_bare = reasoning and self.text.startswith(reasoning)
+        prompt = self.prompt + self.skipped if is_bare else self.prompt
+        return as_text(prompt).rstrip().endswith(block.open.strip())
+
 
 class Samples(TemplateCaller):
     def __init__(self, vocabulary: Vocabulary, source: str, variables: Mapping[str, Any]) -> None:
@@ -63,6 +69,9 @@ class Samples(TemplateCaller):
         self.source, self._vocabulary = source, vocabulary
         self._prompt = self._after_question([], opens_turn=True)
         self._id_form = ""
+        # Nemotron Nano's template takes a last answer for a prefill, so there a question follows.
+        continued = self._after_question([Message("assistant", "sample-answer")], opens_turn=True)
+        self._sequel = [Message("user", "Next.")] * (continued == self._prompt + "sample-answer")
         if (sample := self._first_call()) and SAVE not in sample.text:
             self._id_form = "functions.{}:{}"  # in Kimi's templates only the id names the tool
 
@@ -82,8 +91,8 @@ class Samples(TemplateCaller):
             PastCall(self._id_form.format(name, at) or IDS[at], name, to_json(arguments))
             for at, (name, arguments) in enumerate(calls)
         )
-        whole = self._after_question([Message("assistant", content, reasoning, made)], False)
-        if not whole:
+        turn = Message("assistant", content, reasoning, made)
+        if not (whole := self._after_question([turn, *self._sequel], opens_turn=False)):
             return None
         prompt = common_start(self._prompt, whole)
         ends = "".join(map(marker, stops))

@@ -1,9 +1,11 @@
 """Gives a chat template its variables in the way that it wants them.
 
 Templates agree on little beyond roles and content. Each is tried when it is loaded, to find its
-switch for thinking, its key for reasoning, and whether it takes arguments as text.
+switch for thinking, its key for reasoning, whether it takes arguments as text, and whether it
+escapes their strings.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -37,6 +39,8 @@ _OTHER_SWITCHES: list[tuple[str, _Switch]] = [
 _EFFORT_NAMES = ("reasoning_effort", "thinking_effort", "reasoning_strength")
 _IN_CONTENT = "content"  # Mistral's first reasoning models have it there, as a part of its own
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", _IN_CONTENT)
+_AWKWARD = "a'\"\\b"
+_UNESCAPED = re.compile(rf"""\(sample_key=(['"]){re.escape(_AWKWARD)}\1\)""")
 
 
 class TemplateCaller:
@@ -54,6 +58,7 @@ class TemplateCaller:
         self._reasoning_key, self._raw_arguments = _REASONING_KEYS[0], False
         self._no_content: str | None = ""
         self._no_tools: list[Any] | None = None
+        self._escapes: dict[int, str] = {}
         if not self._try([USER]):
             self._no_tools = []
         self._check(vocabulary)
@@ -66,6 +71,15 @@ class TemplateCaller:
         lean = self._try(ROUND, tools=[TOOL])
         self._no_content = None if "sample_key" in lean and len(lean) < len(usual) else ""
         self._keeps_reasoning = self._find_reasoning_key()
+        self._escapes = self._find_escapes()
+
+    def _find_escapes(self) -> dict[int, str]:
+        """What a string needs, if the template puts it in Python's quotes as it is."""
+        call = CALL._replace(arguments=history.to_json({"sample_key": _AWKWARD}))
+        text = self._try([USER, Message("assistant", calls=(call,)), RESULT], tools=[TOOL])
+        if not (found := _UNESCAPED.search(text)):
+            return {}
+        return str.maketrans({"\\": "\\\\", found[1]: "\\" + found[1], "\n": "\\n", "\r": "\\r"})
 
     def _find_switch(self, source: str) -> bool:
         for word, switch in [("", self._switch), *_OTHER_SWITCHES]:
@@ -131,15 +145,23 @@ class TemplateCaller:
 
     def _call(self, call: PastCall) -> dict[str, Any]:
         arguments = call.arguments if self._raw_arguments else history.parameters(call)
+        if self._escapes and not isinstance(arguments, str):
+            arguments = {
+                key: value.translate(self._escapes) if isinstance(value, str) else value
+                for key, value in arguments.items()
+            }
         function = {"name": call.name, "arguments": arguments}
         return {"id": call.id, "type": "function", "function": function}
 
     def _try(self, messages: Sequence[Message], opens_turn: bool = True, **settings: Any) -> str:
         """What the template writes for these messages, or an empty string if it refuses them."""
         try:
-            return self._apply(Conversation(messages, **settings), opens_turn)
+            text = self._apply(Conversation(messages, **settings), opens_turn)
         except (TemplateRefusal, RecursionError):
             return ""
+        if seal.is_torn(text):
+            raise ValueError("the chat template cuts a marker apart; have it split at the marker")
+        return text
 
     def _check(self, vocabulary: Vocabulary) -> None:
         try:

@@ -9,7 +9,7 @@ carries the call that it answers in `calls`.
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -160,6 +160,20 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
             spread.append(Message("assistant", calls=(pending.popleft(),)))
         spread.append(message)
     return spread + [Message("assistant", calls=(call,)) for call in pending]
+
+
+def without_orphans(messages: Sequence[Message], tagged: Callable[[str], str]) -> list[Message]:
+    """The tidy history, with a user's message for each result that does not follow its call."""
+    kept, open_calls = [], 0
+    for message in messages:
+        if message.role != "tool":
+            open_calls = len(message.calls)
+        elif open_calls and message.calls:
+            open_calls -= 1
+        else:
+            message, open_calls = Message("user", tagged(message.content)), 0
+        kept.append(message)
+    return kept
 
 
 def last_index(messages: Sequence[Message], role: str) -> int:

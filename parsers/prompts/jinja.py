@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
@@ -26,6 +26,7 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
+        environment.filters["sealed_index"] = seal.index
         environment.globals["raise_exception"] = _raise
         for name, value in variables.items():
             environment.globals[name] = seal(value) if isinstance(value, str) else value
@@ -38,6 +39,8 @@ class ChatTemplate:
                     literal.value = seal(literal.value)
             for text in tree.find_all(nodes.TemplateData):
                 text.data = seal(text.data)
+            for item in [*tree.find_all(nodes.Getitem)]:
+                _slice_around_seals(item)
             for loop in tree.find_all(nodes.For):
                 _test_first(loop)
                 _end_early(loop)
@@ -84,6 +87,18 @@ def _join_constants(tree: nodes.Template) -> None:
             node.node = nodes.Const(text, lineno=node.lineno)
             if isinstance(node.target, nodes.Name) and stores[node.target.name] == 1:
                 known[node.target.name] = text
+
+
+def _slice_around_seals(item: nodes.Getitem) -> None:
+    """Make a slice such as LFM2.5's `content[7:]` count a sealed `<think>` as seven characters."""
+
+    def moved(bound: nodes.Expr | None) -> nodes.Expr | None:
+        if not isinstance(bound.node if isinstance(bound, nodes.Neg) else bound, nodes.Const):
+            return bound
+        return nodes.Filter(item.node, "sealed_index", [bound], [], None, None, lineno=item.lineno)
+
+    if isinstance(item.arg, nodes.Slice):
+        item.arg.start, item.arg.stop = moved(item.arg.start), moved(item.arg.stop)
 
 
 def _test_first(loop: nodes.For) -> None:
@@ -134,6 +149,8 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    if isinstance(value, Iterator):  # llama.cpp's filters give a list where Jinja's give this
+        value = [*value]
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

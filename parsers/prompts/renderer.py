@@ -35,6 +35,7 @@ class Omission(Enum):
     TOOLS = "the tools"
     CALLS = "past calls"
     RESULTS = "the tags around results"
+    ESCAPES = "the escapes in past calls' strings"
 
 
 class Renderer(Protocol):

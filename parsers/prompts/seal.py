@@ -53,6 +53,12 @@ def segments(text: str, length: int) -> list[str]:
     return [*cut, text[start:]]
 
 
+def is_torn(text: str) -> bool:
+    """Whether the text holds only a part of some seal."""
+    rest = _SEALED.sub("", text)
+    return _SECRET[:8] in rest or _SECRET[-8:] in rest
+
+
 def _ids(digits: str) -> list[int]:
     return [*map(int, digits.split(","))]
 
@@ -73,6 +79,19 @@ class Seal:
         """Turn seals back into their markers, for text that leaves the process."""
         text = text.replace(BOOKMARK, "")
         return _SEALED.sub(lambda found: self._vocabulary.decode(_ids(found[1])), text)
+
+    def index(self, value: object, index: int) -> int:
+        """Where an index into a text falls, once that text is sealed. Other values are the same."""
+        if not isinstance(value, str) or _SECRET not in value:
+            return index
+        index = index if index >= 0 else max(0, index + len(self.undo(value)))
+        for found in _SEALED.finditer(value):
+            if found.start() >= index:
+                break
+            index += len(found[0]) - len(self.undo(found[0]))
+            if index < found.end():
+                raise ValueError(f"it cuts {self.undo(found[0])} apart")
+        return index
 
     def _seal(self, trusted: str) -> str:
         markers = self._vocabulary.markers

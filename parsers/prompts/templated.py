@@ -18,13 +18,14 @@ from parsers.prompts import history
 from parsers.prompts.conventions import CALL, RESULT, ROUND, TOOL, USER, TemplateCaller
 from parsers.prompts.jinja import TemplateRefusal
 from parsers.prompts.renderer import Omission, Rendered, Templates
-from parsers.prompts.tool_text import ToolText
+from parsers.prompts.tool_text import ToolText, as_response
 from parsers.vocabulary import Vocabulary
 
 _SYSTEM, _LATE = Message("system", "sample-system"), Message("system", "sample-late")
 _ANSWER = Message("assistant", "sample-answer")
 _LOOP = [USER, Message("assistant", calls=(CALL, CALL)), RESULT, RESULT]
 _THOUGHT = Message("assistant", reasoning="sample-thought", calls=(CALL,))
+_ORPHAN = Message("tool", RESULT.content)
 _SCHEMA = {"title": "sample-schema"}
 
 _ASK_FOR_JSON = "Write your final answer as JSON alone, which has to fit this JSON Schema:\n"
@@ -54,6 +55,7 @@ class TemplateRenderer(TemplateCaller):
         omissions = self._find_omissions()
         self._tool_text = self._open_tool_text(omissions) if omissions else None
         self.omissions = () if templates.source is None else omissions
+        self.omissions += (Omission.ESCAPES,) * bool(self._escapes)
         top, _, rest = self._try([_SYSTEM, USER, _LATE, USER]).partition(USER.content)
         self._takes_late_system = _SYSTEM.content in top and _LATE.content in rest
         self._takes_late_system &= bool(self._try([*ROUND, _LATE])) or not self._try(ROUND)
@@ -64,6 +66,7 @@ class TemplateRenderer(TemplateCaller):
         self._ends_loop_with_answer = bool(self._try(ROUND)) and not self._try([*ROUND, USER])
         other_id = history.renumbered(ROUND, "call_{1}")
         self._checks_ids = bool(self._try(ROUND)) and not self._try(other_id)
+        self._needs_call = bool(self._try(ROUND)) and not self._try([USER, _ORPHAN])
         in_loop = self._try([_SYSTEM, *ROUND])
         self._drops_system = bool(in_loop) and _SYSTEM.content not in in_loop
         self._needs_user = not self._try([_SYSTEM])
@@ -107,9 +110,12 @@ class TemplateRenderer(TemplateCaller):
     def _find_omissions(self) -> tuple[Omission, ...]:
         """Which parts of a tool loop the template leaves out."""
         if "sample_tool" not in self._try([USER], tools=[TOOL]):
-            return tuple(Omission)
+            return Omission.TOOLS, Omission.CALLS, Omission.RESULTS
         turn = Message("assistant", calls=(CALL,))
-        drops_calls = "sample_key" not in self._try([USER, turn, RESULT], tools=[TOOL])
+        drops_calls = any(
+            "sample_key" not in self._try([USER, each, RESULT], tools=[TOOL])
+            for each in (turn, turn._replace(content=_ANSWER.content))
+        )
         turn = _ANSWER if drops_calls else turn  # as the template will be given it
         as_result, as_question = (
             self._try([USER, turn, last], tools=[TOOL])
@@ -149,6 +155,8 @@ class TemplateRenderer(TemplateCaller):
 
     def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
         """The same history, in an order and with roles that the template takes."""
+        if self._needs_call:
+            tidy = history.without_orphans(tidy, lambda text: as_response(text, self._seal))
         if "{id}" in self._format.calls.call or self._checks_ids:
             tidy = history.renumbered(tidy, "call{1:05}")
         if not self._format.calls.parallel:

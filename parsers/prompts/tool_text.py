@@ -20,6 +20,11 @@ from parsers.prompts.seal import Seal
 ApplyTemplate: TypeAlias = Callable[[Conversation], str]
 
 
+def as_response(result: str, seal: Seal) -> str:
+    """A tool's result, with the tags that show it for one within a user's message."""
+    return seal("<tool_response>\n") + result + seal("\n</tool_response>")
+
+
 class ToolText:
     template: ClassVar[str | None] = None  # for a checkpoint that has none
 
@@ -62,8 +67,7 @@ class ToolText:
     def _with_tool_text(self, message: Message) -> Message:
         """The message, with its calls or result tags in its content if the template omits them."""
         if message.role == "tool" and Omission.RESULTS in self._omissions:
-            opener, closer = self._seal("<tool_response>\n"), self._seal("\n</tool_response>")
-            return message._replace(content=opener + message.content + closer)
+            return message._replace(content=as_response(message.content, self._seal))
         if message.role == "tool" or not message.calls or Omission.CALLS not in self._omissions:
             return message
         content = message.content + self._joint(message.content) + self._calls(message)

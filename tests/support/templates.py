@@ -25,13 +25,13 @@ _STOPS = (
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end_of_msg|>", "<|end_of_text|>"),
     *("<｜end▁of▁sentence｜>", "<|content_model_end_sampling|>", "[e~[", "<seed:eos>", "<sep>"),
     *("<|END_OF_TURN_TOKEN|>", "<|role_end|>", "<|assistant_end|>", "<|message_sep|>", "<|calls|>"),
-    *("<end_of_sentence>", "<SPECIAL_12>", "<｜hy_eos:opensource｜>", "</assistant>", "</s>"),
+    *("<end_of_sentence>", "<SPECIAL_12>", "</assistant>", "</s>"),
 )
 
 
-def markers_of(source):
+def markers_of(source, suffix):
     found = _SHAPED.findall(source)
-    found += [f"{start}:opensource{end}" for start, end in _HUNYUAN.findall(source)]
+    found += [f"{start}{suffix}{end}" for start, end in _HUNYUAN.findall(source)]
     if "<|observation|>" in source:  # GLM's are tokens, and Laguna's are plain text
         found += re.findall(r"</?arg_\w+>", source)
     if "</assistant>" in source:
@@ -54,12 +54,12 @@ def _ordinary_pieces():
     return {token: ordinary.piece(token) for token in range(min(ordinary.markers.values()))}
 
 
-def fitting(name, source=None, **declared):
-    """The files of a checkpoint with this template, or with another `source`."""
+def fitting(name, source=None, suffix=":opensource", **declared):
+    """The files of a checkpoint with this template or `source`. `suffix` is Hunyuan's."""
     source = source or template(name)
-    markers = markers_of(source)
+    markers = markers_of(source, suffix)
     variables = {"bos_token": "<s>", "eos_token": "</s>", "strftime_now": time.strftime}
-    stops = [stop for stop in _STOPS if stop in markers]
+    stops = [stop for stop in (f"<｜hy_eos{suffix}｜>", *_STOPS) if stop in markers]
     return Fitting(stand_in(markers), Templates(source, None, variables), stops, **declared)
 
 

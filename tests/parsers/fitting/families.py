@@ -24,6 +24,7 @@ TEMPLATES = {
     "kimi_k3": "llama.cpp:Kimi-K3",
     "muse": "muse_glimmer",
     "inkling": "inkling",
+    "inkling_2": "llama.cpp:thinkingmachines-Inkling-2-Small",
     "hunyuan": "llama.cpp:tencent-Hy3",
     "lfm2": "lfm2_2_5_v4",
     "laguna": "laguna_v4",
@@ -62,7 +63,10 @@ class Family:
 
 @functools.cache
 def family(name):
-    files = fitting(TEMPLATES[name])
+    return served_by(fitting(TEMPLATES[name]))
+
+
+def served_by(files):
     format, templates = files.choose(), files.templates
     prompts = prompt_writer(
         format, files.vocabulary, template=templates.own, variables=templates.variables

@@ -58,16 +58,21 @@ def test_a_derived_format_with_the_calls_of_a_family_gets_its_repairs():
 @pytest.mark.parametrize(
     ("name", "complaint"),
     [
-        ("lfm2_2_5", "the turn .*it\\\\'s.* ends in the error malformed_tool_call"),
         ("llama.cpp:GigaChat3-10B-A1.8B", "does not write a call within the model's turn"),
         ("llama.cpp:meetkai-functionary-medium-v3.2", "not plain text"),
-        ("llama.cpp:Apriel-1.6-15b-Thinker-fixed", "the prompt ends in 'Here are my"),
         ("gemma3", "shows no call"),
     ],
 )
 def test_a_template_that_cannot_be_proven_is_refused_with_its_cause(name, complaint):
     with pytest.raises(NoFormat, match=f"{complaint}.*--format"):
         fitting(name).choose()
+
+
+def test_a_format_file_with_the_wrong_kind_of_nesting_is_refused():
+    files = fitting("llama.cpp:MiniMax-M2")
+    format = files.choose()
+    with pytest.raises(NoFormat, match=r'not as elements\. Set calls\.body to "tagged"'):
+        files.check(replace(format, calls=replace(format.calls, body="elements")))
 
 
 def test_a_template_that_trims_values_is_refused():

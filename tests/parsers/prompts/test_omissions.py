@@ -59,7 +59,7 @@ def written(source, format="qwen3"):
 def test_only_the_templates_that_are_known_to_need_help_get_any():
     helped = {kind: writer(kind).omissions for kind in KINDS if writer(kind).omissions}
     assert helped.pop("smollm3") == (CALLS, RESULTS)
-    assert set(helped.values()) == {tuple(Omission)}
+    assert set(helped.values()) == {(Omission.TOOLS, CALLS, RESULTS)}
     assert {*helped} == {"smollm2", "deepseek_r1_distill"} | {
         f"deepseekv3{version}" for version in ("", "_v2", "_v5", "_v6")
     }
