@@ -17,9 +17,9 @@ import jsonschema_rs
 import openai
 import psutil
 
-from benchmarks.tasks import TRAVEL
 from engine_adapter.pool.connect import find_llama_server
 from gateway.models.checkpoint import load_checkpoint
+from gateway.verify.tools import TRAVEL
 from tests.support.service import Service
 
 CITIES = ["Oslo", "Lima", "Hanoi", "Cairo", "Quito", "Perth"]

@@ -53,7 +53,7 @@ ROWS = {
         "models",
         "tapes telemetry",
         "inspector store",
-        "http",
+        "http verify",
         "process",
         "commands",
         "__main__",

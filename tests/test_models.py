@@ -11,7 +11,7 @@ import jsonschema_rs
 import pytest
 from huggingface_hub import snapshot_download
 
-from benchmarks.tasks import HOME, TRAVEL
+from gateway.verify.tools import HOME, TRAVEL
 from tests.engine_adapter import servers
 from tests.support.checkpoints import GRANITE, SMOLLM3
 from tests.support.service import Service, burstgate
@@ -87,7 +87,7 @@ class AnyModel:
         assert_finishes_a_tool_loop(service, thinking=False)
 
     def test_a_strict_call_fits_a_schema_that_the_question_goes_against(self, service):
-        function = HOME[1]["function"]
+        function = HOME[2]["function"]
         rooms = {"room": {"type": "string", "enum": ["room_7"]}}
         schema = function["parameters"] | {"additionalProperties": False}
         schema["properties"] = schema["properties"] | rooms
@@ -127,7 +127,7 @@ class TestGranite(AnyModel):
         assert_retryable(service.chat(messages, tools=HOME), "unknown_tool")
         recovered = service.chat(messages, tools=HOME, burstgate={"recover": 1})
         assert recovered.verdict in ("stop", "tool_calls")
-        assert {name for name, _ in recovered.calls} <= {"get_thermostat", "set_thermostat"}
+        assert {name for name, _ in recovered.calls} <= {t["function"]["name"] for t in HOME}
 
 
 class TestSmolLM3(AnyModel):

@@ -135,6 +135,84 @@ def doctor_command(context: typer.Context, settings: BackendSettings) -> None:
         raise typer.Exit(1)
 
 
+@app.command("verify")
+def verify_command(
+    urls: Annotated[
+        list[str],
+        typer.Argument(metavar="URL...", help="Base URLs, such as http://127.0.0.1:8000/v1."),
+    ],
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Once, or once for each URL. Default: the server's only model."
+        ),
+    ] = None,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY",
+            envvar="VERIFY_API_KEY",
+            help="Once, or once for each URL, with '' for a server that needs none.",
+        ),
+    ] = None,
+    requests: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Send these request bodies, one a line, in place of the tasks."
+        ),
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Run only this task or group. Repeat it for more."),
+    ] = None,
+    sample: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Run only N, evenly spaced.")
+    ] = None,
+    body: Annotated[
+        str,
+        typer.Option(metavar="JSON", help="Fields to set in every request.", show_default=False),
+    ] = "{}",
+    stream: Annotated[
+        bool | None,
+        typer.Option(help="By default, tasks are streamed and a saved request is sent as it is."),
+    ] = None,
+    strict_tools: Annotated[
+        bool, typer.Option("--strict-tools", help="Mark every tool as strict.")
+    ] = False,
+    concurrency: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Requests at once, for each URL.")
+    ] = 8,
+    timeout: Annotated[
+        float, typer.Option(min=0.001, metavar="SECONDS", help="How long a server may be silent.")
+    ] = 600,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Keep every request and reply, as JSONL.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Cut no list short.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Give any OpenAI-compatible servers tool tasks. Exits with 1 if a success was broken."""
+    from gateway.commands.verify import VerifyFlags, verify
+
+    flags = VerifyFlags(
+        urls=urls,
+        models=model or (),
+        keys=api_key or (),
+        requests=requests,
+        only=only or (),
+        sample=sample,
+        body=body,
+        stream=stream,
+        strict_tools=strict_tools,
+        concurrency=concurrency,
+        timeout=timeout,
+        save=save,
+        everything=everything,
+        as_json=as_json,
+    )
+    raise typer.Exit(verify(flags))
+
+
 def split_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """Split at `--` into the gateway's arguments and its engine's."""
     at = arguments.index("--") if "--" in arguments else len(arguments)

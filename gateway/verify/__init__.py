@@ -1,0 +1,1 @@
+"""`burstgate verify`: sends tool tasks or saved requests to any server, and judges the replies."""
