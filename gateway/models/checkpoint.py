@@ -1,6 +1,5 @@
 """A checkpoint as the gateway needs it: with its sampling defaults, context length and vision."""
 
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,8 +13,6 @@ from gateway.models.gguf import is_gguf, unpacked
 from gateway.models.vision import Vision, read_vision
 from parsers.checkpoint import ChatCheckpoint, CheckpointError, load_folder, read_config
 from parsers.vocabulary import Vocabulary
-
-log = logging.getLogger("burstgate")
 
 _SAMPLING_RANGES = {
     "temperature": (0, math.inf),
@@ -67,17 +64,12 @@ def load_checkpoint(
     )
 
 
-def log_omissions(checkpoint: Checkpoint) -> None:
-    """Tell the operator where prompts will differ from those of the model's own template."""
-    if parts := [omission.value for omission in checkpoint.prompts.omissions]:
-        log.info(
-            "The chat template of %s leaves out %s, so the gateway writes them in the %s format.",
-            *(
-                checkpoint.name,
-                " and ".join(", ".join(parts).rsplit(", ", 1)),
-                checkpoint.format.name,
-            ),
-        )
+def describe_omissions(checkpoint: Checkpoint) -> str | None:
+    """Where prompts differ from the model's own template's. It follows "The chat template"."""
+    if not (parts := [omission.value for omission in checkpoint.prompts.omissions]):
+        return None
+    listed = " and ".join(", ".join(parts).rsplit(", ", 1))
+    return f"leaves out {listed}, so the gateway writes them in the {checkpoint.format.name} format"
 
 
 def _vision(folder: Path, vocabulary: Vocabulary) -> tuple[Vision | None, str | None]:

@@ -28,7 +28,7 @@ from gateway.models.auto import (
     shortcomings,
     usable_gpus,
 )
-from gateway.models.checkpoint import Checkpoint, load_checkpoint, log_omissions
+from gateway.models.checkpoint import Checkpoint, describe_omissions, load_checkpoint
 from gateway.models.defaults import RequestDefaults
 from gateway.models.entries import ModelEntry
 from gateway.models.files import HubRefused, locate
@@ -84,7 +84,8 @@ def open_checkpoint(settings: BackendSettings) -> tuple[str, Checkpoint]:
     _require_engine(model, settings.engine)  # before any download
     model = model or default_model()
     checkpoint = checkpoint_of(model, settings)
-    log_omissions(checkpoint)  # here, since each worker loads the checkpoint again
+    if omits := describe_omissions(checkpoint):  # said here, since each worker loads it again
+        log.info("The chat template of %s %s.", model, omits)
     return model, checkpoint
 
 

@@ -15,7 +15,7 @@ from gateway.commands.doctor.findings import Finding, Report, Status
 from gateway.commands.doctor.replica import examine
 from gateway.inspector.view import view_of
 from gateway.inspector.words import describe_sizes
-from gateway.models.checkpoint import Checkpoint, load_checkpoint
+from gateway.models.checkpoint import Checkpoint, describe_omissions, load_checkpoint
 from gateway.models.defaults import RequestDefaults
 from gateway.models.entries import ModelEntry, model_entries
 from gateway.models.opening import open_checkpoint, open_pool, replay_path, settle_engine
@@ -39,6 +39,7 @@ def doctor(settings: BackendSettings, passed_on: Sequence[str]) -> bool:
 
 def _check_model(entry: ModelEntry, entries: Sequence[ModelEntry], report: Report) -> None:
     settings = entry.settings
+    logging.getLogger("burstgate").setLevel(logging.WARNING)  # the findings say the rest
     try:
         if (tapes := replay_path(settings)) is not None:
             _check_tapes(tapes, report)
@@ -47,6 +48,7 @@ def _check_model(entry: ModelEntry, entries: Sequence[ModelEntry], report: Repor
             report.section(model)
             report.add("format", _format(checkpoint, given=settings.format is not None))
             report.add("markers", _markers(checkpoint))
+            report.add("template", _template(checkpoint))
             report.add("sampling", _sampling(checkpoint, settings))
             entry, choice = settle_engine(entry, checkpoint, entries)
             if choice:
@@ -87,8 +89,18 @@ def _markers(checkpoint: Checkpoint) -> Finding:
     )
     if as_text := [text for text in checkpoint.format.markers if text not in tokens]:
         saw = f"{listed}. These have no token, and are matched as text: {', '.join(as_text)}."
-        return Finding(Status.NOTE, saw, "Expect this of a model not tuned to reason or to call.")
+        # A format that comes from the model's own template may have no such tokens by design.
+        is_odd = checkpoint.format.name in FORMATS
+        return Finding(
+            Status.NOTE, saw, "Expect this of a model not tuned to reason or to call." * is_odd
+        )
     return Finding(Status.OK, listed)
+
+
+def _template(checkpoint: Checkpoint) -> Finding:
+    if omits := describe_omissions(checkpoint):
+        return Finding(Status.NOTE, f"The chat template {omits}.")
+    return Finding(Status.OK, "Prompts show the tools, past calls and their results.")
 
 
 def _sampling(checkpoint: Checkpoint, settings: BackendSettings) -> Finding:

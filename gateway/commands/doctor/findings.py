@@ -9,6 +9,8 @@ from rich.text import Text
 
 from gateway.inspector.words import visible
 
+SEE_LOG = "Read the engine's log."
+
 
 class Status(StrEnum):
     OK = "ok"

@@ -13,11 +13,11 @@ from engine_adapter.adapters import sglang, vllm
 from engine_adapter.adapters.base import Adapter
 from engine_adapter.adapters.identity import compare_tokenizers, same_name
 from engine_adapter.adapters.link import Link
-from engine_adapter.errors import EngineError, EngineFailed
+from engine_adapter.errors import EngineError, EngineFailed, EngineRefused
 from engine_adapter.pool.connect import ADAPTERS, attach
 from engine_adapter.pool.pool import Address, Pool
 from engine_adapter.protocol import Grammar, Leg, Sampling
-from gateway.commands.doctor.findings import Finding, Report, Status
+from gateway.commands.doctor.findings import SEE_LOG, Finding, Report, Status
 from gateway.commands.doctor.round_trip import round_trip
 from gateway.inspector.words import describe_sizes
 from gateway.models.checkpoint import Checkpoint
@@ -57,6 +57,19 @@ def _for_token_ids(kind: str) -> str:
     return advice
 
 
+def _is_set_up_wrong(error: EngineError) -> bool:
+    """Whether the engine refused, or answered in another shape. No flag mends one that fails."""
+    return isinstance(error, EngineRefused) or "cannot be read" in str(error)
+
+
+def _down(error: EngineError, kind: str, url: str, had_answered: bool) -> Finding:
+    if had_answered:
+        advice = f"{SEE_LOG} It has probably crashed, or run out of memory."
+        return Finding(Status.FAIL, f"{error} Since then it fails its health check.", advice)
+    advice = f"Check that {_NAMES.get(kind, kind)} is running at {url}."
+    return Finding(Status.FAIL, str(error), "" if "--" in str(error) else advice)
+
+
 async def examine(
     address: Address, checkpoint: Checkpoint, settings: BackendSettings, report: Report
 ) -> None:
@@ -72,23 +85,25 @@ async def examine(
         contextlib.aclosing(Link(url, key)) as link,
     ):
         engine = _Engine(kind, pool, ADAPTERS[kind](link, vocabulary, model), checkpoint, settings)
-        see_log = "Read the engine's log."
-        to_start = f"Check that {_NAMES.get(kind, kind)} is running at {url}."
-        # Each check's title, method, advice on an engine error, and whether later checks need it.
+        # Each check's title, method, advice on a wrong set-up, and whether later checks need it.
         for title, check, advice, needed in (
-            ("answers", engine.answers, to_start, True),
-            ("model", engine.model, see_log, False),
+            ("answers", engine.answers, SEE_LOG, True),
+            ("model", engine.model, SEE_LOG, False),
             ("token ids", engine.token_ids, _for_token_ids(kind), True),
-            ("bursts", engine.bursts, see_log, False),
-            ("grammar", engine.grammar, _TO_ENFORCE.get(kind, see_log), False),
-            ("tool", engine.tool, see_log, False),
+            ("bursts", engine.bursts, SEE_LOG, False),
+            ("grammar", engine.grammar, _TO_ENFORCE.get(kind, SEE_LOG), False),
+            ("tool", engine.tool, SEE_LOG, False),
         ):
             try:
                 finding = await check()
             except EngineError as error:
-                finding = Finding(Status.FAIL, str(error), "" if "--" in str(error) else advice)
+                if not await engine.is_up():
+                    report.add(title, _down(error, kind, url, had_answered=title != "answers"))
+                    break
+                saw = " It said: ".join(filter(None, error.for_operator()))
+                finding = Finding(Status.FAIL, saw, advice if _is_set_up_wrong(error) else SEE_LOG)
             except TimeoutError:
-                advice = f"{see_log} If it is only busy or slow, raise --stall-timeout."
+                advice = f"{SEE_LOG} If it is only busy or slow, raise --stall-timeout."
                 finding = Finding(Status.FAIL, f"No answer in {patience:g} seconds.", advice)
             except Exception as error:  # a chat template can raise anything
                 finding = Finding(Status.FAIL, f"{type(error).__name__}: {error}")
@@ -108,6 +123,10 @@ class _Engine:
     @property
     def patience(self) -> float:
         return self.settings.stall_timeout
+
+    async def is_up(self) -> bool:
+        await self.pool.refresh()
+        return self.pool.trouble is None
 
     async def answers(self) -> Finding:
         if context := (await self.pool.describe()).context_length:
@@ -157,6 +176,8 @@ class _Engine:
             return Finding(Status.OK, saw)
         if self.kind == "llamacpp":
             return Finding(Status.NOTE, f"{saw} llama.cpp sends single tokens, even from drafts.")
+        if "hosted" in self.settings.engine and self.settings.speculate != "off":
+            return Finding(Status.NOTE, f"{saw} It speculates, but no draft was accepted.")
         saw += " Either it does not speculate, or no draft was accepted."
         return Finding(Status.NOTE, saw, _TO_SPECULATE.get(self.kind, ""))
 
@@ -176,7 +197,7 @@ class _Engine:
                 "Under a second grammar, it kept to a token id of the first. Its cache mixes "
                 "grammars up, and that can keep reasoning from ending."
             )
-            return Finding(Status.FAIL, saw, _TO_UNMIX.get(self.kind, "Read the engine's log."))
+            return Finding(Status.FAIL, saw, _TO_UNMIX.get(self.kind, SEE_LOG))
         # Random text, which no model writes by chance and no grammar cache holds.
         secret = vocabulary.encode_text(f"zq{secrets.token_hex(3)}")
         closing, _ = close_reasoning(format, vocabulary, Position.REASONING)
@@ -190,7 +211,7 @@ class _Engine:
             saw += " It enforces a grammar only after the reasoning, or only in part."
             advice = "Start the engine without --reasoning-parser: the gateway does the parsing."
             return Finding(Status.FAIL, saw, advice)
-        advice = _TO_ENFORCE.get(self.kind, "Read the engine's log.")
+        advice = _TO_ENFORCE.get(self.kind, SEE_LOG)
         return Finding(Status.FAIL, f"{saw} It ignores grammars.", advice)
 
     async def tool(self) -> Finding:

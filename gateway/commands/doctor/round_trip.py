@@ -2,16 +2,20 @@
 
 import asyncio
 import contextlib
+import shlex
+import tempfile
 from dataclasses import replace
 
 from engine_adapter.pool.pool import Pool
-from gateway.commands.doctor.findings import Finding, Status
+from gateway.commands.doctor.findings import SEE_LOG, Finding, Status
 from gateway.errors import GatewayError
 from gateway.models.checkpoint import Checkpoint
 from gateway.models.defaults import FIELDS
 from gateway.models.served import ModelBackend
 from gateway.request.request import TurnRequest
 from gateway.settings import BackendSettings, Settings
+from gateway.tapes.recorder import tape_of
+from gateway.tapes.tape import tape_bytes
 from gateway.turn.exchange import Exchange
 from gateway.turn.parts import Outcome
 from parsers.conversation import Conversation, Message, PastCall, Requirements
@@ -39,6 +43,7 @@ async def round_trip(checkpoint: Checkpoint, pool: Pool, settings: BackendSettin
     # Use the operator's request defaults, since an engine may refuse one of them.
     serving = Settings.model_construct(request_defaults=settings.request_defaults)
     backend, patience = ModelBackend(checkpoint, pool, serving), settings.stall_timeout
+    exchanges: list[Exchange] = []
 
     async def ask(requirements: Requirements, *messages: Message) -> Outcome:
         request = TurnRequest(
@@ -50,6 +55,7 @@ async def round_trip(checkpoint: Checkpoint, pool: Pool, settings: BackendSettin
         )
         plan = replace(backend.plan(request), failovers=0)  # a failover would hide a failing engine
         exchange = Exchange([plan], 1, stream=True, client_timeout=patience)
+        exchanges.append(exchange)
         async with contextlib.aclosing(exchange):
             while not exchange.done:
                 await asyncio.wait_for(exchange.news(), patience)
@@ -72,20 +78,43 @@ async def round_trip(checkpoint: Checkpoint, pool: Pool, settings: BackendSettin
             Message("tool", '{"celsius": 21, "sky": "clear"}', call_id=call.id),
         )
     except GatewayError as error:
-        cause = error.message.removesuffix(" Please retry your request.")
-        return Finding(Status.FAIL, f"{saw}the turn ended in {error.code}: {cause}", _advice(error))
+        cause, advice = _explain(error, settings)
+        saw += f"the turn ended in {error.code}: {cause}"
+        return Finding(Status.FAIL, saw, f"{advice} {_keep_tape(exchanges[-1])}".strip())
     if second.verdict.calls:
-        advice = "Check that the chat template shows tool results to the model."
-        return Finding(Status.NOTE, f"{saw}it called again instead of answering.", advice)
+        saw += "it called again instead of answering."
+        return Finding(Status.NOTE, saw, _keep_tape(exchanges[-1]))
     return Finding(Status.OK, f"{saw}it answered {second.transcript.content.strip()[:100]!r}.")
 
 
-def _advice(error: GatewayError) -> str:
+def _explain(error: GatewayError, settings: BackendSettings) -> tuple[str, str]:
+    """An error's cause, without what it tells a client to do, and the advice for the operator."""
+    cause = error.message.removesuffix(" Please retry your request.")
     if error.code.startswith("engine_"):
-        return "Read the engine's log."
+        return cause, SEE_LOG
+    if error.code in ("reasoning_truncated", "truncated_tool_call"):
+        cause = f"The model did not finish in the {MAX_TOKENS} tokens that this check allows."
     if error.param in FIELDS:
-        return f"Give --request-defaults a value of {error.param} that the engine takes."
-    return (
-        "Fix any failure above. Then check --format, and that the model was tuned to call tools. "
-        "To see such a turn, use serve --record DIR and burstgate inspect."
-    )
+        return cause, f"Give --request-defaults a value of {error.param} that the engine takes."
+    if error.code == "context_length_exceeded":
+        return cause, "Give the engine a longer context."
+    # The checkpoint's own format and template were proved against each other when it was loaded.
+    given = {"--format": settings.format, "--chat-template": settings.chat_template}
+    flags = " and ".join(flag for flag, value in given.items() if value)
+    return cause, f"Try it without {flags}." if flags and error.retryable else ""
+
+
+def _keep_tape(exchange: Exchange) -> str:
+    """Write the turn's tape, if the model wrote anything. Returns a sentence on how to open it."""
+    [turn] = exchange.turns
+    if turn.first_token is None:
+        return ""
+    tape = tape_of(turn, exchange.verdict(turn), "doctor", with_prompt=True)
+    try:
+        with tempfile.NamedTemporaryFile(
+            prefix="burstgate-doctor-", suffix=".jsonl", delete=False
+        ) as file:
+            file.write(tape_bytes(tape))
+    except OSError as error:
+        return f"The turn's tape could not be kept ({error.strerror}). Set TMPDIR to a folder."
+    return f"See what the model wrote: burstgate inspect {shlex.quote(file.name)}"

@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import re
+import shlex
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from aiohttp import web
 from typer.testing import CliRunner
 
 from gateway.commands.cli import app
+from gateway.tapes.playback import open_tape
 from tests.engine_adapter.fakes import LlamaCpp, Sglang, VllmCompletions
 from tests.support import turns
 from tests.support.checkpoints import SMALL_MODEL, folder, vocabulary
@@ -64,6 +67,12 @@ class SglangWithoutGrammars(Sglang):
         self.flags = {"skip_tokenizer_init": True}
 
 
+class Crashing(ScriptedEngine):
+    async def generate(self, request):
+        self.healthy = False
+        return web.json_response({"error": {"message": "EngineCore died."}}, status=500)
+
+
 def act(engine, *, enforces="always", calls=(CALL,), burst=3, plain=None, cache="sound"):
     """Have an engine behave as a sensible Qwen3 would, but for what the options change."""
     words, seen = vocabulary("qwen3"), {}
@@ -77,8 +86,8 @@ def act(engine, *, enforces="always", calls=(CALL,), burst=3, plain=None, cache=
             return Script(turns.turn("qwen3", "So", "It is 21 degrees."), burst)
         if "get_weather" in text:
             return Script(turns.turn("qwen3", "Hmm", "" if calls else "No.", calls), burst)
-        if tag and enforces == "refuses":
-            return Script(end="refuse")
+        if tag and enforces in ("refuses", "fails"):
+            return Script(end="refuse" if enforces == "refuses" else "error")
         if tag and (enforces == "always" or (enforces == "late" and "</think>" in text)):
             named = list(map(int, re.findall(r'"token": ?(\d+)', tag)))
             if cache != "sound":  # it knows a grammar by all but its ids
@@ -105,6 +114,19 @@ CASES = {
     "another name": (Tokenizing, {"model": "tuned"}, {}, ("model", "note", "tokenizers agree")),
     "null ids": (NullIds, {}, {}, ("token ids", "FAIL", "return_token_ids")),
     "no ids": (TextOnly, {}, {}, ("token ids", "FAIL", "return_token_ids")),
+    "crashing": (Crashing, {}, {}, ("token ids", "FAIL", "probably crashed")),
+    "failing": (
+        ScriptedEngine,
+        {},
+        {"plain": Script(end="error")},
+        ("token ids", "FAIL", "It said: The worker has died."),
+    ),
+    "failing under a grammar": (
+        ScriptedEngine,
+        {},
+        {"enforces": "fails"},
+        ("grammar", "FAIL", "It said: The worker has died."),
+    ),
     "foreign ids": (
         ScriptedEngine,
         {},
@@ -168,6 +190,14 @@ def spec(engine):
     return f"{engine.kind}={engine.url}"
 
 
+@pytest.fixture(scope="module", autouse=True)
+def temporary(tmp_path_factory):
+    """Where the doctor keeps its tapes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("a folder")))
+        yield
+
+
 @pytest.fixture(scope="module")
 def findings():
     """One run with every engine as a replica, so a wrong one must not hide or spoil another."""
@@ -193,6 +223,51 @@ def test_each_fault_is_found_by_its_own_check_with_advice(findings, name):
         if check in ("answers", "token ids"):
             expected = {each: expected[each] for each in CHECKS[: CHECKS.index(check) + 1]}
     assert statuses(findings[name]) == expected
+
+
+@pytest.mark.parametrize("name", ["crashing", "failing", "failing under a grammar"])
+def test_an_engine_that_fails_is_not_blamed_on_its_flags(findings, name):
+    words = findings[name][CASES[name][-1][0]][1]
+    assert "Read the engine's log." in words and "--" not in words
+
+
+def tape_in(words):
+    *_, path = shlex.split(words.partition("burstgate inspect")[2])
+    return Path(path)
+
+
+def test_a_failed_round_trip_leaves_a_tape_and_no_doubt_on_a_detected_format(findings):
+    words = findings["no call"]["tool"][1]
+    assert "--format" not in words and tape_in(words).stat().st_mode & 0o077 == 0
+    assert open_tape(tape_in(words)).verdict == "invalid_output"
+    shown = CliRunner().invoke(app, ["inspect", str(tape_in(words))]).output
+    assert "Hmm" in shown and "invalid_output" in shown
+    assert "burstgate inspect" not in findings["sound"]["tool"][1]
+
+
+@pytest.mark.parametrize(
+    ("after_result", "flags", "status", "words"),
+    [
+        (("So", "", [CALL]), (), "note", "called again instead of answering. → See"),
+        (("So", "", []), ("--format", "qwen3"), "FAIL", "→ Try it without --format. See"),
+        (("So", "", [("get_weather", {"city": "a b " * 99})]), (), "FAIL", "check allows. → See"),
+    ],
+)
+def test_the_second_turn_leaves_a_tape_too(after_result, flags, status, words):
+    first, second = turns.turn("qwen3", "Hmm", "", [CALL]), turns.turn("qwen3", *after_result)
+    with ScriptedEngine(model="qwen3") as engine:
+        has_result = vocabulary("qwen3").markers["<tool_response>"]
+        engine.act(lambda prompt: Script(second if has_result in prompt else first))
+        found = doctor(folder("qwen3"), "--engine", spec(engine), *flags)[1][spec(engine)]["tool"]
+    assert found[0] == status and words in found[1]
+    assert has_result in open_tape(tape_in(found[1])).header.prompt
+
+
+def test_it_says_what_a_template_drops(findings):
+    assert findings[str(folder("qwen3"))]["template"][0] == "ok"
+    _, sections = doctor(SMALL_MODEL, "--engine", f"vllm=http://127.0.0.1:{unused_port()}")
+    status, words = sections[SMALL_MODEL]["template"]
+    assert status == "note" and "leaves out the tools, past calls and the tags around" in words
 
 
 def test_an_engine_that_is_down_is_named(findings):
