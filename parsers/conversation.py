@@ -88,7 +88,7 @@ class Requirements:
 
     @property
     def relies_on_engine(self) -> bool:
-        """Whether the answer has a GBNF grammar, which the engine enforces and nothing checks."""
+        """Whether the answer has a GBNF grammar, some of which only an engine can read."""
         return "grammar" in (self.answer_pattern or ())
 
 

@@ -44,23 +44,13 @@ def pattern_flaw(pattern: AnswerPattern) -> str | None:
         case {"regex": source} if "\0" in source:
             return r"it holds a NUL, which has to be written \x00"
         case {"regex": str(source)}:  # alone too, since brackets around `a)(b` would make it valid
-            return flaw({"pattern": source}) or flaw(_anchored(source))
+            return flaw({"pattern": source}) or flaw(anchored(source))
         case {"grammar": str(source)} if "::=" not in source:
             return "it has to be GBNF, with rules such as root ::= ..., and not Lark"
     return None
 
 
-def mismatch(answer: str, pattern: AnswerPattern, is_cut: bool = False) -> str | None:
-    """How an answer fails a pattern, or None if it matches. Raises `Unchecked`."""
-    match pattern:
-        case {"regex": str(source)}:
-            return violation(answer, _anchored(source)) and "it does not match the regex"
-        case {"grammar": _}:  # the engine has enforced it, up to where a stop string cut the answer
-            return "it may be incomplete" if is_cut else None
-    return None if answer in pattern["choice"] else "it is not one of the choices"
-
-
-def _anchored(source: str) -> dict[str, str]:
+def anchored(source: str) -> dict[str, str]:
     """A schema for the texts that xgrammar takes a regex to match. Its dot is any character."""
     dotted = "".join(r"[\s\S]" if token == "." else token for token in regex.tokens(source))
     return {"pattern": f"^(?:{dotted})$"}

@@ -8,8 +8,9 @@ from typing import Literal
 
 from parsers.conversation import Requirements
 from parsers.json_text import NESTING, read_json
-from parsers.schemas.checks import flaw, mismatch, violation
+from parsers.schemas.checks import flaw, violation
 from parsers.schemas.validator import Unchecked
+from parsers.turn.constraints import mismatch
 from parsers.turn.transcript import Call, Transcript
 
 _GOES_ON_IN_A_NUMBER = re.compile(r"[0-9][0-9.eE]")
