@@ -6,16 +6,23 @@
 import { ApiError, api, chunksOf } from "./api.js";
 import { $, button, element, onEnter } from "./dom.js";
 import { explain } from "./faults.js";
-import { goTo, labelOf, mark, showSettings } from "./fields.js";
-import { modelsListed } from "./models.js";
+import { listModels } from "./models.js";
 import {
-  blindness, hasImages, imagesRead, returnImages, takeImages, thumbnail,
+  blindness, countWithheld, imagesRead, markWithheld, returnImages, takeImages, thumbnail,
+  waitingImages,
 } from "./images.js";
-import { requestBody, settingsAreValid } from "./settings.js";
+import { loadSession, saveSession } from "./session.js";
+import {
+  goTo, labelOf, mark, requestSettings, settingsAreValid, showSettings,
+} from "./settings.js";
 import { Results, Turn } from "./turn.js";
 
+const RELOADED = { code: "stopped", message: "The page was reloaded during this turn." };
+
 let messages = [];
+let records = []; // one for each turn, with all that it takes to show that turn again
 let results = null; // the form for the last reply's calls, if it has any
+let latest = null; // the last turn's attempt
 let running = null; // the AbortController of the turn that is being prepared or streamed
 
 function stop() {
@@ -25,13 +32,14 @@ function stop() {
 function startAfresh() {
   stop();
   setRunning(null);
-  [messages, results] = [[], null];
+  [messages, records, results, latest] = [[], [], null, null];
   $("log").replaceChildren();
+  save();
 }
 
 function sendMessage() {
   return run(() => {
-    if (!$("prompt").value.trim() && !hasImages()) return null;
+    if (!$("prompt").value.trim() && !waitingImages().length) return null;
     if (blindness()) return goTo($("model"));
     const draft = { text: $("prompt").value, images: takeImages() };
     $("prompt").value = "";
@@ -53,7 +61,8 @@ function attemptOf(answers, draft) {
 }
 
 function userMessage({ text, images }) {
-  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  const lost = { type: "text", text: "[An image is no longer available.]\n" };
+  const parts = images.map(({ url }) => (url ? { type: "image_url", image_url: { url } } : lost));
   if (text) parts.push({ type: "text", text });
   return { role: "user", content: images.length ? parts : text };
 }
@@ -80,17 +89,20 @@ function setRunning(controller) {
   $("stop").hidden = controller === null;
 }
 
-// Runs a turn, unless one is running. `begin` returns the attempt, or nothing if there is none.
-async function run(begin) {
+// Runs a turn, unless one is running. `prepare` returns the attempt, or nothing if there is none.
+async function run(prepare) {
   if (running) return;
   const controller = new AbortController();
   setRunning(controller);
+  const wanted = $("model").value;
   try {
+    // List the models again: the gateway may have learnt how many images its engine takes.
     await Promise.race([
-      Promise.all([modelsListed(), imagesRead()]),
+      Promise.all([listModels(), imagesRead()]),
       new Promise((resolve) => (controller.signal.onabort = resolve)),
     ]);
-    const attempt = !controller.signal.aborted && settingsAreValid() && begin();
+    if (wanted && wanted !== $("model").value) return; // the status says why
+    const attempt = !controller.signal.aborted && settingsAreValid() && prepare();
     if (attempt) await runTurn(attempt, controller);
   } finally {
     if (running === controller) setRunning(null);
@@ -98,28 +110,62 @@ async function run(begin) {
 }
 
 async function runTurn(attempt, controller) {
-  const fromLog = $("log").contains(document.activeElement); // that control is about to be removed
-  document.querySelector(".offers")?.remove();
-  setLeftOut(attempt, false);
-  if (fromLog) $("send").focus();
-  follow();
-  const body = requestBody([...messages, ...attempt.said]);
-  const turn = new Turn(body);
-  const unseen = blindness(countImages(body.messages));
-  let requestId, failure;
+  // That control is about to be removed.
+  if ($("log").contains(document.activeElement)) $("prompt").focus();
+  const { answers, draft } = attempt;
+  const [count, fresh] = [countImages([...messages, ...attempt.said]), draft?.images.length ?? 0];
+  const record = {
+    answers,
+    draft,
+    isRetry: attempt === latest,
+    settings: requestSettings(),
+    withheld: countWithheld(count, answers.length || blindness(fresh) ? 0 : fresh),
+    blindness: blindness(count),
+    failure: RELOADED, // until the turn ends
+  };
+  const { turn, body } = begin(attempt, record);
+  const options = { method: "POST", signal: controller.signal };
+  const post = (to, sent) => api(to, $("key").value, { ...options, body: JSON.stringify(sent) });
+  let failure = null;
   try {
-    const options = { method: "POST", body: JSON.stringify(body), signal: controller.signal };
-    const response = await api("v1/chat/completions", $("key").value, options);
-    requestId = response.headers.get("x-request-id");
-    if (unseen) turn.note(`${unseen} It got a note in place of each that it was not shown.`);
+    // After a tool's result the gateway withholds an unfit image. Sent alone, it is refused.
+    const alone = { model: body.model, messages: attempt.said.slice(-1) };
+    if (answers.length && fresh) await post("tokenize", alone);
+    const response = await post("v1/chat/completions", body);
+    record.requestId = response.headers.get("x-request-id");
     for await (const chunk of chunksOf(response)) turn.absorb(chunk);
   } catch (error) {
-    const unreadable = { code: "unreadable_reply", message: error.message };
-    failure = error instanceof ApiError ? error : unreadable;
+    const unreadable = { code: "unreadable_reply" };
+    failure = { ...(error instanceof ApiError ? error : unreadable), message: error.message };
   }
   if (running !== controller) return; // a new chat has begun
-  if (failure) leaveOut(attempt, turn, failure, requestId ?? failure.requestId);
-  else keep(attempt, turn, requestId);
+  if (failure?.code === "connection_lost") listModels(); // which tries until the gateway is back
+  record.failure = failure;
+  const { text, field } = conclude(attempt, record);
+  if (field) mark(field, text);
+  save();
+}
+
+// A live turn and a restored one both begin and conclude here.
+function begin(attempt, record) {
+  document.querySelector(".offers")?.remove();
+  setLeftOut(attempt, false);
+  markWithheld(record.withheld);
+  follow();
+  const { settings } = record;
+  const body = { ...settings, messages: [...settings.messages, ...messages, ...attempt.said] };
+  const turn = (record.turn = new Turn(body));
+  if (record.withheld) turn.note(`${record.blindness} A note stands in for each that is withheld.`);
+  records.push(record);
+  latest = attempt;
+  return { turn, body };
+}
+
+// Returns a failure's explanation.
+function conclude(attempt, { turn, failure, requestId }) {
+  if (failure) return leaveOut(attempt, turn, failure, requestId ?? failure.requestId);
+  keep(attempt, turn, requestId);
+  return {};
 }
 
 function countImages(sent) {
@@ -143,11 +189,9 @@ function leaveOut(attempt, turn, error, requestId) {
   });
   const retry = button("Retry", () => run(() => again(attempt)));
   const offers = element("div", { className: "offers" }, retry, edit);
-  if (field) {
-    mark(field, text);
-    offers.append(button(`Go to ${labelOf(field)}`, () => goTo(field)));
-  }
+  if (field) offers.append(button(`Go to ${labelOf(field)}`, () => goTo(field)));
   turn.fail(error, text, offers, requestId);
+  return { text, field };
 }
 
 // Any tool result that has been typed meanwhile is sent too, as with any message.
@@ -163,6 +207,25 @@ function takeBack({ answers, draft }) {
   }
   results?.reopen();
   (answers.length ? results : $("prompt")).focus();
+}
+
+// The conversation outlives a reload, and so does what is typed but not sent.
+
+function save() {
+  const draft = { text: $("prompt").value, images: waitingImages() };
+  saveSession({ records, draft, typed: results?.messages() ?? [] });
+}
+
+function restore({ records: saved, draft, typed }) {
+  for (const { turn: reply, ...record } of saved) {
+    results?.fill(record.answers);
+    const attempt = record.isRetry ? latest : attemptOf(record.answers, record.draft);
+    begin(attempt, record).turn.restore(reply);
+    conclude(attempt, record);
+  }
+  results?.fill(typed);
+  $("prompt").value = draft.text;
+  returnImages(draft.images);
 }
 
 // The page follows a stream until the reader scrolls up.
@@ -206,3 +269,12 @@ function dropSecondClick(event) {
   event.stopPropagation();
 }
 document.addEventListener("click", dropSecondClick, { capture: true });
+
+window.onpagehide = save;
+try {
+  const saved = loadSession();
+  if (saved) restore(saved);
+} catch {
+  startAfresh();
+  $("unsaved").textContent = "The stored conversation could not be read, so this is a new one.";
+}

@@ -1,9 +1,8 @@
 // The gateway's errors name a request's fields and its own flags. Here they get the page's words.
 
 import { $ } from "./dom.js";
-import { labelOf } from "./fields.js";
 import { chosenModel, keyFault } from "./models.js";
-import { SETTINGS } from "./settings.js";
+import { SETTINGS, labelOf } from "./settings.js";
 
 const REMEDIES = {
   context_length_exceeded:

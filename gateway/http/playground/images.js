@@ -1,8 +1,9 @@
 // The images that wait to go with the next message. Each is a `name` and a data `url`.
+// In the conversation, one that a reload has lost has no `url`.
 
 import { $, button, element, visible } from "./dom.js";
-import { showSettings } from "./fields.js";
 import { chosenModel } from "./models.js";
+import { showSettings } from "./settings.js";
 
 const SIGNATURES = {
   png: /^\x89PNG/,
@@ -12,13 +13,14 @@ const SIGNATURES = {
   bmp: /^BM/,
 };
 const LARGEST_MIB = 20; // the gateway's limit
+const LOST = "was too large to keep over the reload";
 
 let waiting = [];
 let refused = []; // a sentence for each of the latest files that was not attached
 let reading = Promise.resolve(); // files are read one after another, so that they keep their order
 
 export const imagesRead = () => reading;
-export const hasImages = () => waiting.length > 0;
+export const waitingImages = () => waiting;
 
 export function takeImages() {
   const taken = waiting;
@@ -27,11 +29,30 @@ export function takeImages() {
 }
 
 export function returnImages(images) {
-  setImages([...images, ...waiting]);
+  const lost = images.filter(({ url }) => !url).map(({ name }) => `${name} ${LOST}.`);
+  setImages([...images.filter(({ url }) => url), ...waiting], lost);
 }
 
 export function thumbnail({ name, url }) {
-  return element("img", { src: url, alt: visible(name), title: visible(name) });
+  if (!url) return element("figure", {}, element("figcaption", {}, `${name} ${LOST}.`));
+  const image = element("img", { src: url, alt: visible(name), title: visible(name) });
+  return element("figure", {}, image, element("figcaption", {}));
+}
+
+// How many of a request's images the model is not shown. They are the oldest, which the gateway
+// leaves out in batches (gateway/models/attachments.py), but never the `fresh` ones just sent.
+export function countWithheld(count, fresh) {
+  const { pictures } = chosenModel();
+  if (!(count > pictures)) return 0;
+  const batch = Math.max(Math.floor(pictures / 2), 1);
+  return Math.min(Math.ceil((count - pictures) / batch) * batch, count - fresh);
+}
+
+export function markWithheld(withheld) {
+  const captions = $("log").querySelectorAll("article:has(> .left-out[hidden]) img + figcaption");
+  captions.forEach((caption, n) => {
+    caption.textContent = n < withheld ? "not shown to the model in the latest turn" : "";
+  });
 }
 
 // Why the chosen model cannot be shown so many images, if it cannot.
@@ -39,7 +60,8 @@ export function blindness(count = waiting.length) {
   const { name, pictures, replay } = chosenModel();
   if (!(count > pictures)) return "";
   if (replay) return "A replay cannot see images.";
-  return pictures ? `${name} can see only ${pictures} at once.` : `${name} cannot see images.`;
+  if (!pictures) return `${name} cannot see images.`;
+  return `${name} can see only ${pictures === 1 ? "one image" : `${pictures} images`} at once.`;
 }
 
 function setImages(images, refusals = []) {

@@ -2,32 +2,33 @@
 
 import { api } from "./api.js";
 import { $, button, visible } from "./dom.js";
-import { goTo, mark, markIgnored } from "./fields.js";
-import { recall, remember } from "./settings.js";
+import { goTo, mark, markIgnored, recall, remember } from "./settings.js";
 
 const TYPING_PAUSE = 400; // ms without a keystroke, after which a key is tried
+const RETRY_PAUSE = 2000; // ms between tries, while the gateway does not answer
 
 let cards = [];
 let listing = null; // the latest request for the list: its `key`, and when it is `done`
-let typing = null;
+let timer = null; // for the next request
 
-// The model's `name`, how many `pictures` it can be shown, and whether it is a `replay`, if that is known.
+// The model's `name`, how many `pictures` it can be shown, and whether it is a `replay`.
+// Empty until the gateway has listed its models.
 export function chosenModel() {
   const card = cards.find(({ id }) => id === $("model").value);
   return card ? { name: card.id, ...card.burstgate } : {};
-}
-
-// A request waits for the list. Otherwise one that is sent just after the key would name no model.
-export function modelsListed() {
-  return listing.key === $("key").value && cards.length ? listing.done : listModels();
 }
 
 export function keyFault() {
   return $("key").value.trim() ? "The API key is wrong." : "Enter the API key.";
 }
 
-function listModels() {
-  clearTimeout(typing);
+function listLater(pause) {
+  clearTimeout(timer);
+  timer = setTimeout(listModels, pause);
+}
+
+export function listModels() {
+  clearTimeout(timer);
   const mine = (listing = { key: $("key").value });
   const ifLatest = (show) => (result) => (listing === mine ? show(result) : listing.done);
   mine.done = api("v1/models", mine.key)
@@ -68,16 +69,14 @@ function showRefusal(error) {
   const locked = error.code === "invalid_api_key";
   $("status").replaceChildren(locked ? button(keyFault(), () => goTo($("key"))) : error.message);
   if (locked) mark($("key"), keyFault());
+  else if (error.code !== "foreign_origin") listLater(RETRY_PAUSE);
 }
 
 $("model").onchange = () => {
   remember($("model"));
   showChoice();
 };
-$("key").oninput = () => {
-  clearTimeout(typing);
-  typing = setTimeout(listModels, TYPING_PAUSE);
-};
+$("key").oninput = () => listLater(TYPING_PAUSE);
 $("key").onchange = () => listing.key === $("key").value || listModels();
 // An adapter may have been loaded meanwhile.
 $("model").onfocus = window.onfocus = listModels;

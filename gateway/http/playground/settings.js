@@ -1,9 +1,44 @@
-// The settings, checked and written as the fields of a request.
+// The settings: how the page points at one, and how they are checked, sent and stored.
 
-import { $ } from "./dom.js";
-import { goTo, mark } from "./fields.js";
+import { $, element, visible } from "./dom.js";
 
 export const SETTINGS = [...$("settings").querySelectorAll("[name]")];
+
+export const labelOf = (field) => field.labels[0]?.textContent ?? field.ariaLabel;
+
+// On a narrow screen the settings take the conversation's place.
+export function showSettings(shown) {
+  $("toggle").ariaExpanded = String(shown);
+}
+
+export function goTo(field) {
+  showSettings($("settings").contains(field));
+  field.focus();
+  $(`${field.id}-fault`)?.scrollIntoView({ block: "nearest" });
+}
+
+// An empty fault takes the mark away.
+export function mark(field, fault) {
+  field.ariaInvalid = fault ? "true" : null;
+  const line = $(`${field.id}-fault`);
+  if (line) line.textContent = visible(fault);
+}
+
+export function markIgnored(replay) {
+  $("replay").hidden = !replay;
+  const word = replay ? "ignored" : "";
+  for (const tag of document.querySelectorAll(".ignored")) tag.textContent = word;
+}
+
+for (const label of document.querySelectorAll(".field label")) {
+  const { control } = label;
+  const remarks = [element("p", { id: `${control.id}-fault`, className: "fault" })];
+  if ("live" in label.parentNode.dataset) {
+    remarks.push(element("span", { id: `${control.id}-ignored`, className: "ignored" }));
+  }
+  control.after(...remarks);
+  control.setAttribute("aria-describedby", remarks.map(({ id }) => id).join(" "));
+}
 
 function readTools() {
   try {
@@ -24,7 +59,7 @@ function faultOf(field) {
 }
 
 // Marks what is wrong, and only that.
-export function checkSettings(fields = SETTINGS) {
+function checkSettings(fields = SETTINGS) {
   for (const field of fields) mark(field, faultOf(field));
 }
 
@@ -35,14 +70,15 @@ export function settingsAreValid() {
   return !faulty;
 }
 
-// A field that is left empty is not sent, so the gateway's own default holds.
-export function requestBody(messages) {
+// A request, as yet with no conversation. A field that is left empty is not sent, so the gateway's
+// own default holds.
+export function requestSettings() {
   const chosen = (id, read = Number) => ($(id).value === "" ? undefined : read($(id).value));
   const { tools } = readTools();
   const system = chosen("system", (content) => [{ role: "system", content }]) ?? [];
   return {
     model: chosen("model", String),
-    messages: [...system, ...messages],
+    messages: system,
     stream: true,
     stream_options: { include_usage: true },
     tools: tools.length ? tools : undefined,
@@ -60,7 +96,7 @@ for (const field of SETTINGS) {
   field.addEventListener("input", () => checkSettings([field, $("choice")]));
 }
 
-// The settings outlive a reload, and so does a message that is not sent yet. The key does not.
+// The settings outlive the tab. The key does not.
 //
 // Each setting is stored as the text of its field, and only while it differs from the default. So
 // there is no storage format to migrate, and a stored value is checked like a typed one.
@@ -115,14 +151,3 @@ for (const field of SETTINGS) {
   });
 }
 fill(recall);
-
-// A message belongs to its tab, and is gone with it.
-try {
-  $("prompt").value = sessionStorage.getItem(PREFIX + "prompt") || $("prompt").value;
-  window.onpagehide = () => {
-    sessionStorage.removeItem(PREFIX + "prompt");
-    sessionStorage.setItem(PREFIX + "prompt", $("prompt").value);
-  };
-} catch {
-  // The browser forbids storage.
-}

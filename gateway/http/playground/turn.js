@@ -16,7 +16,7 @@ export class Turn {
   message = { role: "assistant", content: "" };
   #body;
   #started = performance.now();
-  #firstToken = null;
+  #times = {}; // in ms since the start: of the `first` output, and of the `end`
   #verdict = null;
   #usage = null;
   #model = null;
@@ -53,6 +53,20 @@ export class Turn {
       else message.tool_calls[index].function.arguments += text;
       this.#write(index, text ?? input, "call", element("code", {}, name ?? ""));
     }
+  }
+
+  // All that the card shows of the reply, as plain data for `restore`.
+  toJSON() {
+    const calls = this.message.tool_calls?.map((call, index) => ({ ...call, index }));
+    const delta = { ...this.message, tool_calls: calls };
+    const choices = [{ delta, finish_reason: this.#verdict, burstgate: this.#report }];
+    const times = { end: this.#elapsed(), ...this.#times };
+    return { chunk: { choices, usage: this.#usage, model: this.#model }, times };
+  }
+
+  restore({ chunk, times }) {
+    this.#times = times;
+    this.absorb(chunk);
   }
 
   add(node) {
@@ -95,10 +109,8 @@ export class Turn {
   }
 
   #write(key, text, phase = key, name = "") {
-    if (this.#firstToken === null) {
-      this.#firstToken = performance.now();
-      this.#footer.textContent = "streaming";
-    }
+    this.#times.first ??= this.#elapsed();
+    if (!this.#texts.size) this.#footer.textContent = "streaming";
     if (!this.#texts.has(key)) {
       this.#texts.set(key, element("pre", {}));
       const parts = [element("summary", {}, `${phase} `, name), this.#texts.get(key)];
@@ -107,14 +119,19 @@ export class Turn {
     extend(this.#texts.get(key), text);
   }
 
+  #elapsed() {
+    return performance.now() - this.#started;
+  }
+
   #end(verdict, className, requestId) {
-    const since = (time) => `${((time - this.#started) / 1000).toFixed(2)} s`;
+    this.#times.end ??= this.#elapsed();
+    const seconds = (ms) => `${(ms / 1000).toFixed(2)} s`;
     const { prompt_tokens: read, completion_tokens: written } = this.#usage ?? {};
     const facts = [
       this.#model,
       written && (read ? `${read} tokens in, ${written} out` : `${written} tokens out`),
-      this.#firstToken && `first output at ${since(this.#firstToken)}`,
-      `ended at ${since(performance.now())}`,
+      this.#times.first && `first output at ${seconds(this.#times.first)}`,
+      `ended at ${seconds(this.#times.end)}`,
     ];
     const request = element(
       "details",
@@ -180,6 +197,10 @@ export class Results {
   messages() {
     const texts = this.#fields.map(({ value }) => value);
     return this.#calls.map(({ id }, n) => ({ role: "tool", tool_call_id: id, content: texts[n] }));
+  }
+
+  fill(messages) {
+    messages.forEach(({ content }, n) => (this.#fields[n].value = content));
   }
 
   close(answered) {

@@ -183,6 +183,66 @@ def test_a_typed_result_goes_with_a_message(playground, scripted):
     expect(playground.locator(".tool pre")).to_have_text("snow")
 
 
+@pytest.mark.parametrize("how", ["Enter", "button"])
+def test_after_a_result_the_focus_is_on_the_message(playground, scripted, how):
+    scripted.play(says("Hmm", calls=[turns.WEATHER]), says("So", "Hi"))
+    ask(playground)
+    playground.get_by_label("Result of").fill("snow")
+    if how == "Enter":
+        playground.keyboard.press("Enter")
+    else:
+        button(playground, "Send results").click()
+    expect(verdict(playground)).to_have_text("stop")
+    expect(playground.get_by_label("Message")).to_be_focused()
+
+
+def test_a_reload_changes_neither_the_cards_nor_the_next_request(playground, scripted):
+    silent = Script(turns.stops_in_reasoning("qwen3", SILENT))
+    call = says("So", calls=[turns.WEATHER])
+    scripted.play(silent, call, silent, call, says("Ah", "Wet"))
+    ask(playground, MARKUP)
+    button(playground, "Retry").click()
+    for result, cards in (("snow", 3), ("rain", 4)):
+        playground.get_by_label("Result of").last.fill(result)
+        playground.keyboard.press("Enter")
+        expect(playground.locator("footer b")).to_have_count(cards)
+        if result == "snow":
+            button(playground, "Edit").click()
+    playground.get_by_label("Result of").last.fill("hail")
+    before = playground.inner_text("#log")
+    for _ in range(2):
+        playground.reload()
+        expect(verdict(playground)).to_be_in_viewport()
+        assert playground.inner_text("#log") == before
+    playground.get_by_label("API key").fill(KEY)
+    assert contents(ask(playground, "Well?")) == [MARKUP, "", "rain", "", "hail", "Well?"]
+    button(playground, "New chat").click()
+    playground.reload()
+    expect(playground.locator("#hint")).to_be_visible()
+
+
+def test_a_turn_that_a_reload_cuts_off_is_left_out_and_can_be_retried(playground, scripted):
+    scripted.play(HANGS, says("So", "Hi"))
+    send(playground)
+    expect(playground.get_by_text("Still going")).to_be_visible()
+    playground.reload()
+    expect(playground.locator(".assistant")).to_contain_text("Still going")
+    expect(verdict(playground)).to_have_text("left out of the conversation")
+    playground.get_by_label("API key").fill(KEY)
+    button(playground, "Retry").click()
+    expect(verdict(playground)).to_have_text("stop")
+    assert scripted.requests[0]["prompt"] == scripted.requests[1]["prompt"]
+
+
+def test_the_header_says_that_the_gateway_is_down_only_until_it_is_back(playground):
+    expect(playground.get_by_label("Model")).to_be_visible()
+    playground.route("**/v1/**", lambda route: route.abort("connectionrefused"))
+    ask(playground)
+    expect(playground.locator("#status")).to_contain_text("does not answer")
+    playground.unroute("**/v1/**")
+    expect(playground.locator("#status")).to_be_empty()
+
+
 def test_a_custom_tool_is_called_and_answered(playground, scripted):
     scripted.play(says("Hmm", calls=[("shell", {"input": "ls"})]), says("So", "Hi"))
     tools = [{"type": "custom", "custom": {"name": "shell"}}]

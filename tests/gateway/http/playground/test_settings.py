@@ -6,7 +6,16 @@ from pathlib import Path
 import pytest
 
 from tests.gateway.conftest import KEY
-from tests.gateway.http.playground.user import PHONE, ask, button, expect, says, send, verdict
+from tests.gateway.http.playground.user import (
+    LAPTOP,
+    PHONE,
+    ask,
+    button,
+    expect,
+    says,
+    send,
+    verdict,
+)
 from tests.support import turns
 from tests.support.checkpoints import folder
 from tests.support.images import BLUE, GREEN, RED, drawn, seeing
@@ -23,6 +32,13 @@ HAND_OVER = """async ([kind, url]) => {
     const options = {clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true};
     const event = new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options);
     document.getElementById("prompt").dispatchEvent(event);
+}"""
+REFUSE_IMAGES = """() => {
+    const { setItem } = Storage.prototype;
+    Storage.prototype.setItem = function (key, value) {
+        if (value.startsWith("data:")) throw new DOMException("", "QuotaExceededError");
+        setItem.call(this, key, value);
+    };
 }"""
 
 
@@ -51,6 +67,27 @@ def service(scripted, sighted, tmp_path_factory):
 
 def file(name, data):
     return {"name": name, "mimeType": "image/png", "buffer": data}
+
+
+def attach(page, *names):
+    page.set_input_files("#files", [file(name, drawn(name)) for name in names])
+    expect(page.locator("#images img")).to_have_count(len(names))
+
+
+def withheld(page):
+    marked = page.locator(".user figure", has_text="not shown to the model").locator("img")
+    return [image.get_attribute("alt") for image in marked.all()]
+
+
+def test_on_a_laptop_the_message_for_invalid_json_is_in_sight(playground):
+    playground.set_viewport_size(LAPTOP)
+    playground.get_by_label("Tools", exact=True).fill("[{")
+    expect(playground.locator("#tools-fault")).to_be_in_viewport(ratio=1)
+    playground.get_by_label("System prompt").evaluate("field => field.style.height = '40rem'")
+    playground.get_by_label("API key").scroll_into_view_if_needed()
+    send(playground)
+    expect(playground.locator("#tools-fault")).to_be_in_viewport(ratio=0.9)
+    expect(playground.locator("#tools-fault")).to_contain_text("not JSON")
 
 
 def test_a_reload_keeps_the_settings_and_never_the_key(playground):
@@ -170,8 +207,8 @@ def test_a_failures_advice_names_the_pages_fields_and_no_flag(playground, script
     with playground.expect_popup() as opened:
         playground.get_by_role("link", name="inspector").last.click()
     with opened.value as view:
-        expect(view.locator("body")).to_contain_text("Recovery was on")
-        expect(view.locator("body")).not_to_contain_text("--recover")
+        expect(view.locator("body")).to_contain_text("made one try")
+        expect(view.locator("body")).not_to_contain_text("--recover 1")
 
     scripted.play(says("So", calls=[turns.WEATHER]))
     playground.get_by_label("Recovery tries").fill("")
@@ -257,6 +294,63 @@ def test_it_says_when_a_file_is_no_image_or_the_model_is_blind(playground, scrip
     playground.get_by_label("Model").select_option("blind")
     ask(playground, "And now?")
     expect(playground.locator(".note")).to_contain_text("blind cannot see images")
+    assert withheld(playground) == ["red.png"]
+    playground.get_by_label("Model").select_option("sighted")
+    ask(playground, "And again?")
+    assert withheld(playground) == []
+
+
+def test_the_images_marked_as_withheld_are_those_that_the_engine_lacks(playground, sighted):
+    limit = Script(end="refuse", reason="At most 4 image(s) may be provided in one prompt.")
+    sighted.play(says("Hmm", "Hi"), limit, says("Hmm", "Hi"))
+    playground.get_by_label("Model").select_option("sighted")
+    for colours in (("black", "white", "red"), ("lime", "blue")):
+        attach(playground, *colours)
+        ask(playground)
+    button(playground, "Retry").click()
+    expect(verdict(playground)).to_have_text("stop")
+    assert [part["url"] for part in sighted.requests[-1]["content_parts"]] == [RED, GREEN, BLUE]
+    assert withheld(playground) == ["black", "white"]
+    playground.reload()
+    expect(playground.locator(".user img")).to_have_count(5)
+    assert withheld(playground) == ["black", "white"]
+
+
+def test_an_unfit_image_is_refused_even_if_it_goes_with_a_result(playground, sighted):
+    sighted.play(says("Hmm", calls=[turns.WEATHER]))
+    playground.get_by_label("Model").select_option("sighted")
+    ask(playground)
+    playground.get_by_label("Result of").fill("snow")
+    playground.set_input_files("#files", [file("line.png", drawn(size=(900, 1)))])
+    send(playground)
+    expect(playground.locator(".error")).to_contain_text("Image 1: Could not process image")
+    assert len(sighted.requests) == 1
+
+
+def test_a_full_storage_loses_an_image_and_not_the_chat_and_says_so(playground, sighted):
+    sighted.play(says("Hmm", "Hi"))
+    playground.get_by_label("Model").select_option("sighted")
+    playground.evaluate(REFUSE_IMAGES)
+    attach(playground, "red")
+    ask(playground)
+    expect(playground.locator("#unsaved")).to_contain_text("all but one image")
+    playground.reload()
+    expect(playground.locator(".user")).to_contain_text("red was too large to keep")
+    expect(playground.locator(".content pre")).to_have_text("Hi")
+
+    playground.add_init_script("sessionStorage['burstgate.playground.session'] = '[{'")
+    playground.reload()
+    expect(playground.locator("#unsaved")).to_contain_text("could not be read")
+
+
+def test_a_message_does_not_go_to_another_model_than_was_chosen(playground):
+    playground.get_by_label("Model").select_option("sighted")
+    playground.get_by_label("Message").focus()
+    playground.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "blind"}]}))
+    send(playground)
+    expect(playground.locator("#status")).to_contain_text("sighted is no longer served")
+    expect(button(playground, "Stop")).to_be_hidden()
+    assert playground.locator("article").count() == 0
 
 
 def test_a_replay_marks_what_it_ignores_and_tells_of_its_tapes(playground):

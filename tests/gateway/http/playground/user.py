@@ -9,6 +9,7 @@ from tests.support.scripted import Script
 expect = pytest.importorskip("playwright.sync_api").expect
 
 PHONE = {"width": 390, "height": 700}
+LAPTOP = {"width": 1366, "height": 650}
 
 
 def says(reasoning, content="", calls=(), **options):
