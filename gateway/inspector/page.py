@@ -40,6 +40,7 @@ def page_of(view: TapeView) -> str:
         view=view,
         legs=legs,
         phases=[phase for phase in Phase if phase in seen],
+        faults=any(token.at_fault for _, burst in bursts for token in burst.tokens),
         crossings=any(burst.crosses for _, burst in bursts),
         long=sum(row.tokens for _, rows in legs for row in rows) > SCREEN_TOKENS,
         timeline=timeline(view, bursts),

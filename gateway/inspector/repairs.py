@@ -1,6 +1,6 @@
 """What each repair changed, in a sentence."""
 
-from gateway.inspector.words import Sentence, sentence
+from gateway.inspector.words import Sentence, sentence, where_they_differ
 from gateway.tapes.tape import RecordedRepair
 from parsers.events import Repair
 
@@ -8,6 +8,10 @@ _WROTE = "The model wrote `{written}`"
 _LOST = "The model left out `{meant}`, and the turn was read as if it were there."
 _NONSTANDARD = (
     _WROTE + "{within}, which is not how its format writes that. It was read as `{meant}`."
+)
+_NO_START = (
+    "The model wrote the header `{written}` with no `<|start|>assistant` before it, and it was "
+    "read as if that were there."
 )
 
 # The sentences for each kind of repair. `explain` takes the first whose fields all have values.
@@ -112,6 +116,8 @@ SENTENCES: dict[str, tuple[str, ...]] = {
 
 
 def explain(repair: Repair | RecordedRepair) -> Sentence:
+    if repair.kind == "broken_header" and repair.written == repair.meant:
+        return sentence(_NO_START, written=repair.written)  # `meant` leaves out the speaker
     written = repair.written.strip()
     syntaxes = ("JSON", "tags") if written == "{" else ("tags", "JSON")
     values = {
@@ -128,4 +134,6 @@ def explain(repair: Repair | RecordedRepair) -> Sentence:
     within = " in the value of `{parameter}`" if repair.parameter else ""
     # If only whitespace was wrong, quote the text with its whitespace.
     values["written"] = repair.written if written in ("", repair.meant.strip()) else written
+    if "{written}" in template and "{meant}" in template:
+        values["written"], values["meant"] = where_they_differ(values["written"], repair.meant)
     return sentence(template.replace("{within}", within), **values)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from engine_adapter.protocol import Failure
+from engine_adapter.protocol import Ending, Failure
 from gateway.inspector.words import Sentence, counted, sentence, visible
 from gateway.tapes.outline import GOOD, tool_at_fault
 from gateway.tapes.playback import play
@@ -20,6 +20,7 @@ class Mark(StrEnum):
 
     FAILED = "failed"
     REPAIRED = "repaired"
+    OFF_SCHEMA = "off schema"  # a call was delivered that breaks its tool's schema
     LOOPED = "looped"
     RECOVERED = "recovered"
     NOT_RECOVERED = "not recovered"  # a recovery was tried, and the turn has no good verdict
@@ -35,12 +36,19 @@ class Episode:
     mark: Mark
     leg: int  # counted from 1
     told: Sentence
+    cause: str = ""  # what a recovery was to save the turn from: mostly an error's code
     spoiled: str | None = None  # the tool whose faulty call was taken back
 
 
 def story_of(tape: Tape, verdict: str) -> list[Episode]:
     """The turn's recoveries, failovers and engine faults, in order. Most turns have none."""
     return [*_episodes(tape, Mark.RECOVERED if verdict in GOOD else Mark.NOT_RECOVERED)]
+
+
+def before(tape: Tape, leg: int) -> Tape:
+    """The turn as it stood when the gateway decided on this leg, counted from 1."""
+    finish: Ending = "repetition" if tape.legs[leg - 1].cause == Cause.LOOP else "stop"
+    return replace(tape, legs=tape.legs[: leg - 1], finish=finish)
 
 
 def elsewhere(tape: Tape) -> str | None:
@@ -72,33 +80,33 @@ def _episodes(tape: Tape, recovery: Mark) -> Iterator[Episode]:
                     "the model to answer.",
                     kept=kept,
                 )
-                yield Episode(recovery, number, told)
+                yield Episode(recovery, number, told, "reasoning_loop")
             case Cause.QUOTED_STOP:
                 told = sentence(
                     "After {kept} the model quoted a stop token, so the gateway wrote it in "
                     "ordinary tokens and had the model go on.",
                     kept=kept,
                 )
-                yield Episode(recovery, number, told)
-            case Cause.RESTORE:
-                told = sentence(
-                    "That gave no valid call with the same values, so the gateway put the first "
-                    "attempt back, and sent its error."
-                )
-                yield Episode(recovery, number, told)
+                yield Episode(recovery, number, told, Cause.QUOTED_STOP)
+            case Cause.RESTORE if number > 1:
+                yield Episode(recovery, number, _restoration(before(tape, number)))
             case Cause.RECOVERY | Cause.REWRITE if number > 1:
-                before = replace(tape, legs=tape.legs[: number - 1], finish="stop")
-                yield Episode(recovery, number, *_recovery(before, leg))
+                yield Episode(recovery, number, *_recovery(before(tape, number), leg))
         for failure in leg.failures:
-            yield Episode(Mark.ENGINE_FAULT, number, _failure(failure))
+            yield Episode(Mark.ENGINE_FAULT, number, told_failure(failure))
 
 
-def _recovery(before: Tape, leg: LegRecord) -> tuple[Sentence, str | None]:
-    """Explain a recovery, and name the tool whose call was taken back.
+def _restoration(earlier: Tape) -> Sentence:
+    outcome = "gave no valid call" if play(earlier).verdict.cause else "changed what the call says"
+    return sentence(f"That {outcome}, so the gateway put the first attempt back, with its error.")
 
-    A tape does not store the reason, so the legs `before` the recovery are judged again.
+
+def _recovery(earlier: Tape, leg: LegRecord) -> tuple[Sentence, str, str | None]:
+    """Explain a recovery, with its cause and the tool whose call was taken back.
+
+    A tape does not store the reason, so the `earlier` legs are judged again.
     """
-    playback, limit = play(before), before.header.max_tokens
+    playback, limit = play(earlier), earlier.header.max_tokens
     verdict, finish = playback.verdict, playback.transcript.finish
     assert finish is not None
     kept = counted(leg.keep, "token")
@@ -109,11 +117,13 @@ def _recovery(before: Tape, leg: LegRecord) -> tuple[Sentence, str | None]:
             "After {kept} the reasoning was near the limit of {limit}, so the gateway closed it to "
             "leave room for an answer."
         )
-        return sentence(template, kept=kept, limit=f"{limit:,}"), None
-    tool = tool_at_fault(playback)
+        return sentence(template, kept=kept, limit=f"{limit:,}"), "reasoning_truncated", None
     if verdict.cause is None:  # the parser has since learnt to read this turn
         template = "The turn would have failed, so the gateway kept {kept} and had the model go on."
-    elif verdict.bad_answer:
+        return sentence(template, kept=kept), "an earlier release's error", None
+    tool = tool_at_fault(playback)
+    reason = "" if verdict.bad_call is None else playback.transcript.calls[verdict.bad_call].reason
+    if verdict.bad_answer:
         template = "The answer was refused as `{code}`, so the gateway had it written again."
     elif tool is None:
         deed = "closed the reasoning" if leg.injected else "kept {kept}"
@@ -123,14 +133,16 @@ def _recovery(before: Tape, leg: LegRecord) -> tuple[Sentence, str | None]:
         )
     else:
         call = "call to `{tool}`" if tool else "call"
+        why = ", since {reason}" if reason else ""
         template = (
-            f"The model's {call} was refused as `{{code}}`. The gateway took it back and had the "
-            "model write it again."
+            f"The model's {call} was refused as `{{code}}`{why}. The gateway took it back and had "
+            "the model write it again."
         )
-    return sentence(template, kept=kept, code=verdict.code, tool=tool), tool
+    told = sentence(template, kept=kept, code=verdict.code, tool=tool, reason=reason)
+    return told, verdict.code, tool
 
 
-def _failure(failure: Failure) -> Sentence:
+def told_failure(failure: Failure) -> Sentence:
     """Explain an engine's failure, with its whole reason, which an operator needs."""
     reason = visible(failure.reason)
     if failure.replica is None:

@@ -11,7 +11,7 @@ from rich.style import Style
 from rich.text import Text
 
 from gateway.inspector.story import Mark
-from gateway.inspector.view import LegView, Phase, TapeView, TokenView
+from gateway.inspector.view import FaultView, LegView, Phase, TapeView, TokenView
 from gateway.inspector.words import Sentence, describe_sizes, describe_time
 
 _BOUNDARY = Segment("│", Style(dim=True))
@@ -27,6 +27,7 @@ _COLOURS = {
 _INJECTED = Style(color="yellow")
 _CARETS = Style(color="yellow", bold=True)
 _LOOPED = Style(color="red")
+_AT_FAULT = Style(color="red", bold=True, underline=True)
 _MARKER = Style(bold=True, reverse=True)
 _REPAIRED = Style(color="yellow", underline=True)
 
@@ -38,8 +39,8 @@ class _Line:
     colour: Style
     cells: int = 0
     segments: list[Segment] = field(default_factory=list)
-    carets: str = ""  # under the repaired tokens
-    repairs: list[int] = field(default_factory=list)
+    carets: str = ""  # under the tokens that were repaired, or are at fault
+    notes: list[int | str] = field(default_factory=list)  # the repairs' numbers, and "fault"
 
 
 def print_view(view: TapeView, console: Console) -> None:
@@ -55,10 +56,15 @@ def print_view(view: TapeView, console: Console) -> None:
     say()
     print_legs(view, console)
     say()
-    for episode in view.story:
+    for episode, fault in view.story:
         colour = "red" if episode.mark in (Mark.ENGINE_FAULT, Mark.NOT_RECOVERED) else "yellow"
         say((f"Leg {episode.leg:<5}", f"bold {colour}"), episode.mark)
         _explain(episode.told, console)
+        _point(fault, console)
+    for breach in view.breaches:
+        say(("Schema   ", "bold yellow"), Mark.OFF_SCHEMA)
+        _explain(breach.told, console)
+        _point(breach.where, console)
     for number, repair in enumerate(view.repairs, 1):
         say(("Repair   ", "bold yellow"), f"{repair.kind} [{number}], at token {repair.index}")
         _explain(repair.told, console)
@@ -66,10 +72,18 @@ def print_view(view: TapeView, console: Console) -> None:
         say(("Loop     ", "bold red"), f"{loop.summary}: {loop.excerpt}")
     for call in view.calls:
         remark = f" ({call.remark})" if call.remark else ""
-        say(("Call     ", "bold cyan"), f"{call.name} {call.arguments}", (remark, "red"))
+        say(("Call     ", "bold cyan"), f"{call.name} {call.arguments}".rstrip(), (remark, "red"))
     say(("Verdict  ", "bold"), (view.verdict, "bold red" if view.failed else "bold green"))
     for remark in view.remarks:
         say(f"         {remark}")
+    if diagnosis := view.diagnosis:
+        for at, told in enumerate(diagnosis.why):
+            _explain(told, console, "" if at else "Why")
+        if diagnosis.where is None:
+            say(("Where    ", "bold"), "No token had arrived.")
+        _point(diagnosis.where, console, "Where")
+        for at, told in enumerate(diagnosis.changes):
+            _explain(told, console, "" if at else "Change")
 
 
 def print_legs(view: TapeView, console: Console) -> None:
@@ -84,17 +98,23 @@ def print_legs(view: TapeView, console: Console) -> None:
             segments.append(Segment(f"{name:<11}", line.colour + Style(strike=False)))
             segments += [*line.segments, Segment.line()]
             if line.carets:
-                numbers = "".join(f" [{number}]" for number in line.repairs)
-                under = " " * _MARGIN + line.carets + numbers
+                under = " " * _MARGIN + line.carets + "".join(f" [{note}]" for note in line.notes)
                 segments += [Segment(under, _CARETS), Segment.line()]
             label = line.label
         console.print(Segments(segments), soft_wrap=True, end="")
 
 
-def _explain(told: Sentence, console: Console) -> None:
+def _explain(told: Sentence, console: Console, heading: str = "") -> None:
     """Print a sentence unwrapped, so that what it quotes can be copied and searched for."""
     parts = ((f"`{part}`", "bold") if at % 2 else part for at, part in enumerate(told.parts))
-    console.print(Text.assemble(" " * 9, *parts), soft_wrap=True)
+    console.print(Text.assemble((heading.ljust(9), "bold"), *parts), soft_wrap=True)
+
+
+def _point(fault: FaultView | None, console: Console, heading: str = "") -> None:
+    if fault is not None:
+        _explain(Sentence((f"At {fault.place}: {fault.what}.",)), console, heading)
+        marked = (f"»{fault.text}«", "bold red")
+        console.print(Text.assemble(" " * 9, fault.before, marked, fault.after), soft_wrap=True)
 
 
 def _lines(leg: LegView, width: int) -> Iterator[_Line]:
@@ -118,9 +138,9 @@ def _lines(leg: LegView, width: int) -> Iterator[_Line]:
             if starts:
                 line.segments.append(_BOUNDARY)
             line.segments.append(Segment(token.text, _style(token, colour)))
-            if token.repaired:
+            if token.repaired or token.at_fault:
                 line.carets = line.carets.ljust(line.cells + starts) + "^" * max(cells - starts, 1)
-                line.repairs += token.repairs
+                line.notes += [*token.repairs, *["fault"] * token.begins_fault]
             line.cells += cells
     if line is not None:
         yield line
@@ -134,4 +154,6 @@ def _cells_in_phase(tokens: list[TokenView]) -> int:
 
 def _style(token: TokenView, colour: Style) -> Style:
     style = colour + _MARKER if token.marker else colour
+    if token.at_fault:
+        return style + _AT_FAULT
     return style + _REPAIRED if token.repaired else style

@@ -7,20 +7,24 @@ import codecs
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
+from gateway.inspector.diagnosis import changes_of, why_of
+from gateway.inspector.faults import Fault, breaches, fault_of
 from gateway.inspector.repairs import explain
-from gateway.inspector.story import CANCELLED, EDITED, Episode, elsewhere, story_of
-from gateway.inspector.words import Sentence, counted, visible
+from gateway.inspector.story import CANCELLED, EDITED, Episode, before, elsewhere, story_of
+from gateway.inspector.words import Sentence, clipped, counted, visible
+from gateway.tapes.outline import GOOD
 from gateway.tapes.playback import Playback, play
 from gateway.tapes.tape import Tape
 from gateway.turn.legs import Cause, LegRecord
 from gateway.turn.loops import last_repetition
 from parsers.events import CallEnd, CallStart, Content, Reasoning
-from parsers.turn.transcript import Call
 
 PART_OF_A_CHARACTER = "◌"
+CONTEXT = 10  # tokens that are quoted on each side of a fault
+LONGEST_EXCERPT = 160  # characters
 
 
 class Phase(StrEnum):
@@ -40,13 +44,16 @@ SPOKEN = (Phase.REASONING, Phase.CONTENT, Phase.CALL)
 @dataclass(slots=True)
 class TokenView:
     id: int
+    number: int  # among all the tape's tokens, even those that were rewound
     text: str
     phase: Phase
     marker: bool
     index: int | None  # its place in the turn, unless it was rewound
-    repaired: bool
+    repaired: bool = False
     repairs: tuple[int, ...] = ()  # the repairs that begin at this token, numbered from 1
     looped: bool = False  # part of a loop's repeats
+    at_fault: bool = False
+    begins_fault: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +90,31 @@ class LoopView:
 
 
 @dataclass(frozen=True, slots=True)
+class FaultView:
+    first: int = field(compare=False)  # its first token's `number`
+    place: str  # such as "tokens 3 to 5"
+    what: str
+    before: str
+    text: str
+    after: str
+
+
+@dataclass(frozen=True, slots=True)
+class Diagnosis:
+    why: list[Sentence]
+    where: FaultView | None  # None if the turn has no tokens
+    changes: list[Sentence]
+
+
+@dataclass(frozen=True, slots=True)
+class BreachView:
+    """A call that was delivered, though it breaks its tool's schema."""
+
+    told: Sentence
+    where: FaultView | None
+
+
+@dataclass(frozen=True, slots=True)
 class CallView:
     name: str
     arguments: str
@@ -94,7 +126,9 @@ class TapeView:
     name: str
     facts: dict[str, str]
     note: str
-    story: list[Episode]
+    diagnosis: Diagnosis | None  # of a turn that has failed by its own fault
+    story: list[tuple[Episode, FaultView | None]]
+    breaches: list[BreachView]
     legs: list[LegView]
     repairs: list[RepairView]
     loops: list[LoopView]
@@ -113,8 +147,7 @@ def view_of(tape: Tape, name: str) -> TapeView:
     playback, header = play(tape, burst=1), tape.header
     transcript, verdict = playback.transcript, playback.verdict
     legs = list(_legs(tape, _phases(playback, len(tape.tokens()))))
-    tokens = (token for leg in legs for burst in leg.bursts for token in burst.tokens)
-    standing = [token for token in tokens if token.index is not None]
+    standing = _standing(tape, legs)
     repairs = []
     for number, repair in enumerate(transcript.repairs, 1):
         # A repair that adds missing markup has an empty span, so mark the next token.
@@ -132,13 +165,22 @@ def view_of(tape: Tape, name: str) -> TapeView:
         "model": header.model,
         "request": header.request_id,
     }
+    diagnosis = _diagnosis(tape, playback, legs)
     passed = {call.id for call in verdict.calls}
     bursts = [burst for leg in tape.legs for burst in leg.bursts]
     return TapeView(
         name=visible(name),
         facts={key: visible(value) for key, value in facts.items() if value},
         note=visible(header.note or ""),
-        story=story_of(tape, tape.verdict or verdict.code),
+        diagnosis=diagnosis,
+        story=[
+            (episode, _taken_back(tape, episode, legs, diagnosis))
+            for episode in story_of(tape, tape.verdict or verdict.code)
+        ],
+        breaches=[
+            BreachView(_breach(transcript.calls[index].name, how), _mark(fault, standing))
+            for index, how, fault in breaches(tape, playback)
+        ],
         legs=legs,
         repairs=repairs,
         loops=list(_loops(tape, legs)),
@@ -146,9 +188,10 @@ def view_of(tape: Tape, name: str) -> TapeView:
         content=_lines(transcript.content),
         calls=[
             CallView(
-                visible(call.name),
+                visible(call.name) or "(unnamed)",
                 visible(call.arguments),
-                _problem(call, standing) or ("" if call.id in passed else "withheld"),
+                ": ".join(filter(None, (call.problem, call.reason)))
+                or ("" if call.id in passed else "withheld"),
             )
             for call in transcript.calls
         ],
@@ -160,12 +203,68 @@ def view_of(tape: Tape, name: str) -> TapeView:
     )
 
 
+def _diagnosis(tape: Tape, playback: Playback, legs: Sequence[LegView]) -> Diagnosis | None:
+    code = playback.verdict.code
+    is_elsewhere = tape.finish is None and (code in (*GOOD, CANCELLED) or elsewhere(tape))
+    if playback.verdict.cause is None or is_elsewhere:
+        return None
+    failed = tape
+    if tape.finish is None and len(legs) > 1:
+        # If an engine refuses a recovery's request, the client gets the error from before it.
+        earlier = before(tape, len(legs))
+        if (again := play(earlier, burst=1)).verdict.code == code:
+            failed, playback = earlier, again
+    where = _mark(fault_of(failed, playback), _standing(failed, legs))
+    return Diagnosis(why_of(tape, playback), where, changes_of(tape, playback))
+
+
+def _taken_back(
+    tape: Tape, episode: Episode, legs: Sequence[LegView], diagnosis: Diagnosis | None
+) -> FaultView | None:
+    """What was wrong with a call that the gateway took back, unless the diagnosis says the same."""
+    if episode.spoiled is None:
+        return None
+    earlier = before(tape, episode.leg)
+    where = _mark(fault_of(earlier, play(earlier, burst=1)), _standing(earlier, legs))
+    return None if diagnosis and where == diagnosis.where else where
+
+
+def _breach(tool: str, how: str) -> Sentence:
+    rest = ". It was delivered, since the tool is not strict."
+    return Sentence(("The call to ", visible(tool), f" breaks its schema: {visible(how)}{rest}"))
+
+
+def _standing(tape: Tape, legs: Sequence[LegView]) -> list[TokenView]:
+    """The turn's tokens after the tape's last leg. `legs` may go on beyond that."""
+    tokens: list[TokenView] = []
+    for record, leg in zip(tape.legs, legs, strict=False):
+        tokens[record.keep :] = (token for burst in leg.bursts for token in burst.tokens)
+    return tokens
+
+
+def _mark(fault: Fault | None, tokens: Sequence[TokenView]) -> FaultView | None:
+    """Mark the tokens at fault, and quote them with their neighbours."""
+    if fault is None:
+        return None
+    start = max(0, min(fault.start, len(tokens) - 1))
+    end = min(max(fault.end, start + 1), len(tokens))
+    for token in tokens[start:end]:
+        token.at_fault = True
+    tokens[start].begins_fault = True
+    return FaultView(
+        tokens[start].number,
+        f"token {start}" if end == start + 1 else f"tokens {start} to {end - 1}",
+        fault.what,
+        "…" * (start > CONTEXT) + _text(tokens[max(start - CONTEXT, 0) : start]),
+        _excerpt(tokens[start:end], 3 * CONTEXT),
+        _excerpt(tokens[end:], CONTEXT),
+    )
+
+
 def _remarks(tape: Tape, playback: Playback) -> Iterator[str]:
     verdict, stop_string = playback.verdict, playback.transcript.stop_string
     if verdict.code == CANCELLED:
         yield "The client left before the turn was finished."
-    elif verdict.cause:
-        yield verdict.cause
     elif verdict.code == "length":
         yield "The turn was cut short before the model had finished."
     if stop_string is not None:
@@ -182,16 +281,12 @@ def _lines(text: str) -> list[str]:
     return [visible(line.expandtabs(4)) for line in text.split("\n")] if text else []
 
 
-def _problem(call: Call, tokens: Sequence[TokenView]) -> str | None:
-    if call.fault is None:
-        return call.problem
-    start, end = call.fault
-    at_fault = _excerpt(tokens[start:end])
-    return f"{call.problem}: {call.reason}, at token {start}" + f": {at_fault}" * bool(at_fault)
+def _text(tokens: Sequence[TokenView]) -> str:
+    return clipped("".join(token.text for token in tokens), LONGEST_EXCERPT)
 
 
-def _excerpt(tokens: Sequence[TokenView]) -> str:
-    return "".join(token.text for token in tokens[:16]) + "…" * (len(tokens) > 16)
+def _excerpt(tokens: Sequence[TokenView], most: int = 16) -> str:
+    return _text(tokens[:most]) + "…" * (len(tokens) > most)
 
 
 def _loops(tape: Tape, legs: Sequence[LegView]) -> Iterator[LoopView]:
@@ -240,7 +335,7 @@ def _legs(tape: Tape, phases: Sequence[Phase]) -> Iterator[LegView]:
     keeps = [len(phases), *(leg.keep for leg in tape.legs[:0:-1])]
     limits = reversed(list(itertools.accumulate(keeps, min)))
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-    index, ms = 0, 0.0
+    index, ms, numbers = 0, 0.0, itertools.count()
     for leg, limit in zip(tape.legs, limits, strict=True):
         summary = _summary(leg, rewound=index - leg.keep)
         if index != leg.keep:
@@ -255,7 +350,7 @@ def _legs(tape: Tape, phases: Sequence[Phase]) -> Iterator[LegView]:
                 else:
                     text = decoder.decode(tape.pieces[token]) or PART_OF_A_CHARACTER
                 phase, place = (phases[index], index) if index < limit else (Phase.REWOUND, None)
-                tokens.append(TokenView(token, visible(text), phase, marker, place, repaired=False))
+                tokens.append(TokenView(token, next(numbers), visible(text), phase, marker, place))
                 index += 1
             if tokens:
                 bursts.append(BurstView(ms, tokens, injected=ids is leg.injected))

@@ -1,5 +1,6 @@
 """Formats numbers, sentences and untrusted text for a person to read."""
 
+import itertools
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass
@@ -29,6 +30,15 @@ def sentence(template: str, **values: object) -> Sentence:
 def clipped(text: str, most: int) -> str:
     """`visible(text)`, with its middle cut out if it is longer than `most` characters."""
     return visible(text if len(text) <= most else f"{text[: most - 21]}…{text[-20:]}")
+
+
+def where_they_differ(first: str, second: str) -> tuple[str, str]:
+    """Two texts, without as much of their common start as would make them clip alike."""
+    if first == second or clipped(first, LONGEST_QUOTE) != clipped(second, LONGEST_QUOTE):
+        return first, second
+    same = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+    start = max(len([*same]) - 20, 0)
+    return f"…{first[start:]}", f"…{second[start:]}"
 
 
 def describe_sizes(sizes: Counter[int]) -> str:

@@ -4,7 +4,8 @@ from gateway.tapes.playback import Playback, play
 from gateway.tapes.tape import Outline, RecordedRepair, Tape
 from gateway.turn.turn import Turn
 from parsers.events import CallEnd, CallStart, Repair
-from parsers.turn.transcript import Transcript
+from parsers.turn.transcript import MOST_COPIES, Transcript
+from parsers.turn.verdict import off_schema
 
 GOOD = ("stop", "tool_calls", "length")
 LAST_TOKENS, LAST_CHARACTERS = 64, 160
@@ -15,7 +16,7 @@ _AFTER_CALLS = ("spare_markup", "broken_tag", "missing_closer")
 def outline_of_turn(tape: Tape, turn: Turn) -> Outline | None:
     """A live turn's outline. A turn with an error or repair is parsed again, to find the call."""
     if tape.verdict in GOOD and not turn.transcript.repairs:
-        return _plain_outline(tape, turn.transcript)
+        return _plain_outline(tape, turn.transcript, turn.off_schema)
     try:
         return outline_of(tape, play(tape, vocabulary=turn.plan.vocabulary))
     except Exception:  # the tape is still wanted, and `inspect` will show the error
@@ -23,7 +24,8 @@ def outline_of_turn(tape: Tape, turn: Turn) -> Outline | None:
 
 
 def outline_of(tape: Tape, playback: Playback) -> Outline:
-    outline = _plain_outline(tape, playback.transcript)
+    breaches = off_schema(playback.verdict.calls, playback.rules.requirements)
+    outline = _plain_outline(tape, playback.transcript, breaches)
     outline.repairs = _repairs(playback) if playback.transcript.repairs else []
     outline.cause, outline.at_fault = playback.verdict.cause, tool_at_fault(playback)
     return outline
@@ -31,18 +33,22 @@ def outline_of(tape: Tape, playback: Playback) -> Outline:
 
 def tool_at_fault(playback: Playback) -> str | None:
     calls, verdict = playback.transcript.calls, playback.verdict
+    repeats = playback.transcript.most_copies
     if verdict.code == "truncated_tool_call":
         return next((call.name for call in calls if call.problem == "truncated"), None)
+    if verdict.code == "output_loop" and calls and (calls[-1].problem or repeats > MOST_COPIES):
+        return calls[-1].name
     return None if verdict.bad_call is None else calls[verdict.bad_call].name
 
 
-def _plain_outline(tape: Tape, transcript: Transcript) -> Outline:
+def _plain_outline(tape: Tape, transcript: Transcript, breaches: list[str]) -> Outline:
     tokens = tape.tokens()
     pieces = tape.pieces | {token: text.encode() for text, token in tape.markers.items()}
     text = b"".join(pieces[token] for token in tokens[-LAST_TOKENS:]).decode(errors="replace")
     is_cut = len(tokens) > LAST_TOKENS or len(text) > LAST_CHARACTERS
     tail = "…" * is_cut + text[-LAST_CHARACTERS:]
-    return Outline(tokens=len(tokens), tail=tail, calls=[call.name for call in transcript.calls])
+    calls = [call.name for call in transcript.calls]
+    return Outline(tokens=len(tokens), tail=tail, calls=calls, off_schema=breaches)
 
 
 def _repairs(playback: Playback) -> list[RecordedRepair]:

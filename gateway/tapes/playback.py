@@ -40,6 +40,7 @@ class Playback:
     events: list[Event]
     transcript: Transcript
     verdict: Verdict
+    rules: Rules
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -152,7 +153,7 @@ def play(tape: Tape, burst: int | None = None, vocabulary: Vocabulary | None = N
         verdict = Verdict(tape.verdict or "engine_failed", cause="The turn was never finished.")
     else:
         verdict = judge(output.transcript, plan.rules)
-    return Playback(events, output.transcript, verdict)
+    return Playback(events, output.transcript, verdict, plan.rules)
 
 
 def _allowed(tool: dict[str, Any], names: list[str] | None) -> bool:

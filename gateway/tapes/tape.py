@@ -123,6 +123,7 @@ class Outline(_Line):
     tokens: int
     tail: str  # the end of the output
     calls: list[str] = []
+    off_schema: list[str] = []  # the tools whose delivered calls break their schemas
     repairs: list[RecordedRepair] = []
     cause: str | None = None  # of an error
     at_fault: str | None = None  # the tool whose call was refused
@@ -236,7 +237,7 @@ def skim_tape(path: Path) -> tuple[Tape, Outline] | None:
         header = Header.model_validate_json(data[: data.index(b"\n")])
         ending = _LastLine.model_validate_json(data[data.rindex(b"\n", 0, -1) :])
         legs = [_leg(_LegStart.model_validate_json(line)) for line in _LEGS.findall(data)]
-        if header.tape > 1 and ending.outline is not None:
+        if header.tape == VERSION and ending.outline is not None:  # older ones count less
             tape = Tape(header, {}, {}, legs, ending.finish, ending.verdict, ending.bystander)
             return tape, ending.outline
     return None

@@ -3,20 +3,32 @@
 import os
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from gateway.inspector.story import Mark
+from gateway.inspector.story import CANCELLED, Mark
 from gateway.inspector.summary.digest import Digest
 from gateway.inspector.summary.folder import Skipped
 from gateway.inspector.words import counted, visible
+from gateway.tapes.outline import GOOD
 
 NO_CALL = "(no call)"
 AT_FAULT = "call refused"  # a tool's mark, even if the turn then recovered
+WITHHELD = "withheld"  # in place of a verdict, for a tool whose turn failed through no fault of its
+FINE = (*GOOD, CANCELLED, WITHHELD)
 
 Turns: TypeAlias = list[int]  # indexes into `Summary.turns`
+
+
+class Labels(NamedTuple):
+    """What one turn counts as in one group."""
+
+    verdict: str
+    marks: Sequence[str]
+    recoveries: Sequence[str]
+    repairs: Sequence[str]
 
 
 @dataclass(slots=True)
@@ -25,18 +37,22 @@ class Group:
     turns: Turns = field(default_factory=list)
     marks: dict[str, Turns] = field(default_factory=lambda: defaultdict(list))
     verdicts: dict[str, Turns] = field(default_factory=lambda: defaultdict(list))
+    recoveries: dict[str, Turns] = field(default_factory=lambda: defaultdict(list))
     repairs: dict[str, Turns] = field(default_factory=lambda: defaultdict(list))
 
-    def add(self, turn: int, verdict: str, marks: Iterable[str], repairs: Iterable[str]) -> None:
+    def add(self, turn: int, labels: Labels) -> None:
         self.turns.append(turn)
-        self.verdicts[verdict].append(turn)
-        for mark in marks:
-            self.marks[mark].append(turn)
-        for kind in {*repairs}:
-            self.repairs[kind].append(turn)
+        self.verdicts[labels.verdict].append(turn)
+        for counts, words in (
+            (self.marks, labels.marks),
+            (self.recoveries, labels.recoveries),
+            (self.repairs, labels.repairs),
+        ):
+            for word in {*words}:
+                counts[word].append(turn)
 
     def trouble(self) -> tuple[int, ...]:
-        kinds = (AT_FAULT, Mark.FAILED, Mark.REPAIRED)
+        kinds = (AT_FAULT, Mark.FAILED, Mark.OFF_SCHEMA, Mark.REPAIRED)
         return *(len(self.marks.get(kind, ())) for kind in kinds), len(self.turns)
 
 
@@ -79,14 +95,10 @@ def sum_up(folder: Path, files: Sequence[Digest | Skipped], words: Sequence[str]
     models: dict[str, Group] = {}
     tools: dict[str, Group] = {}
     for place, turn in enumerate(turns):
-        kinds = [kind for kind, _ in turn.repairs]
         for group in (total, _group(models, turn.model)):
-            group.add(place, turn.verdict, turn.marks, kinds)
-        for tool in turn.tools or (NO_CALL,):
-            own = [kind for kind, its in turn.repairs if (its or NO_CALL) == tool]
-            marks: list[str] = [mark for mark in turn.marks if own or mark is not Mark.REPAIRED]
-            marks += [AT_FAULT] * (tool in turn.at_fault)
-            _group(tools, tool).add(place, turn.verdict, marks, own)
+            group.add(place, _labels(turn))
+        for tool, labels in _by_tool(turn):
+            _group(tools, tool).add(place, labels)
     return Summary(
         folder,
         turns,
@@ -121,8 +133,32 @@ def _group(groups: dict[str, Group], name: str) -> Group:
     return groups.get(name) or groups.setdefault(name, Group(name))
 
 
+def _labels(turn: Digest) -> Labels:
+    recoveries, repairs = ([word for word, _ in each] for each in (turn.recoveries, turn.repairs))
+    return Labels(turn.verdict, turn.marks, recoveries, repairs)
+
+
+def _by_tool(turn: Digest) -> Iterator[tuple[str, Labels]]:
+    """A tool answers only for its own calls, and not for the rest of their turn."""
+    if not turn.tools:
+        yield NO_CALL, _labels(turn)
+    for tool in turn.tools:
+        recoveries = [cause for cause, its in turn.recoveries if its == tool]
+        repairs = [kind for kind, its in turn.repairs if its == tool]
+        failed = Mark.FAILED in turn.marks
+        own: dict[str, object] = {
+            AT_FAULT: tool in turn.at_fault,
+            Mark.FAILED: failed and tool == turn.failed_by,
+            Mark.REPAIRED: repairs,
+            Mark.OFF_SCHEMA: tool in turn.off_schema,
+            Mark.RECOVERED: recoveries,
+        }
+        verdict = WITHHELD if failed and not own[Mark.FAILED] else turn.verdict
+        yield tool, Labels(verdict, [mark for mark in own if own[mark]], recoveries, repairs)
+
+
 def _has(turn: Digest, word: str) -> bool:
-    kinds = (kind for kind, _ in turn.repairs)
-    faults = [AT_FAULT] * bool(turn.at_fault)
-    tools = turn.tools or (NO_CALL,)
-    return word in (turn.model, turn.verdict, *turn.marks, *faults, *tools, *kinds)
+    return any(
+        word in (name, labels.verdict, *labels.marks, *labels.recoveries, *labels.repairs)
+        for name, labels in ((turn.model, _labels(turn)), *_by_tool(turn))
+    )

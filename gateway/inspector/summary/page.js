@@ -7,8 +7,13 @@ const everyTurn = [...turns.keys()];
 const searched = turns.map(({ request, name, model, verdict, time, marks, tools, repairs, notes }) =>
   [request, name, model, verdict, time, marks, tools, repairs, notes].join("\n").toLowerCase(),
 );
-let picked = null; // the number that was clicked
+const picks = [...document.querySelectorAll(".pick")];
 let matches = [];
+
+// What the reader has chosen lives in the browser's history, so Back, Forward and a reload keep it.
+// `pick` is the place of the number that was clicked, and `turn` that of the turn in the viewer.
+const NOTHING = { pick: null, find: "", turn: null };
+let shown = {};
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -47,7 +52,7 @@ function account(place) {
   const packed = byId(`page-${place}`);
   if (packed) {
     const open = element("button", "open", `Show its ${count}`);
-    open.addEventListener("click", () => view(packed.textContent));
+    open.addEventListener("click", () => choose({ turn: place }));
     add("tokens", open);
   } else {
     add("tokens", `This page has no room for its ${count}. The command below shows them.`);
@@ -56,13 +61,16 @@ function account(place) {
   return list;
 }
 
-async function view(packed) {
+async function view(place) {
+  const viewer = byId("viewer");
+  const packed = byId(`page-${place}`)?.textContent;
+  viewer.querySelector("iframe")?.remove();
+  if (!packed) return viewer.close();
   const bytes = Uint8Array.from(atob(packed), (character) => character.charCodeAt(0));
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
   // Without a base of its own, a frame's links would lead to this page.
   const srcdoc = `<base href="about:srcdoc">${await new Response(stream).text()}`;
-  const viewer = byId("viewer");
-  viewer.querySelector("iframe")?.remove();
+  if (shown.turn !== place) return; // the reader has moved on meanwhile
   viewer.append(Object.assign(element("iframe", ""), { title: "One turn", sandbox: "", srcdoc }));
   viewer.showModal();
 }
@@ -74,7 +82,10 @@ function showMore() {
 }
 
 function filter() {
-  const words = byId("find").value.toLowerCase().split(/\s+/).filter(Boolean);
+  const picked = picks[shown.pick];
+  for (const each of picks) each.ariaPressed = String(each === picked);
+  if (byId("find").value !== shown.find) byId("find").value = shown.find;
+  const words = shown.find.toLowerCase().split(/\s+/).filter(Boolean);
   const among = picked ? picked.dataset.turns.split(" ").map(Number) : everyTurn;
   matches = among.filter((place) => words.every((word) => searched[place].includes(word)));
   const chosen = picked?.dataset.choice;
@@ -86,12 +97,16 @@ function filter() {
   if (matches.length === 1) byId("list").firstChild.open = true;
 }
 
-function pick(button) {
-  picked?.setAttribute("aria-pressed", "false");
-  picked = button;
-  picked?.setAttribute("aria-pressed", "true");
-  byId("find").value = "";
-  filter();
+function show(state) {
+  const earlier = shown;
+  shown = state ?? NOTHING;
+  if (shown.pick !== earlier.pick || shown.find !== earlier.find) filter();
+  if (shown.turn !== earlier.turn) view(shown.turn);
+}
+
+function choose(change, how = "pushState") {
+  history[how]({ ...shown, ...change }, "");
+  show(history.state);
 }
 
 document.addEventListener("click", ({ target }) => {
@@ -101,11 +116,19 @@ document.addEventListener("click", ({ target }) => {
   }
   const button = target.closest(".pick");
   if (button) {
-    pick(button === picked ? null : button);
+    choose({ pick: button === picks[shown.pick] ? null : picks.indexOf(button), find: "" });
     byId("turns").scrollIntoView();
   }
 });
-byId("find").addEventListener("input", filter);
-byId("clear").addEventListener("click", () => pick(null));
-byId("more").addEventListener("click", showMore);
-filter();
+byId("find").oninput = ({ target }) => choose({ find: target.value }, "replaceState");
+byId("to-find").onclick = (event) => {
+  event.preventDefault();
+  byId("find").focus();
+};
+byId("clear").onclick = () => choose(NOTHING);
+byId("more").onclick = showMore;
+byId("viewer").onclose = ({ target }) => {
+  if (!target.open && shown.turn !== null) choose({ turn: null });
+};
+window.onpopstate = ({ state }) => show(state);
+show(history.state);

@@ -13,13 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from gateway.inspector.page import page_of, template
-from gateway.inspector.story import CANCELLED, Mark
+from gateway.inspector.story import Mark
 from gateway.inspector.summary.digest import Digest
 from gateway.inspector.summary.folder import spread
-from gateway.inspector.summary.groups import AT_FAULT, Summary, for_shell, in_order, ranked
+from gateway.inspector.summary.groups import AT_FAULT, FINE, Summary, for_shell, in_order, ranked
 from gateway.inspector.view import view_of
 from gateway.inspector.words import visible
-from gateway.tapes.outline import GOOD
 from gateway.tapes.playback import open_tape
 from gateway.tapes.tape import TapeError
 
@@ -43,7 +42,7 @@ def summary_page(summary: Summary, everything: bool = False) -> Iterator[str]:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         rows=TABLE_ROWS,
-        fine=(*GOOD, CANCELLED),
+        fine=FINE,
         bad_marks=(Mark.FAILED, AT_FAULT),
         ranked=ranked,
         in_order=in_order,

@@ -7,17 +7,24 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from gateway.inspector.story import CANCELLED, Mark
+from gateway.inspector.story import Mark
 from gateway.inspector.summary.digest import Digest
-from gateway.inspector.summary.groups import Group, Summary, Turns, for_shell, in_order, ranked
+from gateway.inspector.summary.groups import (
+    FINE,
+    Group,
+    Summary,
+    Turns,
+    for_shell,
+    in_order,
+    ranked,
+)
 from gateway.inspector.words import counted, visible
-from gateway.tapes.outline import GOOD
 
 SHORT_LIST = 10
 
 _BOLD, _DIM, _RED = Style(bold=True), Style(dim=True), Style(color="red")
 _YELLOW = Style(color="yellow")
-_INDENT = 14
+_INDENT = 15
 
 
 def print_summary(summary: Summary, console: Console, everything: bool = False) -> None:
@@ -30,7 +37,7 @@ def print_summary(summary: Summary, console: Console, everything: bool = False) 
 def _lines(summary: Summary, most: int | None, width: int) -> Iterator[list[Segment]]:
     yield [Segment(visible(str(summary.folder)), _BOLD), Segment(f": {summary.heading()}")]
     if summary.turns:
-        yield from _wrapped("", _marks(summary.total), width, indent=0)
+        yield from _counts(summary.total, width)
         yield [Segment("Each number counts turns. Verdicts are those given at the time.", _DIM)]
         if changed := summary.total.marks.get(Mark.CHANGED):
             turns = counted(len(changed), "turn")
@@ -55,11 +62,15 @@ def _lines(summary: Summary, most: int | None, width: int) -> Iterator[list[Segm
 
 def _group(group: Group, width: int) -> Iterator[list[Segment]]:
     yield [Segment(f"  {group.name}", _BOLD), Segment(f": {counted(len(group.turns), 'turn')}")]
+    yield from _counts(group, width)
+
+
+def _counts(group: Group, width: int) -> Iterator[list[Segment]]:
     verdicts = [_count(code, turns, _style(code)) for code, turns in ranked(group.verdicts)]
-    yield from _wrapped("    verdicts", verdicts, width)
-    repairs = [_count(kind, turns, _YELLOW) for kind, turns in ranked(group.repairs)]
-    yield from _wrapped("    repairs", repairs, width)
-    yield from _wrapped("    turns", _marks(group), width)
+    yield from _wrapped("verdicts", verdicts, width)
+    yield from _wrapped("turns", _marks(group), width)
+    for label, counts in (("recovered", group.recoveries), ("repairs", group.repairs)):
+        yield from _wrapped(label, [_count(*each, _YELLOW) for each in ranked(counts)], width)
 
 
 def _turns(summary: Summary, most: int | None) -> Iterator[list[Segment]]:
@@ -104,18 +115,16 @@ def _count(name: str, turns: Turns, style: Style | None) -> Segment:
 
 
 def _style(verdict: str) -> Style | None:
-    return None if verdict in (*GOOD, CANCELLED) else _RED
+    return None if verdict in FINE else _RED
 
 
-def _wrapped(
-    label: str, items: Sequence[Segment], width: int, indent: int = _INDENT
-) -> Iterator[list[Segment]]:
+def _wrapped(label: str, items: Sequence[Segment], width: int) -> Iterator[list[Segment]]:
     """A comma-separated list, wrapped between items. An empty list yields no line."""
-    line, cells = [Segment(label.ljust(indent), _DIM)], indent
+    line, cells = [Segment(f"    {label}".ljust(_INDENT), _DIM)], _INDENT
     for place, item in enumerate(items):
         if place and cells + item.cell_length + 3 > width:
             yield [*line, Segment(",")]
-            line, cells = [Segment(" " * indent)], indent
+            line, cells = [Segment(" " * _INDENT)], _INDENT
         elif place:
             line.append(Segment(", "))
             cells += 2

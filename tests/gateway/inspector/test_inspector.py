@@ -141,7 +141,7 @@ def test_the_terminal_shows_bursts_dropped_tokens_repairs_and_verdicts():
 def test_the_terminal_points_at_the_tokens_that_slipped_and_says_what_changed():
     tokens = turns.turn("qwen3", "So.", calls=[("write_file", '{"path": "서울", "text": True,}')])
     lines = printed(view_of(construct("qwen3", tokens), "")).splitlines()
-    at = next(at for at, line in enumerate(lines) if line.endswith("^ [1] [2]"))
+    at = next(at for at, line in enumerate(lines) if line.endswith("^ [1] [fault] [2]"))
     carets, above = lines[at], lines[at - 1]
     assert carets.index("^") == cell_len(above.partition(" True")[0])
     assert carets.rindex("^") >= cell_len(above.rpartition(",")[0])

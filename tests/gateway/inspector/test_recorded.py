@@ -30,6 +30,7 @@ TURNS = [  # what the engine does, and what the request adds
     ([Script(CALL, (1, 5, 2))], {}),
     ([Script(turn(FORMAT, "Hm.", calls=[WRITE, ("Get_Weather", '{"city": "Oban",}')]))], {}),
     ([Script(SILENT)], {}),
+    ([Script(turn(FORMAT, "Hm.", calls=[WRITE, ("get_weather", {"city": [1]})]))], {}),
     ([Script(SILENT), Script(DRY)], RECOVER),
     ([Script(SPOILED)], {"burstgate": {"invalid_calls": "error"}}),
     ([Script(SPOILED), Script(AGAIN)], RECOVER),
@@ -81,6 +82,7 @@ def test_the_sums_are_those_of_the_metrics(recorded):
     assert marks == {
         "failed": 7,
         "repaired": 1,
+        "off schema": 1,
         "looped": 2,
         "recovered": 3,
         "cut at budget": 1,

@@ -211,7 +211,8 @@ def test_any_slip_is_told_with_no_gap_and_alike_in_any_bursts(format):
         again = repairs_in(format, tokens, "mixed", **options)
         assert [*map(astuple, repairs)] == [*map(astuple, again)]
         for repair in repairs:
-            assert all(explain(repair).parts), repair
+            parts = explain(repair).parts
+            assert all(parts) and (len(parts) < 5 or parts[1] != parts[-2]), repair
         count += len(repairs)
     assert count > 10
 
@@ -221,6 +222,15 @@ def test_what_a_repair_quotes_is_short_and_stays_one_quotation():
     told = explain(Repair("stray_text", 0, 1, written=written))
     _, quoted, _ = told.parts
     assert re.fullmatch(r"`{meant}`\\x1b\[2Jx+…x+end", quoted) and len(quoted) < 90
+
+
+def test_nothing_is_said_to_be_read_as_itself():
+    output = f"<|channel|>analysis<|message|>Hm<|end|>{FINAL}<|return|>"
+    [repair] = repairs_in("harmony", encode("harmony", output))
+    assert "with no `<|start|>assistant` before it" in str(explain(repair))
+    written, meant = (f"{'a' * 99}{middle}{'z' * 99}" for middle in ("True", "true"))
+    told = explain(Repair("value_spelling", 0, 1, written=written, meant=meant))
+    assert "aTruez" in told.parts[1] and "atruez" in told.parts[3]
 
 
 def test_a_repair_is_built_matched_and_compared_as_it_was_released():

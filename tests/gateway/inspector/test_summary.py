@@ -139,6 +139,73 @@ def test_a_tool_has_its_own_repairs_and_the_calls_that_a_recovery_took_back(nigh
     }
 
 
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """A sound call to get_weather beside each kind of trouble with write_file, and a recovery."""
+    folder = tmp_path_factory.mktemp("mixed")
+    sound = turns.answer("qwen3", calls=[turns.WEATHER]).removesuffix("<|im_end|>") + "\n"
+    bad, loose = (
+        sound + turns.answer("qwen3", calls=[("write_file", arguments)])
+        for arguments in ('{"path": }', {"path": ["a"], "text": "b"})
+    )
+    again = turns.answer("qwen3", calls=[turns.WRITE])
+    record(folder, 1, bad)
+    record(folder, 2, [leg(bad), leg(again, "rewrite", len(encode(sound)))])
+    record(folder, 3, loose)
+    record(folder, 4, [leg("<think>So<|im_end|>"), leg("</think>Hi<|im_end|>", "recovery", 2)])
+    return folder
+
+
+def test_the_terminal_sums_up_the_folder_and_blames_no_sound_tool(mixed, shown):
+    whole, _, tools = re.split("By model|By tool", shown(mixed))
+    assert "verdicts   2 tool_calls, 1 malformed_tool_call, 1 stop\n" in whole
+    assert "1 failed, 1 off schema, 2 recovered\n" in whole
+    assert "recovered  1 from malformed_tool_call, 1 from reasoning_without_output\n" in whole
+    assert "get_weather: 3 turns\n    verdicts   2 tool_calls, 1 withheld\n  (no call)" in tools
+    for word, kept in (("withheld", 1), ("from malformed_tool_call", 2), ("off schema", 3)):
+        assert re.findall(r"req_(\d)", shown(mixed, only=[word])) == [str(kept)]
+
+
+def test_so_does_the_page(mixed, page, tmp_path):
+    def counts(place):
+        return [" ".join(text.split()) for text in page.locator(f"{place} .pick").all_inner_texts()]
+
+    page.set_viewport_size({"width": 1366, "height": 650})
+    opened(page, mixed, tmp_path)
+    assert counts("#verdicts") == ["2 tool_calls", "1 malformed_tool_call", "1 stop"]
+    assert counts("#recovered") == ["1 from malformed_tool_call", "1 from reasoning_without_output"]
+    assert counts("tr:has-text('get_weather')") == ["3 turns", "2 tool_calls", "1 withheld"]
+    blamed = {"2 call refused", "1 failed", "1 off schema", "1 from malformed_tool_call"}
+    assert blamed < {*counts("tr:has-text('write_file')")}
+    page.locator("#total").get_by_role("button", name="1 off schema").click()
+    assert "call to write_file was delivered, though it breaks" in page.inner_text(".turn dl")
+
+
+def test_back_returns_to_the_list_and_nothing_loses_the_selection(mixed, page, tmp_path):
+    def sees(count, viewer):
+        page.locator("#count", has_text=count).wait_for()
+        page.locator("#viewer").wait_for(state=viewer)
+
+    opened(page, mixed, tmp_path).locator("#total").get_by_role("button", name="recovered").click()
+    page.fill("#find", "req_2")
+    page.get_by_role("button", name="Show its").click()
+    sees("1 of 4: recovered", "visible")
+    page.go_back()
+    sees("1 of 4: recovered", "hidden")
+    page.go_forward()
+    sees("1 of 4: recovered", "visible")
+    page.frame_locator("iframe").get_by_role("link", name="At token").click()
+    page.get_by_role("button", name="All turns").click()
+    page.wait_for_function("history.state.turn === null")
+    page.reload()
+    sees("1 of 4: recovered", "hidden")
+    assert page.input_value("#find") == "req_2"
+    page.get_by_role("button", name="Show all").click()
+    sees("4 of 4", "hidden")
+    page.go_back()
+    sees("1 of 4: recovered", "hidden")
+
+
 @pytest.mark.parametrize("format", ["qwen3", "deepseek_v4", "harmony"])
 def test_of_two_calls_a_repair_belongs_to_the_one_that_slipped(format, tmp_path):
     both = [("Write_File", {"path": "a"}), turns.WEATHER]
@@ -152,10 +219,10 @@ def test_of_two_calls_a_repair_belongs_to_the_one_that_slipped(format, tmp_path)
 def test_the_terminal_gives_the_sums_and_a_path_to_each_failed_turn(night, shown):
     output = shown(night)
     assert ": 9 turns, from 2026-03-01 22:00:01 to 2026-03-01 22:00:09 UTC\n" in output
-    assert "\n4 failed, 3 repaired, 1 looped, 1 recovered, 1 changed\n" in output
+    assert " 4 failed, 3 repaired, 1 looped, 1 recovered, 1 changed\n" in output
     assert "given at the time.\nToday 1 turn would get another" in output
     assert re.search(
-        r"  beta: 4 turns\n +verdicts .*1 unknown_tool\n +repairs +1 tool_name\n", output
+        r"  beta: 4 turns\n +verdicts .*1 unknown_tool\n.*\n.*\n +repairs +1 tool_name\n", output
     )
     listed = re.findall(r"(req_\d)  (\S+)\n", output)
     assert [request for request, _ in listed] == ["req_8", "req_6", "req_4", "req_3"]
