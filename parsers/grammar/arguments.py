@@ -12,7 +12,14 @@ from parsers.conversation import Requirements
 from parsers.description import HOLE, TYPES, Calls
 from parsers.grammar.ebnf import NOTHING, Ebnf, expression, literal
 from parsers.grammar.elements import Alphabet
-from parsers.grammar.strings import json_quoting, name_other_than, name_quoting, tag_quoting, text
+from parsers.grammar.strings import (
+    Quoting,
+    RawText,
+    json_quoting,
+    name_other_than,
+    name_quoting,
+    text,
+)
 from parsers.grammar.values import JsonValues, listed, members_of
 from parsers.markers import as_text
 from parsers.schemas.shapes import ANY_SHAPE, Shape, type_of
@@ -109,23 +116,16 @@ class TaggedArguments:
         self._closer = self._tag(self._closing)
         markers = (as_text(tag)[0] for tag in calls.tags() if len(tag) == 1)
         self._not_in_keys = "".join({*"<>\n", *markers, as_text(after_key)[0]})
-        quoting = tag_quoting(ebnf, self._closer, as_text(closer)[0], self._not_in_values())
-        self._quoting = replace(quoting, whole=self._any_string())
+        self._quoting = self._strings(as_text(closer)[0])
 
-    def _not_in_values(self) -> tuple[str, ...]:
-        """Texts that a string cannot hold. The first is in the closer.
-
-        Markers are among them because xgrammar loses its place when a token fits both by its id
-        and by its bytes.
-        """
+    def _strings(self, start: str) -> Quoting:
+        """How a string is written. `start` is the first character of its closer."""
+        ebnf, alphabet = self._ebnf, self._alphabet
         tags = sorted(self._calls.tags(), key=lambda tag: tag not in self._closing)
-        return tuple(as_text(tag).removeprefix("<" * (len(tag) == 1)) for tag in tags)
-
-    def _any_string(self) -> str | None:
-        """A rule for any string and the closer, if there is one without `_not_in_values`."""
-        if not all(map(self._alphabet.has_token, (self._closing[0], *self._calls.tags()))):
-            return None
-        return ordinary_tokens(self._ebnf, self._alphabet, self._tool, self._closer)
+        quoting = RawText(ebnf, alphabet, self._closer, start, tags).quoting()
+        if not all(map(alphabet.has_token, (self._closing[0], *tags))):
+            return quoting
+        return replace(quoting, whole=ordinary_tokens(ebnf, alphabet, self._tool, self._closer))
 
     def _tag(self, tag: str) -> str:
         return expression(self._alphabet.markup(tag))

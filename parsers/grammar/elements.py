@@ -1,6 +1,7 @@
 """The pieces of xgrammar's structural tags that turns are built from, as plain JSON."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
@@ -17,6 +18,9 @@ WHITESPACE: Element = {"type": "regex", "pattern": r"[ \t\r\n]{0,8}"}
 
 _MARKER = re.compile("([\ud800-\udfff])")
 _FOUND: WeakKeyDictionary[Vocabulary, dict[str, list[int]]] = WeakKeyDictionary()
+_LAST_TOKENS: WeakKeyDictionary[Vocabulary, dict[object, dict[str, list[int]]]] = (
+    WeakKeyDictionary()
+)
 
 
 def const(text: str) -> Element:
@@ -132,6 +136,25 @@ class Alphabet:
         members = either(self.token_but(*spaces, *name), named)
         other_start = self.token_but(*self.tokens_like(r"\s+"), *braces)
         return either(other_start, sequence(_one_of(braces), space, members))
+
+    def last_tokens(self, texts: tuple[str, ...], barred: str) -> dict[str, list[int]]:
+        """The ordinary tokens that finish spelling one of these texts, by the part before them.
+
+        After that text, such a token holds none of the `barred` characters.
+        """
+        known = _LAST_TOKENS.setdefault(self.vocabulary, {})
+        if (texts, barred) not in known:
+            cuts = [(text[:at], text[at:]) for text in texts for at in range(1, len(text))]
+            ends = "|".join(re.escape(end) for _, end in cuts)
+            tokens = self.tokens_like(f"(?:{ends}).*") if cuts else ()
+            found = defaultdict(list)
+            for token in sorted({*tokens} - {*self.vocabulary.markers.values()}):
+                piece = self.vocabulary.piece(token).decode(errors="replace")
+                for stem, end in cuts:
+                    if piece.startswith(end) and {*barred}.isdisjoint(piece[len(end) :]):
+                        found[stem].append(token)
+            known[texts, barred] = found
+        return known[texts, barred]
 
     def tokens_like(self, pattern: str) -> list[int]:
         """The tokens whose whole text matches. The vocabulary is searched once for each pattern."""

@@ -52,6 +52,9 @@ class TextAlphabet(Alphabet):
     def prose_without_tag(self, name: str) -> Element:
         return text_without(f"<{name}=")
 
+    def last_tokens(self, texts: tuple[str, ...], barred: str) -> dict[str, list[int]]:
+        return {}  # the automaton for free text lets a marker be spelled
+
     def start_of_answer(self, has_tools: bool) -> Element:
         if not has_tools:
             return regex(f"[^{_BLANK}]")
@@ -187,7 +190,7 @@ class _Printer:
         if key not in self._known:
             tails = [marker[1:] for marker in known]
             endings = {tail: self._token_of(tail[-1]) for tail in tails if tail}
-            self._known[key] = self._bnf.text_without(endings | dict.fromkeys(key))
+            self._known[key] = self._bnf.text_without(dict.fromkeys(key) | endings)
         return self._known[key]
 
     def _token_of(self, character: str) -> Token | None:

@@ -5,11 +5,13 @@ characters: after the first special one, such as an escape, the length is left t
 """
 
 import string
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from parsers.grammar.ebnf import OPEN_STATE, Ebnf, literal, one_of
+from parsers.grammar.elements import Alphabet
 from parsers.grammar.patterns import following
+from parsers.markers import as_text
 from parsers.schemas.shapes import Shape
 
 _LONGEST_COUNTED = 1000
@@ -25,6 +27,7 @@ _FORMATS = {
     "uuid": r"^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
 }
 _OF_NAMES = frozenset(string.ascii_letters + string.digits + "_-.$")
+_MARKS, _FENCE = "\"'`", "```"
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,15 +54,66 @@ def json_quoting(ebnf: Ebnf, quote: str = '"') -> Quoting:
     return Quoting(special, end, free, (f"{escaped} {free}",))
 
 
-def tag_quoting(ebnf: Ebnf, closer: str, start: str, excluded: tuple[str, ...]) -> Quoting:
-    """For text with no escapes, which cannot hold any of `excluded`.
+class RawText:
+    """Text with no escapes, which `closer` ends. `start` is the closer's first character.
 
-    `start` is the closer's first character, and the only special one. If it is not ASCII, xgrammar
-    takes 20 s to compile a length.
+    The text cannot simply hold one of its format's `tags`, of which the first is in the closer. It
+    may spell a marker in ordinary tokens, and quote a tag that has no token, as the reader allows.
     """
-    rest = ebnf.text_without(*dict.fromkeys([*excluded, excluded[0].removeprefix(start)]))
-    free = ebnf.rule(f"{ebnf.text_without(*excluded)} {closer}")
-    return Quoting(frozenset(start), closer, free, (f"{literal(start)} {rest} {closer}",))
+
+    def __init__(
+        self, ebnf: Ebnf, alphabet: Alphabet, closer: str, start: str, tags: Sequence[str]
+    ) -> None:
+        self._ebnf, self._closer, self._start = ebnf, closer, start
+        self._plain = [as_text(tag) for tag in tags if not alphabet.has_token(tag[-1])]
+        self._plain_closer = as_text(tags[0]) if as_text(tags[0]) in self._plain else ""
+        # xgrammar loses its place when a token fits both by its id and by its bytes, so no marker
+        # may pass as text. Its first character is left out, since another rule may match that.
+        markers = [as_text(tag)[len(tag) == 1 :] for tag in tags if alphabet.has_token(tag[-1])]
+        self._barred = [*self._plain, *markers]
+        # A token that also began a plain closer would hide that closer from the rules after it.
+        last_tokens = alphabet.last_tokens(
+            tuple(markers), f"{start}<" if self._plain_closer else ""
+        )
+        self._spellings = [
+            f"{literal(stem)} Token({', '.join(map(str, tokens))})"
+            for stem, tokens in last_tokens.items()
+        ]
+
+    def quoting(self, may_quote: bool = True) -> Quoting:
+        """`start` is the only special character. If it is not ASCII, a length compiles in 20 s."""
+        ebnf, start, run = self._ebnf, self._start, self.run()
+        end = self._closer
+        if self._plain and may_quote:
+            in_line = self._quotation(one_of(_MARKS), self.run(*_MARKS, "\n"), " \t")
+            in_fence = self._quotation(literal(_FENCE), self.run(_FENCE), " \t\r\n")
+            end = ebnf.rule(f"({ebnf.rule(in_line, in_fence)} {run})* {end}")
+        rest = self.run(*filter(None, [self._plain_closer.removeprefix(start)]))
+        escaped = f"{literal(start)} {rest} {end}"
+        return Quoting(frozenset(start), self._closer, ebnf.rule(f"{run} {end}"), (escaped,))
+
+    def run(self, *also_barred: str) -> str:
+        """Text with no tag, but for the markers that it spells in ordinary tokens."""
+        ebnf = self._ebnf
+        text = ebnf.text_without(*dict.fromkeys([*self._barred, *also_barred]))
+        if not self._spellings:
+            return text
+        return ebnf.rule(f"{text} ({ebnf.rule(*self._spellings)} {text})*")
+
+    def _quotation(self, mark: str, run: str, spaces: str) -> str:
+        """Plain tags, from the last mark before them to the first mark after them.
+
+        A closer that any tag follows always ends the value. Otherwise a model that left out a
+        parameter would find itself still in the string, and not be led to that parameter.
+        """
+        tags = [literal(tag) for tag in self._plain if tag != self._plain_closer]
+        ends = []
+        if self._plain_closer:
+            closer = self._ebnf.rule(f"{literal(self._plain_closer)} {one_of(spaces)}{{0,16}}")
+            tags.append(closer + " " + one_of({*"< \t\r\n", *_MARKS}, negated=True))
+            ends.append(f"{closer} {mark}")
+        tagged = self._ebnf.rule(f"{self._ebnf.rule(*tags)} {run}")
+        return f"{mark} ({run} {tagged}* {self._ebnf.rule(f'{tagged} {mark}', *ends)})+"
 
 
 def name_quoting(ebnf: Ebnf, closer: str, special: str) -> Quoting:

@@ -8,12 +8,10 @@ from parsers.families.gemma.markers import QUOTE
 from parsers.grammar.arguments import ordinary_tokens
 from parsers.grammar.ebnf import Ebnf, expression, literal
 from parsers.grammar.elements import Alphabet
-from parsers.grammar.strings import name_other_than, name_quoting, tag_quoting
+from parsers.grammar.strings import RawText, name_other_than, name_quoting
 from parsers.grammar.values import JsonValues
 from parsers.schemas.tool import ToolSchema
 
-# xgrammar loses its place when a token fits both by its id and by its bytes.
-_NOT_IN_STRINGS = ('|"|>', "|tool_call>", "tool_call|>")
 _NOT_IN_KEYS = ':,{}[]<"\t\r\n'
 _BARE_KEY = re.compile(rf"(?!\s)[^{re.escape(_NOT_IN_KEYS)}]+(?<!\s)")
 
@@ -30,8 +28,9 @@ class _GemmaValues(JsonValues):
         return self._ebnf.rule(bare, super()._key(None, declared))
 
 
-def gemma_arguments(_: Calls, ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
-    quoting = tag_quoting(ebnf, expression(alphabet.markup(QUOTE)), "<", _NOT_IN_STRINGS)
+def gemma_arguments(calls: Calls, ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
+    closer = expression(alphabet.markup(QUOTE))
+    quoting = RawText(ebnf, alphabet, closer, "<", [QUOTE, *calls.tags()]).quoting()
     if alphabet.has_token(QUOTE):
         quoting = replace(quoting, whole=ordinary_tokens(ebnf, alphabet, tool, quoting.end))
     return _GemmaValues(ebnf, tool, quoting).arguments()
