@@ -6,10 +6,10 @@ gets the same care as the maker's, and a template that needs no help gets none. 
 whole family, whatever its template, is in that family's subclass.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from parsers.conversation import EFFORTS, Conversation, Message, PromptError
 from parsers.description import FormatDescription
@@ -27,8 +27,10 @@ _LOOP = [USER, Message("assistant", calls=(CALL, CALL)), RESULT, RESULT]
 _THOUGHT = Message("assistant", reasoning="sample-thought", calls=(CALL,))
 _ORPHAN = Message("tool", RESULT.content)
 _SCHEMA = {"title": "sample-schema"}
+_ANY_OBJECT = {"type": "object", "properties": {}, "required": [], "additionalProperties": True}
 
 _ASK_FOR_JSON = "Write your final answer as JSON alone, which has to fit this JSON Schema:\n"
+_ASK_FOR_OBJECT = "Write your final answer as a JSON object alone."
 
 
 class TemplateRenderer(TemplateCaller):
@@ -228,12 +230,19 @@ def _with_schema_in_question(conversation: Conversation) -> Conversation:
     There it stays in place all through a tool loop, and a schema that is new or changed leaves the
     earlier conversation as the engine has cached it.
     """
-    messages, ask = list(conversation.messages), history.to_json(conversation.answer_schema)
+    messages, ask = list(conversation.messages), _ask_for(conversation.answer_schema or {})
     if (at := history.last_index(messages, "user")) >= 0:
-        messages[at] = Message("user", f"{messages[at].content}\n\n{_ASK_FOR_JSON}{ask}")
+        messages[at] = Message("user", f"{messages[at].content}\n\n{ask}")
     else:
-        messages.insert(history.opening(messages), Message("user", _ASK_FOR_JSON + ask))
+        messages.insert(history.opening(messages), Message("user", ask))
     return replace(conversation, messages=messages, answer_schema=None)
+
+
+def _ask_for(schema: Mapping[str, Any]) -> str:
+    """A schema that any object fits is not shown. Granite would give it back as its answer."""
+    if all(key in _ANY_OBJECT and _ANY_OBJECT[key] == schema[key] for key in schema):
+        return _ASK_FOR_OBJECT if "type" in schema else "Write your final answer as JSON alone."
+    return _ASK_FOR_JSON + history.to_json(schema)
 
 
 def _nearest(accepted: Sequence[str]) -> dict[str | None, str]:

@@ -146,6 +146,12 @@ def test_a_new_answer_schema_leaves_the_earlier_conversation_as_it_was(kind):
     assert bound.startswith("".join(plain.partition("And 서울?")[:2])) and plain != bound
 
 
+@pytest.mark.parametrize("schema", [{}, {"type": "object"}, {"type": "object", "properties": {}}])
+def test_a_schema_that_any_object_fits_is_asked_for_in_words(schema):
+    written = text("qwen3", Conversation(QUESTION, answer_schema=schema))
+    assert "JSON" in written and "{" not in written
+
+
 def test_a_text_that_the_tokenizer_gives_up_on_is_a_prompt_error():
     with pytest.raises(PromptError, match="gave up on a text of 10,000,002 characters"):
         writer("bare:harmony").write(Conversation([user(f"x{' ' * 10_000_000}x")]))
