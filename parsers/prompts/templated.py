@@ -76,10 +76,15 @@ class TemplateRenderer(TemplateCaller):
         self._may_greet = bool(greeting) and _SYSTEM.content + _ANSWER.content not in greeting
         self._shows_schema = "sample-schema" in self._try([USER], answer_schema=_SCHEMA)
         self._efforts = _nearest(self._known_efforts())
+        # Qwen4 takes no effort while thinking is off.
+        with_both = self._try([USER], thinking=False, effort=self._efforts.get(EFFORTS[0]))
+        self._effort_needs_thinking = not with_both
 
     def render(self, conversation: Conversation) -> Rendered:
         if conversation.thinking is None and conversation.effort and self._reasons:
             conversation = replace(conversation, thinking=True)
+        if conversation.thinking is False and self._effort_needs_thinking:
+            conversation = replace(conversation, effort=None)
         if conversation.answer_schema is not None and not self._shows_schema:
             conversation = _with_schema_in_question(conversation)
         # A template with no switch for thinking would otherwise ask for its default effort.

@@ -95,6 +95,14 @@ def outcome(format, words, turn):
     said, got = read
     if json.dumps(got) == json.dumps(turn.calls) and said.split() == turn.content.split():
         return "right"
+    if turn.damage == "mix" and "<parameter={key}>{value}" in format.calls.parameter:
+        # In MiMo's format, Qwen's XML is a call whose strings have a newline at each end.
+        padded = [
+            (name, {k: f"\n{v}\n" if isinstance(v, str) else v for k, v in arguments.items()})
+            for name, arguments in turn.calls
+        ]
+        if (said.split(), got) == (turn.content.split(), padded):
+            return "other"
     said = said.rstrip("\ufffd")
     text = words.decode(turn.tokens[:-1]).partition("Go." + format.reasoning.close)[2]
     if (

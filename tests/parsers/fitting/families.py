@@ -9,6 +9,7 @@ from parsers.description import FormatDescription
 from parsers.prompts import PromptWriter
 from parsers.registry import prompt_writer
 from tests.parsers.derived_slips import answer, unmarked
+from tests.parsers.fitting.stand_ins import MIMO
 from tests.parsers.folding import merged, result_of
 from tests.support.templates import fitting
 from tests.support.turns import TOOLS, bursts
@@ -30,6 +31,7 @@ TEMPLATES = {
     "laguna": "laguna_v4",
     "seed": "llama.cpp:ByteDance-Seed-OSS",
     "llama3": "llama3_1",
+    "mimo": "",
 }
 
 
@@ -63,7 +65,7 @@ class Family:
 
 @functools.cache
 def family(name):
-    return served_by(fitting(TEMPLATES[name]))
+    return served_by(fitting(TEMPLATES[name], MIMO if name == "mimo" else None))
 
 
 def served_by(files):

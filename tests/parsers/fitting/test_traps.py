@@ -14,6 +14,7 @@ from parsers.position import Position
 from parsers.prompts import seal
 from parsers.prompts.renderer import Omission
 from tests.parsers.fitting.families import family, served_by
+from tests.parsers.fitting.stand_ins import QWEN4
 from tests.parsers.folding import Result
 from tests.support.packages import template
 from tests.support.templates import fitting
@@ -266,6 +267,23 @@ def test_mistral_takes_short_ids_and_empty_messages(name):
 @pytest.mark.parametrize("name", ["muse", "inkling", "kimi_k3"])
 def test_past_arguments_that_are_no_object_are_shown(name):
     assert "fjord" in prompt(family(name), loop(["fjord"]))
+
+
+@pytest.mark.parametrize(
+    ("settings", "effort"),
+    [
+        ({}, "high"),
+        ({"effort": "minimal"}, "low"),
+        ({"effort": "max"}, "xhigh"),
+        ({"effort": "none"}, "off"),
+        ({"thinking": False, "effort": "low"}, "off"),
+    ],
+)
+def test_qwen4_is_given_only_the_efforts_that_it_takes(settings, effort):
+    served = served_by(fitting("", QWEN4))
+    assert served.format.name == "qwen3_xml"
+    text = prompt(served, **settings)
+    assert f"set to {effort}." in text and text.endswith("</think>") == (effort == "off")
 
 
 def test_muse_s_prompt_has_the_date():

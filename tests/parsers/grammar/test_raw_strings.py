@@ -20,7 +20,7 @@ from tests.support.turns import tool
 TOOLS = [tool("note", text={"type": "string"}, rank={"anyOf": [{"type": "integer"}]})]
 TOOLS[0]["function"]["parameters"]["required"] = ["text", "rank"]
 REQUIRED = Requirements(TOOLS, "required")
-PLAIN_TAGS = ["minimax_m2", "laguna", "muse", "seed"]
+PLAIN_TAGS = ["minimax_m2", "laguna", "muse", "mimo"]
 MARKERS = ["deepseek_v4", "glm", "gemma4", "kimi_k3", "minimax_m3", "minimax_m2", "hunyuan"]
 
 
@@ -38,9 +38,9 @@ def compiled(name):
     return compiler_for(words, stop_tokens(format, words)).compile_structural_tag(tag)
 
 
-def call_with(name, value, **others):
+def call_with(name, value):
     """The tokens of a call whose string has these tokens."""
-    text = served(name).text(calls=[("note", {"text": "@", **(others or {"rank": 1})})])
+    text = served(name).text(calls=[("note", {"text": "@", "rank": 1})])
     before, after = map(served(name).words.encode, text.split("@"))
     return [*before, *value, *after]
 
@@ -96,11 +96,13 @@ def test_a_plain_tag_can_be_quoted(name):
 @pytest.mark.parametrize("text", ["plain", "it's", 'say "hi"', "```\ncode\n```", "```"])
 def test_a_closer_that_a_tag_follows_ends_the_value_whatever_quotes_came_before(name, text):
     words, closer = served(name).words, served(name).format.calls.parameter.split("{value}")[1]
-    tokens = call_with(name, words.encode_text(text), other=1)
-    rest = words.decode(allowed_part(name, tokens)).rpartition(text + closer)[2]
-    assert "other" not in rest
-    ended = words.encode(served(name).text(calls=[("note", {"text": text})]))
-    assert "/" not in words.decode(allowed_part(name, ended)).rpartition(closer.strip())[2]
+    opener = served(name).format.calls.parameter.split("{key}")[0]
+    # The model goes on with a key that does not exist, or leaves a required one out.
+    for others in ({"other": 1}, {}):
+        whole = served(name).text(calls=[("note", {"text": text, **others})])
+        allowed = words.decode(allowed_part(name, words.encode(whole)))
+        assert text in allowed
+        assert (whole[: whole.index(text + closer)] + text + closer + opener).startswith(allowed)
 
 
 @pytest.mark.parametrize("name", ["minimax_m2", "kimi_k3"])
