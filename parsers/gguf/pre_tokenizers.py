@@ -1,6 +1,7 @@
 """How a text is cut into words before its bytes are merged. A GGUF gives only a name for that.
 
-Each entry follows the maker's own tokenizer. llama.cpp's differs in places: it never normalises.
+An entry follows the maker's own tokenizer where that was at hand, and otherwise llama.cpp's. The
+two differ in places: llama.cpp never normalises.
 """
 
 from dataclasses import dataclass
@@ -21,8 +22,8 @@ _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _by_letters(digits: str, letters: str = r"\p{L}") -> str:
-    return rf"{_SUFFIX}|{_PREFIX}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _by_letters(digits: str, letters: str = r"\p{L}", after: str = r"[\r\n]*") -> str:
+    return rf"{_SUFFIX}|{_PREFIX}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+{after}|{_SPACES}"
 
 
 def _by_case(digits: str, suffix: str = f"{_SUFFIX}?", within: str = "", after: str = "/") -> str:
@@ -54,5 +55,17 @@ _BY_NAMES = {
     "tekken": PreTokenizer((_by_case(_DIGIT, suffix=""),), ignore_merges=True),
     "kimi-k2": PreTokenizer((KIMI_WORDS,), ignore_merges=True),
     "deepseek-v3": PreTokenizer(_DEEPSEEK),
+    # These follow llama.cpp.
+    "gigachat mellum trillion": PreTokenizer((_GPT2,)),
+    "exaone mellum2": PreTokenizer((_DIGIT, _GPT2)),
+    "chatglm-bpe": PreTokenizer((_by_letters(_DIGITS),)),
+    "falcon3 falcon-h1 pixtral midm-2.0": PreTokenizer((_by_letters(_DIGITS),), ignore_merges=True),
+    "stablelm2 hunyuan solar-open grok-2 bailingmoe bailingmoe2": PreTokenizer(
+        (_by_letters(_DIGIT),)
+    ),
+    "laguna": PreTokenizer((r"\n+", _by_letters(_DIGIT))),
+    "seed-coder": PreTokenizer((_by_letters(_DIGIT, after=""),)),
+    "minimax-m2 kanana2": PreTokenizer((_by_case(_DIGITS),)),
+    "hunyuan-dense joyai-llm": PreTokenizer(_DEEPSEEK),
 }
 PRE_TOKENIZERS = {name: each for names, each in _BY_NAMES.items() for name in names.split()}
