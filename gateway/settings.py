@@ -43,7 +43,7 @@ class _Environment(BaseSettings):
 
     model: str | None = Field(
         None,
-        description="A Hub id, a folder, or a GGUF as a file or as REPO:QUANT. "
+        description="A Hub id, a folder, or a GGUF: a file, REPO:QUANT or Ollama's NAME:TAG. "
         f"The default is {DEFAULT_MODEL}.",
     )
     revision: str | None = Field(

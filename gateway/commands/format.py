@@ -4,7 +4,7 @@ from pathlib import Path
 
 import typer
 
-from gateway.models.files import locate
+from gateway.models.checkpoint import folder_of
 from parsers.checkpoint import ChatCheckpoint, CheckpointError, load_folder
 from parsers.conversation import Conversation, Message, PastCall, PromptError
 from parsers.fitting.choice import NoFormat
@@ -30,7 +30,7 @@ def print_format(
     model: str, revision: str | None, format: str | None, chat_template: Path | None, derive: bool
 ) -> None:
     try:
-        checkpoint = load_folder(locate(model, revision), model, format, chat_template, derive)
+        checkpoint = load_folder(folder_of(model, revision), model, format, chat_template, derive)
     except CheckpointError as error:
         if isinstance(error.__cause__, NoFormat) and (draft := error.__cause__.draft):
             _print(

@@ -39,6 +39,11 @@ class Checkpoint(ChatCheckpoint):
         return Sampling(**self.stated_sampling)
 
 
+def folder_of(model: str, revision: str | None) -> Path:
+    """Where a model's small files are, which for a GGUF is where its header was unpacked."""
+    return Path(unpacked(model, revision).name) if is_gguf(model) else locate(model, revision)
+
+
 def load_checkpoint(
     model: str,
     *,
@@ -47,7 +52,7 @@ def load_checkpoint(
     chat_template: Path | None = None,
 ) -> Checkpoint:
     """Load a folder, a GGUF, or a model from the Hub or its cache. Raises `CheckpointError`."""
-    folder = Path(unpacked(model, revision).name) if is_gguf(model) else locate(model, revision)
+    folder = folder_of(model, revision)
     chat = load_folder(folder, model, format, chat_template)
     config = read_config(folder / "config.json")
     generation = read_config(folder / "generation_config.json")

@@ -1,6 +1,8 @@
-"""Finds a GGUF: at a path, on the Hub as REPO:QUANT, or where a running llama-server has it."""
+"""Finds a GGUF: at a path, on the Hub as REPO:QUANT, or where Ollama or llama-server has it."""
 
 import glob
+import logging
+import os
 import re
 import tempfile
 from collections.abc import Iterable
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import httpx
 import huggingface_hub as hub
+import orjson
 
 from engine_adapter.errors import StartupError
 from gateway.models.files import HUB_TIMEOUT, hub_trouble
@@ -17,7 +20,9 @@ from parsers.checkpoint import CheckpointError
 from parsers.gguf.header import GgufError, has_magic, parts_of
 from parsers.gguf.unpacking import unpack
 
-_ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*):([\w.-]+)")
+log = logging.getLogger("burstgate")
+
+_ON_HUB = re.compile(r"(?:hf\.co/)?(\w[\w.-]*/\w[\w.-]*):([\w.-]+)")  # Ollama writes the host
 # The files that come beside a model, and carry the name of a quantisation too.
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|(^|/)(mtp|eagle3|dflash)[-/]", re.IGNORECASE)
 _QUANT = re.compile(
@@ -25,11 +30,18 @@ _QUANT = re.compile(
 )
 _SERVER_TIMEOUT = 10.0
 
+_OLLAMA_NAME = re.compile(r"\w[\w.-]*:\w[\w.-]*")
+_OLLAMA_STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")  # a user's, its service's
+_LAYER = "application/vnd.ollama.image."
+_LEFT_BEHIND = {"system": "system prompt", "params": "parameters", "messages": "messages"}
+
 
 def is_gguf(model: str) -> bool:
     """By its name or its first bytes. Ollama's files have no extension, even if damaged."""
     if model.lower().endswith(".gguf") or _ON_HUB.fullmatch(model):
         return True
+    if _OLLAMA_NAME.fullmatch(model):
+        return not Path(model).is_dir()
     return _is_file(model) and (not Path(model).suffix or has_magic(Path(model).expanduser()))
 
 
@@ -42,13 +54,16 @@ def _is_file(name: str) -> bool:
 @cache
 def gguf_path(model: str, revision: str | None) -> Path:
     """The file, or the first part of a split one. One on the Hub is downloaded."""
-    if not _is_file(model):
+    if not (is_file := _is_file(model)):
         if on_hub := _ON_HUB.fullmatch(model):
             return _download(on_hub[1], on_hub[2], revision)
-        raise CheckpointError(f"Cannot serve {model}: there is no such file, or no access to it.")
+        if not _OLLAMA_NAME.fullmatch(model):
+            raise CheckpointError(
+                f"Cannot serve {model}: there is no such file, or no access to it."
+            )
     if revision:
         raise CheckpointError(f"--revision is for a Hub id, and {model} is a file.")
-    return parts_of(Path(model).expanduser())[0]
+    return parts_of(Path(model).expanduser())[0] if is_file else _ollamas_blob(model)
 
 
 @cache
@@ -123,3 +138,36 @@ def _choose(repository: str, quant: str, names: Iterable[str]) -> Path:
         )
         raise CheckpointError(f"{repository} has no {quant}. It has {listed}.")
     return fitting[0]
+
+
+def _ollamas_blob(model: str) -> Path:
+    """The file of a model that Ollama has on this machine, by its name in `ollama list`."""
+    stores = [os.environ["OLLAMA_MODELS"]] if os.environ.get("OLLAMA_MODELS") else _OLLAMA_STORES
+    for store in (Path(each).expanduser() for each in stores):
+        manifest = store / "manifests/registry.ollama.ai/library" / model.replace(":", "/")
+        try:
+            return store / "blobs" / _digest_in(model, manifest.read_bytes()).replace(":", "-")
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {manifest}: {error.strerror}.") from None
+    raise CheckpointError(
+        f"{model} is not a file, nor a model of Ollama's in {' or '.join(stores)}. Give a name as "
+        "ollama list prints it, and set OLLAMA_MODELS if the models are elsewhere."
+    )
+
+
+def _digest_in(model: str, manifest: bytes) -> str:
+    """The digest of the model's GGUF."""
+    try:
+        layers = orjson.loads(manifest)["layers"]
+        digests = {each["mediaType"].removeprefix(_LAYER): str(each["digest"]) for each in layers}
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise CheckpointError(f"Cannot serve {model}: Ollama's manifest is damaged.") from None
+    if "model" not in digests:
+        raise CheckpointError(f"Cannot serve {model}: Ollama has no GGUF of it on this machine.")
+    if "adapter" in digests:
+        raise CheckpointError(f"Cannot serve {model}: its LoRA adapter would be left out.")
+    if left := [words for layer, words in _LEFT_BEHIND.items() if layer in digests]:
+        log.info("The Modelfile of %s is not used, with its %s.", model, " and ".join(left))
+    return digests["model"]

@@ -124,6 +124,11 @@ class _Engine:
     def patience(self) -> float:
         return self.settings.stall_timeout
 
+    @property
+    def is_child(self) -> bool:
+        """Whether the gateway has started this engine, and no engine of its kind has a URL."""
+        return not any(spec.startswith(f"{self.kind}=") for spec in self.settings.engine)
+
     async def is_up(self) -> bool:
         await self.pool.refresh()
         return self.pool.trouble is None
@@ -144,7 +149,7 @@ class _Engine:
             saw = f"{serves}, with another tokenizer than {model}: {compared.difference}."
             return Finding(Status.FAIL, saw, advice)
         evidence = "The tokenizers agree." if compared else "It has no /tokenize to compare with."
-        if served and same_name(served, model):
+        if served and (self.is_child or same_name(served, model)):
             return Finding(Status.OK, f"{serves}. {evidence}")
         if compared or not served:
             return Finding(Status.NOTE, f"{serves}. {evidence}", f"Make sure that it is {model}.")
@@ -176,7 +181,7 @@ class _Engine:
             return Finding(Status.OK, saw)
         if self.kind == "llamacpp":
             return Finding(Status.NOTE, f"{saw} llama.cpp sends single tokens, even from drafts.")
-        if "hosted" in self.settings.engine and self.settings.speculate != "off":
+        if self.is_child and self.kind == "hosted" and self.settings.speculate != "off":
             return Finding(Status.NOTE, f"{saw} It speculates, but no draft was accepted.")
         saw += " Either it does not speculate, or no draft was accepted."
         return Finding(Status.NOTE, saw, _TO_SPECULATE.get(self.kind, ""))

@@ -4,14 +4,16 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from aiohttp import web
 
 from engine_adapter.errors import StartupError
-from gateway.models.gguf import is_gguf
+from gateway.models.gguf import gguf_path, is_gguf
 from gateway.models.opening import open_checkpoint
 from gateway.settings import BackendSettings
+from parsers.checkpoint import CheckpointError
 from tests.engine_adapter.fakes import LlamaCpp
 from tests.parsers.gguf.test_gguf import FIELDS, TENSORS
 from tests.support import ggufs
@@ -41,6 +43,7 @@ def test_a_gguf_is_known_by_its_name_its_bytes_or_as_a_file_with_no_extension(tm
     (tmp_path / "sha256-0a").touch()
     (tmp_path / "tokenizer.json").touch()
     assert all(map(is_gguf, ["a.GGUF", "maker/model-GGUF:Q8_0", str(tmp_path / "sha256-0a")]))
+    assert is_gguf("hf.co/maker/model-GGUF:Q8_0") and is_gguf("llama3.2:latest")
     others = ["maker/model", "~nobody-here/x", "x" * 5000, tmp_path, tmp_path / "tokenizer.json"]
     assert not any(is_gguf(str(each)) for each in others)
 
@@ -90,6 +93,35 @@ def test_with_no_model_the_file_is_the_one_that_the_server_names(model):
             opened(None, spec)
     with pytest.raises(StartupError, match="No llama-server at"):
         opened(None, f"llamacpp=http://127.0.0.1:{unused_port()}")
+
+
+def test_a_model_of_ollamas_is_found_by_its_name(model, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    (manifests := tmp_path / "manifests/registry.ollama.ai/library/tiny").mkdir(parents=True)
+    (tmp_path / "blobs").mkdir()
+    blob = Path(model).rename(tmp_path / "blobs/sha256-model")
+    for tag, kinds in {
+        "1b": ["model", "system"],
+        "lora": ["model", "adapter"],
+        "cloud": [],
+    }.items():
+        layers = [
+            {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{kind}"}
+            for kind in kinds
+        ]
+        (manifests / tag).write_text(json.dumps({"layers": layers}))
+    (manifests / "cut").write_text('{"layers": [')
+    with caplog.at_level("INFO", "burstgate"):
+        assert opened("tiny:1b", "llamacpp=http://unused")[1].name == "tiny:1b"
+    assert gguf_path("tiny:1b", None) == blob and "system prompt" in caplog.text
+    refusals = {"lora": "adapter", "cloud": "no GGUF", "cut": "damaged", "2b": "ollama list"}
+    for tag, words in refusals.items():
+        with pytest.raises(CheckpointError, match=words):
+            gguf_path(f"tiny:{tag}", None)
+
+
+def test_the_format_command_reads_a_gguf(model):
+    assert "<|im_start|>user" in burstgate("format", model, "--format", "qwen3").stdout
 
 
 def test_a_quantisation_is_fetched_alone_with_all_its_parts_and_then_needs_no_hub(tmp_path):
