@@ -16,10 +16,12 @@ from parsers.conversation import Requirements
 from parsers.position import Position
 from parsers.registry import format_of, stop_tokens, turn_grammar
 from tests.engine_adapter import models, servers
+from tests.engine_adapter.gateways import gateway_for
 from tests.engine_adapter.legs import outcome
 from tests.parsers.chance import SCALE
 from tests.parsers.fitting.families import family
 from tests.parsers.grammar.matching import DEGREES, FREE, RING, SURVEY, compiler_for
+from tests.parsers.grammar.test_ambiguity import HANGING, ORDINARY
 from tests.support import checkpoints, ggufs, turns
 
 pytestmark = [pytest.mark.engines, pytest.mark.anyio]
@@ -129,6 +131,47 @@ async def test_it_does_in_formats_that_come_from_templates_too(name, pool_of, tm
         assert "stop" in await asyncio.gather(*walks)
 
 
+@pytest.mark.parametrize("engine", ["qwen3"], indirect=True)
+class TestClientsGrammars:
+    """A leg that hangs the server ends in the pool's stall, and fails every test after it."""
+
+    @staticmethod
+    def leg(requirements):
+        """The longest tokens are the likeliest, since they have the most readings."""
+        words = checkpoints.vocabulary("qwen3")
+        runs = [words.encode_text(each * 128)[0] for each in " -_.a"]
+        sampling = Sampling(seed=1, logit_bias=dict.fromkeys(runs, 20))
+        return leg_of("qwen3", words, requirements, Position.ANSWER, sampling)
+
+    @pytest.mark.parametrize("requirements", [each for each, _ in HANGING])
+    async def test_an_ambiguous_one_is_refused(self, pool, requirements):
+        _, refusal = await outcome(pool, self.leg(requirements))
+        assert isinstance(refusal, EngineRefused) and "too ambiguous" in str(refusal)
+
+    @pytest.mark.parametrize("requirements", ORDINARY)
+    async def test_an_ordinary_one_runs(self, pool, requirements):
+        tokens, finish = await outcome(pool, self.leg(requirements))
+        assert tokens and finish in ("stop", "length")
+
+    @pytest.mark.parametrize("name", ["arithmetic", "c", "chess", "japanese", "json", "list"])
+    async def test_llama_cpps_own_examples_run(self, pool, name):
+        source = servers.installed(f"converter/grammars/{name}.gbnf").read_text()
+        leg = self.leg(Requirements(answer_pattern={"grammar": source}))
+        tokens, finish = await outcome(pool, leg)
+        assert tokens and finish in ("stop", "length")
+
+    def test_bytes_that_it_takes_for_a_character_are_no_success(self, engine):
+        """llama.cpp allows E0 as the start of ก, and then reads the overlong E0 83 A9 as é."""
+        words = checkpoints.vocabulary("qwen3")
+        overlong = [each for each in range(256) if words.piece(each) in b"\xe0\x83\xa9"]
+        grammar = 'root ::= "caf" [éก] "\\n"'
+        options = {"guided_grammar": grammar, "thinking": False, "temperature": 0}
+        with gateway_for(engine[0], checkpoints.folder("qwen3"), None) as service:
+            assert service.chat(**options).content in ("café\n", "cafก\n")
+            reply = service.chat(logit_bias=dict.fromkeys(overlong, 100), **options)
+        assert reply.verdict == "invalid_output" and "\ufffd" in reply.content
+
+
 def glm_leg(requirements, sampling):
     return leg_of("glm", checkpoints.vocabulary("glm"), requirements, Position.ANSWER, sampling)
 
@@ -148,6 +191,18 @@ class TestWhatWouldEndTheServer:
     async def test_extreme_sampling_keeps_to_the_grammar(self, pool, sampling):
         tokens, _ = await outcome(pool, glm_leg(self.CHOICE, sampling))
         assert checkpoints.vocabulary("glm").decode(tokens[:-1]) == "yes"
+
+    async def test_no_run_of_bytes_does(self, pool):
+        """Each leg likes a few bytes that begin or continue a character, and a marker."""
+        words = checkpoints.vocabulary("glm")
+        tokens = {words.piece(token)[0]: token for token in range(256)}
+        firsts = b"\xc0\xc1\xc3\xe0\xe2\xed\xf0\xf4\xf8\xff"
+        for seed, requirements in enumerate(REQUIREMENTS * 2 * SCALE):
+            chance = random.Random(seed)
+            liked = [*chance.sample(firsts, 3), *chance.sample(range(0x80, 0xC0), 6), 0, ord("<")]
+            bias = dict.fromkeys([*map(tokens.get, liked), words.markers["</arg_value>"]], 100)
+            leg = glm_leg(requirements, Sampling(seed=seed, temperature=10, logit_bias=bias))
+            assert (await outcome(pool, leg))[1] in ("stop", "length"), seed
 
     async def test_ignore_eos_is_refused_under_a_grammar(self, pool):
         leg = glm_leg(self.CHOICE, Sampling(ignore_eos=True))
