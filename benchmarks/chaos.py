@@ -1,9 +1,10 @@
 """Turns under faults, on loopback: `python -m benchmarks.chaos [TURNS]`.
 
-Two models each have two scripted replicas, which drop connections, stall, send garbage and are
-killed. The models loop, slip, break their schemas and stop without an answer, while some clients
-read slowly and some leave. Every turn that is read to its end has to be right or the typed error
-that fits it, nothing may be left running, and memory has to stay flat. It exits 1 if not.
+Two models each have two scripted replicas, one on HTTP and one on the batched connection, which
+drop connections, stall, send garbage and are killed. The models loop, slip, break their schemas and
+stop without an answer, while some clients read slowly and some leave. Every turn that is read to
+its end has to be right or the typed error that fits it, nothing may be left running, and memory has
+to stay flat. It exits 1 if not.
 """
 
 import asyncio
@@ -21,7 +22,7 @@ import psutil
 
 from benchmarks.chaos_cases import KINDS, LOOP_TOKENS, MODELS, case_in, case_numbered
 from tests.support.checkpoints import folder
-from tests.support.scripted import Script, ScriptedEngine
+from tests.support.scripted import Script, ScriptedEngine, ScriptedHosted
 from tests.support.service import Service, wait_until
 
 TURNS = 100_000
@@ -56,6 +57,8 @@ class Report:
 
 
 class Replica(ScriptedEngine):
+    faults = FAULTS
+
     def __init__(self, model, chance, port=0):
         self._chance = random.Random(chance.random())
         super().__init__(port=port, model=model)
@@ -67,9 +70,13 @@ class Replica(ScriptedEngine):
     def _script(self, prompt):
         case, written = case_in(self.model, prompt)
         chance, rest = self._chance, case.after(written)
-        (end,) = chance.choices([*FAULTS], [*FAULTS.values()])
+        (end,) = chance.choices([*self.faults], [*self.faults.values()])
         sent = rest if end == "stop" else rest[: chance.randrange(1, max(len(rest), 2))]
         return Script(sent, [chance.randint(1, 8) for _ in range(5)], end, pause=0.002)
+
+
+class BatchedReplica(Replica, ScriptedHosted):
+    faults = FAULTS | {"stop": 87, "drop": 0.6, "eof": 0.4}  # these two end a dozen legs each
 
 
 async def reply_to(case, session, chance):
@@ -124,7 +131,7 @@ async def storm(service, replicas, numbers, report, chance):
             victim = replicas[at := chance.randrange(len(replicas))]
             await asyncio.to_thread(victim.close)
             await asyncio.sleep(0.2)
-            replicas[at] = Replica(victim.model, chance, victim.port)
+            replicas[at] = type(victim)(victim.model, chance, victim.port)
             report.kills += 1
         await clients
 
@@ -132,7 +139,7 @@ async def storm(service, replicas, numbers, report, chance):
 def models_file(replicas, into):
     lines = []
     for model in MODELS:
-        engines = [f"vllm={replica.url}" for replica in replicas if replica.model == model]
+        engines = [f"{each.kind}={each.url}" for each in replicas if each.model == model]
         lines += [f"[models.{model}]", f"model = {json.dumps(str(folder(model)))}"]
         lines += [f"engine = {json.dumps(engines)}"]
     (path := Path(into, "models.toml")).write_text("\n".join(lines))
@@ -143,7 +150,7 @@ def run(turns, seed=0):
     chance, report = random.Random(seed), Report()
     for number in range(100):  # loads the vocabularies and draws the slips, which takes seconds
         case_numbered(number)
-    replicas = [Replica(model, chance) for model in MODELS for _ in range(2)]
+    replicas = [kind(model, chance) for model in MODELS for kind in (Replica, BatchedReplica)]
     flags = ("--stall-timeout", 1, "--loop-tokens", LOOP_TOKENS)
     flags += ("--prompt-cache-bytes", CACHE_BYTES)
     try:

@@ -158,11 +158,23 @@ class Description:
     ranks: int = 1  # data-parallel copies of the model behind its URL, each with its own cache
 
 
-class Engine(Protocol):
-    def generate(self, leg: Leg) -> AsyncGenerator[list[Burst], None]:
-        """Run one leg. Each item is all the bursts that have arrived, and at least one.
+Listener: TypeAlias = Callable[[list[Burst]], bool]
+"""Takes all the bursts that have arrived, and says whether the leg's task has to wake."""
 
-        The stream ends after a finish, or raises `EngineError`. Closing it stops generation.
+
+def always_wake(bursts: list[Burst]) -> bool:
+    return True
+
+
+class Engine(Protocol):
+    def generate(
+        self, leg: Leg, listener: Listener = always_wake
+    ) -> AsyncGenerator[list[Burst], None]:
+        """Run one leg, and pass every burst to `listener` by a plain call.
+
+        The generator yields the bursts of the first call, of the last, and of any for which the
+        listener asks to wake. Nothing more is passed until it is resumed. It ends after a finish,
+        or raises `EngineError`. Closing it stops generation.
         """
 
 

@@ -215,6 +215,9 @@ class Settings(ModelSettings, _Listening):
     prompt_cache_bytes: int = Field(
         400 << 20, ge=0, description="What one worker remembers of conversations. 0 is nothing."
     )
+    tokenizer_library: Literal["fastokens", "tokenizers"] = Field(
+        "fastokens", description="fastokens is faster on new text, and takes longer to load."
+    )
     workers: int = Field(1, ge=1, le=256, description="Gateway processes.")
 
     @field_validator("record_only", "record_max_bytes")

@@ -2,6 +2,9 @@
 
 A fast reply could tell one client what another has sent. So entries that are made under one
 `salted` salt are never found under another.
+
+A few bytes of schema can take seconds to compile. So the event loop plans a request under
+`only_quick_work`, and hands it to a thread if such a result turns out not to be here.
 """
 
 import contextlib
@@ -19,6 +22,7 @@ _HASHED_AT_ONCE = 2047
 
 _Value = TypeVar("_Value")
 _salt = contextvars.ContextVar("salt", default=b"")
+_only_quick = contextvars.ContextVar("only_quick", default=False)
 
 CACHES: dict[str, "DigestCache[Any]"] = {}
 """Every cache of this process, by name."""
@@ -33,6 +37,27 @@ def salted(salt: str | None) -> Iterator[None]:
         _salt.reset(before)
 
 
+class _SlowWork(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def only_quick_work() -> Iterator[None]:
+    """Leave the block, with no error, as soon as it comes to `begin_slow_work`."""
+    before = _only_quick.set(True)
+    try:
+        yield
+    except _SlowWork:
+        pass
+    finally:
+        _only_quick.reset(before)
+
+
+def begin_slow_work() -> None:
+    if _only_quick.get():
+        raise _SlowWork
+
+
 def digest_of(source: bytes) -> bytes:
     digest = sha256()
     for at in range(0, len(source), _HASHED_AT_ONCE):
@@ -43,7 +68,11 @@ def digest_of(source: bytes) -> bytes:
 class DigestCache(Generic[_Value]):
     """An LRU cache, keyed by a digest of what each value is made from. Threads may share it."""
 
-    def __init__(self, name: str, limit: int, size_of: Callable[[_Value], int]) -> None:
+    def __init__(
+        self, name: str, limit: int, size_of: Callable[[_Value], int], *, slow: bool = False
+    ) -> None:
+        """`slow` says that a small source can take long to make into a value."""
+        self._is_slow = slow
         self.hits = self.misses = 0
         self._size_of: Callable[[_Value], int] = lambda value: size_of(value) + _ENTRY_BYTES
         self._lock = threading.Lock()
@@ -65,6 +94,8 @@ class DigestCache(Generic[_Value]):
             if key in self._entries:
                 self.hits += 1
                 return self._entries[key]
+            if self._is_slow:
+                begin_slow_work()
             self.misses += 1
         value = make()
         with self._lock:

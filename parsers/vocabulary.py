@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+import fastokens
 import orjson
 from tokenizers import Tokenizer
 
@@ -20,6 +21,14 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 # tiktoken's regex engine gives up on a very long run, so the makers also cut runs at this length.
 _LONGEST_RUN = 25_000
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN},}}|(?<!\S)\S{{{_LONGEST_RUN},}}")
+
+# Text on which tokenizers are likely to differ: cases, numbers, spaces, accents and scripts.
+_AWKWARD = (
+    "  I'LL say they've 1234567 items, at ١٢٣٤.5 or ½²!\r\n\r\n\tif (camelCase_HTTPx >= -1) {\n"
+    "        é e\u0301 ﬁ \u212b \uff46\uff55 İ ß\xa0\u2003\u2028\ufeff\x00\x1f\x85 ▁ <0x41> "
+    "你好\uff0c世界。こんにちは 한국어 Привет مرحبا नमस्ते สวัสดี 👩🏽\u200d💻 🇳🇴 \U000e0041 \n \n  "
+)
+_CHECKED_PIECES = 4000
 
 
 class RankTable:
@@ -81,7 +90,7 @@ class Vocabulary:
         self.longest = max(map(len, self._pieces.values()), default=0)
         self._size = max(self._pieces, default=-1) + 1
         # The tokenizer has no added tokens, so `encode_text` never gives one. `encode` adds them.
-        self._tokenizer = tokenizer
+        self._tokenizer: Tokenizer | RankTable | fastokens.Tokenizer | None = tokenizer
         texts = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
         self._marker = re.compile(f"({texts or '(?!)'})")
 
@@ -144,6 +153,20 @@ class Vocabulary:
         """False for a vocabulary that was built from pieces."""
         return self._tokenizer is not None
 
+    def use_fastokens(self) -> None:
+        """Encode with fastokens from now on. It takes seconds to load, and is many times faster.
+
+        Raises `ValueError`, and changes nothing, unless it gives the same ids for a trial text.
+        """
+        if not isinstance(self._tokenizer, Tokenizer):
+            return
+        some = self.decode(range(0, self._size, max(self._size // _CHECKED_PIECES, 1)))
+        trials = [_AWKWARD, *_AWKWARD.split(" "), some, some[::-1]]
+        fast = fastokens.Tokenizer.from_json_str(self._tokenizer.to_str())
+        if [fast.encode_ordinary(text).ids for text in trials] != self._encode_all(trials):
+            raise ValueError("its ids differ from the tokenizer's")
+        self._tokenizer = fast
+
     def piece(self, token: int) -> bytes:
         """The token's bytes, which may be part of a character. An unknown id has none."""
         return self._pieces.get(token, b"")
@@ -172,6 +195,8 @@ class Vocabulary:
         texts = [text if text.isascii() else _SURROGATE.sub("\ufffd", text) for text in texts]
         if isinstance(self._tokenizer, RankTable):
             return [*map(self._tokenizer.encode, texts)]
+        if isinstance(self._tokenizer, fastokens.Tokenizer):
+            return [self._tokenizer.encode_ordinary(text).ids for text in texts]
         # Unlike `encode`, the batch call releases the GIL.
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]

@@ -12,6 +12,7 @@ from tests.support.scripted import ScriptedEngine
 
 for name in [name for name in os.environ if name.startswith(("BURSTGATE_", "OTEL_"))]:
     del os.environ[name]  # the developer's own settings
+os.environ["BURSTGATE_TOKENIZER_LIBRARY"] = "tokenizers"  # or every gateway takes seconds longer
 
 pytest.register_assert_rewrite("tests.gateway.apis.wire")
 remember_vocabularies()

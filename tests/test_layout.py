@@ -36,7 +36,7 @@ ROWS = {
     ],
     "engine_adapter": [
         "protocol errors context_length",
-        "hosted.options hosted.support",
+        "batched hosted.options hosted.support",
         "adapters children",
         "pool hosted.grammar",
         "hosted.scheduling",

@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import httpx
+import aiohttp
 import orjson
 
-from engine_adapter.adapters.link import Link, read_body, unavailable
-from engine_adapter.adapters.stream import Reader, Stream
+from engine_adapter.adapters.link import Link, read_refusal, unavailable
+from engine_adapter.adapters.stream import EventStream, Reader, Stream
 from engine_adapter.errors import (
     EngineBusy,
     EngineError,
@@ -65,20 +65,18 @@ class Adapter(ABC):
     async def open(self, leg: Leg) -> Stream:
         """Start a leg."""
 
-    async def accept(self, response: httpx.Response, leg: Leg, reader: Reader) -> Stream:
+    async def aclose(self) -> None:
+        await self.link.aclose()
+
+    async def accept(self, response: aiohttp.ClientResponse, leg: Leg, reader: Reader) -> Stream:
         """The response as a stream of bursts. Raises `EngineError` for an HTTP error."""
-        if response.status_code == 200:
-            # Load tests use `ignore_eos` on dummy weights, which also sample padding ids.
-            ids = 1 << 31 if leg.sampling.ignore_eos else len(self.vocabulary)
-            return Stream(response, reader, ids)
-        body = await read_body(response)
-        try:
-            document = orjson.loads(body)
-        except orjson.JSONDecodeError:  # as from a proxy, or a server whose handler has crashed
-            document = body.decode(errors="replace").strip()
-        if isinstance(document, dict):
-            document = document.get("error") or document.get("detail") or document
-        raise self.fault(document, leg, response.status_code)
+        if response.status == 200:
+            return EventStream(response, reader, self.valid_ids(leg))
+        raise self.fault(await read_refusal(response), leg, response.status)
+
+    def valid_ids(self, leg: Leg) -> int:
+        # Load tests use `ignore_eos` on dummy weights, which also sample padding ids.
+        return 1 << 31 if leg.sampling.ignore_eos else len(self.vocabulary)
 
     def fault(self, error: Any, leg: Leg, status: int | None = None) -> EngineError:
         """Turn an engine's error, from a response or an event, into an `EngineError`."""

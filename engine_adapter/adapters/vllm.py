@@ -8,12 +8,12 @@ is sent only that part of the grammar.
 
 import logging
 import re
-from contextlib import aclosing, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import httpx
+import aiohttp
 import orjson
 
 from engine_adapter.adapters.base import (
@@ -27,7 +27,7 @@ from engine_adapter.adapters.base import (
     sampling_params,
     without_resumed_grammar,
 )
-from engine_adapter.adapters.link import Link, read_body, read_document
+from engine_adapter.adapters.link import Link, read_body, read_refusal
 from engine_adapter.adapters.stream import Stream
 from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, EngineUnavailable
 from engine_adapter.protocol import (
@@ -135,24 +135,13 @@ class Vllm(Adapter):
                 self.link.url,
             )
         if self._token_route and not leg.sampling.prompt_logprobs:
-            body = {
-                **({"model": leg.lora} if leg.lora else {}),
-                "token_ids": prompt_ids(leg),
-                "sampling_params": _sampling(leg) | {"detokenize": False},
-                # The grammar covers the reasoning too. Without this, a server that has a reasoning
-                # parser would hold the grammar back until the reasoning ends.
-                "reasoning_ended": True,
-                **chosen(leg.sampling, *_BESIDE_SAMPLING),
-            }
-            if leg.images:
-                body["content_parts"] = [{"type": "image_url", "url": p.url} for p in leg.images]
-            response = await self._send("/inference/v1/generate", body | _STREAMED, leg)
-            if response.status_code not in _ROUTE_IS_OFF:
+            response = await self._send("/inference/v1/generate", token_request(leg), leg)
+            if response.status not in _ROUTE_IS_OFF:
                 return await self.accept(response, leg, partial(self._read, leg))
             # An unknown adapter is a 404 too.
-            if leg.lora and f"`{leg.lora}`" in str(await read_document(response)):
+            if leg.lora and f"`{leg.lora}`" in str(await read_refusal(response)):
                 raise EngineUnavailable("The engine no longer has this LoRA adapter.")
-            await response.aclose()
+            response.release()
         if leg.images:  # /v1/completions has no field for them
             raise self._limit_images(0)
         if self._defers_grammars is not False and leg.grammar and (answer := leg.grammar.answer):
@@ -175,7 +164,7 @@ class Vllm(Adapter):
         self._images = most
         return EngineUnavailable(f"The engine turns out to take {most} images at most.")
 
-    async def _send(self, path: str, body: dict[str, Any], leg: Leg) -> httpx.Response:
+    async def _send(self, path: str, body: dict[str, Any], leg: Leg) -> aiohttp.ClientResponse:
         label = leg.label
         if leg.rank is not None:
             label = replace(label, headers={**label.headers, "x-data-parallel-rank": str(leg.rank)})
@@ -211,7 +200,7 @@ class Vllm(Adapter):
         sampling = Sampling(temperature=0, **chosen(leg.sampling, *_BESIDE_SAMPLING))
         grammar = Grammar(orjson.dumps(tag).decode())
         trial = Leg(leg.prompt, 1, sampling, grammar=grammar, rank=leg.rank, label=leg.label)
-        async with aclosing(await self._complete(trial)) as stream:
+        with closing(await self._complete(trial)) as stream:
             return (await stream.read())[0].tokens != [unlikely]
 
     def _read(self, leg: Leg, event: Any) -> Burst | None:
@@ -233,6 +222,22 @@ class Vllm(Adapter):
             both = _logprobs([*leg.prompt[1:], *tokens], after_first, alternatives)
             return Burst(tokens, finish, both[-len(tokens) :], prompt_logprobs=both[: -len(tokens)])
         return Burst(tokens, finish, _logprobs(tokens, report, alternatives))
+
+
+def token_request(leg: Leg) -> dict[str, Any]:
+    """A body for the token route."""
+    body = {
+        **({"model": leg.lora} if leg.lora else {}),
+        "token_ids": prompt_ids(leg),
+        "sampling_params": _sampling(leg) | {"detokenize": False},
+        # The grammar covers the reasoning too. Without this, a server that has a reasoning parser
+        # would hold the grammar back until the reasoning ends.
+        "reasoning_ended": True,
+        **chosen(leg.sampling, *_BESIDE_SAMPLING),
+    }
+    if leg.images:
+        body["content_parts"] = [{"type": "image_url", "url": each.url} for each in leg.images]
+    return body | _STREAMED
 
 
 def _sampling(leg: Leg) -> dict[str, Any]:

@@ -9,7 +9,7 @@ docs/reference/hosted-engine.md lists the invariants.
 import logging
 import queue
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -68,6 +68,7 @@ class StepLoop:
         self.scheduler = Scheduler(cache, step_tokens)
         self.totals = Totals()
         self.step_began: float | None = None  # by `time.monotonic`, while a step is running
+        self.after_step: Callable[[], None] = lambda: None  # called once its listeners have been
         self.max_length = min(model.context_length, cache.blocks * cache.block_size)
         # (sequence, True) submits and (sequence, False) cancels. One queue keeps them in order.
         self._inbox: queue.SimpleQueue[tuple[Sequence, bool]] = queue.SimpleQueue()
@@ -89,6 +90,7 @@ class StepLoop:
             return self._step()
         finally:
             self.step_began = None
+            self.after_step()
 
     def _step(self) -> bool:
         began = time.perf_counter()
@@ -120,6 +122,7 @@ class StepLoop:
         for sequence in [*self.scheduler.running, *self.scheduler.waiting]:
             self.scheduler.remove(sequence)
             sequence.listener(error)
+        self.after_step()
 
     def _read_inbox(self, patience: float) -> None:
         while True:

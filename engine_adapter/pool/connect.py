@@ -23,6 +23,7 @@ from pathlib import Path
 import httpx
 
 from engine_adapter.adapters.base import Adapter, is_before
+from engine_adapter.adapters.hosted import HostedAdapter
 from engine_adapter.adapters.link import Link
 from engine_adapter.adapters.llamacpp import LlamaCpp
 from engine_adapter.adapters.sglang import Sglang
@@ -36,7 +37,7 @@ from engine_adapter.pool.replica import Replica
 from engine_adapter.protocol import Codec
 
 ADAPTERS: dict[str, Callable[[Link, Codec, str], Adapter]] = {
-    "hosted": Vllm,
+    "hosted": HostedAdapter,
     "vllm": Vllm,
     "sglang": Sglang,
     "llamacpp": LlamaCpp,

@@ -25,7 +25,15 @@ from engine_adapter.errors import (
 from engine_adapter.pool.affinity import as_cached, prefixes
 from engine_adapter.pool.discovery import Discovery
 from engine_adapter.pool.replica import CHECK_TIMEOUT, Rank, Replica
-from engine_adapter.protocol import ANY_NUMBER, Burst, Description, Failure, Leg
+from engine_adapter.protocol import (
+    ANY_NUMBER,
+    Burst,
+    Description,
+    Failure,
+    Leg,
+    Listener,
+    always_wake,
+)
 
 MAX_QUEUE_SECONDS = 1800.0  # the longest wait for a first token, even from a healthy engine
 REFRESH_WAIT = 1.0
@@ -46,10 +54,16 @@ class _Wait:
     """A leg on a replica, and how long it has waited for tokens."""
 
     replica: Replica
+    listener: Listener
     queue: asyncio.Timeout | None = None  # set until the first burst; expiring it ends that wait
     stream: Stream | None = None
     silence: float | None = 0.0  # seconds waited; None while the consumer is not reading
     queued: float = 0.0
+
+    def hear(self, bursts: list[Burst]) -> bool:
+        self.replica.heard += 1
+        self.silence = 0.0
+        return self.listener(bursts) or self.queue is not None
 
 
 class Pool:
@@ -165,7 +179,9 @@ class Pool:
                 return body.decode() if response.is_success else ""
         return ""
 
-    async def generate(self, leg: Leg) -> AsyncGenerator[list[Burst], None]:
+    async def generate(
+        self, leg: Leg, listener: Listener = always_wake
+    ) -> AsyncGenerator[list[Burst], None]:
         refuse_unsupported(leg.sampling, self.description.unsupported)
         if not (untried := self._able(leg)):
             raise EngineUnavailable("No engine has this LoRA adapter." if leg.lora else _NO_ADDRESS)
@@ -182,18 +198,16 @@ class Pool:
             rank.recent.add(hashes)
             rank.load += 1
             replica.load += 1
-            wait = _Wait(replica)
+            wait = _Wait(replica, listener)
             self._waits.add(wait)
             bursts = None
             try:
                 stream, bursts = await _begin(wait, leg)
                 while bursts[-1].finish is None:
-                    replica.heard += 1
                     wait.silence = None
                     yield bursts
                     wait.silence = 0.0
-                    bursts = await stream.read()
-                replica.heard += 1
+                    bursts = await stream.read(wait.hear)
                 replica.note_success()
                 break
             except EngineRefused:
@@ -211,7 +225,7 @@ class Pool:
                 replica.load -= 1
                 self._waits.discard(wait)
                 if wait.stream:
-                    await wait.stream.aclose()
+                    wait.stream.close()
         yield bursts  # after cleaning up, since many consumers never resume after the finish
 
     async def aclose(self) -> None:
@@ -228,8 +242,8 @@ class Pool:
         tick = min(self._stall_timeout / 4, 1.0)
         while True:
             await asyncio.sleep(tick)
-            for wait in list(self._waits):
-                if wait.silence is None or wait not in self._waits:
+            for wait in self._waits:
+                if wait.silence is None:
                     continue
                 if wait.queue:
                     wait.queued += tick
@@ -246,7 +260,7 @@ class Pool:
                     wait.queue.reschedule(0)
                 elif wait.stream:
                     silent = f"The engine was silent for {self._stall_timeout:g} seconds."
-                    await wait.stream.interrupt(EngineStalled(silent))
+                    wait.stream.interrupt(EngineStalled(silent))
 
 
 async def _begin(wait: _Wait, leg: Leg) -> tuple[Stream, list[Burst]]:
@@ -258,7 +272,7 @@ async def _begin(wait: _Wait, leg: Leg) -> tuple[Stream, list[Burst]]:
             if leg.images and len(leg.images) > wait.replica.images:
                 raise EngineUnavailable("The engine is not known to take so many images.")
             wait.stream = await wait.replica.adapter.open(leg)
-            return wait.stream, await wait.stream.read()
+            return wait.stream, await wait.stream.read(wait.hear)
     except TimeoutError:
         raise EngineStalled("The engine did not begin to answer in time.") from None
     finally:

@@ -150,7 +150,7 @@ class Replica:
         if self._check:
             self._check.cancel()
             await asyncio.wait([self._check])
-        await self.adapter.link.aclose()
+        await self.adapter.aclose()
         if self.child:
             await self.child.aclose()
 

@@ -14,7 +14,13 @@ import uvloop
 from engine_adapter.errors import StartupError
 from gateway.models.checkpoint import Checkpoint
 from gateway.models.entries import ModelEntry, model_entries
-from gateway.models.opening import open_checkpoint, open_pool, replay_path, settle_engine
+from gateway.models.opening import (
+    open_checkpoint,
+    open_pool,
+    replay_path,
+    settle_engine,
+    speed_up_tokenizer,
+)
 from gateway.models.registry import Registry
 from gateway.models.served import ModelBackend
 from gateway.process.supervisor import Workers
@@ -40,6 +46,9 @@ def serve(settings: Settings, passed_on: Sequence[str]) -> None:
             if settings.record:
                 make_folder(settings.record)
             models = [_load(entry, entries) for entry in entries]
+            if settings.workers == 1:  # otherwise each worker loads its own
+                for _, checkpoint in models:
+                    speed_up_tokenizer(checkpoint, settings)
             # A signal came while an engine loaded.
             with contextlib.suppress(asyncio.CancelledError):
                 uvloop.run(_serve_models(settings, models, listener))

@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from anyio.lowlevel import checkpoint_if_cancelled
 from sse_starlette import EventSourceResponse
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -20,6 +19,7 @@ from gateway.errors import GatewayError, for_client
 from gateway.http.account import Account, Sinks
 from gateway.http.admission import Admission, Quota
 from gateway.http.body import Bodies, decode_body
+from gateway.http.events import Heartbeats, LiveEvents, events
 from gateway.models.registry import Registry, ServedModel
 from gateway.request.images import Decoders, NewImage, NewImages
 from gateway.request.request import TurnRequest, check_request
@@ -27,10 +27,10 @@ from gateway.settings import Settings
 from gateway.store.responses import ResponseStore
 from gateway.telemetry.log import log_refusal
 from gateway.turn.exchange import Exchange
-from gateway.turn.parts import Part, merged
 from gateway.turn.plan import Plan
+from parsers.caches import only_quick_work
 
-SMALL_BODY = 4096  # bytes that are decoded in less time than a thread takes to wake
+SMALL_BODY = 4096  # bytes; such a request is read and planned in about a millisecond
 LARGEST_SEND = 1 << 20
 
 _T = TypeVar("_T")
@@ -56,9 +56,10 @@ class Gateway:
         owned: contextlib.AsyncExitStack,
         prepare: Callable[..., _T],
     ) -> _T:
-        """Take the request's slot, read its body, find its model, and `prepare` in a thread.
+        """Take the request's slot, read its body, find its model, and `prepare` it.
 
         `prepare` gets the body and the model. In the Responses API it also gets `recalled`.
+        Unless it is quick it runs in a thread, and it may be started more than once.
         """
         owned.enter_context(self.admission.slot())
         async with self.admission.until_closed():
@@ -70,8 +71,13 @@ class Gateway:
         owned.enter_context(self.quotas[model.backend.name].share(len(data)))
         if request.scope["path"].startswith("/v1/responses"):
             recalled = await self.store.recall(body) if self.store else None
-            self.bodies.hold(recalled.size if recalled else 0, owned)
+            if recalled and recalled.size:
+                self.bodies.hold(recalled.size, owned)
+                small = False
             prepare = partial(prepare, recalled=recalled)
+        if small:
+            with only_quick_work(), contextlib.suppress(NewImages):
+                return prepare(body, model)
         while True:
             try:
                 return await asyncio.to_thread(prepare, body, model)
@@ -131,7 +137,7 @@ class Endpoint:
                 writer.follow(exchange.turns)
                 owned.enter_context(gateway.admission.watching(exchange))
                 if request.stream:
-                    owned.enter_context(_heartbeats(exchange, gateway.settings.heartbeat))
+                    owned.callback(Heartbeats(exchange, gateway.settings.heartbeat).stop)
                 await _until_it_can_answer(exchange, request.stream, receive)
                 finish = partial(self._finish, exchange, writer, body)
                 if exchange.error is not None and not (request.stream and exchange.begun):
@@ -139,8 +145,8 @@ class Endpoint:
                     response = error_response(self._api, exchange.error)
                 elif request.stream:
                     report = partial(gateway.report, scope)
-                    events = _stream(exchange, account, writer, finish, report, send)
-                    response = EventSourceResponse(events, ping=0)
+                    stream = _stream(exchange, account, writer, finish, report, scope["send_body"])
+                    response = EventSourceResponse(stream, ping=0)
                 else:
                     outcomes, usage = exchange.outcomes, exchange.usage()
                     whole = await finish(lambda: dumps(writer.whole(outcomes, usage)))
@@ -203,14 +209,6 @@ async def _written(exchange: Exchange, write: Callable[[], _T]) -> _T:
     return write()
 
 
-def _events(writer: Writer, waiting: Mapping[int, list[Part]]) -> list[bytes]:
-    return [
-        writer.write(choice, part)
-        for choice, parts in waiting.items()
-        for part in (merged(parts) if len(parts) > 1 else parts)
-    ]
-
-
 async def _stream(
     exchange: Exchange,
     account: Account,
@@ -219,28 +217,20 @@ async def _stream(
     report: Callable[[GatewayError], None],
     send: Send,
 ) -> AsyncIterator[bytes]:
-    """Whatever goes wrong, a stream ends in `close` or `fail`, and never just stops.
-
-    sse-starlette starts and ends the response, and notices a disconnect. It would also open a
-    cancel scope around each event, which is slow, so all but the last are passed to `send` here.
-    """
-    events: list[bytes] = []
+    """Whatever goes wrong, a stream ends in `close` or `fail`, and never just stops."""
+    unsent = b""
     try:
-        events = [writer.open(exchange.usage())]
-        while not exchange.done:
-            events += _events(writer, exchange.take())
-            body = b"".join(events) if events else writer.heartbeat()
-            await checkpoint_if_cancelled()  # anyio never cancels a wait that is already over
-            await send({"type": "http.response.body", "body": body, "more_body": True})
-            events = []
-            await exchange.news()
+        unsent = writer.open(exchange.usage())
+        if not exchange.done:
+            opening, unsent = unsent, b""
+            await LiveEvents(writer, send).run(exchange, opening)
         await account.keep_failure(exchange)
         waiting, usage, fault = exchange.take(), exchange.usage(), exchange.error
 
         def last_events() -> bytes:
-            rest = _events(writer, waiting)
+            rest = events(writer, waiting)
             end = writer.close(exchange.outcomes, usage) if fault is None else writer.fail(fault)
-            return b"".join([*events, *rest, end])
+            return b"".join([unsent, rest, end])
 
         ending = await finish(last_events)
     except Exception as error:
@@ -249,27 +239,11 @@ async def _stream(
         if exchange.error is None:  # the turns had ended well, and then the store failed
             report(failure)
         await account.keep_failure(exchange)
-        ending = b"".join([*events, writer.fail(exchange.error or failure)])
+        ending = unsent + writer.fail(exchange.error or failure)
     for at in range(0, len(ending), LARGEST_SEND):  # one huge send would stall other streams
         if at:
             await asyncio.sleep(0)
         yield ending[at : at + LARGEST_SEND]
-
-
-@contextlib.contextmanager
-def _heartbeats(exchange: Exchange, seconds: float) -> Iterator[None]:
-    """Wake the stream now and then. Woken with nothing to send, it sends a heartbeat."""
-
-    async def beat() -> None:
-        while True:
-            await asyncio.sleep(seconds)
-            exchange.wake()
-
-    beating = asyncio.create_task(beat())
-    try:
-        yield
-    finally:
-        beating.cancel()
 
 
 def json_response(body: dict[str, Any], status: int = 200, **headers: str) -> Response:

@@ -48,6 +48,7 @@ class Guard:
         headers = Headers(scope=scope)
         request_id = scope["request_id"] = request_id_of(headers)
         REQUEST_ID.set(request_id)
+        scope["send_body"] = send  # no middleware changes a body, and each would cost every token
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":

@@ -33,7 +33,13 @@ from gateway.models.defaults import RequestDefaults
 from gateway.models.entries import ModelEntry
 from gateway.models.files import HubRefused, locate
 from gateway.models.gguf import gguf_path, is_gguf, served_by
-from gateway.settings import DEFAULT_MODEL, FALLBACK_MODEL, BackendSettings, HostedSettings
+from gateway.settings import (
+    DEFAULT_MODEL,
+    FALLBACK_MODEL,
+    BackendSettings,
+    HostedSettings,
+    Settings,
+)
 from parsers.checkpoint import CheckpointError
 
 log = logging.getLogger("burstgate")
@@ -116,6 +122,14 @@ def checkpoint_of(model: str, settings: BackendSettings) -> Checkpoint:
         format=settings.format,
         chat_template=settings.chat_template,
     )
+
+
+def speed_up_tokenizer(checkpoint: Checkpoint, settings: Settings) -> None:
+    if settings.tokenizer_library == "fastokens":
+        try:
+            checkpoint.vocabulary.use_fastokens()
+        except ValueError as why:
+            log.info("fastokens is not used for %s: %.200s", checkpoint.name, why)
 
 
 def settle_engine(

@@ -33,7 +33,7 @@ class ServedModel:
     doubt: str | None = None  # set if no engine answered, so the name might be an adapter's
 
     def plans(self, request: TurnRequest) -> list[Plan]:
-        """A plan for each of the request's prompts. Call this in a thread."""
+        """A plan for each of the request's prompts. This can take a while."""
         backend = self.backend
         plans = backend.complete(request) if request.completion else [backend.plan(request)]
         if self.doubt:  # an engine that is just starting would answer with its base model

@@ -1,6 +1,6 @@
 """What stands behind the gateway, and how a request becomes a plan there.
 
-The methods that are not async can take a while and use no event loop, so they run in a thread.
+The methods that are not async can take a while and use no event loop, so a thread can run them.
 """
 
 import asyncio

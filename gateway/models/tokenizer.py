@@ -12,6 +12,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from gateway.errors import RequestError
+from parsers.caches import begin_slow_work
 from parsers.checkpoint import RANKS, TOKENIZER
 from parsers.prompts.tokeniser import encode_within
 from parsers.vocabulary import Vocabulary
@@ -48,6 +49,8 @@ class WholeTokenizer:
 
     @property
     def _tokenizer(self) -> Tokenizer:
+        if self._loaded is None:
+            begin_slow_work()
         with self._loading:
             if self._loaded is None:
                 self._loaded = Tokenizer.from_str(self._path.read_text(encoding="utf-8-sig"))

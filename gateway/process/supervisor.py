@@ -22,7 +22,7 @@ import uvloop
 from engine_adapter.pool.connect import attach
 from engine_adapter.pool.pool import Address
 from gateway.models.entries import ModelEntry
-from gateway.models.opening import checkpoint_of
+from gateway.models.opening import checkpoint_of, speed_up_tokenizer
 from gateway.models.registry import Registry
 from gateway.models.served import ModelBackend
 from gateway.process.prepare import prepare_process
@@ -132,4 +132,6 @@ def _work(
     assert parent is not None
     parent_gone = parent.sentinel
     checkpoints = [checkpoint_of(str(entry.settings.model), entry.settings) for entry, _ in models]
+    for checkpoint in checkpoints:
+        speed_up_tokenizer(checkpoint, settings)
     uvloop.run(serve())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import signal
 import socket
@@ -129,6 +130,8 @@ class Server:
         # Left to itself, sse-starlette ends streams at shutdown as if they were complete.
         AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
         gc.freeze()  # keep the vocabulary out of full collections
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # glibc would keep the hundreds of megabytes that loading a tokenizer has freed
         gc.set_threshold(*COLLECTIONS)
         sys.setswitchinterval(GIL_SECONDS)
         draining = asyncio.create_task(self._drain())

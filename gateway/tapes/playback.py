@@ -3,12 +3,13 @@
 import asyncio
 import sys
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from engine_adapter.errors import EngineFailed
-from engine_adapter.protocol import Burst, Leg, Sampling
+from engine_adapter.protocol import Burst, Leg, Listener, Sampling, always_wake
 from gateway.errors import REQUEST_STATUS, RETRYABLE_STATUS, RequestError, TurnError
 from gateway.request.request import Policy, TurnRequest
 from gateway.settings import Settings
@@ -166,18 +167,26 @@ class ReplayEngine:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
 
-    async def generate(self, leg: Leg) -> AsyncGenerator[list[Burst], None]:
+    async def generate(
+        self, leg: Leg, listener: Listener = always_wake
+    ) -> AsyncGenerator[list[Burst], None]:
+        async with aclosing(self._play(leg)) as bursts:
+            async for burst in bursts:
+                listener([burst])
+                yield [burst]
+
+    async def _play(self, leg: Leg) -> AsyncGenerator[Burst, None]:
         before, left = 0.0, leg.max_tokens
         for ms, tokens in self.tape.bursts():
             await asyncio.sleep(min((ms - before) / 1000, LONGEST_PAUSE))
             if len(tokens) > left:
-                yield [Burst(tokens[:left], "length")]
+                yield Burst(tokens[:left], "length")
                 return
-            yield [Burst(tokens)]
+            yield Burst(tokens)
             before, left = ms, left - len(tokens)
         if self.tape.finish is None:
             raise _broken_off(self.tape.verdict)
-        yield [Burst([], self.tape.finish)]
+        yield Burst([], self.tape.finish)
 
 
 def _broken_off(verdict: str | None) -> Exception:

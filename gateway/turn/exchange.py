@@ -1,7 +1,8 @@
 """One request's turns, each in a task of its own, and the queue between them and the client.
 
-A turn waits for the client only when the queue is full. Whatever has piled up when the client's
-side runs goes out as one event, so nothing is ever delayed to make a batch.
+While the client keeps up, parts skip the queue and are sent by a plain call. Otherwise they pile up
+and go out as one event, so nothing is ever delayed to make a batch. A turn waits for the client
+only when the queue is full.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from engine_adapter.protocol import Label
 from gateway import limits
@@ -19,6 +21,9 @@ from gateway.turn.turn import Turn
 from parsers.caches import salted
 from parsers.events import Reasoning
 from parsers.turn.verdict import Verdict
+
+Sender: TypeAlias = Callable[[int, list[Part]], bool]
+"""Sends one choice's parts, and says whether the client can take more at once."""
 
 
 class Exchange:
@@ -53,6 +58,7 @@ class Exchange:
         self._count = 0
         self._loop = asyncio.get_running_loop()
         self._news: asyncio.Future[None] | None = None
+        self._sender: Sender | None = None
         self._room = asyncio.Event()
         self._tasks = [asyncio.create_task(self._run(turn)) for turn in self._turns]
 
@@ -62,14 +68,18 @@ class Exchange:
     def turns(self) -> Sequence[Turn]:
         return self._turns
 
-    def news(self) -> asyncio.Future[None]:
-        """Resolves when there are parts to `take`, the state changes, or somebody calls `wake`."""
-        self._news = self._loop.create_future()
+    def news(self, sender: Sender | None = None) -> asyncio.Future[None]:
+        """Resolves when there are parts to `take`, the state changes, or somebody calls `wake`.
+
+        Until then, parts go straight to `sender`.
+        """
+        self._news, self._sender = self._loop.create_future(), sender
         if self._waiting or self.done:
             self.wake()
         return self._news
 
     def wake(self) -> None:
+        self._sender = None
         if self._news is not None and not self._news.done():
             self._news.set_result(None)
 
@@ -122,6 +132,12 @@ class Exchange:
         return self._label(turn)
 
     def put(self, choice: int, parts: list[Part]) -> None:
+        if self._sender is None:
+            self._queue(choice, parts)
+        elif not self._sender(choice, parts):
+            self.wake()
+
+    def _queue(self, choice: int, parts: list[Part]) -> None:
         if self._kept:
             self._kept[choice] += parts
             return
@@ -162,7 +178,7 @@ class Exchange:
         for turn in self._turns:
             verdict = self._verdicts[turn.choice]
             if held := turn.held(verdict):
-                self.put(turn.choice, held)
+                self._queue(turn.choice, held)
             logprobs = None if turn.logprobs is None else turn.logprobs.sent
             parts = merged(self._kept[turn.choice]) if self._kept else []
             self.outcomes.append(Outcome(turn.transcript, verdict, logprobs, parts))

@@ -19,7 +19,10 @@ from parsers.position import Position
 from parsers.registry import turn_gbnf, turn_grammar
 
 _GRAMMARS = DigestCache[tuple[Grammar, Vocabulary]](
-    "grammars", 32 << 20, lambda kept: sys.getsizeof(kept[0].whole) + sys.getsizeof(kept[0].answer)
+    "grammars",
+    32 << 20,
+    lambda kept: sys.getsizeof(kept[0].whole) + sys.getsizeof(kept[0].answer),
+    slow=True,
 )
 _GBNF = DigestCache[tuple[Gbnf, Vocabulary]](
     "gbnf", 32 << 20, lambda kept: sys.getsizeof(kept[0].text) + sys.getsizeof(kept[0].banned)

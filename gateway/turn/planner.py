@@ -47,7 +47,7 @@ class Source:
 
 
 def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
-    """The request has passed `check_request`. This can take a while, so call it in a thread."""
+    """The request has passed `check_request`. Building a grammar can take a while."""
     _refuse_unsupported(request, source.unsupported)
     sampling = _sampling(request, source.sampling, source.stop_tokens)
     if source.steerable:

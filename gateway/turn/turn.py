@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import sys
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Protocol
 
@@ -78,6 +78,9 @@ class Turn:
         self._recovery = Recovery(plan)
         self._quoted_stop = QuotedStop(plan)
         self._failover = Failover(plan)
+        self._unsent: list[Part] = []  # all that one read releases is sent together
+        self._ending: Ending | None = None  # of the running leg
+        self._awaits_finish = False  # the turn saw the leg's end before the engine said so
         self._next_watch = 0  # the watchers are next asked at this many tokens
 
     @property
@@ -132,7 +135,7 @@ class Turn:
         return self._scored(self._output.held(verdict.calls))
 
     async def _run_leg(self) -> Ending | None:
-        """Read one leg. None means that it was ended early, and the next is set up."""
+        """Run one leg. None means that it was ended early, and the next is set up."""
         plan, outbox, record = self.plan, self._outbox, self.legs[-1]
         room = plan.max_tokens - len(self._tokens)
         if room <= 0:
@@ -142,51 +145,75 @@ class Turn:
         grammar = await self._grammar_state.grammar()
         asked = (prompt, room, sampling, plan.stop_tokens, grammar, plan.images, plan.lora)
         leg = Leg(*asked, label=outbox.label(self), trail=record)
-        finish: Ending | None = None
-        async with contextlib.aclosing(plan.engine.generate(leg)) as stream:
-            async for bursts in stream:
-                now = time.monotonic()
-                if self.first_token is None:
-                    if plan.plain and plan.plain.echo is not None:
-                        outbox.put(self.choice, [echo(plan, plan.plain.echo, bursts[0])])
-                    self.first_token, self._first_leg = now, record
-                    outbox.begin()
-                for burst in bursts:
-                    tokens = burst.tokens if len(burst.tokens) <= room else burst.tokens[:room]
-                    room -= len(tokens)
-                    if tokens:
-                        self.bursts.add(now, tokens)
-                    self._note(burst)
-                    if len(self._tokens) + len(tokens) < self._next_watch:
-                        self._feed(tokens)
-                    elif (ending := self._feed_watched(tokens)) or self.legs[-1] is not record:
-                        return ending
-                    finish = burst.finish if tokens is burst.tokens else None
-                if self._repeats_a_call(self.transcript):
-                    return "repetition"
-                if finish is None and (self.parser.stopped or not room):
-                    await self._await_finish(stream)
-                    return "stop" if self.parser.stopped else "length"
+        self._ending, self._awaits_finish = None, False
+        async with contextlib.aclosing(plan.engine.generate(leg, self._take)) as wakings:
+            async for bursts in wakings:
+                if self._awaits_finish:
+                    with contextlib.suppress(EngineError, TimeoutError):
+                        async with asyncio.timeout(FINISH_WAIT):
+                            await anext(wakings, None)
+                if self._ending or self.legs[-1] is not record:
+                    return self._ending
                 if outbox.full:
                     await outbox.drained()
-                elif len(bursts) > BACKLOG or self.logprobs is not None:
-                    # Reading a backlog never waits, so let other streams run.
-                    await asyncio.sleep(0)
-        if finish is None:
-            raise EngineFailed("it ended the stream without a finish")
-        return finish
+                elif self._is_slow_work(bursts):
+                    await asyncio.sleep(0)  # reading a backlog never waits, so let others run
+        raise EngineFailed("it ended the stream without a finish")
+
+    def _take(self, bursts: list[Burst]) -> bool:
+        """Read bursts, and send what they release. Returns whether `_run_leg` has work to do.
+
+        An ordinary token is handled by this call alone, which may come from another task.
+        """
+        if self._awaits_finish:
+            for burst in bursts:
+                self._note(burst)
+            return True
+        now = time.monotonic()
+        if self.first_token is None:
+            self._begin(now, bursts[0])
+        is_over = self._read(now, bursts)
+        self._send()
+        return is_over or self._outbox.full or self._is_slow_work(bursts)
+
+    def _begin(self, now: float, first: Burst) -> None:
+        plan = self.plan
+        if plan.plain and plan.plain.echo is not None:
+            self._outbox.put(self.choice, [echo(plan, plan.plain.echo, first)])
+        self.first_token, self._first_leg = now, self.legs[-1]
+        self._outbox.begin()
+
+    def _read(self, now: float, bursts: list[Burst]) -> bool:
+        """Returns whether the leg is over: it has an ending, or the next one is set up."""
+        record, most = self.legs[-1], self.plan.max_tokens
+        for burst in bursts:
+            tokens, finish, room = burst.tokens, burst.finish, most - len(self._tokens)
+            if len(tokens) > room:
+                tokens, finish = tokens[:room], None
+            if tokens:
+                self.bursts.add(now, tokens)
+            if burst.logprobs or burst.cached_tokens is not None:
+                self._note(burst)
+            if len(self._tokens) + len(tokens) < self._next_watch:
+                self._feed(tokens)
+            elif (ending := self._feed_watched(tokens)) or self.legs[-1] is not record:
+                self._ending = ending
+                return True
+        if self._repeats_a_call(self._output.transcript):
+            finish = "repetition"
+        elif finish is None and (self.parser.stopped or len(self._tokens) == most):
+            finish, self._awaits_finish = "stop" if self.parser.stopped else "length", True
+        self._ending = finish
+        return finish is not None
+
+    def _is_slow_work(self, bursts: list[Burst]) -> bool:
+        return len(bursts) > BACKLOG or self.logprobs is not None
 
     def _note(self, burst: Burst) -> None:
         if self.logprobs is not None and burst.logprobs:
             self.logprobs.add(len(self._tokens), burst.logprobs)
         if burst.cached_tokens is not None and self.legs[-1] is self._first_leg:
             self.cached_tokens = min(burst.cached_tokens, self.plan.prompt_tokens)
-
-    async def _await_finish(self, stream: AsyncGenerator[list[Burst], None]) -> None:
-        with contextlib.suppress(EngineError, TimeoutError):
-            async with asyncio.timeout(FINISH_WAIT):
-                for burst in await anext(stream, []):
-                    self._note(burst)
 
     def _feed_watched(self, tokens: list[int]) -> Ending | None:
         """Feed a burst, up to any token at which a stop string or a watcher ends the leg."""
@@ -206,10 +233,12 @@ class Turn:
 
     def _feed(self, tokens: list[int]) -> None:
         self._tokens += tokens
-        if parts := self._output.take(self.parser.feed(tokens)):
-            self._send(parts)
+        self._unsent += self._output.take(self.parser.feed(tokens))
 
-    def _send(self, parts: list[Part]) -> None:
+    def _send(self) -> None:
+        if not (parts := self._unsent):
+            return
+        self._unsent = []
         if self.first_content is None and not isinstance(parts[-1], Reasoning):
             self.first_content = time.monotonic()
         self._outbox.put(self.choice, self._scored(parts))
@@ -243,8 +272,8 @@ class Turn:
         if verdict.calls and not rules.requirements.strict:
             self.off_schema = await asyncio.to_thread(off_schema, verdict.calls, rules.requirements)
         self._output = output
-        if parts:
-            self._send(parts)
+        self._unsent += parts
+        self._send()
         return verdict, False
 
     def _repeats_a_call(self, transcript: Transcript) -> bool:
@@ -282,6 +311,7 @@ class Turn:
     def _rewind(self, step: Continue) -> None:
         """Go back to a resume point, and add the step's tokens there."""
         plan, point, injected = self.plan, step.point, [*step.inject]
+        self._send()
         del self._tokens[point.keep :]
         self.parser = plan.parser()
         self.parser.feed(self._tokens)  # the client has these events already
@@ -294,6 +324,7 @@ class Turn:
         self.legs.append(LegRecord(step.cause, point.keep, injected))
         self.bursts.begin_leg()
         self._feed(injected)
+        self._send()
         self._next_watch = 0
         for watcher in self._watchers:
             watcher.rewind()

@@ -14,7 +14,7 @@ SCHEMA_BYTES = 256 << 10  # of one schema or pattern that is enforced
 
 # An agent sends the same tools on every turn. A validator is many times the size of its schema.
 _VALIDATORS = DigestCache[tuple[BoundedValidator, int]](
-    "validators", 64 << 20, lambda kept: kept[1]
+    "validators", 64 << 20, lambda kept: kept[1], slow=True
 )
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from aiohttp import web
 
 from tests.engine_adapter.legs import small_vocabulary
-from tests.support.scripted import ScriptedEngine, event, logprob_of
+from tests.support.scripted import ScriptedEngine, ScriptedHosted, event, logprob_of
 
 
 def ranked(token, count):
@@ -181,6 +181,7 @@ class LlamaCpp(ScriptedEngine):
 
 
 FAKES = {
+    "batched": ScriptedHosted,
     "vllm": ScriptedEngine,
     "vllm-completions": VllmCompletions,
     "sglang-cumulative": Sglang,

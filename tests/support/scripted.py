@@ -5,13 +5,18 @@ word its events; the playing of a script stays the same.
 """
 
 import asyncio
+import contextlib
 import json
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import orjson
 from aiohttp import web
+
+from engine_adapter import batched
+from engine_adapter.protocol import Burst, Logprob
 
 CONTEXT_LENGTH = 32768
 
@@ -65,6 +70,7 @@ def grouped(tokens, sizes):
 class ScriptedEngine:
     kind = "vllm"
     done = b"data: [DONE]\n\n"
+    garbage = b'data: {"choices": [\xff\n\n'
 
     def __init__(
         self, *, host="127.0.0.1", port=0, model="scripted", context_length=CONTEXT_LENGTH, key=None
@@ -156,32 +162,35 @@ class ScriptedEngine:
     # What follows plays a script.
 
     async def perform(self, request, asked, max_tokens):
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(request)
+            await self._perform(request, asked, max_tokens, self, response.write)
+        return response
+
+    async def _perform(self, request, asked, max_tokens, words, write):
+        """`words` has the methods that word the events, which are passed to `write`."""
         self.requests.append(asked)
         self.headers.append(request.headers)
         self.connections.add(request.transport.get_extra_info("peername"))
         script = self._choose(asked["prompt"])
         asked = asked | {"script": script}
-        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         self.active += 1
         try:
-            await response.prepare(request)
             if len(asked["prompt"]) > self.context_length:
                 excess = (
                     f"The prompt is longer than the maximum model length of {self.context_length}."
                 )
-                await response.write(self.error(400, excess) + self.done)
+                await write(words.error(400, excess) + words.done)
             elif script.end == "refuse":
                 reason = script.reason or "The script refuses this request."
-                await response.write(self.error(400, reason) + self.done)
+                await write(words.error(400, reason) + words.done)
             else:
-                await self._play(script, asked, max_tokens, request, response)
-        except ConnectionError:
-            pass
+                await self._play(script, asked, max_tokens, request, words, write)
         finally:
             self.active -= 1
-        return response
 
-    async def _play(self, script, asked, max_tokens, request, response):
+    async def _play(self, script, asked, max_tokens, request, words, write):
         while script.gate and not script.gate.is_set():  # noqa: ASYNC110 (set in another thread)
             await asyncio.sleep(0.01)
         tokens = script.tokens[:max_tokens][: self.context_length - len(asked["prompt"])]
@@ -193,22 +202,22 @@ class ScriptedEngine:
             await asyncio.sleep(script.pause)
             sent += burst
             self.generated += len(burst)
-            await response.write(self.burst(asked, burst, sent, None))
+            await write(words.burst(asked, burst, sent, None))
         match end:
             case "stop" | "length" | "repetition" | "abort":
                 await asyncio.sleep(script.pause)
                 sent += last
                 self.generated += len(last)
-                ending = self.burst(asked, last, sent, end) + self.usage(asked, sent)
-                await response.write(ending + self.done)
+                ending = words.burst(asked, last, sent, end) + words.usage(asked, sent)
+                await write(ending + words.done)
             case "error":
                 reason = script.reason or "The worker has died."
-                await response.write(self.error(script.status, reason) + self.done)
+                await write(words.error(script.status, reason) + words.done)
             case "garbage":
-                await response.write(b'data: {"choices": [\xff\n\n')
+                await write(words.garbage)
             case "hang":
                 await asyncio.Event().wait()
-            case "drop":
+            case "drop" | "eof" if end == "drop" or words is not self:
                 # A client may discard what it has not yet read when the connection breaks.
                 await asyncio.sleep(0.02)
                 request.transport.close()
@@ -245,6 +254,66 @@ class ScriptedEngine:
 
     def _call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(60)
+
+
+class ScriptedHosted(ScriptedEngine):
+    """It also has the hosted engine's batched connection, where `drop` and `eof` end all legs."""
+
+    kind = "hosted"
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.owner = "burstgate"
+
+    def routes(self):
+        return [*super().routes(), web.get(batched.PATH, self.legs)]
+
+    async def legs(self, request):
+        socket, running = web.WebSocketResponse(max_msg_size=0, compress=False), {}
+
+        async def perform(number, body):
+            asked = body.pop("sampling_params") | body | {"prompt": body["token_ids"]}
+
+            async def write(event):
+                await socket.send_bytes(b"[[%d,%b]]" % (number, event))
+
+            with contextlib.suppress(ConnectionError):
+                await self._perform(request, asked, asked["max_tokens"], _StepWords, write)
+            running.pop(number, None)
+
+        await socket.prepare(request)
+        try:
+            async for message in socket:
+                number, body = batched.read_request(message.data)
+                if body:
+                    running[number] = asyncio.create_task(perform(number, json.loads(body)))
+                elif number in running:
+                    running.pop(number).cancel()
+        finally:
+            for task in running.values():
+                task.cancel()
+        return socket
+
+
+class _StepWords:
+    done = b""
+    garbage = b'{"tokens": "none"}'
+
+    @staticmethod
+    def burst(asked, tokens, sent, finish):
+        burst = Burst(tokens, finish, cached_tokens=asked["script"].cached if finish else None)
+        if (most := asked.get("logprobs")) is not None:
+            tops = ([(each + n, logprob_of(each, n)) for n in range(most)] for each in tokens)
+            burst.logprobs = [*map(Logprob, tokens, map(logprob_of, tokens), tops)]
+        return orjson.dumps(batched.write_burst(burst))
+
+    @staticmethod
+    def usage(asked, sent):
+        return b""
+
+    @staticmethod
+    def error(code, message):
+        return orjson.dumps({"error": {"message": message, "param": None, "code": code}})
 
 
 def _scored(token, alternatives):

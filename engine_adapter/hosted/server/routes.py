@@ -2,8 +2,6 @@
 
 import asyncio
 import hmac
-import logging
-import secrets
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -11,39 +9,44 @@ from typing import Any
 import orjson
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.applications import Starlette
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route, WebSocketRoute
 from starlette.types import Receive, Scope, Send
+from starlette.websockets import WebSocket
 
-from engine_adapter.hosted.grammar.bans import Bans, word_tokens
-from engine_adapter.hosted.grammar.compiler import CompilersBusy
-from engine_adapter.hosted.grammar.constraint import Constraint, GrammarError
+from engine_adapter import batched
 from engine_adapter.hosted.options import EngineOptions
 from engine_adapter.hosted.scheduling.sequence import Sequence
 from engine_adapter.hosted.server import wire
+from engine_adapter.hosted.server.intake import Intake, refusal_of
+from engine_adapter.hosted.server.legs import BatchedLegs
 from engine_adapter.hosted.server.metrics import EngineCollector
 from engine_adapter.hosted.startup import Hosted
 from engine_adapter.protocol import Burst
 
-log = logging.getLogger("burstgate.engine")
-
-_MAX_BODY_BYTES = 64 << 20
 # A step that has run this long counts as hung. A long prompt takes many steps, but one of them can
 # still be slow: a GPU may have a kernel to compile, and a CPU a large model to run.
 _HUNG_SECONDS = {"cuda": 120.0, "cpu": 300.0}
 
 
 def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
-    engine = hosted.engine
+    engine, intake = hosted.engine, Intake(hosted)
     registry = CollectorRegistry()
     registry.register(EngineCollector(engine))
 
-    def unauthorised(request: Request) -> Response | None:
+    def unauthorised(request: HTTPConnection) -> Response | None:
         given = request.headers.get("authorization", "").encode("latin-1")
         if options.api_key and not hmac.compare_digest(given, f"Bearer {options.api_key}".encode()):
             return _json({"error": "Unauthorized"}, 401)
         return None
+
+    def denied(request: HTTPConnection) -> Response | None:
+        # Browsers send Origin with a WebSocket or a cross-origin POST, and no client is a web page.
+        if "origin" not in request.headers:
+            return unauthorised(request)
+        refusal = wire.Refusal("the engine takes no requests from web pages", status=403)
+        return unauthorised(request) or _json(refusal.body, refusal.status)
 
     async def health(request: Request) -> Response:
         began = engine.step_began
@@ -67,7 +70,7 @@ def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
         return unauthorised(request) or _json({"object": "list", "data": [model]})
 
     async def tokenize(request: Request) -> Response:
-        if denial := unauthorised(request):
+        if denial := denied(request):
             return denial
         try:
             asked = wire.read(wire.TokenizeRequest, await _read_body(request))
@@ -77,15 +80,20 @@ def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
         return _json({"count": len(encoded.ids), "tokens": encoded.ids})
 
     async def generate(request: Request) -> Response:
-        if denial := unauthorised(request):
+        if denial := denied(request):
             return denial
         try:
-            body = await _read_body(request)
-            parsed = wire.read_request(body, engine.model.vocabulary_size, engine.max_length)
+            parsed = intake.read(await _read_body(request))
         except wire.Refusal as refusal:
             return _json(refusal.body, refusal.status)
-        given = request.headers.get("x-request-id", "")[:256] or parsed.request_id
-        return _Generation(hosted, parsed, given or secrets.token_hex(8))
+        parsed.request_id = request.headers.get("x-request-id", "")[:256] or parsed.request_id
+        return _Generation(intake, parsed)
+
+    async def legs(socket: WebSocket) -> None:
+        if denial := denied(socket):
+            await socket.send_denial_response(denial)
+        else:
+            await BatchedLegs(intake, socket).serve()
 
     return Starlette(
         routes=[
@@ -94,6 +102,7 @@ def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
             Route("/v1/models", models),
             Route("/tokenize", tokenize, methods=["POST"]),
             Route("/inference/v1/generate", generate, methods=["POST"]),
+            WebSocketRoute(batched.PATH, legs),
         ]
     )
 
@@ -101,11 +110,10 @@ def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
 class _Generation(Response):
     """A response that runs one sequence, and cancels it as soon as the client leaves."""
 
-    def __init__(self, hosted: Hosted, request: wire.GenerateRequest, request_id: str) -> None:
+    def __init__(self, intake: Intake, request: wire.GenerateRequest) -> None:
         super().__init__()
-        self._hosted = hosted
+        self._intake = intake
         self._request = request
-        self._id = f"generate-tokens-{request_id}"
         self._results: asyncio.Queue[Burst | Exception] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -122,8 +130,7 @@ class _Generation(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         sequence = None
         try:
-            sequence = await self._sequence()
-            self._hosted.engine.submit(sequence)
+            sequence = await self._intake.submit(self._request, self._results.put_nowait)
             if self._request.stream:
                 await self._stream(sequence, send)
             else:
@@ -132,48 +139,12 @@ class _Generation(Response):
             await _json(refusal.body, refusal.status)(scope, receive, send)
         finally:
             if sequence:
-                self._hosted.engine.cancel(sequence)
-
-    async def _sequence(self) -> Sequence:
-        hosted = self._hosted
-        prompt, params = self._request.token_ids, self._request.sampling_params
-        stops, constraint = frozenset(params.stop_token_ids), None
-        if outputs := params.structured_outputs:
-            compiling = hosted.compiler.compile(outputs.structural_tag)
-            try:
-                grammar = await asyncio.wrap_future(compiling)  # cancelled if the client leaves
-                constraint = Constraint(grammar, stops | hosted.eos)
-                if outputs.already_written:
-                    await asyncio.to_thread(constraint.resume, prompt[-outputs.already_written :])
-            except Exception as error:
-                if not isinstance(error, GrammarError | CompilersBusy):
-                    log.error("the request %r failed: %s", self._id, type(error).__name__)
-                raise _refusal(error) from error
-        stops, bans = stops if params.ignore_eos else stops | hosted.eos, None
-        if params.min_tokens or params.bad_words:
-            words = await asyncio.to_thread(word_tokens, hosted.tokenizer, params.bad_words)
-            size = hosted.engine.model.vocabulary_size
-            bans = Bans(size, len(prompt), params.min_tokens, stops, words)
-        longest, loop = hosted.engine.max_length, asyncio.get_running_loop()
-
-        def deliver(result: Burst | Exception) -> None:
-            loop.call_soon_threadsafe(self._results.put_nowait, result)
-
-        return Sequence(
-            prompt,
-            limit=min(longest, len(prompt) + (params.max_tokens or longest)),
-            sampling=self._request.sampling(),
-            stops=stops,
-            listener=deliver,
-            constraint=constraint,
-            bans=bans,
-            request_id=self._id,
-        )
+                self._intake.hosted.engine.cancel(sequence)
 
     async def _bursts(self) -> AsyncIterator[Burst]:
         while True:
             if isinstance(result := await self._results.get(), Exception):
-                raise _refusal(result)
+                raise refusal_of(result)
             yield result
             if result.finish:
                 return
@@ -185,7 +156,7 @@ class _Generation(Response):
             whole.finish = burst.finish
             if whole.logprobs is not None:
                 whole.logprobs += burst.logprobs or ()
-        return self._message(whole, _usage(sequence))
+        return self._message(sequence, whole, _usage(sequence))
 
     async def _stream(self, sequence: Sequence, send: Send) -> None:
         async def event(message: object) -> None:
@@ -196,16 +167,18 @@ class _Generation(Response):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             async for burst in self._bursts():
-                await event(self._message(burst))
+                await event(self._message(sequence, burst))
             if self._request.stream_options.include_usage:
-                await event(self._message(None, _usage(sequence)))
+                await event(self._message(sequence, None, _usage(sequence)))
         except wire.Refusal as refusal:
             await event(refusal.body)
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
-    def _message(self, burst: Burst | None, usage: object = None) -> dict[str, Any]:
-        choices = [wire.choice(burst, self._hosted.eos)] if burst else []
-        return {"request_id": self._id, "choices": choices, "usage": usage}
+    def _message(
+        self, sequence: Sequence, burst: Burst | None, usage: object = None
+    ) -> dict[str, Any]:
+        choices = [wire.choice(burst, self._intake.hosted.eos)] if burst else []
+        return {"request_id": sequence.request_id, "choices": choices, "usage": usage}
 
 
 def _usage(sequence: Sequence) -> dict[str, Any]:
@@ -213,27 +186,14 @@ def _usage(sequence: Sequence) -> dict[str, Any]:
     return wire.usage(sequence.prompt_length, generated, sequence.cached_tokens or 0)
 
 
-def _refusal(error: Exception) -> wire.Refusal:
-    match error:
-        case wire.Refusal():
-            return error
-        case GrammarError():
-            return wire.Refusal(str(error), "structured_outputs")
-        case CompilersBusy():
-            return wire.Refusal(str(error), status=503)
-    return wire.Refusal(f"the engine failed on this request ({type(error).__name__})", status=500)
-
-
 async def _read_body(request: Request) -> bytes:
-    # Browsers send Origin with every cross-origin POST, and no real client is a web page.
-    if "origin" in request.headers:
-        raise wire.Refusal("the engine takes no requests from web pages", status=403)
     body = bytearray()
     try:
         async for part in request.stream():
             body += part
-            if len(body) > _MAX_BODY_BYTES:
-                raise wire.Refusal(f"the body is over {_MAX_BODY_BYTES >> 20} MiB", status=413)
+            if len(body) > batched.MAX_BODY_BYTES:
+                most = batched.MAX_BODY_BYTES >> 20
+                raise wire.Refusal(f"the body is over {most} MiB", status=413)
     except ClientDisconnect:
         raise wire.Refusal("the body was cut short") from None
     return bytes(body)

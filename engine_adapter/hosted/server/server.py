@@ -16,6 +16,7 @@ from types import FrameType
 import transformers
 import uvicorn
 
+from engine_adapter import batched
 from engine_adapter.errors import EngineFailed, StartupError
 from engine_adapter.hosted import startup
 from engine_adapter.hosted.options import EngineOptions
@@ -54,6 +55,10 @@ def _run(hosted: startup.Hosted, options: EngineOptions, listener: socket.socket
         log_level="error",
         access_log=False,
         lifespan="off",
+        ws="websockets-sansio",
+        ws_max_size=batched.MAX_MESSAGE_BYTES,
+        ws_per_message_deflate=False,
+        ws_ping_timeout=None,  # a paused gateway keeps its legs, and pings find one that is gone
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=2,
     )

@@ -18,7 +18,7 @@ from tests.engine_adapter import models, servers
 from tests.engine_adapter.fakes import FAKES
 from tests.engine_adapter.legs import bursts_of, outcome, small_vocabulary, until
 from tests.support.checkpoints import SMALL_MODEL
-from tests.support.scripted import Script, ScriptedEngine
+from tests.support.scripted import Script, ScriptedEngine, ScriptedHosted
 
 pytestmark = pytest.mark.anyio
 
@@ -137,7 +137,10 @@ async def test_legs_with_one_label_run_side_by_side(pool, engine):
     outcomes = await asyncio.gather(*(outcome(pool, leg) for leg in legs))
     assert outcomes == [(encode(COUNT), "length")] * 2
     assert legs[0].trail.replica == f"{engine.kind}={engine.url}"
-    if isinstance(engine, ScriptedEngine):
+    if isinstance(engine, ScriptedHosted):
+        first, second = (asked["request_id"] for asked in engine.requests[-2:])
+        assert first != second and first.endswith(f"-{label.name}")
+    elif isinstance(engine, ScriptedEngine):
         first, second = ids = [headers["x-request-id"] for headers in engine.headers[-2:]]
         assert first != second and first.endswith(f"-{label.name}")
         assert engine.headers[-1]["traceparent"] == label.headers["traceparent"]

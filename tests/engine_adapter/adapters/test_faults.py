@@ -77,6 +77,7 @@ async def test_every_sampling_value_reaches_the_engine(pool_of, engine):
     assert [asked[name] for name in shared] == [0.7, 0.9, 40, 0.05, 0.1, 0.2]
     own = {
         "vllm": {"max_tokens": 300, "repetition_penalty": 1.1, "seed": 11},
+        "hosted": {"max_tokens": 300, "repetition_penalty": 1.1, "seed": 11},
         "sglang": {"max_new_tokens": 300, "repetition_penalty": 1.1, "sampling_seed": 11},
         "llamacpp": {"n_predict": 300, "repeat_penalty": 1.1, "seed": 11},
     }[engine.kind]

@@ -4,14 +4,17 @@ Each file in `captures/` has a route and a status on its first line, and then th
 """
 
 import asyncio
+import itertools
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
-import httpx
+import aiohttp
 import pytest
 from aiohttp import web
 
 from engine_adapter.adapters import stream as stream_module
-from engine_adapter.adapters.stream import Stream
+from engine_adapter.adapters.stream import EventStream
 from engine_adapter.errors import EngineError, EngineFailed, EngineRefused, EngineUnavailable
 from engine_adapter.protocol import Burst, Grammar, Leg, Sampling
 from parsers.prompts.ids import Encoded, Ids
@@ -164,17 +167,25 @@ async def test_a_finish_does_not_wait_for_a_stream_that_stays_open(pool_of, star
 
 
 async def read_in(chunks):
-    async def body():
-        for chunk in chunks:
-            yield chunk
+    body = aiohttp.StreamReader(Mock(), 1 << 16, loop=asyncio.get_running_loop())
+    response = SimpleNamespace(content=body, connection=None)
+    stream = EventStream(response, lambda fields: Burst(**fields), 1 << 31)
 
-    stream = Stream(httpx.Response(200, content=body()), lambda fields: Burst(**fields), 1 << 31)
-    bursts = []
+    async def arrive():
+        for chunk in chunks:
+            body.feed_data(chunk)
+            stream.feed()
+            await asyncio.sleep(0)
+        body.feed_eof()
+        stream.feed()
+
+    bursts, arriving = [], asyncio.create_task(arrive())
     try:
         while not bursts or not bursts[-1].finish:
             bursts += await stream.read()
     except EngineError as error:
         bursts.append(str(error))
+    arriving.cancel()
     return bursts
 
 
@@ -190,12 +201,8 @@ async def test_where_the_socket_cuts_the_stream_does_not_matter(newline):
 
 
 async def test_an_endless_line_is_given_up():
-    def endless():
-        for _ in range(2 * stream_module.MAX_EVENT_BYTES >> 16):
-            yield b"x" * (1 << 16)
-        pytest.fail("it read past the bound")
-
-    assert await read_in(endless()) == ["The engine sent an oversized event."]
+    endless = itertools.repeat(b"x" * (1 << 16), 2 * stream_module.MAX_EVENT_BYTES >> 16)
+    assert await read_in(endless) == ["The engine sent an oversized event."]
 
 
 @pytest.mark.parametrize("kind", FAKES)

@@ -6,10 +6,9 @@ import logging
 import threading
 from contextlib import AsyncExitStack, aclosing
 
-import httpx
+import aiohttp
 import pytest
 from aiohttp import web
-from httpx_aiohttp import AiohttpTransport
 
 from engine_adapter.errors import EngineRefused, EngineStalled, EngineUnavailable
 from engine_adapter.pool import affinity, replica
@@ -199,17 +198,17 @@ async def test_a_connection_closed_under_a_request_is_replaced(pool_of, start):
     assert await outcome(await pool_of(engine)) == DONE
 
 
-@pytest.mark.parametrize("fault", [httpx.ConnectTimeout, httpx.ReadError])
+@pytest.mark.parametrize("fault", [aiohttp.ConnectionTimeoutError, aiohttp.ClientOSError])
 async def test_one_failed_attempt_to_send_does_not_fail_a_leg(pool_of, start, monkeypatch, fault):
     engine = start()
-    pool, send, faults = await pool_of(engine), AiohttpTransport.handle_async_request, [fault("")]
+    pool, send, faults = await pool_of(engine), aiohttp.ClientSession.post, [fault("")]
 
-    async def send_or_fail(transport, request):
-        if request.method == "POST" and faults:
+    async def send_or_fail(*arguments, **options):
+        if faults:
             raise faults.pop()
-        return await send(transport, request)
+        return await send(*arguments, **options)
 
-    monkeypatch.setattr(AiohttpTransport, "handle_async_request", send_or_fail)
+    monkeypatch.setattr(aiohttp.ClientSession, "post", send_or_fail)
     assert await outcome(pool) == ([0], "length") and not faults
 
 

@@ -11,11 +11,18 @@ from types import SimpleNamespace
 import pytest
 from sse_starlette import EventSourceResponse
 
+from engine_adapter.protocol import Description
 from gateway import limits
+from gateway.apis import chat
 from gateway.http.endpoint import _stream
+from gateway.models.checkpoint import load_checkpoint
+from gateway.models.served import ModelBackend
+from gateway.request.request import check_request
+from gateway.settings import Settings
+from parsers.caches import CACHES, only_quick_work
 from parsers.schemas.checks import SCHEMA_BYTES
 from tests.gateway.telemetry.lines import lines_of
-from tests.support.checkpoints import vocabulary
+from tests.support.checkpoints import folder, vocabulary
 from tests.support.scripted import Script
 from tests.support.service import QUESTION, events, wait_until
 from tests.support.turns import TOOLS, tool, turn
@@ -188,7 +195,7 @@ def test_a_disconnect_is_noticed_when_there_is_always_news():
     """That is a busy gateway, which sockets cannot be relied on to make."""
     sent, waits = [], []
 
-    def news():
+    def news(sender):
         waits.append(asyncio.Future())
         return waits[-1]
 
@@ -333,3 +340,35 @@ def test_an_ending_of_megabytes_arrives_whole(gateway, scripted):
     last = events(response)[-1]
     assert len(response.content) > 3 << 20 and last["type"] == "response.completed"
     assert len(last["response"]["output"][-1]["content"][0]["logprobs"]) == 601
+
+
+STRICT = {"name": "f", "strict": True, "parameters": {"type": "object", "title": "only here"}}
+
+
+@pytest.mark.parametrize(
+    ("body", "cache"),
+    [
+        ({"tools": [{"type": "function", "function": STRICT}]}, "validators"),
+        ({"guided_regex": "only (here|there)"}, "validators"),
+        (
+            {"tools": [{"type": "function", "function": {"name": "g"}}], "tool_choice": "none"},
+            "grammars",
+        ),
+    ],
+)
+def test_what_has_to_be_compiled_is_left_to_a_thread_and_is_quick_from_then_on(body, cache):
+    checkpoint, settings = load_checkpoint(str(folder("qwen3"))), Settings()
+    backend = ModelBackend(checkpoint, SimpleNamespace(description=Description()), settings)
+
+    def plan():
+        request, _ = chat.read({"messages": QUESTION, **body}, "m", settings)
+        check_request(request)
+        return backend.plan(request)
+
+    def quick_plan():
+        with only_quick_work():
+            return plan()
+
+    misses = CACHES[cache].misses
+    assert quick_plan() is None and CACHES[cache].misses == misses
+    assert plan().grammar == quick_plan().grammar

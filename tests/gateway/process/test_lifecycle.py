@@ -79,6 +79,16 @@ def test_variables_set_what_flags_do_and_a_flag_wins(scripted):
         assert not any("torch" in path for path in libraries)
 
 
+def test_by_default_prompts_are_tokenised_by_fastokens_to_the_same_ids(scripted, monkeypatch):
+    body = {"messages": [{"role": "user", "content": "Tides at Tromsø 🦦, e\u0301h?  <think>\n"}]}
+    with serve(scripted) as plain:
+        expected = plain.http.post("/tokenize", json=body).json()["tokens"]
+    monkeypatch.delenv("BURSTGATE_TOKENIZER_LIBRARY")
+    with serve(scripted) as service:
+        assert service.http.post("/tokenize", json=body).json()["tokens"] == expected
+        assert "fastokens is not used" not in service.log()
+
+
 def test_the_gateway_is_alive_before_its_engine_and_ready_after_it():
     port = unused_port()
     engine = f"vllm=http://127.0.0.1:{port}"

@@ -1,5 +1,6 @@
 """`burstgate engine` as a process, over HTTP."""
 
+import json
 import os
 import shutil
 import signal
@@ -12,7 +13,10 @@ import httpx
 import psutil
 import pytest
 from tokenizers import Tokenizer
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
+from engine_adapter import batched
 from engine_adapter.hosted.model.loading import open_model
 from engine_adapter.hosted.options import EngineOptions
 from engine_adapter.hosted.server import server
@@ -159,6 +163,61 @@ def test_a_bad_request_is_a_400_that_names_the_field(service, request_body, para
     response = service.http.post(ROUTE, json=request_body)
     assert response.status_code == 400
     assert response.json()["error"]["param"] == param
+
+
+def batched_connection(service, **options):
+    options.setdefault("additional_headers", {"authorization": "Bearer sesame"})
+    return connect(f"ws://127.0.0.1:{service.port}{batched.PATH}", proxy=None, **options)
+
+
+def test_one_message_has_a_step_of_every_leg_and_a_bad_leg_fails_alone(service):
+    bodies = [body(range(n, n + 5), max_tokens=60, ignore_eos=True) for n in range(3)]
+    tokens, errors, widest, ended = [[], [], []], {}, 0, 0
+    with batched_connection(service) as socket:
+        for number, each in enumerate([*bodies, body([96]), "no request"]):
+            socket.send(batched.write_request(number, json.dumps(each).encode()))
+        while ended < len(bodies):
+            step = json.loads(socket.recv(60))
+            widest = max(widest, len({number for number, _ in step if number < len(bodies)}))
+            for number, result in step:
+                if isinstance(result, list):
+                    tokens[number] += result
+                elif "error" in result:
+                    errors[number] = result["error"]["code"]
+                else:
+                    tokens[number] += result["tokens"]
+                    ended += result["finish"] == "length"
+    alone = [service.http.post(ROUTE, json=each).json()["choices"][0] for each in bodies]
+    assert tokens == [choice["token_ids"] for choice in alone]
+    assert (widest, errors) == (3, {3: 400, 4: 400})
+
+
+@pytest.mark.parametrize("leaving", ["cancels", "hangs up", "sends nonsense"])
+def test_a_batched_leg_ends_when_its_gateway(service, leaving):
+    """The engine is paused meanwhile, so that the leg cannot finish first."""
+    before = service.metric("burstgate_engine_generated_tokens_total")
+    with batched_connection(service) as socket:
+        request = json.dumps(body(max_tokens=1000, ignore_eos=True)).encode()
+        socket.send(batched.write_request(7, request))
+        socket.recv(60)
+        service.process.send_signal(signal.SIGSTOP)
+        if leaving == "hangs up":
+            socket.close_socket()
+        else:
+            socket.send(batched.write_request(7) if leaving == "cancels" else "seven")
+        service.process.send_signal(signal.SIGCONT)
+        wait_until(lambda: service.metric("burstgate_engine_running_requests") == 0)
+    assert service.metric("burstgate_engine_generated_tokens_total") - before < 1000
+    assert "Traceback" not in service.log()
+
+
+@pytest.mark.parametrize(
+    ("options", "status"), [({"additional_headers": {}}, 401), ({"origin": "http://a.test"}, 403)]
+)
+def test_a_batched_connection_needs_the_key_and_is_not_for_web_pages(service, options, status):
+    with pytest.raises(InvalidStatus) as refusal:
+        batched_connection(service, **options)
+    assert refusal.value.response.status_code == status
 
 
 def test_the_key_guards_all_but_health_and_metrics(service):

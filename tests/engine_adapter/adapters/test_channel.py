@@ -1,0 +1,121 @@
+"""What is particular to the batched connection. The contract and fault tests cover it too."""
+
+import asyncio
+import contextvars
+from contextlib import aclosing
+
+import pytest
+
+from engine_adapter import batched
+from engine_adapter.adapters import channel
+from engine_adapter.errors import EngineFailed, EngineRefused, EngineStalled
+from engine_adapter.protocol import Leg
+from tests.engine_adapter.legs import LEG, outcome, until
+from tests.support.scripted import Script, ScriptedEngine, ScriptedHosted
+
+pytestmark = pytest.mark.anyio
+
+WORDS = [*range(500, 540)]
+REQUEST = contextvars.ContextVar("request")
+
+
+@pytest.fixture
+def engine(start):
+    engine = start(ScriptedHosted)
+    engine.play(Script(WORDS, burst=1, pause=0.002))
+    return engine
+
+
+async def test_all_legs_share_one_connection(pool_of, engine):
+    pool = await pool_of(engine)
+    engine.act(lambda prompt: Script(prompt * 9, burst=2, pause=0.002))
+    outcomes = await asyncio.gather(*(outcome(pool, Leg([n], 99)) for n in range(50)))
+    assert outcomes == [([n] * 9, "stop") for n in range(50)] and len(engine.connections) == 1
+
+
+@pytest.mark.parametrize("kind", [ScriptedHosted, ScriptedEngine])
+async def test_a_listener_hears_every_token_in_its_own_context_and_wakes_no_task(
+    pool_of, start, kind
+):
+    engine, heard = start(kind), []
+    engine.play(Script(WORDS, burst=1, pause=0.002))
+    pool = await pool_of(engine)
+
+    def listener(bursts):
+        heard.extend((REQUEST.get(), token) for burst in bursts for token in burst.tokens)
+        return False
+
+    REQUEST.set("mine")
+    wakings = [bursts async for bursts in pool.generate(LEG, listener)]
+    assert heard == [("mine", token) for token in WORDS]
+    assert len(wakings) <= 2 and wakings[-1][-1].finish == "stop"
+
+
+async def test_a_leg_that_is_not_read_holds_up_no_other_and_loses_nothing(pool_of, engine):
+    pool = await pool_of(engine)
+    async with aclosing(pool.generate(LEG)) as slow:
+        bursts = await anext(slow)
+        assert await outcome(pool) == (WORDS, "stop")
+        bursts += [burst async for more in slow for burst in more]
+    assert [token for burst in bursts for token in burst.tokens] == WORDS
+
+
+async def test_a_listener_that_raises_ends_only_its_own_leg(pool_of, engine):
+    pool = await pool_of(engine)
+    other = asyncio.create_task(outcome(pool))
+    with pytest.raises(ZeroDivisionError):
+        async for _ in pool.generate(LEG, lambda bursts: bursts[-1].tokens[0] > 505 and 1 / 0):
+            pass
+    assert await other == (WORDS, "stop")
+    await until(lambda: engine.active == 0)
+
+
+async def test_nothing_after_an_unreadable_event_is_delivered_however_late_it_is_read(
+    pool_of, engine
+):
+    pool = await pool_of(engine)
+    engine.play(Script([*WORDS[:20], 1 << 30, *WORDS[20:]], burst=1, pause=0.002))
+    tokens = []
+    with pytest.raises(EngineFailed, match="outside the vocabulary"):
+        async for bursts in pool.generate(LEG):
+            tokens += [token for burst in bursts for token in burst.tokens]
+            await asyncio.sleep(0.03)
+    assert tokens == WORDS[:20]
+
+
+async def test_a_lost_connection_fails_its_legs_and_the_next_leg_makes_another(pool_of, engine):
+    pool = await pool_of(engine)
+    engine.play(Script(WORDS, end="hang"), Script(WORDS, end="drop"), Script(WORDS))
+    for tokens, ending in await asyncio.gather(outcome(pool), outcome(pool)):
+        assert tokens == WORDS and isinstance(ending, EngineFailed)
+    assert await outcome(pool) == (WORDS, "stop") and len(engine.connections) == 2
+
+
+async def test_after_a_stall_new_legs_get_a_new_connection_and_old_ones_go_on(pool_of, engine):
+    pool = await pool_of(engine, stall_timeout=0.4)
+    engine.play(Script(WORDS, end="hang"), Script(WORDS, burst=1, pause=0.03), Script(WORDS))
+    stalled, steady = asyncio.create_task(outcome(pool)), asyncio.create_task(outcome(pool))
+    assert isinstance((await stalled)[1], EngineStalled)
+    assert await outcome(pool) == await steady == (WORDS, "stop") and len(engine.connections) == 2
+
+
+async def test_an_idle_connection_is_closed(pool_of, engine, monkeypatch):
+    monkeypatch.setattr(channel, "IDLE_SECONDS", 0.01)
+    pool = await pool_of(engine)
+    assert await outcome(pool) == (WORDS, "stop")
+    await asyncio.sleep(0.05)
+    assert await outcome(pool) == (WORDS, "stop") and len(engine.connections) == 2
+
+
+async def test_a_request_too_large_for_the_connection_is_refused_unsent(
+    pool_of, engine, monkeypatch
+):
+    monkeypatch.setattr(batched, "MAX_BODY_BYTES", 1000)
+    _, ending = await outcome(await pool_of(engine), Leg([1] * 1000, 9))
+    assert isinstance(ending, EngineRefused) and ending.fault == "context" and not engine.requests
+
+
+async def test_an_engine_with_no_websocket_gets_requests_and_a_warning(pool_of, start, caplog):
+    engine = start()
+    assert await outcome(await pool_of(f"hosted={engine.url}")) == ([0], "length")
+    assert caplog.text.count("refuses a WebSocket") == 1
