@@ -8,8 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from gateway.inspector.page import page_of
 from gateway.inspector.repairs import SENTENCES, explain
+from gateway.inspector.view import view_of
 from parsers import Repair
+from tests.gateway.commands.tapes import construct
 from tests.parsers.chance import CHANCE_TOOLS, SCALE, damaged
 from tests.parsers.folding import encode, events_of
 from tests.parsers.slips import damaged_turns
@@ -224,10 +227,16 @@ def test_what_a_repair_quotes_is_short_and_stays_one_quotation():
     assert re.fullmatch(r"`{meant}`\\x1b\[2Jx+…x+end", quoted) and len(quoted) < 90
 
 
-def test_nothing_is_said_to_be_read_as_itself():
+def test_the_page_says_what_a_harmony_header_lacks_and_not_that_it_was_read_as_itself(page):
     output = f"<|channel|>analysis<|message|>Hm<|end|>{FINAL}<|return|>"
-    [repair] = repairs_in("harmony", encode("harmony", output))
-    assert "with no `<|start|>assistant` before it" in str(explain(repair))
+    page.set_content(page_of(view_of(construct("harmony", encode("harmony", output)), "")))
+    assert page.locator("#repairs code").all_inner_texts() == [
+        "<|channel|>final<|message|>",
+        "<|start|>assistant",
+    ]
+
+
+def test_two_long_texts_are_quoted_where_they_differ():
     written, meant = (f"{'a' * 99}{middle}{'z' * 99}" for middle in ("True", "true"))
     told = explain(Repair("value_spelling", 0, 1, written=written, meant=meant))
     assert "aTruez" in told.parts[1] and "atruez" in told.parts[3]
