@@ -70,13 +70,16 @@ class _JsonSchema(Wire):
 class ResponseFormat(Wire):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _JsonSchema | None = None
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")  # where llama.cpp has it
 
     def answer_schema(self) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if self.json_schema is None or self.json_schema.schema_ is None:
+        if self.type == "text":
+            return None
+        if self.json_schema is not None and self.json_schema.schema_ is not None:
+            return described(self.json_schema.schema_, self.json_schema.description)
+        if self.type == "json_schema" and self.schema_ is None:
             raise refusal("response_format.json_schema.schema", "Field required")
-        return described(self.json_schema.schema_, self.json_schema.description)
+        return self.schema_ or {"type": "object"}
 
 
 def read_tools(given: Iterable[Any]) -> list[Tool]:
