@@ -175,7 +175,8 @@ class Recovery:
         point = first.rewrite.point
         calls = [(call.name, call.arguments) for call in verdict.calls[point.calls :]]
         text = self._plan.vocabulary.decode(tokens[point.keep :])
-        is_same = calls and says_the_same(first.text, text, calls)
+        quotes = self._plan.format.calls.body in ("json", "python")
+        is_same = calls and says_the_same(first.text, text, calls, quotes)
         return verdict if is_same else first.error
 
     def _after_bad_call(

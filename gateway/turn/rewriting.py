@@ -1,176 +1,136 @@
 """Whether calls that were written again say what the model first wrote.
 
-A rewrite is a fresh sample, and its grammar forces it to be well formed whatever the model means.
-A model that repeats its mistake is pushed into a valid call with half a value, or an invented one.
-So a rewrite may correct the markup and nothing else, unless the first attempt stopped early and
-the rewrite goes on from exactly that text. The two attempts are compared as text, in any format.
+A rewrite is a fresh sample, and its grammar makes it well formed whatever the model means, so real
+rewrites often come back with half a value, or an invented one. A rewrite therefore stands only if
+it goes on from exactly the text at which the first attempt stopped, or corrects the markup alone.
+
+To tell which part is markup, both attempts are cut at the rewrite's names, keys and strings, which
+the first attempt has to hold in the same order. The gaps that are left are then compared in pairs:
+
+    first     {"name": "|bash|", "arguments": {"|command|": "|ls|}}
+    rewrite   {"name": "|bash|", "arguments": {"|command|": "|ls|"}}
 """
 
 import json
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import takewhile
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
-_PIECE = re.compile(r"\w+|\[\s*\]|\{\s*\}|\S")
-_SEPARATORS = frozenset("{}[]()\\\"'`,:=")  # these may be lost or spare
-_MARKUP = _SEPARATORS | frozenset("<>/|")  # every other piece is a word
-_CONSTANTS = {"none": "null", "null": "null", "true": "true", "false": "false"}
-_SCALAR = re.compile(r"-|\d\w*|true|false|null")
-_ENDS_IN_QUOTE = re.compile(r"""["'](?:\|>)?\Z""")
-_ESCAPED_SPACE = re.compile(r"\\+[nrtbf]")
-_UNICODE_ESCAPES = re.compile(r"(?:\\+u[0-9a-fA-F]{4})+")
-_WRAPPERS = frozenset({"json", "arguments", "args", "parameters", "params", "input"})
-
+_SEPARATORS = "{}[]()\"'`,:= \t\n"  # the only characters that a rewrite may take out
+_SCALAR = r"-?\d[\w.+-]*|true|false|null"
 _ESCAPE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\.", re.DOTALL)
-_INVALID_ESCAPE = "\0"
-_ARGUMENTS_AS_STRING = re.compile(r'"\{(?:\s|\\n)*\\"')
-_END_OF_THAT_STRING = re.compile(r'(?<=\})"(?=\s*(?:[}<]|\Z))')
-
-_EMPTY_STRING = re.compile(
-    r'[:,\[]\s*\\?"\\?"(?=[\s,}\]])|<[^<>/][^<>]*>\n{0,2}</|<\|"\|><\|"\|>',
-)
-_OPENING_QUOTE = re.compile(r"""[:,\[\s]["'].\Z|": [^\s"']\Z""", re.DOTALL)
-# A second quote before the next word would show that the first one was a part of the string.
-_CLOSING_QUOTE = re.compile(r"""["'](?:,\s*"|[^\w"]+"?\w|[^\w"]*\Z)""")
-_LOST_QUOTE = re.compile(r""",\s*"\w+":|[}\]]+\s*(?:<[/|｜]|\Z)""")
-_OPENING_TAG = re.compile(r"[^<>]*>\n?\Z")
-_CLOSING_TAG = re.compile(r"\n?<[/|][^<>]{0,4}")
-_CLOSING_BRACKETS = ("}", "]", ">")
+_ARGUMENTS_AS_STRING = re.compile(r'("arguments": ?)"(\{.*\})"', re.DOTALL)
 
 
-class _Gap(NamedTuple):
-    """What an attempt has before a word of the arguments, or after the last."""
-
-    pieces: Counter[str]
-    nesting: str = ""  # the brackets that open or close a value
-    quotes_scalar: bool = False  # a quote makes a string of the number or constant that follows
+class _Key(str):
+    """A tool's name or a key. Unlike a value's, its ends are not in doubt."""
 
 
-def says_the_same(first: str, second: str, calls: Sequence[tuple[str, str]]) -> bool:
-    """`first` and `second` are the attempts' texts. `calls` are the second's names and JSON."""
-    strings = [text for _, arguments in calls for text in _strings(json.loads(arguments))]
-    if strings.count("") > len(_EMPTY_STRING.findall(first)):
+def says_the_same(first: str, second: str, calls: Sequence[tuple[str, str]], quotes: bool) -> bool:
+    """`first` and `second` are the attempts' texts, and `calls` the second's names and JSON.
+
+    `quotes` says that the format writes its strings in quotes and with escapes, and not in tags.
+    """
+    first = first.strip()
+    arguments = [(_Key(name), json.loads(text)) for name, text in calls]
+    strings = [*_strings(arguments)]
+    if "" in strings:
         return False  # the grammar's cheapest way to fill a parameter
-    if _goes_on_from(first.strip(), second, strings):
+    # A bracket with which the first attempt closed its call must not end up inside a string.
+    is_swallowed = first.endswith(("}", "]", ">")) and any(first[-1] in each for each in strings)
+    if first in second and not is_swallowed:
         return True
-    remaining = iter(_words(first))
-    delivered = _words(" ".join(f"{name} {arguments}" for name, arguments in calls))
-    is_nothing_added = all(word in remaining for word in delivered)
-    has_same_layout = all(
-        old.pieces <= new.pieces and old[1:] == new[1:]
-        for old, new in zip(_gaps(first, calls), _gaps(second, calls), strict=True)
+    if not all(each.strip(_SEPARATORS) for each in strings):
+        return False  # such a string cannot be told from the markup
+    if quotes:
+        first = _ARGUMENTS_AS_STRING.sub(lambda found: found[1] + _unescaped(found[2]), first)
+        first, second = _unescaped(first), _unescaped(second)
+    old, new = _gaps(first, strings), _gaps(second, strings)
+    if not (old and new):
+        return False
+    is_nested = any(isinstance(v, dict | list) for _, each in arguments for v in each.values())
+    return (
+        _outline(old, is_nested) == _outline(new, is_nested)
+        and all(map(_drops_only_separators, old, new))
+        and all(
+            _ends_alike(string, old[at + 1], new[at + 1])
+            and _ends_alike(string[::-1], old[at][::-1], new[at][::-1])  # and it begins alike
+            for at, string in enumerate(strings)
+            if not isinstance(string, _Key)
+        )
     )
-    return is_nothing_added and has_same_layout and _has_strings(first, second, strings)
 
 
-def _goes_on_from(first: str, second: str, strings: list[str]) -> bool:
-    """A bracket with which the first attempt closed its call must not end up inside a string."""
-    is_swallowed = first.endswith(_CLOSING_BRACKETS) and any(first[-1] in each for each in strings)
-    return first in second and not is_swallowed
+def _outline(gaps: Sequence[str], is_nested: bool) -> str:
+    """The numbers and constants of each gap, and its brackets if those could move a value."""
+    kept = re.compile(rf"{_SCALAR}|[][{{}}]" if is_nested else _SCALAR)
+    return "|".join(" ".join(kept.findall(gap)) for gap in gaps).rstrip("]} ")
 
 
-def _gaps(text: str, calls: Sequence[tuple[str, str]]) -> Iterator[_Gap]:
-    """Find the words of the calls' arguments in an attempt, and describe what lies between them."""
-    pieces = iter(_pieces(text))
-    for _, arguments in calls:
-        due: list[str] = []  # the closing brackets of the values that are open
-        for at, word in enumerate(_words(arguments.strip()[1:-1])):
-            gap = [*takewhile(word.__ne__, pieces)]
-            kept = Counter(each for each in gap if each not in _SEPARATORS)
-            if at:
-                is_quoted = _SCALAR.fullmatch(word) and _ENDS_IN_QUOTE.search("".join(gap))
-                yield _Gap(kept, "".join(_nesting(gap, due)), bool(is_quoted))
-            else:  # the call's header
-                yield _Gap(Counter(each for each in kept.elements() if each not in _WRAPPERS))
-    yield _Gap(Counter(each for each in pieces if each not in _SEPARATORS))
+def _drops_only_separators(old: str, new: str) -> bool:
+    """A quote too many is no spare separator, since it shows a string that the rewrite has cut."""
+    has_spare_quote = sum(map(old.count, "\"'")) > sum(map(new.count, "\"'"))
+    return not has_spare_quote and _is_within((c for c in old if c not in _SEPARATORS), new)
 
 
-def _nesting(pieces: list[str], due: list[str]) -> Iterator[str]:
-    """The brackets among the pieces, but for those that close nothing. Updates `due`."""
-    for piece in pieces:
-        if piece in ("{", "["):
-            due.append("}" if piece == "{" else "]")
-            yield piece
-        elif due and piece == due[-1]:
-            yield due.pop()
+def _ends_alike(string: str, old: str, new: str) -> bool:
+    """Whether a string ends at the same place in both attempts, given the gaps that follow it."""
+    if _gaps(new, [string]):
+        return old == new  # the copy that was cut out may be a word of the markup
+    delimiter = new[:5] if new.lstrip().startswith(("<", ">")) else new[:1]
+    if old.startswith(delimiter) and old.count('"') == new.count('"'):
+        return True
+    # The first attempt has lost markup here, so the string's last sign may be a piece of that.
+    is_clear = string[-1].isalnum() or string[-1] not in new + "[]{}"
+    if not is_clear or re.fullmatch(_SCALAR, _in_one_spelling(string)):
+        return False
+    return old.startswith(delimiter) or _is_within(old, new.removeprefix(delimiter))
 
 
-def _words(text: str) -> list[str]:
-    return [piece for piece in _pieces(text) if piece not in _MARKUP]
+def _gaps(text: str, strings: Iterable[str]) -> list[str] | None:
+    """What lies before, between and after the strings. None if one of them is missing."""
+    gaps, done = [], 0
+    for string in strings:
+        start = text.find(string, done)
+        while start >= 0 and _touches_word(text, start, start + len(string)):
+            start = text.find(string, start + 1)
+        if start < 0:
+            return None
+        gaps.append(text[done:start])
+        done = start + len(string)
+    return [*map(_in_one_spelling, [*gaps, text[done:]])]
 
 
-def _pieces(text: str) -> list[str]:
-    """The words and signs of a text, however it is escaped or spells its constants."""
-    text = _UNICODE_ESCAPES.sub(lambda found: _unescaped(re.sub(r"\\+", r"\\", found[0])), text)
-    pieces = _PIECE.findall(_ESCAPED_SPACE.sub(" ", text))
-    return [_CONSTANTS.get(piece.lower()) or "".join(piece.split()) for piece in pieces]
+def _in_one_spelling(markup: str) -> str:
+    """Python's constants as JSON's."""
+    return markup.lower().replace("none", "null")
+
+
+def _touches_word(text: str, start: int, end: int) -> bool:
+    return text[start - 1 : start].isalnum() or text[end : end + 1].isalnum()
+
+
+def _is_within(part: Iterable[str], whole: str) -> bool:
+    """Whether `whole` has all the characters of `part`, in the same order."""
+    remaining = iter(whole)
+    return all(character in remaining for character in part)
 
 
 def _strings(value: object) -> Iterator[str]:
-    """The strings among some arguments' values, in order."""
+    """The keys and strings of a JSON value, in the order in which they are written."""
     waiting = [value]
     while waiting:
         match waiting.pop():
-            case str(text):
+            case str() as text:
                 yield text
             case dict(members):
-                waiting += reversed(members.values())
-            case list(items):
+                waiting += [(_Key(key), members[key]) for key in reversed(members)]
+            case [*items]:
                 waiting += reversed(items)
 
 
-def _has_strings(first: str, second: str, strings: list[str]) -> bool:
-    """Whether each string stands in the first attempt, whole and character for character."""
-    if _ARGUMENTS_AS_STRING.search(first):
-        first = _unescaped(_END_OF_THAT_STRING.sub("", first))
-    decoded = _unescaped(first)
-
-    def has(string: str, times: int) -> bool:
-        if not any(json.dumps(string, ensure_ascii=each) in second for each in (False, True)):
-            tagged = [*_with_tags(string, second)]
-            return bool(tagged) and all(each in first for each in tagged)
-        # A backslash that begins no escape shows that the model has escaped none of them.
-        is_literal = _INVALID_ESCAPE in _unescaped(string)
-        texts = (decoded, first) if is_literal else (decoded,)
-        return any(_times_in_quotes(string, text) >= times for text in texts)
-
-    return all(has(string, times) for string, times in Counter(strings).items() if string)
-
-
-def _with_tags(string: str, text: str) -> Iterator[str]:
-    """A string that has no escapes, with the tag before it and the start of the tag after it."""
-    for start, end in _copies(string, text):
-        opener = _OPENING_TAG.search(text[max(start - 16, 0) : start])
-        if opener and (closer := _CLOSING_TAG.match(text, end)):
-            yield opener[0] + string + closer[0]
-
-
-def _times_in_quotes(string: str, text: str) -> int:
-    # Where the closing quote is lost, a bracket at the string's end may be a piece of the markup.
-    is_clear = not string.rstrip().endswith((*_CLOSING_BRACKETS, '"', "'"))
-    return sum(
-        bool(_CLOSING_QUOTE.match(text, end) or (is_clear and _LOST_QUOTE.match(text, end)))
-        for start, end in _copies(string, text)
-        if _OPENING_QUOTE.search(text[max(start - 3, 0) : start + 1])
-    )
-
-
-def _copies(string: str, text: str) -> Iterator[tuple[int, int]]:
-    start = text.find(string)
-    while start >= 0:
-        yield start, start + len(string)
-        start = text.find(string, start + 1)
-
-
 def _unescaped(text: str) -> str:
-    """The text with JSON's escapes decoded. A backslash that begins none matches no string."""
-
-    def decode(found: re.Match[str]) -> str:
-        try:
-            return "'" if found[0] == "\\'" else str(json.loads(f'"{found[0]}"'))
-        except ValueError:
-            return _INVALID_ESCAPE
-
-    return _ESCAPE.sub(decode, text)
+    """The text with its escapes decoded. One that is invalid shows that nothing was escaped."""
+    try:
+        return _ESCAPE.sub(lambda at: "'" if at[0] == "\\'" else json.loads(f'"{at[0]}"'), text)
+    except ValueError:
+        return text

@@ -10,6 +10,7 @@ import pytest
 from gateway.tapes.playback import open_tape, play
 from gateway.turn.rewriting import says_the_same
 from tests.gateway.turn.test_continuation import RECOVER, ask, continued, goes_on_with
+from tests.parsers.folding import JSON_FORMATS
 from tests.parsers.grammar.matching import grammar_allows
 from tests.support.checkpoints import FORMATS, folder, vocabulary
 from tests.support.nursery import Forked
@@ -142,7 +143,8 @@ def test_a_name_in_which_the_turn_stopped_may_become_a_longer_one(gateway, scrip
 
 def is_same(format, first, *arguments):
     second = "\n".join(call_text(format, "f", each) for each in arguments)
-    return says_the_same(first, second, [("f", json.dumps(each)) for each in arguments])
+    calls = [("f", json.dumps(each)) for each in arguments]
+    return says_the_same(first, second, calls, quotes=format in JSON_FORMATS)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +160,10 @@ def is_same(format, first, *arguments):
         ('{"a": "Oslo, "b": 3}', {"a": "Oslo", "b": 3}, [{"a": "Oslo, ", "b": 3}]),
         ('{"a": {"b": 1} "c": 5}', {"a": {"b": 1}, "c": 5}, [{"a": {"b": 1, "c": 5}}]),
         ('{"a": [[1,2] [3]]}', {"a": [[1, 2], [3]]}, [{"a": [[1], [2, 3]]}]),
-        ('{"a": 1}, "b": [ ]}', {"a": 1, "b": []}, [{"a": 1, "b": {}}]),
+        ('{"a": 1}, "b": 2}', {"a": 1, "b": 2}, [{"a": 1, "b": [2]}]),
+        ('{"a": 1 "b": [ ]}', {"a": 1, "b": []}, [{"a": 1, "b": {}}]),
+        ('{"a": Oslo, "b": 1}', {"a": "Oslo", "b": 1}, [{"a": "Oslo", "b": "1"}]),
+        (r"""{"a": "it\'s"}""", {"a": "it's"}, [{"a": "it"}, {"a": "its"}]),
         ('{"a": "12" "b": 1}', {"a": "12", "b": 1}, [{"a": 12, "b": 1}]),
         ('{"a": 12, "b": 1,,}', {"a": 12, "b": 1}, [{"a": "12", "b": 1}]),
         ('{"a": "None" "b": None}', {"a": "None", "b": None}, [{"a": None, "b": None}]),
@@ -168,11 +173,7 @@ def is_same(format, first, *arguments):
         ('{"a": "ls}', {"a": "ls"}, [{"a": "ls}}"}, {"a": "ls}"}]),
         ('{"a": "/" "b": "é\\n"}', {"a": "/", "b": "é\n"}, [{"a": "", "b": "é\n"}]),
         ('{"a": "\\u00e9\\n"]', {"a": "é\n"}, [{"a": "é"}, {"a": "é\\n"}, {"a": "É\n"}]),
-        (
-            '{"a": "" "b": [" x", "/y"]}',
-            {"a": "", "b": [" x", "/y"]},
-            [{"a": "", "b": ["x", "/y"]}],
-        ),
+        ('{"b": [" x" "/y"]}', {"b": [" x", "/y"]}, [{"b": ["x", "/y"]}]),
         (r'{"a": "C:\new\dir"}', {"a": r"C:\new\dir"}, [{"a": "C:\new\\dir"}]),
         (
             r'"{\n \"a\": \"x.html\",\n \"b\": \"<p id=\"en\">\n</p>\"\n}"',
@@ -197,7 +198,9 @@ def test_a_rewrite_may_correct_the_markup_and_nothing_else(written, meant, wrong
         ("qwen3", '{"a": }', {"a": "made up"}, False),
         ("qwen3", '{"a": }', {"a": []}, False),
         ("qwen3", '{"a": <5}', {"a": 5}, False),
-        ("qwen3", '{"args": {"a": 1,,}}', {"a": 1}, True),
+        ("qwen3", '{"a": "," "b": 1}', {"a": ":", "b": 1}, False),
+        ("qwen3", '{"a": ["x"],, "b": 1}', {"a": '["x"]', "b": 1}, False),
+        ("qwen3", '{"a": "" "b": 1}', {"a": "", "b": 1}, False),
         ("qwen3_xml", "<5\n</parameter>", {"a": 5}, False),
         ("qwen3", '{"a": "x", "a": "y"}', {"a": "y"}, False),
         ("qwen3_xml", "<b>x</b>\n</parameter]", {"a": "<b>x</b>"}, True),
@@ -224,10 +227,21 @@ def test_a_call_that_stopped_early_has_to_go_on_from_what_it_had(format):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_rewrite_may_hold_an_empty_string_that_was_written(format):
-    meant = {"a": "", "b": "🦦", "c": [1, {"d": "2"}]}
-    first = re.sub(r"(🦦(?:\"|\n?<[^<>]*>))", r"\1]", call_text(format, "f", meant))
-    assert is_same(format, first, meant) and not is_same(format, first, meant | {"b": ""})
+def test_a_rewrite_may_correct_several_calls_with_nested_values(format):
+    meant = {"b": "🦦", "c": [1, {"d": "2"}]}
+    first = re.sub(r"(🦦(?:\"|\n?<[^<>]*>))", r"\1)", call_text(format, "f", meant))
+    assert is_same(format, f"{first}\n{first}", meant, meant)
+    for other in ({"b": ""}, {"c": [1, {"d": 2}]}, {"c": [[1], {"d": "2"}]}):
+        assert not is_same(format, first, meant | other)
+
+
+@pytest.mark.parametrize(
+    ("format", "meant", "markup", "again"),
+    [("gemma4", "<b>", '><|"|>', "<b"), ("deepseek_v4", "true\n", "\n</｜DSML｜par", "true")],
+)
+def test_a_rewrite_may_not_take_a_piece_of_a_value_for_markup(format, meant, markup, again):
+    first = call_text(format, "f", {"a": meant}).replace(markup, markup[0])
+    assert not is_same(format, first, {"a": again})
 
 
 def test_a_rewrite_may_not_drop_the_text_after_a_call(gateway, scripted):
@@ -362,4 +376,4 @@ def test_real_rewrites_stand_only_with_the_same_values(name, stands):
     attempts = (replace(tape, legs=tape.legs[:1]).tokens()[:-1], tape.tokens())
     first, second = (b"".join(map(tape.pieces.get, each)).decode() for each in attempts)
     calls = [(call.name, call.arguments) for call in play(tape).verdict.calls]
-    assert calls and says_the_same(first, second, calls) == stands
+    assert calls and says_the_same(first, second, calls, quotes=True) == stands
