@@ -79,7 +79,7 @@ class Requirements:
     @property
     def takes_bare_calls(self) -> bool:
         """Whether an answer in the shape of a call is read as one that has lost its opener."""
-        return self.choice != "none" and not self.binds_answer
+        return not self.binds_answer
 
     def barred(self, declared: Sequence[Tool]) -> frozenset[str]:
         """The names of the declared tools that `tool_choice` leaves out."""

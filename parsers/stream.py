@@ -31,7 +31,7 @@ class StreamParser:
     `tools` are Chat Completions tool objects, and `in_reasoning` says that the prompt has opened
     the reasoning. `json_answer` says that content has to be JSON, so a marker in one of its strings
     is text. `past_calls` says that the prompt holds calls, so calls are read even with no tools.
-    `bare_calls=False` says that the request asks for an answer, even one in the shape of a call.
+    `bare_calls=False` says that the answer is held to a pattern, and may have the shape of a call.
     `prefill` is the start of the answer, or with `in_reasoning` of the reasoning, if the prompt
     ends in that; it is not reported again. `stop_tokens` end the turn as the format's own do. With
     `ignore_eos`, all of them are skipped instead.
@@ -136,7 +136,7 @@ class StreamParser:
         """The latest place from which another leg can go on, or the start of call number `call`.
 
         A fresh parser that is fed the kept tokens releases the same text as this one did before
-        `finish`, stands_alone from any text after that call.
+        `finish`, apart from any text after that call.
         """
         if call is not None:
             point = self._state.call_starts[call]
@@ -204,7 +204,7 @@ class StreamParser:
             held = self._lexer.held_by(self.tokens - 1)
             if held is not None:
                 mode, self._delta = self._state.fast_mode
-                self._node = self._fast_path.node(mode, held)
+                self._node = self._fast_path.node(mode, held, False)
 
     def _leave_fast_path(self) -> None:
         """Bring the lexer and the state up to date with the text that the fast path released."""

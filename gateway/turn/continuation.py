@@ -18,6 +18,7 @@ from gateway.turn.plan import Plan
 from gateway.turn.rewriting import says_the_same
 from parsers.conversation import Requirements
 from parsers.position import Position, ResumePoint
+from parsers.reading.lookalikes import CALL_IN_CONTENT
 from parsers.reading.quoting import ends_in_opening_backtick
 from parsers.registry import close_reasoning
 from parsers.turn.transcript import Transcript
@@ -184,6 +185,8 @@ class Recovery:
     ) -> Continue | None:
         plan, requirements = self._plan, self._requirements
         point, bad = parser.resume_point(index), transcript.calls[index]
+        if bad.reason == CALL_IN_CONTENT:  # that content would spoil any turn that kept it
+            return self._again_from_answer(parser) if index == 0 and not plan.eager else None
         if plan.eager or (bad.name and point.keep >= bad.named):
             return None  # the client has the call's start, or text that cannot be taken back
         # The first call to be taken back, which may be before the bad one.
@@ -217,11 +220,14 @@ class Recovery:
         if verdict.code in _NOTHING_SAID or transcript.looped:
             cause = Cause.LOOP if transcript.looped else Cause.RECOVERY
             return Continue(cause, parser.resume_point(), True, self._requirements)
-        if verdict.bad_answer and not self._plan.stream and (point := parser.answer_start):
-            return Continue(
-                Cause.RECOVERY, point, False, self._requirements, takes_back_answer=True
-            )
-        return None
+        return self._again_from_answer(parser) if verdict.bad_answer else None
+
+    def _again_from_answer(self, parser: Parser) -> Continue | None:
+        """Take the answer back, which is possible only if none of it has been sent."""
+        plan, point = self._plan, parser.answer_start
+        if not plan.recoveries or plan.stream or point is None:
+            return None
+        return Continue(Cause.RECOVERY, point, False, self._requirements, takes_back_answer=True)
 
 
 class QuotedStop:

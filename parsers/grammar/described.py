@@ -130,7 +130,7 @@ class DescribedGrammar:
             if format.has_messages:
                 return either(sequence(opener, WHITESPACE, content, closer), only_calls)
             return sequence(WHITESPACE, either(content, calls and sequence(self._bracket, calls)))
-        start = self._alphabet.start_of_answer(bool(self._tools))
+        start = self._alphabet.start_of_answer(bool(requirements.tools))
         content = sequence(start, self._text(), self._after_text(calls))
         if format.has_messages:
             if opener and calls and format.preamble.open != format.answer.open:

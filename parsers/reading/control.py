@@ -1,7 +1,7 @@
 """Control tokens: those that lay out a prompt, and that are no part of the format being read.
 
-Unless it is quoted, a control token is never text. One that opens another speaker's turn ends this
-turn, and any other is dropped.
+A control token is text only if it is quoted, or stands as a word within a sentence. Otherwise one
+that opens another speaker's turn ends this turn, and any other is dropped.
 """
 
 import re
@@ -18,7 +18,7 @@ _OF_CALLS = re.compile(r"tool.?call", re.IGNORECASE)  # those of another format
 _OWN_ROLES = ("assistant", "model")
 _OWN_SPEAKER = ("<|assistant|>", "<｜Assistant｜>")
 _SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f")
-_OTHER_SPEAKER = re.compile(
+OTHER_SPEAKER = re.compile(
     r"<[|｜]?(?:im_|begin▁)?(?:user|sys|system|developer|observation|tool_response|latest_reminder"
     r"|tool▁outputs?▁begin)[|｜]?>|\[(?:INST|TOOL_RESULTS)\]",
     re.IGNORECASE,
@@ -35,25 +35,25 @@ def read_control(state: ReadState, start: int) -> Step[bool]:
     prose.catch_up(lexer.text(start))
     token = lexer.take_token()
     is_header = bool(_HEADER.fullmatch(token))
-    opens_turn = is_header or _OTHER_SPEAKER.fullmatch(token)
+    opens_turn = is_header or OTHER_SPEAKER.fullmatch(token)
     is_shown = phase is Content and is_set_off(prose) and prose.line[-1:] in (" ", "\t", "")
-    if (is_shown and not opens_turn) or (yield from read_quotation(prose, lexer)):
+    is_in_sentence = prose.line.strip() and not prose.line.rstrip().endswith(_SENTENCE_ENDS)
+    is_text = (is_shown and not opens_turn) or (yield from read_quotation(prose, lexer))
+    state.begin_markup()
+    if is_text or (is_in_sentence and (yield from stands_as_word(prose, lexer, state.tools))):
+        state.begin_text(phase)
         state.release_as_text(start)
         return False
 
-    state.begin_markup()
     is_own = token in _OWN_SPEAKER or bool(is_header and (yield from lexer.accept(*_OWN_ROLES)))
-    names_speaker = opens_turn and not is_own
-    is_in_sentence = prose.line.strip() and not prose.line.rstrip().endswith(_SENTENCE_ENDS)
-    if names_speaker and not (is_in_sentence and (yield from stands_as_word(prose, lexer, ()))):
-        state.repair("invented_message", at)
-        yield from state.drop_rest()
+    if opens_turn and not is_own:
+        yield from state.drop_invented_turn(at)
         return True
     if is_own:
         yield from lexer.accept("\n")
     state.begin_text(phase)
     if state.reads_calls and phase is Content and _OF_CALLS.search(token):
-        refuse(state, "it is not written in the model's format", at)
+        refuse(state, "it has the markers of another format", at)
     state.repair("control_token", at)
     begins_anew = is_own or not prose.last_line
     if start < at and not (begins_anew and phase is Content):

@@ -7,7 +7,8 @@ next node. The tables fill as tokens are met and are shared by all turns, so in 
 token costs one dictionary look-up.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, proxy
 
@@ -31,6 +32,10 @@ CLOSED = Node(None)
 """The node of a parser whose every token needs the lexer."""
 
 
+def _new_node(mode: Mode, held: str, silent: bool) -> Node:
+    return Node(mode, held, int(bool(held)), int(silent))
+
+
 class FastPath:
     """The nodes of one vocabulary, for one set of markers and stop tokens."""
 
@@ -39,15 +44,8 @@ class FastPath:
         self.marker_of = {token: marker for marker, token in ids.items() if token is not None}
         self.spelling = Spelling(marker for marker, token in ids.items() if token is None)
         self.stops = stops
-        # A strong reference would keep `_SHARED` from ever dropping it.
-        self._vocabulary = proxy(vocabulary)
-        self._nodes: dict[tuple[Mode, str, bool], Node] = {}
-
-    def node(self, mode: Mode, held: str, silent: bool = False) -> Node:
-        key = mode, held, silent
-        if key not in self._nodes:
-            self._nodes[key] = Node(mode, held, int(bool(held)), int(silent))
-        return self._nodes[key]
+        self._vocabulary = vocabulary
+        self.node = functools.cache(_new_node)
 
     def reach(self, node: Node, tokens: Sequence[int], start: int) -> int:
         """The index of the first token from `start` on that needs the lexer."""
@@ -59,9 +57,8 @@ class FastPath:
         return len(tokens)
 
     def _learn(self, node: Node, token: int) -> tuple[str, Node] | None:
-        if node.mode is None or token in self.marker_of or token in self.stops:
-            return None
-        if token in self._vocabulary.controls:
+        is_plain = not (token in self.marker_of or token in self.stops)
+        if node.mode is None or not is_plain or token in self._vocabulary.controls:
             return None
         try:
             piece = self._vocabulary.piece(token).decode()
@@ -74,20 +71,16 @@ class FastPath:
         certain = found.end("text")
         if node.held and certain <= len(node.held):
             return None
-        after = self.node(node.mode, text[certain:], silent=not certain)
+        after = self.node(node.mode, text[certain:], not certain)
         step = node.steps[token] = node.mode.render(text[:certain]), after
         return step
 
 
-_SHARED: WeakKeyDictionary[Vocabulary, dict[tuple[str, frozenset[int]], FastPath]]
-_SHARED = WeakKeyDictionary()
-_MOST_SHARED = 8  # for each vocabulary, since a request can bring stop tokens of its own
+_SHARED = WeakKeyDictionary[Vocabulary, Callable[[str, frozenset[int]], FastPath]]()
 
 
 def shared_fast_path(vocabulary: Vocabulary, markers: str, stops: frozenset[int]) -> FastPath:
-    known = _SHARED.setdefault(vocabulary, {})
-    path = known.pop((markers, stops), None) or FastPath(vocabulary, markers, stops)
-    known[markers, stops] = path  # the latest used is last
-    for key in [*known][:-_MOST_SHARED]:
-        known.pop(key, None)
-    return path
+    """A vocabulary keeps its latest few, since a request can bring stop tokens of its own."""
+    if vocabulary not in _SHARED:  # a strong reference would keep `_SHARED` from ever dropping it
+        _SHARED[vocabulary] = functools.lru_cache(8)(functools.partial(FastPath, proxy(vocabulary)))
+    return _SHARED[vocabulary](markers, stops)

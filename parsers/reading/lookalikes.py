@@ -2,69 +2,75 @@
 
 Such text has already gone out as content. These checks run once, at the end of the turn, and make
 the turn an error, so that it does not pass for an answer.
+
+Syntaxes differ, but each has a tool's name with arguments after it. Prose mentions such calls too,
+so an unquoted one counts only with two of three signs: it begins its line, it ends its line, or
+markup such as `functions.` or `"name": "` introduces it.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from parsers.reading.call import refuse
+from parsers.reading.control import OTHER_SPEAKER
 from parsers.reading.quoting import unquoted
-from parsers.reading.repairs import members
+from parsers.reading.repairs import is_json
 from parsers.reading.state import ReadState
+from parsers.schemas.tool import ToolSchema
 
-_FENCED = re.compile(r"(`{3,}|~{3,})[\w-]*\n(.*)\n\1", re.DOTALL)
-# A tag that opens calls in some format, however it is spelled.
+CALL_IN_CONTENT = "it is not written in the model's format"
+
+# Signs, and the words of any format's markup.
+_SYNTAX = re.compile(
+    r"(?:[\W\d_]|tools?|calls?|use|functions?|invoke|name|type|id|json|to|channel|commentary|dsml"
+    r"|begin|end|sep|section|arg(?:ument)?s?|param(?:eter)?s?|key|input|action|print|default_api)*+",
+    re.IGNORECASE,
+)
 _OPENER = re.compile(
-    r"[<\[][^<>\[\n]{0,12}(?:tool.?(?:call|use)|function|invoke|channel|python_tag)", re.IGNORECASE
+    r"(?i)[<\[][^<>\[\n]{0,12}(?:tool.?(?:call|use)s?|function|invoke|channel|python_tag)"
 )
-_TAG = re.compile(r"<[^<>]*>")
-_WORD = re.compile(r"[^\W_]+")
-_SYNTAX_WORDS = frozenset(
-    "tool tools call calls function functions invoke name type id json to commentary dsml".split()  # noqa: SIM905
+_SENTENCE_AFTER_TAGS = re.compile(r"[>}] [a-z][^<>{}]*\Z")
+_BEGINS_AS_PROSE = re.compile(r"\A[^A-Za-z<\[{(]|[A-Za-z] \Z")  # an indent, a list or a word
+_INTRODUCTION = re.compile(r"""(?:name|tool|functions?|call|to|action)["']?[.:=] ?["']?\Z""", re.I)
+_ARGUMENTS = re.compile(
+    r"""(?:\.call|\[ARGS\]| json)?(?:\s?\{\s*["'}]|\{\w+:|\((?:[{"')]|\w+=|\w+\)\Z))| ?/>|></"""
+    r"""|["'],\s*["'](?:arg|param|input)\w*["']\s*:"""
 )
-_ARGUMENTS = re.compile(r"""["'](?:arg\w*|param\w*|input)["']\s*:""")
-_BARE_CALL = re.compile(
-    r"""\{(?<![^\n]\{)(?<!tool_call>\n\{)\s*["']name["']: ?["'](?P<name>[^"'\n]+)["'],\s*["']"""
-    r"""(?:(?P<object>arguments["']:\s*\{)|arg|param)"""
+_KEY = re.compile(r"""(?<![\w-])([\w-]+)(?:[=<>]|["']\s*[:>])""")
+_ENDS_OBJECT = re.compile(r"""["']\s*\}""")
+_ANY_NAME = re.compile(
+    r"""\{(?<![^\n]\{)\s*["']name["']: ?["'](?P<name>[^"'\n]+)["'],"""
+    r"""(?:\s*["']arguments["']:\s*\{|(?P<llama> "parameters": \{.*))"""
 )
-# A name and its arguments, as in Python, in Llama's `search.call(…)` or in Mistral's formats.
-_NAMED_ARGUMENTS = re.compile(
-    r'(?P<name>[^\s(\[{]+?)(?:(?:\.call)?\(.*\)|(?:\[ARGS\])?\{(?:".*)?\})'
+_NAME_FIRST = re.compile(r"""\{\s*["']name["']:\s*["']?([^"'\n]*)[^}]*""")
+_EXAMPLE = re.compile(r"\A(?: {4}|\t)|^ *(?:[-*] +)?>", re.MULTILINE)
+_FENCED = re.compile(r"(`{3,}|~{3,})[\w-]*\n\s*([{\[<].*)\n\1", re.DOTALL)
+_TOOL_FENCE = re.compile(r"```tool_\w+\n([^`]*)```")
+# A speaker's label, or a token that opens a turn. Plain XML has `<user>` too.
+_SPEAKER = re.compile(
+    rf"\n[#* ]*(?:Assistant|ASSISTANT)\**:|<\|im_start\|> ?user|(?!<\w)(?i:{OTHER_SPEAKER.pattern})"
 )
-# How calls begin in other syntaxes: the name in JSON, last in JSON, or before the arguments.
-_CALL_START = re.compile(
-    r"""\{\s*["']name["']:\s*["'](?P<first>[^"'\n]+)["'],\s*["'](?:arg|param)"""
-    r"""|\{\s*["'](?:arguments|parameters)["']:"""
-    r"""|(?:^\[?|to=|call:|\b(?=functions\.))(?:functions\.)?(?P<before>[\w.-]{1,128})"""
-    r"""(?=(?: json)?\s?\{\s*["'}]|\{\w+:|\((?:\{|\w+=))""",
-    re.MULTILINE,
-)
-_NAME_LAST = re.compile(r"""["']name["']:\s*["']([^"'\n]+)["']\s*\}\Z""")
-_TOOL_FENCE = re.compile(r"```tool_\w+\n\s*(?:print\()?(?:default_api\.)?([\w.-]+)\([^`]*```\Z")
-_NAME_FIRST = re.compile(r"""\{\s*["']name["']:\s*["']?([^"'\n]*)""")
 # Markup and nothing else. Its words are listed in the pieces that tokenizers cut them into.
 _LEFTOVER = re.compile(
     r"""(?:[\s<>/|(){}\[\]"`:=,_]|functions?|parameter|tool|c?alls?|c|inv|oke|json|thought)++"""
 )
 _SENTENCE_END = re.compile(r"(?:\A|[.:!?\u3002\uff1a])\Z")
 _ENDS_IN_MARKUP = re.compile(r"(?:</?|\A[(\[]|<[^<>]*(?:tool|call|DSML)[^<>]*>|call:\S+\{.*\})\Z")
-_LONGEST_HEADER = 200
+_REACH, _LONGEST_LINE = 200, 2000  # how far from a name its syntax is looked for
 
 
 def refuse_calls_in_content(state: ReadState) -> None:
     """Refuse a finished turn whose content holds a call, or the pieces of one."""
-    answer, parts = state.prose.text(), state.prose.parts()
-    if state.call_starts and any(_is_leftover(part, state) for part in parts):
+    parts = [part.strip("\n") for part in state.prose.parts()]
+    if state.call_starts and any(_is_leftover(part.strip(), state) for part in parts):
         reason = "pieces of its markup are left over beside it"
-        refuse(state, reason, with_previous=_is_leftover(parts[-1], state))
+        refuse(state, reason, with_previous=_is_leftover(parts[-1].strip(), state))
+    elif state.call_starts and any(_has_unquoted(_SPEAKER, part) for part in parts[:-1]):
+        refuse(state, "it follows a speaker's label, so it may answer a turn that was made up")
     elif state.reads_bare_calls and (
-        any(_is_call_in_other_syntax(part, state.tools) for part in parts)
-        or any(_ends_in_call(part.strip(), state.tools) for part in parts)
-        or any(_has_lost_call(part, state) for part in parts)
-        or _is_flat_call(answer.strip(), state)
-        or _is_half_a_bare_call(parts[-1].strip(), state)
+        any(_holds_call(part, state) for part in parts) or _is_half_a_call(parts[-1].strip(), state)
     ):
-        refuse(state, "it is not written in the model's format")
+        refuse(state, CALL_IN_CONTENT)
 
 
 def refuse_spelled_markers(state: ReadState, opener: str, stops: Collection[str]) -> None:
@@ -73,24 +79,21 @@ def refuse_spelled_markers(state: ReadState, opener: str, stops: Collection[str]
     MiniMax M3 and Laguna spell these out at times. The reasoning, or an invented turn, would then
     pass for the answer.
     """
-    state.prose.catch_up()
     answer, opener = state.prose.text(), opener.strip()
-    spans = (
-        found.span()
-        for stop in stops
-        for found in re.finditer(f"{re.escape(stop)}$", answer, re.MULTILINE)
-    )
-    if (opener and answer.lstrip().startswith(opener)) or any(unquoted(answer, spans)):
+    lines = (re.compile(f"{re.escape(stop)}$", re.MULTILINE) for stop in stops)
+    is_opened = opener and answer.lstrip().startswith(opener)
+    if is_opened or any(_has_unquoted(line, answer) for line in lines):
         refuse(state, "the format's markers are spelled in ordinary tokens")
+
+
+def _has_unquoted(pattern: re.Pattern[str], text: str) -> bool:
+    return any(unquoted(text, (found.span() for found in pattern.finditer(text))))
 
 
 def _is_leftover(text: str, state: ReadState) -> bool:
     """Whether text beside a call is only pieces of tags, or ends in a line of them."""
-    text = text.strip()
     line = text.rpartition("\n")[2]
-    is_cut = _ENDS_IN_MARKUP.search(line[-_LONGEST_HEADER:]) or (
-        "<" in line and _LEFTOVER.fullmatch(line)
-    )
+    is_cut = _ENDS_IN_MARKUP.search(line[-_REACH:]) or ("<" in line and _LEFTOVER.fullmatch(line))
     # A call with no arguments that has lost its markers is just a tool's name.
     names = (name for name, tool in state.tools.items() if not tool.required)
     is_name = any(
@@ -99,69 +102,57 @@ def _is_leftover(text: str, state: ReadState) -> bool:
     return bool(is_cut or is_name or _LEFTOVER.fullmatch(text))
 
 
-def _is_flat_call(answer: str, state: ReadState) -> bool:
-    """Whether an answer is one object, with a tool's name and that tool's parameters beside it."""
-    given = dict(members(answer) or ())
-    tool = state.tools.get(given.pop("name", "").strip('"'))
-    return tool is not None and tool.required <= given.keys() <= tool.properties.keys()
-
-
-def _is_half_a_bare_call(text: str, state: ReadState) -> bool:
+def _is_half_a_call(text: str, state: ReadState) -> bool:
     """Whether the turn's last text begins like a call in JSON, and breaks off."""
-    found = _NAME_FIRST.match(text)
-    return bool(
-        found and "}" not in text and any(name.startswith(found[1]) for name in state.tools)
-    )
+    found = _NAME_FIRST.fullmatch(text)
+    return bool(found and any(name.startswith(found[1]) for name in state.tools))
 
 
-def _has_lost_call(answer: str, state: ReadState) -> bool:
-    """Whether JSON in the shape of a call begins a line, unquoted. It may be a real attempt."""
-    found = _BARE_CALL.finditer(answer)
-    spans = (each.span() for each in found if each["object"] or each["name"] in state.tools)
-    return any(unquoted(answer, spans))
-
-
-def _is_call_in_other_syntax(answer: str, names: Collection[str]) -> bool:
-    """Whether an answer is nothing but a call to one of these tools, or ends in one with tags."""
-    text = answer.strip()
-    if fenced := _FENCED.fullmatch(text):
-        text = fenced[2].strip()
-    if not text.endswith(("}", "]", ")", ">", "```")):
-        return False
-    if text.startswith(("{", "[")) and (after := _after_name(text, 0, names)) is not None:
-        is_definition = '"description"' in text and '"properties"' in text
-        if text.startswith("(", after) or (_ARGUMENTS.search(text) and not is_definition):
+def _holds_call(text: str, state: ReadState) -> bool:
+    """A fence quotes a call, unless it is a `tool_code` fence or the call is the whole answer."""
+    if fenced := _FENCED.fullmatch(text.strip()):
+        first = min(_calls_in(fenced[2], state), default=None)
+        if first is not None and _SYNTAX.fullmatch(fenced[2], 0, first):
             return True
-    if not fenced and (named := _NAMED_ARGUMENTS.fullmatch(text)) and named["name"] in names:
-        return True
-    openers = unquoted(text, (found.span() for found in _OPENER.finditer(text)))
-    return any(_after_name(text, start, names) is not None for start, _ in openers)
+    text = _TOOL_FENCE.sub(r"\1", text).rstrip()
+    return any(unquoted(text, ((at, at) for at in sorted(_calls_in(text, state)))))
 
 
-def _ends_in_call(text: str, names: Collection[str]) -> bool:
-    """Whether an answer's last paragraph ends in an untagged call to one of these tools."""
-    if text.endswith("```"):
-        fenced = _TOOL_FENCE.search(text)
-        return bool(fenced and fenced[1] in names)
-    start = text.rfind("\n\n") + 1
-    if not text.endswith(("}", ")", ")]")) or '"properties"' in text[start:]:
-        return False
-    last = (_NAME_LAST.findall(text[-_LONGEST_HEADER:]) or [None])[0]
-    spans = (
-        found.span()
-        for found in _CALL_START.finditer(text, start)
-        if (found["before"] or (text.endswith("}") and (found["first"] or last))) in names
-    )
-    return any(unquoted(text, spans))
+def _calls_in(text: str, state: ReadState) -> Iterator[int]:
+    """Where the calls in some text begin, at their opening tag or else at their name."""
+    last_paragraph = text.rfind("\n\n")
+    for start, end, tool in _names_in(text, state):
+        header, after = text[max(start - _REACH, 0) : start], text[end : end + _LONGEST_LINE]
+        before, rest = header.rpartition("\n")[2], after.lstrip().partition("\n")[0].rstrip()
+        tag = next(
+            (t for t in _OPENER.finditer(header) if _SYNTAX.fullmatch(header, t.end())), None
+        )
+        is_example = start < last_paragraph and _EXAMPLE.search(header.rpartition("\n\n")[2])
+        if is_example or (tag and _SENTENCE_AFTER_TAGS.search(after.partition("\n\n")[0])):
+            continue
+        begins_line = _SYNTAX.fullmatch(before) and not _BEGINS_AS_PROSE.search(before)
+        ends_line = rest[-1:] in "{}[]()>," or len(rest) == _LONGEST_LINE
+        signs = bool(begins_line) + ends_line + bool(tag or _INTRODUCTION.search(before))
+        if signs >= 2 and (tag or _has_arguments(tool, before, after[:_REACH])):
+            yield start - len(header) + tag.start() if tag else start
 
 
-def _after_name(text: str, start: int, names: Collection[str]) -> int | None:
-    """Where a tool's name ends, if nothing but syntax leads up to it from `start`."""
-    header = text[start : start + _LONGEST_HEADER]
-    for name in names:
-        found = re.search(rf"(?<![A-Za-z0-9_]){re.escape(name)}(?![A-Za-z0-9_])", header)
-        if found and _SYNTAX_WORDS.issuperset(
-            _WORD.findall(_TAG.sub(" ", header[: found.start()]).lower())
+def _names_in(text: str, state: ReadState) -> Iterator[tuple[int, int, ToolSchema]]:
+    """The declared names, and any other in the JSON of a call, since a model may invent a tool."""
+    for name in filter(text.__contains__, state.tools):
+        for found in re.finditer(
+            rf"{re.escape(name)}(?<!\w.{{{len(name)}}})(?!\w)", text, re.ASCII
         ):
-            return start + found.end()
-    return None
+            yield *found.span(), state.tools[name]
+    for found in _ANY_NAME.finditer(text):
+        if not (found["llama"] and is_json(found[0])):  # data has `parameters` too
+            yield *found.span("name"), ToolSchema({})
+
+
+def _has_arguments(tool: ToolSchema, before: str, after: str) -> bool:
+    """Whether the text around a tool's name gives arguments, and does not define the tool."""
+    if _ENDS_OBJECT.match(after):  # the arguments came first, or none are needed
+        return "}," in before or not tool.required
+    keys = (key.start() for key in _KEY.finditer(after) if key[1] in tool.properties)
+    has_key = any(_SYNTAX.fullmatch(after, 0, start) for start in keys)
+    return bool(has_key or _ARGUMENTS.match(after)) and '"properties"' not in after

@@ -195,8 +195,7 @@ class MessageReader:
         """Whether another speaker's message begins here. If so, the turn is over."""
         lexer, at = state.lexer, state.lexer.offset
         if (yield from lexer.accept(*self._other_speakers)):
-            state.repair("invented_message", at)
-            yield from state.drop_rest()
+            yield from state.drop_invented_turn(at)
         elif (yield from lexer.peek(*CONTROLS)):
             state.begin_text(Content)
             yield from read_control(state, at)

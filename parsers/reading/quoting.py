@@ -9,7 +9,6 @@ Outgoing text is only stored. It is scanned once, when a marker turns up, so cos
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from itertools import pairwise
 
 from parsers.reading.lexer import Lexer, Mode, Spelling, Step, up_to
 
@@ -24,12 +23,12 @@ _WORD, _CALL_GOES_ON = re.compile(r"[\w.-]*"), re.compile("[{(<>=\ud800-\udfff]"
 _PUNCTUATION = ".,;:!?)]*|\u3001\u3002\uff0c"
 _OPEN_LITERAL = re.compile(r"""(?:[^"']|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')*+(?P<mark>["']).*""")
 _INDENTED = re.compile(r"(?: {4}| {0,3}\t)(?!\s*(?:[-*]|\d+\.) )")  # but not an item of a list
-_QUOTATION = re.compile(r"""\A\s*(?:(?:[-*]|\d+\.) +)?>|(?:\A|[\s(])["'“]\Z""")
+_INDENTED_ITEM = re.compile(r"(?: {4}|\t)\s*(?:[-*]|\d+\.) +\Z")  # which may be code all the same
+_BLOCK_QUOTATION = re.compile(r"\s*(?:(?:[-*]|\d+\.) +)?>")
+_OPENING_MARK = re.compile(r"""(?:\A|[\s(])["'“]\Z""")
 _OPEN_QUOTATION = re.compile(
     r"""(?:(?<![^\s(])"(?!\s)[^"]*|[“„«「][^“”»」]*|\u2018[^\u2019]*|[^\s>] `{3}\w*)\Z"""
 )
-# A block quotation runs on into the next line, and an indented item may be code.
-_MAY_SET_OFF = re.compile(r"\s*(?:(?:[-*]|\d+\.) +)?>|(?: {4}|\t)\s*(?:[-*]|\d+\.) +\Z")
 _HTML_TAG = re.compile(r"<(?<!`<)/?(?:code|pre|blockquote)(?: [^<>]*)?>|<(?<!`<)!--|-->")
 _ENDS_IN_HTML = re.compile(r"</(?:code|pre|blockquote)>\s*\Z")
 _LINE_OR_MARKER = re.compile("[\n\ud800-\udfff]")
@@ -43,76 +42,70 @@ class Prose:
     """The reasoning or the answer so far."""
 
     def __init__(self) -> None:
+        self.needs_break = False  # a newline has to part the next text from that before a call
+        self.unclosed: set[str] = set()  # fences that the rest of the turn does not close
+        self._parts: list[list[str]] = []
+        self._previewed = 0  # how many characters of held whitespace have been scanned
+        self._begin_part()
+
+    def _begin_part(self) -> None:
         self.line = ""  # the line being written, without its middle if it is long
         self.last_line = ""  # the latest line that is not blank
         self.fences: list[str] = []  # the fences of the code blocks that are open
         self.ticks = ""  # the backticks of the code span that is open on this line
         self.elements = 0  # how many of HTML's code elements, quotations and comments are open
         self.in_example = False  # this paragraph has shown a marker in a quotation or indented
-        # The next text needs a newline, to part it from the text before a call.
-        self.needs_break = False
-        self.unclosed: set[str] = set()  # fences that the rest of the turn does not close
-        self._pieces: list[str] = []
-        self._read = 0  # how many of the pieces the fields above account for
-        self._breaks: list[int] = []  # how many pieces came before each interruption
-        self._previewed = 0  # how many characters of held whitespace the fields account for
+        self.in_quotation = False  # an earlier line of this paragraph was a block quotation
+        self._parts.append([])
+        self._scanned = 0  # how many pieces of this part the fields account for
 
     def add(self, text: str) -> None:
-        if text:
-            self._pieces.append(text)
+        self._parts[-1].append(text)
 
     def text(self) -> str:
-        return "".join(self._pieces)
+        return "".join(self.parts())
 
     def parts(self) -> list[str]:
         """The text before, between and after the interruptions."""
-        return ["".join(self._pieces[a:b]) for a, b in pairwise([0, *self._breaks, None])]
-
-    def catch_up(self, held: str = "") -> None:
-        """Scan the new text, to update the fields. `held` is the whitespace before a marker."""
-        text = ("".join(self._pieces[self._read :]) + held)[self._previewed :]
-        self._read, self._previewed = len(self._pieces), len(held)
-        for tag in _HTML_TAG.findall(text) if self.elements or "<" in text else ():
-            self.elements = max(self.elements + (-1 if tag.startswith(("</", "-")) else 1), 0)
-        *lines, rest = text.split("\n")
-        if len(lines) > 2 and not self.in_example:
-            # Of the lines in between, only fences matter, and the last that is not blank.
-            last = next((at for at in range(len(lines) - 1, 0, -1) if lines[at].strip()), 1)
-            between = lines[1:last] if "```" in text or "~~~" in text else ()
-            lines = [
-                lines[0],
-                *(each for each in between if "``" in each or "~~" in each),
-                lines[last],
-            ]
-        for line in lines:
-            self._lengthen(line)
-            self._end_line()
-        self._lengthen(rest)
-        for ticks in _TICKS.findall(rest):
-            self.ticks = "" if ticks == self.ticks else self.ticks or ticks
+        return [*map("".join, self._parts)]
 
     def interrupt(self) -> None:
         """Note a break in the text, such as a call. Any open code ends there."""
-        self.catch_up()
-        self.needs_break = bool(self._pieces) and not self._pieces[-1][-1].isspace()
-        self.line = self.last_line = self.ticks = ""
-        self.fences, self.elements, self.in_example = [], 0, False
-        self._breaks.append(len(self._pieces))
+        if text := "".join(self._parts[-1]):
+            self.needs_break = not text[-1].isspace()
+        self._previewed = 0
+        self._begin_part()
 
-    def _lengthen(self, text: str) -> None:
-        self.line += text
-        if len(self.line) > 2 * _LINE_ENDS:
-            self.line = self.line[:_LINE_ENDS] + self.line[-_LINE_ENDS:]
-        if text.strip():
-            self.last_line = self.line
+    def catch_up(self, held: str = "") -> None:
+        """Scan the new text, to update the fields. `held` is the whitespace before a marker."""
+        pieces = self._parts[-1]
+        text = ("".join(pieces[self._scanned :]) + held)[self._previewed :]
+        self._scanned, self._previewed = len(pieces), len(held)
+        for tag in _HTML_TAG.findall(text) if self.elements or "<" in text else ():
+            self.elements = max(self.elements + (-1 if tag.startswith(("</", "-")) else 1), 0)
+        *lines, rest = (self.line + text).split("\n")
+        for line in lines:
+            if "```" in line or "~~~" in line:
+                self._note_fence(line)
+            elif not line.strip():
+                self.in_example = self.in_quotation = False
+            elif ">" in line and not self.fences and _BLOCK_QUOTATION.match(line):
+                self.in_quotation = True
+        self.line = _shortened(rest)
+        self.last_line = _shortened(next(filter(str.strip, [rest, *lines[::-1]]), self.last_line))
+        self.ticks = "" if lines else self.ticks
+        for ticks in _TICKS.findall(rest if lines else text):
+            self.ticks = "" if ticks == self.ticks else self.ticks or ticks
 
-    def _end_line(self) -> None:
-        if self.fences and _closes(self.line, self.fences[-1]):
+    def _note_fence(self, line: str) -> None:
+        if self.fences and _closes(line, self.fences[-1]):
             self.fences.pop()
-        elif (found := _FENCE.fullmatch(self.line)) and self.fences[-1:] in ([], [found[1]]):
+        elif (found := _FENCE.fullmatch(line)) and self.fences[-1:] in ([], [found[1]]):
             self.fences.append(found[1])  # models nest blocks, and do not lengthen the outer fence
-        self.in_example &= bool(self.line.strip())
-        self.line = self.ticks = ""
+
+
+def _shortened(line: str) -> str:
+    return line if len(line) <= 2 * _LINE_ENDS else line[:_LINE_ENDS] + line[-_LINE_ENDS:]
 
 
 def is_between_marks(prose: Prose, lexer: Lexer) -> Step[bool]:
@@ -194,13 +187,19 @@ def is_set_off(prose: Prose) -> bool:
     """Whether the next marker is in a block quotation, is indented, or follows an opening quote."""
     line = prose.line
     is_indented = _INDENTED.match(line) and line[-1].isspace()
-    return bool(prose.in_example or is_indented or _QUOTATION.search(line))
+    return bool(
+        prose.in_example
+        or is_indented
+        or _BLOCK_QUOTATION.match(line)
+        or _OPENING_MARK.search(line)
+    )
 
 
 def leaves_quotation_open(prose: Prose) -> bool:
     """Whether code is open, or a quotation that began on the last line."""
     in_code, line = prose.fences or prose.ticks or prose.elements, prose.last_line
-    return bool(in_code or _OPEN_QUOTATION.search(line) or _MAY_SET_OFF.match(line))
+    in_block = prose.in_quotation or _BLOCK_QUOTATION.match(prose.line)
+    return bool(in_code or in_block or _OPEN_QUOTATION.search(line) or _INDENTED_ITEM.match(line))
 
 
 def closes_element(prose: Prose, text: str) -> bool:

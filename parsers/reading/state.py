@@ -2,7 +2,7 @@
 
 Readers look at the fields, and change them only through the methods. There are three parts:
 
-    phase       Reasoning, Content, or None in markup     begin_text, begin_markup, drop_rest
+    phase       Reasoning, Content, or None in markup     begin_text, begin_markup, enter
     in_calls    the token limit would cut a call short    enter_calls, leave_calls, recognise_call
     held_events calls that may yet prove to be text       hold, then confirm or discard
 
@@ -21,7 +21,7 @@ from parsers.conversation import Tool
 from parsers.events import Content, Event, Problem, Reasoning, Repair
 from parsers.markers import THINK_END, as_text
 from parsers.position import Position, ResumePoint
-from parsers.reading.lexer import ANYTHING, REST_OF_STRING, Lexer, Mode, Step
+from parsers.reading.lexer import ANYTHING, NEWLINES, REST_OF_STRING, Lexer, Mode, Step
 from parsers.reading.quoting import Prose, quotes_closer
 from parsers.schemas.tool import tool_schemas
 
@@ -56,7 +56,7 @@ class ReadState:
         self.lexer = lexer
         self.tools = tool_schemas(tools)
         self.reads_calls = bool(self.tools) or past_calls
-        self.reads_bare_calls = bool(self.tools) and bare_calls and not json_answer
+        self.reads_bare_calls = self.reads_calls and bare_calls and not json_answer
         self.prose, self.thoughts = Prose(), Prose()  # the content, and the reasoning
         self.is_prefilled = False
         self._json_answer = json_answer
@@ -155,6 +155,14 @@ class ReadState:
         self.position, self.decided = position, self.lexer.offset
         self._whole_calls = len(self.call_starts)
 
+    def enter(self, position: Position) -> Step[None]:
+        """Begin the text that follows some markup, and drop the newlines that touch that markup."""
+        self.phase = Reasoning if position is Position.REASONING else Content
+        self.settle(position)
+        while (yield from self.lexer.next_character()) == "\n":
+            self.lexer.take_arrived(NEWLINES)
+            self.settle(position)
+
     def say(self, start: int, end: int | None = None) -> bool:
         """Release characters as text of the current phase. False if they are blank."""
         assert self.phase is not None
@@ -226,22 +234,21 @@ class ReadState:
         """`relay`, but if the answer has to be JSON, no marker counts inside its strings."""
         if not self._json_answer:
             return (yield from self.relay(mode))
-        if self._in_string:
-            yield from self._relay_string()
-        while (marker := (yield from self.relay(_with_quote(mode)))) == '"':
-            self.say(self.lexer.text_end)
-            yield from self._relay_string()
-        return marker
+        while True:
+            marker = yield from self.relay(
+                REST_OF_STRING['"'] if self._in_string else _with_quote(mode)
+            )
+            if marker == '"':
+                self.say(self.lexer.text_end)
+            elif self._in_string:
+                self.lexer.rewind(self.lexer.text_end)
+            else:
+                return marker
+            self._in_string = not self._in_string
 
-    def _relay_string(self) -> Step[None]:
-        self._in_string = False
-        if (yield from self.relay(REST_OF_STRING['"'])) == '"':
-            self.say(self.lexer.text_end)
-        else:
-            self.lexer.rewind(self.lexer.text_end)
-
-    def drop_rest(self) -> Step[None]:
-        """End the turn here."""
+    def drop_invented_turn(self, start: int) -> Step[None]:
+        """End the turn where the model has begun to speak for someone else."""
+        self.repair("invented_message", start)
         self.over, self.phase, self.in_calls = True, None, False
         yield from self.lexer.scan(ANYTHING)
 

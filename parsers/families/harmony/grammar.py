@@ -70,7 +70,7 @@ class HarmonyGrammar:
             return matching(self._requirements.answer_pattern)
         if self._requirements.answer_schema is not None:
             return sequence(WHITESPACE, json_value(self._requirements.answer_schema))
-        start = self._alphabet.start_of_answer(bool(self._tools))
+        start = self._alphabet.start_of_answer(bool(self._requirements.tools))
         return sequence(WHITESPACE, start, self._alphabet.prose())
 
     def _call(self) -> Element | None:

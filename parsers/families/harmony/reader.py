@@ -130,8 +130,7 @@ def read_harmony(state: ReadState) -> Step[None]:
         header = yield from _read_header(state)
         has_answered |= header.channel == "final" and header.tool is None
         if header.is_invented():
-            state.repair("invented_message", header.start)
-            yield from state.drop_rest()
+            yield from state.drop_invented_turn(header.start)
         elif header.tool is not None:
             yield from _read_call(state, header, header.tool)
         else:

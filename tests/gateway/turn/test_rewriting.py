@@ -19,6 +19,7 @@ from tests.support.service import Reply
 from tests.support.turns import TOOLS, WEATHER, WRITE, answer, call_text, tool, turn
 
 QUESTION = [{"role": "user", "content": "Weather?"}]
+MALFORMED = "malformed_tool_call"
 words = vocabulary("qwen3")
 
 
@@ -316,6 +317,22 @@ def test_a_json_answer_is_tried_again_if_none_of_it_was_sent(gateway, scripted, 
     assert allowed(scripted, format, good)
     goes_on_with(scripted, Script(bad), good)
     assert ask(gateway(format), **asked).verdict == "invalid_output"
+
+
+@pytest.mark.parametrize(
+    ("lead", "choice", "verdict"),
+    [("", "none", "invalid_output"), ("So:\n", "none", MALFORMED), ("So:\n", "auto", MALFORMED)],
+)
+def test_a_bare_call_is_never_the_answer_and_a_recovery_takes_it_back(
+    gateway, scripted, lead, choice, verdict
+):
+    bare = lead + json.dumps({"name": WEATHER[0], "arguments": WEATHER[1]})
+    bad, good = turn("qwen3", "Go.", bare), turn("qwen3", "Go.", "It is dry.")
+    goes_on_with(scripted, Script(bad), good)
+    assert ask(gateway("qwen3"), tool_choice=choice).verdict == verdict
+    goes_on_with(scripted, Script(bad), good)
+    reply = ask(gateway("qwen3"), stream=False, tool_choice=choice, **RECOVER)
+    assert reply == Reply("Go.", "It is dry.", [], "stop")
 
 
 @pytest.mark.parametrize("place", ["reasoning", "content", "value"])

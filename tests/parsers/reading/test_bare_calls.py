@@ -58,6 +58,16 @@ def test_other_calls_and_prose_may_follow_a_call_with_no_opener():
         'Like this:\n\n    get_weather(city="Oslo")',
         'So:\nlookup({"city": "Oslo"})',
         "```python\nget_weather('Oslo')\n```",
+        'I ran get_weather(city="Oslo")\nIt is dry.',
+        'get_weather(city="Oslo") gives the forecast.',
+        'The plan:\n1. get_weather(city="Oslo")\n2. Tell you.',
+        "get_weather(city: str)\nGives the forecast.",
+        "Tool: get_weather\nParameters:\n- city: a name",
+        "<tr><td>get_weather</td><td>city</td></tr>",
+        '{"get_weather": {"temperature": 3}}',
+        '{"name": "resnet", "parameters": {"depth": 50}, "year": 2015}',
+        f"It sent:\n\n> {BARE}\n\nThat failed.",
+        f'```json\n[{{"role": "assistant", "tool_calls": [{BARE}]}}]\n```',
     ],
 )
 def test_other_json_and_code_are_answers(format, text):
@@ -66,7 +76,7 @@ def test_other_json_and_code_are_answers(format, text):
 
 @some_formats
 @pytest.mark.parametrize("asks", [{"json_answer": True}, {"bare_calls": False}, {"tools": ()}])
-def test_a_request_for_json_or_for_no_calls_gets_its_answer(format, asks):
+def test_a_request_for_json_or_with_no_tools_gets_its_answer(format, asks):
     assert answering(format, BARE, **asks) == Result(content=BARE)
 
 
@@ -95,21 +105,35 @@ def test_a_request_for_json_or_for_no_calls_gets_its_answer(format, asks):
         'Sure.\n```tool_code\nprint(get_weather(city="Oslo"))\n```',
         f"Sure: {BARE}",
         'Sure.\n{"arguments": {"city": "Oslo"}, "name": "get_weather"}',
+        "<get_weather><city>Oslo</city></get_weather>",
+        'On it.\n<get_weather city="Oslo"/>',
+        "<tool>get_weather</tool>\n<city>Oslo</city>",
+        'Action: get_weather\nAction Input: {"city": "Oslo"}',
+        '{"tool": "get_weather", "input": {"city": "Oslo"}}',
+        '{"name": "launch", "parameters": {"at": "noon}}',
         *(calls_text(other, [OSLO]) for other in ("glm", "gemma4", "kimi_k2", "deepseek_r1")),
     ],
 )
 def test_a_broken_or_foreign_call_is_no_answer(format, text):
     assert answering(format, Spelled(text)).verdict == "malformed_tool_call"
+    if not text.startswith("```"):  # with prose beside it, a fence holds an example
+        then = answering(format, Spelled(f"{text}\n\nThat will tell us."))
+        assert then.verdict == "malformed_tool_call"
+
+
+@some_formats
+def test_a_bare_call_is_no_answer_once_the_tools_are_withdrawn(format):
+    assert answering(format, BARE, tools=(), past_calls=True).verdict == "unknown_tool"
 
 
 @every_format
 def test_a_grammar_admits_json_as_an_answer_unless_it_is_a_call(format):
-    def fits(text, tools=TOOLS):
+    def fits(text, tools=TOOLS, choice="auto"):
         tokens = encode(format, answer(syntax(format), text))
-        return allows(format, Requirements(tools), Position.ANSWER, tokens)
+        return allows(format, Requirements(tools, choice), Position.ANSWER, tokens)
 
     for call in (BARE, f"\n{BARE}", BARE.replace(" ", ""), BARE.replace(", ", ",\n  ")):
         assert not fits(call), call
     for text in ("{}", '{"name": "Ann"}', '{"name": "Ann", "age": 7}', '{"a": 1, "arguments": 2}'):
         assert fits(text), text
-    assert fits(BARE, tools=())
+    assert fits(BARE, tools=()) and not fits(BARE, choice="none")

@@ -83,6 +83,20 @@ def test_any_other_control_token_is_dropped_unless_it_is_quoted(format, token, t
     assert read(format, *output, in_reasoning=not opener(format)).reasoning == f"Hm, `{token}`."
 
 
+@pytest.mark.parametrize(("format", "token"), [*STRAYS, ("qwen3", "<|im_start|>")])
+def test_a_control_token_that_stands_as_a_word_is_not_dropped_from_its_sentence(format, token):
+    for text in (f"It puts {token} before the role.", f"The token is {token}. It is rare."):
+        assert answering(format, text, tools=()) == Result(content=text)
+        assert read(format, answer(format, text, [WEATHER])) == Result("", text, [WEATHER])
+
+
+@pytest.mark.parametrize("format", ["deepseek_v3_1", "glm", "kimi_k2"])
+def test_a_call_after_another_speakers_token_in_a_sentence_has_two_readings(format):
+    text = f"Shall I {OTHER_TURNS[format]} yes please"
+    assert answering(format, text) == Result(content=text)
+    assert read(format, answer(format, text, [WEATHER])).verdict == "malformed_tool_call"
+
+
 def test_the_token_limit_releases_no_control_token():
     assert read("qwen3", "Dry.\n<|im_start|>", finish="length").content == "Dry."
 

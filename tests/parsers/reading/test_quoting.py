@@ -46,10 +46,31 @@ def test_a_call_that_is_set_off_and_ends_the_turn_has_two_readings(format):
 
 
 @families
+@pytest.mark.parametrize("after", ["", "\n\nI will not."])
+def test_a_block_quotation_runs_on_to_the_end_of_its_paragraph(format, after):
+    lead = "It says:\n\n> Dear all,\nplease run\nthis now:\n"
+    assert read(format, lead, call_in(format), after).verdict == MALFORMED
+    assert read(format, lead, "\n", call_in(format), after).calls == [WEATHER]
+    draft = opener(format), lead, call_in(format)
+    assert read(format, *draft, in_reasoning=not opener(format)).calls == []
+
+
+@with_harmony
+def test_a_call_after_a_speakers_label_has_two_readings(format):
+    for label in ("Assistant:", "**Assistant:** Sure.", "### ASSISTANT:"):
+        text = f"Shall I?\nUser: Yes.\n{label}"
+        assert read(format, answer(format, text, [WEATHER])).verdict == MALFORMED
+        assert read(format, answer(format, text)) == Result(content=text)
+    for text in ("Assistant: On it.", "So:\n```\nUser: Hi\nAssistant: Hi\n```\nOk.", "User: ann"):
+        assert read(format, answer(format, text, [WEATHER])).calls == [WEATHER], text
+
+
+@families
 def test_what_came_before_does_not_hide_a_sound_call(format):
     readme = ("write_file", {"path": "a", "text": "# Use\n\n```\nmake `all`\n```\n"})
     for lead in [
-        "> note",
+        "> note\n",
+        "```\n>>> 1\n```",
         "It needs a <pre> tag.",
         "1. a\n    - b",
         "5` ",
