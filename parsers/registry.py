@@ -54,15 +54,14 @@ def _described(description: FormatDescription) -> Format:
     if is_built_in(description):
         return FORMATS[description.name]
     for known in FORMATS.values():
-        if known.calls and _solid(known.marked) == _solid(description.marked()):
-            # Models that write a family's calls make that family's slips, and get its repairs.
+        if not known.turn and _solid(known.marked) == _solid(description.marked()):
+            # Models that write a family's calls have that family's other markers too.
             markers = tuple(dict.fromkeys(description.markers + known.description.markers))
-            return Format(
-                replace(description, markers=markers), calls=known.calls, grammar=known.grammar
-            )
+            description = replace(description, markers=markers)
+            return Format(description, results=known.results, grammar=known.grammar)
     if description.calls.body == "braces":
         raise ValueError("calls.body: braces are read only within Gemma's own calls.call")
-    return Format(description)
+    return Format(description, is_derived=True)
 
 
 def _solid(format: FormatDescription) -> tuple[object, ...]:

@@ -34,20 +34,14 @@ SENTENCES: dict[str, tuple[str, ...]] = {
     "missing_closer": (
         "The model never closed the value of `{parameter}`, so it was ended at the next tag.",
         _LOST,
-        "The model left out the call's closing tag, so the call was ended after its arguments.",
     ),
     "spare_markup": (_WROTE + " where it closes nothing, and it was dropped.",),
     "broken_tag": (
         _WROTE + ", with a part lost, doubled or out of place. It was read as `{meant}`.",
         _LOST,
-        _WROTE + ", which is what is left of a tag, and it was read as that tag.",
     ),
     "name_attribute": (
         "The model gave a name as an attribute, in `{written}`. It was read as `{meant}`.",
-    ),
-    "missing_separator": (
-        "The model left out `{meant}` after the tool's name, and the call was read as if it were "
-        "there.",
     ),
     "missing_arguments": (
         "The model wrote no arguments. The tool requires none, so they were read as `{meant}`.",
@@ -56,11 +50,8 @@ SENTENCES: dict[str, tuple[str, ...]] = {
         "The model closed the call within its own tag, `{written}`. It was read as a call with no "
         "arguments.",
     ),
-    "other_syntax": (
-        "The model wrote the call in {used}, where its format has {due}. It was read as {used}.",
-    ),
+    "other_syntax": ("The model wrote the call in JSON, where its format has tags.",),
     "round_brackets": ("The model put the arguments in round brackets, and not in `{meant}`.",),
-    "code_fence": ("The model opened a code fence, `{written}`, in a call. It was dropped.",),
     "quoted_arguments": (
         "The model wrote the arguments as a string, `{written}`. They were read as `{meant}`.",
     ),
@@ -119,14 +110,11 @@ def explain(repair: Repair | RecordedRepair) -> Sentence:
     if repair.kind == "broken_header" and repair.written == repair.meant:
         return sentence(_NO_START, written=repair.written)  # `meant` leaves out the speaker
     written = repair.written.strip()
-    syntaxes = ("JSON", "tags") if written == "{" else ("tags", "JSON")
     values = {
         "written": written,
         "character": repair.written,
         "meant": repair.meant,
         "parameter": repair.parameter,
-        "used": syntaxes[0],
-        "due": syntaxes[1],
     }
     lacking = [f"{{{name}}}" for name, value in values.items() if not value]
     *choices, last = SENTENCES[repair.kind]

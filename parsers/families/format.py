@@ -1,7 +1,7 @@
 """A format: its description, and the reader, grammar and renderer that come from that.
 
-A family supplies code only for what is its own: how to detect it, the repairs that its models need,
-and the faults of its prompts. Shared code uses these, and never a name.
+A family supplies code only for what is its own: how to detect it, and the faults of its prompts.
+Shared code uses these, and never a name.
 """
 
 from collections.abc import Callable, Collection
@@ -22,7 +22,7 @@ from parsers.reading.lookalikes import refuse_spelled_markers
 from parsers.reading.markup import MARKER
 from parsers.reading.messages import MessageReader
 from parsers.reading.state import ReadState
-from parsers.reading.think import CallSyntax, ThinkReader
+from parsers.reading.think import ThinkReader
 from parsers.vocabulary import Vocabulary
 
 
@@ -60,8 +60,9 @@ def _template_renderer(
 class Format:
     description: FormatDescription
     detect: Callable[[Evidence], bool] = lambda _: False  # whether a checkpoint may use it
-    calls: CallSyntax | None = None  # a family's reader of calls, which has its repairs
-    turn: Callable[[ReadState], Step[None]] | None = None  # or its reader of a whole turn
+    results: tuple[str, ...] = ()  # what a tool's result begins with, if a model makes one up
+    is_derived: bool = False
+    turn: Callable[[ReadState], Step[None]] | None = None  # a family's own reader of a turn
     grammar: Callable[[Alphabet, Requirements, FormatDescription], TurnGrammar] = DescribedGrammar
     # A renderer is imported only when this is called, so reading needs no Jinja or Harmony.
     renderer: Callable[[Vocabulary, Templates, FormatDescription], Renderer] = _template_renderer
@@ -88,12 +89,11 @@ class Format:
         if MARKER.match(start) and start[1:].isalpha():  # a channel, and its name
             start, label = start[0], format.reasoning.open.lstrip()[1:]
         block = ThinkBlock(start, format.reasoning.close.strip(), label)
-        if self.calls:
-            return ThinkReader(self.calls, block, format.awaits)
-        calls = DescribedCalls(format.calls)
-        return partial(
-            self._read_checked, ThinkReader(calls, block, format.awaits, calls.check_content)
-        )
+        results = tuple(map(format.mark, self.results))
+        known = {*results, *"".join(format.literals())}
+        calls = DescribedCalls(format.calls, results, (m for m in self.markers if m not in known))
+        reader = ThinkReader(calls, block, format.awaits, calls.check_content)
+        return partial(self._read_checked, reader) if self.is_derived else reader
 
     def _read_checked(self, reader: ThinkReader, state: ReadState) -> Step[None]:
         yield from reader(state)

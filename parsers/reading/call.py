@@ -11,7 +11,7 @@ from functools import partial
 
 from parsers.events import CallArguments, CallEnd, CallStart, Problem, Repair
 from parsers.markers import as_text
-from parsers.reading.lexer import ANYTHING, Mode, Span, Step, up_to
+from parsers.reading.lexer import ANYTHING, Mode, Span, Step
 from parsers.reading.quoting import has_unquoted, is_one_span
 from parsers.reading.repairs import is_json, keys, quoted, repaired_object, repaired_value, strings
 from parsers.reading.state import NoCall, ReadState
@@ -20,7 +20,6 @@ from parsers.schemas.tool import ToolSchema
 _MARKUP_IN_KEY = re.compile(r"""[<>{}",\n]|\A[\s:=]|[\s:=]\Z""")
 # Raw text that matches is a broken spelling of `{"input": ...}`, and not the input itself.
 _SPELLS_INPUT = re.compile(r"""\A.{0,48}?input["'>]|"\s*\}\s*\Z""", re.DOTALL)
-CUT_HEADER = "a part of its header has gone out as content"
 _REPEATED_KEY = "a key is repeated"
 _BREAKS_OFF, _UNFINISHED = "its markup breaks off", "the turn stops before the call is whole"
 
@@ -44,9 +43,9 @@ class CallReader:
         self.index = state.begin_call(self, with_previous)
         self.pieces: list[str] = []  # the arguments' JSON so far
         self.parameter = ""  # the parameter whose value is being read
-        self.text_markers: set[str] = (
-            set()
-        )  # markers that were read as text, and so have to be quoted
+        self.keys: set[str] = set()  # as written, even those whose empty value is left out
+        self.has_tags = False  # the members come in tags, so their braces are written here
+        self.text_markers: set[str] = set()  # those that were read as text, and have to be quoted
         # The first reason to refuse the call, and its tokens.
         self._fault: tuple[str, Span] | None = None
         self.last_raw = ""  # the latest string that had no escapes
@@ -57,8 +56,6 @@ class CallReader:
         self._whole = True  # whether the arguments are withheld until the call ends
         self._key: str | None = None  # the parameter whose value alone is withheld
         self._has_members = False
-        # The keys as written, even those whose empty value is left out.
-        self._keys: set[str] = set()
 
     def identify(self, name: str, start: int, end: int | None = None) -> None:
         """Name the call. The name was written from `start` to `end`, or to the cursor."""
@@ -88,26 +85,38 @@ class CallReader:
         delta = self._delta if self._withheld is None else None
         return self.state.relay_arguments(mode, partial(self.copy, mode), delta)
 
-    def relay_raw(self, mode: Mode, ends: Callable[[str], Step[bool]]) -> Step[str | None]:
-        """`relay` a string that has no escapes, and return the marker that ends it.
+    def find_end(
+        self, mode: Mode, ends: Callable[[str], Step[bool]], streams: bool = False
+    ) -> Step[int | None]:
+        """Read a value that has no escapes. Returns the offset of its end, if it has one.
 
-        `ends` looks past each marker, and says whether it is the end. Any other marker is read as
-        text, and the call is refused unless that marker is quoted.
+        `ends` is asked at the start of each tag, and reads the value's closer if that is there.
+        Any other tag is text.
         """
-        lexer, first_piece = self.lexer, len(self.pieces)
-        while marker := (yield from self.relay(mode)):
-            text_end, past_marker = lexer.text_end, lexer.offset
-            is_end = yield from ends(marker)
-            lexer.rewind(past_marker)
-            if is_end:
-                break
-            self.text_markers.add(as_text(marker))
-            self.copy(mode, text_end)
-        text = json.loads('"' + "".join(self.pieces[first_piece:]) + '"')
+        lexer = self.lexer
+        while tag := (yield from self.relay(mode) if streams else lexer.scan(mode)):
+            end, length = lexer.text_end, lexer.offset - lexer.text_end
+            lexer.rewind(end)
+            if (yield from ends(tag)):
+                return end
+            lexer.rewind(end)
+            lexer.advance(length)
+            if streams:
+                self.copy(mode, end)
+        return None
+
+    def relay_raw(self, mode: Mode, ends: Callable[[str], Step[bool]]) -> Step[bool]:
+        """`find_end` of a string, and add that string to the arguments as it arrives."""
+        first_piece = len(self.pieces)
+        self.write('"')
+        if (yield from self.find_end(mode, ends, streams=True)) is None:
+            return False
+        self.write('"')
+        text = json.loads("".join(self.pieces[first_piece:]))
         if is_one_span(self.last_raw, text):
             self.reject("the markup between two values stands in a code span")
         self.last_raw = text
-        return marker
+        return True
 
     def is_plain_string(self, key: str) -> bool:
         """Whether any string is valid for this parameter, so that none needs a repair."""
@@ -115,9 +124,11 @@ class CallReader:
 
     def begin_member(self, key: str, label: str, plain: bool) -> None:
         """Write a member's `label`: its comma, key and colon. A `plain` value needs no repair."""
-        if key in self._keys:
+        if self.has_tags and not self.keys:
+            self.write("{")
+        if key in self.keys:
             self.reject(_REPEATED_KEY)
-        self._keys.add(key)
+        self.keys.add(key)
         self.parameter = key
         if not self._has_members and self.tool.is_undeclared(key):
             self.withhold_all()
@@ -155,6 +166,8 @@ class CallReader:
 
     def finish(self) -> None:
         """End a call whose markup is whole. The call is valid if its name and arguments are."""
+        if self.has_tags:
+            self.write("}" if self.keys else "{}")
         if self.name and not self.pieces and not self.tool.required:
             self.state.repair("missing_arguments", self.lexer.offset - 1, meant="{}", written="")
             self.write("{}")
@@ -165,17 +178,6 @@ class CallReader:
         if flaw := self._flaw("".join(self.pieces)):
             self.reject(flaw)
         self.end("malformed" if self._fault else None)
-
-    def finish_unclosed(self, closer: str) -> None:
-        """End a call that lacks its closer."""
-        self.state.repair("missing_closer", self.lexer.offset, meant=closer)
-        self.check_lost_closer(closer)
-        self.finish()
-
-    def check_lost_closer(self, closer: str) -> None:
-        """Refuse a call whose missing closer may have ended up inside its last string."""
-        if "".join(self.pieces).rstrip('"]} \n').endswith(as_text(closer)):
-            self.reject("its closer is inside its last value")
 
     def reject(self, reason: str, at: int | None = None) -> None:
         """Note why the call will be refused. The fault is at `at`, or just before the cursor."""
@@ -191,11 +193,6 @@ class CallReader:
         marker = yield from self.relay(rest)
         self.end("malformed")
         return marker
-
-    def abandon_until(self, opener: str) -> Step[None]:
-        """`abandon`, and leave the next call's opener unread."""
-        if (yield from self.abandon(up_to(opener))):
-            self.lexer.rewind(self.lexer.text_end)
 
     def end(self, problem: Problem | None) -> None:
         if self.name is None:

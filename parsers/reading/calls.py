@@ -1,104 +1,147 @@
-"""Reads calls as a description spells them. Markup that differs from that makes no call.
+"""Reads calls as a description spells them, whatever the format.
 
-Only a family whose models were seen to slip has a reader of its own, which repairs their markup.
+    calls = open call (between call)* close
+    call  = header arguments closer
+
+Each part may also be one of its `misspellings`. A closer may be missing if the rest shows that the
+call is whole, and spare closers close nothing. Any other markup makes no call.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from parsers.description import HOLE, OPTIONAL_ID, Calls
-from parsers.markers import CONTROLS, as_text
+from parsers.description import BRACES_QUOTE, HOLE, Calls
+from parsers.markers import CONTROLS, as_text, marker
 from parsers.position import Position
-from parsers.reading.arguments.in_json import object_mode, read_arguments
+from parsers.reading.arguments.in_braces import read_braces
+from parsers.reading.arguments.in_elements import ElementParameters
+from parsers.reading.arguments.in_json import object_mode, read_arguments, skip_braces
 from parsers.reading.arguments.in_python import read_python_arguments
-from parsers.reading.arguments.parameters import ElementParameters, TaggedParameters
+from parsers.reading.arguments.in_tags import TaggedParameters
 from parsers.reading.call import CallReader, refuse
-from parsers.reading.lexer import SPACE, Lexer, Step
+from parsers.reading.json_call import read_members
+from parsers.reading.lexer import SPACE, Lexer, Mode, Step
 from parsers.reading.lookalikes import refuse_calls_in_content
 from parsers.reading.markup import (
     MARKER,
+    Found,
     accept_markup,
+    ends_in_remains,
     head,
     is_over,
     peek_markup,
-    pieces,
+    read_closer,
+    read_pattern,
     shortest,
 )
+from parsers.reading.misspellings import JSON_CALL, Match, Variant, read_variant, variants
 from parsers.reading.quoting import unquoted
 from parsers.reading.state import NoCall, ReadState
 
-_LONGEST_WORD = 256
+_REST_OF_TAG, _LONGEST_TAG = re.compile(r'[\w ="/.-]*'), 256
+_MOST_CLOSERS = 8  # bounds the cost of looking ahead
+_ID = r"(?:functions?|[._:])*{}[0-9_:]*"
+
+
+class _Rest(NamedTuple):
+    """What follows one spelling of a header."""
+
+    closer: str
+    is_object: bool  # the call is one JSON object, whose first brace ends the header
 
 
 class DescribedCalls:
-    """A `CallSyntax`. It reads all the calls of a turn at once."""
+    """The calls of one format, and the markup by which the reader of a turn finds them."""
 
-    results = ()
+    openers: tuple[str, ...]  # markers with which calls may begin
+    bare_openers: tuple[str, ...]  # plain text with which they may begin, if that is no example
+    inner_markers: tuple[str, ...]  # these belong only inside a call, and show a broken one
+    results: tuple[str, ...]  # what a tool's result begins with
 
-    def __init__(self, calls: Calls) -> None:
-        """The description has to be `marked`."""
-        self._calls = calls
-        self._header, _, self._closer = calls.call.partition("{arguments}")
-        self._start = HOLE.split(calls.call)[0]
-        self.opener = calls.open + self._start  # all that comes before the first hole
-        self._ends_in_tag = as_text(self._closer + calls.close).rstrip().endswith(">")
+    def __init__(
+        self, calls: Calls, results: tuple[str, ...] = (), strays: Iterable[str] = ()
+    ) -> None:
+        """The description has to be `marked`. `strays` are markers that begin no call of its."""
+        self._calls, self.results = calls, results
+        self._opens, self._closes = variants(calls.open, calls), variants(calls.close, calls)
+        spellings = variants(calls.call, calls)
+        self._rests = dict(map(_split, spellings))
+        self._headers = [*self._rests]
+        starts = [HOLE.split(each.pattern)[0] for each in spellings]
+        self.opener = calls.open + starts[0]  # all that comes before the first hole
 
-        first = head(self.opener)
-        is_bare = not as_text(first).startswith("<") and not MARKER.search(first)
-        self.openers = () if is_bare else (first,)
-        self.bare_openers = (f"\n{first}",) if is_bare else ()
-        self.inner_markers = tuple(each for each in shortest(calls.tags()) if each != first)
-
-        self._read_arguments: Callable[[CallReader], Step[bool]]
-        self._object = object_mode(*filter(MARKER.match, calls.tags()))
-        if calls.body == "json":
-            self._read_arguments = self._read_json
-        elif calls.body == "python":
-            self._read_arguments = lambda call: read_python_arguments(call, self._object)
+        heads = (head(each.pattern + start) for each in self._opens for start in starts)
+        own, *others = dict.fromkeys(each.removesuffix('="') for each in heads)
+        others = [each for each in others if not each.startswith("</")]
+        self.openers = tuple(filter(MARKER.search, others))
+        bare = [each for each in others if each and each not in self.openers]
+        if own.startswith("<") or MARKER.search(own):
+            self.openers = (own, *self.openers)
         else:
-            kind = TaggedParameters if calls.body == "tagged" else ElementParameters
-            end = HOLE.split(self._closer)[0]
-            self._read_arguments = kind(
-                calls.parameter, end, (*self.openers, *self.inner_markers)
-            ).read
+            bare.insert(0, own)
+        self.bare_openers = tuple(each if each[:1] == "<" else f"\n{each}" for each in bare)
 
-    def read_call(self, state: ReadState, opener: str) -> Step[bool]:
-        lexer, calls, start = state.lexer, self._calls, state.lexer.offset
-        if not (yield from accept_markup(lexer, self.opener)):
+        closer = self._rests[self._headers[0]].closer
+        end = _lines(f"{closer}\n{calls.close}")[-1]
+        self._last_tag = end if as_text(end).endswith(">") else ""
+        markers = (*filter(MARKER.match, calls.tags()),)
+        # Ordinary XML has the same plain tags, so those count only if no bare opener shows a call.
+        tags = [*(markers if markers and bare else calls.tags()), *strays]
+        tags += [marker(BRACES_QUOTE)] * (calls.body == "braces")
+        last = [head(tag) for tag in _lines(closer)[-1:] if as_text(tag).startswith("<")]
+        self.inner_markers = shortest(each for each in last + tags if each not in self.openers)
+
+        # What shows that a call is over, though its closer is missing.
+        closes = (each.pattern for each in self._closes)
+        ends = (*closes, *(calls.between + start for start in starts), *self.openers, *results)
+        self._boundaries = tuple(each for each in dict.fromkeys(ends) if each.strip(" \n,"))
+        self._call_end = _lines(closer)[-1]
+        ends = (self._call_end, _lines(starts[0])[0], calls.close.strip())
+        self._rest_of_call = Mode(shortest(filter(MARKER.search, ends)), trims=True)
+        self._markers, self._object = markers, object_mode(*markers)
+        self._tagged = None
+        if calls.parameter:
+            kind = TaggedParameters if calls.body == "tagged" else ElementParameters
+            self._tagged = kind(calls, (*filter(MARKER.search, self._boundaries),))
+
+    def read_calls(self, state: ReadState) -> Step[None]:
+        """Read a whole run of calls. Raises `NoCall` if none begins at the cursor."""
+        lexer, start = state.lexer, state.lexer.offset
+        if not (opening := (yield from read_variant(lexer, self._opens))):
             raise NoCall
-        while (yield from self._read_one(CallReader(state, start))):
-            # Another leg can start here only if these tokens alone show that the call is over.
-            if state.held_events is None and not lexer.unread.strip():
-                state.settle(Position.AFTER_CALL)
-            start = lexer.offset
-            if (yield from self._begins_another(lexer)):
-                continue
-            if not (yield from accept_markup(lexer, calls.close)):
-                if (yield from is_over(lexer)):
-                    state.repair("missing_closer", lexer.offset, meant=calls.close)
-                else:
-                    yield from CallReader(state, start, with_previous=True).abandon()
-            break
-        return False
+        while (yield from self._read_one(state, start, opening)):
+            start, opening = lexer.offset, None
+            if not (yield from self._begins_another(lexer)):
+                yield from self._read_close(state)
+                break
 
     def read_after_call(self, state: ReadState) -> Step[bool]:
-        """Refuse text after the calls, since it may be the rest of one. Prose may follow a tag."""
-        lexer = state.lexer
+        """Read a doubled closer. Text may be the rest of a call, unless a tag has ended that."""
+        lexer, start = state.lexer, state.lexer.offset
+        if MARKER.search(self._last_tag) and (yield from lexer.accept(self._last_tag)):
+            state.repair("spare_markup", start)
+            return True
         first = yield from lexer.next_character()
-        if not first or first in CONTROLS or (self._ends_in_tag and first.isalpha()):
+        if not first or first in CONTROLS or (yield from peek_markup(lexer, self.opener)):
             return False
-        if (yield from peek_markup(lexer, self.opener)):
+        if self._last_tag and (first.isalpha() or MARKER.search(self._last_tag)):
             return False
-        yield from CallReader(state, lexer.offset, with_previous=True).abandon()
+        yield from CallReader(state, start, with_previous=True).abandon()
         return True
 
     def read_tag_end(self, lexer: Lexer, marker: str) -> Step[None]:
-        yield from ()
+        """Read the rest of the tag that a marker begins, if it begins one."""
+        if (marker[0] == "<" or MARKER.match(marker)) and as_text(marker)[-1] not in "<>]":
+            start = lexer.offset
+            yield from lexer.take(_REST_OF_TAG, _LONGEST_TAG)
+            if lexer.unread and not (yield from lexer.accept(">")):
+                lexer.rewind(start)
 
     def _has_header(self, text: str, state: ReadState) -> bool:
         """Whether text holds the whole header of a call whose opener counts only on a new line."""
-        before, _, after = as_text(self._header).partition("{name}")
-        if not (self.bare_openers and before.strip()):
+        before, _, after = as_text(self._headers[0].pattern).partition("{name}")
+        if self.openers or not before.strip():
             return False
         names = "|".join(map(re.escape, state.tools))
         found = re.finditer(f"{re.escape(before)}(?:{names}){re.escape(after)}", text)
@@ -110,6 +153,7 @@ class DescribedCalls:
         starts = (
             spelling.of(each)[:size]
             for each in self.openers
+            if not MARKER.search(spelling.of(each))
             for size in range(1, len(spelling.of(each)))
         )
         if parts[-1].endswith(tuple(starts)):
@@ -123,6 +167,8 @@ class DescribedCalls:
 
     def _has_lost_call(self, text: str, state: ReadState) -> bool:
         """Whether a tool's name is followed as it is in a call, and is not quoted."""
+        if MARKER.search(self._rests[self._headers[0]].closer):
+            return False  # that closer shows such a call
         after_name, ends = _lost_call(self._calls)
         if ends:  # honest prose may name a tool in this way too, but seldom ends so
             text = text.rstrip() if text.rstrip().endswith(ends) else ""
@@ -132,63 +178,170 @@ class DescribedCalls:
         return any(unquoted(text, (each.span() for each in found)))
 
     def _begins_another(self, lexer: Lexer) -> Step[bool]:
-        """Read up to the first hole of a further call, if one follows."""
-        start = lexer.offset
-        if (yield from accept_markup(lexer, self._calls.between + self._start)):
-            if pieces(self._calls.between + self._start):
-                return True
-            yield from lexer.take(SPACE)
-            if re.match(r"\w", lexer.unread):
+        """Read what stands between two calls, if a further one follows."""
+        start, (first, *_) = lexer.offset, HOLE.split(self._calls.call)
+        if (yield from accept_markup(lexer, self._calls.between)):
+            cursor = lexer.offset
+            if first.strip() or self._calls.between.strip():
+                follows = yield from peek_markup(lexer, first)
+            else:
+                yield from lexer.take(SPACE)
+                follows = bool(re.match(r"\w", lexer.unread))
+            if not follows and self._calls.close:  # with no section, it is an opener of its own
+                follows = bool((yield from read_variant(lexer, self._headers[1:])))
+            if follows:
+                lexer.rewind(cursor)
                 return True
         lexer.rewind(start)
         return False
 
-    def _read_one(self, call: CallReader) -> Step[bool]:
-        """Read a call from its first hole on, and end it. False if it breaks off."""
-        has_header = yield from self._read_pattern(call, self._header.removeprefix(self._start))
-        if has_header or call.name in call.state.tools:
-            call.state.recognise_call()  # even with no opener, nothing but a call begins like that
-        if (
-            has_header
-            and (yield from self._read_arguments(call))
-            and (yield from self._read_pattern(call, self._closer))
-        ):
-            call.finish()
-            return True
-        yield from call.abandon()
-        return False
+    def _read_close(self, state: ReadState) -> Step[None]:
+        lexer, start = state.lexer, state.lexer.offset
+        if closing := (yield from read_variant(lexer, self._closes)):
+            closing.report(state)
+        elif (yield from is_over(lexer)) or (yield from peek_markup(lexer, *self.results)):
+            state.repair("missing_closer", lexer.offset, meant=self._calls.close)
+        else:
+            yield from CallReader(state, start, with_previous=True).abandon()
 
-    def _read_json(self, call: CallReader) -> Step[bool]:
-        if not (yield from peek_markup(call.lexer, "{")):
-            return False
+    def _read_one(self, state: ReadState, start: int, opening: Match | None) -> Step[bool]:
+        """Read a call, and end it. False if nothing can follow. Only the first has an `opening`."""
+        lexer, prose = state.lexer, state.phase_prose
+        if not (header := (yield from read_variant(lexer, self._headers))):
+            return (yield from self._abandon_header(state, start, is_first=bool(opening)))
+        call, (closer, is_object) = CallReader(state, start), self._rests[header.variant]
+        for part in filter(None, (opening, header)):
+            if part.variant.repair != "tool_name":
+                part.report(state)
+        first = (opening if opening and self._calls.open else header).variant
+        if first.repair and not first.pattern and ends_in_remains(prose.last_line, self.opener):
+            call.reject("a part of its opener has gone out as content")
+        if not is_object:
+            yield from self._identify(call, header)
+
+        # A call that has lost its opener may be an example, until its closer shows otherwise.
+        is_bare = bool(first.repair) and not MARKER.search(lexer.text(start))
+        is_spelled = prose.last_line.endswith(as_text(head(self.opener)))
+        may_be_example = is_bare and bool(is_object or prose.line.strip() or is_spelled)
+        is_meant = call.name in state.tools or bool(self.openers and not is_bare)
+        if is_meant and not may_be_example:
+            state.recognise_call()
+        is_whole = yield from self._read_arguments(call, closer, is_object)
+        closed = (yield from self._close(call, closer, is_object)) if is_whole else None
+        if may_be_example and is_whole and not closed:
+            raise NoCall
+        if closed is None:
+            if is_meant:
+                state.recognise_call()
+            return (yield from self._abandon(call))
+        call.finish()
+        state.recognise_call()
+        # Another leg can start here only if these tokens alone show that the call is over.
+        if closed and state.held_events is None and not lexer.unread.strip():
+            state.settle(Position.AFTER_CALL)
+        return True
+
+    def _abandon_header(self, state: ReadState, start: int, is_first: bool) -> Step[bool]:
+        """Refuse a call whose header is broken. With a name, it can be written again."""
+        lexer, words = state.lexer, dict[str, Found]()
+        yield from read_pattern(lexer, self._headers[0].pattern, words)
+        name = words.get("{name}")
+        if is_first and not name:
+            raise NoCall
+        call = CallReader(state, start)
+        if name and (name.end < lexer.offset or lexer.unread):  # a stop may have cut it short
+            call.identify(*name)
+        return (yield from self._abandon(call))
+
+    def _abandon(self, call: CallReader) -> Step[bool]:
+        """Refuse a call, and pass over the rest of it. False if that is the rest of the turn."""
+        tag = yield from call.abandon(self._rest_of_call)
+        if tag and tag != self._call_end:
+            call.lexer.rewind(call.lexer.text_end)
+        return bool(tag)
+
+    def _identify(self, call: CallReader, header: Match) -> Step[None]:
+        lexer, tools = call.lexer, call.state.tools
+        word, start, end = header.words["{name}"]
+        after_key = head("".join(HOLE.split(self._calls.parameter)[2:3]))
+        names = []
+        if header.variant.repair == "tool_name":  # an id of Kimi's, such as `functionsNAME5`
+            names = [name for name in tools if re.fullmatch(_ID.format(re.escape(name)), word)]
+            if names:
+                call.state.repair("tool_name", start, end, names[0])
+        elif end == lexer.offset and after_key and (yield from lexer.peek(after_key)):
+            # With GLM's first `<arg_key>` lost, the name runs into the key.
+            joined = (name for name in tools if word.startswith(name))
+            names = [name for name in joined if word.removeprefix(name) in tools[name].properties]
+            lexer.rewind(end := start + len(names[0] if names else word))
+        if len(names) > 1:
+            call.reject("its name fits more than one tool")
+        call.identify(names[0] if len(names) == 1 else word, start, end)
+
+    def _read_arguments(self, call: CallReader, closer: str, is_object: bool) -> Step[bool]:
+        lexer, body = call.lexer, self._calls.body
+        if is_object:
+            return (yield from read_members(call, self._object))
+        if body == "python":
+            return (yield from read_python_arguments(call, self._object))
+        if body == "braces":
+            return (yield from read_braces(call, self._markers))
+        if not (yield from peek_markup(lexer, "{")):
+            if self._tagged:
+                return (yield from self._tagged.read(call))
+            if not as_text(closer).lstrip().startswith(("<", "`")):
+                return False  # no tag would show that the call was meant to end there
+        elif self._tagged:
+            call.state.repair("other_syntax", lexer.offset)
         return (yield from read_arguments(call, self._object))
 
-    def _read_pattern(self, call: CallReader, pattern: str) -> Step[bool]:
-        for at, part in enumerate(OPTIONAL_ID.split(pattern)):
-            start = call.lexer.offset
-            if not (yield from self._read_holes(call, part)):
-                if at % 2 == 0:
-                    return False
-                call.lexer.rewind(start)
-        return True
+    def _close(self, call: CallReader, closer: str, is_object: bool) -> Step[bool | None]:
+        """Read a call's closer. False if it is missing, and None if the call may not be whole."""
+        lexer, state, start = call.lexer, call.state, call.lexer.offset
+        if (yield from read_pattern(lexer, closer, {})):
+            return True
+        lexer.rewind(start)
+        due = _lines(closer)
+        if not as_text(due[0]).endswith(">") or due[0][0] in ")},":
+            return None  # only a tag can be missing
+        if not call.has_tags and (yield from skip_braces(lexer)):
+            state.repair("unbalanced_braces", start)
+        seen: list[str] = []
+        while due[-1] not in seen and not (yield from peek_markup(lexer, *self._boundaries)):
+            if len(seen) == _MOST_CLOSERS or not (tag := (yield from read_closer(lexer, due))):
+                # SmolLM3 goes on in prose. Only an object's own brace shows that it had ended.
+                if (yield from is_over(lexer)) or (
+                    is_object and as_text(lexer.unread)[0].isalpha()
+                ):
+                    break
+                return None
+            if tag.text not in due and tag.text in self._calls.parameter:
+                return None  # the last value may have ended too early
+            if tag.text in seen or tag.text not in due:
+                state.repair("spare_markup", tag.start)
+            seen.append(tag.text)
+        if missing := [each for each in due if each not in seen]:
+            at = tag.start if due[-1] in seen and tag else lexer.offset
+            state.repair("missing_closer", at, at, "".join(missing))
+            if "".join(call.pieces).rstrip('"]} \n').endswith(as_text(due[-1])):
+                call.reject("its closer is inside its last value")
+        # With none of its closers, only its JSON or its schema can tell that a call is whole.
+        has_all = call.keys and call.tool.properties.keys() <= call.keys
+        is_whole = missing != due or (has_all if call.has_tags else call.pieces)
+        return due[-1] in seen if is_whole else None
 
-    def _read_holes(self, call: CallReader, pattern: str) -> Step[bool]:
-        lexer, (first, *rest) = call.lexer, HOLE.split(pattern)
-        if not (yield from accept_markup(lexer, first)):
-            return False
-        for hole, literal in zip(rest[::2], rest[1::2], strict=True):
-            yield from lexer.take(SPACE)
-            start = lexer.offset
-            run = re.compile(rf"""[^\s"'<>(){{}}\[\],{re.escape(literal[:1])}\ud800-\udfff]*""")
-            if not (word := (yield from lexer.take(run, _LONGEST_WORD))):
-                return False
-            if hole == "{name}" and call.name is None:
-                call.identify(word, start)
-            elif hole == "{name}" and (call.state.tool_meant(word) or word) != call.name:
-                call.reject("it names two tools", start)
-            if not (yield from accept_markup(lexer, literal)):
-                return False
-        return True
+
+def _lines(markup: str) -> list[str]:
+    return markup.strip().split("\n")
+
+
+def _split(call: Variant) -> tuple[Variant, _Rest]:
+    """A call's header, and what follows that."""
+    header, found, closer = call.pattern.partition(JSON_CALL)
+    if found and closer.strip():
+        return call._replace(pattern=header + "{"), _Rest(closer, is_object=True)
+    header, _, closer = call.pattern.partition("{arguments}")
+    return call._replace(pattern=header), _Rest(closer, is_object=False)
 
 
 def _lost_call(calls: Calls) -> tuple[str, tuple[str, ...]]:

@@ -1,25 +1,23 @@
-"""Calls in JSON: one object, `{"name": ..., "arguments": ...}`, or arguments after a header.
+"""A call that is one JSON object, `{"name": ..., "arguments": ...}`, with its keys in any order.
 
-The one object is Qwen3's call. A model of any family also writes it when it forgets its markers,
-and such a call with no opener is *bare*.
+That is Qwen3's call. A model of any family also writes it when it forgets its markers, and such a
+call with no opener is *bare*.
 """
 
 import re
 
+from parsers.markers import as_text
 from parsers.reading.arguments.in_json import (
     QUOTES,
-    TICKS_AND_SPACE,
     object_mode,
     read_arguments,
     read_string,
-    read_text,
     skip_braces,
-    skip_rest,
 )
 from parsers.reading.call import CallReader
 from parsers.reading.lexer import REST_OF_STRING, SPACE, Lexer, Mode, Step
 from parsers.reading.repairs import members
-from parsers.reading.state import NoCall, ReadState
+from parsers.reading.state import ReadState
 
 _ARGUMENTS = ("arguments", "parameters")
 # A key like these shows that the object is a call, though not one that can be read.
@@ -29,12 +27,8 @@ _COMMA = re.compile(r"[\s,]*")
 _OBJECT = object_mode()
 
 
-def read_members(call: CallReader, mode: Mode, bounds: tuple[str, ...], bare: bool) -> Step[bool]:
-    """Read the object from after its first brace. False if it breaks off.
-
-    `bounds` are the markers that may follow it. A `bare` object has no opener, so it is no call
-    unless it names a declared tool.
-    """
+def read_members(call: CallReader, mode: Mode) -> Step[bool]:
+    """Read the object from after its first brace. False if it breaks off."""
     lexer, state, has_arguments = call.lexer, call.state, False
     while key := (yield from _read_key(lexer)):
         start = lexer.offset
@@ -47,24 +41,19 @@ def read_members(call: CallReader, mode: Mode, bounds: tuple[str, ...], bare: bo
             if value is None or (key == "name" and call.name is not None):
                 return False
             if key == "name":
-                if bare and not state.tool_meant(value):
-                    raise NoCall
                 call.identify(value, start)
         else:
             return False
 
     start = lexer.offset
-    if braces := (yield from skip_braces(lexer)):
-        # A brace that came too early leaves arguments outside the object.
-        whole = not (yield from lexer.peek(",", "]", *QUOTES))
-    else:
-        at_end = not lexer.unread or (yield from lexer.peek(*bounds))
-        whole = has_arguments and bool(at_end) and bool(call.pieces)
-        if whole and _could_close_earlier("".join(call.pieces)):
+    if not (braces := (yield from skip_braces(lexer))):
+        if not call.pieces or (lexer.unread and as_text(lexer.unread)[0] != "<"):
+            return False
+        if _could_close_earlier("".join(call.pieces)):
             call.reject("a brace is missing, and may belong in more than one place")
-    if whole and braces != 1:
+    if braces != 1:
         state.repair("unbalanced_braces", start, meant="}")
-    return whole
+    return True
 
 
 def read_bare_call(state: ReadState, *closers: str, is_slip: bool = True) -> Step[bool]:
@@ -84,7 +73,9 @@ def read_bare_call(state: ReadState, *closers: str, is_slip: bool = True) -> Ste
     state.enter_calls()
     call = CallReader(state, start)
     lexer.advance(1)
-    if (yield from read_members(call, _OBJECT, closers, bare=False)):
+    is_whole = yield from read_members(call, _OBJECT)
+    # A brace that came too early leaves arguments outside the object.
+    if is_whole and not (yield from lexer.peek(",", "]", *QUOTES)):
         yield from lexer.accept(*closers)
         if is_slip:
             state.repair("missing_opener", start, start)
@@ -149,42 +140,3 @@ def _read_key(lexer: Lexer) -> Step[str | None]:
         return None
     yield from lexer.take(SPACE)
     return key[1:-1]
-
-
-class JsonBody:
-    """The JSON arguments and the closer of a call whose name was in a header."""
-
-    def __init__(self, separator: str, bounds: tuple[str, ...]) -> None:
-        """`separator` ends a header. `bounds` end or begin calls, and the first is the closer."""
-        self._separator, self._bounds, self._closer = separator, bounds, bounds[0]
-        self._object = object_mode(*bounds, "```")
-        self._rest = Mode((*bounds, "```"), trims=True)
-        self._up_to_bound, self._raw_text = Mode(bounds), Mode((*bounds, separator))
-
-    def read(self, call: CallReader) -> Step[bool]:
-        """Read to the end of the call. True if its own closer was there."""
-        lexer, closer = call.lexer, self._closer
-        yield from lexer.accept("\n")
-        whole = yield from read_text(call, self._raw_text)
-        if whole and not (yield from lexer.peek(closer)):
-            call.reject("no closer shows where its text ends")
-        if not whole:
-            yield from lexer.take(TICKS_AND_SPACE)
-            while (yield from lexer.accept(self._separator, "json", "JSON")):
-                yield from lexer.take(TICKS_AND_SPACE)
-            whole = yield from read_arguments(call, self._object)
-        if whole:
-            yield from skip_rest(call)
-            if (yield from lexer.accept(closer)):
-                call.finish()
-                return True
-            if (yield from lexer.peek(*self._bounds)) or (not lexer.unread and call.pieces):
-                call.finish_unclosed(closer)
-                return False
-
-        marker = yield from call.abandon(self._rest)
-        if marker == "```":
-            marker = yield from lexer.scan(self._up_to_bound)
-        if marker != closer:
-            lexer.rewind(lexer.text_end)
-        return marker == closer

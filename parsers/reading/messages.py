@@ -185,7 +185,7 @@ class MessageReader:
     def _read_calls(self, state: ReadState) -> Step[None]:
         state.begin_markup()
         state.enter_calls()
-        yield from self._calls.read_call(state, self._calls.opener)
+        yield from self._calls.read_calls(state)
         if not (yield from is_over(state.lexer)):
             yield from self._read_joints(state, Content)
             if not (yield from self._read_invented_turn(state)):

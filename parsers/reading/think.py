@@ -12,12 +12,13 @@ Text that has been released is never tried as a call again, so cost is linear.
 
 import re
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Literal
 
 from parsers.events import CallEnd, Reasoning
 from parsers.markers import CONTROLS, THINK_TAGS, ThinkBlock, as_text
 from parsers.position import Position
 from parsers.reading.call import CallReader, refuse
+from parsers.reading.calls import DescribedCalls
 from parsers.reading.control import read_control
 from parsers.reading.json_call import read_bare_call
 from parsers.reading.lexer import NEWLINES, SPACE, Lexer, Mode, Step
@@ -38,40 +39,10 @@ _AFTER_WORD = re.compile(r"[^\W\d_] \Z")
 _SENTENCE_END = re.compile(r"""[.!?\u3002\uff01\uff1f]["')*\u201d]*\Z""")
 
 
-class CallSyntax(Protocol):
-    @property
-    def openers(self) -> tuple[str, ...]:
-        """Markers with which a call may begin."""
-
-    @property
-    def bare_openers(self) -> tuple[str, ...]:
-        """Plain text with which a call begins when the model has left its opener out."""
-
-    @property
-    def inner_markers(self) -> tuple[str, ...]:
-        """The markers that only belong inside a call. One in the content shows a broken call."""
-
-    @property
-    def results(self) -> tuple[str, ...]:
-        """What a tool's result begins with."""
-
-    def read_call(self, state: ReadState, opener: str) -> Step[bool]:
-        """Read one call, whose `opener` stands at the cursor and may be one of the `inner_markers`.
-
-        Returns whether the call's own closer ended it. Raises `NoCall` if there is no call.
-        """
-
-    def read_after_call(self, state: ReadState) -> Step[bool]:
-        """Read markup that only counts after a call, such as a closer. False if there is none."""
-
-    def read_tag_end(self, lexer: Lexer, marker: str) -> Step[None]:
-        """Read the rest of the tag that a marker begins, if it begins one."""
-
-
 class ThinkReader:
     def __init__(
         self,
-        calls: CallSyntax,
+        calls: DescribedCalls,
         block: ThinkBlock = THINK_TAGS,
         awaits: str = "",
         check_content: Callable[[ReadState], None] = refuse_calls_in_content,
@@ -339,7 +310,7 @@ class ThinkReader:
         state.begin_tentative_calls()
         try:
             while opener:
-                yield from self._calls.read_call(state, opener)
+                yield from self._calls.read_calls(state)
                 yield from self._read_after_call(state)
                 yield from lexer.take(SPACE)
                 opener = yield from lexer.peek(*self._openers)
@@ -363,7 +334,7 @@ class ThinkReader:
         else:
             state.enter_calls()
         try:
-            closed = yield from self._calls.read_call(state, marker)
+            yield from self._calls.read_calls(state)
         except NoCall:
             if is_bare and not self._has_closer(lexer, at):
                 return False
@@ -377,9 +348,6 @@ class ThinkReader:
             )
             return True
         state.confirm()
-        # Another leg can start here only if these tokens alone show that the call is over.
-        if closed and not state.lexer.unread.strip():
-            state.settle(Position.AFTER_CALL)
         yield from self._read_after_call(state)
         return True
 

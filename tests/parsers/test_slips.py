@@ -13,13 +13,13 @@ from tests.support.checkpoints import FORMATS
 from tests.support.turns import turn as tokens_of
 
 # The least share of damaged turns that is read right: about four fifths of the benchmark figure.
-REPAIRED = dict.fromkeys(FORMATS, 0.11) | {"harmony": 0.17, "qwen3_xml": 0.16, "deepseek_r1": 0.21}
-REPAIRED |= {"deepseek_v3_1": 0.14, "kimi_k2": 0.14, "glm": 0.09, "gemma4": 0.04}
+REPAIRED = dict.fromkeys(FORMATS, 0.06) | {"harmony": 0.16, "qwen3_xml": 0.14, "gemma4": 0.03}
+REPAIRED |= dict.fromkeys(("qwen3", "glm", "kimi_k2"), 0.08)
 
 # Files that are full of markup. `python -m benchmarks.own_files` reads all the others too.
 MARKED_UP = [
-    *("parsers/families/qwen/tags.py", "parsers/families/deepseek/markers.py"),
-    *("parsers/families/glm/markers.py", "parsers/families/gemma/markers.py"),
+    *("parsers/families/qwen/formats.py", "parsers/families/deepseek/formats.py"),
+    *("parsers/families/glm/formats.py", "parsers/families/gemma/formats.py"),
     *("parsers/reading/control.py", "gateway/http/playground/index.html"),
     *("docs/reference/formats.md", "docs/reference/prompts.md"),
 ]

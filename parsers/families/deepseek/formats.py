@@ -4,16 +4,19 @@ from collections.abc import Callable
 from functools import partial
 
 from parsers.description import Block, Calls, FormatDescription
-from parsers.families.deepseek.calls import DeepSeekCalls
-from parsers.families.deepseek.dsml_calls import DsmlCalls
 from parsers.families.format import Evidence, Format
-from parsers.markers import as_text
 from parsers.prompts.renderer import Renderer, Templates
 from parsers.vocabulary import Vocabulary
 
 _R1, _V3_1 = "deepseek_r1", "deepseek_v3_1"
 _V3_2, _V4, _V4_1 = "deepseek_v3_2", "deepseek_v4", "deepseek_v4_1"
 _DSML_MODEL_TYPES = {"deepseek_v32": _V3_2, "deepseek_v4": _V4, "deepseek_v41": _V4_1}
+# The later vocabularies keep the markers of R1's calls, which their models write at times.
+_MARKERS = (
+    *("<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"),
+    *("<｜tool▁calls▁end｜>", "<｜tool▁sep｜>"),
+)
+_RESULTS = ("<｜tool▁outputs▁begin｜>", "<｜tool▁output▁begin｜>")
 
 
 def _candidates(evidence: Evidence) -> tuple[str, ...]:
@@ -48,22 +51,18 @@ def _renderer(
 
 
 def _format(name: str, calls: Calls, closer: str = "</think>") -> Format:
-    # The later vocabularies keep the markers of R1's calls, which their models write at times.
-    markers = map(
-        as_text, DeepSeekCalls.openers + DeepSeekCalls.inner_markers + DeepSeekCalls.results
-    )
     is_dsml = calls.body == "tagged"
     description = FormatDescription(
         name,
         calls,
         stops=("<｜end▁of▁sentence｜>",),
-        markers=("<think>", "</think>", *["｜DSML｜"] * is_dsml, *markers),
+        markers=("<think>", "</think>", *["｜DSML｜"] * is_dsml, *_MARKERS, *_RESULTS),
         reasoning=Block("<think>\n", closer),
     )
     return Format(
         description,
         lambda evidence: name in _candidates(evidence),
-        DsmlCalls() if is_dsml else DeepSeekCalls(),
+        results=_RESULTS + ("<function_results>", "<tool_result>") * is_dsml,
         renderer=partial(_renderer, name),
     )
 

@@ -4,7 +4,6 @@ from functools import partial
 
 from parsers.description import Block, Calls, FormatDescription
 from parsers.families.format import Format
-from parsers.families.gemma.calls import GemmaCalls
 from parsers.families.gemma.grammar import gemma_arguments
 from parsers.grammar.described import DescribedGrammar
 from parsers.prompts.renderer import Renderer, Templates
@@ -31,7 +30,6 @@ GEMMA = (
     Format(
         _DESCRIPTION,
         lambda evidence: evidence.uses("<|turn>") and evidence.uses("<|tool_call>"),
-        GemmaCalls(),
         grammar=partial(DescribedGrammar, arguments=gemma_arguments),
         renderer=_renderer,
     ),

@@ -3,15 +3,16 @@
 import re
 from dataclasses import replace
 
-from parsers.description import Calls
-from parsers.families.gemma.markers import QUOTE
+from parsers.description import BRACES_QUOTE, Calls
 from parsers.grammar.arguments import ordinary_tokens
 from parsers.grammar.ebnf import Ebnf, expression, literal
 from parsers.grammar.elements import Alphabet
 from parsers.grammar.strings import RawText, name_other_than, name_quoting
 from parsers.grammar.values import JsonValues
+from parsers.markers import marker
 from parsers.schemas.tool import ToolSchema
 
+QUOTE = marker(BRACES_QUOTE)
 _NOT_IN_KEYS = ':,{}[]<"\t\r\n'
 _BARE_KEY = re.compile(rf"(?!\s)[^{re.escape(_NOT_IN_KEYS)}]+(?<!\s)")
 

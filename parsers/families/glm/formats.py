@@ -4,7 +4,6 @@ from functools import partial
 
 from parsers.description import Block, Calls, FormatDescription
 from parsers.families.format import Format
-from parsers.families.glm.calls import GlmCalls
 from parsers.families.glm.grammar import glm_arguments
 from parsers.grammar.described import DescribedGrammar
 from parsers.prompts.renderer import Renderer, Templates
@@ -38,7 +37,7 @@ GLM = (
     Format(
         _DESCRIPTION,
         lambda evidence: evidence.uses("<arg_key>") and evidence.uses("<|observation|>"),
-        GlmCalls(),
+        results=("<tool_response>",),
         grammar=partial(DescribedGrammar, arguments=glm_arguments),
         renderer=_renderer,
     ),

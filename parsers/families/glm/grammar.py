@@ -3,14 +3,12 @@
 from dataclasses import replace
 
 from parsers.description import Calls
-from parsers.families.glm.markers import KEY, KEY_END, VALUE, VALUE_END
 from parsers.grammar.arguments import TaggedArguments
 from parsers.grammar.ebnf import Ebnf
 from parsers.grammar.elements import Alphabet
 from parsers.schemas.tool import ToolSchema
 
 _NEWLINE = '"\\n"?'
-_PARAMETER = f"\n{KEY}{{key}}{KEY_END}\n{VALUE}{{value}}{VALUE_END}"
 
 
 class _GlmArguments(TaggedArguments):
@@ -19,5 +17,6 @@ class _GlmArguments(TaggedArguments):
 
 
 def glm_arguments(calls: Calls, ebnf: Ebnf, alphabet: Alphabet, tool: ToolSchema) -> str:
-    lined = replace(calls, parameter=_PARAMETER)
+    before, _, after = calls.parameter.partition("{value}")
+    lined = replace(calls, parameter=f"\n{before[:-1]}\n{before[-1]}{{value}}{after}")
     return f"{_GlmArguments(lined, ebnf, alphabet, tool).rule()} {_NEWLINE}"

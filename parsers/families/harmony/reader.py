@@ -15,13 +15,7 @@ from parsers.events import Content, Reasoning
 from parsers.families.harmony.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from parsers.markers import CONTROLS, as_text
 from parsers.position import Position
-from parsers.reading.arguments.in_json import (
-    FENCES,
-    object_mode,
-    read_arguments,
-    read_text,
-    skip_rest,
-)
+from parsers.reading.arguments.in_json import object_mode, read_arguments, skip_braces
 from parsers.reading.call import CallReader, refuse
 from parsers.reading.control import read_control
 from parsers.reading.json_call import read_bare_call
@@ -359,11 +353,11 @@ def _read_call(state: ReadState, header: _Header, name: str) -> Step[None]:
         call.reject("its header names two tools")
     while (yield from lexer.accept(MESSAGE)):
         state.repair("repeated_marker", lexer.start_of(MESSAGE))
-    whole = header.whole and (yield from read_text(call, _CONTENT))
-    if not whole and (fence := (yield from lexer.accept(*FENCES))):
-        state.repair("code_fence", lexer.start_of(fence))
+    whole = header.whole and call.tool.takes_text and (yield from _read_raw_input(call))
     if whole or (yield from read_arguments(call, _OBJECT)):
-        yield from skip_rest(call)
+        end = lexer.offset
+        if (yield from skip_braces(lexer)):
+            state.repair("unbalanced_braces", end)
         if not lexer.unread or (yield from lexer.accept(END)) or (yield from lexer.peek(*_BOUNDS)):
             # JSON shows where it ends. Raw text, or none at all, may have been cut short.
             has_json = bool(call.pieces) and not whole
@@ -375,3 +369,16 @@ def _read_call(state: ReadState, header: _Header, name: str) -> Step[None]:
             return
     if (yield from call.abandon(_BODY)) != END:
         lexer.rewind(lexer.text_end)
+
+
+def _read_raw_input(call: CallReader) -> Step[bool]:
+    """Read raw text in place of the arguments, up to a marker. False if there is none."""
+    lexer, start = call.lexer, call.lexer.offset
+    yield from lexer.take(SPACE)
+    if not (yield from lexer.peek("{", '"', "```json", "```JSON")):
+        yield from lexer.scan(_CONTENT)
+        if call.write_text(as_text(lexer.text(start, lexer.text_end)), start, lexer.text_end):
+            lexer.rewind(lexer.text_end)
+            return True
+    lexer.rewind(start)
+    return False

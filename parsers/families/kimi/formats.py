@@ -2,8 +2,6 @@
 
 from parsers.description import Block, Calls, FormatDescription
 from parsers.families.format import Format
-from parsers.families.kimi.calls import KimiCalls
-from parsers.markers import as_text
 from parsers.prompts.renderer import Renderer, Templates
 from parsers.vocabulary import Vocabulary
 
@@ -14,7 +12,6 @@ def _renderer(vocabulary: Vocabulary, templates: Templates, format: FormatDescri
     return KimiRenderer(vocabulary, templates, format)
 
 
-_CALLS = KimiCalls()
 _DESCRIPTION = FormatDescription(
     "kimi_k2",
     Calls(
@@ -25,9 +22,9 @@ _DESCRIPTION = FormatDescription(
     ),
     stops=("<|im_end|>", "[EOS]"),
     markers=(
-        "<think>",
-        "</think>",
-        *map(as_text, _CALLS.openers + _CALLS.inner_markers + _CALLS.results),
+        *("<think>", "</think>", "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+        *("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
+        "<|im_system|>",
     ),
     reasoning=Block("<think>", "</think>"),
 )
@@ -36,7 +33,7 @@ KIMI = (
     Format(
         _DESCRIPTION,
         lambda evidence: evidence.uses("<|tool_call_argument_begin|>"),
-        _CALLS,
+        results=("<|im_system|>",),
         renderer=_renderer,
     ),
 )

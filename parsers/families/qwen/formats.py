@@ -6,7 +6,6 @@ from functools import partial
 
 from parsers.description import Block, Calls, FormatDescription
 from parsers.families.format import Evidence, Format
-from parsers.families.qwen.calls import QwenCalls
 from parsers.families.qwen.grammar import XmlGrammar, xml_arguments
 from parsers.prompts.renderer import Renderer, Templates
 from parsers.vocabulary import Vocabulary
@@ -38,11 +37,12 @@ def _renderer(vocabulary: Vocabulary, templates: Templates, format: FormatDescri
     return kind(vocabulary, templates, format)
 
 
+_RESULTS = ("<tool_response>",)
 _JSON = FormatDescription(
     "qwen3",
     Calls('<tool_call>\n{"name": "{name}", "arguments": {arguments}}\n</tool_call>', between="\n"),
     stops=("<|im_end|>", "<|endoftext|>"),
-    markers=("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>"),
+    markers=("<think>", "</think>", "<tool_call>", "</tool_call>", *_RESULTS),
     preamble=Block(close="\n"),
 )
 _XML = replace(
@@ -58,11 +58,11 @@ _XML = replace(
 )
 
 QWEN = (
-    Format(_JSON, partial(_detect, xml=False), QwenCalls(xml=False), renderer=_renderer),
+    Format(_JSON, partial(_detect, xml=False), _RESULTS, renderer=_renderer),
     Format(
         _XML,
         partial(_detect, xml=True),
-        QwenCalls(xml=True),
+        _RESULTS,
         grammar=partial(XmlGrammar, arguments=xml_arguments),
         renderer=_renderer,
     ),

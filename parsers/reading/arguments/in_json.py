@@ -13,8 +13,6 @@ from parsers.reading.lexer import REST_OF_STRING, SPACE, Lexer, Mode, Step
 from parsers.reading.repairs import CONSTANTS, STRING, quoted
 
 QUOTES = ('"', "'")
-FENCES = ("```json", "```JSON", "```")
-TICKS_AND_SPACE = re.compile(r"[\s`]*")
 
 # Models that write a file forget to escape its newlines and tabs.
 _CONTROLS = {chr(code): json.dumps(chr(code))[1:-1] for code in range(0x20)}
@@ -59,33 +57,9 @@ def read_arguments(call: CallReader, mode: Mode) -> Step[bool]:
     return True
 
 
-def read_text(call: CallReader, rest: Mode) -> Step[bool]:
-    """Read raw text in place of the arguments, up to a marker, if the tool takes that."""
-    lexer = call.lexer
-    if not call.tool.takes_text:
-        return False
-    start = lexer.offset
-    yield from lexer.take(SPACE)
-    if not (yield from lexer.peek("{", '"', *FENCES[:2])):
-        yield from lexer.scan(rest)
-        if call.write_text(as_text(lexer.text(start, lexer.text_end)), start, lexer.text_end):
-            lexer.rewind(lexer.text_end)
-            return True
-    lexer.rewind(start)
-    return False
-
-
 def skip_braces(lexer: Lexer) -> Step[int]:
     """Read whitespace and closing braces, and count the braces."""
     return (yield from lexer.take(_BRACES)).count("}")
-
-
-def skip_rest(call: CallReader) -> Step[None]:
-    """Read what may stand after the arguments: spare braces, a code fence and whitespace."""
-    start = call.lexer.offset
-    if (yield from skip_braces(call.lexer)):
-        call.state.repair("unbalanced_braces", start)
-    yield from call.lexer.take(TICKS_AND_SPACE)
 
 
 def read_string(lexer: Lexer, quote: str) -> Step[str | None]:

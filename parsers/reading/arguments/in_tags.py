@@ -1,401 +1,286 @@
-"""Arguments that the model writes as tagged parameters, turned into JSON as they arrive.
+"""Arguments that are written one parameter at a time, turned into JSON as they arrive.
 
-Qwen's XML and DSML spell their tags differently and share these rules. Values are not escaped, so a
-tag inside one ends it only if what follows makes sense as the rest of the call. Any other tag is
-text if it is within a line, or in an element that the value has opened. Otherwise the call is
-refused. Closers carry no name or value, so a spare one between two values is harmless.
+    <parameter=KEY>VALUE</parameter>
 
-Each tag in a value costs one look past the closers after it, of which there is a bounded number,
-and a string is checked once more when it is whole. So cost is linear.
+Values are not escaped. So a string ends at the closer that the rest of a call follows, and any tag
+before that closer has to be quoted. Where a format puts each value on lines of its own, as Qwen's
+does, a tag is also text within a line, or in an element that the value itself has opened.
+
+Each tag in a value costs one look at a bounded number of tags after it, and a string is checked
+once more when it is whole. So cost is linear.
 """
 
+import html
 import json
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from functools import partial
+from typing import NamedTuple
 
+from parsers.description import CDATA_END, CDATA_START, HOLE, TYPES, Calls
 from parsers.markers import as_text
-from parsers.reading.arguments.in_json import object_mode, read_arguments
 from parsers.reading.arguments.tagged_value import TaggedValue
 from parsers.reading.call import CallReader
-from parsers.reading.lexer import SPACE, Lexer, Mode, Step
+from parsers.reading.lexer import Lexer, Mode, Step
+from parsers.reading.markup import (
+    MARKER,
+    accept_markup,
+    ends_in_remains,
+    head,
+    is_over,
+    peek_markup,
+    read_closer,
+    shortest,
+)
+from parsers.reading.misspellings import Match, read_variant, variants
 from parsers.reading.quoting import ends_in_quotation
 from parsers.reading.repairs import escape
-from parsers.reading.state import ReadState
-from parsers.schemas.tool import ToolSchema
 
-_TAG_IN_KEY = re.compile(r"""[="]|\A/|\A\s|\s\Z| string\Z""")
-# Pieces of a broken tag, which may have ended up at the start or the end of a value.
-_BROKEN_START = re.compile(r"""\s*(?:["=]?>|(?:true|false)?">)""")
-_BROKEN_END = re.compile(r"(?:[<>]|</[\w ]*|(?:parameter|function|DSML).{0,16})\s*\Z")
-_BROKEN_LINE = re.compile(r"(?:</|\nparameter>?|</(?:parameter)?>?|\n[ \t]+)\Z")
+_IS_STRING = {name: name == "string" for name in TYPES} | {"true": True, "false": False}
+_CDATA = Mode((CDATA_END, CDATA_START), render=escape)
+_BROKEN_CDATA = re.compile(r"\A.{0,3}CDATA|\A<!\[|\]\]>\Z")
+_REST_OF_TAG, _LONGEST_TAG = re.compile(r"[^<>]*"), 256
+_LIKE_OPENER = re.compile(r"[\s:=<]|\S{0,12}>|arg_|_?value|\Z")  # what is left of `<arg_value>`
 _IN_VALUE = "a tag in a value may be text, or may end that value"
 
-_MOST_CLOSERS = 16  # bounds the cost of looking past a run of closers
 
+class ValueLabel(NamedTuple):
+    """All that comes before a value."""
 
-class Kind(Enum):
-    CALL = auto()
-    PARAMETER = auto()
-    SECTION = auto()  # the element around calls
-    PARAMETER_END = auto()
-    CALL_END = auto()
-    SECTION_END = auto()
-    OTHER_END = auto()  # closes an element that the format does not have
-    NAMESAKE = auto()  # a document's own `<parameter>` element, inside a value
-    STOP = auto()  # the end of the turn
-    TEXT = auto()  # no tag at all
-
-
-_CLOSING_KINDS = (Kind.PARAMETER_END, Kind.CALL_END, Kind.OTHER_END)
-_CALL_OVER = (Kind.SECTION_END, Kind.SECTION, Kind.CALL, Kind.STOP)
+    key: str
+    is_string: bool | None  # what the label says, if it says that
+    match: Match
+    begins_line: bool
 
 
 @dataclass(slots=True)
-class Tag:
-    kind: Kind
-    name: str = ""
-    string: bool | None = None  # whether a parameter says that its value is a string
-    empty: bool = False  # the tag closes itself, as `<function=f/>` does
-    token: bool = False  # the tag holds a special token, and so is not ordinary text
-    repair: str = ""  # the kind of repair, if the tag is misspelt
-    meant: str = ""  # the right spelling, if the tag is misspelt
-    stands_alone: bool = False  # within a value, the tag is on its own line or is a special token
-    start: int = 0
-    end: int = 0
+class _Value:
+    """What is known of a value while its end is sought."""
+
+    key: str
+    is_free: bool  # it may be any string, and so may hold tags
+    is_padded: bool  # the newline that the format puts before a value is there
+    start: int
+    begins_with_tag: bool
+    ends_line: bool = False  # a newline comes between the value and its closer
+    is_closed: bool = True
+    # For each element that the value has opened: whether it is the format's own, on a new line.
+    opened: list[bool] = field(default_factory=list)
 
 
-class Markup:
-    """How one family spells its tags.
+class TaggedParameters:
+    """Strings are raw, and all other values are JSON."""
 
-    `read_tag` may leave the cursor anywhere in a line if it finds only text. `tag_starts` begin the
-    tags that can end a value. If `padded`, tags are plain text and stand on lines of their own.
-    `has_broken_tags` says whether a string holds pieces of the tags between two values, and so has
-    run over the next one. `token` is the text of the special token that every tag holds, if any.
-    """
+    def __init__(self, calls: Calls, boundaries: tuple[str, ...]) -> None:
+        """The description has to be `marked`. The `boundaries` may come after a call."""
+        label, _, closer = calls.parameter.partition("{value}")
+        self._labels = variants(label.rstrip(), calls)
+        self._opener, _, self._after_key, *_ = HOLE.split(label.rstrip())
+        self._padding, self._closer = label[len(label.rstrip()) :], closer.strip()
+        self._call_start = HOLE.split(calls.call)[0]
+        self._call_end = HOLE.split(calls.call.partition("{arguments}")[2])[0].strip()
+        self._after_last = (*self._call_end.split("\n"), *boundaries)
+        self._has_markers, self._has_cdata = bool(MARKER.search(self._closer)), calls.cdata
 
-    def __init__(
-        self,
-        read_tag: Callable[[Lexer], Step[Tag]],
-        tag_starts: tuple[str, ...],
-        padded: bool,
-        has_broken_tags: Callable[[str, ToolSchema], bool],
-        token: str = "",
-    ) -> None:
-        self._read_tag = read_tag
-        self.closing_starts = tuple(
-            start for start in tag_starts if as_text(start).startswith("</")
-        )
-        self.padded, self.has_broken_tags, self.token = padded, has_broken_tags, token
-        self.value = Mode((*(f"\n{start}" for start in tag_starts), *tag_starts), render=escape)
-        self.object = object_mode(*tag_starts)
-
-    def read_tag(self, lexer: Lexer) -> Step[Tag]:
-        start = lexer.offset
-        more = yield from lexer.next_character()
-        tag = (yield from self._read_tag(lexer)) if more else Tag(Kind.STOP)
-        tag.start, tag.end = start, lexer.offset
-        return tag
-
-
-@dataclass(slots=True)
-class Closers:
-    """A run of closing tags, and the tag that comes after them."""
-
-    next: Tag  # still unread
-    tags: list[Tag] = field(default_factory=list)
-
-    def count(self, *kinds: Kind) -> int:
-        return sum(tag.kind in kinds for tag in self.tags)
-
-    @property
-    def ends_twice(self) -> bool:
-        """Whether the call is closed twice, so that the first closers may be a value's text."""
-        order = [tag.kind for tag in self.tags]
-        while order[:1] == [Kind.PARAMETER_END]:
-            del order[0]
-        if Kind.PARAMETER_END not in order:
-            return False
-        return Kind.CALL_END in order[order.index(Kind.PARAMETER_END) :]
-
-    def report_repairs(self, state: ReadState, due: Kind | None = None) -> None:
-        """Report each tag as spare markup, except the first of the kind that is `due`."""
-        for tag in self.tags:
-            if tag.kind is not due:
-                state.repair("spare_markup", tag.start, tag.end)
-                continue
-            due = None
-            if tag.repair:
-                state.repair(tag.repair, tag.start, tag.end, tag.meant)
-
-
-def read_closers(lexer: Lexer, markup: Markup, *also: Kind) -> Step[Closers]:
-    """Read closers and tags of the kinds `also`, but no whitespace after the last."""
-    tags: list[Tag] = []
-    start = lexer.offset
-    while True:
-        yield from lexer.take(SPACE)
-        tag = yield from markup.read_tag(lexer)
-        if tag.kind not in (*_CLOSING_KINDS, *also):
-            break
-        if len(tags) == _MOST_CLOSERS:
-            tag.kind = Kind.TEXT
-            break
-        tags.append(tag)
-        if tag.kind is Kind.CALL_END and tag.token and not also:
-            return Closers(Tag(Kind.TEXT), tags)  # this token is never text, so do not wait
-    lexer.rewind(tags[-1].end if tags else start)
-    return Closers(tag, tags)
-
-
-def read_next(lexer: Lexer, closers: Closers) -> None:
-    lexer.advance(closers.next.end - lexer.offset)
-
-
-class Parameters:
-    """Reads the parameters of one call, and the tag that ends them."""
-
-    def __init__(self, call: CallReader, markup: Markup) -> None:
-        self._call, self._lexer, self._markup = call, call.lexer, markup
-        self._tool = call.tool
-        self._seen: set[str] = set()
-        # Parameters whose opening tags were read as text in another value.
-        self._quoted: set[str] = set()
-        self._closer_errors: set[str] = set()  # holds "missing", "spare" or both
-        self._was_free = False  # the latest value is a string that may hold anything
-        self.closed = False  # the call's own closer was there
-
-    def read(self, opener: Tag) -> Step[bool]:
-        """Read what follows the call's own tag. False if the markup breaks off."""
-        call, lexer, markup = self._call, self._lexer, self._markup
-        if opener.empty:
-            call.state.repair("self_closed_call", opener.start)
-            call.write("{}")
-            self.closed = True
-            return True
-        start = lexer.offset
-        yield from lexer.take(SPACE)
-        if (yield from lexer.peek("{")):
-            call.state.repair("other_syntax", lexer.offset, written="{")
-            whole = yield from read_arguments(call, markup.object)
-            return whole and self._close((yield from read_closers(lexer, markup)), complete=True)
-
-        lexer.rewind(start)
-        closers = yield from read_closers(lexer, markup)
-        if self._tool.takes_text and not closers.tags and closers.next.kind is Kind.TEXT:
-            whole = yield from self._read_text()
-            return whole and self._close((yield from read_closers(lexer, markup)), complete=False)
-        while closers.next.kind is Kind.PARAMETER and not closers.count(Kind.CALL_END):
-            self._report_closers(closers)
-            read_next(lexer, closers)
-            if not (yield from self._read_value(closers.next)):
-                return False
-            closers = yield from read_closers(lexer, markup)
-            if markup.padded and self._was_free and self._has_spare_closer(closers):
-                call.reject(_IN_VALUE)  # the first closer may have been the value's last line
-        # With none of its closers, only the schema can tell that the model had finished.
-        is_ended = closers.next.kind is Kind.SECTION_END
-        due = self._tool.required if is_ended else self._tool.properties.keys()
-        if not self._close(closers, (is_ended or bool(self._seen)) and due <= self._seen):
-            return False
-        # A parameter that appears only as text in another value may have been swallowed by it.
-        if self._quoted & (self._tool.properties.keys() - self._seen):
-            call.reject(_IN_VALUE)
-        call.write("}" if self._seen else "{}")
-        return True
-
-    def _close(self, closers: Closers, complete: bool) -> bool:
-        """Whether the call ends with these closers. If not `complete`, it needs its own closer."""
-        self.closed = bool(closers.count(Kind.CALL_END))
-        if closers.next.kind is Kind.PARAMETER or closers.ends_twice:
-            return False
-        if not self.closed and not (complete and closers.next.kind in _CALL_OVER):
-            return False
-        self._report_closers(closers, Kind.CALL_END)
-        if not self.closed:
-            self._call.state.repair("missing_closer", closers.next.start, written="")
-        return True
-
-    def _has_spare_closer(self, closers: Closers) -> bool:
-        ends = [tag.kind for tag in closers.tags if tag.kind is not Kind.OTHER_END]
-        return ends[:1] == [Kind.PARAMETER_END]
-
-    def _report_closers(self, closers: Closers, due: Kind | None = None) -> None:
-        closers.report_repairs(self._call.state, due)
-        if closers.count(Kind.PARAMETER_END) or closers.count(Kind.CALL_END) > 1:
-            self._note_closer("spare")
-
-    def _note_closer(self, error: str) -> None:
-        """Refuse a call with both a missing and a spare closer: a value may have quoted them."""
-        self._closer_errors.add(error)
-        if len(self._closer_errors) > 1:
-            self._call.reject(_IN_VALUE)
-
-    def _read_text(self) -> Step[bool]:
-        """Read raw text that has the call's closer after it, and no other tag in it."""
-        lexer = self._lexer
-        yield from lexer.accept("\n")
-        start = lexer.offset
-        yield from lexer.scan(self._markup.value)
-        lexer.rewind(lexer.text_end)
-        return self._call.write_text(as_text(lexer.text(start)), start, lexer.offset)
-
-    def _read_value(self, tag: Tag) -> Step[bool]:
-        call, lexer, tool, key = self._call, self._lexer, self._tool, tag.name
-        if tag.repair:
-            call.state.repair(tag.repair, tag.start, meant=tag.meant)
-        if not self._seen:
-            call.write("{")
-        self._seen.add(key)
-        padded = self._markup.padded and bool((yield from lexer.accept("\n")))
-        is_empty = padded and bool((yield from lexer.peek(*self._markup.closing_starts)))
-        # A misspelt tag may have lost the end of its key.
-        loose = bool(tag.repair) or (not padded if self._markup.padded else tag.string is None)
-        is_longer = (loose or is_empty) and key.startswith((*tool.properties,))
-        if key not in tool.properties and (
-            _TAG_IN_KEY.search(key) or (tool.properties and (tag.repair or is_longer))
-        ):
-            call.reject("a parameter's tag is broken")
-
-        value = TaggedValue(call, key, tag.string, constants=self._markup.padded)
-        start = lexer.offset
-        is_string = yield from value.begin(self._markup.value)
-        first_piece = len(call.pieces) - is_string
-        end, broken_end = yield from self._find_end(tool.types(key), is_string, padded, is_empty)
-        if end is None:
-            if not is_string and (raw := as_text(lexer.text(start))):
-                call.write(raw)
-            return False
-        if is_string:
-            call.write('"')
+        self._closing = head(HOLE.split(self._closer)[0])
+        self._element = re.split(r"[\s=]", head(self._opener))[0]  # such as `<parameter`
+        # Where a closer ends its line, the next line may show that a closer is lost.
+        self._lost_closer = f"\n{self._after_last[0]}" if closer.endswith("\n") else ""
+        if self._padding:
+            inline = [self._closing, self._element]
+            markers = filter(MARKER.match, calls.tags())
+            tags = [*(f"\n{tag}" for tag in (*inline, *markers)), *inline]
         else:
-            value.write(start, end)
-        self._was_free = call.is_plain_string(key) and call.pieces[first_piece].startswith('"')
+            tags = [
+                closer[: -len(closer.lstrip())] + self._closing,
+                head(self._opener),
+                *calls.tags(),
+            ]
+        self._text = Mode(shortest([*tags, self._lost_closer]), render=escape)
+        # What stands between two values, as a run of its own words and characters in any order.
+        parts = re.findall(r"[A-Za-z]+|.", MARKER.sub("", closer + self._opener), re.DOTALL)
+        run = f"(?:{'|'.join(map(re.escape, {*parts}))}){{{(len(parts) + 1) // 2},}}"
+        self._remains = re.compile(rf"(?![<>/\s]*\Z){run}\Z")
+
+    def read(self, call: CallReader) -> Step[bool]:
+        """Read up to the call's closer, and leave that unread. False if a value has no end."""
+        call.has_tags = True
+        while not (yield from peek_markup(call.lexer, self._after_last[0])):
+            if label := (yield from self._read_label(call)):
+                label.match.report(call.state)
+                if not (yield from self._read_value(call, self._with_key_meant(call, label))):
+                    return False
+                call.end_member()
+            elif (yield from peek_markup(call.lexer, self._closer)):
+                spare = yield from read_closer(call.lexer, [self._closer])
+                assert spare
+                call.state.repair("spare_markup", spare.start)
+            else:
+                break
+        if self._has_run_over(call):
+            call.reject("a value may have run over the next parameter or call")
+        return True
+
+    def _read_label(self, call: CallReader) -> Step[ValueLabel | None]:
+        """If there is none, read nothing. Only the schema can tell that a misspelt one is one."""
+        lexer, start = call.lexer, call.lexer.offset
+        if match := (yield from read_variant(lexer, self._labels)):
+            key, *types = (word.text for word in match.words.values())
+            is_closer = self._opener.endswith("<") and key[0] == "/"
+            is_key = key in call.tool.properties or not (match.variant.repair or is_closer)
+            if is_key and all(each in _IS_STRING for each in types):
+                is_string = _IS_STRING[types[0]] if types else None
+                return ValueLabel(key, is_string, match, "\n" in lexer.text(start, match.start))
+        lexer.rewind(start)
+        return None
+
+    def _with_key_meant(self, call: CallReader, label: ValueLabel) -> ValueLabel:
+        """Some formats escape keys as XML does its attributes. Any other odd key is refused."""
+        key, declared = label.key, (*call.tool.properties,)
+        if key in declared:
+            return label
+        if html.unescape(key) in declared:
+            return label._replace(key=html.unescape(key))
+        has_clear_end = self._padding or self._has_markers
+        is_longer = not has_clear_end and (key.startswith(declared) or key.endswith(declared))
+        if is_longer or "=" in key or (declared and ends_in_quotation(call.last_raw)):
+            call.reject("a key may have run into the markup or the value beside it")
+        return label
+
+    def _read_value(self, call: CallReader, label: ValueLabel) -> Step[bool]:
+        lexer, tool, key, variant = call.lexer, call.tool, label.key, label.match.variant
+        # GLM 4.5 puts a newline before each tag, and that stays when a value's opener is lost.
+        is_unopened = variant.repair == "missing_opener"
+        padding = "\n" if is_unopened and label.begins_line else self._padding
+        is_padded = bool(padding and (yield from lexer.accept(padding)))
+        is_free = label.is_string or call.is_plain_string(key)
+        begins_with_tag = is_padded and bool((yield from lexer.peek(self._closing)))
+        value = _Value(key, is_free, is_padded, lexer.offset, begins_with_tag)
+        if self._has_cdata and (yield from lexer.accept(CDATA_START)):
+            yield from TaggedValue(call, key, string=True).begin(_CDATA)
+            return (yield from call.relay_raw(_CDATA, partial(self._ends_cdata, call, value)))
+
+        typed = TaggedValue(call, key, label.is_string, constants=not self._has_markers)
+        is_string = yield from typed.begin(self._text)
+        first_piece, ends = len(call.pieces), partial(self._ends, call, value)
+        if is_string and not (yield from call.relay_raw(self._text, ends)):
+            return False
+        if not is_string:
+            if (end := (yield from call.find_end(self._text, ends))) is None:
+                call.write(as_text(lexer.text(value.start)))
+                return False
+            typed.write(value.start, end)
+
         if call.pieces[first_piece].startswith('"'):
             text = json.loads("".join(call.pieces[first_piece:]))
-            is_lined = lexer.text(end, end + 1) == "\n"
-            if (
-                (loose and _BROKEN_START.match(text))
-                or (broken_end and broken_end.search(text[-64:]))
-                or (broken_end is _BROKEN_END and ends_in_quotation(text))
-                or self._has_unclear_ends(text, tag, padded, is_lined)
-                or self._markup.has_broken_tags(text, tool)
-            ):
-                call.reject("a value holds what is left of a tag", start)
-        call.end_member()
+            if is_unopened and (is_padded != label.begins_line or _LIKE_OPENER.match(text)):
+                call.reject("no opener shows where a value begins", value.start)
+            if self._has_remains(text, value) or (not text and tool.is_undeclared(key)):
+                call.reject("a value may hold what is left of a tag", value.start)
         return True
 
-    def _has_unclear_ends(self, text: str, tag: Tag, padded: bool, is_lined: bool) -> bool:
-        """Whether a string lacks a newline of its layout, so that its start or end is unclear."""
-        if not self._markup.padded:
-            return bool(tag.repair) and text.startswith("\n")
-        return text[-1:].isspace() and not is_lined if padded else is_lined
-
-    def _find_end(
-        self, types: frozenset[str], streams: bool, padded: bool, own_line: bool
-    ) -> Step[tuple[int | None, re.Pattern[str] | None]]:
-        """Read a value and its closer, and send its text on as it comes if it `streams`.
-
-        `padded` says that a newline came before the value, and `own_line` that a closer comes
-        straight after that newline. Returns the offset at which the value ends, or None if it never
-        does, and a pattern for pieces of a broken closer, which the value must not end in.
-        """
-        call, lexer, markup, mode = self._call, self._lexer, self._markup, self._markup.value
-        opened: list[Tag] = []  # elements that the value has opened, and not yet closed
-        while (yield from call.relay(mode) if streams else lexer.scan(mode)):
-            end, past_marker = lexer.text_end, lexer.offset
-            lexer.rewind(end)
-            newline = bool((yield from lexer.accept("\n")))
-            own_line |= newline
-            tag = yield from markup.read_tag(lexer)
-            tag.stands_alone = (own_line or "string" not in types) if markup.padded else tag.token
-            if tag.kind is Kind.PARAMETER_END:
-                tag.stands_alone |= markup.padded and not padded
-                if (yield from self._is_closer(tag, opened)):
-                    if newline and not markup.padded:
-                        if streams:
-                            call.copy(mode, end, end + 1)
-                        end += 1
-                    lexer.rewind(tag.end)
-                    if tag.repair:
-                        call.state.repair(tag.repair, tag.start, meant=tag.meant)
-                        return end, _BROKEN_END
-                    return end, _BROKEN_LINE if markup.padded and not own_line else None
-            elif (yield from self._replaces_closer(tag, opened)):
-                call.state.repair("missing_closer", tag.start, tag.start)
-                self._note_closer("missing")
-                if streams and tag.kind is Kind.PARAMETER and not tag.token:
-                    call.reject(_IN_VALUE, tag.start)
-                lexer.rewind(end)
-                return end, _BROKEN_END
-            lexer.rewind(tag.end)
-            tag.stands_alone &= newline or not own_line  # a value may begin with a closer
-            if not (yield from self._is_text(tag, opened)):
-                call.reject(_IN_VALUE, tag.start)
-            lexer.rewind(end)
-            lexer.advance(past_marker - end)
-            own_line = False
-            if streams:
-                call.copy(mode, end)
-        return None, None
-
-    def _is_closer(self, tag: Tag, opened: list[Tag]) -> Step[bool]:
-        """Whether the rest of a call follows a parameter's closing tag."""
-        if opened and not tag.token and (opened[-1].stands_alone or not tag.stands_alone):
+    def _has_remains(self, text: str, value: _Value) -> bool:
+        """Whether some markup around a string is missing, and a part of it may be in the string."""
+        if self._has_cdata and _BROKEN_CDATA.search(text):
+            return True
+        if not value.is_closed:
+            return ends_in_remains(text, self._closer) or ends_in_quotation(text)
+        if not self._padding or value.is_padded == value.ends_line:
             return False
-        closers = yield from read_closers(self._lexer, self._markup)
-        after, ends_call = closers.next, bool(closers.count(Kind.CALL_END))
-        if tag.token or (tag.stands_alone and not opened):
-            if after.kind is Kind.PARAMETER and not ends_call:
-                return tag.token or not after.repair or not self._tool.is_undeclared(after.name)
-            return ends_call or after.kind in _CALL_OVER
-        # This closer could be text, so it counts only if well-formed markup follows it.
-        if len(closers.tags) > ends_call:
-            return False
-        if after.kind is not Kind.PARAMETER:
-            return after.kind in _CALL_OVER or (ends_call and closers.tags[0].token)
-        if tag.stands_alone or not self._markup.padded:
-            return not after.repair
-        return not after.repair and self._is_due(after) and "\n" in self._between(tag, after)
+        return value.ends_line or text[-1:].isspace() or ends_in_remains(text, self._closer)
 
-    def _replaces_closer(self, tag: Tag, opened: list[Tag]) -> Step[bool]:
-        """Whether a tag ends a value that was left open, rather than being quoted in it."""
-        if tag.kind is Kind.PARAMETER:
-            return (
-                tag.stands_alone and (tag.token or not (tag.repair or opened)) and self._is_due(tag)
-            )
-        if tag.kind not in (Kind.CALL_END, Kind.SECTION_END):
-            return False
-        closers = yield from read_closers(self._lexer, self._markup, Kind.SECTION_END)
-        if not (tag.token or tag.stands_alone or closers.next.token):
-            return False
-        return closers.next.kind in _CALL_OVER and not closers.count(Kind.PARAMETER_END)
+    def _ends(self, call: CallReader, value: _Value, tag: str) -> Step[bool]:
+        """Whether the value ends at this tag. If so, its closer is read."""
+        lexer, at = call.lexer, call.lexer.offset
+        value.ends_line = tag[0] == "\n" or value.begins_with_tag
+        value.begins_with_tag = False
+        if tag.lstrip() == self._closing:
+            if (yield from self._read_closer(call, value)):
+                return True
+        elif (yield from self._replaces_closer(call, value, tag)):
+            lexer.rewind(at)
+            call.state.repair("missing_closer", at, at, self._closer_for(value.key))
+            value.is_closed = False
+            return True
+        lexer.rewind(at)
+        yield from lexer.accept(tag)
+        if not self._padding or MARKER.search(tag):
+            call.text_markers.update(map(as_text, MARKER.findall(tag) or [tag.strip()]))
+        elif not (yield from self._is_text_in_lines(lexer, value, tag.lstrip())):
+            call.reject(_IN_VALUE, at)
+        return False
 
-    def _is_text(self, tag: Tag, opened: list[Tag]) -> Step[bool]:
-        """Whether a tag that does not end a value can be part of it."""
-        if tag.token and self._markup.token:
-            self._call.text_markers.add(self._markup.token)
-            self._quoted.update([tag.name] if tag.kind is Kind.PARAMETER else [])
-            return tag.kind is not Kind.CALL or tag.name not in self._call.state.tools
-        if tag.token:
-            return not tag.stands_alone
-        after = yield from self._lexer.next_character()
-        if tag.kind is Kind.PARAMETER_END:
-            return bool(opened and opened.pop()) or not tag.stands_alone or after == " "
-        if tag.kind in (Kind.PARAMETER, Kind.NAMESAKE) and not tag.empty:
-            is_own = tag.kind is Kind.PARAMETER and tag.repair != "name_attribute"
-            if is_own and self._markup.padded:
-                self._quoted.add(tag.name)
-            lost_line = is_own and not tag.stands_alone and after == "\n" and self._is_due(tag)
-            # If this tag is spelled as the format's own, the next closer always belongs to it.
-            tag.stands_alone = is_own and (tag.stands_alone or not self._markup.padded)
-            opened.append(tag)
-            return not (lost_line and self._markup.padded)
+    def _ends_cdata(self, call: CallReader, value: _Value, tag: str) -> Step[bool]:
+        if (yield from call.lexer.accept(CDATA_END)):
+            return (yield from self._read_closer(call, value))
+        call.text_markers.add(tag)  # the section's own end may be lost
+        return False
+
+    def _read_closer(self, call: CallReader, value: _Value) -> Step[bool]:
+        if not (yield from accept_markup(call.lexer, self._closer_for(value.key))):
+            return False
+        end = call.lexer.offset
+        goes_on = yield from self._call_goes_on(call, value)
+        call.lexer.rewind(end)
+        return goes_on
+
+    def _call_goes_on(self, call: CallReader, value: _Value) -> Step[bool]:
+        """Whether the rest of a call follows a closer."""
+        lexer = call.lexer
+        in_line = value.is_free and value.is_padded and not value.ends_line
+        if value.opened and (value.opened[-1] or not value.ends_line):
+            return False
+        if value.opened or in_line:
+            # This closer could well be text, so only flawless markup after it counts.
+            if label := (yield from self._read_label(call)):
+                return label.begins_line and not label.match.variant.repair
+            return (yield from peek_markup(lexer, self._call_end))
+        # A free string could hold a closer of plain text, so there a second one is not spare.
+        spare = (self._closer,) if self._has_markers or not value.is_free else ()
+        return (
+            (yield from peek_markup(lexer, *self._after_last, *spare))
+            or bool((yield from self._read_label(call)))
+            or (yield from is_over(lexer))
+        )
+
+    def _replaces_closer(self, call: CallReader, value: _Value, tag: str) -> Step[bool]:
+        """Whether a tag ends a value that was left open. Only a marker can end a string so."""
+        if "string" not in call.tool.types(value.key):
+            is_last = yield from peek_markup(call.lexer, self._after_last[0])
+            return is_last or bool((yield from self._read_label(call)))
+        if tag != self._lost_closer or not MARKER.search(self._call_end):
+            return False
+        return (yield from peek_markup(call.lexer, self._call_end))
+
+    def _is_text_in_lines(self, lexer: Lexer, value: _Value, tag: str) -> Step[bool]:
+        """Whether a plain tag that has been read can be text, in a value on lines of its own."""
+        after = yield from lexer.next_character()
+        if tag == self._closing and value.opened:
+            value.opened.pop()
+        elif tag == self._closing:
+            return not value.ends_line or after == " "
+        elif tag == self._element and not after.isalnum():
+            is_own = value.ends_line and self._opener == tag + after
+            if not (yield from lexer.take(_REST_OF_TAG, _LONGEST_TAG)).endswith("/"):
+                value.opened.append(is_own)
         return True
 
-    def _is_due(self, tag: Tag) -> bool:
-        return tag.name not in self._seen and not self._tool.is_undeclared(tag.name)
+    def _closer_for(self, key: str) -> str:
+        return self._closer.replace("{key}", key)
 
-    def _between(self, tag: Tag, later: Tag) -> str:
-        return self._lexer.text(tag.end, later.start)
+    def _has_run_over(self, call: CallReader) -> bool:
+        """Whether a value holds what may be left of a parameter that is missing, or of a call."""
+        text = "".join(call.pieces).replace('\\"', '"').replace("\\n", "\n")
+        opener, after = as_text(self._opener), as_text(self._after_key)
+        if call.text_markers:
+            start = as_text(self._call_start)
+            if any(start + name in text for name in call.state.tools):
+                return True
+        for key in call.tool.properties.keys() - call.keys:
+            has_label = opener + key in text or (len(after) > 2 and key + after in text)
+            if has_label and (call.text_markers or not self._has_markers):
+                return True
+            starts = (found.start() for found in re.finditer(re.escape(key + after[:1]), text))
+            if any(self._remains.search(text, max(0, at - 80), at) for at in starts):
+                return True
+        return False

@@ -57,9 +57,7 @@ class TaggedValue:
             is_string = not (yield from lexer.peek(*others))
         plain = is_string and self.call.is_plain_string(key)
         self.call.begin_member(key, f", {quoted(key)}: ", plain)
-        if is_string:
-            self.call.write('"')
-        elif not may_be_string and (yield from lexer.peek("{", "[")):
+        if not (is_string or may_be_string) and (yield from lexer.peek("{", "[")):
             yield from _skip_strings(lexer, _with_quotes(mode))
         return is_string
 

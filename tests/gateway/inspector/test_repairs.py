@@ -17,7 +17,7 @@ from tests.parsers.chance import CHANCE_TOOLS, SCALE, damaged
 from tests.parsers.folding import encode, events_of
 from tests.parsers.slips import damaged_turns
 from tests.support.checkpoints import FORMATS
-from tests.support.turns import TOOLS, calls_text, opens_reasoning, stop, tool
+from tests.support.turns import TOOLS, opens_reasoning, stop, tool
 
 ROOT = Path(__file__).parents[3]
 OWN_TOOLS = [
@@ -53,8 +53,8 @@ CASES = [
     ("repeated_marker", ("qwen3", "<think>A</think></think>B"), "`</think>` once too often"),
     (
         "repeated_marker",
-        kimi("<|tool_call_begin|>functions.ring:0<|tool_call_argument_begin|>{}"),
-        "<|tool_call_begin|><|tool_call_begin|>`…as `<|tool_calls_section_begin|><|tool_call_",
+        ("glm", "<tool_call><tool_call>ring</tool_call>"),
+        "`<tool_call><tool_call>ring`…as `<tool_call>ring`",
     ),
     (
         "reopened_reasoning",
@@ -63,11 +63,15 @@ CASES = [
     ),
     ("missing_opener", ("gemma4", "call:ring{}<tool_call|>"), "left out `<|tool_call>`"),
     ("missing_opener", ("gemma4", "thought\nA<channel|>B"), "left out `<|channel>`"),
-    ("missing_opener", ("deepseek_v4", DSML_RING), "without the markup around it"),
     (
         "missing_opener",
-        ("deepseek_v3_1", "<｜tool▁call▁begin｜>ring<｜tool▁sep｜>{}<｜tool▁call▁end｜>"),
-        "left out `<｜tool▁calls▁begin｜>`",
+        ("glm", '{"name": "ring", "arguments": {}}'),
+        "without the markup around it",
+    ),
+    (
+        "missing_opener",
+        ("deepseek_v4", f"{DSML_RING}\n</｜DSML｜tool_calls>"),
+        "left out `<｜DSML｜tool_calls>`",
     ),
     (
         "missing_opener",
@@ -76,52 +80,48 @@ CASES = [
     ),
     ("missing_closer", ("gemma4", "<|tool_call>call:ring{}"), "left out `<tool_call|>`"),
     ("missing_closer", xml("<function=put>\n<parameter=n>\n1\n</function>"), "value of `n`"),
-    ("missing_closer", xml("<function=put>\n<parameter=n>\n1\n</parameter>"), "call's closing tag"),
+    ("missing_closer", xml("<function=put>\n<parameter=n>\n1\n</parameter>"), "out `</function>`"),
     (
         "missing_closer",
         ("harmony", f"<|channel|>analysis<|message|>A<|start|>assistant{FINAL}"),
         "`<|end|>`",
     ),
     ("spare_markup", xml("<function=ring>\n</function>\n</function>"), "`</function>`…dropped"),
-    ("broken_tag", xml("<function=ring\n</function>"), "`<function=ring`…`<function=ring>`"),
-    ("broken_tag", ("gemma4", "<|tool_call>ring{}<tool_call|>"), "`ring`…`call:ring`"),
+    ("broken_tag", xml("<function=ring\n</function>"), "<function=ring`…<function=ring>`"),
     (
         "broken_tag",
-        ("glm", "<tool_call>put<arg_key>n<arg_value>1</arg_value></tool_call>"),
-        "left out `</arg_key>`",
+        ("glm", "<tool_call>putn</arg_key><arg_value>1</arg_value></tool_call>"),
+        "left out `<arg_key>`",
     ),
     (
         "broken_tag",
-        ("deepseek_v4", f"<｜DSML｜tool_calls>\n{DSML_RING[1:]}\n</｜DSML｜tool_calls>"),
-        '`｜DSML｜invoke name="ring">`…`<｜DSML｜invoke name="ring">`',
+        ("deepseek_v4", f"<｜DSML｜function_calls>\n{DSML_RING}\n</｜DSML｜tool_calls>"),
+        "`<｜DSML｜function_calls>`…`<｜DSML｜tool_calls>`",
     ),
     (
         "name_attribute",
         xml('<function name="ring">\n</function>'),
-        '`<function name="ring">`…`<function=ring>`',
+        '<function name="ring">`…<function=ring>`',
     ),
-    ("missing_separator", kimi("functions.ring:0{}"), "`<|tool_call_argument_begin|>` after"),
     (
         "missing_arguments",
         ("qwen3", '<tool_call>\n{"name": "ring"}\n</tool_call>'),
         "no arguments…`{}`",
     ),
     ("round_brackets", ("gemma4", "<|tool_call>call:put(n=1)<tool_call|>"), "round brackets…`{`"),
-    ("self_closed_call", xml("<function=ring/>"), "`<function=ring/>`…no arguments"),
-    ("other_syntax", ("qwen3", xml("<function=ring>\n</function>")[1]), "in tags…has JSON"),
+    (
+        "self_closed_call",
+        ("deepseek_v4", '<｜DSML｜tool_calls><｜DSML｜invoke name="ring"/></｜DSML｜tool_calls>'),
+        '"ring"/>`…no arguments',
+    ),
     ("other_syntax", ("qwen3_xml", qwen("{}", "ring")[1]), "in JSON…has tags"),
     ("other_syntax", ("glm", '<tool_call>put{"n": 1}</tool_call>'), "in JSON…has tags"),
-    (
-        "code_fence",
-        ("qwen3", '<tool_call>```json\n{"name": "ring", "arguments": {}}\n```</tool_call>'),
-        "```json",
-    ),
     ("quoted_arguments", qwen(r'"{\"n\": 1}"'), r'`"{\"n\": 1}"`…`{"n": 1}`'),
     ("wrapped_arguments", qwen('{"args": {"n": 1}}'), '`{"args": {"n": 1}}`…`{"n": 1}`'),
     ("value_type", qwen('{"n": "3"}'), '`"3"` for `n`…as `3`'),
     ("value_type", qwen('{"city": 7}', "get_weather"), '`7` for `city`…as `"7"`'),
     ("empty_value", qwen('{"n": 1, "on": null}'), "`on`…`null`…left out"),
-    ("raw_input", xml("<function=patch>\nfix it\n</function>"), '`fix it`…`{"input": "fix it"}`'),
+    ("raw_input", qwen('"fix it"', "patch"), '`fix it`…`{"input": "fix it"}`'),
     ("backslash", qwen(r'{"path": "\d+"}', "write_file"), r"`\d` in the value of `path`…`\\d`"),
     ("trailing_comma", qwen('{"n": 1, "at": [2,]}'), "comma…in the value of `at`…dropped"),
     ("trailing_comma", qwen('{"n": 1,}'), "closing bracket, and the comma was dropped"),
@@ -217,7 +217,7 @@ def test_any_slip_is_told_with_no_gap_and_alike_in_any_bursts(format):
             parts = explain(repair).parts
             assert all(parts) and (len(parts) < 5 or parts[1] != parts[-2]), repair
         count += len(repairs)
-    assert count > 10
+    assert count > 5
 
 
 def test_what_a_repair_quotes_is_short_and_stays_one_quotation():
@@ -251,9 +251,3 @@ def test_a_repair_is_built_matched_and_compared_as_it_was_released():
 def test_a_name_that_slipped_by_a_space_is_quoted_with_it():
     [repair] = repairs_in("qwen3", encode(*qwen("{}", "ring ")), tools=OWN_TOOLS)
     assert "`ring `. It was read as `ring`" in str(explain(repair))
-
-
-def test_a_doubled_header_is_read_as_its_own_format_spells_one():
-    output = calls_text("deepseek_r1", [("ring", {})]).replace("function", "functionfunction")
-    [repair] = repairs_in("deepseek_r1", encode("deepseek_r1", output), tools=OWN_TOOLS)
-    assert repair.meant.endswith("function<｜tool▁sep｜>ring")

@@ -83,12 +83,10 @@ def test_what_stands_in_place_of_a_values_opener_is_no_part_of_it(opener):
     assert read("glm", before, Spelled(opener), after) == Result(verdict=MALFORMED)
 
 
-@pytest.mark.parametrize("text", ["*** Begin", "#!\nls", ": ls", " ls"])
-def test_raw_text_that_has_run_into_the_name_is_refused(text):
+@pytest.mark.parametrize("text", ["*** Begin", "#!\nls", ": ls", " ls", "\nls\n"])
+def test_raw_text_in_place_of_the_arguments_is_refused(text):
     tools = [tool("run", input={"type": "string"})]
     assert read("glm", f"<tool_call>run{text}</tool_call>", tools=tools).verdict == MALFORMED
-    lined = read("glm", f"<tool_call>run\n{text}\n</tool_call>", tools=tools)
-    assert lined.calls == [("run", {"input": text})]
 
 
 def test_a_name_that_has_run_into_its_key_is_cut_only_if_there_is_one_way():

@@ -220,8 +220,8 @@ def test_a_call_is_found_when_the_way_from_the_reasoning_is_broken_twice(header)
     assert read("harmony", *output) == Result("Look.", "", CALLED)
 
 
-def test_a_fence_around_the_arguments_is_dropped():
-    assert read("harmony", CALL, f"```json\n{OSLO}\n```<|call|>") == Result(calls=CALLED)
+def test_a_fence_around_the_arguments_is_refused():
+    assert read("harmony", CALL, f"```json\n{OSLO}\n```<|call|>").verdict == "malformed_tool_call"
 
 
 def test_what_follows_a_constraint_on_the_final_channel_is_no_recipient():

@@ -49,10 +49,10 @@ def test_a_format_that_is_named_is_proven_too():
         unpadded().check(FORMATS["qwen3_xml"].description)
 
 
-def test_a_derived_format_with_the_calls_of_a_family_gets_its_repairs():
+def test_a_derived_format_with_the_calls_of_a_family_knows_its_results():
     format = fitting("llama.cpp:ibm-granite-granite-4.0").choose(built_in=False)
     assert (format.name, format.stops[0]) == ("derived", "<|end_of_text|>")
-    assert format_of(format).calls is FORMATS["qwen3"].calls
+    assert format_of(format).results == ("<tool_response>",)
 
 
 @pytest.mark.parametrize(

@@ -29,34 +29,30 @@ json_formats = pytest.mark.parametrize("format", [*JSON_FORMATS, PLAIN])
 tagged_formats = pytest.mark.parametrize("format", TAGGED_FORMATS)
 
 BOTH = [WEATHER, WRITE]
+OSLO = ("get_weather", {"city": "Oslo"})
 RING = [*TOOLS, {"type": "function", "function": {"name": "ring"}}]
 MALFORMED = Result(verdict="malformed_tool_call")
 
 _CLOSERS = {
     "qwen3": ["</tool_call>", r"\}(?=\n</tool_call>)"],
     "qwen3_xml": ["</tool_call>", "</function>\n", "</parameter>\n(?=</function>)"],
-    "deepseek_r1": ["<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>", "\n```(?!json)"],
+    "deepseek_r1": ["<｜tool▁calls▁end｜>"],
     "deepseek_v3_1": ["<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"],
-    "glm": ["</tool_call>", "</arg_key>"],
+    "glm": ["</tool_call>"],
     "gemma4": [r"<tool_call\|>"],
     "kimi_k2": [r"<\|tool_call_end\|>", r"<\|tool_calls_section_end\|>"],
 } | {
-    format: [rf"</｜DSML｜ ?{element}>" for element in ("parameter", "invoke", r"\w*calls")]
+    format: [rf"</｜DSML｜ ?{tag}" for tag in ("parameter>(?=\n</)", "invoke>", r"\w*calls>")]
     for format in DSML_FORMATS
 }
 _OPENERS = {
     "qwen3": ["<tool_call>"],
     "qwen3_xml": ["<tool_call>"],
-    "deepseek_r1": [
-        "<｜tool▁calls▁begin｜>",
-        "<｜tool▁call▁begin｜>",
-        "```json",
-        "function<｜tool▁sep｜>",
-    ],
-    "deepseek_v3_1": ["<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"],
+    "deepseek_r1": ["<｜tool▁calls▁begin｜>"],
+    "deepseek_v3_1": ["<｜tool▁calls▁begin｜>"],
     "glm": ["<arg_key>", "<arg_value>"],
-    "gemma4": [r"<\|tool_call>", "call:"],
-    "kimi_k2": [rf"<\|tool_{part}_begin\|>" for part in ("calls_section", "call", "call_argument")],
+    "gemma4": [r"<\|tool_call>"],
+    "kimi_k2": [r"<\|tool_calls_section_begin\|>"],
 } | {format: [r"<｜DSML｜ ?\w*calls>"] for format in DSML_FORMATS}
 _OWN_TAGS = {"glm": ("arg_", "tool_call"), "gemma4": ('"', "tool_call")}  # a part of each
 
@@ -73,14 +69,14 @@ def losses(text, pattern):
 
 
 @pytest.mark.parametrize("format", [*THINK_FORMATS, PLAIN])
-def test_any_one_kind_of_closer_may_be_missing(format):
+def test_a_closer_may_be_missing_if_the_rest_shows_where_it_belongs(format):
     for pattern in _CLOSERS[syntax(format)]:
         for output in losses(written(format, *BOTH), pattern):
             assert read(format, output) == Result(calls=BOTH), output
 
 
 @pytest.mark.parametrize("format", [*THINK_FORMATS, PLAIN])
-def test_any_one_kind_of_opener_may_be_missing(format):
+def test_the_openers_that_models_leave_out_may_be_missing(format):
     for pattern in _OPENERS[syntax(format)]:
         for output in losses(written(format, *BOTH), pattern):
             assert read(format, output) == Result(calls=BOTH), output
@@ -225,7 +221,6 @@ def test_a_call_with_no_arguments_gets_an_empty_object(format):
         outputs += [written(format, ("ring", raw), WEATHER) for raw in ("", "null", '""', "{ }")]
     outputs.append(outputs[0].replace(', "arguments": {}', ""))
     outputs.append(re.sub(r'"ring">\n</｜DSML｜ ?invoke>', '"ring"/>', outputs[0]))
-    outputs.append(outputs[0].replace("<function=ring>\n</function>", "<function=ring/>"))
     outputs.append(re.sub(r'(ring"?>\n)', r"\1\n", outputs[0]))
     for output in outputs:
         assert read(format, output, tools=RING) == Result(calls=[("ring", {}), WEATHER]), output
@@ -251,27 +246,67 @@ def test_a_name_is_matched_whole_and_never_guessed(format):
         '{"name":"get_weather","parameters":{"city":"Oslo"}}',
         '{"type": "function", "id": "c1", "name": "get_weather", "arguments": {"city": "Oslo"},}',
         "{'name': 'get_weather', 'arguments': {'city': 'Oslo'}}",
-        '```json\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n```',
-        "<function=get_weather><parameter=city>Oslo</parameter></function>",
-        '<function="get_weather">\n<parameter="city">\nOslo\n</parameter>\n</function>',
-        "<function=get_weather\n<parameter=city\nOslo\n</parameter>\n</function>",
-        '<function=get_weather>\n{"city": "Oslo"}\n</function>',
-        "<function=get_weather>\n<parameter=city>\nOslo\n</tool_call>",
-        "<tool_call>\n<function=get_weather>\n<parameter=city>\nOslo\n</parameter>\n</function>",
+        '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo"}}',
     ],
 )
 @pytest.mark.parametrize("format", ["qwen3", "qwen3_xml", PLAIN])
-def test_qwen_calls_are_read_in_every_spelling(format, body):
-    result = read(format, "<tool_call>\n", body, "\n</tool_call>" * (body[-6:] != "_call>"))
-    assert result == Result(calls=[("get_weather", {"city": "Oslo"})])
+def test_a_qwen_call_in_json_is_read_in_every_spelling(format, body):
+    result = read(format, "<tool_call>\n", body, "\n</tool_call>")
+    is_doubled_too = format == "qwen3_xml" and body.startswith("<")
+    assert result == (MALFORMED if is_doubled_too else Result(calls=[OSLO]))
 
 
 @pytest.mark.parametrize(
-    "family", [["deepseek_r1", "deepseek_v3_1"], DSML_FORMATS], ids=["json", "dsml"]
+    ("body", "repairs"),
+    [
+        ("<function=get_weather><parameter=city>Oslo</parameter></function>", []),
+        ("<function=get_weather>\n<parameter=city>\nOslo</parameter>\n</function>", []),
+        (
+            "<function=get_weather\n<parameter=city\nOslo\n</parameter>\n</function>",
+            ["broken_tag"] * 2,
+        ),
+        ('<function=get_weather>\n{"city": "Oslo"}\n</function>', ["other_syntax"]),
+        ("<function=get_weather>\n<parameter=city>\nOslo\n</function>", ["missing_closer"]),
+    ],
 )
-def test_deepseek_versions_read_each_other(family):
-    for reader in family:
-        for writer in family:
+def test_a_qwen_call_in_xml_is_read_in_every_spelling(body, repairs):
+    result = read("qwen3_xml", "<tool_call>\n", body, "\n</tool_call>")
+    assert (result, result.repairs) == (Result(calls=[OSLO]), repairs)
+
+
+@pytest.mark.parametrize(
+    ("format", "whole", "slipped"),
+    [
+        ("qwen3_xml", "<parameter=city>", '<parameter="city">'),
+        ("qwen3_xml", "</parameter>\n<parameter=unit>", "<parameter=unit>"),
+        ("deepseek_r1", "```json", ""),
+        ("deepseek_v3_1", "<｜tool▁sep｜>", ""),
+        ("deepseek_v4", 'weather">', 'weather"'),
+        ("deepseek_v4", "</｜DSML｜parameter>", "</｜DSML｜>"),
+        ("deepseek_v4", "</｜DSML｜parameter>\n<｜", "\n<｜"),
+        ("glm", "</arg_key>", ""),
+        ("kimi_k2", "<|tool_call_argument_begin|>", ""),
+    ],
+)
+def test_other_damage_is_refused_and_leaves_a_name_for_the_rewrite(format, whole, slipped):
+    events = events_of(format, encode(format, written(format, WEATHER).replace(whole, slipped, 1)))
+    call = fold(events).calls[0]
+    assert (call.name, call.problem) == ("get_weather", "malformed")
+
+
+@pytest.mark.parametrize("format", THINK_FORMATS)
+def test_the_call_after_a_broken_one_is_still_read(format):
+    output = written(format, *BOTH).replace("city", "", 1)
+    calls = fold(events_of(format, encode(format, output))).calls
+    assert [(call.name, call.problem) for call in calls] == [
+        ("get_weather", "malformed"),
+        ("write_file", None),
+    ]
+
+
+def test_the_versions_of_dsml_read_each_other():
+    for reader in DSML_FORMATS:
+        for writer in DSML_FORMATS:
             assert read(reader, written(writer, *BOTH)) == Result(calls=BOTH)
 
 
@@ -279,10 +314,8 @@ def test_deepseek_versions_read_each_other(family):
     "body",
     [
         '<｜DSML｜parameter name="city">Oslo</｜DSML｜parameter>',
-        "<｜DSML｜parameter string='true' name='city'>Oslo</｜DSML｜parameter>",
         '<｜DSML｜parameter name="city" string="false">"Oslo"</｜DSML｜parameter>',
         '<｜DSML｜parameter name="city" string="false">Oslo</｜DSML｜parameter>',
-        Spelled('<｜DSML｜parameter name="city" string="true">Oslo</｜DSML｜parameter>'),
         '{"city": "Oslo"}',
     ],
 )
@@ -302,27 +335,25 @@ def test_tags_in_the_strings_of_a_json_value_are_text(format):
 
 
 @pytest.mark.parametrize(
-    ("body", "expected"),
+    "body",
     [
-        ('```\n{"name": "ring"}\n```', Result(calls=[("ring", {})])),
-        ('"name": "ring"}', Result(calls=[("ring", {})])),
-        ("function=ring>\n</function>", MALFORMED),
-        ("<parameter=city>\nOslo\n</parameter>\n</function>", MALFORMED),
-        ('{name: "ring"}', MALFORMED),
-        ("{name: ring}", MALFORMED),
-        ('{"name": "ring", "arguments":id": "7"}}', MALFORMED),
+        '```\n{"name": "ring"}\n```',
+        '"name": "ring"}',
+        "function=ring>\n</function>",
+        "<parameter=city>\nOslo\n</parameter>\n</function>",
+        '{name: "ring"}',
+        "{name: ring}",
+        '{"name": "ring", "arguments":id": "7"}}',
     ],
 )
-def test_a_qwen_call_with_a_broken_start_is_not_shown_as_content(body, expected):
-    assert read("qwen3_xml", f"<tool_call>\n{body}\n</tool_call>", tools=RING) == expected
+def test_a_qwen_call_with_a_broken_start_is_not_shown_as_content(body):
+    assert read("qwen3_xml", f"<tool_call>\n{body}\n</tool_call>", tools=RING) == MALFORMED
 
 
 @pytest.mark.parametrize("format", DSML_FORMATS)
-def test_a_broken_dsml_tag_is_repaired_or_fails_the_call(format):
+def test_a_broken_dsml_tag_fails_the_call(format):
     whole = written(format, WEATHER)
-    for pattern, slip in [('weather">', 'weather"'), (r"</｜DSML｜ ?parameter>", "</｜DSML｜>")]:
-        assert read(format, re.sub(pattern, slip, whole)) == Result(calls=[WEATHER]), slip
-    assert read(format, whole.rpartition("calls>")[0] + "calls") == Result(calls=[WEATHER])
+    assert read(format, whole.rpartition("calls>")[0] + "calls") == MALFORMED
     assert read(format, whole.partition("ther")[0]) == MALFORMED
     assert read(format, whole.replace("<", "<tool", 1)).verdict == "malformed_tool_call"
     for pattern, slip in [

@@ -268,19 +268,11 @@ def test_backslashes_stand_for_themselves_only_where_none_is_an_escape(format):
         assert reading(text) == MALFORMED, text
 
 
-@pytest.mark.parametrize("format", [format for format in FORMATS if format != "gemma4"])
-def test_a_tool_of_free_text_may_be_given_it_raw(format):
+@pytest.mark.parametrize("format", JSON_FORMATS)
+def test_a_tool_of_free_text_may_be_given_it_as_a_string_or_in_harmony_raw(format):
     text = "*** Begin Patch\n+if a < b: {}\n*** End Patch"
-    whole = answer(format, calls=[("patch", {"input": "@"})])
-    if format in JSON_FORMATS:
-        output = whole.replace("```json\n", "").replace("\n```", "")
-        raw = '"' + text.replace("\n", "\\n") + '"' if format == "qwen3" else text
-        output = output.replace('{"input": "@"}', raw)
-    elif format == "glm":
-        output = f"<tool_call>patch\n{text}\n</tool_call>"
-    else:
-        before, _, after = whole.partition("@")
-        output = before.rpartition("<")[0] + text + after.partition(">")[2]
+    raw = text if format == "harmony" else '"' + text.replace("\n", "\\n") + '"'
+    output = answer(format, calls=[("patch", raw)])
     patch = tool("patch", input={"type": "string"})
     assert read(format, output, tools=[patch]) == Result(calls=[("patch", {"input": text})])
     assert read(format, output, tools=[tool("patch", path={"type": "string"})]) == MALFORMED
@@ -296,7 +288,6 @@ def test_a_tool_of_free_text_may_be_given_it_raw(format):
         ("qwen3_xml", "</function>\n", "", "missing_closer", "</tool_call>"),
         ("qwen3_xml", "<tool_call>\n", "", "missing_opener", "<"),
         ("deepseek_v3_1", "<｜tool▁calls▁begin｜>", "", "missing_opener", "<｜tool▁call▁begin｜>"),
-        ("deepseek_v4", "</｜DSML｜invoke>", "</｜DSML｜invoke></x>", "spare_markup", "></x>\n"),
     ],
 )
 def test_a_repair_points_at_the_tokens_that_slipped(format, whole, slipped, kind, span):

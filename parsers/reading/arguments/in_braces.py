@@ -1,4 +1,4 @@
-"""Gemma's values, turned into JSON as they arrive.
+"""Arguments in Gemma's braces, turned into JSON as they arrive.
 
     {path:<|"|>a "raw" string<|"|>,lines:[1,2],mode:{append:true}}
 
@@ -6,16 +6,17 @@ It is JSON with bare keys, whose strings stand between two of one token and have
 Nesting is kept in a list and not in calls, so that a token costs the same at any depth.
 """
 
+import functools
 import re
 
-from parsers.families.gemma.markers import CALL, CALL_END, QUOTE
-from parsers.markers import as_text
+from parsers.description import BRACES_QUOTE
+from parsers.markers import as_text, marker
 from parsers.reading.arguments.in_json import QUOTES, read_string
 from parsers.reading.call import CallReader
 from parsers.reading.lexer import SPACE, Mode, Step
 from parsers.reading.repairs import CONSTANTS, escape, is_json, quoted
 
-_STRING = Mode((QUOTE, CALL, CALL_END), render=escape)
+_QUOTE = marker(BRACES_QUOTE)
 _BARE_KEY = re.compile(r'[^:,{}\[\]"\n\ud800-\udfff]*')
 _SCALAR = re.compile(r"[\w.+-]*", re.ASCII)
 _KEYWORD = re.compile(r"[\w.-]*")
@@ -29,16 +30,27 @@ _CLOSERS = {"{": "}", "[": "]"}
 _LONGEST_KEY = 1024
 
 
-class Arguments:
-    def __init__(self, call: CallReader) -> None:
-        self._call, self._lexer, self._state = call, call.lexer, call.state
+def read_braces(call: CallReader, markers: tuple[str, ...]) -> Step[bool]:
+    """False if the arguments break off. The `markers` are text in a string only if quoted."""
+    return _Arguments(call, _string_mode(markers)).read()
+
+
+@functools.cache
+def _string_mode(markers: tuple[str, ...]) -> Mode:
+    return Mode((_QUOTE, *markers), render=escape)
+
+
+class _Arguments:
+    def __init__(self, call: CallReader, string: Mode) -> None:
+        self._call, self._lexer, self._state, self._string = call, call.lexer, call.state, string
         self._closers = ["}"]  # one for each object or list that is open
-        self._seen: set[str] = set()
         self._is_spaced = False  # whitespace came before the value of the latest parameter
 
-    def read(self, bracket: str) -> Step[bool]:
-        """Read an object, from after its first bracket. False if it breaks off."""
+    def read(self) -> Step[bool]:
         call, lexer, closers = self._call, self._lexer, self._closers
+        yield from lexer.take(SPACE)
+        if not (bracket := (yield from lexer.accept("{", "("))):
+            return False
         if bracket == "(":
             self._state.repair("round_brackets", lexer.offset - 1, meant="{")
             closers[0] = ")"
@@ -68,8 +80,8 @@ class Arguments:
                 call.end_member()
         # A string that holds the key of a missing parameter may have lost quotes, and run over it.
         text = "".join(call.pieces)
-        is_overrun = any(f",{key}:" in text for key in call.tool.required - self._seen)
-        unseen = call.tool.properties.keys() - self._seen
+        is_overrun = any(f",{key}:" in text for key in call.tool.required - call.keys)
+        unseen = call.tool.properties.keys() - call.keys
         is_overrun |= any(f',{key}:"' in text or f': ",{key}:' in text for key in unseen)
         if (
             is_overrun
@@ -96,16 +108,15 @@ class Arguments:
         if len(self._closers) > 1:
             call.write(f"{'' if is_first else ', '}{quoted(key)}: ")
             return True
-        self._seen.add(key)
         # This may be two keys and a value that have lost their punctuation.
         if tool.is_undeclared(key):
             keys = (*tool.properties,)
             rests = (key.removeprefix(each) for each in keys if key.startswith(each))
             if any(rest[1:].endswith(keys) for rest in rests):
                 call.reject("two keys have run together")
-        first = yield from lexer.peek(QUOTE, *_CLOSERS)
+        first = yield from lexer.peek(_QUOTE, *_CLOSERS)
         plain = first in _CLOSERS
-        if first == QUOTE:
+        if first == _QUOTE:
             plain = call.is_plain_string(key)
         elif "string" in tool.types(key):
             # If the value is a string with no opening quote, this whitespace may be a part of it.
@@ -118,9 +129,9 @@ class Arguments:
 
     def _read_key(self) -> Step[str | None]:
         lexer, start = self._lexer, self._lexer.offset
-        if (yield from lexer.accept(QUOTE)):
+        if (yield from lexer.accept(_QUOTE)):
             start = lexer.offset
-            closed = (yield from lexer.scan(_STRING)) == QUOTE
+            closed = (yield from lexer.scan(self._string)) == _QUOTE
             return as_text(lexer.text(start, lexer.text_end)) if closed else None
         if quote := (yield from lexer.accept(*QUOTES)):
             key = yield from read_string(lexer, quote)
@@ -132,19 +143,14 @@ class Arguments:
 
     def _read_leaf(self) -> Step[bool]:
         call, lexer, start = self._call, self._lexer, self._lexer.offset
-        if (yield from lexer.accept(QUOTE)):
-            call.write('"')
-            if (yield from call.relay_raw(_STRING, self._ends_string)) != QUOTE:
-                lexer.rewind(lexer.text_end)
-                return False
-            call.write('"')
-            return True
+        if (yield from lexer.accept(_QUOTE)):
+            return (yield from call.relay_raw(self._string, self._ends_string))
         if quote := (yield from lexer.accept(*QUOTES)):
             text = yield from read_string(lexer, quote)
-            if text is None or any(marker in lexer.text(start) for marker in _STRING.markers):
+            if text is None or any(each in lexer.text(start) for each in self._string.markers):
                 lexer.rewind(start)
                 return False
-            self._state.repair("value_spelling", start, meant=QUOTE + text + QUOTE)
+            self._state.repair("value_spelling", start, meant=_QUOTE + text + _QUOTE)
             call.write(quoted(text), lexer.span(start))
             return True
         word = yield from lexer.take(_SCALAR)
@@ -161,17 +167,24 @@ class Arguments:
         """Read a parameter's string that has lost its first quote, if the rest shows its extent."""
         call, lexer, start = self._call, self._lexer, self._lexer.offset
         may_be_string = len(self._closers) == 1 and "string" in call.tool.types(call.parameter)
-        if may_be_string and not self._is_spaced and (yield from lexer.scan(_STRING)) == QUOTE:
+        if (
+            may_be_string
+            and not self._is_spaced
+            and (yield from lexer.scan(self._string)) == _QUOTE
+        ):
             text = lexer.text(start, lexer.text_end)
             if _UNOPENED.fullmatch(text) and (yield from self._is_at_end()):
-                self._state.repair("missing_opener", start, start, QUOTE)
+                self._state.repair("missing_opener", start, start, _QUOTE)
                 call.write(quoted(as_text(text)), lexer.span(start))
                 return True
         lexer.rewind(start)
         return False
 
-    def _ends_string(self, marker: str) -> Step[bool]:
-        return marker == QUOTE and (yield from self._is_at_end())
+    def _ends_string(self, tag: str) -> Step[bool]:
+        if (yield from self._lexer.accept(_QUOTE)) and (yield from self._is_at_end()):
+            return True
+        self._call.text_markers.add(as_text(tag))
+        return False
 
     def _is_at_end(self) -> Step[bool]:
         """Whether a comma, a closing bracket or the turn's end is next. Nothing is read."""
