@@ -147,7 +147,7 @@ class Turn:
         leg = Leg(*asked, label=outbox.label(self), trail=record)
         self._ending, self._awaits_finish = None, False
         async with contextlib.aclosing(plan.engine.generate(leg, self._take)) as wakings:
-            async for bursts in wakings:
+            async for _ in wakings:
                 if self._awaits_finish:
                     with contextlib.suppress(EngineError, TimeoutError):
                         async with asyncio.timeout(FINISH_WAIT):
@@ -156,8 +156,8 @@ class Turn:
                     return self._ending
                 if outbox.full:
                     await outbox.drained()
-                elif self._is_slow_work(bursts):
-                    await asyncio.sleep(0)  # reading a backlog never waits, so let others run
+                else:
+                    await asyncio.sleep(0)
         raise EngineFailed("it ended the stream without a finish")
 
     def _take(self, bursts: list[Burst]) -> bool:
@@ -172,9 +172,10 @@ class Turn:
         now = time.monotonic()
         if self.first_token is None:
             self._begin(now, bursts[0])
-        is_over = self._read(now, bursts)
+        # Reading a backlog never waits, and logprobs are slow, so the task lets others run then.
+        wakes = self._read(now, bursts) or len(bursts) > BACKLOG or self.logprobs is not None
         self._send()
-        return is_over or self._outbox.full or self._is_slow_work(bursts)
+        return wakes or self._outbox.full
 
     def _begin(self, now: float, first: Burst) -> None:
         plan = self.plan
@@ -205,9 +206,6 @@ class Turn:
             finish, self._awaits_finish = "stop" if self.parser.stopped else "length", True
         self._ending = finish
         return finish is not None
-
-    def _is_slow_work(self, bursts: list[Burst]) -> bool:
-        return len(bursts) > BACKLOG or self.logprobs is not None
 
     def _note(self, burst: Burst) -> None:
         if self.logprobs is not None and burst.logprobs:
