@@ -40,6 +40,4 @@ class ThinkBlock:
 # one as its text, with a marker in place of the opening bracket.
 CONTROLS = (marker("<"), marker("["))
 
-THINK = marker("<think>")
 THINK_END = marker("</think>")
-THINK_TAGS = ThinkBlock(THINK, THINK_END)

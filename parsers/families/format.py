@@ -92,7 +92,7 @@ class Format:
         results = tuple(map(format.mark, self.results))
         known = {*results, *"".join(format.literals())}
         calls = DescribedCalls(format.calls, results, (m for m in self.markers if m not in known))
-        reader = ThinkReader(calls, block, format.awaits, calls.check_content)
+        reader = ThinkReader(calls, block, format.awaits)
         return partial(self._read_checked, reader) if self.is_derived else reader
 
     def _read_checked(self, reader: ThinkReader, state: ReadState) -> Step[None]:

@@ -11,9 +11,10 @@ read again. After it comes held text or a call in progress. So that one offset t
 token limit must still release, and where another leg can take over.
 """
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeAlias
 
@@ -59,8 +60,8 @@ class ReadState:
         self.reads_bare_calls = self.reads_calls and bare_calls and not json_answer
         self.prose, self.thoughts = Prose(), Prose()  # the content, and the reasoning
         self.is_prefilled = False
-        self._json_answer = json_answer
-        self._in_string = False  # a prefill has left off inside a string of a JSON answer
+        self.json_answer = json_answer
+        self._in_string = False  # of a JSON answer
         self.events: list[Event] = []
         self.tokens = 0  # how many have been read, without the stop token
         self.stop = ""  # the text of the stop token
@@ -69,9 +70,7 @@ class ReadState:
         self.phase: Phase | None = Reasoning if in_reasoning else Content  # what undecided text is
         self.in_calls = False
         self.call: OpenCall | None = None
-        self.held_events: list[Event] | None = (
-            None  # the events of calls that may yet prove to be text
-        )
+        self.held_events: list[Event] | None = None  # of calls that may yet prove to be text
         self.tentative = False  # the held calls count only if the turn stops right after them
         self.tried_until = 0  # no call is looked for again before this offset
         self.possible_drafts = 0  # how many calls came before a `</think>` in the answer
@@ -97,7 +96,7 @@ class ReadState:
         self.phase_prose.add(prefill)
         if self.phase is Content:
             self.position = Position.CONTENT
-            self._in_string = re.sub(r"\\.", "", prefill).count('"') % 2 == 1
+            self._in_string = _has_odd_quotes(prefill)
 
     def emit(self, event: Event) -> None:
         (self.events if self.held_events is None else self.held_events).append(event)
@@ -189,6 +188,7 @@ class ReadState:
         self.discard()
         lexer.advance(max(0, at_least - lexer.offset))
         lexer.rewind(start + len(lexer.text(start).rstrip("\n")))
+        self._in_string ^= self.phase is Content and _has_odd_quotes(lexer.text(start))
         self.say(start)
 
     def read_closer(self, closer: str, start: int) -> Step[bool]:
@@ -216,14 +216,12 @@ class ReadState:
             if self.say(start, end) and self.phase:
                 self.fast_mode = mode, self.phase
 
-        marker = yield from self.lexer.scan(mode, send)
-        self.fast_mode = None
-        return marker
+        return self.relay_arguments(mode, send, None)
 
     def relay_arguments(
         self, mode: Mode, send: Callable[[int, int], None], delta: Delta | None
     ) -> Step[str | None]:
-        """Scan running text within a call. With a `delta`, the fast path may report that text."""
+        """Scan running text. With a `delta`, the fast path may report that text."""
         if delta and self.held_events is None:
             self.fast_mode = mode, delta
         marker = yield from self.lexer.scan(mode, send)
@@ -232,12 +230,11 @@ class ReadState:
 
     def relay_answer(self, mode: Mode) -> Step[str | None]:
         """`relay`, but if the answer has to be JSON, no marker counts inside its strings."""
-        if not self._json_answer:
+        if not self.json_answer:
             return (yield from self.relay(mode))
         while True:
-            marker = yield from self.relay(
-                REST_OF_STRING['"'] if self._in_string else _with_quote(mode)
-            )
+            inner = REST_OF_STRING['"'] if self._in_string else _with_quote(mode)
+            marker = yield from self.relay(inner)
             if marker == '"':
                 self.say(self.lexer.text_end)
             elif self._in_string:
@@ -263,12 +260,13 @@ class ReadState:
     def end_call(self) -> None:
         self.call = None
 
-    def begin_tentative_calls(self) -> None:
-        """Read calls that count only if the turn stops right after them."""
+    @contextlib.contextmanager
+    def tentative_calls(self) -> Iterator[None]:
+        """Hold calls that count only if the turn stops right after them. Catches `NoCall`."""
         self.hold()
         self.tentative = True
-
-    def end_tentative_calls(self) -> None:
+        with contextlib.suppress(NoCall):
+            yield
         self.tentative, self.tried_until = False, max(self.lexer.offset, self.tried_until + 1)
 
     def rule_out_calls(self) -> None:
@@ -334,6 +332,10 @@ class ReadState:
             and lexer.text(start, start + 2) == "</"
             and lexer.span(start, start + 2)[1] <= keep
         )
+
+
+def _has_odd_quotes(text: str) -> bool:
+    return re.sub(r"\\.", "", text).count('"') % 2 == 1
 
 
 @functools.cache

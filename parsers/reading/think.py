@@ -11,44 +11,30 @@ Text that has been released is never tried as a call again, so cost is linear.
 """
 
 import re
-from collections.abc import Callable
 from typing import Literal
 
 from parsers.events import CallEnd, Reasoning
-from parsers.markers import CONTROLS, THINK_TAGS, ThinkBlock, as_text
+from parsers.markers import CONTROLS, ThinkBlock, as_text
 from parsers.position import Position
+from parsers.reading import quoting
 from parsers.reading.call import CallReader, refuse
 from parsers.reading.calls import DescribedCalls
 from parsers.reading.control import read_control
 from parsers.reading.json_call import read_bare_call
-from parsers.reading.lexer import NEWLINES, SPACE, Lexer, Mode, Step
-from parsers.reading.lookalikes import refuse_calls_in_content
-from parsers.reading.quoting import (
-    closes_element,
-    is_between_marks,
-    is_set_off,
-    leaves_quotation_open,
-    read_code,
-    stands_as_word,
-)
+from parsers.reading.lexer import NEWLINES, SPACE, Mode, Step
 from parsers.reading.state import NoCall, ReadState
 
 _Reading = Literal["text", "markup", "either"]
+_OUTSIDE_CALLS = "a marker of a call stands outside any call"
+_SET_OFF = "it may be meant, and yet is set off as a quotation or an example"
 _ELLIPSES = ("", "...", "…")
 _AFTER_WORD = re.compile(r"[^\W\d_] \Z")
 _SENTENCE_END = re.compile(r"""[.!?\u3002\uff01\uff1f]["')*\u201d]*\Z""")
 
 
 class ThinkReader:
-    def __init__(
-        self,
-        calls: DescribedCalls,
-        block: ThinkBlock = THINK_TAGS,
-        awaits: str = "",
-        check_content: Callable[[ReadState], None] = refuse_calls_in_content,
-    ) -> None:
+    def __init__(self, calls: DescribedCalls, block: ThinkBlock, awaits: str) -> None:
         """`awaits` is the stop token with which the model asks for results, if it has one."""
-        self._check_content = check_content
         self._calls, self._label, self._awaits = calls, block.label, awaits
         self._start, self._end = start, end = block.start, block.end
         openers = (*calls.openers, *calls.bare_openers)
@@ -83,11 +69,12 @@ class ThinkReader:
         elif drafts and (drafts < len(state.call_starts) or last_text.strip()):
             refuse(state, "the calls before a stray end of the reasoning may have been drafts")
         else:
-            self._check_content(state)
+            self._calls.check_content(state)
 
     def _read_reasoning(self, state: ReadState, is_begun: bool = False) -> Step[None]:
         """Read a think block, from after its start."""
         lexer, first = state.lexer, state.lexer.offset
+        after = Position.AFTER_CALL if state.call_starts else Position.ANSWER
         mode = self._reasoning if state.reads_calls else self._plain_reasoning
         if not is_begun:
             state.thoughts.interrupt()
@@ -104,9 +91,7 @@ class ThinkReader:
             elif marker != self._end:
                 yield from self._read_calls_in_reasoning(state, marker, start, first)
             elif (yield from state.read_closer(marker, start)):
-                yield from state.enter(
-                    Position.AFTER_CALL if state.call_starts else Position.ANSWER
-                )
+                yield from state.enter(after)
                 return
 
     def _read_label(self, state: ReadState) -> Step[None]:
@@ -126,10 +111,10 @@ class ThinkReader:
         lexer, thoughts, at = state.lexer, state.thoughts, state.lexer.offset
         past_opener = at + len(lexer.spelling.of(opener))
         thoughts.catch_up(lexer.text(start))
-        thoughts.in_example = is_set_off(thoughts)
+        thoughts.in_example = quoting.is_set_off(thoughts)
         follows_tag = state.tried_until > first and thoughts.last_line.rstrip().endswith(">")
         lexer.stop_at = self._end
-        if not thoughts.in_example and (yield from self._try_last_calls(state, opener)):
+        if not thoughts.in_example and (yield from self._try_last_calls(state)):
             state.repair("unclosed_reasoning", at, past_opener, self._end)
             if follows_tag or thoughts.in_quotation:
                 refuse(state, "it follows a broken call or a quotation, in the reasoning", at)
@@ -185,27 +170,106 @@ class ThinkReader:
         The whitespace before the marker begins at `start`.
         """
         lexer, at = state.lexer, state.lexer.offset
-        past_marker = at + len(lexer.spelling.of(marker))
         is_first = state.position is not Position.CONTENT and not state.call_starts
         is_due = marker == self._label or (is_first and marker in self._think_markers)
         state.prose.catch_up(lexer.text(start))
         reading = "markup" if is_due else (yield from self._reading_of(state, marker))
-        if reading == "text":
-            state.leave_calls()
-            state.release_as_text(start, past_marker)
-            return False
-        lexer.rewind(at)
+        if reading != "text":
+            lexer.rewind(at)
         if reading == "either":
-            yield from _refuse_rest(
-                state, "it may be meant, and yet is set off as a quotation or an example"
-            )
-            return True
-        if marker in (*self._openers, *self._calls.inner_markers):
-            if not (is_call := (yield from self._read_calls(state, marker))):
-                state.release_as_text(start, past_marker)
-            return is_call
+            yield from _refuse_rest(state, _SET_OFF)
+        elif reading == "markup" and marker in (*self._think_markers, *self._calls.results):
+            yield from self._read_other_than_calls(state, marker, is_first)
+        elif reading == "text" or not (yield from self._read_calls(state, marker)):
+            state.leave_calls()
+            state.release_as_text(start, at + len(lexer.spelling.of(marker)))
+            return False
+        return True
 
-        lexer.advance(past_marker - at)
+    def _reading_of(self, state: ReadState, marker: str) -> Step[_Reading]:
+        """What the marker at the cursor is. If it is text, read it and any code that it is in."""
+        lexer, prose, calls, at = state.lexer, state.prose, self._calls, state.lexer.offset
+        set_off = quoting.is_set_off(prose) and marker not in calls.results
+        is_open, is_opener = quoting.leaves_quotation_open(prose), marker in self._openers
+        # A token limit after an opener cuts a call short, unless the opener may be quoted.
+        may_be_quoted = set_off or prose.fences or prose.ticks or prose.line[-1:] in (" ", '"', "'")
+        if marker in calls.openers and not may_be_quoted:
+            state.enter_calls()
+        yield from lexer.accept(marker)
+        yield from calls.read_tag_end(lexer, marker)
+        if (yield from quoting.is_between_marks(prose, lexer)):
+            return "text"
+        if (yield from quoting.read_code(prose, lexer)) or set_off:
+            shown = prose.in_example = set_off and not prose.fences and not prose.ticks
+            if not (is_opener and (yield from self._are_last_calls(state, at, shown))):
+                return "text"
+            # With no text before them, indented calls are no example.
+            return "either" if shown and prose.last_line else "markup"
+        if (yield from self._is_mention(state, marker)):
+            return "text"
+        if is_opener and prose.in_quotation:
+            return "either"
+        # Text after the calls may close a quotation, in a way that `read_code` does not know.
+        must_be_last = is_open and marker in calls.openers
+        is_meant = not must_be_last or (yield from self._are_last_calls(state, at, True))
+        return "markup" if is_meant else "either"
+
+    def _is_mention(self, state: ReadState, marker: str) -> Step[bool]:
+        """Whether the marker that was just read, which nothing quotes, is a part of the text."""
+        lexer, calls, line = state.lexer, self._calls, state.prose.line
+        if marker == self._end:
+            # After calls, or after a sentence, this may be the reasoning's true end.
+            ends_sentence = as_text(self._start) not in line and _SENTENCE_END.search(line)
+            return bool(line.strip()) and not ends_sentence and not state.call_starts
+        if marker == self._start and not self._label and not state.call_starts:
+            # `<think>` is a tag that an answer may hold, unless it has a line to itself.
+            return bool(line.strip()) or not (yield from lexer.peek("\n"))
+        if marker.startswith("{") and state.json_answer:
+            # Llama's calls are JSON as well, so only a tool's name tells one from the answer.
+            return not (yield from lexer.peek(*(f'{name}"' for name in state.tools)))
+        is_spelled = lexer.spelling.of(marker) == as_text(marker)
+        if marker in calls.results and is_spelled and not state.call_starts:
+            return True  # in ordinary tokens, a result's marker counts only after a call
+        follows_word = marker in calls.inner_markers and _AFTER_WORD.search(line)
+        if follows_word and (yield from lexer.next_character()) in ("", "\n"):
+            return True
+        if marker in self._openers:  # prose may write `<tool_call>...</tool_call>` as one word
+            ends = (dots + end for dots in _ELLIPSES for end in calls.inner_markers)
+            yield from lexer.accept(*ends)
+            yield from calls.read_tag_end(lexer, lexer.text(lexer.offset - 1))
+        return (yield from quoting.stands_as_word(state.prose, lexer, state.tools))
+
+    def _are_last_calls(self, state: ReadState, at: int, even_broken: bool) -> Step[bool]:
+        """Whether calls run from `at` to the end of the turn. Nothing is read."""
+        lexer, cursor = state.lexer, state.lexer.offset
+        lexer.rewind(at)
+        are_last = yield from self._try_last_calls(state)
+        ends = (event for event in state.held_events or () if isinstance(event, CallEnd))
+        # In code, an example that breaks off may have run over the calls that follow it.
+        are_last &= even_broken or not any(end.problem for end in ends)
+        are_last &= not quoting.closes_element(state.prose, lexer.text(at))
+        state.discard()
+        lexer.advance(max(0, cursor - lexer.offset))
+        lexer.rewind(cursor)
+        return are_last
+
+    def _try_last_calls(self, state: ReadState) -> Step[bool]:
+        """Read calls, and hold their events. True if the turn stops right after them."""
+        lexer, are_last = state.lexer, False
+        if lexer.offset < state.tried_until:
+            return False
+        with state.tentative_calls():
+            while (yield from lexer.peek(*self._openers)):
+                yield from self._calls.read_calls(state)
+                yield from self._read_after_call(state)
+                yield from lexer.take(SPACE)
+            are_last = not lexer.unread
+        return are_last
+
+    def _read_other_than_calls(self, state: ReadState, marker: str, is_first: bool) -> Step[None]:
+        """Read a think marker or the start of a result. If `is_first`, no answer has begun."""
+        at = state.lexer.offset
+        yield from state.lexer.accept(marker)
         state.leave_calls()
         if marker == self._end:
             state.drop_late_closer(at)
@@ -221,134 +285,27 @@ class ThinkReader:
             yield from self._read_reasoning(state)
         else:
             yield from state.drop_invented_turn(at)
-        return True
-
-    def _reading_of(self, state: ReadState, marker: str) -> Step[_Reading]:
-        """What the marker at the cursor is. If it is text, read it and any code that it is in."""
-        lexer, prose, calls, at = state.lexer, state.prose, self._calls, state.lexer.offset
-        set_off, is_open = (
-            is_set_off(prose) and marker not in calls.results,
-            leaves_quotation_open(prose),
-        )
-        # A token limit after an opener cuts a call short, unless the opener may be quoted.
-        may_be_quoted = set_off or prose.fences or prose.ticks or prose.line[-1:] in (" ", '"', "'")
-        if marker in calls.openers and not may_be_quoted:
-            state.enter_calls()
-        yield from lexer.accept(marker)
-        yield from calls.read_tag_end(lexer, marker)
-        if (yield from is_between_marks(prose, lexer)):
-            return "text"
-        if (yield from read_code(prose, lexer)) or set_off:
-            prose.in_example = set_off and not prose.fences and not prose.ticks
-            if not (
-                marker in self._openers
-                and (yield from self._are_last_calls(state, marker, at, prose.in_example))
-            ):
-                return "text"
-            # With no text before them, indented calls are no example.
-            return "either" if prose.in_example and prose.last_line else "markup"
-        if (yield from self._is_mention(state, marker)):
-            return "text"
-        if marker not in self._openers or not is_open:
-            return "markup"
-        # A block quotation runs on to the end of its paragraph. Any other quotation may be closed
-        # by text after the calls, in a way that `read_code` does not know.
-        is_meant = not prose.in_quotation and (
-            marker not in calls.openers
-            or (yield from self._are_last_calls(state, marker, at, True))
-        )
-        return "markup" if is_meant else "either"
-
-    def _is_mention(self, state: ReadState, marker: str) -> Step[bool]:
-        """Whether the marker that was just read, which nothing quotes, is a part of a sentence."""
-        lexer, prose, calls = state.lexer, state.prose, self._calls
-        if marker == self._end:
-            # After calls, or after a sentence, this may be the reasoning's true end.
-            ends_sentence = as_text(self._start) not in prose.line and _SENTENCE_END.search(
-                prose.line
-            )
-            return bool(prose.line.strip()) and not ends_sentence and not state.call_starts
-        if marker == self._start and not self._label and not state.call_starts:
-            # `<think>` is a tag that an answer may hold, unless it has a line to itself.
-            return bool(prose.line.strip()) or not (yield from lexer.peek("\n"))
-        is_spelled = lexer.spelling.of(marker) == as_text(marker)
-        if marker in calls.results and is_spelled and not state.call_starts:
-            return True  # in ordinary tokens, a result's marker counts only after a call
-        follows_word = marker in calls.inner_markers and _AFTER_WORD.search(prose.line)
-        if follows_word and (yield from lexer.next_character()) in ("", "\n"):
-            return True
-        if marker in self._openers:  # prose may write `<tool_call>...</tool_call>` as one word
-            yield from lexer.accept(
-                *(dots + end for dots in _ELLIPSES for end in calls.inner_markers)
-            )
-            yield from calls.read_tag_end(lexer, lexer.text(lexer.offset - 1))
-        return (yield from stands_as_word(prose, lexer, state.tools))
-
-    def _are_last_calls(
-        self, state: ReadState, opener: str, at: int, even_broken: bool
-    ) -> Step[bool]:
-        """Whether calls run from `at` to the end of the turn. Nothing is read."""
-        lexer, cursor = state.lexer, state.lexer.offset
-        if at < state.tried_until:
-            return False
-        lexer.rewind(at)
-        are_last = yield from self._try_last_calls(state, opener)
-        ends = (event for event in state.held_events or () if isinstance(event, CallEnd))
-        # In code, an example that breaks off may have run over the calls that follow it.
-        are_last &= even_broken or not any(end.problem for end in ends)
-        are_last &= not closes_element(state.prose, lexer.text(at))
-        state.discard()
-        lexer.advance(max(0, cursor - lexer.offset))
-        lexer.rewind(cursor)
-        return are_last
-
-    def _try_last_calls(self, state: ReadState, first: str) -> Step[bool]:
-        """Read calls, and hold their events. True if the turn stops right after them."""
-        lexer, opener = state.lexer, first or None
-        if lexer.offset < state.tried_until:
-            return False
-        state.begin_tentative_calls()
-        try:
-            while opener:
-                yield from self._calls.read_calls(state)
-                yield from self._read_after_call(state)
-                yield from lexer.take(SPACE)
-                opener = yield from lexer.peek(*self._openers)
-            are_last = not lexer.unread
-        except NoCall:
-            are_last = False
-        state.end_tentative_calls()
-        return are_last
-
-    def _has_closer(self, lexer: Lexer, start: int) -> bool:
-        """Whether the text read since `start` holds a call's closer, as an unclosed string does."""
-        closers = "|".join(re.escape(lexer.spelling.of(each)) for each in self._calls.inner_markers)
-        return bool(closers and re.search(rf"(?:{closers})(?:\n|\Z)", lexer.text(start)))
 
     def _read_calls(self, state: ReadState, marker: str) -> Step[bool]:
         """Read the calls at the cursor, or refuse the rest. False if text only began like one."""
-        lexer, at = state.lexer, state.lexer.offset
-        is_bare = marker in self._openers and marker not in self._calls.openers
-        if is_bare:
+        at, is_inner = state.lexer.offset, marker in self._calls.inner_markers
+        if is_bare := not is_inner and marker not in self._calls.openers:
             state.hold()
         else:
             state.enter_calls()
         try:
             yield from self._calls.read_calls(state)
         except NoCall:
-            if is_bare and not self._has_closer(lexer, at):
+            if is_bare:
                 return False
             state.discard()
-            lexer.rewind(at)
+            state.lexer.rewind(at)
             # An inner marker may be the real closer of the previous call, if that ended too early.
-            is_inner = marker in self._calls.inner_markers
-            reason = "a marker of a call stands outside any call"
-            yield from _refuse_rest(
-                state, reason if is_inner else "no call follows its opener", is_inner
-            )
-            return True
-        state.confirm()
-        yield from self._read_after_call(state)
+            reason = _OUTSIDE_CALLS if is_inner else "no call follows its opener"
+            yield from _refuse_rest(state, reason, with_previous=is_inner)
+        else:
+            state.confirm()
+            yield from self._read_after_call(state)
         return True
 
     def _read_after_call(self, state: ReadState) -> Step[None]:

@@ -98,6 +98,29 @@ def test_a_name_and_arguments_in_another_syntax_are_no_answer(text):
     assert read(family("llama3"), text).verdict == MALFORMED
 
 
+@pytest.mark.parametrize(
+    ("text", "unasked"),
+    [
+        ('{"name": "resnet", "parameters": 25000000}', "stop"),
+        ('{"name": "resnet", "parameters": {"depth": 50}, "note": "<|python_tag|>"}', "stop"),
+        ('{"name": "get_weather", "description": "Forecasts."}', "stop"),
+        ('{"name": "resnet", "parameters": {"depth": 50}}', "unknown_tool"),
+    ],
+)
+def test_llamas_json_is_an_answer_unless_it_is_exactly_a_call(text, unasked):
+    served = family("llama3")
+    tokens = served.words.encode(text + served.format.stops[0])
+    asked = served.read(tokens, json_answer=True)
+    assert (asked.content, asked.verdict, served.read(tokens).verdict) == (text, "stop", unasked)
+
+
+def test_llama_may_still_call_a_tool_when_json_is_asked_for():
+    served, call = family("llama3"), ("get_weather", {"city": "Oslo"})
+    tokens = served.words.encode(served.text(calls=[call]))
+    assert served.read(tokens, json_answer=True).calls == [call]
+    assert read(served, '{"name": "launch", "parameters": {"at": "noon}}').verdict == MALFORMED
+
+
 def test_llama_does_not_wait_for_a_result_with_no_call():
     served = family("llama3")
     assert read(served, "<|python_tag|>print(1)", "<|eom_id|>").verdict == MALFORMED
