@@ -7,7 +7,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-import fastokens
 import orjson
 from tokenizers import Tokenizer
 
@@ -65,6 +64,17 @@ class RankTable:
         return [token for part in parts for token in self._encoding.encode_ordinary(part)]
 
 
+class _Fastokens:
+    def __init__(self, original: Tokenizer) -> None:
+        import fastokens
+
+        self._tokenizer = fastokens.Tokenizer.from_json_str(original.to_str())
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._tokenizer.encode_ordinary(text).ids
+        return ids
+
+
 class Vocabulary:
     """A model's tokens. Build one with `from_file` and share it between turns and threads.
 
@@ -90,7 +100,7 @@ class Vocabulary:
         self.longest = max(map(len, self._pieces.values()), default=0)
         self._size = max(self._pieces, default=-1) + 1
         # The tokenizer has no added tokens, so `encode_text` never gives one. `encode` adds them.
-        self._tokenizer: Tokenizer | RankTable | fastokens.Tokenizer | None = tokenizer
+        self._tokenizer: Tokenizer | RankTable | _Fastokens | None = tokenizer
         texts = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
         self._marker = re.compile(f"({texts or '(?!)'})")
 
@@ -162,8 +172,8 @@ class Vocabulary:
             return
         some = self.decode(range(0, self._size, max(self._size // _CHECKED_PIECES, 1)))
         trials = [_AWKWARD, *_AWKWARD.split(" "), some, some[::-1]]
-        fast = fastokens.Tokenizer.from_json_str(self._tokenizer.to_str())
-        if [fast.encode_ordinary(text).ids for text in trials] != self._encode_all(trials):
+        fast = _Fastokens(self._tokenizer)
+        if [*map(fast.encode, trials)] != self._encode_all(trials):
             raise ValueError("its ids differ from the tokenizer's")
         self._tokenizer = fast
 
@@ -193,10 +203,8 @@ class Vocabulary:
             raise ValueError("this vocabulary was built from pieces, so it cannot encode text")
         # JSON can carry half a surrogate pair, which has no UTF-8.
         texts = [text if text.isascii() else _SURROGATE.sub("\ufffd", text) for text in texts]
-        if isinstance(self._tokenizer, RankTable):
+        if not isinstance(self._tokenizer, Tokenizer):
             return [*map(self._tokenizer.encode, texts)]
-        if isinstance(self._tokenizer, fastokens.Tokenizer):
-            return [self._tokenizer.encode_ordinary(text).ids for text in texts]
         # Unlike `encode`, the batch call releases the GIL.
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]

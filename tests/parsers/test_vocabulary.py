@@ -56,7 +56,7 @@ def test_fastokens_takes_over_with_the_same_ids(tmp_path):
     vocabulary, text = small_vocabulary(tmp_path), PROSE + "<|end|> Tromsø \ud83e"
     before = vocabulary.encode(text), vocabulary.encode_text(text)
     vocabulary.use_fastokens()
-    assert isinstance(vocabulary._tokenizer, fastokens.Tokenizer)
+    assert not isinstance(vocabulary._tokenizer, Tokenizer)
     assert (vocabulary.encode(text), vocabulary.encode_text(text)) == before
 
 
