@@ -58,6 +58,7 @@ def round_trips(files, format, samples, chance):
     """What comes of a random call that the template itself writes. Some templates drop nulls."""
     tools, [(name, arguments), *_] = slips.random_calls("", chance)
     calls = [(name, {key: value for key, value in arguments.items() if value is not None})]
+    tools = derived_slips.with_nested_types(format, tools)
     stops = [each for each in (*format.stops, *files.stops) if each in files.vocabulary.markers]
     sample = samples.turn("Go.", "", calls, stops)
     tokens = files.vocabulary.encode(as_text(sample.text + sample.stop))

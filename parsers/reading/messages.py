@@ -17,7 +17,7 @@ from parsers.position import Position
 from parsers.reading.call import CallReader, refuse
 from parsers.reading.calls import DescribedCalls
 from parsers.reading.control import read_control
-from parsers.reading.lexer import NEWLINES, Lexer, Mode, Step
+from parsers.reading.lexer import Lexer, Mode, Step
 from parsers.reading.markup import MARKER, accept_markup, head, is_over, peek_markup, shortest
 from parsers.reading.quoting import is_set_off, read_quotation
 from parsers.reading.state import NoCall, Phase, ReadState
@@ -153,7 +153,8 @@ class MessageReader:
             state.begin_markup()
             ends_reasoning = after is Reasoning and joint == self._after_reasoning[-1]
             if ends_reasoning or self._may_begin_text(after, joints):
-                yield from _enter(state, Position.ANSWER)
+                yield from state.enter(Position.ANSWER)
+                state.begin_markup()
 
     def _may_begin_text(self, after: Phase | None, joints: list[str]) -> bool:
         """Whether an answer that has no opener of its own may come after these joints."""
@@ -172,11 +173,11 @@ class MessageReader:
         lexer, format = state.lexer, self._format
         if (yield from accept_markup(lexer, format.reasoning.open)):
             state.thoughts.interrupt()
-            yield from _enter(state, Position.REASONING)
+            yield from state.enter(Position.REASONING)
             return Reasoning
         for opener in filter(None, (format.answer.open, format.preamble.open)):
             if (yield from accept_markup(lexer, opener)):
-                yield from _enter(state, Position.BLANK_FINAL)
+                yield from state.enter(Position.BLANK_FINAL)
                 return Content
         if not self._may_begin_text(after, joints):
             return None
@@ -212,13 +213,3 @@ def _stops_within(lexer: Lexer, literal: str) -> Step[bool]:
         return True
     lexer.rewind(start)
     return False
-
-
-def _enter(state: ReadState, position: Position) -> Step[None]:
-    """Begin what follows some markup, and drop the newlines that touch that markup."""
-    if position is Position.REASONING:
-        state.begin_text(Reasoning)
-    state.settle(position)
-    while (yield from state.lexer.next_character()) == "\n":
-        state.lexer.take_arrived(NEWLINES)
-        state.settle(position)

@@ -126,6 +126,10 @@ class ReadState:
         name = _AROUND_NAME.sub("", written[:_LONGEST_NAME])
         if name in self.tools:
             return name
+        # Muse's prompt lists a tool as `Bash.*`, so the model writes `Bash.Bash` and the like.
+        stem, _, suffix = name.partition(".")
+        if stem in self.tools and suffix in ("", "*", stem, *self.tools[stem].required):
+            return stem
         alike = [tool for tool in self.tools if tool.lower() == name.lower()]
         return alike[0] if len(alike) == 1 else None
 

@@ -56,13 +56,19 @@ def answer(format, content, calls):
     return text + written
 
 
+def with_nested_types(format, tools):
+    """Where values nest as elements, only a schema can say that a nested 42 is a string."""
+    if format.calls.body != "elements":
+        return tools
+    typed = '"type": "object", "additionalProperties": {"type": "string"}}'
+    return json.loads(json.dumps(tools).replace('"type": "object"}', typed))
+
+
 def damaged_turns(format, words, seed, count):
     """So many damaged turns of each kind, for one draw of tools and prose."""
     chance = random.Random(f"{format.calls.call} {seed}")
     tools, calls = slips.random_calls(format.name, chance)
-    if format.calls.body == "elements":  # there only a schema can say that a nested 42 is a string
-        typed = '"type": "object", "additionalProperties": {"type": "string"}}'
-        tools = json.loads(json.dumps(tools).replace('"type": "object"}', typed))
+    tools = with_nested_types(format, tools)
     calls = calls if format.calls.parallel else calls[:1]
     content = chance.choice(["", slips.random_prose(chance)]) * format.calls.has_opener
     text, is_markup = answer(format, content, calls), []

@@ -28,6 +28,8 @@ class ElementParameters(TaggedParameters):
         is_nested = not is_empty and (yield from lexer.peek(self._opener))
         types = tool.types(key)
         is_empty_container = is_empty and "string" not in types and types & {"array", "object"}
+        if "string" in types and (yield from lexer.peek("[", "{")):
+            label = label._replace(is_string=True)  # a list or an object would be elements
         if not is_nested and not is_empty_container:
             return (yield from super()._read_value(call, label))
         if (node := (yield from self._read_node(call, key, 0))) is None:
@@ -63,7 +65,8 @@ def _typed(node: _Node, shapes: list[Shape], tool: ToolSchema) -> str:
     if isinstance(node, str):
         if not node.strip() and "string" not in types:
             return "[]" if "array" in types else "{}" if "object" in types else "null"
-        written = type_of(json.loads(node)) if is_json(node) else "string"
+        is_string = not is_json(node) or ("string" in types and node.startswith(("[", "{")))
+        written = "string" if is_string else type_of(json.loads(node))
         if written == "number" and "string" in types and repr(float(node)) != node:
             return quoted(node)  # a float would lose the spelling of `1.10`
         return node.strip() if written in types - {"string"} else quoted(node)

@@ -133,6 +133,15 @@ def test_what_has_two_readings_in_muse_is_refused(text):
     assert read("muse", text).verdict == MALFORMED
 
 
+@pytest.mark.parametrize("suffix", [".", ".*", ".get_weather", ".city", ".tomorrow"])
+def test_muse_may_fill_in_the_star_after_a_tool_s_name(suffix):
+    result = read("muse", " " + MUSE_CALL.replace("get_weather", f"get_weather{suffix}"))
+    if suffix == ".tomorrow":
+        assert result.verdict == "unknown_tool"
+    else:
+        assert (result, result.repairs) == (Result(calls=OSLO), ["tool_name"])
+
+
 def test_muse_spark_s_commentary_is_content():
     served = served_by(fitting("muse_spark"))
     tokens = served.words.encode(f" to=commentary<|message|>Wait.{NEXT}{MUSE_CALL}<|eot|>")
@@ -182,6 +191,12 @@ def test_what_has_two_readings_in_inkling_is_refused(text):
 def test_a_call_may_follow_reasoning_that_is_never_closed(name):
     text = "Hm." + family(name).format.write_calls(OSLO)
     assert read(name, text, in_reasoning=True) == Result("Hm.", "", OSLO)
+
+
+def test_in_minimax_m3_text_that_looks_like_json_is_a_string():
+    call = ("put", {"top": "[1]", "nested": {"a": "{}", "b": [1]}})
+    text = family("minimax_m3").format.write_calls([call])
+    assert read("minimax_m3", text, [tool("put", top={}, nested={})]).calls == [call]
 
 
 def test_lfm_may_write_tuples_keywords_and_raw_newlines():
