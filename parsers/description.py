@@ -33,7 +33,7 @@ CDATA_START, CDATA_END = "<![CDATA[", "]]>"
 _T = TypeVar("_T")
 _MOST_MARKERS = 64
 _PARAMETER_HOLES = re.compile(r"\{key\}(\{type\}|\{is_string\})?\{value\}(\{key\})?")
-_TAG = re.compile(r"[\ud800-\udfff]|</?\w[^<>\ud800-\udfff]*(?:>|\Z)")
+_TAG = re.compile(r"[\ud800-\udfff]|</?\w[^<>\ud800-\udfff]*(?:>|\Z)|\[/?\w+\]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -267,6 +267,11 @@ def _check(description: FormatDescription) -> None:
         before, *inside, after = HOLE.split(calls.parameter)[::2]
         if not (before.strip() and after.strip() and all(map(str.strip, inside))):
             raise ValueError("calls.parameter: put markup on both sides of each hole")
+        if before.strip() == "<" or "{value}</{key}" in "".join(calls.parameter.split()):
+            raise ValueError(
+                "calls.parameter: put a word or a marker before each {key}, or a string's own "
+                "HTML would pass for parameters"
+            )
         if not calls.call.partition("{arguments}")[2].strip():
             raise ValueError("calls.call: put the markup that ends a call after {arguments}")
     elif calls.parameter:

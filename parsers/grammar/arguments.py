@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from parsers.conversation import Requirements
-from parsers.description import HOLE, TYPES, Calls
+from parsers.description import CDATA_END, CDATA_START, HOLE, TYPES, Calls
 from parsers.grammar.ebnf import NOTHING, Ebnf, expression, literal
 from parsers.grammar.elements import Alphabet
 from parsers.grammar.strings import (
@@ -120,12 +120,18 @@ class TaggedArguments:
 
     def _strings(self, start: str) -> Quoting:
         """How a string is written. `start` is the first character of its closer."""
-        ebnf, alphabet = self._ebnf, self._alphabet
+        ebnf, alphabet, closer = self._ebnf, self._alphabet, self._closer
         tags = sorted(self._calls.tags(), key=lambda tag: tag not in self._closing)
-        quoting = RawText(ebnf, alphabet, self._closer, start, tags).quoting()
+        raw = RawText(ebnf, alphabet, closer, start, tags + [CDATA_START] * self._calls.cdata)
+        quoting = raw.quoting(may_quote=not self._calls.cdata)
+        if self._calls.cdata:
+            ends = [CDATA_END + self._closing.rstrip(), *filter(alphabet.has_token, tags)]
+            inside = RawText(ebnf, alphabet, closer, start, ends).run()
+            section = f"{literal(CDATA_START)} {inside} {literal(CDATA_END)} {closer}"
+            return replace(quoting, whole=ebnf.rule(quoting.free, section))
         if not all(map(alphabet.has_token, (self._closing[0], *tags))):
             return quoting
-        return replace(quoting, whole=ordinary_tokens(ebnf, alphabet, self._tool, self._closer))
+        return replace(quoting, whole=ordinary_tokens(ebnf, alphabet, self._tool, closer))
 
     def _tag(self, tag: str) -> str:
         return expression(self._alphabet.markup(tag))

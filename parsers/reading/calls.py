@@ -76,7 +76,7 @@ class DescribedCalls:
         others = [each for each in others if not each.startswith("</")]
         self.openers = tuple(filter(MARKER.search, others))
         bare = [each for each in others if each and each not in self.openers]
-        if own.startswith("<") or MARKER.search(own):
+        if re.match(r"<|\[\w+\]", own) or MARKER.search(own):
             self.openers = (own, *self.openers)
         else:
             bare.insert(0, own)
@@ -356,5 +356,5 @@ def _lost_call(calls: Calls) -> tuple[str, tuple[str, ...]]:
         return rf'[",:\s]{{0,8}}(?:{key[1]}[":]|(?:,|{key[1]})(?:[",:\s]|{key[1]}){{0,8}}\{{)', ()
     if '"' in between:  # the name is the JSON's key
         return r'":? ?\{', ("]",)
-    separator = re.escape(as_text(between).strip()) if MARKER.search(between) else r">\{"
+    separator = re.escape(as_text(between).strip()) + r"\s*\{" * (not MARKER.search(between))
     return rf'{separator}|\{{["}}]', ()

@@ -31,6 +31,7 @@ TEMPLATES = {
     "laguna": "laguna_v4",
     "seed": "llama.cpp:ByteDance-Seed-OSS",
     "llama3": "llama3_1",
+    "minicpm5": "minicpm5",
     "mimo": "",
 }
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from parsers.conversation import Conversation, Message
-from parsers.description import FormatDescription
+from parsers.description import Calls, FormatDescription
 from parsers.fitting.choice import NoFormat
 from parsers.fitting.proof import prove
 from parsers.prompts.renderer import Templates
@@ -73,6 +73,31 @@ def test_a_format_file_with_the_wrong_kind_of_nesting_is_refused():
     format = files.choose()
     with pytest.raises(NoFormat, match=r'not as elements\. Set calls\.body to "tagged"'):
         files.check(replace(format, calls=replace(format.calls, body="elements")))
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        Calls("[call]{name}:{arguments}[/call]"),
+        Calls("<|call|>{name}\n{arguments}<|done|>", "elements", '<arg id="{key}">{value}</arg>'),
+    ],
+    ids=["square brackets", "elements"],
+)
+def test_a_format_file_is_proven_by_itself_where_the_template_shows_no_call(calls):
+    files = fitting("", CHATML)
+    written = FormatDescription("mine", calls, stops=("<|im_end|>",)).to_toml()
+    served = Family(files.check(FormatDescription.from_toml(written)), files.vocabulary, None)
+    call = ("get_weather", {"city": "Oslo"})
+    assert served.read(served.turn("Hm.", "Wait.", [call])).calls == [call]
+    lost_opener = served.text("Wait.", [call]).replace("call", "", 1)
+    assert served.read(served.words.encode(lost_opener)).verdict == "malformed_tool_call"
+
+
+@pytest.mark.parametrize("parameter", ["<{key}>{value}</{key}>", '<a id="{key}">{value}</{key}>'])
+def test_tags_that_a_string_s_own_html_could_pass_for_are_refused(parameter):
+    calls = Calls("<call>{name}\n{arguments}</call>", "elements", parameter)
+    with pytest.raises(ValueError, match=r"calls\.parameter: put a word or a marker before"):
+        FormatDescription.from_toml(FormatDescription("mine", calls).to_toml())
 
 
 def test_a_template_that_trims_values_is_refused():

@@ -63,7 +63,8 @@ def test_the_token_limit_never_releases_markup_or_half_a_call(name):
     for cut in range(first, len(tokens) - 1):
         result = served.read(tokens[:cut], finish="length")
         assert result.reasoning.strip() == "Hm." and result.calls in ([], [WEATHER])
-        assert not result.content or "Wait.".startswith(result.content.strip()) or name == "llama3"
+        # Where an opener has no token, half of it is text.
+        assert "Wait.".startswith(result.content.strip()) or name in ("llama3", "minicpm5")
 
 
 @every_family

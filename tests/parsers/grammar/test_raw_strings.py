@@ -105,6 +105,14 @@ def test_a_closer_that_a_tag_follows_ends_the_value_whatever_quotes_came_before(
         assert (whole[: whole.index(text + closer)] + text + closer + opener).startswith(allowed)
 
 
+@pytest.mark.parametrize("text", ["plain", "a < b\n", "</param></function>", "a[b[0]]>1 & 2"])
+def test_a_cdata_section_can_hold_any_tag(text):
+    turn = served("minicpm5").text(calls=[("note", {"text": text, "rank": 1})])
+    tokens = served("minicpm5").words.encode(turn)
+    assert served("minicpm5").read(tokens, TOOLS).calls == [("note", {"text": text, "rank": 1})]
+    assert allowed_part("minicpm5", tokens) == tokens
+
+
 @pytest.mark.parametrize("name", ["minimax_m2", "kimi_k3"])
 def test_llama_cpp_s_grammar_allows_them_too(name):
     format, words = served(name).format, served(name).words
