@@ -1,6 +1,6 @@
 """The limits that have no flag. Each is well above what real clients need.
 
-docs/guides/operations.md lists them.
+docs/guides/operations.md lists those that a request can exceed.
 """
 
 from parsers import json_text

@@ -198,7 +198,7 @@ def _ends_turns_with(stops: Sequence[int], prompts: PromptWriter) -> bool:
 
 
 def _end_tokens(fields: Mapping[str, Any], named: str | None, vocabulary: Vocabulary) -> list[int]:
-    """Those of `eos_token_id`, and the one that the tokenizer has `named` as its `eos_token`."""
+    """The tokens in `eos_token_id`, and the one that the tokenizer has `named` as `eos_token`."""
     given = fields.get("eos_token_id")
     tokens = [*(given if isinstance(given, list) else [given]), vocabulary.markers.get(named or "")]
     return [token for token in tokens if type(token) is int and 0 <= token < len(vocabulary)]

@@ -110,4 +110,3 @@ class PromptTooLong(PromptError):
             f"prompt is too long: it has more than {limit} tokens. Shorten the messages or tools.",
             "messages",
         )
-        self.limit = limit

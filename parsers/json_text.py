@@ -17,7 +17,7 @@ _LONG = 1 << 20
 
 
 class TooManyObjects(ValueError):
-    pass
+    """A text has more objects than `read_json` was told to allow."""
 
 
 def read_json(data: bytes | str, levels: int, objects: float = math.inf) -> Any:

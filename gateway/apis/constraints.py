@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeAlias
 from pydantic import BaseModel, BeforeValidator, Field
 
 from gateway import limits
-from gateway.errors import RequestError
+from parsers.chat.fields import refusal
 from parsers.conversation import Requirements
 from parsers.json_text import read_json
 from parsers.schemas.checks import flaw, pattern_flaw
@@ -44,7 +44,7 @@ class ConstraintFields(BaseModel):
         (param, kind, value), *others = stated
         if others or requirements.answer_schema is not None:
             other = others[0][0] if others else "a response format"
-            raise RequestError(f"{param}: it cannot be used together with {other}.", param)
+            raise refusal(param, f"it cannot be used together with {other}")
         if kind.startswith("json"):
             schema = value if kind == "json" else {"type": "object"}
             why, requirements = flaw(schema), replace(requirements, answer_schema=schema)
@@ -52,7 +52,7 @@ class ConstraintFields(BaseModel):
             pattern = {kind: value}
             why, requirements = pattern_flaw(pattern), replace(requirements, answer_pattern=pattern)
         if why:
-            raise RequestError(f"{param}: {why}.", param)
+            raise refusal(param, why)
         return requirements, param
 
     def _stated(self) -> list[tuple[str, str, Any]]:
@@ -67,5 +67,5 @@ class ConstraintFields(BaseModel):
         stated = [each for each in given if each[2] is not None and each[2] is not False]
         for param, kind, _ in stated:
             if kind not in _KINDS:
-                raise RequestError(f"{param}: only {', '.join(_KINDS)} are supported.", param)
+                raise refusal(param, f"only {', '.join(_KINDS)} are supported")
         return stated

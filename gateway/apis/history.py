@@ -30,7 +30,7 @@ def is_new(index: int, history: Sized) -> bool:
 
 
 class History:
-    """The assistant's pieces gather into one turn, until somebody else speaks."""
+    """Gathers the assistant's pieces into one message, until somebody else speaks."""
 
     def __init__(self) -> None:
         self._messages: list[Message] = []
@@ -44,7 +44,7 @@ class History:
 
     def end_turn(self) -> None:
         content = "".join(self.content)
-        # Reasoning alone is what a failed turn leaves behind, and it would teach silence.
+        # A failed turn leaves reasoning alone, and a model that saw it would learn not to answer.
         if content or self.calls:
             turn = Message("assistant", content, "".join(self.reasoning), tuple(self.calls))
             self._messages.append(turn)

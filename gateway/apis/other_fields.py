@@ -19,7 +19,7 @@ _CONSTRAINT = "use structured_outputs"
 _CHAT_ONLY = "only Chat Completions has it"
 _ENGINE = "it is not passed on to the engine"
 
-# By name: the field's neutral value, which is accepted as null and empty values are, and advice.
+# By name: the field's neutral value, and advice. A neutral, null or empty value is accepted.
 REFUSED: dict[str, tuple[object, str]] = {
     "add_special_tokens": (False, _TEMPLATE),
     "chat_template": (None, _TEMPLATE),
@@ -69,7 +69,7 @@ WITHOUT_EFFECT = frozenset(
 )
 
 _SHORTEN = "the gateway does not compact a history, so shorten it in the client"
-# The same two classes, for the fields of OpenAI's and Anthropic's own SDKs.
+# As `REFUSED` and `WITHOUT_EFFECT`, for the fields of OpenAI's and Anthropic's own SDKs.
 SDK_REFUSED: dict[str, tuple[object, str]] = {
     "function_call": ("auto", "use tool_choice"),
     "moderation": (None, "no moderation model runs here"),
@@ -118,7 +118,7 @@ _lock = threading.Lock()
 
 
 def review(body: Mapping[str, Any], read: Collection[str]) -> None:
-    """Raises `RequestError`. `read` has the names that the API looks at."""
+    """Refuse or ignore each field that is not in `read`, the names that the API looks at."""
     for name, value in body.items():
         if name in read or name in WITHOUT_EFFECT or name == "model":
             continue

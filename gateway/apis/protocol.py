@@ -46,7 +46,7 @@ class Api(Protocol):
     def read(
         self, body: dict[str, Any], model: str, settings: Settings
     ) -> tuple[TurnRequest, Writer]:
-        """Raises `RequestError`. `model` is the name to answer under."""
+        """Raises `RequestError` or `PromptError`. `model` is the name to answer under."""
 
     def error_body(self, error: GatewayError) -> dict[str, Any]:
         """The body of an HTTP error."""

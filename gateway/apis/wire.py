@@ -5,13 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    Field,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from engine_adapter.protocol import EXTRAS
 from gateway import limits
@@ -20,13 +14,12 @@ from gateway.apis.other_fields import review
 from gateway.request.request import Policy, TurnRequest
 from parsers.caches import salted
 from parsers.chat.fields import Wire, refusal
-from parsers.conversation import Conversation, Message, Requirements, Tool
-from parsers.prompts import PromptError
+from parsers.conversation import Conversation, Message, PromptError, Requirements, Tool
 from parsers.prompts.writer import settle_thinking
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TokenCount: TypeAlias = Annotated[int, Field(ge=1, lt=1 << 63)]
-Bias: TypeAlias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
+_Bias: TypeAlias = dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]]
 
 _NO_BUDGET = (1 << 63) - 1
 Budget: TypeAlias = Annotated[
@@ -66,7 +59,7 @@ _BadWord: TypeAlias = Annotated[str, Field(pattern=r"\S", max_length=limits.STOP
 
 
 class SharedFields(Wire, ConstraintFields):
-    """The fields that every API takes, whether or not its own API has them."""
+    """The fields that every API takes here, whether or not the original API has them."""
 
     stream: bool | None = None
     temperature: float | None = Field(default=None, ge=0, le=100)
@@ -139,6 +132,17 @@ class SharedFields(Wire, ConstraintFields):
             constraint=constraint,
             policy=self.burstgate or Policy(),
         )
+
+
+class OpenAIFields(SharedFields):
+    """The further fields that Chat Completions, Responses and Completions all take."""
+
+    stop: Stops = Field(default_factory=list)
+    logit_bias: _Bias | None = None
+    request_id: str | None = Field(default=None, max_length=256)
+
+    def sampling(self) -> dict[str, Any]:
+        return super().sampling() | ({"logit_bias": self.logit_bias} if self.logit_bias else {})
 
 
 _SAMPLING = {

@@ -9,7 +9,7 @@ from gateway.turn.exchange import Exchange
 
 
 class Admission:
-    def __init__(self, limit: int, counts: MutableSequence[int], worker: int = 0) -> None:
+    def __init__(self, limit: int, counts: MutableSequence[int], worker: int) -> None:
         """`counts[worker]` is that worker's number of running requests, in shared memory."""
         self.draining = False
         self._limit = limit

@@ -1,4 +1,4 @@
-"""The routes of a stored response. The query names its `cache_salt`, if it was made with one."""
+"""The routes of a stored response. One made with a `cache_salt` needs that in the query."""
 
 import asyncio
 from typing import Any, Literal

@@ -75,7 +75,7 @@ _findings: LRUCache[_Key, _Finding | str] = LRUCache(_REMEMBERED)
 _lock = threading.Lock()
 
 
-def check_image(url: str, salt: str | None = None) -> SoundImage:
+def check_image(url: str, salt: str | None) -> SoundImage:
     """Raises `Unfit` or `NewImages`. Findings are kept apart by `salt`, as in other caches."""
     if url[:5].lower() != "data:":
         raise Unfit("it has to be sent as a data: URL or base64, since no link or file is fetched")
@@ -139,7 +139,7 @@ def _remember(image: NewImage, answer: dict[str, Any]) -> None:
 
 
 class _Process:
-    """A `image_decoder` that is started when it is first needed. Hold `lock` to use it."""
+    """An `image_decoder` that is started when it is first needed. Hold `lock` to use it."""
 
     def __init__(self, memory: int, seconds: int) -> None:
         self.lock = asyncio.Lock()

@@ -52,7 +52,7 @@ class TurnRequest:
     constraint: str | None = None  # the name of the vLLM field that constrains the answer, if any
     policy: Policy = field(default_factory=Policy)
     parses_arguments: bool = False  # the client parses streamed arguments, and crashes on bad JSON
-    hides_reasoning: bool = False  # the client is not to see it
+    hides_reasoning: bool = False  # the client has asked not to be shown the reasoning
     probe: bool = False  # a tape says that the request was a health check or a load test
     completion: Completion | None = None  # for /v1/completions, whose conversation is empty
 

@@ -145,7 +145,7 @@ class _Reader:
             return None  # an item that an earlier request referred to has gone since
 
     def resolved(self, items: Iterable[Any]) -> list[Any]:
-        """The items, with the one that it names in place of each reference."""
+        """The items, with each reference replaced by the item that it names."""
         return [self._find(id_) or item if (id_ := _referred_id(item)) else item for item in items]
 
     def _find(self, id_: str) -> dict[str, Any] | None:

@@ -198,7 +198,7 @@ def _end_leg(
     for failure in failures:
         facts = {"burstgate.replica": failure.replica, "burstgate.reason": failure.reason}
         span.add_event("burstgate.failure", _exportable(facts), end)
-    # Earlier failures were on replicas that it then skipped.
+    # A leg that went on to another replica after its last failure has not failed.
     if failures and failures[-1].replica == replica:
         span.set_attribute("error.type", "engine_error")
         span.set_status(StatusCode.ERROR, failures[-1].reason)

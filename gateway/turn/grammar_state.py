@@ -32,9 +32,10 @@ _GBNF = DigestCache[tuple[Gbnf, Vocabulary]](
 class GrammarState:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        # None means no grammar.
+        # What the grammar has to enforce, or None if the turn is under no grammar.
         self._requirements = plan.rules.requirements if plan.grammar else None
         self._grammar = plan.grammar  # None until it is built
+        # How many tokens have been written under the grammar before the next leg.
         self._written = plan.grammar.already_written if plan.grammar else 0
         # Where in the turn the grammar begins. With a prefill, that may be before its first token.
         self._position, self._start = plan.position, -self._written
@@ -62,8 +63,7 @@ class GrammarState:
         bound = self._plan.rules.requirements.binds_answer
         goes_on = not requirements or self._start < 0
         if goes_on and bound and position is Position.CONTENT and tokens >= self._start:
-            # A grammar cannot start in mid-answer, so the engine has to resume the one that began
-            # it.
+            # A grammar cannot start in mid-answer, so the engine has to resume the current one.
             self._written = tokens - self._start
             return
         self._requirements = requirements or self._requirements

@@ -16,7 +16,7 @@ class Cause(StrEnum):
     RECOVERY = "recovery"
     LOOP = "loop"  # a recovery from reasoning that repeated itself
     REWRITE = "rewrite"  # a call that could not be read is written again
-    RESTORE = "restore"  # no rewrite stood, so the first attempt is put back; no engine is asked
+    RESTORE = "restore"  # the rewrites failed, so the first attempt is put back, with no engine
     QUOTED_STOP = "quoted_stop"  # the model wrote a stop token only to quote it
     FAILOVER = "failover"
 

@@ -97,8 +97,8 @@ class OutputBuffer:
         if self.transcript.stop_string is not None:
             return []
         self.transcript.ending = ending
-        reasons = parser.in_reasoning and not parser.stopped
-        self.transcript.looped = ending == "repetition" and reasons
+        in_reasoning = parser.in_reasoning and not parser.stopped
+        self.transcript.looped = ending == "repetition" and in_reasoning
         return parser.finish("stop" if ending == "stop" else "length")
 
     def held(self, calls: Sequence[Call]) -> list[Part]:

@@ -26,7 +26,7 @@ class Plan:
     max_tokens: int
     rules: Rules
     images: Sequence[Image] = ()
-    # Replaces sampled tokens that no prompt may hold.
+    # For each token that a later leg's prompt cannot repeat, such as an image's, its replacement.
     stand_ins: Mapping[int, int] = field(default_factory=dict)
     prefill: str = ""  # the start of the reasoning or of the answer, which the prompt ends in
     stop: Sequence[str] = ()
@@ -38,10 +38,10 @@ class Plan:
     grammar_param: str = "tools"  # the field that is at fault if an engine refuses it
     recoveries: int = 0
     rewrites: bool = False  # a call that cannot be read is written again, even with no recoveries
-    quoted_stops: int = 0
+    quoted_stops: int = 0  # how often the turn may go on after a stop token which it quotes
     failovers: int = 0
     thinking_budget: int | None = None
-    loop_tokens: int = 0
+    loop_tokens: int = 0  # the shortest repetition that counts as a loop, or 0 to look for none
     # A tape's later legs, which a replay plays as part of its first.
     taped_legs: Sequence[LegRecord] = ()
     model: str = ""  # the model's name in the reply

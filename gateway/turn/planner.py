@@ -32,7 +32,7 @@ class Source:
     """Where a turn's tokens come from: a model that has been given its prompt, or a tape."""
 
     engine: Engine
-    unsupported: Mapping[str, str]  # the fields that the engine lacks, each with the reason
+    unsupported: Mapping[str, str]  # the fields that an engine lacks, each with that engine's name
     format: FormatDescription
     vocabulary: Vocabulary
     stop_tokens: Sequence[int]
@@ -85,7 +85,10 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
         grammar = _grammar(rules, source) if _needs_grammar(rules) else None
     answer_param = "response_format" if rules.requirements.binds_answer else "tools"
     recoveries, budget = request.policy.recover, request.thinking_budget
-    recoveries = 0 if rules.probe else settings.recover if recoveries is None else recoveries
+    if rules.probe:
+        recoveries = 0
+    elif recoveries is None:
+        recoveries = settings.recover
     invalid_calls = request.policy.invalid_calls or settings.invalid_calls
     return replace(
         plan,

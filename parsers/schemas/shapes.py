@@ -18,7 +18,7 @@ OPENED = ("$ref", "allOf", "anyOf", "oneOf")  # the keywords that lead to a shap
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array"}
 _NOT_SEARCHED = (*OPENED, "$defs", "definitions")
 _MOST_STEPS = 20_000
-_ENTRIES_IN_A_STEP = 16  # so many are looked through in the time that one schema is opened
+_ENTRIES_IN_A_STEP = 16  # list entries that take as long to look through as a schema does to open
 
 _OF_OTHER_KEYS = (
     *("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames"),

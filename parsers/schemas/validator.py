@@ -36,7 +36,7 @@ _deadline = contextvars.ContextVar[float]("deadline")
 
 
 class Unchecked(Exception):
-    """No answer could be had. The message says why, as the end of a sentence."""
+    """A schema is unusable, or its check did not finish. The message is the end of a sentence."""
 
 
 class BoundedValidator:
@@ -96,7 +96,7 @@ def _check_clock() -> None:
 
 
 def _drop_annotations(schema: Any) -> None:
-    """None of them says what fits, so one of the wrong type should not make a schema invalid."""
+    """No annotation limits a value, so one of the wrong type should not make a schema invalid."""
     for node in [*subschemas(schema)]:
         node.pop("examples", None)
         for key in _ANNOTATIONS:
@@ -135,9 +135,7 @@ def _keeps_format(node: dict[str, Any]) -> bool:
     name = node.get("format")
     if name in _ZONED_FORMATS:
         return "pattern" not in node
-    return name in _FORMATS or isinstance(
-        name, dict
-    )  # a dict is a subschema that is named "format"
+    return name in _FORMATS or isinstance(name, dict)  # a dict is a subschema named "format"
 
 
 def _pattern(pattern: str) -> str:

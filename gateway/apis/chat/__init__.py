@@ -1,6 +1,5 @@
 """OpenAI's Chat Completions."""
 
-from dataclasses import replace
 from typing import Any
 
 from gateway.apis.chat.detailed import DetailedWriter, Details
@@ -15,7 +14,7 @@ from parsers.chat.fields import validated
 
 def read(body: dict[str, Any], model: str, settings: Settings) -> tuple[TurnRequest, Writer]:
     fields = validated(ChatRequest, body)
-    request = replace(fields.turn_request(), hides_reasoning=fields.hides_reasoning())
+    request = fields.turn_request()
     with_usage = bool(fields.stream_options and fields.stream_options.include_usage)
     chosen = fields.burstgate.reasoning_field if fields.burstgate else None
     field = chosen or settings.reasoning_field

@@ -9,22 +9,11 @@ from gateway import limits
 from gateway.apis.chat.detailed import Details
 from gateway.apis.chat.thinking import ThinkingFields
 from gateway.apis.history import check_length
-from gateway.apis.wire import (
-    Bias,
-    Stops,
-    StreamOptions,
-    TokenCount,
-    only_hosted,
-    with_held_calls,
-)
+from gateway.apis.wire import StreamOptions, TokenCount, only_hosted, with_held_calls
 from gateway.request.request import TurnRequest
 from parsers.chat.fields import refusal
 from parsers.chat.messages import read_messages
-from parsers.chat.tools import (
-    ResponseFormat,
-    read_requirements,
-    read_tools,
-)
+from parsers.chat.tools import ResponseFormat, read_requirements, read_tools
 from parsers.conversation import Conversation
 
 
@@ -37,15 +26,12 @@ class ChatRequest(ThinkingFields):
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     n: int | None = Field(default=None, ge=1, le=limits.CHOICES)
-    stop: Stops = Field(default_factory=list)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
-    logit_bias: Bias | None = None
     stream_options: StreamOptions | None = None
     include_stop_str_in_output: bool | None = None
     return_token_ids: bool | None = None
     return_prompt_text: bool | None = None
-    request_id: str | None = Field(default=None, max_length=256)
     web_search_options: Any = None
     modalities: list[str] | None = None
     audio: Any = None
@@ -65,8 +51,6 @@ class ChatRequest(ThinkingFields):
         sampling = self.sampling()
         if self.logprobs:
             sampling["logprobs"] = self.top_logprobs or 0
-        if self.logit_bias:
-            sampling["logit_bias"] = self.logit_bias
         tools = read_tools(self.tools or ())
         if self.web_search_options is not None and not tools:
             raise only_hosted("web_search_options", ["web_search"])
@@ -93,6 +77,7 @@ class ChatRequest(ThinkingFields):
             thinking_budget=asked.budget,
             stop=self.stop,
             choices=self.n or 1,
+            hides_reasoning=self.hides_reasoning(),
         )
 
     def details(self) -> Details:

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import BeforeValidator
 
-from gateway.apis.wire import Budget, Effort, SharedFields
+from gateway.apis.wire import Budget, Effort, OpenAIFields
 from parsers.chat.fields import Wire, refusal
 
 _Value = TypeVar("_Value")
@@ -44,7 +44,7 @@ class ThinkingOptions:
     template_options: dict[str, bool]
 
 
-class ThinkingFields(SharedFields):
+class ThinkingFields(OpenAIFields):
     reasoning_effort: Effort | None = None
     thinking: Annotated[_Thinking | None, BeforeValidator(_as_thinking)] = None
     reasoning: Annotated[_Reasoning | None, BeforeValidator(_as_reasoning)] = None

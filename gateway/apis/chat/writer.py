@@ -26,8 +26,8 @@ class ChatWriter:
         choices: int,
         reasoning_field: str,
         with_usage: bool,
-        custom: Collection[str] = (),
-        request_id: str | None = None,
+        custom: Collection[str],
+        request_id: str | None,
     ) -> None:
         """`custom` names the tools whose calls are written as custom calls."""
         self._custom = custom

@@ -8,7 +8,7 @@ from pydantic import Field, StrictInt, TypeAdapter, ValidationError
 
 from gateway import limits
 from gateway.apis.constraints import ConstraintFields
-from gateway.apis.wire import Bias, SharedFields, Stops, StreamOptions
+from gateway.apis.wire import OpenAIFields, StreamOptions
 from gateway.request.request import Completion, TurnRequest
 from parsers.chat.fields import refusal
 from parsers.conversation import Conversation, Requirements
@@ -33,20 +33,17 @@ REFUSED: dict[str, tuple[object, str]] = {
 }
 
 
-class CompletionRequest(SharedFields):
+class CompletionRequest(OpenAIFields):
     prompt: Any
     max_tokens: int | None = Field(default=DEFAULT_MAX_TOKENS, ge=0, lt=1 << 63)
     n: int | None = Field(default=None, ge=1, le=limits.CHOICES)
-    stop: Stops = Field(default_factory=list)
     echo: bool | None = None
     logprobs: int | None = Field(default=None, ge=0, le=limits.TOP_LOGPROBS)
-    logit_bias: Bias | None = None
     stream_options: StreamOptions | None = None
     add_special_tokens: bool | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
     return_token_ids: bool | None = None
-    request_id: str | None = Field(default=None, max_length=256)
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     truncation_side: Literal["left", "right"] | None = None
 
@@ -62,8 +59,6 @@ class CompletionRequest(SharedFields):
             sampling["logprobs"] = self.logprobs
             if self.echo:
                 sampling["prompt_logprobs"] = True
-        if self.logit_bias:
-            sampling["logit_bias"] = self.logit_bias
         completion = Completion(
             self._prompts(),
             add_special_tokens=self.add_special_tokens is not False,

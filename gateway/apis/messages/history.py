@@ -116,11 +116,8 @@ def read_messages(given: Sequence[object], tools: Toolset) -> tuple[list[Message
             raise refusal(f"messages[{index}].content", "Field required")
         notes: list[str] = []
         try:
-            config = message.output_config or {}
-            effort = (
-                validated(_OutputConfig, config, "messages", index, "output_config").effort
-                or effort
-            )
+            at: _At = ("messages", index, "output_config")
+            effort = validated(_OutputConfig, message.output_config or {}, *at).effort or effort
         except PromptError as error:
             if is_new(index, messages):
                 raise

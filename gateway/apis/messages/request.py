@@ -138,7 +138,7 @@ class CountRequest(SharedFields):
                 turns = min(turns, max(keep.value, 1))
         if turns > len(messages):
             return messages
-        # A question that has no answer yet is no turn of thinking.
+        # An unanswered question begins a turn, but that turn has no thinking to count.
         return keep_reasoning(messages, turns + (messages[-1].role == "user"))
 
 

@@ -39,13 +39,13 @@ def error_event(error: GatewayError, kind: str | None = None) -> dict[str, Any]:
     if kind == "api_error":
         wire["details"] = {"error_code": error.code}
     elif (error.code, error.param) == ("not_found", "thread"):
-        # The SDK's tool runner uses threads by default. On this code it sends the history.
+        # The SDK's tool runner uses threads by default, and sends the whole history on this code.
         wire["details"] = {"error_code": "thread_not_found"}
     return {"type": "error", "error": wire}
 
 
 class MessagesWriter:
-    def __init__(self, model: str, omits_thinking: bool = False) -> None:
+    def __init__(self, model: str, omits_thinking: bool) -> None:
         """Omitted thinking is encoded in its block's signature, which the client sends back."""
         self._omits_thinking = omits_thinking
         self._omitted: list[str] = []  # of the open block

@@ -229,8 +229,8 @@ class ItemReader:
         if message.tool_calls:
             reason = "it belongs to another API, so send each call as a function_call item"
             raise refusal(field_path(*at, "tool_calls"), reason)
-        # A turn has no two messages in a row, unless the first is its reasoning, which pydantic-ai
-        # can send back as text.
+        # Two assistant messages in a row are two turns, unless the first is reasoning, which
+        # pydantic-ai can send back as text.
         if self._previous == "message" and not _is_think_block("".join(history.content[-1:])):
             history.end_turn()
         history.content.append(plain_text(content))

@@ -11,10 +11,8 @@ from gateway.apis.responses.builtin_tools import ARGUMENT_FIELDS
 from gateway.apis.responses.history import ItemReader, TextFormat, TextOptions
 from gateway.apis.responses.tools import Toolbox, ToolReference
 from gateway.apis.wire import (
-    Bias,
     Effort,
-    SharedFields,
-    Stops,
+    OpenAIFields,
     TokenCount,
     keep_reasoning,
     only_hosted,
@@ -38,7 +36,7 @@ class Recalled:
     """What the store has found for a request."""
 
     earlier: Sequence[Any] = ()  # the items that `previous_response_id` stands for
-    input: Sequence[Any] = ()  # the request's own with references resolved, if the store was read
+    input: Sequence[Any] = ()  # the request's items, references resolved, if the store was read
     size: int = 0  # bytes that were read
 
 
@@ -59,7 +57,7 @@ def as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class ResponsesRequest(SharedFields):
+class ResponsesRequest(OpenAIFields):
     input: Annotated[list[Any], BeforeValidator(as_items)] | None = None
     instructions: str | None = None
     tools: list[Any] | None = Field(default=None, max_length=limits.TOOLS)
@@ -75,9 +73,6 @@ class ResponsesRequest(SharedFields):
     max_tool_calls: int | None = Field(default=None, ge=0)  # limits hosted tools, and none runs
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
-    stop: Stops = Field(default_factory=list)  # vLLM adds this and the next two
-    logit_bias: Bias | None = None
-    request_id: str | None = Field(default=None, max_length=256)
     store: bool | None = None
     previous_response_id: str | None = None
     conversation_: Any = Field(default=None, alias="conversation")
@@ -114,8 +109,6 @@ class ResponsesRequest(SharedFields):
         sampling = self.sampling()
         if self.top_logprobs or "message.output_text.logprobs" in (self.include or ()):
             sampling["logprobs"] = self.top_logprobs or 0
-        if self.logit_bias:
-            sampling["logit_bias"] = self.logit_bias
         request = self.plain_request(conversation, requirements)
         if any(target.type in ARGUMENT_FIELDS for target in toolbox.targets.values()):
             request = with_held_calls(request)  # their items have no event for a part of a call
