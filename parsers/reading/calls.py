@@ -41,7 +41,7 @@ from parsers.reading.state import NoCall, ReadState
 
 _REST_OF_TAG, _LONGEST_TAG = re.compile(r'[\w ="/.-]*'), 256
 _MOST_CLOSERS = 8  # bounds the cost of looking ahead
-_ID = r"(?:functions?|[._:])*{}[0-9_:]*"
+_ID = r"(?:functions?|[._:])*{}[0-9_:]*"  # what may be left of Kimi's `functions.NAME:INDEX`
 
 
 class _Rest(NamedTuple):
@@ -55,55 +55,50 @@ class DescribedCalls:
     """The calls of one format, and the markup by which the reader of a turn finds them."""
 
     openers: tuple[str, ...]  # markers with which calls may begin
-    bare_openers: tuple[str, ...]  # plain text with which they may begin, if that is no example
+    bare_openers: tuple[str, ...]  # plain text that begins them when the opener is left out
     inner_markers: tuple[str, ...]  # these belong only inside a call, and show a broken one
     results: tuple[str, ...]  # what a tool's result begins with
 
     def __init__(
         self, calls: Calls, results: tuple[str, ...] = (), strays: Iterable[str] = ()
     ) -> None:
-        """The description has to be `marked`. `strays` are markers that begin no call of its."""
+        """The description has to be `marked`. `strays` are its markers that it never spells."""
         self._calls, self.results = calls, results
         self._opens, self._closes = variants(calls.open, calls), variants(calls.close, calls)
-        spellings = variants(calls.call, calls)
-        self._rests = dict(map(_split, spellings))
+        self._rests = dict(map(_split, variants(calls.call, calls)))
         self._headers = [*self._rests]
-        starts = [HOLE.split(each.pattern)[0] for each in spellings]
+        self._closer = closer = self._rests[self._headers[0]].closer
+        self._markers = (*filter(MARKER.match, calls.tags()),)
+        self._object = object_mode(*self._markers)
+
+        starts = [HOLE.split(each.pattern)[0] for each in variants(calls.call, calls)]
         self.opener = calls.open + starts[0]  # all that comes before the first hole
-
-        heads = (head(each.pattern + start) for each in self._opens for start in starts)
-        own, *others = dict.fromkeys(each.removesuffix('="') for each in heads)
-        others = [each for each in others if not each.startswith("</")]
-        self.openers = tuple(filter(MARKER.search, others))
-        bare = [each for each in others if each and each not in self.openers]
-        if re.match(r"<|\[\w+\]", own) or MARKER.search(own):
-            self.openers = (own, *self.openers)
-        else:
-            bare.insert(0, own)
-        self.bare_openers = tuple(each if each[:1] == "<" else f"\n{each}" for each in bare)
-
-        closer = self._rests[self._headers[0]].closer
+        self.openers, self.bare_openers = _openers(
+            each.pattern + start for each in self._opens for start in starts
+        )
+        self.inner_markers = self._inner_markers(strays)
         end = _lines(f"{closer}\n{calls.close}")[-1]
         self._last_tag = end if as_text(end).endswith(">") else ""
-        markers = (*filter(MARKER.match, calls.tags()),)
-        # Ordinary XML has the same plain tags, so those count only if no bare opener shows a call.
-        tags = [*(markers if markers and bare else calls.tags()), *strays]
-        tags += [marker(BRACES_QUOTE)] * (calls.body == "braces")
-        last = [head(tag) for tag in _lines(closer)[-1:] if as_text(tag).startswith("<")]
-        self.inner_markers = shortest(each for each in last + tags if each not in self.openers)
 
-        # What shows that a call is over, though its closer is missing.
+        # What shows that a call is over, though its closer is missing or its markup is broken.
         closes = (each.pattern for each in self._closes)
         ends = (*closes, *(calls.between + start for start in starts), *self.openers, *results)
         self._boundaries = tuple(each for each in dict.fromkeys(ends) if each.strip(" \n,"))
-        self._call_end = _lines(closer)[-1]
-        ends = (self._call_end, _lines(starts[0])[0], calls.close.strip())
+        ends = (_lines(closer)[-1], _lines(starts[0])[0], calls.close.strip())
         self._rest_of_call = Mode(shortest(filter(MARKER.search, ends)), trims=True)
-        self._markers, self._object = markers, object_mode(*markers)
-        self._tagged = None
-        if calls.parameter:
-            kind = TaggedParameters if calls.body == "tagged" else ElementParameters
-            self._tagged = kind(calls, (*filter(MARKER.search, self._boundaries),))
+
+        kind = TaggedParameters if calls.body == "tagged" else ElementParameters
+        boundaries = (*filter(MARKER.search, self._boundaries),)
+        self._tagged = kind(calls, boundaries) if calls.parameter else None
+
+    def _inner_markers(self, strays: Iterable[str]) -> tuple[str, ...]:
+        """The call's closer comes first."""
+        closer = _lines(self._closer)[-1]
+        tags = [head(closer)] * as_text(closer).startswith("<")
+        # Ordinary XML has the same plain tags, so those count only if no bare opener shows a call.
+        tags += self._markers if self._markers and self.bare_openers else self._calls.tags()
+        tags += [marker(BRACES_QUOTE)] * (self._calls.body == "braces")
+        return shortest(each for each in (*tags, *strays) if each not in self.openers)
 
     def read_calls(self, state: ReadState) -> Step[None]:
         """Read a whole run of calls. Raises `NoCall` if none begins at the cursor."""
@@ -138,28 +133,17 @@ class DescribedCalls:
             if lexer.unread and not (yield from lexer.accept(">")):
                 lexer.rewind(start)
 
-    def _has_header(self, text: str, state: ReadState) -> bool:
-        """Whether text holds the whole header of a call whose opener counts only on a new line."""
-        before, _, after = as_text(self._headers[0].pattern).partition("{name}")
-        if self.openers or not before.strip():
-            return False
-        names = "|".join(map(re.escape, state.tools))
-        found = re.finditer(f"{re.escape(before)}(?:{names}){re.escape(after)}", text)
-        return any(unquoted(text, (each.span() for each in found)))
-
     def check_content(self, state: ReadState) -> None:
         """Refuse a finished turn whose content holds what is left of a call."""
         parts, spelling = state.prose.parts(), state.lexer.spelling
-        starts = (
-            spelling.of(each)[:size]
-            for each in self.openers
-            if not MARKER.search(spelling.of(each))
-            for size in range(1, len(spelling.of(each)))
-        )
-        if parts[-1].endswith(tuple(starts)):
+        openers = (each for each in map(spelling.of, self.openers) if not MARKER.search(each))
+        starts = tuple(each[:size] for each in openers for size in range(1, len(each)))
+        is_plain = self._last_tag and not MARKER.search(self._last_tag)
+        ends = (self._last_tag.lstrip("</"), "</>") if is_plain else ()
+        if parts[-1].endswith(starts):
             refuse(state, "the turn stops in the middle of a call's opener")
-        elif state.reads_bare_calls and any(self._has_header(part, state) for part in parts):
-            refuse(state, "a call does not begin its line")
+        elif any(part.rstrip().endswith(ends) for part in parts):
+            refuse(state, "its text ends in what is left of a call's closer")
         elif state.reads_bare_calls and any(self._has_lost_call(part, state) for part in parts):
             refuse(state, "a call without its opener is left in the answer")
         else:
@@ -167,7 +151,7 @@ class DescribedCalls:
 
     def _has_lost_call(self, text: str, state: ReadState) -> bool:
         """Whether a tool's name is followed as it is in a call, and is not quoted."""
-        if MARKER.search(self._rests[self._headers[0]].closer):
+        if MARKER.search(self._closer):
             return False  # that closer shows such a call
         after_name, ends = _lost_call(self._calls)
         if ends:  # honest prose may name a tool in this way too, but seldom ends so
@@ -256,7 +240,7 @@ class DescribedCalls:
     def _abandon(self, call: CallReader) -> Step[bool]:
         """Refuse a call, and pass over the rest of it. False if that is the rest of the turn."""
         tag = yield from call.abandon(self._rest_of_call)
-        if tag and tag != self._call_end:
+        if tag and tag != _lines(self._closer)[-1]:
             call.lexer.rewind(call.lexer.text_end)
         return bool(tag)
 
@@ -306,29 +290,55 @@ class DescribedCalls:
             return None  # only a tag can be missing
         if not call.has_tags and (yield from skip_braces(lexer)):
             state.repair("unbalanced_braces", start)
-        seen: list[str] = []
-        while due[-1] not in seen and not (yield from peek_markup(lexer, *self._boundaries)):
-            if len(seen) == _MOST_CLOSERS or not (tag := (yield from read_closer(lexer, due))):
-                # SmolLM3 goes on in prose. Only an object's own brace shows that it had ended.
-                if (yield from is_over(lexer)) or (
-                    is_object and as_text(lexer.unread)[0].isalpha()
-                ):
-                    break
-                return None
-            if tag.text not in due and tag.text in self._calls.parameter:
-                return None  # the last value may have ended too early
-            if tag.text in seen or tag.text not in due:
-                state.repair("spare_markup", tag.start)
-            seen.append(tag.text)
+        if (seen := (yield from self._read_closers(state, due))) is None:
+            return None
+        if due[-1] not in seen and not (yield from self._is_followed(lexer, is_object)):
+            return None
         if missing := [each for each in due if each not in seen]:
-            at = tag.start if due[-1] in seen and tag else lexer.offset
+            at = lexer.offset - (due[-1] in seen)
             state.repair("missing_closer", at, at, "".join(missing))
-            if "".join(call.pieces).rstrip('"]} \n').endswith(as_text(due[-1])):
-                call.reject("its closer is inside its last value")
+            is_plain = not MARKER.search(missing[0])
+            if "".join(call.pieces).rstrip('"]} \n').endswith(as_text(due[-1])) or (
+                is_plain and ends_in_remains(call.last_raw, missing[0])
+            ):
+                call.reject("its closer may be inside its last value")
         # With none of its closers, only its JSON or its schema can tell that a call is whole.
         has_all = call.keys and call.tool.properties.keys() <= call.keys
         is_whole = missing != due or (has_all if call.has_tags else call.pieces)
         return due[-1] in seen if is_whole else None
+
+    def _read_closers(self, state: ReadState, due: list[str]) -> Step[list[str] | None]:
+        """Read closing tags, up to the last that is `due`. None if they leave the call in doubt."""
+        seen: list[str] = []
+        while due[-1] not in seen and not (yield from peek_markup(state.lexer, *self._boundaries)):
+            if not (tag := (yield from read_closer(state.lexer, due))):
+                break
+            # After a second closer of a value, the first may have been that value's text.
+            is_of_value = tag.text not in due and tag.text in self._calls.parameter
+            if is_of_value or len(seen) == _MOST_CLOSERS:
+                return None
+            if tag.text in seen or tag.text not in due:
+                state.repair("spare_markup", tag.start)
+            seen.append(tag.text)
+        return seen
+
+    def _is_followed(self, lexer: Lexer, is_object: bool) -> Step[bool]:
+        """Whether what comes next is clearly no part of a call that lacks its closer."""
+        if (yield from peek_markup(lexer, *self._boundaries)) or (yield from is_over(lexer)):
+            return True
+        # SmolLM3 goes on in prose. Only an object's own brace shows that it had ended.
+        return is_object and lexer.unread.lstrip()[0].isalpha()
+
+
+def _openers(starts: Iterable[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The openers and the bare openers, from each way to begin calls. The first is the format's."""
+    own, *others = dict.fromkeys(head(start).removesuffix('="') for start in starts)
+    others = [each for each in others if each and not each.startswith("</")]
+    openers = [own] * bool(re.match(r"<|\[\w+\]", own) or MARKER.search(own))
+    openers += filter(MARKER.search, others)
+    # Plain text that is not a tag counts only at the start of a line.
+    bare = (each for each in (own, *others) if each not in openers)
+    return (*openers,), tuple(each if each[:1] == "<" else f"\n{each}" for each in bare)
 
 
 def _lines(markup: str) -> list[str]:

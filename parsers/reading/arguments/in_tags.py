@@ -40,7 +40,7 @@ _IS_STRING = {name: name == "string" for name in TYPES} | {"true": True, "false"
 _CDATA = Mode((CDATA_END, CDATA_START), render=escape)
 _BROKEN_CDATA = re.compile(r"\A.{0,3}CDATA|\A<!\[|\]\]>\Z")
 _REST_OF_TAG, _LONGEST_TAG = re.compile(r"[^<>]*"), 256
-_LIKE_OPENER = re.compile(r"[\s:=<]|\S{0,12}>|arg_|_?value|\Z")  # what is left of `<arg_value>`
+_LIKE_OPENER = re.compile(r"[\s:=<]|\S{0,12}(?:>|arg|value)|\Z")  # what is left of `<arg_value>`
 _IN_VALUE = "a tag in a value may be text, or may end that value"
 
 
@@ -84,19 +84,17 @@ class TaggedParameters:
 
         self._closing = head(HOLE.split(self._closer)[0])
         self._element = re.split(r"[\s=]", head(self._opener))[0]  # such as `<parameter`
-        # Where a closer ends its line, the next line may show that a closer is lost.
-        self._lost_closer = f"\n{self._after_last[0]}" if closer.endswith("\n") else ""
         if self._padding:
             inline = [self._closing, self._element]
             markers = filter(MARKER.match, calls.tags())
-            tags = [*(f"\n{tag}" for tag in (*inline, *markers)), *inline]
+            tags = [*(f"\n{tag}" for tag in (*inline, *markers, self._after_last[0])), *inline]
         else:
             tags = [
                 closer[: -len(closer.lstrip())] + self._closing,
                 head(self._opener),
                 *calls.tags(),
             ]
-        self._text = Mode(shortest([*tags, self._lost_closer]), render=escape)
+        self._text = Mode(shortest(tags), render=escape)
         # What stands between two values, as a run of its own words and characters in any order.
         parts = re.findall(r"[A-Za-z]+|.", MARKER.sub("", closer + self._opener), re.DOTALL)
         run = f"(?:{'|'.join(map(re.escape, {*parts}))}){{{(len(parts) + 1) // 2},}}"
@@ -185,8 +183,10 @@ class TaggedParameters:
             return True
         if not value.is_closed:
             return ends_in_remains(text, self._closer) or ends_in_quotation(text)
-        if not self._padding or value.is_padded == value.ends_line:
+        if not self._padding or (value.is_padded and value.ends_line):
             return False
+        if not value.is_padded and not value.ends_line:
+            return "\n" in text and text.rpartition("\n")[2] in self._closer
         return value.ends_line or text[-1:].isspace() or ends_in_remains(text, self._closer)
 
     def _ends(self, call: CallReader, value: _Value, tag: str) -> Step[bool]:
@@ -197,7 +197,7 @@ class TaggedParameters:
         if tag.lstrip() == self._closing:
             if (yield from self._read_closer(call, value)):
                 return True
-        elif (yield from self._replaces_closer(call, value, tag)):
+        elif (yield from self._replaces_closer(call, value)):
             lexer.rewind(at)
             call.state.repair("missing_closer", at, at, self._closer_for(value.key))
             value.is_closed = False
@@ -243,14 +243,17 @@ class TaggedParameters:
             or (yield from is_over(lexer))
         )
 
-    def _replaces_closer(self, call: CallReader, value: _Value, tag: str) -> Step[bool]:
-        """Whether a tag ends a value that was left open. Only a marker can end a string so."""
+    def _replaces_closer(self, call: CallReader, value: _Value) -> Step[bool]:
+        """Whether a tag ends a value that was left open.
+
+        A string ends so only at the call's whole closer, and only if the format has a newline after
+        each value. Otherwise a newline there might be the string's own.
+        """
         if "string" not in call.tool.types(value.key):
             is_last = yield from peek_markup(call.lexer, self._after_last[0])
             return is_last or bool((yield from self._read_label(call)))
-        if tag != self._lost_closer or not MARKER.search(self._call_end):
-            return False
-        return (yield from peek_markup(call.lexer, self._call_end))
+        is_clear = bool(self._padding and MARKER.search(self._call_end))
+        return is_clear and (yield from peek_markup(call.lexer, self._call_end))
 
     def _is_text_in_lines(self, lexer: Lexer, value: _Value, tag: str) -> Step[bool]:
         """Whether a plain tag that has been read can be text, in a value on lines of its own."""
@@ -272,15 +275,18 @@ class TaggedParameters:
         """Whether a value holds what may be left of a parameter that is missing, or of a call."""
         text = "".join(call.pieces).replace('\\"', '"').replace("\\n", "\n")
         opener, after = as_text(self._opener), as_text(self._after_key)
+        is_telling = len(after) > 2 or call.text_markers  # any document may hold `title">`
         if call.text_markers:
             start = as_text(self._call_start)
             if any(start + name in text for name in call.state.tools):
                 return True
         for key in call.tool.properties.keys() - call.keys:
-            has_label = opener + key in text or (len(after) > 2 and key + after in text)
+            has_label = opener + key in text or (is_telling and key + after in text)
             if has_label and (call.text_markers or not self._has_markers):
                 return True
-            starts = (found.start() for found in re.finditer(re.escape(key + after[:1]), text))
-            if any(self._remains.search(text, max(0, at - 80), at) for at in starts):
-                return True
+            for found in re.finditer(re.escape(key), text):
+                remains = self._remains.search(text, max(0, found.start() - 80), found.start())
+                has_end = text.startswith(after[:1], found.end())
+                if remains and (has_end or re.search("[a-z]", remains[0])):
+                    return True
         return False

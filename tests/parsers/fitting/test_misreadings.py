@@ -128,11 +128,11 @@ def test_llama_does_not_wait_for_a_result_with_no_call():
     assert read(served, call, "<|eom_id|>").calls == [("get_weather", {"city": "Oslo"})]
 
 
-def test_a_call_in_plain_text_that_does_not_begin_its_line_is_no_answer():
+def test_an_opener_in_square_brackets_counts_within_a_line_unless_it_is_quoted():
     files = chatml("[call]{{ f.name }} {{ f.arguments | tojson }}[/call]")
     served = Family(files.choose(), files.vocabulary, None)
     call = '[call]get_weather {"city": "Oslo"}[/call]'
-    assert read(served, f"Wait. {call}").verdict == MALFORMED
+    assert read(served, f"Wait. {call}").calls == [("get_weather", {"city": "Oslo"})]
     assert read(served, f"Write `{call}` for that.").verdict == "stop"
 
 

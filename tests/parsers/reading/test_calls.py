@@ -42,8 +42,7 @@ _CLOSERS = {
     "gemma4": [r"<tool_call\|>"],
     "kimi_k2": [r"<\|tool_call_end\|>", r"<\|tool_calls_section_end\|>"],
 } | {
-    format: [rf"</｜DSML｜ ?{tag}" for tag in ("parameter>(?=\n</)", "invoke>", r"\w*calls>")]
-    for format in DSML_FORMATS
+    format: [rf"</｜DSML｜ ?{tag}" for tag in ("invoke>", r"\w*calls>")] for format in DSML_FORMATS
 }
 _OPENERS = {
     "qwen3": ["<tool_call>"],
@@ -362,3 +361,18 @@ def test_a_broken_dsml_tag_fails_the_call(format):
     ]:
         assert read(format, re.sub(pattern, slip, whole)).verdict == "malformed_tool_call", slip
     assert read(format, re.sub("<｜DSML｜ ?invoke.*", "", whole)) == MALFORMED
+
+
+@pytest.mark.parametrize(
+    ("format", "output"),
+    [
+        ("qwen3_xml", "<function=write_file>\n<parameter=path>a\n</</parameter>\n</function>"),
+        ("qwen3_xml", "<function=write_file>\n<parameter=path>\na\n</parameter\n</function>"),
+        ("qwen3_xml", "<function=write_file>\n<parameter=path>\na\n</>\n</parameter>"),
+        ("glm", "write_file<arg_key>path</arg_key>arg<_valuea</arg_value>"),
+        ("glm", "write_file<arg_key>path</arg_key><arg_value>a\n"),
+        ("glm", "ring<tool_call>write_filepath</arg_key><arg_value>a</arg_value>"),
+    ],
+)
+def test_a_repair_never_takes_pieces_of_markup_into_a_key_or_a_value(format, output):
+    assert read(format, f"<tool_call>{output}</tool_call>", tools=RING) == MALFORMED
