@@ -136,14 +136,15 @@ async def connect(
     replicas: list[Replica | Discovery] = []
     for spec in specs:
         if spec in remotes:
-            replicas.append(_remote(*remotes[spec], api_key, vocabulary, model, markers, True))
+            kind, url = remotes[spec]
+            replicas.append(_remote(kind, url, api_key, vocabulary, model, markers, reports=True))
         else:
             program, port, key = programs[spec], next(ports), secrets.token_urlsafe(32)
             environment = {**os.environ, **program.environment, program.key_variable: key}
             command = [*program.command, "--host", "127.0.0.1", "--port", str(port)]
             adapter = ADAPTERS[spec](Link(f"http://127.0.0.1:{port}", key), vocabulary, model)
             child = Child(spec, [*command, *child_arguments], environment)
-            replicas.append(Replica(spec, adapter, None, child=child))
+            replicas.append(Replica(spec, adapter, None, reports=True, child=child))
     return await _start(replicas, stall_timeout)
 
 
@@ -162,7 +163,7 @@ async def attach(
     replicas = []
     for spec, key in addresses:
         kind, _, url = spec.partition("=")
-        replicas.append(_remote(kind, url, key, vocabulary, model, markers, False))
+        replicas.append(_remote(kind, url, key, vocabulary, model, markers, reports=False))
     return await _start(replicas, stall_timeout)
 
 
@@ -173,6 +174,7 @@ def _remote(
     vocabulary: Codec,
     model: str,
     markers: Mapping[str, int] | None,
+    *,
     reports: bool,
 ) -> Replica | Discovery:
     def replica_at(url: str) -> Replica:

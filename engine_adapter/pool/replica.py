@@ -44,7 +44,10 @@ class Replica:
         reports: bool = False,
         child: Child | None = None,
     ) -> None:
-        """With no `markers`, the tokenizer is not checked. `reports` logs warnings about it."""
+        """With no `markers`, the tokenizer is not checked.
+
+        With `reports`, the log is warned of what the engine lacks, or of a doubtful model name.
+        """
         self.name = f"{kind}={adapter.link.address}"
         self.adapter = adapter
         self.child = child
@@ -198,6 +201,16 @@ class Replica:
         findings = []
         if not description.grammar:
             findings.append("cannot enforce grammars, and is sent none.")
+        if self.child is None:  # the gateway itself chose a child's model and flags
+            findings += await self._doubts(description)
+        for finding in findings:
+            if finding not in self._reported:
+                log.warning("The engine %s %s", self.name, finding)
+        self._reported = findings
+
+    async def _doubts(self, description: Description) -> list[str]:
+        """What may be wrong with an engine that somebody else has set up."""
+        findings = []
         if description.model and not same_name(description.model, self.adapter.model):
             findings.append(
                 f"serves {description.model!r}, but the gateway's tokenizer is that of "
@@ -207,7 +220,4 @@ class Replica:
             async with asyncio.timeout(CHECK_TIMEOUT):
                 if caveat := await self.adapter.caveat():
                     findings.append(caveat)
-        for finding in findings:
-            if finding not in self._reported:
-                log.warning("The engine %s %s", self.name, finding)
-        self._reported = findings
+        return findings

@@ -13,10 +13,12 @@ import psutil
 import pytest
 
 from engine_adapter.adapters.base import Adapter
+from engine_adapter.adapters.vllm import Vllm
 from engine_adapter.children import child as process
 from engine_adapter.errors import EngineUnavailable, StartupError
 from engine_adapter.pool import replica
 from engine_adapter.pool.connect import vllm_program
+from engine_adapter.protocol import Description
 from gateway.models.opening import open_checkpoint, open_pool
 from gateway.settings import BackendSettings
 from tests.engine_adapter.legs import outcome, until
@@ -86,6 +88,21 @@ async def test_a_child_serves_on_loopback_behind_a_key_and_ends_with_the_pool(po
         assert (await client.get("/v1/models")).status_code == 401 and len(key) > 32
     await pool.aclose()
     await gone(start)
+
+
+async def test_a_child_that_has_no_grammars_is_warned_of_and_its_name_is_not(
+    pool_of, folder, monkeypatch, caplog
+):
+    """As with an old llama-server, which names one of Ollama's models by its blob."""
+    describe = Vllm.describe
+
+    async def describe_as_old(adapter):
+        await describe(adapter)
+        return Description("blobs/sha256-1f", grammar=False)
+
+    monkeypatch.setattr(Vllm, "describe", describe_as_old)
+    await pool_of("vllm", model=str(folder))
+    assert caplog.text.count("cannot enforce grammars") == 1 and "sha256" not in caplog.text
 
 
 async def test_a_child_that_exits_at_start_is_an_error_and_is_heard(pool_of, folder, capfd):
