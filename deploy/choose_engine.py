@@ -1,4 +1,4 @@
-"""For `make serve`: prints the engine that `--engine auto` would choose if all were installed.
+"""For `make serve`: prints what `--engine auto` would choose if every engine were installed.
 
 python -m deploy.choose_engine [MODEL] [the gateway's flags] [-- the engine's flags]
 """
@@ -27,8 +27,8 @@ def choose(context: typer.Context, settings: Settings) -> None:
     if settings.model and is_gguf(settings.model):
         print("llamacpp")
         return
-    is_left_to_make = settings.engine == ["auto"] and not context.params["engine"]
-    if is_left_to_make and not settings.models and (gpus := usable_gpus(settings)):
+    make_chooses = settings.engine == ["auto"] and not context.params["engine"]
+    if make_chooses and not settings.models and (gpus := usable_gpus(settings)):
         settings.model = model = settings.model or default_model()
         machine = Machine(gpus, has_hosted=True, has_vllm=True)
         choice = choose_engine(settings, locate(model, settings.revision), machine, context.obj)

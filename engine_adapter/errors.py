@@ -43,16 +43,6 @@ class EngineRefused(EngineError):
         self.param = param  # the field of `Sampling` at fault, where the engine names one
 
 
-def not_supported(field: str, engine: str) -> str:
-    return f"The engine, {engine}, does not support {field}."
-
-
-def shortened(said: str, length: int) -> str:
-    """Cut the middle out of a long error text, whose cause is usually at its start or its end."""
-    half = length // 2
-    return said if len(said) <= length else f"{said[:half]} [...] {said[-half:]}"
-
-
 class EngineUnavailable(EngineError):
     pass
 
@@ -71,3 +61,13 @@ class EngineStalled(EngineError):
 
 class StartupError(Exception):
     pass
+
+
+def not_supported(field: str, engine: str) -> str:
+    return f"The engine, {engine}, does not support {field}."
+
+
+def shortened(said: str, length: int) -> str:
+    """Cut the middle out of a long error text, whose cause is usually at its start or its end."""
+    half = length // 2
+    return said if len(said) <= length else f"{said[:half]} [...] {said[-half:]}"

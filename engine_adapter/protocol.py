@@ -137,8 +137,7 @@ class Burst:
     finish: Ending | None = None
     logprobs: list[Logprob] | None = None
     cached_tokens: int | None = None  # prompt tokens that came from the prefix cache
-    # Set on the first burst, if asked for. The prompt's first token has no logprob, and is left
-    # out.
+    # Set on the first burst, if asked for. The prompt's first token has none, and is left out.
     prompt_logprobs: list[Logprob] | None = None
 
 

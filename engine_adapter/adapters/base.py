@@ -98,13 +98,8 @@ class Adapter(ABC):
             return EngineRefused(message, "grammar", said=said)
         if status == 413 or _ABOUT_CONTEXT.search(said):
             return EngineRefused(message, "context", said=said)
-        named = (name for name in in_use(leg.sampling) if name in about)
+        named = (name for name in chosen(leg.sampling, *_NEUTRAL) if name in about)
         return EngineRefused(message, "request", next(named, None), said=said)
-
-
-def in_use(sampling: Sampling) -> list[str]:
-    """The names of the fields of `sampling` that differ from their defaults."""
-    return [name for name, neutral in _NEUTRAL.items() if getattr(sampling, name) != neutral]
 
 
 def refuse_unsupported(sampling: Sampling, unsupported: Mapping[str, str]) -> None:

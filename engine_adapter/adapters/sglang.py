@@ -74,7 +74,7 @@ class Sglang(Adapter):
                 grammar="structured_outputs" not in unsupported,
                 unsupported=unsupported,
                 images=await self._most_images(server),
-                # Without that cache, SGLang decodes the prompt and searches its text for images.
+                # With no preprocessing cache, SGLang searches the decoded prompt for images.
                 image_tag="" if server.get("mm_preprocess_cache_size_mb") else "<image>",
             )
         return replace(self._description, loras=loras_of(cards))

@@ -146,7 +146,7 @@ class Vllm(Adapter):
             raise self._limit_images(0)
         if self._defers_grammars is not False and leg.grammar and (answer := leg.grammar.answer):
             if self._defers_grammars is None:
-                self._defers_grammars = await self._leaves_free(leg)
+                self._defers_grammars = await self._try_for_deferral(leg)
             if self._defers_grammars:
                 leg = replace(leg, grammar=Grammar(answer))
         return await self._complete(leg)
@@ -192,7 +192,7 @@ class Vllm(Adapter):
             )
         return stream
 
-    async def _leaves_free(self, leg: Leg) -> bool:
+    async def _try_for_deferral(self, leg: Leg) -> bool:
         """Whether the server holds grammars back until the reasoning ends, found by trying one."""
         unlikely = self.vocabulary.encode_text("~")[-1]
         tag = {"type": "structural_tag", "format": {"type": "token", "token": unlikely}}

@@ -51,7 +51,7 @@ class Child:
             self.kill("has stopped answering")
 
     def kill(self, why: str) -> None:
-        """End a child that has been healthy, so that it restarts."""
+        """End the process so that it restarts, unless it is still starting."""
         if self._first_healthy:
             log.warning("The %s engine %s, and is killed.", self._name, why)
             self._kill()

@@ -68,8 +68,8 @@ class StepLoop:
         self.scheduler = Scheduler(cache, step_tokens)
         self.totals = Totals()
         self.step_began: float | None = None  # by `time.monotonic`, while a step is running
-        self.after_step: Callable[[], None] = lambda: None  # called once its listeners have been
-        self.max_length = min(model.context_length, cache.blocks * cache.block_size)
+        self.after_step: Callable[[], None] = lambda: None  # runs after a step's listeners
+        self.max_length = min(model.context_length, cache.capacity)
         # (sequence, True) submits and (sequence, False) cancels. One queue keeps them in order.
         self._inbox: queue.SimpleQueue[tuple[Sequence, bool]] = queue.SimpleQueue()
 
@@ -169,9 +169,8 @@ class StepLoop:
             if sequence.constraint:
                 work.drafts = sequence.constraint.allowed(work.drafts)
             # Drafts may take free blocks, but never preempt another sequence.
-            del work.drafts[
-                self.cache.grow(sequence.allocation, length + len(work.drafts)) - length :
-            ]
+            room = self.cache.grow(sequence.allocation, length + len(work.drafts))
+            del work.drafts[room - length :]
             return True
         return False
 
@@ -260,9 +259,8 @@ class StepLoop:
         allocation = Allocation()
         if self.cache.admit(allocation, [0]):
             assert allocation.state_slot is not None
-            self.model.forward(
-                [Piece([0], 0, 1, allocation.blocks, allocation.state_slot, 1)]
-            ).cpu()
+            piece = Piece([0], 0, 1, allocation.blocks, allocation.state_slot, wanted=1)
+            self.model.forward([piece]).cpu()
             self.cache.release(allocation)
 
     def _retry_alone(self, sequence: Sequence) -> None:

@@ -114,10 +114,7 @@ def summary(engine: StepLoop) -> str:
     attention = "portable attention" if model.kernels is PORTABLE else "Triton's paged attention"
     replays = f"CUDA graphs of up to {max(model.graphs)} tokens" if model.graphs else "no graphs"
     precision = str(model.geometry.dtype).removeprefix("torch.") + " on int8 weights" * model.int8
-    return (
-        f"in {precision}, with {attention}, {replays} "
-        f"and a cache of {cache.blocks * cache.block_size:,} tokens"
-    )
+    return f"in {precision}, with {attention}, {replays} and a cache of {cache.capacity:,} tokens"
 
 
 def _warm(runner: Runner, cache: Cache) -> Costs:

@@ -43,7 +43,7 @@ ADAPTERS: dict[str, Callable[[Link, Codec, str], Adapter]] = {
     "llamacpp": LlamaCpp,
 }
 CHILDREN = ("hosted", "vllm", "llamacpp")
-# A failed draft is dear on a CPU, so these are shorter than llama.cpp's 48 tokens.
+# A rejected draft is costly on a CPU, so drafts are shorter than llama.cpp's default of 48 tokens.
 LLAMA_FLAGS = {
     "--spec-type": "ngram-simple",
     "--spec-ngram-simple-size-n": "8",
@@ -76,7 +76,7 @@ def find_llama_server() -> str:
 
 
 def _llama_program(arguments: Sequence[str]) -> Program:
-    """The caller's `arguments` name the model."""
+    """`arguments` are added later. They name the model, and may replace any of `LLAMA_FLAGS`."""
     flags = [each for pair in LLAMA_FLAGS.items() if pair[0] not in arguments for each in pair]
     return Program([find_llama_server(), "--no-webui", "--metrics", *flags], "LLAMA_API_KEY")
 

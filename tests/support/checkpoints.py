@@ -48,7 +48,7 @@ _RECIPES = {
     "kimi_k2": (_KIMI, None, "kimi_k2", "kimi_k2_thinking"),
 }
 FORMATS = tuple(_RECIPES)
-# The hosted engine runs none of these families, and their prompts need a template.
+# The families that have no built-in prompt, and that no test runs on the hosted engine.
 ELSEWHERE = ("glm", "gemma4", "kimi_k2")
 
 

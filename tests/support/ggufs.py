@@ -41,10 +41,8 @@ def tokenizer_fields(spec, pre):
 
 
 def fields_of(folder, pre):
-    path, config = (
-        folder / "tokenizer.json",
-        json.loads((folder / "tokenizer_config.json").read_text()),
-    )
+    path = folder / "tokenizer.json"
+    config = json.loads((folder / "tokenizer_config.json").read_text())
     spec = json.loads(path.read_bytes() if path.exists() else vocabularies.kimi())
     fields = tokenizer_fields(spec, pre)
     for role in ("bos", "eos"):

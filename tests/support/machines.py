@@ -16,7 +16,7 @@ REFUSED = {"quantization_config": {"quant_method": "awq"}}
 
 
 def machine(folder, *cards, vllm=False):
-    """The variables that put a process on it. Each card is its memory in MiB and its name."""
+    """The variables that put a process on such a machine. Each card is "MEBIBYTES, NAME"."""
     (programs := folder / "bin").mkdir(exist_ok=True)
     rows = "".join(f"echo 'GPU-{at}{at}{at}f, {card}'\n" for at, card in enumerate(cards))
     stand_in = f'exec "{sys.executable}" -m tests.engine_adapter.stand_in "$@"'

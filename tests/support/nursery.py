@@ -43,7 +43,7 @@ class _Fork(psutil.Process):
 
 @functools.cache
 def _nursery():
-    """It ends when its input closes, and so with the tests."""
+    """The process that forks the gateways. It ends with the tests, when its input closes."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     # The tokenizer's threads would not survive a fork.
     environment = os.environ | {"TOKENIZERS_PARALLELISM": "false"}
@@ -78,7 +78,7 @@ def _become_gateway(command, log, environment):
     except BaseException:
         traceback.print_exc()
     finally:
-        os._exit(0)  # to free what it shares, it would first copy it all
+        os._exit(0)  # a normal exit would copy all the shared memory, only to free it
 
 
 if __name__ == "__main__":

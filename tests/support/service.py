@@ -33,7 +33,7 @@ class Reply:
 
 
 def unused_port():
-    """Below those that the system gives to connections, one of which could take it meanwhile."""
+    """A free port below the ephemeral range, so that no outgoing connection takes it meanwhile."""
     while True:
         port = 15_000 + secrets.randbelow(17_000)
         with socket.socket() as listener, contextlib.suppress(OSError):
@@ -42,7 +42,7 @@ def unused_port():
 
 
 def wait_until(condition, seconds=30):
-    """For what another process offers no event for."""
+    """Poll `condition`. Use this only where another process offers no event to wait on."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"

@@ -150,14 +150,14 @@ KIMI_RANKS = 163_584
 
 
 def kimi_markers() -> dict[int, str]:
-    """Those that its `tokenizer_config.json` names."""
+    """The markers that Kimi K2's `tokenizer_config.json` names."""
     names = {token: text for text, token in splintr("kimi_k2").special_tokens().items()}
     tokens = range(KIMI_RANKS, KIMI_RANKS + 256)
     return {token: names[token] for token in tokens if "reserved" not in names[token]}
 
 
 def kimi() -> str:
-    """The checkpoints have no such file. An engine needs it, unless it may run their code."""
+    """Kimi's checkpoints have no `tokenizer.json`. An engine needs one, or must run their code."""
     import splintr
 
     return _from_splintr("kimi_k2", KIMI_RANKS, KIMI_RANKS + 256, [splintr.KIMI_PATTERN])

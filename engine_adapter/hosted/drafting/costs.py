@@ -37,12 +37,12 @@ def measure(runner: Runner, cache: Cache) -> Costs:
     wanted, context = (
         ((1, 2, 16, 64), 2048) if on_cpu else ((1, 2, 4, 8, 16, 32, 64, 128, 512), 16384)
     )
-    capacity = cache.blocks * cache.block_size
+    capacity = cache.capacity
     most = min(capacity, cache.state_slots * MAX_DRAFTS) if runner.graphs else capacity
     sizes = tuple(size for size in wanted if size <= most)
     context = max(min(context, runner.context_length, capacity) - 16, 0)
     passes = [(size, 0) for size in sizes] + [(1, context), (16, context)]
-    best = _best_times(runner, cache, passes)
+    best = _best_times(runner, passes)
 
     # Noise only ever adds time, so a larger pass that ran faster corrects a smaller one.
     seconds = list(accumulate((best[size, 0] for size in reversed(sizes)), min))[::-1]
@@ -54,9 +54,7 @@ def measure(runner: Runner, cache: Cache) -> Costs:
     return Costs(sizes, curve, max(one - per_pair, 0), per_pair)
 
 
-def _best_times(
-    runner: Runner, cache: Cache, passes: list[tuple[int, int]]
-) -> dict[tuple[int, int], float]:
+def _best_times(runner: Runner, passes: list[tuple[int, int]]) -> dict[tuple[int, int], float]:
     """The best time for each `(tokens, context length)` in `passes`."""
     clock = time.thread_time if runner.device.type == "cpu" else time.perf_counter
     text = [7919 * at % runner.vocabulary_size for at in range(max(passes)[0])]

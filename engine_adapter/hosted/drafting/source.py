@@ -33,7 +33,7 @@ class DraftSource(ABC):
         self._step_tokens = step_tokens
 
     def follows(self, sequence: Sequence) -> bool:
-        """Whether it could guess for this sequence in this step."""
+        """Whether the source could guess for this sequence in this step."""
         return True
 
     def seconds(self, sequences: int, keys: int, count: int) -> float:
@@ -75,7 +75,8 @@ class DraftSource(ABC):
         """The tokens to read next, with room for `count` guesses after them."""
 
     @abstractmethod
-    def _have_read(self, sequence: Sequence, piece: Piece) -> None: ...
+    def _have_read(self, sequence: Sequence, piece: Piece) -> None:
+        """Record that a piece from `_unread` has been run."""
 
     def _rounds(self, logits: Tensor, pieces: list[Piece], count: int) -> Iterator[Tensor]:
         yield (picks := self._pick(logits))

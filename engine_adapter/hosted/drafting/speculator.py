@@ -97,7 +97,8 @@ class Speculator:
         self._source = source
         self._shared = PRIORS | CONFIDENCES | _DEPTHS
         self._records: dict[Sequence, _Record] = {}
-        self._looked_up: dict[Sequence, _Chain] = {}  # these two are of the step in progress
+        # The current step's guesses: by lookup, and from the source.
+        self._looked_up: dict[Sequence, _Chain] = {}
         self._computed: dict[Sequence, _Chain] = {}
         self._steps_without_source = 0
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from tokenizers import Tokenizer
 
-from engine_adapter.hosted.grammar.constraint import GrammarError, Mask, allows, open_mask
+from engine_adapter.hosted.grammar.constraint import GrammarError, Mask, allows, forbid, open_mask
 
 
 def word_tokens(tokenizer: Tokenizer, words: Iterable[str]) -> list[list[int]]:
@@ -30,7 +30,7 @@ class Bans:
     ) -> None:
         self._size, self._stops = vocabulary_size, stops
         self._prompt_length, self._least_length = prompt_length, prompt_length + min_tokens
-        # Keyed by the rest of the word.
+        # The last token of each bad word, keyed by the tokens before it.
         self._last_tokens = defaultdict[tuple[int, ...], list[int]](list)
         for *start, last in words:
             self._last_tokens[tuple(start)].append(last)
@@ -69,5 +69,5 @@ class Bans:
 def _without(mask: Mask, tokens: Iterable[int]) -> Mask:
     mask = mask.copy()
     for token in tokens:
-        mask[token >> 3] &= 0xFF ^ (1 << (token & 7))
+        forbid(mask, token)
     return mask

@@ -112,7 +112,7 @@ class Constraint:
             if complete or (stop in self._named and allows(mask, stop) and self._completes(stop)):
                 mask[stop >> 3] |= 1 << (stop & 7)
             else:
-                mask[stop >> 3] &= 0xFF ^ (1 << (stop & 7))
+                forbid(mask, stop)
         return mask
 
     def _accepts(self, token: int) -> bool:
@@ -136,3 +136,7 @@ def open_mask(vocabulary_size: int) -> Mask:
 
 def allows(mask: Mask, token: int) -> bool:
     return bool(mask[token >> 3] >> (token & 7) & 1)
+
+
+def forbid(mask: Mask, token: int) -> None:
+    mask[token >> 3] &= 0xFF ^ (1 << (token & 7))

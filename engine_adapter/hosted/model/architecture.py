@@ -61,9 +61,8 @@ class _Call:
 def read_architecture(config: Any) -> Architecture:
     """`config` is transformers', for a causal language model. Raises `Unsupported`."""
     text = config.get_text_config()
-    if not (
-        length := context_length(text.to_dict()) or getattr(text, "max_position_embeddings", 0)
-    ):
+    length = context_length(text.to_dict()) or getattr(text, "max_position_embeddings", 0)
+    if not length:
         raise Unsupported("a model that does not say how long its context is")
     calls: list[_Call] = []
     with torch.device("meta"), torch.inference_mode():

@@ -115,16 +115,15 @@ class Gathered(Attention):
         return groups, None if exact else upload(order, device)
 
     def _spans(self, window: int | None) -> list[_Span]:
-        size = BLOCK_SIZE
         spans, row = [], 0
         for piece in self._pieces:
             stride = max(16, _MAX_PAIRS // piece.end)
             for start in range(piece.start, piece.end, stride):
                 end = min(start + stride, piece.end)
-                first = max(0, start - window + 1) // size if window else 0
-                blocks = list(piece.blocks[first : (end - 1) // size + 1])
-                origin = self.memory.geometry.origin - first * size
-                spans.append(_Span(row, start - first * size, origin, end - start, blocks))
+                first = max(0, start - window + 1) // BLOCK_SIZE if window else 0
+                blocks = list(piece.blocks[first : (end - 1) // BLOCK_SIZE + 1])
+                origin = self.memory.geometry.origin - first * BLOCK_SIZE
+                spans.append(_Span(row, start - first * BLOCK_SIZE, origin, end - start, blocks))
                 row += end - start
         return spans
 

@@ -73,10 +73,10 @@ def _compare(runner: Runner, cache: Cache, graphs: dict[int, Callable[[], Tensor
 def _two_sequences(runner: Runner, cache: Cache, graphs: dict[int, Callable[[], Tensor]]) -> Tensor:
     """The logits of a step with drafts, after prompts that are read afresh and eagerly."""
     runner.graphs, pieces, blocks = {}, [], list(range(cache.blocks, 0, -1))
-    spans = (BLOCK_SIZE - 6, 4), (3 * BLOCK_SIZE - 1, 3)
-    for state_slot, (start, count) in enumerate(
-        spans[: 1 + (cache.blocks > 4 and cache.state_slots > 1)]
-    ):
+    spans = [(BLOCK_SIZE - 6, 4)]
+    if cache.blocks > 4 and cache.state_slots > 1:  # a tiny cache has room for only one
+        spans.append((3 * BLOCK_SIZE - 1, 3))
+    for state_slot, (start, count) in enumerate(spans):
         own = [blocks.pop() for _ in range((start + count) // BLOCK_SIZE + 1)]
         text = [(7919 * at + start) % runner.vocabulary_size for at in range(start + count)]
         runner.zero_context(prompt := Piece(text[:start], 0, start, own, state_slot, 0))

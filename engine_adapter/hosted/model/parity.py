@@ -46,16 +46,15 @@ def distance(found: Tensor, expected: Tensor) -> float:
 
 
 def _in_steps(model: Model, texts: list[list[int]]) -> Tensor:
+    """The logits of every committed token, when the texts are read together as `_STEPS` says."""
     blocks = len(texts[0]) // BLOCK_SIZE + 2
     model.allocate(len(texts) * blocks * BLOCK_SIZE, len(texts))
     rows: list[list[Tensor]] = [[] for _ in texts]
     for step in _STEPS:
         pieces = []
         for state_slot, (count, drafts) in enumerate(step):
-            start, own = (
-                len(rows[state_slot]),
-                range(1 + state_slot * blocks, 1 + (state_slot + 1) * blocks),
-            )
+            start = len(rows[state_slot])
+            own = range(1 + state_slot * blocks, 1 + (state_slot + 1) * blocks)
             tokens = texts[state_slot][start : start + count] + [0] * drafts
             pieces.append(Piece(tokens, start, start + count, own, state_slot, len(tokens)))
         logits = torch.split(model.forward(pieces), [piece.wanted for piece in pieces])

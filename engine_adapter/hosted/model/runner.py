@@ -40,7 +40,7 @@ class Runner(ABC):
 
     context_length: int
     vocabulary_size: int  # of the ids that it reads
-    looks_back = False
+    looks_back = False  # whether `run` needs `Batch.earlier`
 
     def __init__(
         self,

@@ -158,8 +158,7 @@ def _draw(logits: Tensor, settings: list[tuple[Sampling, float]]) -> Tensor:
         last = torch.searchsorted(mass, top_p * mass[:, -1:]).clamp_(max=ranked.shape[-1] - 1)
         weights *= weights >= ranked.gather(1, last)
 
-    # A cumulative sum over the vocabulary is slow, so first find a run of tokens, and then one in
-    # it.
+    # A cumulative sum over the vocabulary is slow, so choose a run of tokens, and then one of them.
     runs = functional.pad(weights, (0, -size % _SUMMED_TOGETHER))
     runs = runs.view(len(weights), -1, _SUMMED_TOGETHER)
     run, within = _invert(runs.sum(dim=-1), uniform)

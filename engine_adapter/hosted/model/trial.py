@@ -38,7 +38,7 @@ def triton_kernels() -> Kernels:
 
 @torch.inference_mode()
 def checked_kernels(geometry: Geometry, network: nn.Module) -> Kernels:
-    """Triton's kernels if they agree with the portable ones, and else those, with a warning.
+    """Triton's kernels if they pass the trial, and otherwise the portable ones, with a warning.
 
     Experts and recurrent layers are tried with the weights of the network's first such layer.
     """

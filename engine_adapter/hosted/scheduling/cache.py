@@ -30,7 +30,7 @@ class Allocation:
     state_slot: int | None = None
     computed: int = 0  # how many tokens are in the cache, all committed
     state_checkpoints: tuple[int, ...] = ()  # lengths at which a snapshot is kept
-    latest: bytes | None = None  # the key of its rolling snapshot
+    rolling: bytes | None = None  # the key of the snapshot that its next one will replace
     digests: list[bytes] = field(default_factory=list)  # a hash of each block's prefix
 
 
@@ -49,6 +49,7 @@ class Cache:
         """
         self.blocks = blocks
         self.block_size = block_size
+        self.capacity = blocks * block_size  # in tokens
         self.state_slots = state_slots
         self._copy_state = copy_state
         self._free = list(range(blocks, PADDING_BLOCK, -1))
@@ -133,22 +134,17 @@ class Cache:
         that a conversation's next turn finds a snapshot near the end of this turn's output.
         """
         full = allocation.computed // self.block_size
-        if (
-            not self._copy_state
-            or allocation.state_slot is None
-            or full * self.block_size < settled
-        ):
+        length = full * self.block_size
+        if not self._copy_state or allocation.state_slot is None or length < settled:
             return
         if (digest := allocation.digests[full - 1]) in self._snapshots:
             return
-        if allocation.latest and allocation.latest in self._snapshots:
-            self._free_slots.append(self._snapshots.pop(allocation.latest))
+        if allocation.rolling and allocation.rolling in self._snapshots:
+            self._free_slots.append(self._snapshots.pop(allocation.rolling))
         if self._free_slots or self._snapshots:
             self._snapshots[digest] = state_slot = self._take_slot()
             self._copy_state(allocation.state_slot, state_slot)
-            allocation.latest = (
-                None if full * self.block_size in allocation.state_checkpoints else digest
-            )
+            allocation.rolling = None if length in allocation.state_checkpoints else digest
 
     def release(self, allocation: Allocation) -> None:
         """Free an allocation. It may be empty already, and can be admitted again."""

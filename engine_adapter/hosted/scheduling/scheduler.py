@@ -56,10 +56,8 @@ class Scheduler:
     def schedule(self) -> Schedule:
         schedule = Schedule()
         for sequence in list(self.running):
-            length = len(sequence.tokens)
-            while (
-                sequence.allocation.blocks and self.cache.grow(sequence.allocation, length) < length
-            ):
+            allocation, length = sequence.allocation, len(sequence.tokens)
+            while allocation.blocks and self.cache.grow(allocation, length) < length:
                 self._preempt_last(schedule)
         if self._since_failure >= self._caution:
             self.ceiling = None
@@ -72,8 +70,7 @@ class Scheduler:
         if len(trusted) < len(schedule.works) and (self._suspects_turn or not trusted):
             suspects = (work for work in schedule.works if work.sequence.suspect)
             schedule.works = [min(suspects, key=lambda work: work.sequence.pending)]
-        # More sequences than tokens: rotate them.
-        elif self.ceiling and len(trusted) > self.ceiling:
+        elif self.ceiling and len(trusted) > self.ceiling:  # too many for a pass, so they rotate
             first = self._since_failure * self.ceiling % len(trusted)
             schedule.works = (trusted * 2)[first : first + self.ceiling]
         else:
@@ -128,7 +125,7 @@ class Scheduler:
         while not self.cache.admit(
             sequence.allocation, sequence.tokens, spare=min(len(running), 1)
         ):
-            # Preempt nothing if it would not fit even without the less urgent sequences.
+            # Preempt nothing if the sequence would not fit even without the less urgent ones.
             staying = [
                 each for each in running if each.sampling.priority <= sequence.sampling.priority
             ]

@@ -34,7 +34,7 @@ class EngineCollector(Collector):
         in_use = 1 - cache.available / cache.blocks
         for name, meaning, value in (
             ("cache_usage_ratio", "The share of the cache that requests hold.", in_use),
-            ("cache_capacity_tokens", "The cache's size.", cache.blocks * cache.block_size),
+            ("cache_capacity_tokens", "The cache's size.", cache.capacity),
             ("running_requests", "Requests in the batch.", len(engine.scheduler.running)),
             ("waiting_requests", "Requests waiting for room.", len(engine.scheduler.waiting)),
         ):

@@ -42,18 +42,18 @@ def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
         return None
 
     def denied(request: HTTPConnection) -> Response | None:
-        # Browsers send Origin with a WebSocket or a cross-origin POST, and no client is a web page.
+        # Browsers send Origin with a WebSocket or a cross-origin POST, and no web page may call.
         if "origin" not in request.headers:
             return unauthorised(request)
         refusal = wire.Refusal("the engine takes no requests from web pages", status=403)
-        return unauthorised(request) or _json(refusal.body, refusal.status)
+        return unauthorised(request) or _refused(refusal)
 
     async def health(request: Request) -> Response:
         began = engine.step_began
         seconds = 0.0 if began is None else time.monotonic() - began
         if seconds > _HUNG_SECONDS[engine.model.device.type]:
             hung = wire.Refusal(f"a step has been running for {seconds:.0f} s", status=503)
-            return _json(hung.body, hung.status)
+            return _refused(hung)
         return Response()
 
     async def metrics(request: Request) -> Response:
@@ -75,7 +75,7 @@ def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
         try:
             asked = wire.read(wire.TokenizeRequest, await _read_body(request))
         except wire.Refusal as refusal:
-            return _json(refusal.body, refusal.status)
+            return _refused(refusal)
         encoded = hosted.tokenizer.encode(asked.prompt, add_special_tokens=asked.add_special_tokens)
         return _json({"count": len(encoded.ids), "tokens": encoded.ids})
 
@@ -85,7 +85,7 @@ def create_app(hosted: Hosted, options: EngineOptions) -> Starlette:
         try:
             parsed = intake.read(await _read_body(request))
         except wire.Refusal as refusal:
-            return _json(refusal.body, refusal.status)
+            return _refused(refusal)
         parsed.request_id = request.headers.get("x-request-id", "")[:256] or parsed.request_id
         return _Generation(intake, parsed)
 
@@ -136,7 +136,7 @@ class _Generation(Response):
             else:
                 await _json(await self._whole(sequence))(scope, receive, send)
         except wire.Refusal as refusal:
-            await _json(refusal.body, refusal.status)(scope, receive, send)
+            await _refused(refusal)(scope, receive, send)
         finally:
             if sequence:
                 self._intake.hosted.engine.cancel(sequence)
@@ -197,6 +197,10 @@ async def _read_body(request: Request) -> bytes:
     except ClientDisconnect:
         raise wire.Refusal("the body was cut short") from None
     return bytes(body)
+
+
+def _refused(refusal: wire.Refusal) -> Response:
+    return _json(refusal.body, refusal.status)
 
 
 def _json(body: object, status: int = 200) -> Response:

@@ -181,7 +181,7 @@ class Eagle(HeadNetwork):
         return logits[:, : self.config.draft_vocabulary]  # a shared lm_head may have more rows
 
     def token_ids(self, columns: Tensor) -> Tensor:
-        return columns + self.d2t[columns]  # it holds offsets, and not ids
+        return columns + self.d2t[columns]  # `d2t` holds offsets, and not ids
 
 
 def count_weights(config: EagleConfig) -> int:

@@ -144,11 +144,8 @@ class HeadSource(DraftSource):
 
         if len(tokens) - start > budget:  # read whole blocks, since others may share them
             end = (start + budget) // BLOCK_SIZE * BLOCK_SIZE
-            written, masks, wanted = (
-                allocation.blocks[start // BLOCK_SIZE : end // BLOCK_SIZE],
-                [],
-                0,
-            )
+            masks: list[int] = []
+            written, wanted = allocation.blocks[start // BLOCK_SIZE : end // BLOCK_SIZE], 0
         else:
             end = len(tokens)
             if self._cache.grow(allocation, end + count) < end + count:
