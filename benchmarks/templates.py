@@ -115,7 +115,7 @@ def main(draws=100, seed=None):
         chance = random.Random(seed)
         trips.update(round_trips(files, format, samples, chance) for _ in range(20) if samples)
         if not is_built_in(format):
-            derived.setdefault(format, (name, files.vocabulary))
+            derived.setdefault(format, name)
 
     print(f"Seed {seed}\n\n| Format | Templates |\n|---|---|")
     for name, names in (*served.items(), ("refused", refused)):
@@ -127,7 +127,8 @@ def main(draws=100, seed=None):
     print("| Derived from | Right | Error | Wrong | Not counted | Text, over qwen3's cost |")
     print("|---|---|---|---|---|---|")
     total = Counter()
-    for format, (name, words) in derived.items():
+    for format, name in derived.items():
+        words = fitting(name).vocabulary  # keeping them all would take gigabytes
         total += (counts := damage(format, words, range(seed, seed + draws)))
         ratio = text_cost(format, words) / text_cost(built_in, files.vocabulary)
         print(f"| {name} | {' | '.join(f'{counts[kind]:,}' for kind in COLUMNS)} | {ratio:.2f} |")

@@ -34,7 +34,7 @@ _BEGINS_AS_PROSE = re.compile(r"\A[^A-Za-z<\[{(]|[A-Za-z] \Z")  # an indent, a l
 _INTRODUCTION = re.compile(r"""(?:name|tool|functions?|call|to|action)["']?[.:=] ?["']?\Z""", re.I)
 _ARGUMENTS = re.compile(
     r"""(?:\.call|\[ARGS\]| json)?(?:\s?\{\s*["'}]|\{\w+:|\((?:[{"')]|\w+=|\w+\)\Z))| ?/>|></"""
-    r"""|["'],\s*["'](?:arg|param|input)\w*["']\s*:"""
+    r"""|["'],\s*["'](?:(?:arg|param|input)\w*["']\s*:|\w+["']\s*:\s*\{)"""
 )
 _KEY = re.compile(r"""(?<![\w-])([\w-]+)(?:[=<>]|["']\s*[:>])""")
 _ENDS_OBJECT = re.compile(r"""["']\s*\}""")
@@ -128,7 +128,8 @@ def _calls_in(text: str, state: ReadState) -> Iterator[int]:
             (t for t in _OPENER.finditer(header) if _SYNTAX.fullmatch(header, t.end())), None
         )
         is_example = start < last_paragraph and _EXAMPLE.search(header.rpartition("\n\n")[2])
-        if is_example or (tag and _SENTENCE_AFTER_TAGS.search(after.partition("\n\n")[0])):
+        in_sentence = tag and _SENTENCE_AFTER_TAGS.search(after.partition("\n\n")[0])
+        if is_example or (in_sentence and not text.endswith(">")):  # a value may hold `a > b`
             continue
         begins_line = _SYNTAX.fullmatch(before) and not _BEGINS_AS_PROSE.search(before)
         ends_line = rest[-1:] in "{}[]()>," or len(rest) == _LONGEST_LINE

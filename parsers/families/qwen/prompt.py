@@ -70,7 +70,7 @@ class QwenRenderer(TemplateRenderer):
         """Begin each turn of the running loop with an empty think block, if the model is to think.
 
         After calls with no block SmolLM3 invents the user's next turn, and after calls with their
-        reasoning it answers inside its own block. docs/reference/figures.md has the measurements.
+        reasoning it answers inside its own block.
         """
         messages = list(conversation.messages)
         for at in range(self._loop_start(messages), len(messages)):

@@ -121,6 +121,19 @@ def test_llama_may_still_call_a_tool_when_json_is_asked_for():
     assert read(served, '{"name": "launch", "parameters": {"at": "noon}}').verdict == MALFORMED
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<function=get_weather>\n<parameter=city>\na > b\n\n</parameter>\n</function>",
+        '<invoke name="get_weather"><parameter name="city"> the bay\n\n</parameter></invoke>',
+        '{"name": "get_weather", "paxameters": {"city": "Oslo"}}',
+    ],
+)
+def test_a_call_in_other_markup_is_no_answer_whatever_its_values_or_its_second_key(text):
+    for name in ("llama3", "devstral"):
+        assert read(family(name), text).verdict == MALFORMED
+
+
 def test_llama_does_not_wait_for_a_result_with_no_call():
     served = family("llama3")
     assert read(served, "<|python_tag|>print(1)", "<|eom_id|>").verdict == MALFORMED
