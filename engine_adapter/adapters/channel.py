@@ -19,6 +19,8 @@ from engine_adapter.adapters.stream import SHAPE_FAULTS, Reader, Stream
 from engine_adapter.errors import EngineError, EngineFailed, EngineStalled
 from engine_adapter.protocol import Burst
 
+READ_EVENTS = 64  # a larger backlog is read in pieces, so that other streams get their turn
+
 
 class Channel:
     """One connection. It is made in the background, and closes once it has been idle a while."""
@@ -115,9 +117,11 @@ class ChannelStream(Stream):
         super().interrupt(stall)
 
     def _arrived(self) -> list[Burst]:
-        bursts = self._bursts(self.events)
-        self.events.clear()
-        if self._loss and not (self._last or self._failure):
+        bursts = self._bursts(self.events[:READ_EVENTS])
+        del self.events[:READ_EVENTS]
+        if self.events:
+            asyncio.get_running_loop().call_soon(self.feed)
+        elif self._loss and not (self._last or self._failure):
             self._failure, self._loss = self._loss, None
         return bursts
 

@@ -60,6 +60,29 @@ async def test_a_leg_that_is_not_read_holds_up_no_other_and_loses_nothing(pool_o
     assert [token for burst in bursts for token in burst.tokens] == WORDS
 
 
+@pytest.mark.parametrize("wakes", [True, False])
+@pytest.mark.parametrize("end", ["stop", "drop"])
+async def test_a_backlog_is_read_in_pieces_and_its_end_comes_last(pool_of, engine, end, wakes):
+    pool, tokens, pieces, ending = await pool_of(engine), WORDS * 10, [], "stop"
+    engine.play(Script(tokens, burst=1, end=end))
+
+    def listener(bursts):
+        pieces.append([token for burst in bursts for token in burst.tokens])
+        return wakes
+
+    wakings = pool.generate(Leg([1], 999), listener)
+    await anext(wakings)
+    await until(lambda: engine.active == 0)
+    await asyncio.sleep(0.05)
+    try:
+        async for _ in wakings:
+            pass
+    except EngineFailed:
+        ending = "drop"
+    assert ([token for piece in pieces for token in piece], ending) == (tokens, end)
+    assert max(map(len, pieces)) <= channel.READ_EVENTS
+
+
 async def test_a_listener_that_raises_ends_only_its_own_leg(pool_of, engine):
     pool = await pool_of(engine)
     other = asyncio.create_task(outcome(pool))
