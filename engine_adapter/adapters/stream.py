@@ -143,7 +143,13 @@ class EventStream(Stream):
         self._response, self._body = response, response.content
         self._partial = bytearray()  # the start of a line whose end has not come
         if response.connection and (transport := response.connection.transport):
-            self._body.on_eof(_Tap(transport, self.feed).remove)
+            self._body.on_eof(_Tap(transport, self.feed, self._lose).remove)
+
+    def _lose(self) -> None:
+        """After broken chunk framing, aiohttp closes the socket and leaves the body waiting."""
+        if not (self._body.is_eof() or self._body.exception()):
+            self._body.set_exception(aiohttp.ClientPayloadError())
+        self.feed()
 
     def _arrived(self) -> list[Burst]:
         try:
@@ -196,8 +202,10 @@ class EventStream(Stream):
 class _Tap(asyncio.Protocol):
     """Stands between a socket and aiohttp, and calls back whenever aiohttp has been given news."""
 
-    def __init__(self, transport: asyncio.Transport, on_news: Callable[[], None]) -> None:
-        self._transport, self._on_news = transport, on_news
+    def __init__(
+        self, transport: asyncio.Transport, on_data: Callable[[], None], on_loss: Callable[[], None]
+    ) -> None:
+        self._transport, self._on_data, self._on_loss = transport, on_data, on_loss
         self._http = cast(asyncio.Protocol, transport.get_protocol())
         transport.set_protocol(self)
 
@@ -207,11 +215,11 @@ class _Tap(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._http.data_received(data)
-        self._on_news()
+        self._on_data()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._http.connection_lost(exc)
-        self._on_news()
+        self._on_loss()
 
     def pause_writing(self) -> None:
         self._http.pause_writing()

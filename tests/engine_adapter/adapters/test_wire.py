@@ -5,6 +5,7 @@ Each file in `captures/` has a route and a status on its first line, and then th
 
 import asyncio
 import itertools
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -164,6 +165,25 @@ async def test_a_finish_does_not_wait_for_a_stream_that_stays_open(pool_of, star
             await asyncio.Event().wait()
 
     assert await outcome(await pool_of(start(Lingering)), LEG) == ([5], "stop")
+
+
+async def test_broken_chunk_framing_fails_the_leg_with_no_wait_for_a_stall(pool_of, start):
+    read = threading.Event()
+
+    class Garbling(ScriptedEngine):
+        async def generate(self, request):
+            response = web.StreamResponse()
+            await response.prepare(request)
+            await response.write(burst([5]))
+            await asyncio.to_thread(read.wait, 30)
+            request.transport.write(b"no size\r\n")
+            await asyncio.Event().wait()
+
+    wakings = (await pool_of(start(Garbling))).generate(LEG)
+    assert await anext(wakings) == [Burst([5])]
+    read.set()
+    with pytest.raises(EngineFailed, match="broke off"):
+        await anext(wakings)
 
 
 async def read_in(chunks):
