@@ -26,6 +26,7 @@ _AWKWARD = (
     "  I'LL say they've 1234567 items, at ١٢٣٤.5 or ½²!\r\n\r\n\tif (camelCase_HTTPx >= -1) {\n"
     "        é e\u0301 ﬁ \u212b \uff46\uff55 İ ß\xa0\u2003\u2028\ufeff\x00\x1f\x85 ▁ <0x41> "
     "你好\uff0c世界。こんにちは 한국어 Привет مرحبا नमस्ते สวัสดี 👩🏽\u200d💻 🇳🇴 \U000e0041 \n \n  "
+    "a \u180e1 \u180e's"  # PCRE2, which fastokens uses for an unusual pattern, calls this a space
 )
 _CHECKED_PIECES = 4000
 

@@ -1,3 +1,5 @@
+import contextlib
+import copy
 import json
 
 import fastokens
@@ -7,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from parsers import Vocabulary
 from parsers.conversation import Conversation, Message
 from parsers.registry import prompt_writer
+from tests.support import checkpoints
 from tests.support.vocabularies import sentencepiece_spec
 
 PROSE = "The tide turns at the harbour mouth, and 17 boats wait for the wind to drop.\n" * 3
@@ -66,6 +69,14 @@ def test_fastokens_is_refused_for_a_tokenizer_that_it_cannot_read(tmp_path):
     with pytest.raises(ValueError, match="Nmt"):
         vocabulary.use_fastokens()
     assert vocabulary.encode(PROSE) == before
+
+
+def test_a_mongolian_vowel_separator_keeps_its_ids_under_an_unusual_pattern():
+    vocabulary, text = copy.copy(checkpoints.vocabulary("qwen3")), "x \u180e2 a\u180e-M  \u180ex"
+    before = vocabulary.encode_text(text)
+    with contextlib.suppress(ValueError):
+        vocabulary.use_fastokens()
+    assert vocabulary.encode_text(text) == before
 
 
 def test_fastokens_is_refused_if_its_ids_differ(tmp_path, monkeypatch):
