@@ -235,7 +235,10 @@ class DescribedCalls:
         call = CallReader(state, start)
         if name and (name.end < lexer.offset or lexer.unread):  # a stop may have cut it short
             call.identify(*name)
-        return (yield from self._abandon(call))
+            return (yield from self._abandon(call))
+        # Nothing of this call may have been read, so a search for the next could find it again.
+        yield from call.abandon()
+        return False
 
     def _abandon(self, call: CallReader) -> Step[bool]:
         """Refuse a call, and pass over the rest of it. False if that is the rest of the turn."""

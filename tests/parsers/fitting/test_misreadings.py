@@ -173,3 +173,15 @@ def test_a_misspelt_stop_token_is_refused():
     files, format = fitting("llama.cpp:MiniMax-M2"), family("minimax_m2").format
     with pytest.raises(ValueError, match=r"stops: .* no token '\[e~\]'"):
         files.check(replace(format, stops=("[e~]",)))
+
+
+def test_a_later_call_of_which_nothing_can_be_read_ends_the_turn():
+    files = fitting("llama.cpp:upstage-Solar-Open-100B")
+    served = Family(files.choose(), files.vocabulary, None)
+    whole = served.text(calls=[("get_weather", {"city": "Oslo"})])
+    assert (
+        read(
+            served, whole.replace("<|tool_call:end|>", "<|tool_call:end|><|tool_call:begin|>")
+        ).verdict
+        == MALFORMED
+    )
