@@ -29,7 +29,7 @@ _SYNTAX = re.compile(
 _OPENER = re.compile(
     r"(?i)[<\[][^<>\[\n]{0,12}(?:tool.?(?:call|use)s?|function|invoke|channel|python_tag)"
 )
-_SENTENCE_AFTER_TAGS = re.compile(r"[>}] [a-z][^<>{}]*\Z")
+_SENTENCE_AFTER_TAGS = re.compile(r'(?:(?:calls?|invoke|function|end)\W?>|"\}) [a-z][^<>{}]*\Z')
 _BEGINS_AS_PROSE = re.compile(r"\A[^A-Za-z<\[{(]|[A-Za-z] \Z")  # an indent, a list or a word
 _INTRODUCTION = re.compile(r"""(?:name|tool|functions?|call|to|action)["']?[.:=] ?["']?\Z""", re.I)
 _ARGUMENTS = re.compile(
@@ -128,7 +128,7 @@ def _calls_in(text: str, state: ReadState) -> Iterator[int]:
             (t for t in _OPENER.finditer(header) if _SYNTAX.fullmatch(header, t.end())), None
         )
         is_example = start < last_paragraph and _EXAMPLE.search(header.rpartition("\n\n")[2])
-        in_sentence = tag and _SENTENCE_AFTER_TAGS.search(after.partition("\n\n")[0])
+        in_sentence = tag and _SENTENCE_AFTER_TAGS.search(after)
         if is_example or (in_sentence and not text.endswith(">")):  # a value may hold `a > b`
             continue
         begins_line = _SYNTAX.fullmatch(before) and not _BEGINS_AS_PROSE.search(before)

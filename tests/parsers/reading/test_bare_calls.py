@@ -111,6 +111,7 @@ def test_a_request_for_json_or_with_no_tools_gets_its_answer(format, asks):
         'Action: get_weather\nAction Input: {"city": "Oslo"}',
         '{"tool": "get_weather", "input": {"city": "Oslo"}}',
         '{"name": "launch", "parameters": {"at": "noon}}',
+        calls_text("deepseek_v4", [("get_weather", {"city": "a > b\n\n"})]),
         *(calls_text(other, [OSLO]) for other in ("glm", "gemma4", "kimi_k2", "deepseek_r1")),
     ],
 )
