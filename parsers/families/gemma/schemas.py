@@ -7,6 +7,7 @@ nested model and optional field, would come out as an empty type and nothing els
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from parsers.caches import begin_slow_work
 from parsers.conversation import Tool
 from parsers.prompts.history import to_json
 from parsers.prompts.seal import BOOKMARK
@@ -55,6 +56,7 @@ class _Schemas:
         self, schema: Mapping[str, Any], around: tuple[int, ...]
     ) -> tuple[dict[str, Any], tuple[int, ...]]:
         """The schema with its one alternative merged in. Several go into its description."""
+        begin_slow_work()
         shapes = self._tool.shapes(schema)
         types = frozenset[str]().union(*(shape.value_types() for shape in shapes))
         shapes = [shape for shape in shapes if shape.value_types() != {"null"}]

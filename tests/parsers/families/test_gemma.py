@@ -6,8 +6,9 @@ import re
 
 import pytest
 
-from parsers.caches import salted
+from parsers.caches import only_quick_work, salted
 from parsers.conversation import Conversation, Requirements
+from parsers.families.gemma.schemas import shown_tool
 from parsers.position import Position
 from tests.parsers.folding import Result, encode, read, vocabulary
 from tests.parsers.grammar.matching import allows
@@ -264,3 +265,12 @@ def test_a_round_of_very_many_calls_is_split_and_keeps_each_result_with_its_name
     assert re.findall(r"response:tool(\d+)\W+value\W+result\1\b", text) == [*map(str, range(69))]
     assert text.index("result31") < text.index("call:tool32") < text.index("result32")
     assert (text.count("All at once."), text.count("<|turn>model")) == (1, 2)
+
+
+def test_opening_a_schemas_references_is_left_to_a_thread():
+    def shown_quickly(schema):
+        with only_quick_work():
+            return shown_tool({"function": {"name": "f", "parameters": schema}})
+
+    assert shown_quickly({"type": "object", "properties": {"a": {"type": "string"}}})
+    assert shown_quickly({"type": "object", "properties": {"a": {"$ref": "#"}}}) is None
