@@ -103,9 +103,13 @@ def _is_leftover(text: str, state: ReadState) -> bool:
 
 
 def _is_half_a_call(text: str, state: ReadState) -> bool:
-    """Whether the turn's last text begins like a call in JSON, and breaks off."""
-    found = _NAME_FIRST.fullmatch(text)
-    return bool(found and any(name.startswith(found[1]) for name in state.tools))
+    """Whether the turn's last text begins like a call in JSON, and breaks off or is no JSON."""
+    if not (found := _NAME_FIRST.match(text)):
+        return False
+    if found.end() == len(text):
+        return any(name.startswith(found[1]) for name in state.tools)
+    is_one_object = text.startswith('{"') and text.endswith("}") and "\n" not in text
+    return found[1] in state.tools and is_one_object and not is_json(text)
 
 
 def _holds_call(text: str, state: ReadState) -> bool:

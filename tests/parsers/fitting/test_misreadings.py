@@ -127,6 +127,8 @@ def test_llama_may_still_call_a_tool_when_json_is_asked_for():
         "<function=get_weather>\n<parameter=city>\na > b\n\n</parameter>\n</function>",
         '<invoke name="get_weather"><parameter name="city"> the bay\n\n</parameter></invoke>',
         '{"name": "get_weather", "paxameters": {"city": "Oslo"}}',
+        '{"name": "get_weather"; "parameters": {}}',
+        '{"name": "get_weather", "":parameterscity": "Oslo"}}',
     ],
 )
 def test_a_call_in_other_markup_is_no_answer_whatever_its_values_or_its_second_key(text):
