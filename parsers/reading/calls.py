@@ -158,7 +158,14 @@ class DescribedCalls:
             text = text.rstrip() if text.rstrip().endswith(ends) else ""
         start = text.rfind("\n") + 1 if ends else 0
         names = "|".join(map(re.escape, state.tools))
-        found = re.compile(f'"{{0,3}}(?:{names})(?:{after_name})').finditer(text, start)
+        pattern = f'"{{0,3}}(?:{names})(?:{after_name})'
+        if not (self._closer + self._calls.close).strip() and not MARKER.search(self.opener):
+            # Nothing closes a call, so its opener has to show it, though that may lack a piece.
+            pieces = re.findall(r"\w+|\S", self.opener)
+            remains = (pieces[:at] + pieces[at + 1 :] for at in range(len(pieces) + 1))
+            openers = "|".join(" ?".join(map(re.escape, each)) for each in remains if each)
+            pattern += f"|(?:{openers}) ?(?:{names})"
+        found = re.compile(pattern).finditer(text, start)
         return any(unquoted(text, (each.span() for each in found)))
 
     def _begins_another(self, lexer: Lexer) -> Step[bool]:

@@ -151,6 +151,15 @@ def test_an_opener_in_square_brackets_counts_within_a_line_unless_it_is_quoted()
     assert read(served, f"Write `{call}` for that.").verdict == "stop"
 
 
+def test_a_broken_call_is_no_answer_where_nothing_closes_a_call():
+    files = chatml("[call] {{ f.name }} {{ f.arguments | tojson }}")
+    served = Family(files.choose(), files.vocabulary, None)
+    for text in ('[call] get_weathercity": "Oslo"}', "So.[call get_weather", "[] get_weather"):
+        assert read(served, text).verdict == MALFORMED, text
+    for text in ("I can call get_weather.", "Write `[call] get_weather` for that."):
+        assert read(served, text).verdict == "stop", text
+
+
 @pytest.mark.parametrize(
     "value", ["v | replace('>', '&gt;')", "'[[' ~ v ~ ']]' if '</' in v else v"]
 )
