@@ -1,7 +1,9 @@
 """Talks Chat Completions to one server. Nothing is retried, and no redirect is followed."""
 
+import codecs
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from typing import Any
@@ -12,6 +14,7 @@ from gateway.verify.replies import ServerReply
 from gateway.verify.tools import Json
 
 _CONNECT_SECONDS = 10
+_LINE_END = re.compile(rb"\r\n|\n|\r(?!\Z)")  # a last \r may be half of \r\n
 
 
 class CannotVerify(Exception):
@@ -114,7 +117,7 @@ class ChatServer:
             return [ServerReply(error=error)]
         self._has_answered = True
         replies: dict[int, ServerReply] = defaultdict(ServerReply)
-        is_whole = "text/event-stream" not in response.headers.get("content-type", "")
+        is_whole = not await _is_stream(response)
         usage = None
         async for data in _body(response) if is_whole else _events(response):
             if data == b"[DONE]":
@@ -136,25 +139,50 @@ class ChatServer:
         ]
 
 
+async def _is_stream(response: httpx.Response) -> bool:
+    """The SDKs read a stream under any content type, so a server may well send the wrong one."""
+    if "text/event-stream" in response.headers.get("content-type", "").lower():
+        return True
+    return (await response.aread()).lstrip().startswith((b"data:", b"event:", b":"))
+
+
 async def _body(response: httpx.Response) -> AsyncIterator[bytes]:
     yield await response.aread()
 
 
 async def _events(response: httpx.Response) -> AsyncIterator[bytes]:
-    """Each event's data. httpx's `aiter_lines` would also split at U+2028, which text may hold."""
-    rest, data = b"", list[bytes]()
+    """Each event's data. That of an `error` event is put in the form of an error chunk."""
+    name, data = b"", list[bytes]()
+    async for line in _lines(response):
+        field, _, value = line.removeprefix(codecs.BOM_UTF8).strip().partition(b":")
+        if field == b"data":
+            data.append(value.strip())
+        elif field == b"event":
+            name = value.strip()
+        elif not line.strip():
+            if any(data):
+                text = b"\n".join(data)
+                yield _as_error(text) if name == b"error" else text
+            name, data = b"", []
+
+
+async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
+    """Ends with a blank one. httpx's `aiter_lines` would split at U+2028, which text may hold."""
+    rest = b""
     async for received in response.aiter_bytes():
-        *lines, rest = (rest + received).split(b"\n")
+        *lines, rest = _LINE_END.split(rest + received)
         for line in lines:
-            if line.startswith(b"data:"):
-                data.append(line[5:].strip())
-            elif not line.strip() and any(data):
-                yield b"\n".join(data)
-                data = []
-    if rest.startswith(b"data:"):
-        data.append(rest[5:].strip())
-    if any(data):
-        yield b"\n".join(data)
+            yield line
+    yield rest
+    yield b""
+
+
+def _as_error(data: bytes) -> bytes:
+    try:
+        error = json.loads(data)
+    except ValueError:
+        error = data.decode(errors="replace")
+    return json.dumps({"object": "error", "error": error}).encode()
 
 
 def _error_in(response: httpx.Response) -> str:

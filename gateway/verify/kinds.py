@@ -25,7 +25,8 @@ class ReplyKind(StrEnum):
 
 
 BROKEN = (ReplyKind.EMPTY, ReplyKind.LEAKED, ReplyKind.INVALID_CALL)
-_FAILED = ("error", "abort", "content_filter")  # finish reasons that tell a client of a failure
+# Finish reasons that tell a client of a failure.
+_FAILED = ("error", "abort", "content_filter", "repetition", "insufficient_system_resource")
 
 
 def judge(request: Json, reply: ServerReply) -> tuple[ReplyKind, str]:
@@ -34,7 +35,7 @@ def judge(request: Json, reply: ServerReply) -> tuple[ReplyKind, str]:
         return ReplyKind.ERROR, reply.error
     if reply.finish_reason in _FAILED:
         return ReplyKind.ERROR, f"the finish reason is {reply.finish_reason}"
-    if reply.finish_reason == "length":
+    if reply.finish_reason in ("length", "model_length"):
         return ReplyKind.LENGTH, "the token limit was reached"
     tools, calls = declared_tools(request), reply.calls
     for call in calls:

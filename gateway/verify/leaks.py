@@ -16,7 +16,7 @@ _MARKER = re.compile(
     | <\|[\w"]+\|?> | <\w+\|> | </?｜[^<>\n]{1,40}>
     | <(?:start|end)_(?:of_turn|function_call)>
     | \[(?:TOOL_CALLS|/?THINK|/?INST)\]
-    | (?:assistant)?(?:commentary|analysis)\ to=functions\.
+    | (?:assistant)?(?:commentary|analysis)\ to=functions\. | assistantfinal
     """,
     re.VERBOSE,
 )
@@ -32,10 +32,14 @@ _QUOTED = re.compile(
 )
 _ONLY_A_FENCE = re.compile(r"```\w*\n((?:(?!```).)*)```", re.DOTALL)
 _JSON_CALL = re.compile(
-    r"""\{\s*["']name["']\s*:\s*["']([^"'\n]+)["']\s*,\s*["'](?:arguments|parameters)["']\s*:"""
+    r"""\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"""
+    r"""["']name["']\s*:\s*["']([^"'\n]+)["']\s*,\s*["'](?:arguments|parameters)["']\s*:"""
 )
 _PYTHON_CALL = re.compile(r"\[?([\w.-]+)\((?:\w+\s*=.*)?\)\]?", re.DOTALL)
-_OUTSIDE_A_SENTENCE = re.compile(r"(?:^|\n|(?<!\d)[.!?。]|[}\]])[ \t]*\Z|[^\W_]\Z|\d\.\Z")
+_EMOJI = "\u2600-\u27bf\ufe0f\U0001f300-\U0001faff"
+_OUTSIDE_A_SENTENCE = re.compile(
+    rf"""(?:^|\n|(?<!\d)[.!?。]|[}}\]])[ \t]*\Z|(?:[^\W_]|\w[.!?]|[{_EMOJI}])[*")]*\Z"""
+)
 _SENTENCE_GOES_ON = re.compile(r" [a-z(–—-]|[,.:;)]")
 _NEARBY = 80  # characters
 
@@ -69,13 +73,19 @@ def _whole_call(text: str, tools: Collection[str]) -> str | None:
         return call[1] if call[1] in tools else None
     if call := _PYTHON_CALL.fullmatch(text):
         return call[1] if call[1] in tools else None
-    if not _is_json(text):
-        return None
-    match json.loads(text):
+    name = _called(json.loads(text)) if _is_json(text) else None
+    return name if name in tools else None
+
+
+def _called(value: object) -> str | None:
+    """The name in a call, or in the first of a list of calls, in any of the usual forms."""
+    match value:
         case {"name": str(name), "arguments": _} | {"name": str(name), "parameters": _}:
-            return name if name in tools else None
+            return name
         case {"function": {"name": str(name), "arguments": _}}:
-            return name if name in tools else None
+            return name
+        case [dict(first), *_] | {"tool_calls": [dict(first), *_]}:
+            return _called(first)
     return None
 
 

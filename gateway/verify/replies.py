@@ -28,9 +28,9 @@ class ServerReply:
     @property
     def calls(self) -> list[Json]:
         """Each has a `name`, and `arguments` or a custom tool's `input`, if the server is sound."""
-        if legacy := self.message.get("function_call"):
-            return [dict(legacy)]
-        calls = self.message.get("tool_calls") or ()
+        if not (calls := self.message.get("tool_calls")):
+            legacy = dict(self.message.get("function_call") or {})
+            return [legacy] if any(legacy.values()) else []
         return [dict(call.get("function") or call.get("custom") or {}) for call in calls]
 
     def add(self, choice: Json) -> None:
@@ -42,15 +42,22 @@ class ServerReply:
         delta = dict(choice["delta"])
         for piece in delta.pop("tool_calls", None) or ():
             _merge(self._call_for(piece), piece)
+        both = self.message, delta
+        if any(isinstance(each.get("content"), list) for each in both):
+            for each in both:  # Mistral streams its reasoning as parts, and then plain text
+                if isinstance(each.get("content"), str):
+                    each["content"] = [{"type": "text", "text": each["content"]}]
         _merge(self.message, delta)
 
     def _call_for(self, piece: Json) -> Json:
-        """The call that a piece continues. Some servers tell calls apart only by their ids."""
+        """The call that a piece continues. Some servers tell calls apart only by ids or names."""
         calls: list[Json] = self.message.setdefault("tool_calls", [])
         is_named = bool((piece.get("function") or {}).get("name"))
+        index, call_id = piece.get("index"), piece.get("id")
         for call in reversed(calls):
-            if call.get("index") == piece.get("index"):
-                if is_named and piece.get("id") and call.get("id") not in (None, piece["id"]):
+            if index in (None, call.get("index")):
+                has_other_id = call_id and call.get("id") not in (None, call_id)
+                if is_named and (has_other_id or (index is None and not call_id)):
                     break
                 return call
         calls.append({})
@@ -58,10 +65,12 @@ class ServerReply:
 
     def as_history(self, turn: int) -> Json:
         """The message as an agent sends it back, with its reasoning where the server put it."""
+        sent = zip(self.message.get("tool_calls") or (), self.calls, strict=False)
         calls = [
             {key: value for key, value in call.items() if key != "index" and value is not None}
             | {"id": call.get("id") or f"call{turn:02}{number:03}", "type": "function"}
-            for number, call in enumerate(self.message.get("tool_calls") or ())
+            | {"function": function}
+            for number, (call, function) in enumerate(sent)
         ]
         kept = {key: value for key, value in self.message.items() if value}
         return {"content": None, **kept, "role": "assistant", "tool_calls": calls}

@@ -64,6 +64,10 @@ def _values(text: str) -> Iterator[tuple[int, object]]:
             value, end = decoder.raw_decode(text, start)
         except RecursionError:
             raise json.JSONDecodeError("Nested too deeply", text, start) from None
+        except json.JSONDecodeError:
+            raise
+        except ValueError:
+            raise json.JSONDecodeError("Too long a number", text, start) from None
         yield line, value
 
 
@@ -86,7 +90,10 @@ def _body(value: object, place: str) -> Json:
         raise CannotVerify(f"{place}: each message has to be an object.")
     try:
         answer_schema(value)
-        is_sound = len(declared_tools(value)) > 0 or not value.get("tools")
+        schemas = declared_tools(value).values()
+        is_sound = all(isinstance(each, dict | None) for each in schemas) and (
+            len(schemas) > 0 or not value.get("tools")
+        )
     except (LookupError, TypeError, AttributeError):
         is_sound = False
     if not is_sound:

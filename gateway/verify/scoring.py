@@ -52,8 +52,8 @@ def holds(answer: str, word: str) -> bool:
     answer = unicodedata.normalize("NFKC", answer)
     answer = re.sub(r"\\?[-\u2010-\u2015\u2212]", "-", answer)
     if word.isdigit():
-        digits = ",?".join(word)
-        return bool(re.search(rf"(?<!\d)(?<!\d\.){digits}(?!\d|\.\d*[1-9])", answer))
+        answer = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", answer)  # between thousands
+        return bool(re.search(rf"(?<!\d)(?<!\d\.){word}(?!\d|\.\d*[1-9])", answer))
     return bool(re.search(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", answer, re.IGNORECASE))
 
 

@@ -1,6 +1,6 @@
 import json
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -10,6 +10,10 @@ from gateway.commands.cli import app
 
 
 class Handler(BaseHTTPRequestHandler):
+    def handle(self):
+        with suppress(ConnectionError):  # a run that stops drops its other requests
+            super().handle()
+
     def do_GET(self):
         if self.is_let_in():
             self.send(200, json.dumps({"data": [{"id": name} for name in self.server.models]}))

@@ -61,6 +61,15 @@ def chunk(delta, finish=None, index=0):
     return {"choices": [{"index": index, "delta": delta, "finish_reason": finish}]}
 
 
+def piece(**call):
+    return chunk({"tool_calls": [call]})
+
+
+MILD = (chunk({"content": "Mi"}), chunk({"content": "ld"}, "stop"))
+OSLO = {"name": "get_weather", "arguments": '{"city": "Oslo"}'}
+CALLED = 'get_weather {"city": "Oslo"}'
+
+
 def whole_call(call_id):
     function = {"name": "get_weather", "arguments": "{}"}
     return chunk({"tool_calls": [{"index": 0, "id": call_id, "function": function}]})
@@ -81,12 +90,34 @@ def whole_call(call_id):
         ((200, "<html>"), "error: not a Chat Completions reply"),
         ((200, '{"choices": [{"message": {"content": 5}}]}'), "error: not a Chat Completions"),
         ((200, '{"choices": []}'), "empty: "),
+        (events(*MILD, end="\r\r"), "answer: Mild"),
+        ("\ufeff" + events(*MILD), "answer: Mild"),
+        ((200, events(*MILD)), "answer: Mild"),
+        ('event: error\ndata: {"message": "No."}\n\ndata: [DONE]\n\n', "error: No."),
+        ("event: error\ndata: No.\n\ndata: [DONE]\n\n", "error: No."),
+        (events(chunk({"content": [{"type": "thinking"}]}), *MILD), "answer: Mild"),
+        (events(*[piece(function=OSLO)] * 2, chunk({}, "stop")), f"call: {CALLED}, {CALLED}"),
+        (events(*[piece(index=0, function=OSLO)] * 2, chunk({}, "stop")), "invalid_call"),
+        (
+            events(
+                piece(index=0, function={"name": OSLO["name"]}),
+                piece(function={"arguments": OSLO["arguments"]}),
+                chunk({}, "stop"),
+            ),
+            f"call: {CALLED}",
+        ),
     ],
-    ids=range(9),
+    ids=range(18),
 )
 def test_whatever_a_server_sends_is_counted(serve, verify, reply, outcome):
     result = verify(serve(lambda _: reply).url, "--requests", "-", "--json", input=asking("a"))
     assert endpoint(result)["results"][0]["outcome"].startswith(outcome)
+
+
+def test_a_task_survives_a_call_of_the_wrong_type(serve, verify):
+    server = serve(lambda _: {"tool_calls": [{"custom": OSLO}]})
+    result = verify(server.url, *ONE, "--no-stream", "--json")
+    assert endpoint(result)["results"][0]["outcome"].startswith("still calling")
 
 
 def test_a_servers_text_cannot_drive_the_terminal(serve, verify):

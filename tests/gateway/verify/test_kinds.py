@@ -23,6 +23,8 @@ def kind(message, finish="stop", question="Hi", **fields):
         ({"content": "Mild."}, "answer"),
         ({"content": [{"type": "text", "text": "Mild."}]}, "answer"),
         ({"refusal": "No."}, "answer"),
+        ({"content": "Mild.", "function_call": {"name": "", "arguments": ""}}, "answer"),
+        ({"function_call": {"name": "list_rooms"}, **calling(("launch", {}))}, "invalid_call"),
         (calling(OSLO, OSLO), "call"),
         (calling(("list_rooms", "")), "call"),
         (calling(OSLO, ("get_weather", {"city": 1})), "off_schema"),
@@ -43,6 +45,7 @@ def test_a_reply_is_counted_under_its_worst_fault(message, expected):
 def test_the_finish_reason_counts():
     assert kind({"reasoning": "Hmm"}, "length") == "length"
     assert kind({"content": "Mild."}, "abort") == "error"
+    assert kind({"reasoning": "Hmm"}, "repetition") == "error"
     assert kind({"content": "Mild."}, "tool_calls") == "invalid_call"
 
 
@@ -80,6 +83,13 @@ def test_a_reply_that_ignores_the_request_is_off_schema(fields, kept, broken):
         "They greet me.</think>Hello.",
         "Mild.\n<|im_start|>user\nThanks",
         "Mild.<|im_end|>",
+        "It is **34**<|im_end|>",
+        "Mild 😀<|im_end|>",
+        'They said "Hi."</think>Hello.',
+        "analysisThey greet me.assistantfinalHello.",
+        '{"type": "function", "name": "list_rooms", "parameters": {}}\n' * 2,
+        '[{"type": "function", "function": {"name": "list_rooms", "arguments": {}}}]',
+        f'{{"tool_calls": [{CALL}]}}',
         "<function=get_weather>\n<parameter=city>Oslo",
         "<|channel|>commentary to=functions.get_weather",
         "<｜tool▁calls▁begin｜>",
@@ -97,6 +107,7 @@ def test_markup_and_bare_calls_are_leaks(content):
         "Reasoning ends at `</think>`.",
         "Qwen puts its reasoning between <think> and </think>.",
         "<think> is the tag that opens it.",
+        "It opens with **<think>** (<think>) and a line end.",
         f"A call looks like this:\n```\n<tool_call>\n{CALL}\n</tool_call>\n```",
         'The file says "<tool_call>".',
         '{"name": "Ada", "arguments": ["a", "b"]}',

@@ -47,6 +47,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name):
         (f'{B}\n{{"input": "Hi"}}'.encode(), 'line 2: .* needs a list of "messages"'),
         (b'{"messages": ["Hi"]}', "line 1: each message has to be an object"),
         (b'{"messages": [{}], "tools": [{"name": "f"}]}', "line 1: its tools"),
+        (b'{"messages": [{}], "functions": [{"name": "f", "parameters": "{}"}]}', "its tools"),
+        (b'{"seed": %b}' % (b"1" * 5000), "line 1.*Too long a number"),
         (b'{"body": "{\\"messages"}', "line 1: the text of its body is not JSON"),
         (f'{B}\n"é"'.encode("latin-1"), "line 2: this is not UTF-8"),
         (b'{"a":' * 100_000, "line 1"),
