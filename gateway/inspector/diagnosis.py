@@ -1,5 +1,6 @@
 """Why a turn failed, and what to change. Advice is left out where the tape shows it is taken."""
 
+import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 
@@ -39,6 +40,7 @@ _STRICT = (
 )
 _REQUIRED = 'Where a call is due, `"tool_choice": "required"` holds the model to its format.'
 _UNENFORCED = "The engine was sent a grammar. `burstgate doctor` shows whether it enforces one."
+_DESCRIBE = "A grammar cannot enforce every rule of a schema. State this one in a description."
 _CHANGES = {
     "reasoning_without_output": (),
     "empty_output": (_DOCTOR,),
@@ -68,6 +70,10 @@ _CHANGES = {
     "shutting_down": ("Raise `--drain-timeout`, to give running turns longer.",),
     "internal_error": ("Report the traceback in the gateway's log, with this tape.",),
 }
+# A schema's complaints about rules that a grammar does enforce.
+_ENFORCED_RULE = re.compile(
+    r"is not of types? |is not one of |is a required property|the (?:max|min)imum"
+)
 _RECOVERABLE = ("reasoning_without_output", "empty_output", "reasoning_truncated", "reasoning_loop")
 
 
@@ -143,9 +149,10 @@ def _for_invalid_output(tape: Tape, playback: Playback) -> Iterator[str]:
     if playback.transcript.stop_string is not None:
         yield "Leave out of `stop` any string that the answer may contain."
         return
-    if " at $" in (verdict.cause or ""):
-        yield "A grammar cannot enforce every rule of a schema. State this one in a description."
-    yield _UNENFORCED
+    cause, advice = verdict.cause or "", [_UNENFORCED]
+    if " at $" in cause:
+        advice.insert(bool(_ENFORCED_RULE.search(cause)), _DESCRIBE)
+    yield from advice
     if verdict.bad_answer:
         yield _recovery(tape, "answer again, if the reply does not stream")
     elif verdict.bad_call is not None and tape.header.tool_deltas == "held":

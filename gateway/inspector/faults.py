@@ -18,6 +18,7 @@ _BETWEEN_VALUES = re.compile(r"[\s,:]*")
 _QUOTE_IN_TEXT = re.compile(r'"[^\s\\\]}]')
 _OBJECT_IN_STRING = re.compile(r'[^{]*"(\{(?:\\.|[^"\\])*+)', re.DOTALL)
 _ESCAPED_OR_NOT = re.compile(r'\\(["\\])|\\u\w{4}|\\.|([^\n\t])|.', re.DOTALL)
+_STRING_OR_CONSTANT = re.compile(r'"(?:\\.|[^"\\])*+"|(NaN|-?Infinity)', re.DOTALL)
 _SCHEMA_PATH = re.compile(r".* at \$(.*?)\.?", re.DOTALL)  # ends a schema's complaint
 
 Deltas = Sequence[Content | CallArguments]
@@ -84,7 +85,9 @@ def _unreadable(tape: Tape, playback: Playback, index: int) -> Fault:
         return noticed
     if call.name:
         return _broken_json(_arguments(tape, playback, index), may_be_cut=True) or noticed
-    if not call.arguments and noticed.end >= len(tape.tokens()) - 1:
+    if call.arguments:
+        return Fault(call.start, end, "the call that has no name")
+    if noticed.end >= len(tape.tokens()) - 1:
         return _line_with_a_tool(tape, _answer(playback)) or _stray_marker(playback) or noticed
     return noticed
 
@@ -132,7 +135,10 @@ def _broken_json(deltas: Deltas, may_be_cut: bool = False) -> Fault | None:
         what = f"the JSON goes wrong ({error.msg.removesuffix(' at')})"
         return _characters(deltas, error.pos, error.pos + 1, what)
     except (ValueError, RecursionError):  # too long a number, or too deep a value
-        pass
+        return None
+    for each in _STRING_OR_CONSTANT.finditer(text):  # Python's decoder takes these constants
+        if each[1]:
+            return _characters(deltas, *each.span(), f"JSON has no {each[1]}")
     return None
 
 
@@ -144,7 +150,8 @@ def _value(deltas: Deltas, complaint: str) -> Fault | None:
         start, end = _follow(_text(deltas), 0, path[1])
     except (ValueError, RecursionError):  # a name only looked like a path
         return None
-    return _characters(deltas, start, end, "the value that breaks the schema")
+    what = "the value that breaks the schema" if path[1] else "the whole breaks the schema"
+    return _characters(deltas, start, end, what)
 
 
 def _follow(text: str, at: int, path: str) -> tuple[int, int]:

@@ -167,6 +167,28 @@ def test_the_first_screen_and_the_terminal_say_why_where_and_what_to_change(
         assert 0 < page.locator(".fault:target").bounding_box()["y"] < LAPTOP["height"]
 
 
+@pytest.mark.parametrize(
+    ("name", "arguments", "marked", "what"),
+    [
+        ("get_weather", '{"city": "NaN?", "days": NaN, "n": 1}', "NaN", "JSON has no NaN"),
+        ("get_weather", '{"unit": "celsius"}', '{"unit": "celsius"}}↵', "the whole breaks"),
+        ("", "{}", '<tool_call>↵{"name": "", "arguments": {}}↵</tool_call>', "has no name"),
+    ],
+)
+def test_a_fault_that_is_noticed_at_the_end_of_a_call_is_not_put_there(
+    name, arguments, marked, what
+):
+    view = view_of(construct("qwen3", called(name, arguments), **STRICT), "")
+    assert at_fault(view) == marked and what in view.diagnosis.where.what
+
+
+@pytest.mark.parametrize(("row", "first"), [('{"n": 7}', "description"), ("7", "burstgate doctor")])
+def test_a_rule_that_grammars_enforce_points_to_the_engine_first(row, first):
+    schema = {"items": {"type": "object", "properties": {"n": {"multipleOf": 5}}}}
+    view = view_of(construct("qwen3", said(f"[{row}]"), answer_schema=schema), "")
+    assert first in str(view.diagnosis.changes[0])
+
+
 def test_every_code_has_advice_and_every_flag_in_it_exists():
     unknown = view_of(construct("qwen3", **lost("of_a_later_release")), "").diagnosis.changes
     for code in {*RETRYABLE_STATUS} - {case[0] for case in CASES}:
