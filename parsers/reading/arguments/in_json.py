@@ -27,6 +27,7 @@ _HEX = re.compile("[0-9a-fA-F]*")
 _ESCAPE = re.compile(r"\\.")
 _ESCAPE_OR_QUOTE = re.compile(r'\\.|"')
 _BRACES = re.compile(r"[\s}]*")
+_OPEN_STRING = "a string is left open, because the call is cut short or a quote is not escaped"
 
 
 def object_mode(*markers: str) -> Mode:
@@ -167,6 +168,8 @@ def _relay_string(call: CallReader, quote: str) -> Step[bool]:
     # In `C:\new\dir` or `\d+\n`, nothing says which backslashes stand for themselves.
     if "backslash" in repaired and len(_ESCAPE.findall("".join(call.pieces[first_piece:]))) > added:
         call.reject("only some of the backslashes in a string are escapes")
+    if marker is None:
+        call.reject(_OPEN_STRING, lexer.offset)
     lexer.stop_at = stop_at
     return marker is not None
 

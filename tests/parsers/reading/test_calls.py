@@ -376,3 +376,9 @@ def test_a_broken_dsml_tag_fails_the_call(format):
 )
 def test_a_repair_never_takes_pieces_of_markup_into_a_key_or_a_value(format, output):
     assert read(format, f"<tool_call>{output}</tool_call>", tools=RING) == MALFORMED
+
+
+def test_an_unescaped_quote_is_named_as_a_reason_for_a_string_that_never_closes():
+    output = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "St "Ives"}}\n</tool_call>'
+    [call] = fold(events_of("qwen3", encode("qwen3", output + "<|im_end|>"), tools=TOOLS)).calls
+    assert "a quote is not escaped" in call.reason
