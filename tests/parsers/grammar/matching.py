@@ -116,7 +116,10 @@ def walk(format, requirements, position, chance):
         allowed[shunned] = 0
         # Free text ends at a tag of several tokens, which chance alone would never spell.
         if not script and chance.random() < 0.25:
-            script = list(_encoded(words, chance.choice(_TAGS + _OWN_TAGS.get(format, ()))))
+            tag = chance.choice(_TAGS + _OWN_TAGS.get(format, ()))
+            if requirements.choice == "none":  # or most walks would be refused, for a call in prose
+                tag = tag.replace("get_weather", "other")
+            script = list(_encoded(words, tag))
         if script and allowed[script[0]]:
             token = script.pop(0)
         else:

@@ -62,7 +62,7 @@ def is_refused_as_text(transcript, verdict):
     if verdict.code != "malformed_tool_call":
         return False
     call = transcript.calls[verdict.bad_call]
-    if "a tag in a value may be text" in call.reason:
+    if "a value may" in call.reason:
         return bool(re.search("parameter|｜DSML｜", call.arguments))
     causes = (cause for reason, cause in CAUSES_IN_FREE_TEXT.items() if reason in call.reason)
     text = transcript.content + call.arguments
@@ -184,7 +184,10 @@ def test_any_walk_recovers_a_turn_that_ended_silent_or_in_a_bad_call(format):
             has_free_keys = re.search(
                 "'ring' .*(key|tag)|'plan.v2-b' .*key is repeated", again.cause or ""
             )
-            is_good = earlier or has_free_keys or not again.cause
+            # Where the reasoning leaves a fence open, a `</think>` in a value may be its real end.
+            decode = vocabulary(format).decode
+            has_two_ends = "```" in decode(kept) and "</think>" in decode(rest)
+            is_good = earlier or has_free_keys or has_two_ends or not again.cause
             is_good = is_good or is_refused_as_text(transcript, again)
             assert is_good, (again.cause, shown(format, kept, position, rest))
             recovered.update([] if again.cause else [verdict.code])
