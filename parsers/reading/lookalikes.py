@@ -28,14 +28,18 @@ _SYNTAX = re.compile(
 )
 _OPENER = re.compile(
     r"(?i)[<\[][^<>\[\n]{0,12}(?:tool.?(?:call|use)s?|function|invoke|channel|python_tag)"
+    r"(?![\w -]*\]\(\S)"  # but not the text of a link
 )
 _SENTENCE_AFTER_TAGS = re.compile(r'(?:(?:calls?|invoke|function|end)\W?>|"\}) [a-z][^<>{}]*\Z')
+_SENTENCE_AFTER_BRACKETS = re.compile(r"""\((?:[^()"']|"[^"\\]*"|'[^'\\]*')*+\) \w[^"'=]*""")
 _BEGINS_AS_PROSE = re.compile(r"\A[^A-Za-z<\[{(]|[A-Za-z] \Z")  # an indent, a list or a word
 _INTRODUCTION = re.compile(r"""(?:name|tool|functions?|call|to|action)["']?[.:=] ?["']?\Z""", re.I)
 _ARGUMENTS = re.compile(
-    r"""(?:\.call|\[ARGS\]| json)?(?:\s?\{\s*["'}]|\{\w+:|\((?:[{"')]|\w+=|\w+\)\Z))| ?/>|></"""
+    r"""(?:\.call|\[ARGS\]| json)?(?:\s?\{\s*["'}]|\{\w+:|\((?:[{"')]|\w+ ?=|\w+: ["']|\w+\)\Z))"""
+    r"| ?/>|></"
     r"""|["'],\s*["'](?:(?:arg|param|input)\w*["']\s*:|\w+["']\s*:\s*\{)"""
 )
+_TEXT_OF_ELEMENT = re.compile(r">[^<]+</")
 _KEY = re.compile(r"""(?<![\w-])([\w-]+)(?:[=<>]|["']\s*[:>])""")
 _ENDS_OBJECT = re.compile(r"""["']\s*\}""")
 _ANY_NAME = re.compile(
@@ -136,9 +140,10 @@ def _calls_in(text: str, state: ReadState) -> Iterator[int]:
         if is_example or (in_sentence and not text.endswith(">")):  # a value may hold `a > b`
             continue
         begins_line = _SYNTAX.fullmatch(before) and not _BEGINS_AS_PROSE.search(before)
-        ends_line = rest[-1:] in "{}[]()>," or len(rest) == _LONGEST_LINE
+        ends_line = rest.removesuffix(";")[-1:] in "{}[]()>," or len(rest) == _LONGEST_LINE
+        ends_line &= not _SENTENCE_AFTER_BRACKETS.fullmatch(rest)
         signs = bool(begins_line) + ends_line + bool(tag or _INTRODUCTION.search(before))
-        if signs >= 2 and (tag or _has_arguments(tool, before, after[:_REACH])):
+        if signs >= 2 and (tag or _has_arguments(tool, before, after)):
             yield start - len(header) + tag.start() if tag else start
 
 
@@ -156,6 +161,9 @@ def _names_in(text: str, state: ReadState) -> Iterator[tuple[int, int, ToolSchem
 
 def _has_arguments(tool: ToolSchema, before: str, after: str) -> bool:
     """Whether the text around a tool's name gives arguments, and does not define the tool."""
+    if before == "<" and tool.required and _TEXT_OF_ELEMENT.match(after):
+        return True
+    after = after[:_REACH]
     if _ENDS_OBJECT.match(after):  # the arguments came first, or none are needed
         return "}," in before or not tool.required
     keys = (key.start() for key in _KEY.finditer(after) if key[1] in tool.properties)

@@ -27,7 +27,8 @@ _INDENTED_ITEM = re.compile(r"(?: {4}|\t)\s*(?:[-*]|\d+\.) +\Z")  # which may be
 _BLOCK_QUOTATION = re.compile(r"\s*(?:(?:[-*]|\d+\.) +)?>")
 _OPENING_MARK = re.compile(r"""(?:\A|[\s(])["'“]\Z""")
 _OPEN_QUOTATION = re.compile(
-    r"""(?:(?<![^\s(])"(?!\s)[^"]*|[“„«「][^“”»」]*|\u2018[^\u2019]*|[^\s>] `{3}\w*)\Z"""
+    r"""(?:(?<![^\s(])"(?!\s)[^"]*|[“„«「][^“”»」]*|\u2018[^\u2019]*|[^\s>] `{3}\w*"""
+    r"""|(?<![^\s(])'\w(?:[^']|\b'\b)*+|[=(] ?["']{3})\Z"""
 )
 _HTML_TAG = re.compile(r"<(?<!`<)/?(?:code|pre|blockquote)(?: [^<>]*)?>|<(?<!`<)!--|-->")
 _ENDS_IN_HTML = re.compile(r"</(?:code|pre|blockquote)>\s*\Z")

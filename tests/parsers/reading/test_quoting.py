@@ -184,3 +184,12 @@ def test_a_stray_backtick_in_a_preamble_does_not_swallow_the_call():
 def test_a_call_in_an_invented_message_is_not_run(format, text):
     result = read(format, text + answer(format, calls=[WEATHER]))
     assert (result.content.strip(), result.calls) == ("Shall I?", [])
+
+
+@families
+@pytest.mark.parametrize(
+    ("lead", "after"), [("It says 'don't wait, run ", " now' to me."), ('x = """\n', '\n"""')]
+)
+def test_a_call_inside_single_or_triple_quotes_is_not_run(format, lead, after):
+    assert read(format, lead, call_in(format), after).verdict == MALFORMED
+    assert read(format, "It's the 'x' one.\n", call_in(format), "\nWait.").calls == [WEATHER]
