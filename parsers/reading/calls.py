@@ -373,7 +373,8 @@ def _lost_call(calls: Calls) -> tuple[str, tuple[str, ...]]:
         return "(?!)", ()  # the tags around values show such a call
     between = calls.call.partition("{arguments}")[0].rpartition("{name}")[2]
     if key := re.search(r'"(\w+)":', between):  # the name is inside the JSON
-        return rf'[",:\s]{{0,8}}(?:{key[1]}[":]|(?:,|{key[1]})(?:[",:\s]|{key[1]}){{0,8}}\{{)', ()
+        as_key = rf'(?<!\w ){key[1]}[":]'  # but not the words in "the search parameters:"
+        return rf'[",:\s]{{0,8}}(?:{as_key}|(?:,|{key[1]})(?:[",:\s]|{key[1]}){{0,8}}\{{)', ()
     if '"' in between:  # the name is the JSON's key
         return r'":? ?\{', ("]",)
     separator = re.escape(as_text(between).strip()) + r"\s*\{" * (not MARKER.search(between))

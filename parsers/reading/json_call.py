@@ -16,7 +16,7 @@ from parsers.reading.arguments.in_json import (
 )
 from parsers.reading.call import CallReader
 from parsers.reading.lexer import REST_OF_STRING, SPACE, Lexer, Mode, Step
-from parsers.reading.repairs import members
+from parsers.reading.repairs import keys, members
 from parsers.reading.state import ReadState
 
 _ARGUMENTS = ("arguments", "parameters")
@@ -30,6 +30,7 @@ _OBJECT = object_mode()
 def read_members(call: CallReader, mode: Mode) -> Step[bool]:
     """Read the object from after its first brace. False if it breaks off."""
     lexer, state, has_arguments = call.lexer, call.state, False
+    others: set[str] = set()  # keys such as `id`, whose values are dropped
     while key := (yield from _read_key(lexer)):
         start = lexer.offset
         if key in _ARGUMENTS and not has_arguments:
@@ -42,8 +43,12 @@ def read_members(call: CallReader, mode: Mode) -> Step[bool]:
                 return False
             if key == "name":
                 call.identify(value, start)
+            else:
+                others.add(key)
         else:
             return False
+    if not has_arguments and not others.isdisjoint(call.tool.properties):
+        call.reject("a parameter stands outside the arguments")
 
     start = lexer.offset
     if not (braces := (yield from skip_braces(lexer))):
@@ -77,6 +82,8 @@ def read_bare_call(state: ReadState, *closers: str, is_slip: bool = True) -> Ste
     # A brace that came too early leaves arguments outside the object.
     if is_whole and not (yield from lexer.peek(",", "]", *QUOTES)):
         yield from lexer.accept(*closers)
+        if _is_definition(call):
+            call.reject("it is the tool's definition, and not its arguments", start)
         if is_slip:
             state.repair("missing_opener", start, start)
         call.finish()
@@ -106,6 +113,12 @@ def _has_shape_of_call(state: ReadState) -> Step[bool]:
         elif key not in ("id", "type") or (yield from _read_quoted(lexer)) is None:
             return False
     return True
+
+
+def _is_definition(call: CallReader) -> bool:
+    """Whether the arguments are a schema, as when a model repeats a tool from its prompt."""
+    found = keys("".join(call.pieces)) or ()
+    return "type" in found and "properties" in found and "properties" not in call.tool.properties
 
 
 def _could_close_earlier(arguments: str) -> bool:

@@ -38,9 +38,10 @@ from parsers.reading.repairs import escape
 
 _IS_STRING = {name: name == "string" for name in TYPES} | {"true": True, "false": False}
 _CDATA = Mode((CDATA_END, CDATA_START), render=escape)
-_BROKEN_CDATA = re.compile(r"\A.{0,3}CDATA|\A<!\[|\]\]>\Z")
+_BROKEN_CDATA = re.compile(r"\A.{0,3}CDATA|\A\s*<!\[|\]\]>\Z")
 _REST_OF_TAG, _LONGEST_TAG = re.compile(r"[^<>]*"), 256
 _LIKE_OPENER = re.compile(r"[\s:=<]|\S{0,12}(?:>|arg|value)|\Z")  # what is left of `<arg_value>`
+_KEYS_AS_TAGS = re.compile(r"</([\w-]+)>\s*<([\w-]+)>")  # such as `</path><content>`
 _IN_VALUE = "a tag in a value may be text, or may end that value"
 
 
@@ -182,7 +183,8 @@ class TaggedParameters:
         if self._has_cdata and _BROKEN_CDATA.search(text):
             return True
         if not value.is_closed:
-            return ends_in_remains(text, self._closer) or ends_in_quotation(text)
+            has_closer = text.count(self._closer) > text.count(self._element)
+            return has_closer or ends_in_remains(text, self._closer) or ends_in_quotation(text)
         if not self._padding or (value.is_padded and value.ends_line):
             return False
         if not value.is_padded and not value.ends_line:
@@ -280,7 +282,11 @@ class TaggedParameters:
             start = as_text(self._call_start)
             if any(start + name in text for name in call.state.tools):
                 return True
-        for key in call.tool.properties.keys() - call.keys:
+        missing = call.tool.properties.keys() - call.keys
+        unopened = {key for key in call.tool.properties.keys() - missing if f"<{key}" not in text}
+        if any(one in unopened and other in missing for one, other in _KEYS_AS_TAGS.findall(text)):
+            return True
+        for key in missing:
             has_label = opener + key in text or (is_telling and key + after in text)
             if has_label and (call.text_markers or not self._has_markers):
                 return True

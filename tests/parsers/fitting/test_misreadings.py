@@ -196,3 +196,14 @@ def test_a_later_call_of_which_nothing_can_be_read_ends_the_turn():
         ).verdict
         == MALFORMED
     )
+
+
+def test_a_tools_definition_is_no_call_and_its_name_in_a_sentence_is_text():
+    schema = '{"type": "object", "properties": {"tags": {"type": "array"}}}'
+    assert read(family("llama3"), f'{{"name": "plan", "parameters": {schema}}}').calls == []
+    assert read(family("llama3"), "These are the plan parameters: tags.").verdict == "stop"
+
+
+def test_a_cdata_section_on_a_line_of_its_own_is_not_delivered_as_text():
+    call = '<function name="get_weather"><param name="city">\n<![CDATA[a]]>\n</param></function>'
+    assert read(family("minicpm5"), call).verdict == MALFORMED

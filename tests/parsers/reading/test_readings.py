@@ -33,6 +33,7 @@ def calling(format, arguments, name="put"):
         ("price", "1e999", "1e999"),
         ("width", "1.50", 1.5),
         ("mode", "None", "None"),
+        ("text", "<text>a</text>\n<price>1</price>", "<text>a</text>\n<price>1</price>"),
         ("items", "['a # b',\n'c']", ["a # b", "c"]),
         ("items", "[0, 0.5, 100,]", [0, 0.5, 100]),
         ("text", '<parameter\tid="a">\nx\n</parameter>', '<parameter\tid="a">\nx\n</parameter>'),
@@ -252,3 +253,18 @@ def test_a_call_that_is_only_a_dotted_name_is_seen_beside_another():
     tools = [*TOOLS, tool("plan.v2")]
     output = "plan.v2" + calls_text("glm", [("put", {"text": "a"})])
     assert read("glm", output, tools=tools).verdict == "malformed_tool_call"
+
+
+@pytest.mark.parametrize(
+    ("format", "call"),
+    [
+        ("qwen3", '{"name": "clear", "id": "42"}'),
+        ("qwen3_xml", "<function=clear>\n<parameter=id>\n4\n</id>\n<mode>\nall\n</parameter>"),
+        ("qwen3_xml", "<function=clear>\n<parameter=id>\n4</parameter>\nThat one.\n</function>"),
+    ],
+)
+def test_a_parameter_is_neither_dropped_nor_left_in_another_value(format, call):
+    clear = tool("clear", id=STRING, mode=STRING)
+    clear["function"]["parameters"]["required"] = []
+    output = f"<tool_call>\n{call}\n</tool_call>{stop(format)}"
+    assert read(format, output, tools=[clear]) == MALFORMED
