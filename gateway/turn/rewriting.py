@@ -19,6 +19,7 @@ _SEPARATORS = "{}[]()\"'`,:= \t\n"  # the only characters that a rewrite may tak
 _SCALAR = r"-?\d[\w.+-]*|true|false|null"
 _ESCAPE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\.", re.DOTALL)
 _ARGUMENTS_AS_STRING = re.compile(r'("arguments": ?)"(\{.*\})"', re.DOTALL)
+_NEXT_MEMBER = re.compile(r'"[\s,]*"[\w-]+"\s*:')
 
 
 class _Key(str):
@@ -42,12 +43,15 @@ def says_the_same(first: str, second: str, calls: Sequence[tuple[str, str]], quo
     if not all(each.strip(_SEPARATORS) for each in strings):
         return False  # such a string cannot be told from the markup
     if quotes:
+        if any(_NEXT_MEMBER.search(each) and each in first for each in strings):
+            return False  # its quotes were not escaped, so they may have been the object's own
         first = _ARGUMENTS_AS_STRING.sub(lambda found: found[1] + _unescaped(found[2]), first)
         first, second = _unescaped(first), _unescaped(second)
     old, new = _gaps(first, strings), _gaps(second, strings)
     if not (old and new):
         return False
     is_nested = any(isinstance(v, dict | list) for _, each in arguments for v in each.values())
+    is_nested |= first.count("[") > second.count("[")  # the rewrite may have flattened a list
     return (
         _outline(old, is_nested) == _outline(new, is_nested)
         and all(map(_drops_only_separators, old, new))

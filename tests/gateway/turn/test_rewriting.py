@@ -132,6 +132,15 @@ def test_the_tape_of_a_failed_rewrite_plays_as_the_same_error(scripted, tmp_path
     assert play(tape).verdict.code == tape.verdict == "malformed_tool_call"
 
 
+@pytest.mark.parametrize(
+    ("written", "rewrite"),
+    [('{"a": "ls" "b": "c"}', {"a": 'ls" "b": "c'}), ('{"a": [5] "b": "c"}', {"a": 5, "b": "c"})],
+)
+def test_a_rewrite_may_not_join_two_members_or_flatten_a_list(written, rewrite):
+    first = f'<tool_call>\n{{"name": "f", "arguments": {written}}}\n</tool_call>'
+    assert not is_same("qwen3", first, rewrite)
+
+
 def test_a_name_in_which_the_turn_stopped_may_become_a_longer_one(gateway, scripted):
     good = turn("glm", "Go.", calls=[("clean_all", {})])
     cut = vocabulary("glm").encode("Go.</think><tool_call>clean<|observation|>")
