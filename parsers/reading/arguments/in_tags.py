@@ -174,6 +174,8 @@ class TaggedParameters:
             text = json.loads("".join(call.pieces[first_piece:]))
             if is_unopened and (is_padded != label.begins_line or _LIKE_OPENER.match(text)):
                 call.reject("no opener shows where a value begins", value.start)
+            if variant.repair == "broken_tag" and text.startswith(">"):
+                call.reject("a value may begin with the end of its own tag", value.start)
             if self._has_remains(text, value) or (not text and tool.is_undeclared(key)):
                 call.reject("a value may hold what is left of a tag", value.start)
         return True

@@ -382,3 +382,10 @@ def test_an_unescaped_quote_is_named_as_a_reason_for_a_string_that_never_closes(
     output = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "St "Ives"}}\n</tool_call>'
     [call] = fold(events_of("qwen3", encode("qwen3", output + "<|im_end|>"), tools=TOOLS)).calls
     assert "a quote is not escaped" in call.reason
+
+
+def test_a_value_that_may_begin_with_the_end_of_its_broken_tag_is_refused():
+    call = "<tool_call>\n<function=get_weather>\n<parameter=city\n{}</parameter>\n</function>\n"
+    sound, swapped = (call.format(city) + "</tool_call><|im_end|>" for city in ("Oslo", ">Oslo"))
+    assert read("qwen3_xml", sound, tools=TOOLS).calls == [("get_weather", {"city": "Oslo"})]
+    assert read("qwen3_xml", swapped, tools=TOOLS).verdict == "malformed_tool_call"
