@@ -314,11 +314,13 @@ def test_a_long_turn_has_all_its_tokens_but_lays_out_only_those_on_screen(page):
     page.set_content(page_of(view_of(construct("qwen3", tokens), "long")))
     assert page.evaluate("document.querySelectorAll('.bursts span').length") == len(tokens)
     assert page.locator(".column").count() <= COLUMNS
-    laid_out = """[...document.querySelectorAll('.bursts')]
+    laid_out = """() => [...document.querySelectorAll('.bursts')]
         .filter((row) => row.checkVisibility({contentVisibilityAuto: true})).length"""
     assert 0 < page.wait_for_function(laid_out).json_value() < 40
     page.get_by_role("link", name="↓ end").click()
-    page.wait_for_function("document.getElementById('end').getBoundingClientRect().y < innerHeight")
+    page.wait_for_function(
+        "() => document.getElementById('end').getBoundingClientRect().y < innerHeight"
+    )
 
 
 def test_a_terminal_without_unicode_gets_escapes():

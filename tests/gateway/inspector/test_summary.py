@@ -196,7 +196,7 @@ def test_back_returns_to_the_list_and_nothing_loses_the_selection(mixed, page, t
     sees("1 of 4: recovered", "visible")
     page.frame_locator("iframe").get_by_role("link", name="At token").click()
     page.get_by_role("button", name="All turns").click()
-    page.wait_for_function("history.state.turn === null")
+    page.wait_for_function("() => history.state.turn === null")
     page.reload()
     sees("1 of 4: recovered", "hidden")
     assert page.input_value("#find") == "req_2"

@@ -15,7 +15,7 @@ from parsers.checkpoint import CheckpointError
 from parsers.conversation import Conversation, Message, PastCall
 from tests.support.checkpoints import folder
 from tests.support.nursery import Forked
-from tests.support.packages import template, unpacked
+from tests.support.packages import unpacked
 from tests.support.scripted import Script
 from tests.support.templates import MISTRAL_COMMON, mistral_folder
 from tests.support.turns import TOOLS
@@ -82,13 +82,16 @@ def test_a_mistake_in_a_format_file_names_the_file_and_the_key(tmp_path):
 
 def test_a_description_that_fails_is_printed_so_that_it_can_be_corrected(tmp_path):
     (lossy := tmp_path / "lossy.jinja").write_text(
-        template("lfm2_2_5").replace("<|im_end|>", "</s>")
+        "{% for m in messages %}[INST]{{ m.content }}{% for c in m.tool_calls or [] %}"
+        "[TOOL_CALLS]{{ c.function.name }}[ARGS]"
+        "{{ c.function.arguments | tojson | replace('>', '&gt;') }}"
+        "{% endfor %}</s>{% endfor %}{% if add_generation_prompt %}[INST]{% endif %}"
     )
     result = CliRunner().invoke(
         app, ["format", str(mistral_folder()), "--chat-template", str(lossy)]
     )
     assert "--format" in str(result.exception)
-    assert tomllib.loads(result.stdout)["calls"]["body"] == "python"
+    assert tomllib.loads(result.stdout)["calls"]["call"].endswith("[ARGS]{arguments}")
 
 
 def test_qwen4_is_read_from_its_subfolder(tmp_path):

@@ -103,7 +103,7 @@ def test_an_image_is_refused_for_the_memory_that_it_needs_and_not_for_its_bytes(
 
 def new(url):
     with pytest.raises(NewImages) as raised:
-        images.check_image(url)
+        images.check_image(url, None)
     return raised.value.images
 
 
@@ -131,7 +131,7 @@ async def overtake_and_cancel(stuck):
         large = asyncio.create_task(decoders.decode(new(vast_webp(3000, 3000))))
         await until(stuck.is_symlink)
         await decoders.decode(new(small := data_url(drawn("olive"))))
-        assert images.check_image(small).url == small and not large.done()
+        assert images.check_image(small, None).url == small and not large.done()
         large.cancel()
         await asyncio.wait([large])
         with pytest.raises(ProcessLookupError):
