@@ -151,6 +151,8 @@ class TaggedParameters:
         # GLM 4.5 puts a newline before each tag, and that stays when a value's opener is lost.
         is_unopened = variant.repair == "missing_opener"
         padding = "\n" if is_unopened and label.begins_line else self._padding
+        if self._padding and lexer.text(label.match.start).endswith(self._padding + ">"):
+            call.reject("a > may end a parameter's tag, or begin its value")
         is_padded = bool(padding and (yield from lexer.accept(padding)))
         is_free = label.is_string or call.is_plain_string(key)
         begins_with_tag = is_padded and bool((yield from lexer.peek(self._closing)))
@@ -174,8 +176,6 @@ class TaggedParameters:
             text = json.loads("".join(call.pieces[first_piece:]))
             if is_unopened and (is_padded != label.begins_line or _LIKE_OPENER.match(text)):
                 call.reject("no opener shows where a value begins", value.start)
-            if variant.repair == "broken_tag" and text.startswith(">"):
-                call.reject("a value may begin with the end of its own tag", value.start)
             if self._has_remains(text, value) or (not text and tool.is_undeclared(key)):
                 call.reject("a value may hold what is left of a tag", value.start)
         return True
