@@ -137,4 +137,5 @@ def ends_in_remains(text: str, markup: str) -> bool:
     """Whether text ends in what may be left of some markup that is missing after it."""
     last_word = "".join(text[-32:].lower().split()[-1:])
     words = re.findall("[a-z]{3,}", as_text(markup).lower())
-    return last_word.endswith(tuple("<>/|")) or any(word[:4] in last_word for word in words)
+    has_piece = any(word[:4] in last_word or last_word in (word[1:], word[2:]) for word in words)
+    return last_word.endswith(tuple("<>/|")) or has_piece

@@ -389,3 +389,9 @@ def test_a_value_that_may_begin_with_the_end_of_its_broken_tag_is_refused():
     sound, swapped = (call.format(city) + "</tool_call><|im_end|>" for city in ("Oslo", ">Oslo"))
     assert read("qwen3_xml", sound, tools=TOOLS).calls == [("get_weather", {"city": "Oslo"})]
     assert read("qwen3_xml", swapped, tools=TOOLS).verdict == "malformed_tool_call"
+
+
+def test_a_call_after_the_shuffled_pieces_of_its_opener_is_refused():
+    output = answer("deepseek_v4", calls=[WEATHER])
+    shuffled = output.replace("<｜DSML｜tool_calls>\n", "<tool_c>\nalls")
+    assert read("deepseek_v4", shuffled, tools=TOOLS).verdict == "malformed_tool_call"
