@@ -14,8 +14,6 @@ from collections.abc import Callable, Iterator
 from hashlib import sha256
 from typing import Any, Generic, TypeVar
 
-from cachetools import LRUCache
-
 _ENTRY_BYTES = 320  # the key, and its places in the tables
 # hashlib's brief releases of the GIL starve the event loop, so hash under 2,048 bytes at a time.
 _HASHED_AT_ONCE = 2047
@@ -85,6 +83,8 @@ class DigestCache(Generic[_Value]):
 
     def resize(self, limit: int) -> None:
         """Start again, empty, with room for `limit` bytes."""
+        from cachetools import LRUCache  # reading alone makes no cache, and needs no cachetools
+
         self._entries = LRUCache[bytes, _Value](limit, self._size_of)
 
     def get(self, source: bytes, make: Callable[[], _Value]) -> _Value:

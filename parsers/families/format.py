@@ -16,6 +16,7 @@ from parsers.grammar.elements import Alphabet, Element
 from parsers.markers import ThinkBlock, marker
 from parsers.position import Position
 from parsers.prompts.renderer import Renderer, Templates
+from parsers.prompts.templated import TemplateRenderer
 from parsers.reading.calls import DescribedCalls
 from parsers.reading.lexer import Step
 from parsers.reading.lookalikes import refuse_spelled_markers
@@ -48,14 +49,6 @@ class TurnGrammar(Protocol):
         """Every way to finish a turn from `position`."""
 
 
-def _template_renderer(
-    vocabulary: Vocabulary, templates: Templates, format: FormatDescription
-) -> Renderer:
-    from parsers.prompts.templated import TemplateRenderer
-
-    return TemplateRenderer(vocabulary, templates, format)
-
-
 @dataclass(frozen=True)
 class Format:
     description: FormatDescription
@@ -64,8 +57,7 @@ class Format:
     is_derived: bool = False
     turn: Callable[[ReadState], Step[None]] | None = None  # a family's own reader of a turn
     grammar: Callable[[Alphabet, Requirements, FormatDescription], TurnGrammar] = DescribedGrammar
-    # A renderer is imported only when this is called, so reading needs no Jinja or Harmony.
-    renderer: Callable[[Vocabulary, Templates, FormatDescription], Renderer] = _template_renderer
+    renderer: Callable[[Vocabulary, Templates, FormatDescription], Renderer] = TemplateRenderer
 
     @property
     def name(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from parsers.conversation import Conversation, Message, PastCall
 from parsers.prompts import history, seal
-from parsers.prompts.jinja import ChatTemplate, TemplateRefusal
+from parsers.prompts.renderer import TemplateRefusal
 from parsers.vocabulary import Vocabulary
 
 _Switch: TypeAlias = Mapping[bool, Mapping[str, Any]]
@@ -51,6 +51,8 @@ class TemplateCaller:
 
         If the format's arguments are JSON (`is_json`), a template may be given them as they came.
         """
+        from parsers.prompts.jinja import ChatTemplate  # imported here, so reading needs no Jinja
+
         self._seal = seal.Seal(vocabulary)
         self._template = ChatTemplate(source, self._seal, variables)
         # `_try` reads these, so each is set first, and kept if the template does as it should.

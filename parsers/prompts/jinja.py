@@ -8,15 +8,12 @@ from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
 
+from parsers.prompts.renderer import TemplateRefusal
 from parsers.prompts.sandbox import Sandbox
 from parsers.prompts.seal import Seal
 
 # These tags mark what a trainer computes its loss on, and mean nothing for a prompt.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
-
-
-class TemplateRefusal(Exception):
-    """The template failed on these variables."""
 
 
 class ChatTemplate:

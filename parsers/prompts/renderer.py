@@ -22,6 +22,10 @@ class Templates:
         return self.own if self.override is None else self.override
 
 
+class TemplateRefusal(Exception):
+    """The template failed on these variables."""
+
+
 @dataclass(frozen=True, slots=True)
 class Rendered:
     text: str  # sealed

@@ -16,8 +16,7 @@ from parsers.description import FormatDescription
 from parsers.position import Position
 from parsers.prompts import history
 from parsers.prompts.conventions import CALL, RESULT, ROUND, TOOL, USER, TemplateCaller
-from parsers.prompts.jinja import TemplateRefusal
-from parsers.prompts.renderer import Omission, Rendered, Templates
+from parsers.prompts.renderer import Omission, Rendered, TemplateRefusal, Templates
 from parsers.prompts.tool_text import ToolText, as_response
 from parsers.vocabulary import Vocabulary
 
@@ -79,6 +78,10 @@ class TemplateRenderer(TemplateCaller):
         # Qwen4 takes no effort while thinking is off.
         with_both = self._try([USER], thinking=False, effort=self._efforts.get(EFFORTS[0]))
         self._effort_needs_thinking = not with_both
+        self._find_family_faults(vocabulary)
+
+    def _find_family_faults(self, vocabulary: Vocabulary) -> None:
+        """Try the template on what only one family's templates get wrong."""
 
     def render(self, conversation: Conversation) -> Rendered:
         if conversation.thinking is None and conversation.effort and self._reasons:

@@ -1,9 +1,10 @@
 """DeepSeek's formats: R1 and V3.1, whose calls are JSON, and three whose calls are DSML."""
 
-from collections.abc import Callable
 from functools import partial
 
 from parsers.description import Block, Calls, FormatDescription
+from parsers.families.deepseek import dsml_prompt as dsml
+from parsers.families.deepseek.prompt import R1Renderer, V31Renderer
 from parsers.families.format import Evidence, Format
 from parsers.prompts.renderer import Renderer, Templates
 from parsers.vocabulary import Vocabulary
@@ -38,16 +39,13 @@ def _candidates(evidence: Evidence) -> tuple[str, ...]:
 def _renderer(
     name: str, vocabulary: Vocabulary, templates: Templates, format: FormatDescription
 ) -> Renderer:
-    from parsers.families.deepseek import dsml_prompt as dsml
-    from parsers.families.deepseek.prompt import R1Renderer, V31Renderer
-
     if name in (_R1, _V3_1):
         return (R1Renderer if name == _R1 else V31Renderer)(vocabulary, templates, format)
     if templates.source is not None:
         return dsml.DsmlTemplateRenderer(vocabulary, templates, format)
-    encoders: dict[str, Callable[[Vocabulary], Renderer]]
-    encoders = {_V3_2: dsml.V32Renderer, _V4: dsml.V4Renderer, _V4_1: dsml.V41Renderer}
-    return encoders[name](vocabulary)
+    if name == _V3_2:
+        return dsml.V32Renderer(vocabulary)
+    return (dsml.V4Renderer if name == _V4 else dsml.V41Renderer)(vocabulary)
 
 
 def _format(name: str, calls: Calls, closer: str = "</think>") -> Format:

@@ -5,16 +5,8 @@ from functools import partial
 from parsers.description import Block, Calls, FormatDescription
 from parsers.families.format import Format
 from parsers.families.gemma.grammar import gemma_arguments
+from parsers.families.gemma.prompt import GemmaRenderer
 from parsers.grammar.described import DescribedGrammar
-from parsers.prompts.renderer import Renderer, Templates
-from parsers.vocabulary import Vocabulary
-
-
-def _renderer(vocabulary: Vocabulary, templates: Templates, format: FormatDescription) -> Renderer:
-    from parsers.families.gemma.prompt import GemmaRenderer
-
-    return GemmaRenderer(vocabulary, templates, format)
-
 
 _DESCRIPTION = FormatDescription(
     "gemma4",
@@ -31,6 +23,6 @@ GEMMA = (
         _DESCRIPTION,
         lambda evidence: evidence.uses("<|turn>") and evidence.uses("<|tool_call>"),
         grammar=partial(DescribedGrammar, arguments=gemma_arguments),
-        renderer=_renderer,
+        renderer=GemmaRenderer,
     ),
 )

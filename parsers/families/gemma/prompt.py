@@ -10,28 +10,22 @@ from dataclasses import replace
 from itertools import islice, zip_longest
 from typing import Any
 
-from parsers.conversation import Conversation, Message, PastCall
-from parsers.description import FormatDescription
+from parsers.conversation import Conversation, Message
 from parsers.families.gemma.schemas import KEPT, shown_tool
 from parsers.prompts import history
-from parsers.prompts.renderer import Templates
+from parsers.prompts.conventions import ROUND
 from parsers.prompts.seal import BOOKMARK
 from parsers.prompts.templated import TemplateRenderer
 from parsers.vocabulary import Vocabulary
 
 _WIDEST_ROUND = 32  # calls
-_CALL = PastCall("sample-id", "sample_call", "{}")
-_ROUND = [Message("user"), Message("assistant", calls=(_CALL,)), history.no_result(_CALL)]
 
 
 class GemmaRenderer(TemplateRenderer):
     _knows_tool_role = True
 
-    def __init__(
-        self, vocabulary: Vocabulary, templates: Templates, format: FormatDescription
-    ) -> None:
-        super().__init__(vocabulary, templates, format)
-        self._knows_tool_role = self._seal("<|turn>tool") not in self._try(_ROUND)
+    def _find_family_faults(self, vocabulary: Vocabulary) -> None:
+        self._knows_tool_role = self._seal("<|turn>tool") not in self._try(ROUND)
 
     def _arrange(self, tidy: Sequence[Message]) -> list[Message]:
         # The templates find a result's name by its id, and some clients reuse ids.

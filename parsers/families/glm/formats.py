@@ -5,16 +5,8 @@ from functools import partial
 from parsers.description import Block, Calls, FormatDescription
 from parsers.families.format import Format
 from parsers.families.glm.grammar import glm_arguments
+from parsers.families.glm.prompt import GlmRenderer
 from parsers.grammar.described import DescribedGrammar
-from parsers.prompts.renderer import Renderer, Templates
-from parsers.vocabulary import Vocabulary
-
-
-def _renderer(vocabulary: Vocabulary, templates: Templates, format: FormatDescription) -> Renderer:
-    from parsers.families.glm.prompt import GlmRenderer
-
-    return GlmRenderer(vocabulary, templates, format)
-
 
 _DESCRIPTION = FormatDescription(
     "glm",
@@ -39,6 +31,6 @@ GLM = (
         lambda evidence: evidence.uses("<arg_key>") and evidence.uses("<|observation|>"),
         results=("<tool_response>",),
         grammar=partial(DescribedGrammar, arguments=glm_arguments),
-        renderer=_renderer,
+        renderer=GlmRenderer,
     ),
 )

@@ -16,6 +16,7 @@ def _detect(evidence: Evidence) -> bool:
 
 
 def _renderer(vocabulary: Vocabulary, templates: Templates, format: FormatDescription) -> Renderer:
+    # The import waits until here, so that reading needs no openai-harmony.
     from parsers.families.harmony.prompt import HarmonyRenderer, HarmonyTemplateRenderer
 
     # Other makers borrow the format for a smaller vocabulary, which the library cannot write.

@@ -2,15 +2,7 @@
 
 from parsers.description import Block, Calls, FormatDescription
 from parsers.families.format import Format
-from parsers.prompts.renderer import Renderer, Templates
-from parsers.vocabulary import Vocabulary
-
-
-def _renderer(vocabulary: Vocabulary, templates: Templates, format: FormatDescription) -> Renderer:
-    from parsers.families.kimi.prompt import KimiRenderer
-
-    return KimiRenderer(vocabulary, templates, format)
-
+from parsers.families.kimi.prompt import KimiRenderer
 
 _DESCRIPTION = FormatDescription(
     "kimi_k2",
@@ -34,6 +26,6 @@ KIMI = (
         _DESCRIPTION,
         lambda evidence: evidence.uses("<|tool_call_argument_begin|>"),
         results=("<|im_system|>",),
-        renderer=_renderer,
+        renderer=KimiRenderer,
     ),
 )

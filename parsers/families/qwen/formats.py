@@ -7,8 +7,7 @@ from functools import partial
 from parsers.description import Block, Calls, FormatDescription
 from parsers.families.format import Evidence, Format
 from parsers.families.qwen.grammar import XmlGrammar, xml_arguments
-from parsers.prompts.renderer import Renderer, Templates
-from parsers.vocabulary import Vocabulary
+from parsers.families.qwen.prompt import JsonRenderer, QwenRenderer
 
 # The start of a call in a template's source, where a newline or a quotation mark may be escaped.
 _JSON_CALL = re.compile(r'<tool_call>(\s|\\n)*\{\\?"name\\?":[^}]*"arguments\\?":')
@@ -28,13 +27,6 @@ def _detect(evidence: Evidence, xml: bool) -> bool:
         return ("<function=" in template) == xml
     # Other families use ChatML with calls of their own, which we would pass on as text.
     return not xml and not any(word in template for word in ("tools", "tool_call", "function_call"))
-
-
-def _renderer(vocabulary: Vocabulary, templates: Templates, format: FormatDescription) -> Renderer:
-    from parsers.families.qwen.prompt import JsonRenderer, QwenRenderer
-
-    kind = JsonRenderer if format.calls.body == "json" else QwenRenderer
-    return kind(vocabulary, templates, format)
 
 
 _RESULTS = ("<tool_response>",)
@@ -58,12 +50,12 @@ _XML = replace(
 )
 
 QWEN = (
-    Format(_JSON, partial(_detect, xml=False), _RESULTS, renderer=_renderer),
+    Format(_JSON, partial(_detect, xml=False), _RESULTS, renderer=JsonRenderer),
     Format(
         _XML,
         partial(_detect, xml=True),
         _RESULTS,
         grammar=partial(XmlGrammar, arguments=xml_arguments),
-        renderer=_renderer,
+        renderer=QwenRenderer,
     ),
 )

@@ -8,9 +8,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from parsers.conversation import Conversation, Message
-from parsers.description import FormatDescription
 from parsers.position import Position
-from parsers.prompts.renderer import Omission, Templates
+from parsers.prompts.renderer import Omission
 from parsers.prompts.seal import BOOKMARK
 from parsers.prompts.templated import TemplateRenderer
 from parsers.prompts.tool_text import ToolText
@@ -102,10 +101,7 @@ class QwenRenderer(TemplateRenderer):
 class JsonRenderer(QwenRenderer):
     """Also serves plain ChatML models, for which `<think>` is ordinary text and has no token."""
 
-    def __init__(
-        self, vocabulary: Vocabulary, templates: Templates, format: FormatDescription
-    ) -> None:
-        super().__init__(vocabulary, templates, format)
+    def _find_family_faults(self, vocabulary: Vocabulary) -> None:
         is_plain_chatml = "<|im_start|>" in vocabulary.markers and not self._reasons
         self._thinks_in_text = is_plain_chatml and "</think>" not in vocabulary.markers
 
