@@ -7,7 +7,6 @@ a marker, its text is matched instead.
 """
 
 import functools
-from dataclasses import dataclass
 
 _TEXTS: dict[int, str] = {}
 
@@ -25,15 +24,6 @@ def marker(text: str) -> str:
 def as_text(text: str) -> str:
     """The text with its markers written out."""
     return text.translate(_TEXTS)
-
-
-@dataclass(frozen=True, slots=True)
-class ThinkBlock:
-    """The markers around the reasoning."""
-
-    start: str
-    end: str
-    label: str = ""  # text that follows the start, if that opens a channel of any name
 
 
 # A vocabulary can have thousands of control tokens, so they get no character each. The lexer sees

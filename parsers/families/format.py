@@ -6,21 +6,18 @@ Shared code uses these, and never a name.
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Protocol
 
 from parsers.conversation import Requirements
 from parsers.description import FormatDescription
 from parsers.grammar.described import DescribedGrammar
 from parsers.grammar.elements import Alphabet, Element
-from parsers.markers import ThinkBlock, marker
+from parsers.markers import marker
 from parsers.position import Position
 from parsers.prompts.renderer import Renderer, Templates
 from parsers.prompts.templated import TemplateRenderer
-from parsers.reading.calls import DescribedCalls
 from parsers.reading.lexer import Step
-from parsers.reading.lookalikes import refuse_spelled_markers
-from parsers.reading.markup import MARKER
 from parsers.reading.messages import MessageReader
 from parsers.reading.state import ReadState
 from parsers.reading.think import ThinkReader
@@ -74,22 +71,11 @@ class Format:
 
     @cached_property
     def reader(self) -> Callable[[ReadState], Step[None]]:
-        format = self.marked
-        if self.turn or format.has_messages:
-            return self.turn or MessageReader(format)
-        start, label = format.reasoning.open.strip(), ""
-        if MARKER.match(start) and start[1:].isalpha():  # a channel, and its name
-            start, label = start[0], format.reasoning.open.lstrip()[1:]
-        block = ThinkBlock(start, format.reasoning.close.strip(), label)
-        results = tuple(map(format.mark, self.results))
-        known = {*results, *"".join(format.literals())}
-        calls = DescribedCalls(format.calls, results, (m for m in self.markers if m not in known))
-        reader = ThinkReader(calls, block, format.awaits)
-        return partial(self._read_checked, reader) if self.is_derived else reader
-
-    def _read_checked(self, reader: ThinkReader, state: ReadState) -> Step[None]:
-        yield from reader(state)
-        refuse_spelled_markers(state, self.description.reasoning.open, self.description.stops)
+        if self.turn:
+            return self.turn
+        if self.description.has_messages:
+            return MessageReader(self.marked)
+        return ThinkReader(self.marked, self.results, self.is_derived)
 
     def rest_of_turn(self, alphabet: Alphabet, requirements: Requirements, at: Position) -> Element:
         """The grammar of every way to finish a turn that meets the requirements."""

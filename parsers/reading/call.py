@@ -20,6 +20,7 @@ from parsers.schemas.tool import ToolSchema
 _MARKUP_IN_KEY = re.compile(r"""[<>{}",\n]|\A[\s:=]|[\s:=]\Z""")
 # Raw text that matches is a broken spelling of `{"input": ...}`, and not the input itself.
 _SPELLS_INPUT = re.compile(r"""\A.{0,48}?input["'>]|"\s*\}\s*\Z""", re.DOTALL)
+NO_CALL_TO_AWAIT = "the model waits for a result, and has written no call"
 _REPEATED_KEY = "a key is repeated"
 _BREAKS_OFF, _UNFINISHED = "its markup breaks off", "the turn stops before the call is whole"
 
@@ -32,6 +33,15 @@ def refuse(
     call = CallReader(state, at, with_previous)
     call.reject(reason, at)
     call.end("malformed")
+
+
+def refuse_rest(
+    state: ReadState, reason: str, at: int | None = None, with_previous: bool = False
+) -> Step[str | None]:
+    """`refuse`, and take the rest of the turn as that call's text."""
+    state.enter_calls()
+    call = CallReader(state, state.lexer.offset if at is None else at, with_previous)
+    return call.abandon(reason=reason)
 
 
 class CallReader:

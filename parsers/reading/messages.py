@@ -14,7 +14,7 @@ from parsers.description import FormatDescription
 from parsers.events import Content, Reasoning
 from parsers.markers import CONTROLS
 from parsers.position import Position
-from parsers.reading.call import CallReader, refuse
+from parsers.reading.call import NO_CALL_TO_AWAIT, refuse, refuse_rest
 from parsers.reading.calls import DescribedCalls
 from parsers.reading.control import read_control
 from parsers.reading.lexer import Lexer, Mode, Step
@@ -63,13 +63,11 @@ class MessageReader:
             while phase and (yield from self._read_text(state, phase)):
                 phase = yield from self._read_markup(state, phase)
         except NoCall:
-            state.enter_calls()
-            reason = "its markup is not the format's"
-            yield from CallReader(state, state.lexer.offset).abandon(reason=reason)
+            yield from refuse_rest(state, "its markup is not the format's")
         if not state.reads_calls or state.over:
             return
         if state.stop == self._format.awaits and state.stop and not state.call_starts:
-            refuse(state, "the model waits for a result, and has written no call")
+            refuse(state, NO_CALL_TO_AWAIT)
         else:
             self._calls.check_content(state)
 

@@ -59,7 +59,6 @@ class ReadState:
         self.reads_calls = bool(self.tools) or past_calls
         self.reads_bare_calls = self.reads_calls and bare_calls and not json_answer
         self.prose, self.thoughts = Prose(), Prose()  # the content, and the reasoning
-        self.is_prefilled = False
         self.json_answer = json_answer
         self._in_string = False  # of a JSON answer
         self.events: list[Event] = []
@@ -92,7 +91,6 @@ class ReadState:
 
     def begin_after(self, prefill: str) -> None:
         """Begin within the reasoning or the answer, whose start the prompt already has."""
-        self.is_prefilled = True
         self.phase_prose.add(prefill)
         if self.phase is Content:
             self.position = Position.CONTENT

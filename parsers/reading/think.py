@@ -11,17 +11,21 @@ Text that has been released is never tried as a call again, so cost is linear.
 """
 
 import re
+from collections.abc import Iterable
 from typing import Literal
 
+from parsers.description import FormatDescription
 from parsers.events import CallEnd, Reasoning
-from parsers.markers import CONTROLS, ThinkBlock, as_text
+from parsers.markers import CONTROLS, as_text
 from parsers.position import Position
 from parsers.reading import quoting
-from parsers.reading.call import CallReader, refuse
+from parsers.reading.call import NO_CALL_TO_AWAIT, refuse, refuse_rest
 from parsers.reading.calls import DescribedCalls
 from parsers.reading.control import read_control
 from parsers.reading.json_call import read_bare_call
 from parsers.reading.lexer import NEWLINES, SPACE, Mode, Step
+from parsers.reading.lookalikes import refuse_spelled_markers
+from parsers.reading.markup import MARKER
 from parsers.reading.state import NoCall, ReadState
 
 _Reading = Literal["text", "markup", "either"]
@@ -33,14 +37,21 @@ _SENTENCE_END = re.compile(r"""[.!?\u3002\uff01\uff1f]["')*\u201d]*\Z""")
 
 
 class ThinkReader:
-    def __init__(self, calls: DescribedCalls, block: ThinkBlock, awaits: str) -> None:
-        """`awaits` is the stop token with which the model asks for results, if it has one."""
-        self._calls, self._label, self._awaits = calls, block.label, awaits
-        self._start, self._end = start, end = block.start, block.end
+    def __init__(self, format: FormatDescription, results: Iterable[str], is_derived: bool) -> None:
+        """The description has to be `marked`. `results` are what a tool's result begins with."""
+        self._format, self._is_derived = format, is_derived
+        start, end, label = format.reasoning.open.strip(), format.reasoning.close.strip(), ""
+        if MARKER.match(start) and start[1:].isalpha():  # a channel, and its name
+            start, label = start[0], format.reasoning.open.lstrip()[1:]
+        self._start, self._end, self._label = start, end, label
+        results = tuple(map(format.mark, results))
+        known = {*results, *"".join(format.literals())}
+        strays = (each for each in map(format.mark, format.markers) if each not in known)
+        self._calls = calls = DescribedCalls(format.calls, results, strays)
         openers = (*calls.openers, *calls.bare_openers)
         # The start of the answer counts as the start of a line.
         self._openers = tuple(opener.lstrip("\n") for opener in openers)
-        self._think_markers = (start, end, block.label) if block.label else (start, end)
+        self._think_markers = (start, end, label) if label else (start, end)
         self._plain_reasoning = Mode((end, *CONTROLS), trims=True)
         self._reasoning = Mode((end, *openers, *CONTROLS), trims=True)
         self._plain_content = Mode((*calls.results, end, start, *CONTROLS))
@@ -50,20 +61,22 @@ class ThinkReader:
 
     def __call__(self, state: ReadState) -> Step[None]:
         if state.phase is Reasoning:
-            yield from self._read_reasoning(state, state.is_prefilled)
+            yield from self._read_reasoning(state, is_begun=bool(state.thoughts.text()))
         yield from self._read_answer(state)
         if state.reads_calls:
             self._check_ending(state)
+        if self._is_derived:
+            refuse_spelled_markers(state, as_text(self._format.reasoning.open), self._format.stops)
 
     def _check_ending(self, state: ReadState) -> None:
         """Refuse a turn that stops as if it had called a tool, or in the midst of an opener."""
         state.prose.catch_up()
         line, spelling = state.prose.line, state.lexer.spelling
-        awaits = self._awaits and state.stop == self._awaits
+        awaits = self._format.awaits and state.stop == self._format.awaits
         last_text = state.prose.parts()[-1]
         drafts = state.possible_drafts
         if awaits and (not state.call_starts or any(name in last_text for name in state.tools)):
-            refuse(state, "the model waits for a result, and has written no call")
+            refuse(state, NO_CALL_TO_AWAIT)
         elif line and any(spelling.of(each)[:-1].startswith(line) for each in self._openers):
             refuse(state, "the turn stops in the middle of a call's opener")
         elif drafts and (drafts < len(state.call_starts) or last_text.strip()):
@@ -177,7 +190,7 @@ class ThinkReader:
         if reading != "text":
             lexer.rewind(at)
         if reading == "either":
-            yield from _refuse_rest(state, _SET_OFF)
+            yield from refuse_rest(state, _SET_OFF)
         elif reading == "markup" and marker in (*self._think_markers, *self._calls.results):
             yield from self._read_other_than_calls(state, marker, is_first)
         elif reading == "text" or not (yield from self._read_calls(state, marker)):
@@ -302,7 +315,7 @@ class ThinkReader:
             state.lexer.rewind(at)
             # An inner marker may be the real closer of the previous call, if that ended too early.
             reason = _OUTSIDE_CALLS if is_inner else "no call follows its opener"
-            yield from _refuse_rest(state, reason, with_previous=is_inner)
+            yield from refuse_rest(state, reason, with_previous=is_inner)
         else:
             state.confirm()
             yield from self._read_after_call(state)
@@ -318,9 +331,3 @@ class ThinkReader:
             elif not (yield from self._calls.read_after_call(state)):
                 lexer.rewind(start)
                 return
-
-
-def _refuse_rest(state: ReadState, reason: str, with_previous: bool = False) -> Step[None]:
-    """Take the rest of the turn, from the cursor on, as a call that cannot be read."""
-    state.enter_calls()
-    yield from CallReader(state, state.lexer.offset, with_previous).abandon(reason=reason)

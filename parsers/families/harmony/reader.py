@@ -16,7 +16,7 @@ from parsers.families.harmony.markers import CHANNEL, CONSTRAIN, END, MESSAGE, S
 from parsers.markers import CONTROLS, as_text
 from parsers.position import Position
 from parsers.reading.arguments.in_json import object_mode, read_arguments, skip_braces
-from parsers.reading.call import CallReader, refuse
+from parsers.reading.call import NO_CALL_TO_AWAIT, CallReader, refuse, refuse_rest
 from parsers.reading.control import read_control
 from parsers.reading.json_call import read_bare_call
 from parsers.reading.lexer import SPACE, Mode, Step
@@ -136,7 +136,7 @@ def read_harmony(state: ReadState) -> Step[None]:
         return
     announces = bool(state.prose.text().strip()) and not has_answered and not state.call_starts
     if announces and state.stop == _CALL:
-        refuse(state, "the model waits for a result, and has written no call")
+        refuse(state, NO_CALL_TO_AWAIT)
     elif header and header.is_cut_short and (announces or header.position is Position.PREAMBLE):
         refuse(state, "the turn stops in the middle of a header")
     else:
@@ -322,9 +322,7 @@ def _read_text(state: ReadState, position: Position) -> Step[None]:
             return
         state.begin_text(phase)
         if mode is _TEXT_WITH_TOOLS and not (yield from stands_as_word(prose, lexer, state.tools)):
-            state.enter_calls()
-            reason = "a marker of a header stands in the answer"
-            yield from CallReader(state, start).abandon(reason=reason)
+            yield from refuse_rest(state, "a marker of a header stands in the answer", start)
             return
         state.say(start)
 
