@@ -39,7 +39,7 @@ def test_reading_needs_only_tokenizers_and_orjson():
 
 
 def test_readers_change_the_state_only_through_its_methods():
-    readers = {*ROOT.glob("parsers/reading/*.py"), *ROOT.glob("parsers/families/*/*.py")}
+    readers = {*ROOT.glob("parsers/reading/**/*.py"), *ROOT.glob("parsers/families/*/*.py")}
     for path in readers - {ROOT / "parsers/reading/state.py"}:
         for node in nodes(path, ast.Attribute):
             is_written = isinstance(node.ctx, ast.Store)
