@@ -132,8 +132,12 @@ class CallReader:
         """Whether any string is valid for this parameter, so that none needs a repair."""
         return "string" in self.tool.types(key) and self.tool.choices(key) is None
 
-    def begin_member(self, key: str, label: str, plain: bool) -> None:
-        """Write a member's `label`: its comma, key and colon. A `plain` value needs no repair."""
+    def begin_member(self, key: str, plain: bool, label: str = "") -> None:
+        """Write a member's comma, key and colon: the `label`, if the model wrote those in JSON.
+
+        A `plain` value needs no repair.
+        """
+        label = label or f", {quoted(key)}: "
         if self.has_tags and not self.keys:
             self.write("{")
         if key in self.keys:

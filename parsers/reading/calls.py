@@ -16,12 +16,12 @@ from parsers.markers import CONTROLS, as_text, marker
 from parsers.position import Position
 from parsers.reading.arguments.in_braces import read_braces
 from parsers.reading.arguments.in_elements import ElementParameters
-from parsers.reading.arguments.in_json import object_mode, read_arguments, skip_braces
+from parsers.reading.arguments.in_json import OBJECT, read_arguments, skip_braces
 from parsers.reading.arguments.in_python import read_python_arguments
 from parsers.reading.arguments.in_tags import TaggedParameters
 from parsers.reading.call import CallReader, refuse
 from parsers.reading.json_call import read_members
-from parsers.reading.lexer import SPACE, Lexer, Mode, Step
+from parsers.reading.lexer import LONGEST_WORD, SPACE, Lexer, Mode, Step
 from parsers.reading.lookalikes import refuse_calls_in_content
 from parsers.reading.markup import (
     MARKER,
@@ -39,7 +39,7 @@ from parsers.reading.misspellings import JSON_CALL, Match, Variant, read_variant
 from parsers.reading.quoting import unquoted
 from parsers.reading.state import NoCall, ReadState
 
-_REST_OF_TAG, _LONGEST_TAG = re.compile(r'[\w ="/.-]*'), 256
+_REST_OF_TAG = re.compile(r'[\w ="/.-]*')
 _MOST_CLOSERS = 8  # bounds the cost of looking ahead
 _ID = r"(?:functions?|[._:])*{}[0-9_:]*"  # what may be left of Kimi's `functions.NAME:INDEX`
 
@@ -69,7 +69,7 @@ class DescribedCalls:
         self._headers = [*self._rests]
         self._closer = closer = self._rests[self._headers[0]].closer
         self._markers = (*filter(MARKER.match, calls.tags()),)
-        self._object = object_mode(*self._markers)
+        self._object = OBJECT.with_markers(*self._markers)
 
         starts = [HOLE.split(each.pattern)[0] for each in variants(calls.call, calls)]
         self.opener = calls.open + starts[0]  # all that comes before the first hole
@@ -129,7 +129,7 @@ class DescribedCalls:
         """Read the rest of the tag that a marker begins, if it begins one."""
         if (marker[0] == "<" or MARKER.match(marker)) and as_text(marker)[-1] not in "<>]":
             start = lexer.offset
-            yield from lexer.take(_REST_OF_TAG, _LONGEST_TAG)
+            yield from lexer.take(_REST_OF_TAG, LONGEST_WORD)
             if lexer.unread and not (yield from lexer.accept(">")):
                 lexer.rewind(start)
 

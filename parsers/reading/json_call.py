@@ -8,8 +8,8 @@ import re
 
 from parsers.markers import as_text
 from parsers.reading.arguments.in_json import (
+    OBJECT,
     QUOTES,
-    object_mode,
     read_arguments,
     read_string,
     skip_braces,
@@ -24,7 +24,6 @@ _ARGUMENTS = ("arguments", "parameters")
 _LIKE_ARGUMENTS = re.compile(r"arg\w*|param\w*|inputs?", re.IGNORECASE)
 _KEYS = tuple(q + key + q for q in QUOTES for key in ("name", *_ARGUMENTS, "id", "type"))
 _COMMA = re.compile(r"[\s,]*")
-_OBJECT = object_mode()
 
 
 def read_members(call: CallReader, mode: Mode) -> Step[bool]:
@@ -78,7 +77,7 @@ def read_bare_call(state: ReadState, *closers: str, is_slip: bool = True) -> Ste
     state.enter_calls()
     call = CallReader(state, start)
     lexer.advance(1)
-    is_whole = yield from read_members(call, _OBJECT)
+    is_whole = yield from read_members(call, OBJECT)
     # A brace that came too early leaves arguments outside the object.
     if is_whole and not (yield from lexer.peek(",", "]", *QUOTES)):
         yield from lexer.accept(*closers)
@@ -134,7 +133,7 @@ def _read_quoted(lexer: Lexer) -> Step[str | None]:
 
 def _skip_object(lexer: Lexer) -> Step[bool]:
     depth = int(bool((yield from lexer.accept("{"))))
-    while depth and (marker := (yield from lexer.scan(_OBJECT))):
+    while depth and (marker := (yield from lexer.scan(OBJECT))):
         depth += (marker == "{") - (marker == "}")
         if marker in QUOTES and (yield from lexer.scan(REST_OF_STRING[marker])) != marker:
             break

@@ -11,7 +11,7 @@ of code. So each character is read a bounded number of times, and cost is linear
 import functools
 import re
 from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias, TypeVar
 
 from parsers.markers import CONTROLS, as_text
@@ -24,6 +24,7 @@ Span: TypeAlias = tuple[int, int]
 
 SPACE = re.compile(r"\s*")
 NEWLINES = re.compile(r"\n*")
+LONGEST_WORD = 256  # of a name, a key or a tag, which bounds the cost of looking ahead
 _CONTROL = re.compile("|".join(CONTROLS))
 
 
@@ -35,6 +36,10 @@ class Mode:
     trims: bool = False  # the newlines before a marker go with the marker
     escapes: str = ""  # a regex class of the characters that a backslash escapes
     render: Callable[[str], str] = as_text
+
+    @functools.cache  # noqa: B019  (patterns are kept by a mode's identity, so it has to last)
+    def with_markers(self, *markers: str) -> "Mode":
+        return replace(self, markers=(*self.markers, *markers))
 
 
 ANYTHING = Mode(())
@@ -189,11 +194,10 @@ class Lexer:
         """The offset of a literal that has just been read."""
         return self.offset - len(self.spelling.of(literal))
 
-    def take_arrived(self, run: re.Pattern[str]) -> bool:
-        """Read as much of a run as has arrived, without waiting. False if there is none."""
+    def take_arrived(self, run: re.Pattern[str]) -> None:
+        """Read as much of a run as has arrived, without waiting."""
         found = run.match(self.unread)
-        self.advance(count := found.end() if found else 0)
-        return count > 0
+        self.advance(found.end() if found else 0)
 
     def take(self, run: re.Pattern[str], limit: int | None = None) -> Step[str]:
         """Read a run of one class of characters, such as `SPACE`, up to `limit` of them."""

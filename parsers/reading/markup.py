@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 from parsers.description import HOLE, OPTIONAL_ID
 from parsers.markers import as_text, marker
-from parsers.reading.lexer import SPACE, Lexer, Step
+from parsers.reading.lexer import LONGEST_WORD, SPACE, Lexer, Step
 
 MARKER = re.compile("[\ud800-\udfff]")
 _PIECE = re.compile(r"[{}\[\],:\ud800-\udfff]|[^\s{}\[\],:\ud800-\udfff]+")
 _HEAD = re.compile(r"[^>\ud800-\udfff]*.?", re.DOTALL)
 _CLOSING_BRACKETS = ("</", marker("<") + "/")  # SmolLM3 ends calls with `</tool_response>`, a token
 _ELEMENT = re.compile(r"[\w:]*")
-_LONGEST_WORD = 256  # bounds the cost of looking ahead
 
 
 class Found(NamedTuple):
@@ -101,7 +100,7 @@ def _read_holes(lexer: Lexer, part: list[str], words: dict[str, Found]) -> Step[
         if hole != "{key}" or not part[0]:
             yield from lexer.take(SPACE)
         start = lexer.offset
-        word = yield from lexer.take(_word(hole, literal[:1]), _LONGEST_WORD)
+        word = yield from lexer.take(_word(hole, literal[:1]), LONGEST_WORD)
         if not word or (hole == "{name}" and word.endswith("/")):  # that slash closes the tag
             return False
         if words.setdefault(hole, Found(word, start, lexer.offset)).text != word:
@@ -126,7 +125,7 @@ def read_closer(lexer: Lexer, known: Iterable[str]) -> Step[Found | None]:
         if (yield from accept_markup(lexer, closer)):
             return Found(closer, start, lexer.offset)
     if (yield from lexer.accept(*_CLOSING_BRACKETS)):
-        name = yield from lexer.take(_ELEMENT, _LONGEST_WORD)
+        name = yield from lexer.take(_ELEMENT, LONGEST_WORD)
         if name not in ("", "think") and (yield from lexer.accept(">")):
             return Found(f"</{name}>", start, lexer.offset)
     lexer.rewind(cursor)

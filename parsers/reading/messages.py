@@ -17,7 +17,7 @@ from parsers.position import Position
 from parsers.reading.call import NO_CALL_TO_AWAIT, refuse, refuse_rest
 from parsers.reading.calls import DescribedCalls
 from parsers.reading.control import read_control
-from parsers.reading.lexer import Lexer, Mode, Step
+from parsers.reading.lexer import LONGEST_WORD, Lexer, Mode, Step
 from parsers.reading.markup import MARKER, accept_markup, head, is_over, peek_markup, shortest
 from parsers.reading.quoting import is_set_off, read_quotation
 from parsers.reading.state import NoCall, Phase, ReadState
@@ -26,7 +26,7 @@ from parsers.reading.state import NoCall, Phase, ReadState
 _JOINT = re.compile(r"\S(?:[^\ud800-\udfff]+[\ud800-\udfff]?)?")
 # A header that begins in plain text, as Muse's ` to=NAME<|message|>` does.
 _PLAIN_HEADER = re.compile(r"\s*([^{<\s\ud800-\udfff]+)\{name\}([\ud800-\udfff])")
-_RECIPIENT, _LONGEST_RECIPIENT = re.compile(r"[\w.-]*"), 256
+_RECIPIENT = re.compile(r"[\w.-]*")
 _OTHER_ROLES = ("user", "system", "developer", "tool")
 _BETWEEN_SENTENCES = re.compile(r"(?:\A|[.:!?\u3002\uff1a\uff01\uff1f])\s*\Z")
 
@@ -85,7 +85,7 @@ class MessageReader:
                 continue
             if marker in self._header_starts:
                 past_marker = lexer.offset
-                yield from lexer.take(_RECIPIENT, _LONGEST_RECIPIENT)
+                yield from lexer.take(_RECIPIENT, LONGEST_WORD)
                 if not (yield from lexer.accept(self._header_end)):
                     lexer.rewind(past_marker)
                     state.release_as_text(start)

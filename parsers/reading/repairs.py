@@ -59,15 +59,14 @@ def strings(text: str) -> Iterator[str]:
 
 def members(text: str) -> list[tuple[str, str]] | None:
     """The `keys` of an object, in order, each with the JSON of its value."""
-    return None if keys(text) is None else [*_members(text)]
-
-
-def _members(text: str) -> Iterator[tuple[str, str]]:
-    at = 1
+    if keys(text) is None:
+        return None
+    found, at = [], 1
     while text[at := _past_punctuation(text, at)] != "}":
         key, at = _DECODER.raw_decode(text, at)
         _, at = _DECODER.raw_decode(text, start := _past_punctuation(text, at))
-        yield key, text[start:at]
+        found.append((key, text[start:at]))
+    return found
 
 
 def _past_punctuation(text: str, at: int) -> int:

@@ -12,10 +12,8 @@ token limit must still release, and where another leg can take over.
 """
 
 import contextlib
-import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Protocol, TypeAlias
 
 from parsers.conversation import Tool
@@ -235,7 +233,7 @@ class ReadState:
         if not self.json_answer:
             return (yield from self.relay(mode))
         while True:
-            inner = REST_OF_STRING['"'] if self._in_string else _with_quote(mode)
+            inner = REST_OF_STRING['"'] if self._in_string else mode.with_markers('"')
             marker = yield from self.relay(inner)
             if marker == '"':
                 self.say(self.lexer.text_end)
@@ -338,8 +336,3 @@ class ReadState:
 
 def _has_odd_quotes(text: str) -> bool:
     return re.sub(r"\\.", "", text).count('"') % 2 == 1
-
-
-@functools.cache
-def _with_quote(mode: Mode) -> Mode:
-    return replace(mode, markers=(*mode.markers, '"'))

@@ -15,11 +15,11 @@ from parsers.events import Content, Reasoning
 from parsers.families.harmony.markers import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from parsers.markers import CONTROLS, as_text
 from parsers.position import Position
-from parsers.reading.arguments.in_json import object_mode, read_arguments, skip_braces
+from parsers.reading.arguments.in_json import OBJECT, read_arguments, skip_braces
 from parsers.reading.call import NO_CALL_TO_AWAIT, CallReader, refuse, refuse_rest
 from parsers.reading.control import read_control
 from parsers.reading.json_call import read_bare_call
-from parsers.reading.lexer import SPACE, Mode, Step
+from parsers.reading.lexer import LONGEST_WORD, SPACE, Mode, Step
 from parsers.reading.lookalikes import refuse_calls_in_content
 from parsers.reading.quoting import (
     is_set_off,
@@ -43,17 +43,17 @@ _HEADER_WORDS = ("assistant", *_TYPES, *_OTHER_AUTHORS)
 _BOUNDS = (END, START, CHANNEL)
 _BODY = Mode(_BOUNDS)
 _CONTENT = Mode((*_BOUNDS, CONSTRAIN, MESSAGE))
-_TEXT, _TEXT_WITH_TOOLS = (Mode((*mode.markers, *CONTROLS)) for mode in (_BODY, _CONTENT))
+_TEXT, _TEXT_WITH_TOOLS = _BODY.with_markers(*CONTROLS), _CONTENT.with_markers(*CONTROLS)
 _BETWEEN = Mode(_HEADER_MARKERS)
 _HEADER_START = re.compile(r"\b(?:to=\S+(?: +\w+)?|analysis|final)\s*\Z")
 _HEADER_GOES_ON = {
     START: ("assistant", " assistant", START, CHANNEL, *_OTHER_AUTHORS, "functions."),
     CHANNEL: ("analysis", "comment", "final"),
 }
-_OBJECT = object_mode(*_BOUNDS)
+_OBJECT = OBJECT.with_markers(*_BOUNDS)
 _OBJECT_STARTS = ('{"', '{ "', "{\n", "{}")
 _WORD = re.compile(r"[^\s{\ud800-\udfff]*")
-_LONGEST_NAME, _LONGEST_WORD = 256, 32
+_LONGEST_UNKNOWN = 32  # of a word in a header that may yet prove to be prose
 
 # The spellings of the format guide, the makers' library and the template. Others count as repairs.
 _WELL_FORMED = re.compile(
@@ -153,7 +153,7 @@ def _read_between(state: ReadState) -> Step[None]:
     words = between.replace(END, " ").split()
     if marker:
         # With no start marker, the last few words may be the first of the header.
-        tail = between[-_LONGEST_NAME:] if marker != START else ""
+        tail = between[-LONGEST_WORD:] if marker != START else ""
         found = _HEADER_START.search(tail)
         lexer.rewind(lexer.text_end - (len(found[0]) if found else 0))
     elif words and words != ["assistant"] and state.position is Position.REASONING:
@@ -206,7 +206,7 @@ def _read_label(state: ReadState, header: _Header, marker: str) -> Step[bool]:
     # On the final channel, any other word may be the first of the answer.
     is_type = not word and marker == CONSTRAIN and header.channel != "final"
     if is_type and not (yield from lexer.peek("to=")):
-        word = yield from lexer.take(_WORD, _LONGEST_NAME)
+        word = yield from lexer.take(_WORD, LONGEST_WORD)
     header.note(word or "", state)
     return bool(word)
 
@@ -230,7 +230,7 @@ def _read_words(state: ReadState, header: _Header, after: str | None) -> Step[st
             state.begin_markup()
             was_in_calls = state.in_calls
             state.enter_calls()
-            recipient = yield from lexer.take(_WORD, _LONGEST_NAME)
+            recipient = yield from lexer.take(_WORD, LONGEST_WORD)
             if prefix != "to=" and after == START and not header.recipients:
                 header.author = recipient
             header.address(recipient)
@@ -243,7 +243,7 @@ def _read_words(state: ReadState, header: _Header, after: str | None) -> Step[st
             break
         if header.start == prose == 0:
             state.begin_text(Content)
-        word = yield from lexer.take(_WORD, _LONGEST_WORD)
+        word = yield from lexer.take(_WORD, _LONGEST_UNKNOWN)
         if not word:
             break
         is_type = (word == "json" and header.channel) or (word in _TYPES and header.recipients)

@@ -6,7 +6,6 @@ It is JSON with bare keys, whose strings stand between two of one token and have
 Nesting is kept in a list and not in calls, so that a token costs the same at any depth.
 """
 
-import functools
 import re
 
 from parsers.description import BRACES_QUOTE
@@ -17,6 +16,7 @@ from parsers.reading.lexer import SPACE, Mode, Step
 from parsers.reading.repairs import CONSTANTS, escape, is_json, quoted
 
 _QUOTE = marker(BRACES_QUOTE)
+_STRING = Mode((_QUOTE,), render=escape)
 _BARE_KEY = re.compile(r'[^:,{}\[\]"\n\ud800-\udfff]*')
 _SCALAR = re.compile(r"[\w.+-]*", re.ASCII)
 _KEYWORD = re.compile(r"[\w.-]*")
@@ -32,12 +32,7 @@ _LONGEST_KEY = 1024
 
 def read_braces(call: CallReader, markers: tuple[str, ...]) -> Step[bool]:
     """False if the arguments break off. The `markers` are text in a string only if quoted."""
-    return _Arguments(call, _string_mode(markers)).read()
-
-
-@functools.cache
-def _string_mode(markers: tuple[str, ...]) -> Mode:
-    return Mode((_QUOTE, *markers), render=escape)
+    return _Arguments(call, _STRING.with_markers(*markers)).read()
 
 
 class _Arguments:
@@ -124,7 +119,7 @@ class _Arguments:
             is_bare = tool.types(key) == {"string"} and not (yield from lexer.peek(*QUOTES))
             if self._is_spaced and is_bare:
                 call.reject("no quote shows where a string begins")
-        call.begin_member(key, f", {quoted(key)}: ", plain)
+        call.begin_member(key, plain)
         return True
 
     def _read_key(self) -> Step[str | None]:

@@ -35,7 +35,7 @@ class ElementParameters(TaggedParameters):
         if (node := (yield from self._read_node(call, key, 0))) is None:
             return False
         shapes = [shape for each in tool.properties.get(key, [{}]) for shape in tool.shapes(each)]
-        call.begin_member(key, f", {quoted(key)}: ", plain=True)
+        call.begin_member(key, plain=True)
         call.write(_typed(node, shapes, tool), lexer.span(start))
         return True
 

@@ -23,16 +23,14 @@ _STRINGS = {
     quote: Mode((quote, *_RESPELLED[quote], "\\"), escapes=r'["\\/bfnrt]') for quote in QUOTES
 }
 _STRUCTURE = (*"{}[],", *QUOTES, *CONSTANTS)
+OBJECT = Mode(_STRUCTURE)
+"""The mode for a JSON object. Markers that are added cut it short, except inside a string."""
+
 _HEX = re.compile("[0-9a-fA-F]*")
 _ESCAPE = re.compile(r"\\.")
 _ESCAPE_OR_QUOTE = re.compile(r'\\.|"')
 _BRACES = re.compile(r"[\s}]*")
 _OPEN_STRING = "a string is left open, because the call is cut short or a quote is not escaped"
-
-
-def object_mode(*markers: str) -> Mode:
-    """The lexer's mode for a JSON object. These markers cut it short, except inside a string."""
-    return Mode((*_STRUCTURE, *markers))
 
 
 def read_arguments(call: CallReader, mode: Mode) -> Step[bool]:
@@ -133,7 +131,7 @@ def _begin_member(call: CallReader, start: int) -> Step[bool]:
     plain = first in ("{", "[")
     if first in QUOTES:
         plain = call.is_plain_string(key)
-    call.begin_member(key, label, plain)
+    call.begin_member(key, plain, label)
     return True
 
 

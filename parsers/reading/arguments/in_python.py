@@ -1,18 +1,16 @@
 """Arguments in Python's call syntax, `key='text', other=[1, 2]`, turned into JSON one by one."""
 
-import functools
 import re
 
 from parsers.markers import as_text
 from parsers.reading.arguments.in_json import QUOTES
 from parsers.reading.arguments.tagged_value import from_python
 from parsers.reading.call import CallReader
-from parsers.reading.lexer import SPACE, Lexer, Mode, Step
+from parsers.reading.lexer import LONGEST_WORD, SPACE, Lexer, Mode, Step
 from parsers.reading.markup import accept_markup, peek_markup
-from parsers.reading.repairs import is_json, quoted
+from parsers.reading.repairs import is_json
 
 _KEY = re.compile(r"[\w.$-]*")
-_LONGEST_KEY = 256
 _STRINGS = {quote: Mode((quote,), escapes=".") for quote in QUOTES}
 _DEPTHS = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.DOTALL)
@@ -23,7 +21,7 @@ _CONTINUED_LINE = re.compile(r"(?<!\\)(?:\\\\)*\\[\r\n]")
 
 def read_python_arguments(call: CallReader, mode: Mode) -> Step[bool]:
     """Read up to the closing bracket. False if they break off, as at a marker of `mode`."""
-    lexer, seen = call.lexer, set[str]()
+    lexer = call.lexer
     # Templates and grammars write a declared key as it is, even one such as `@type`.
     unusual = [f"{key}=" for key in call.tool.properties if not _KEY.fullmatch(key)]
     while not (yield from peek_markup(lexer, ")")):
@@ -31,7 +29,7 @@ def read_python_arguments(call: CallReader, mode: Mode) -> Step[bool]:
         if label := (yield from lexer.accept(*unusual)):
             key = label[:-1]
         else:
-            key = yield from lexer.take(_KEY, _LONGEST_KEY)
+            key = yield from lexer.take(_KEY, LONGEST_WORD)
             if not key or not (yield from accept_markup(lexer, "=")):
                 return False
         start = lexer.offset
@@ -39,24 +37,23 @@ def read_python_arguments(call: CallReader, mode: Mode) -> Step[bool]:
             return False
         if (value := _as_json(as_text(lexer.text(start)).strip())) is None:
             return False
-        if not seen:
+        if not call.keys:
             call.write("{")
-        seen.add(key)
-        call.begin_member(key, f", {quoted(key)}: ", plain=False)
+        call.begin_member(key, plain=False)
         call.write(value, lexer.span(start))
         call.end_member()
         yield from lexer.accept(",")
     text = "".join(call.pieces)
-    if any(f", {key}=" in text for key in call.tool.properties.keys() - seen):
+    if any(f", {key}=" in text for key in call.tool.properties.keys() - call.keys):
         call.reject("a string may have run over the next value")
-    call.write("}" if seen else "{}")
+    call.write("}" if call.keys else "{}")
     return True
 
 
 def _skip_value(lexer: Lexer, mode: Mode) -> Step[bool]:
     """Read up to the comma or the bracket that follows a value."""
     depth = 0
-    while marker := (yield from lexer.scan(_with_round_brackets(mode))):
+    while marker := (yield from lexer.scan(mode.with_markers("(", ")"))):
         if depth == 0 and marker in (",", ")"):
             lexer.rewind(lexer.text_end)
             return True
@@ -66,11 +63,6 @@ def _skip_value(lexer: Lexer, mode: Mode) -> Step[bool]:
             return False
         depth += _DEPTHS.get(marker, 0)
     return False
-
-
-@functools.cache
-def _with_round_brackets(mode: Mode) -> Mode:
-    return Mode((*mode.markers, "(", ")"))
 
 
 def _as_json(text: str) -> str | None:

@@ -21,7 +21,7 @@ from parsers.description import CDATA_END, CDATA_START, HOLE, TYPES, Calls
 from parsers.markers import as_text
 from parsers.reading.arguments.tagged_value import TaggedValue
 from parsers.reading.call import CallReader
-from parsers.reading.lexer import Lexer, Mode, Step
+from parsers.reading.lexer import LONGEST_WORD, Lexer, Mode, Step
 from parsers.reading.markup import (
     MARKER,
     accept_markup,
@@ -39,7 +39,7 @@ from parsers.reading.repairs import escape
 _IS_STRING = {name: name == "string" for name in TYPES} | {"true": True, "false": False}
 _CDATA = Mode((CDATA_END, CDATA_START), render=escape)
 _BROKEN_CDATA = re.compile(r"\A.{0,3}CDATA|\A\s*<!\[|\]\]>\Z")
-_REST_OF_TAG, _LONGEST_TAG = re.compile(r"[^<>]*"), 256
+_REST_OF_TAG = re.compile(r"[^<>]*")
 _LIKE_OPENER = re.compile(r"[\s:=<]|\S{0,12}(?:>|arg|value)|\Z")  # what is left of `<arg_value>`
 _KEYS_AS_TAGS = re.compile(r"</([\w-]+)>\s*<([\w-]+)>")  # such as `</path><content>`
 _IN_VALUE = "a tag in a value may be text, or may end that value"
@@ -268,7 +268,7 @@ class TaggedParameters:
             return not value.ends_line or after == " "
         elif tag == self._element and not after.isalnum():
             is_own = value.ends_line and self._opener == tag + after
-            if not (yield from lexer.take(_REST_OF_TAG, _LONGEST_TAG)).endswith("/"):
+            if not (yield from lexer.take(_REST_OF_TAG, LONGEST_WORD)).endswith("/"):
                 value.opened.append(is_own)
         return True
 

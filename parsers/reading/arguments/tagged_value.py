@@ -1,7 +1,6 @@
 """One value between tags. It has no quotes, so its type comes from the tool's schema."""
 
 import ast
-import functools
 import io
 import json
 import re
@@ -56,9 +55,9 @@ class TaggedValue:
             others = (first for name in types - _STRING for first in _FIRST_CHARACTERS[name])
             is_string = not (yield from lexer.peek(*others))
         plain = is_string and self.call.is_plain_string(key)
-        self.call.begin_member(key, f", {quoted(key)}: ", plain)
+        self.call.begin_member(key, plain)
         if not (is_string or may_be_string) and (yield from lexer.peek("{", "[")):
-            yield from _skip_strings(lexer, _with_quotes(mode))
+            yield from _skip_strings(lexer, mode.with_markers(*QUOTES))
         return is_string
 
     def write(self, start: int, end: int) -> None:
@@ -97,11 +96,6 @@ class TaggedValue:
         else:
             call.reject("a value is not of its parameter's type", start)
         return quoted(raw)
-
-
-@functools.cache
-def _with_quotes(mode: Mode) -> Mode:
-    return Mode((*mode.markers, *QUOTES))
 
 
 def _skip_strings(lexer: Lexer, mode: Mode) -> Step[None]:
