@@ -44,9 +44,10 @@ def logprob_entries(logprobs: Sequence[TokenLogprob]) -> JsonList:
 def dumps(value: object) -> bytes:
     """JSON that stays on one line even for readers that split at Unicode's line separators."""
     try:
-        return _on_one_line(orjson.dumps(value))
+        data = orjson.dumps(value)
     except orjson.JSONEncodeError:
         return _with_lists(value)
+    return data if data.isascii() else _on_one_line(data)
 
 
 def sse_event(data: object, event: str | None = None) -> bytes:
@@ -71,8 +72,6 @@ def decode_reasoning(encoded: str | None) -> str:
 
 
 def _on_one_line(data: bytes) -> bytes:
-    if data.isascii():
-        return data
     return (
         data.replace(b"\xe2\x80\xa8", b"\\u2028")
         .replace(b"\xe2\x80\xa9", b"\\u2029")

@@ -1,6 +1,5 @@
 """What a turn remembers of its legs and their bursts, for the log, the metrics and the tape."""
 
-from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -32,19 +31,19 @@ class LegRecord(Trail):
 class BurstLog:
     """Every burst of a turn, kept because any turn may yet fail and need a tape.
 
-    The arrays are flat, so that a burst costs 12 bytes, and 4 more for each token.
+    The lists are flat, so that a burst leaves nothing for the garbage collector to scan.
     """
 
     def __init__(self) -> None:
-        self.times = array("d")  # by the monotonic clock; bursts that were read together share one
-        self.sizes = array("I")
-        self.tokens = array("I")  # including those that a later leg took back
+        self.times: list[float] = []  # by the monotonic clock; bursts read together share one
+        self.sizes: list[int] = []
+        self.tokens: list[int] = []  # including those that a later leg took back
         self._starts = [0]  # each leg's first burst
 
     def add(self, time: float, tokens: list[int]) -> None:
         self.times.append(time)
         self.sizes.append(len(tokens))
-        self.tokens.fromlist(tokens)
+        self.tokens += tokens
 
     def cut(self, unread: int) -> None:
         """Trim the last burst, whose leg ended before its last `unread` tokens."""
@@ -60,7 +59,7 @@ class BurstLog:
         for start, end in zip(self._starts, [*self._starts[1:], len(self.sizes)], strict=True):
             bursts = []
             for time, size in zip(self.times[start:end], self.sizes[start:end], strict=True):
-                bursts.append(((time - since) * 1000, self.tokens[at : at + size].tolist()))
+                bursts.append(((time - since) * 1000, self.tokens[at : at + size]))
                 at += size
             yield bursts
 

@@ -21,6 +21,8 @@ from parsers.events import CallArguments, CallStart, Content, Event, Finish, Rea
 from parsers.position import ResumePoint
 from parsers.turn.transcript import Call, Transcript
 
+_TEXT = (Reasoning, Content)
+
 
 class StopStrings:
     """Matches stop strings across deltas.
@@ -81,15 +83,15 @@ class OutputBuffer:
         parts: list[Part] = []
         for event in events if self._stops is None else self._until_stop(events, self._stops):
             transcript.add(event)
-            match event:
-                case Reasoning() | Content() if transcript.calls and not self._eager:
+            if isinstance(event, _TEXT):
+                if transcript.calls and not self._eager:
                     self._waiting.append((len(transcript.calls), event))
-                case Reasoning() | Content():
+                else:
                     parts.append(event)
-                case CallArguments() if self._eager:
-                    parts.append(event)
-                case CallStart() if self._eager:
-                    parts.append(CallOpened(event.index, transcript.calls[-1].id, event.name, ""))
+            elif self._eager and isinstance(event, CallArguments):
+                parts.append(event)
+            elif self._eager and isinstance(event, CallStart):
+                parts.append(CallOpened(event.index, transcript.calls[-1].id, event.name, ""))
         return parts
 
     def end(self, parser: Parser, ending: Ending) -> list[Event]:
