@@ -60,9 +60,13 @@ def find_leak(content: str, tools: Collection[str], given: str) -> str:
         quoted[quotation.start() : quotation.end()] = b"\1" * len(quotation[0])
     for marker in _markers_in_use(content, quoted, tools, given):
         return f"{marker} is in the content"
-    for call in _JSON_CALL.finditer(content):
+    calls = [*_JSON_CALL.finditer(content)]
+    # A call that ends the answer is meant to be run, even if a sentence leads up to it.
+    endings = [call.start() for call in calls[-1:] if _is_json(content[call.start() :])]
+    for call in calls:
         is_own = not quoted[call.start()] and call[0] not in given
-        if call[1] in tools and is_own and _stands_alone(content, call.start()):
+        is_made = _stands_alone(content, call.start()) or call.start() in endings
+        if call[1] in tools and is_own and is_made:
             return f"a call to {call[1]} is in the content"
     return ""
 
