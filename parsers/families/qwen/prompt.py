@@ -69,7 +69,8 @@ class QwenRenderer(TemplateRenderer):
         """Begin each turn of the running loop with an empty think block, if the model is to think.
 
         After calls with no block SmolLM3 invents the user's next turn, and after calls with their
-        reasoning it answers inside its own block.
+        reasoning it answers inside its own block. The new turn gets a block too, unless the client
+        has begun that turn: the model would only copy the block, and at times omit its closer.
         """
         messages = list(conversation.messages)
         for at in range(self._loop_start(messages), len(messages)):
@@ -78,6 +79,8 @@ class QwenRenderer(TemplateRenderer):
         text = super()._write(replace(conversation, messages=messages))
         # Only the finished prompt tells, since a system message can turn thinking off too.
         thinks = self._position(text) is Position.START
+        if _THOUGHT_PLACE in text and not conversation.continues:
+            text += _THOUGHT_PLACE
         return text.replace(_THOUGHT_PLACE, self._seal("<think>\n\n</think>\n\n") if thinks else "")
 
     def _loop_start(self, messages: Sequence[Message]) -> int:

@@ -83,9 +83,15 @@ def test_smollm3_keeps_its_own_list_of_tools_and_sees_its_loop():
         ([system("/no_think")], True, "<think>\n\n</think>\n"),
     ],
 )
-def test_smollm3s_past_call_follows_one_empty_think_block(opening, thinking, block):
+def test_each_turn_of_smollm3s_loop_begins_with_one_empty_think_block(opening, thinking, block):
     prompt = text("smollm3", Conversation([*opening, *ONE_ROUND[1:]], TOOLS, thinking))
     assert f"<|im_start|>assistant\n{block}<tool_call>\n" in prompt
+    assert prompt.endswith(f"</tool_response><|im_end|>\n<|im_start|>assistant\n{block}")
+
+
+def test_smollm3_reasons_after_a_result_if_the_client_begins_that():
+    begun = Conversation([*ONE_ROUND, assistant("<think>\nSo")], TOOLS, continues=True)
+    assert text("smollm3", begun).endswith("<|im_start|>assistant\n<think>\nSo")
 
 
 def test_a_new_question_takes_the_empty_think_blocks_away():
