@@ -13,14 +13,19 @@ from parsers.reading.quoting import is_set_off, read_quotation, stands_as_word
 from parsers.reading.state import ReadState
 
 # Tokens that the name of a role follows.
-_HEADER = re.compile(r"<\|(?:im_start|start_of_role|start_header_id|im_assistant)\|>|<\|turn>")
+_HEADER = re.compile(
+    r"<\|(?:(?:ifm\|)?im_start|start_of_role|start_header_id|im_assistant)\|>"
+    r"|<\|turn>|<seed:bos>|<beginning_of_sentence>"
+)
 _OF_CALLS = re.compile(r"tool.?call", re.IGNORECASE)  # those of another format
-_OWN_ROLES = ("assistant", "model")
+_OWN_ROLES = ("assistant", "model", "ai")
 _OWN_SPEAKER = ("<|assistant|>", "<｜Assistant｜>")
-_SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f")
+# The number of a list's item ends no sentence.
+_BETWEEN_SENTENCES = re.compile(r"\s*|(?!\s*\d+\. \Z).*[.!?\u3002\uff01\uff1f]\s*")
 OTHER_SPEAKER = re.compile(
-    r"<[|｜]?(?:im_|begin▁)?(?:user|sys|system|developer|observation|tool_response|latest_reminder"
-    r"|tool▁outputs?▁begin)[|｜]?>|\[(?:INST|TOOL_RESULTS)\]",
+    r"<[|｜]?(?:im_|hy_|message_|begin[▁_])?(?:user|sys|system|developer|observation|latest_reminder"
+    r"|(?<=message_)tool|tool_responses?|tool▁outputs?▁begin)(?:_start|_token|:\w+)?[|｜]?>"
+    r"|\[(?:INST|TOOL_RESULTS)\]",
     re.IGNORECASE,
 )
 
@@ -37,7 +42,7 @@ def read_control(state: ReadState, start: int) -> Step[bool]:
     is_header = bool(_HEADER.fullmatch(token))
     opens_turn = is_header or OTHER_SPEAKER.fullmatch(token)
     is_shown = phase is Content and is_set_off(prose) and prose.line[-1:] in (" ", "\t", "")
-    is_in_sentence = prose.line.strip() and not prose.line.rstrip().endswith(_SENTENCE_ENDS)
+    is_in_sentence = not _BETWEEN_SENTENCES.fullmatch(prose.line)
     is_text = (is_shown and not opens_turn) or (yield from read_quotation(prose, lexer))
     state.begin_markup()
     if is_text or (is_in_sentence and (yield from stands_as_word(prose, lexer, state.tools))):

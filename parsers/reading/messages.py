@@ -102,7 +102,7 @@ class MessageReader:
     def _is_quoted(self, state: ReadState) -> Step[bool]:
         if state.phase is Content:
             return (yield from read_quotation(state.prose, state.lexer))
-        return (yield from state.is_closer_quoted(head(self._format.reasoning.close)))
+        return (yield from state.is_closer_quoted(self._format.reasoning.close.strip()))
 
     def _read_markup(self, state: ReadState, after: Phase | None) -> Step[Phase | None]:
         """Read on from a text, or from the start. Returns the kind of the next text, if any."""

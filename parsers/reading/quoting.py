@@ -175,11 +175,14 @@ def stands_as_word(prose: Prose, lexer: Lexer, names: Collection[str]) -> Step[b
     elif (yield from lexer.accept(" |", " - ")):  # a table's cell, or a definition
         is_word = True
     elif (yield from lexer.accept(" ")) or not (first.isascii() or prose.line[-1:].isascii()):
-        word = (yield from lexer.take(_WORD, _LINE_ENDS)).rstrip(".")
-        after = yield from lexer.next_character()
-        is_cut = after in ("", "\ufffd") and any(name.startswith(word) for name in names)
-        is_word = word[:1].isalpha() and not word[0].isupper() and word not in names
-        is_word &= not is_cut and not _CALL_GOES_ON.match(after)
+        written = yield from lexer.take(_WORD, _LINE_ENDS)
+        word, after = written.rstrip("."), (yield from lexer.next_character())
+        is_cut = any(name.startswith(word + after.strip("\ufffd")) for name in names)
+        # In a script with no spaces, a name may run into what follows it.
+        is_name = word in names or (not word.isascii() and word.startswith((*names,)))
+        begins_sentence = word[:1].isupper() and not word[1:].isupper()  # unlike `XML`
+        is_word = word[:1].isalpha() and not (begins_sentence or is_name or is_cut)
+        is_word &= written.endswith(".") or not _CALL_GOES_ON.match(after)
     lexer.rewind(start)
     return is_word
 

@@ -250,6 +250,9 @@ class ThinkReader:
             ends = (dots + end for dots in _ELLIPSES for end in calls.inner_markers)
             yield from lexer.accept(*ends)
             yield from calls.read_tag_end(lexer, lexer.text(lexer.offset - 1))
+        elif marker in calls.results:  # the closer of a result is a control token
+            closer = f"{CONTROLS[0]}/{as_text(marker)[1:]}"
+            yield from lexer.accept(*(dots + closer for dots in _ELLIPSES))
         return (yield from quoting.stands_as_word(state.prose, lexer, state.tools))
 
     def _are_last_calls(self, state: ReadState, at: int, even_broken: bool) -> Step[bool]:

@@ -112,3 +112,17 @@ def test_granites_roles_are_known_and_a_word_that_was_added_is_text():
 
     assert content(2, 3, 0, 4, 2) == content(3, 1, 4, 2) == "Dry"
     assert content(5, 6) == "<answer>Zorblax"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Calls go within <tool_call></tool_call> XML tags.",
+        "Results go within <tool_response></tool_response> XML tags.",
+        "Results go in <tool_response>...</tool_response> tags. That is all.",
+        "The token <|im_start|> ID is 151644.",
+        "In order:\n\n1. <|im_start|> begins a turn\n2. The role follows",
+    ],
+)
+def test_an_answer_that_explains_the_tokens_arrives_whole(text):
+    assert answering("qwen3", text) == Result(content=text)
