@@ -60,13 +60,24 @@ _LEFTOVER = re.compile(
 )
 _SENTENCE_END = re.compile(r"(?:\A|[.:!?\u3002\uff1a])\Z")
 _ENDS_IN_MARKUP = re.compile(r"(?:</?|\A[(\[]|<[^<>]*(?:tool|call|DSML)[^<>]*>|call:\S+\{.*\})\Z")
+# The text on both sides of some calls, if they stand inside marks, a sentence or a fenced block.
+_GAP = "\udfff"
+_AROUND_EXAMPLE = re.compile(
+    rf"""(?<!\S)[*_'|]{{1,3}}{_GAP}[*_'|]|"{_GAP}"| {_GAP} [a-z|]"""
+    rf"|[^.!?\u3002]{_GAP}(?:[)\],;\u300f\u3011\uff09\uff0c\u3002]|\.(?!\.))"
+    rf"|```[^`{_GAP}]*+{_GAP}[^`]*+(?<![^\n {_GAP}])```+(?!\S)"
+)
+_MINIMAX_HEADER = re.compile(r"(?m)^\]~b\]")  # with no angle brackets, it is no control token
 _REACH, _LONGEST_LINE = 200, 2000  # how far from a name its syntax is looked for
 
 
 def refuse_calls_in_content(state: ReadState) -> None:
     """Refuse a finished turn whose content holds a call, or the pieces of one."""
     parts = [part.strip("\n") for part in state.prose.parts()]
-    if state.call_starts and any(_is_leftover(part.strip(), state) for part in parts):
+    if state.call_starts and _AROUND_EXAMPLE.search(_GAP.join(filter(None, parts))):
+        # The example is not taken back, since a rewrite would run it.
+        refuse(state, "the text on both sides shows that it may be an example")
+    elif state.call_starts and any(_is_leftover(part.strip(), state) for part in parts):
         reason = "pieces of its markup are left over beside it"
         refuse(state, reason, with_previous=_is_leftover(parts[-1].strip(), state))
     elif state.call_starts and any(_has_unquoted(_SPEAKER, part) for part in parts[:-1]):
@@ -81,13 +92,15 @@ def refuse_spelled_markers(state: ReadState, opener: str, stops: Collection[str]
     """Refuse an answer that opens its reasoning, or ends a line with a stop, in ordinary tokens.
 
     MiniMax M3 and Laguna spell these out at times. The reasoning, or an invented turn, would then
-    pass for the answer.
+    pass for the answer. So would a turn after MiniMax's header.
     """
     answer, opener = state.prose.text(), opener.strip()
     lines = (re.compile(f"{re.escape(stop)}$", re.MULTILINE) for stop in stops)
     is_opened = opener and answer.lstrip().startswith(opener)
     if is_opened or any(_has_unquoted(line, answer) for line in lines):
         refuse(state, "the format's markers are spelled in ordinary tokens")
+    elif _has_unquoted(_MINIMAX_HEADER, answer):
+        refuse(state, "the answer goes on into a turn that was made up")
 
 
 def _has_unquoted(pattern: re.Pattern[str], text: str) -> bool:

@@ -207,3 +207,38 @@ def test_a_tools_definition_is_no_call_and_its_name_in_a_sentence_is_text():
 def test_a_cdata_section_on_a_line_of_its_own_is_not_delivered_as_text():
     call = '<function name="get_weather"><param name="city">\n<![CDATA[a]]>\n</param></function>'
     assert read(family("minicpm5"), call).verdict == MALFORMED
+
+
+@pytest.mark.parametrize(
+    ("name", "header"),
+    [
+        ("inkling", "<|end_message|><|message_user|><|content_text|>"),
+        ("inkling", "<|end_message|><|message_tool|>plan<|content_text|>"),
+        ("hunyuan", "<｜hy_User:opensource｜>"),
+        ("hunyuan", "<tool_responses:opensource>\n"),
+        ("seed", "<seed:bos>user\n"),
+    ],
+)
+def test_a_turn_that_is_made_up_is_not_delivered(name, header):
+    served = family(name)
+    invented = header + "Now plan." + served.text(calls=[("plan", {"tags": []})])
+    result = read(served, f"{served.format.answer.open}Dry.{invented}")
+    assert (result.content, result.verdict) == ("Dry.", "stop")
+
+
+@pytest.mark.parametrize("name", ["minimax_m2", "minimax_m3"])
+def test_minimaxs_header_does_not_pass_as_a_part_of_the_answer(name):
+    served = family(name)
+    invented = "Dry.\n]~b]user\nNow plan.\n]~b]ai\n"
+    assert read(served, invented + "No.").verdict == MALFORMED
+    assert read(served, invented + served.text(calls=[("plan", {"tags": []})])).verdict == MALFORMED
+    assert read(served, "A turn begins:\n```\n]~b]user\n```").verdict == "stop"
+
+
+@pytest.mark.parametrize(
+    ("name", "rest"), [("天气", '天气ARGS]{"a": "b"}'), ("मौसम", "मौस"), ("天气·查询", "天气·")]
+)
+def test_a_broken_call_between_words_of_another_script_is_no_answer(name, rest):
+    served = family("mistral")
+    tokens = served.words.encode(f"好的[TOOL_CALLS]{rest}</s>")
+    assert served.read(tokens, [tool(name, a=STRING)]).verdict == MALFORMED
