@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import uvicorn
@@ -37,6 +38,9 @@ GIL_SECONDS = 0.001  # the longest that a busy thread can keep the GIL from the 
 # before the youngest generation is collected, the second generation stays small, and a full
 # collection comes only after about two million new objects.
 COLLECTIONS = (10_000, 1, 70)
+# For large requests and schema checks, whatever the number of cores: their work holds the GIL, and
+# fastokens builds tables in each thread that it meets.
+THREADS = 6
 LAST_EVENTS = 5  # seconds, after the drain, for clients to read their errors
 
 
@@ -134,6 +138,7 @@ class Server:
             trim(0)  # glibc would keep the hundreds of megabytes that loading a tokenizer has freed
         gc.set_threshold(*COLLECTIONS)
         sys.setswitchinterval(GIL_SECONDS)
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS))
         draining = asyncio.create_task(self._drain())
         try:
             await self._http.serve([listener])
