@@ -115,7 +115,8 @@ def holds():
     print("| Request | CPU, ms | Longest wait for `/health`, ms |\n|---|---|---|")
     with ProcessPoolExecutor(1) as sender, ProcessPoolExecutor(1) as engine:
         url = engine.submit(start_engine).result()
-        with Service("serve", folder("qwen3_xml"), "--engine", f"vllm={url}") as service:
+        flags = ("--engine", f"vllm={url}", "--loop-tokens", 0)  # the long reply repeats itself
+        with Service("serve", folder("qwen3_xml"), *flags) as service:
             measure = functools.partial(hold, service, sender)
             engine.submit(play, turn("qwen3_xml", "Fine.", "Mild."), 100).result()
             sender.submit(send, service.port, CHAT, json.dumps({"messages": QUESTION})).result()
