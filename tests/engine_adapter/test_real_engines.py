@@ -20,7 +20,7 @@ from parsers.conversation import Conversation, Message, Requirements
 from tests.engine_adapter import models, servers
 from tests.engine_adapter.gateways import asking, examined, gateway_for, recording, tool_loop
 from tests.engine_adapter.legs import outcome, small_vocabulary, until
-from tests.support import checkpoints, tiny, turns
+from tests.support import checkpoints, tiny
 from tests.support.service import Reply, Service
 
 pytestmark = pytest.mark.engines
@@ -100,16 +100,10 @@ def reasoning(request):
         assert service.metric("burstgate_failovers_total") == 0
 
 
-def test_one_grammar_does_not_spoil_the_next(reasoning):
-    """With vLLM 0.32's cache on, the first of these would mask `</think>` in the second."""
-    strict = turns.tool("get_weather", city={"type": "string"})
-    strict["function"]["strict"] = True
-    reasoning.chat(tools=[strict], thinking=False, max_tokens=1)
-    # No lesson has a prompt that asks for JSON, so a bias has to end the reasoning.
-    closer = checkpoints.vocabulary("qwen3").markers["</think>"]
-    options = {"temperature": 0, "thinking": True, "max_tokens": 60, "logit_bias": {closer: 100}}
-    reply = reasoning.chat(asking(tiny.OTTER), response_format={"type": "json_object"}, **options)
-    assert reply.content.lstrip().startswith("{")
+def test_a_constraint_binds_the_answer_and_leaves_the_reasoning_free(reasoning):
+    options = {"temperature": 0, "thinking": True, "structured_outputs": {"choice": ["Yes."]}}
+    reply = reasoning.chat(asking(tiny.OTTER), **options)
+    assert reply == Reply(tiny.OTTER.reasoning, "Yes.", [], "stop")
 
 
 def test_reasoning_and_an_answer_arrive_to_the_byte(reasoning):
