@@ -57,6 +57,7 @@ class Channel:
         self.task.cancel()
 
     async def _run(self, link: Link) -> None:
+        broke_off = EngineFailed("The engine broke off.")
         try:
             async with link.websocket(batched.PATH) as socket:
                 sending = asyncio.create_task(self._send(socket))
@@ -64,9 +65,11 @@ class Channel:
                     await self._receive(socket)
                 finally:
                     sending.cancel()
-                    self._lose(EngineFailed("The engine broke off."))
+                    self._lose(broke_off)  # at once, since closing the socket may wait
         except EngineError as error:  # it could not connect
             self._lose(error)
+        finally:
+            self._lose(broke_off)  # whatever ends this task, no leg may go on waiting for it
 
     async def _send(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         try:

@@ -16,6 +16,7 @@ from engine_adapter.errors import EngineFailed, EngineUnavailable, shortened
 from engine_adapter.protocol import Label
 
 CONNECT_TIMEOUT = 5.0
+HANDSHAKE_TIMEOUT = 5.0  # every new leg waits for the one batched connection
 CLOSE_TIMEOUT = 0.1
 IDLE_SECONDS = 4.0  # engines close an idle connection after five
 MAX_DOCUMENT_BYTES = 4 << 20
@@ -97,12 +98,13 @@ class Link:
     async def websocket(self, path: str) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
         async def connect() -> aiohttp.ClientWebSocketResponse:
             try:
-                return await self._session.ws_connect(
-                    yarl.URL(self.url + path, encoded=True),
-                    headers=self._headers,
-                    server_hostname=self._name,
-                    max_msg_size=0,
-                )
+                async with asyncio.timeout(HANDSHAKE_TIMEOUT):
+                    return await self._session.ws_connect(
+                        yarl.URL(self.url + path, encoded=True),
+                        headers=self._headers,
+                        server_hostname=self._name,
+                        max_msg_size=0,
+                    )
             except aiohttp.WSServerHandshakeError as refusal:
                 if refusal.status == 401 or refusal.status >= 500:
                     raise unavailable(refusal.status) from None

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import orjson
+import uvloop
 from aiohttp import web
 
 from engine_adapter import batched
@@ -84,7 +85,8 @@ class ScriptedEngine:
         self.loras: list[str] = []
         self.healthy = True  # what /health says
         self.play(Script([0], end="length"))
-        self._loop = asyncio.new_event_loop()
+        # asyncio's own loop abandons a socket, open, if it was accepted just before `close`.
+        self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self.port = self._call(self._start(host, port))
@@ -247,6 +249,7 @@ class ScriptedEngine:
     async def _stop(self):
         for site in self._runner.sites:
             await site.stop()
+        await asyncio.sleep(0)  # so that the connections just accepted are listed too
         for connection in self._runner.server.connections:
             if connection.transport:
                 connection.transport.abort()

@@ -3,12 +3,14 @@
 import asyncio
 import contextvars
 from contextlib import aclosing
+from unittest.mock import Mock
 
 import pytest
+from aiohttp import ClientSession
 
 from engine_adapter import batched
-from engine_adapter.adapters import channel
-from engine_adapter.errors import EngineFailed, EngineRefused, EngineStalled
+from engine_adapter.adapters import channel, link
+from engine_adapter.errors import EngineFailed, EngineRefused, EngineStalled, EngineUnavailable
 from engine_adapter.protocol import Leg
 from tests.engine_adapter.legs import LEG, outcome, until
 from tests.support.scripted import Script, ScriptedEngine, ScriptedHosted
@@ -120,6 +122,37 @@ async def test_after_a_stall_new_legs_get_a_new_connection_and_old_ones_go_on(po
     stalled, steady = asyncio.create_task(outcome(pool)), asyncio.create_task(outcome(pool))
     assert isinstance((await stalled)[1], EngineStalled)
     assert await outcome(pool) == await steady == (WORDS, "stop") and len(engine.connections) == 2
+
+
+class _SilentAtHandshakes(ScriptedHosted):
+    silent = False
+
+    async def legs(self, request):
+        if self.silent:
+            await asyncio.Event().wait()
+        return await super().legs(request)
+
+
+async def test_a_handshake_that_a_healthy_engine_never_answers_holds_no_leg(
+    pool_of, start, monkeypatch
+):
+    engine = start(_SilentAtHandshakes)
+    pool = await pool_of(engine)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "silent", True)
+        patch.setattr(link, "HANDSHAKE_TIMEOUT", 0.1)
+        _, ending = await asyncio.wait_for(outcome(pool), 30)
+    assert isinstance(ending, EngineUnavailable)
+    assert await outcome(pool) == ([0], "length")
+
+
+async def test_an_unforeseen_fault_in_connecting_holds_no_leg(pool_of, engine, monkeypatch):
+    pool = await pool_of(engine)
+    with monkeypatch.context() as patch:
+        patch.setattr(ClientSession, "ws_connect", Mock(side_effect=AssertionError))
+        _, ending = await asyncio.wait_for(outcome(pool), 30)
+    assert isinstance(ending, EngineFailed)
+    assert await outcome(pool) == (WORDS, "stop")
 
 
 async def test_an_idle_connection_is_closed(pool_of, engine, monkeypatch):
