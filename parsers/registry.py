@@ -46,13 +46,16 @@ def format_of(format: FormatLike) -> Format:
 
 
 def is_built_in(description: FormatDescription) -> bool:
-    return description.name in FORMATS and FORMATS[description.name].description == description
+    """Whatever its `next_turn`, which comes from a checkpoint's own template."""
+    known = FORMATS.get(description.name)
+    return known is not None and known.description == replace(description, next_turn="")
 
 
 @functools.lru_cache(maxsize=256)
 def _described(description: FormatDescription) -> Format:
     if is_built_in(description):
-        return FORMATS[description.name]
+        known = FORMATS[description.name]
+        return replace(known, description=description) if description.next_turn else known
     for known in FORMATS.values():
         if not known.turn and _solid(known.marked) == _solid(description.marked()):
             # Models that write a family's calls have that family's other markers too.

@@ -124,7 +124,8 @@ def _for_bad_call(tape: Tape, playback: Playback, index: int) -> Iterator[str]:
     if not (name := call.name) and not call.arguments:
         # What looks like a call has gone out as the answer, and no recovery can take that back.
         yield "Have the client retry, at a temperature above 0."
-        yield _UNENFORCED if header.tool_choice == "required" else _REQUIRED
+        if header.tools:
+            yield _UNENFORCED if header.tool_choice == "required" else _REQUIRED
         yield _DOCTOR
         return
     tool = {each["function"]["name"]: each["function"] for each in header.tools}.get(name, {})

@@ -24,12 +24,13 @@ from gateway.tapes.playback import ReplayEngine
 from gateway.tapes.tape import Header, Tape, TapeError, tape_bytes, write_whole
 from gateway.turn.turn import Turn
 from parsers.position import Position
-from parsers.registry import is_built_in, marker_tokens
+from parsers.registry import FORMATS, marker_tokens
 
 log = logging.getLogger("burstgate")
 
 BACKLOG = 1024  # turns that may wait for a slow disk
 
+_BUILT_IN = [format.description for format in FORMATS.values()]  # a tape has only their names
 _NAME = re.compile(r"\d{8}T\d{6}\.\d{6}-[a-z_]+-[0-9a-f]{6}\.jsonl")
 _OPENING = re.compile(rb'\{"tape":\d+,"origin":')
 
@@ -103,7 +104,7 @@ def tape_of(turn: Turn, verdict: str, request_id: str, *, with_prompt: bool = Fa
     header = Header(
         origin="recorded",
         format=plan.format.name,
-        description=None if is_built_in(plan.format) else plan.format.to_data(),
+        description=None if plan.format in _BUILT_IN else plan.format.to_data(),
         in_reasoning=plan.position is Position.REASONING,
         model=plan.model,
         engine=plan.engine_kind,

@@ -1,7 +1,7 @@
 """Chooses a checkpoint's format: the first candidate that is proven."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -50,7 +50,7 @@ class Fitting:
                 "give a --chat-template that writes this format.",
                 None,
             ) from None
-        return format
+        return self._with_next_turn(format)
 
     def choose(self, built_in: bool = True) -> FormatDescription:
         """Raises `ValueError`. Unless `built_in`, the format is taken from the files alone."""
@@ -61,7 +61,7 @@ class Fitting:
             except ValueError as why:
                 failures.append(f" With {source}, {why}.")
             else:
-                return format
+                return self._with_next_turn(format)
         if not failures:
             lack = "chat template shows no call" if samples else "model_type is unknown"
             failures = [
@@ -73,6 +73,11 @@ class Fitting:
             "--chat-template.",
             format,
         )
+
+    def _with_next_turn(self, format: FormatDescription) -> FormatDescription:
+        if format.next_turn or format.has_messages or not self._samples:
+            return format
+        return replace(format, next_turn=self._samples.next_turn([*format.stops, *self.stops]))
 
     def _candidates(self, built_in: bool) -> Iterator[tuple[str, Callable[[], FormatDescription]]]:
         tokens, samples, declaration = (

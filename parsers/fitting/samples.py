@@ -15,6 +15,7 @@ from parsers.markers import as_text, marker
 from parsers.prompts import seal
 from parsers.prompts.conventions import USER, TemplateCaller
 from parsers.prompts.history import to_json
+from parsers.reading.control import is_known_header
 from parsers.vocabulary import Vocabulary
 
 # Names and values share no word with any markup, and have no digits.
@@ -78,6 +79,24 @@ class Samples(TemplateCaller):
     @cached_property
     def shows_calls(self) -> bool:
         return bool((sample := self._first_call()) and "heading" in sample.text)
+
+    def next_turn(self, stops: Collection[str]) -> str:
+        """What opens the user's turn after an answer, with a newline first if it begins a line.
+
+        Empty if the reader knows one of its tokens as the start of a turn.
+        """
+        turns = [Message("assistant", "sample-answer"), Message("user", "sample-next")]
+        rest = self._after_question(turns, opens_turn=True).partition("sample-answer")[2]
+        header = "".join(rest.split("sample-next")[:-1])
+        if any(is_known_header(as_text(character)) for character in header):
+            return ""
+        header = as_text(header.translate(dict.fromkeys(map(ord, map(marker, stops)))))
+        line = header.lstrip().partition("\n")[0].rstrip()
+        # A token that begins the user's header begins that of a tool's result too.
+        tokens = (each for each in self._vocabulary.markers if len(each) > 2 and not each.isalpha())
+        line = next(filter(line.startswith, tokens), line)
+        has_word = any(map(str.isalpha, line))  # a bare `>` begins honest lines too
+        return "\n" * header.lstrip(" ").startswith("\n") + line if has_word else ""
 
     def turn(
         self,

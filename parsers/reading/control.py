@@ -30,6 +30,11 @@ OTHER_SPEAKER = re.compile(
 )
 
 
+def is_known_header(token: str) -> bool:
+    """Whether this token begins a turn, in whatever format."""
+    return bool(_HEADER.fullmatch(token) or OTHER_SPEAKER.fullmatch(token))
+
+
 def read_control(state: ReadState, start: int) -> Step[bool]:
     """Read the control token at the cursor. True if an answer may begin anew after it.
 
@@ -39,8 +44,7 @@ def read_control(state: ReadState, start: int) -> Step[bool]:
     assert phase is not None
     prose.catch_up(lexer.text(start))
     token = lexer.take_token()
-    is_header = bool(_HEADER.fullmatch(token))
-    opens_turn = is_header or OTHER_SPEAKER.fullmatch(token)
+    is_header, opens_turn = bool(_HEADER.fullmatch(token)), is_known_header(token)
     is_shown = phase is Content and is_set_off(prose) and prose.line[-1:] in (" ", "\t", "")
     is_in_sentence = not _BETWEEN_SENTENCES.fullmatch(prose.line)
     is_text = (is_shown and not opens_turn) or (yield from read_quotation(prose, lexer))
@@ -60,6 +64,7 @@ def read_control(state: ReadState, start: int) -> Step[bool]:
     if state.reads_calls and phase is Content and _OF_CALLS.search(token):
         refuse(state, "it has the markers of another format", at)
     state.repair("control_token", at)
+    state.dropped.add(token)
     begins_anew = is_own or not prose.last_line
     if start < at and not (begins_anew and phase is Content):
         state.say(start, at)

@@ -19,6 +19,7 @@ from parsers.reading.state import ReadState
 from parsers.schemas.tool import ToolSchema
 
 CALL_IN_CONTENT = "it is not written in the model's format"
+MADE_UP_TURN = "the answer goes on into a turn that was made up"
 
 # Signs, and the words of any format's markup.
 _SYNTAX = re.compile(
@@ -67,7 +68,6 @@ _AROUND_EXAMPLE = re.compile(
     rf"|[^.!?\u3002]{_GAP}(?:[)\],;\u300f\u3011\uff09\uff0c\u3002]|\.(?!\.))"
     rf"|```[^`{_GAP}]*+{_GAP}[^`]*+(?<![^\n {_GAP}])```+(?!\S)"
 )
-_MINIMAX_HEADER = re.compile(r"(?m)^\]~b\]")  # with no angle brackets, it is no control token
 _REACH, _LONGEST_LINE = 200, 2000  # how far from a name its syntax is looked for
 
 
@@ -92,15 +92,25 @@ def refuse_spelled_markers(state: ReadState, opener: str, stops: Collection[str]
     """Refuse an answer that opens its reasoning, or ends a line with a stop, in ordinary tokens.
 
     MiniMax M3 and Laguna spell these out at times. The reasoning, or an invented turn, would then
-    pass for the answer. So would a turn after MiniMax's header.
+    pass for the answer.
     """
     answer, opener = state.prose.text(), opener.strip()
     lines = (re.compile(f"{re.escape(stop)}$", re.MULTILINE) for stop in stops)
     is_opened = opener and answer.lstrip().startswith(opener)
     if is_opened or any(_has_unquoted(line, answer) for line in lines):
         refuse(state, "the format's markers are spelled in ordinary tokens")
-    elif _has_unquoted(_MINIMAX_HEADER, answer):
-        refuse(state, "the answer goes on into a turn that was made up")
+
+
+def refuse_next_turn(state: ReadState, header: str) -> None:
+    """Refuse an answer that has the header of the user's turn, or a control token from it.
+
+    The turn is not just ended there, since an honest answer could have the same text.
+    """
+    spelled = re.compile("^" * header.startswith("\n") + re.escape(header.strip()), re.MULTILINE)
+    if any(token in header for token in state.dropped) or any(
+        _has_unquoted(spelled, part) for part in state.prose.parts()
+    ):
+        refuse(state, MADE_UP_TURN)
 
 
 def _has_unquoted(pattern: re.Pattern[str], text: str) -> bool:

@@ -24,7 +24,7 @@ from parsers.reading.calls import DescribedCalls
 from parsers.reading.control import read_control
 from parsers.reading.json_call import read_bare_call
 from parsers.reading.lexer import NEWLINES, SPACE, Mode, Step
-from parsers.reading.lookalikes import refuse_spelled_markers
+from parsers.reading.lookalikes import refuse_next_turn, refuse_spelled_markers
 from parsers.reading.markup import MARKER
 from parsers.reading.state import NoCall, ReadState
 
@@ -67,6 +67,8 @@ class ThinkReader:
             self._check_ending(state)
         if self._is_derived:
             refuse_spelled_markers(state, as_text(self._format.reasoning.open), self._format.stops)
+        if self._format.next_turn:
+            refuse_next_turn(state, self._format.next_turn)
 
     def _check_ending(self, state: ReadState) -> None:
         """Refuse a turn that stops as if it had called a tool, or in the midst of an opener."""

@@ -8,6 +8,7 @@ from typing import Literal
 
 from parsers.conversation import Requirements
 from parsers.json_text import NESTING, read_json
+from parsers.reading.lookalikes import MADE_UP_TURN
 from parsers.schemas.checks import flaw, violation
 from parsers.schemas.validator import Unchecked
 from parsers.turn.constraints import mismatch
@@ -140,7 +141,7 @@ def _faulty_call(calls: Sequence[Call], rules: Rules) -> Verdict | None:
     declared = {tool["function"]["name"]: tool["function"] for tool in requirements.tools}
     if rules.invalid_calls == "error":
         for index, call in enumerate(calls):
-            if call.problem and declared:
+            if call.problem and (declared or call.reason == MADE_UP_TURN):
                 subject = f"call to {_quoted(call)}" if call.name else "attempt at a call"
                 cause = f"The model's {subject} cannot be read: {call.reason}."
                 return Verdict("malformed_tool_call", cause=cause, bad_call=index)
