@@ -8,13 +8,14 @@ import asyncio
 import contextvars
 import copy
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import aiohttp
 import orjson
 
 from engine_adapter import batched
-from engine_adapter.adapters.link import IDLE_SECONDS, TRANSPORT_FAULTS, Link
+from engine_adapter.adapters.link import IDLE_SECONDS, TRANSPORT_FAULTS, Link, UpgradeRefused
 from engine_adapter.adapters.stream import SHAPE_FAULTS, Reader, Stream
 from engine_adapter.errors import EngineError, EngineFailed, EngineStalled
 from engine_adapter.protocol import Burst
@@ -25,8 +26,10 @@ READ_EVENTS = 64  # a larger backlog is read in pieces, so that other streams ge
 class Channel:
     """One connection. It is made in the background, and closes once it has been idle a while."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, on_refusal: Callable[[], None]) -> None:
+        """`on_refusal` is called if the engine turns out to have no WebSocket."""
         self.takes_legs = True
+        self._on_refusal = on_refusal
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count()
         self._streams: dict[int, ChannelStream] = {}
@@ -67,6 +70,8 @@ class Channel:
                     sending.cancel()
                     self._lose(broke_off)  # at once, since closing the socket may wait
         except EngineError as error:  # it could not connect
+            if isinstance(error, UpgradeRefused):
+                self._on_refusal()
             self._lose(error)
         finally:
             self._lose(broke_off)  # whatever ends this task, no leg may go on waiting for it

@@ -51,7 +51,7 @@ class HostedAdapter(Vllm):
             raise EngineRefused("The prompt is too long for the engine.", "context")
         if not (self._channels and self._channels[-1].takes_legs):
             self._channels = [each for each in self._channels if not each.task.done()]
-            self._channels.append(Channel(self.link))
+            self._channels.append(Channel(self.link, self._ask_again))
         return self._channels[-1].open(body, partial(self._read_step, leg), self.valid_ids(leg))
 
     async def aclose(self) -> None:
@@ -59,6 +59,10 @@ class HostedAdapter(Vllm):
             channel.close()
         await asyncio.gather(*(each.task for each in self._channels), return_exceptions=True)
         await super().aclose()
+
+    def _ask_again(self) -> None:
+        """It has changed between two health checks. Until the next, each leg is a request."""
+        self._is_batched = None
 
     def _read_step(self, leg: Leg, event: Any) -> Burst:
         if type(event) is list:

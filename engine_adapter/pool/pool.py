@@ -44,6 +44,7 @@ COLD_TOKENS_PER_LEG = 1024
 MAX_COLD_LEGS = 16
 
 _NO_ADDRESS = "The engine's name has no address."
+_NOT_BEGUN = "The engine did not begin to answer in time."
 
 Address: TypeAlias = tuple[str, str | None]
 """An engine as `KIND=URL`, and its key."""
@@ -256,11 +257,11 @@ class Pool:
                     wait.silence += tick
                     continue
                 wait.silence = None
-                if wait.queue:
-                    wait.queue.reschedule(0)
-                elif wait.stream:
+                if wait.stream:
                     silent = f"The engine was silent for {self._stall_timeout:g} seconds."
-                    wait.stream.interrupt(EngineStalled(silent))
+                    wait.stream.interrupt(EngineStalled(_NOT_BEGUN if wait.queue else silent))
+                elif wait.queue:
+                    wait.queue.reschedule(0)
 
 
 async def _begin(wait: _Wait, leg: Leg) -> tuple[Stream, list[Burst]]:
@@ -274,7 +275,7 @@ async def _begin(wait: _Wait, leg: Leg) -> tuple[Stream, list[Burst]]:
             wait.stream = await wait.replica.adapter.open(leg)
             return wait.stream, await wait.stream.read(wait.hear)
     except TimeoutError:
-        raise EngineStalled("The engine did not begin to answer in time.") from None
+        raise EngineStalled(_NOT_BEGUN) from None
     finally:
         wait.queue = None
 

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from unittest.mock import Mock
 
 import pytest
-from aiohttp import ClientSession
+from aiohttp import ClientSession, web
 
 from engine_adapter import batched
 from engine_adapter.adapters import channel, link
@@ -153,6 +153,53 @@ async def test_an_unforeseen_fault_in_connecting_holds_no_leg(pool_of, engine, m
         _, ending = await asyncio.wait_for(outcome(pool), 30)
     assert isinstance(ending, EngineFailed)
     assert await outcome(pool) == (WORDS, "stop")
+
+
+class _DeafAtFirst(ScriptedHosted):
+    """It passes health checks, but reads nothing from the connection that a leg makes first."""
+
+    is_deaf = False
+
+    async def legs(self, request):
+        if self.is_deaf:
+            self.is_deaf = False
+            await web.WebSocketResponse().prepare(request)
+            await asyncio.Event().wait()
+        return await super().legs(request)
+
+
+async def test_a_connection_that_answers_no_ping_is_given_up(pool_of, start, monkeypatch):
+    pool = await pool_of(engine := start(_DeafAtFirst))
+    with monkeypatch.context() as patch:
+        patch.setattr(link, "PING_SECONDS", 0.1)
+        engine.is_deaf = True
+        _, ending = await asyncio.wait_for(outcome(pool), 30)
+    assert isinstance(ending, EngineFailed)
+    assert await outcome(pool) == ([0], "length")
+
+
+async def test_a_stall_before_any_token_retires_the_connection(pool_of, start):
+    pool = await pool_of(engine := start(_DeafAtFirst), stall_timeout=0.4)
+    engine.is_deaf = True
+    waiting = asyncio.create_task(outcome(pool))
+    await until(lambda: not engine.is_deaf)
+    engine.healthy = False
+    assert isinstance((await waiting)[1], EngineStalled)
+    engine.healthy = True
+    assert await outcome(pool) == ([0], "length")
+
+
+async def test_an_engine_that_loses_its_websocket_between_checks_gets_requests(pool_of, start):
+    class Downgraded(ScriptedHosted):
+        has_socket = True
+
+        async def legs(self, request):
+            return await super().legs(request) if self.has_socket else web.Response(status=404)
+
+    pool = await pool_of(engine := start(Downgraded))
+    engine.has_socket = False
+    assert isinstance((await outcome(pool))[1], EngineUnavailable)
+    assert await outcome(pool) == ([0], "length")
 
 
 async def test_an_idle_connection_is_closed(pool_of, engine, monkeypatch):

@@ -210,7 +210,8 @@ async def read_in(chunks):
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
-async def test_where_the_socket_cuts_the_stream_does_not_matter(newline):
+async def test_where_the_socket_cuts_the_stream_does_not_matter(newline, monkeypatch):
+    monkeypatch.setattr(stream_module, "TAIL_TIMEOUT", 60)
     body = b': ping\n\ndata:{"tokens": [1, 2]}\n\nevent: x\ndata:\n\n'
     body += event({"tokens": []}) + event({"tokens": [3], "finish": "stop"})
     body += event({"tokens": [], "cached_tokens": 4}) + event({"tokens": [9]}) + b"data: [DONE]\n\n"
