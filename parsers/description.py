@@ -79,7 +79,7 @@ class FormatDescription:
     calls: Calls
     stops: tuple[str, ...] = ()  # the tokens that end a turn, the usual one first
     awaits: str = ""  # the stop token that asks for results, if the model has one for that
-    next_turn: str = ""  # what opens the user's turn, if no usual control token does
+    speakers: tuple[str, ...] = ()  # the headers of others' turns, if no usual control token is
     markers: tuple[str, ...] = ()  # the pieces of markup that are known by their own token
     reasoning: Block = THINK_BLOCK
     answer: Block = Block()
@@ -253,8 +253,8 @@ def _check(description: FormatDescription) -> None:
         raise ValueError(f"markers: list at most {_MOST_MARKERS}")
     if description.awaits and description.awaits not in description.stops:
         raise ValueError("awaits: name one of the stops")
-    if description.next_turn and (description.next_turn.isspace() or description.has_messages):
-        raise ValueError("next_turn: leave this out if it is blank, or if the answer has markup")
+    if any(map(str.isspace, description.speakers)):
+        raise ValueError("speakers: take out the one that is blank")
     for key in ("open", "close"):
         if not getattr(description.reasoning, key).strip():
             raise ValueError(f"reasoning.{key}: give the markup, or leave the whole table out")

@@ -46,16 +46,16 @@ def format_of(format: FormatLike) -> Format:
 
 
 def is_built_in(description: FormatDescription) -> bool:
-    """Whatever its `next_turn`, which comes from a checkpoint's own template."""
+    """Whatever its `speakers`, which come from a checkpoint's own template."""
     known = FORMATS.get(description.name)
-    return known is not None and known.description == replace(description, next_turn="")
+    return known is not None and known.description == replace(description, speakers=())
 
 
 @functools.lru_cache(maxsize=256)
 def _described(description: FormatDescription) -> Format:
     if is_built_in(description):
         known = FORMATS[description.name]
-        return replace(known, description=description) if description.next_turn else known
+        return replace(known, description=description) if description.speakers else known
     for known in FORMATS.values():
         if not known.turn and _solid(known.marked) == _solid(description.marked()):
             # Models that write a family's calls have that family's other markers too.

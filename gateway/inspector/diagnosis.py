@@ -9,6 +9,7 @@ from gateway.inspector.words import Sentence, counted, sentence, visible
 from gateway.tapes.playback import Playback
 from gateway.tapes.tape import Tape
 from gateway.turn.legs import Cause
+from parsers.turn.verdict import MADE_UP_TURN
 
 # For any other code, the verdict's own cause is given.
 _WHY = {
@@ -124,8 +125,7 @@ def _for_bad_call(tape: Tape, playback: Playback, index: int) -> Iterator[str]:
     if not (name := call.name) and not call.arguments:
         # What looks like a call has gone out as the answer, and no recovery can take that back.
         yield "Have the client retry, at a temperature above 0."
-        if header.tools:
-            yield _UNENFORCED if header.tool_choice == "required" else _REQUIRED
+        yield _UNENFORCED if header.tool_choice == "required" else _REQUIRED
         yield _DOCTOR
         return
     tool = {each["function"]["name"]: each["function"] for each in header.tools}.get(name, {})
@@ -147,6 +147,10 @@ def _for_bad_call(tape: Tape, playback: Playback, index: int) -> Iterator[str]:
 
 def _for_invalid_output(tape: Tape, playback: Playback) -> Iterator[str]:
     verdict = playback.verdict
+    if (verdict.cause or "").startswith(MADE_UP_TURN):
+        yield "To end such a turn there, and keep what came before, put that text in `stop`."
+        yield _DOCTOR
+        return
     if playback.transcript.stop_string is not None:
         yield "Leave out of `stop` any string that the answer may contain."
         return

@@ -8,6 +8,7 @@ from typing import Any
 from parsers.description import FormatDescription
 from parsers.fitting.declared import declared, declared_reasoning
 from parsers.fitting.derive import derive, from_tokens
+from parsers.fitting.headers import speakers
 from parsers.fitting.proof import prove
 from parsers.fitting.samples import Samples
 from parsers.prompts.renderer import Templates
@@ -50,7 +51,7 @@ class Fitting:
                 "give a --chat-template that writes this format.",
                 None,
             ) from None
-        return self._with_next_turn(format)
+        return self._with_speakers(format) if is_built_in(format) else format
 
     def choose(self, built_in: bool = True) -> FormatDescription:
         """Raises `ValueError`. Unless `built_in`, the format is taken from the files alone."""
@@ -61,7 +62,7 @@ class Fitting:
             except ValueError as why:
                 failures.append(f" With {source}, {why}.")
             else:
-                return self._with_next_turn(format)
+                return self._with_speakers(format)
         if not failures:
             lack = "chat template shows no call" if samples else "model_type is unknown"
             failures = [
@@ -74,10 +75,13 @@ class Fitting:
             format,
         )
 
-    def _with_next_turn(self, format: FormatDescription) -> FormatDescription:
-        if format.next_turn or format.has_messages or not self._samples:
+    def _with_speakers(self, format: FormatDescription) -> FormatDescription:
+        """The reader of messages knows every speaker by their markup."""
+        if format.speakers or format.has_messages or not self._in_use:
             return format
-        return replace(format, next_turn=self._samples.next_turn([*format.stops, *self.stops]))
+        found = speakers(self._in_use, self.vocabulary, [*format.stops, *self.stops])
+        known = format_of(format).results
+        return replace(format, speakers=tuple(each for each in found if each.strip() not in known))
 
     def _candidates(self, built_in: bool) -> Iterator[tuple[str, Callable[[], FormatDescription]]]:
         tokens, samples, declaration = (
@@ -110,13 +114,15 @@ class Fitting:
             prove(format, self.vocabulary, self.stops, None)
 
     @cached_property
+    def _in_use(self) -> Samples | None:
+        source, variables = self.templates.source, self.templates.variables
+        return None if source is None else Samples(self.vocabulary, source, variables)
+
+    @cached_property
     def _samples(self) -> Samples | None:
         """Of the template in use, unless only the checkpoint's own shows calls."""
-        templates = self.templates
-        if templates.source is None:
-            return None
-        samples = Samples(self.vocabulary, templates.source, templates.variables)
-        if samples.shows_calls or templates.own in (None, templates.source):
+        samples, templates = self._in_use, self.templates
+        if samples is None or samples.shows_calls or templates.own in (None, templates.source):
             return samples
         try:
             own = Samples(self.vocabulary, templates.own or "", templates.variables)

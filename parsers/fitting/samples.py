@@ -15,7 +15,6 @@ from parsers.markers import as_text, marker
 from parsers.prompts import seal
 from parsers.prompts.conventions import USER, TemplateCaller
 from parsers.prompts.history import to_json
-from parsers.reading.control import is_known_header
 from parsers.vocabulary import Vocabulary
 
 # Names and values share no word with any markup, and have no digits.
@@ -68,10 +67,10 @@ class Samples(TemplateCaller):
     def __init__(self, vocabulary: Vocabulary, source: str, variables: Mapping[str, Any]) -> None:
         super().__init__(vocabulary, source, variables, is_json=False)
         self.source, self._vocabulary = source, vocabulary
-        self._prompt = self._after_question([], opens_turn=True)
+        self._prompt = self.after_question([], opens_turn=True)
         self._id_form = ""
         # Nemotron Nano's template takes a last answer for a prefill, so there a question follows.
-        continued = self._after_question([Message("assistant", "sample-answer")], opens_turn=True)
+        continued = self.after_question([Message("assistant", "sample-answer")], opens_turn=True)
         self._sequel = [Message("user", "Next.")] * (continued == self._prompt + "sample-answer")
         if (sample := self._first_call()) and SAVE not in sample.text:
             self._id_form = "functions.{}:{}"  # in Kimi's templates only the id names the tool
@@ -79,24 +78,6 @@ class Samples(TemplateCaller):
     @cached_property
     def shows_calls(self) -> bool:
         return bool((sample := self._first_call()) and "heading" in sample.text)
-
-    def next_turn(self, stops: Collection[str]) -> str:
-        """What opens the user's turn after an answer, with a newline first if it begins a line.
-
-        Empty if the reader knows one of its tokens as the start of a turn.
-        """
-        turns = [Message("assistant", "sample-answer"), Message("user", "sample-next")]
-        rest = self._after_question(turns, opens_turn=True).partition("sample-answer")[2]
-        header = "".join(rest.split("sample-next")[:-1])
-        if any(is_known_header(as_text(character)) for character in header):
-            return ""
-        header = as_text(header.translate(dict.fromkeys(map(ord, map(marker, stops)))))
-        line = header.lstrip().partition("\n")[0].rstrip()
-        # A token that begins the user's header begins that of a tool's result too.
-        tokens = (each for each in self._vocabulary.markers if len(each) > 2 and not each.isalpha())
-        line = next(filter(line.startswith, tokens), line)
-        has_word = any(map(str.isalpha, line))  # a bare `>` begins honest lines too
-        return "\n" * header.lstrip(" ").startswith("\n") + line if has_word else ""
 
     def turn(
         self,
@@ -111,23 +92,24 @@ class Samples(TemplateCaller):
             for at, (name, arguments) in enumerate(calls)
         )
         turn = Message("assistant", content, reasoning, made)
-        if not (whole := self._after_question([turn, *self._sequel], opens_turn=False)):
+        if not (whole := self.after_question([turn, *self._sequel], opens_turn=False)):
             return None
         prompt = common_start(self._prompt, whole)
         ends = "".join(map(marker, stops))
         text, stop, *_ = [*re.split(f"([{ends}])" if ends else "(?!)", whole[len(prompt) :]), ""]
         return Sample(prompt, self._prompt[len(prompt) :], text, stop)
 
-    def _first_call(self) -> Sample | None:
-        return self.turn(calls=[(SAVE, {"heading": "x"})])
-
-    def _after_question(self, turns: list[Message], opens_turn: bool) -> str:
+    def after_question(self, turns: list[Message], opens_turn: bool) -> str:
+        """What the template writes after one question. Empty if it refuses these turns."""
         text = self._try([USER, *turns], opens_turn, tools=TOOLS, thinking=True)
         marked: list[str] = []
         for tokens, run in seal.runs(text.rpartition(USER.content)[2]):
             spelled = self._vocabulary.decode(tokens)
             marked += marker(spelled) if looks_like_markup(spelled) else spelled, run
         return "".join(marked)
+
+    def _first_call(self) -> Sample | None:
+        return self.turn(calls=[(SAVE, {"heading": "x"})])
 
 
 def common_start(first: str, second: str) -> str:

@@ -64,7 +64,6 @@ def read_control(state: ReadState, start: int) -> Step[bool]:
     if state.reads_calls and phase is Content and _OF_CALLS.search(token):
         refuse(state, "it has the markers of another format", at)
     state.repair("control_token", at)
-    state.dropped.add(token)
     begins_anew = is_own or not prose.last_line
     if start < at and not (begins_anew and phase is Content):
         state.say(start, at)

@@ -62,7 +62,6 @@ class ReadState:
         self.events: list[Event] = []
         self.tokens = 0  # how many have been read, without the stop token
         self.stop = ""  # the text of the stop token
-        self.dropped: set[str] = set()  # control tokens
         self.over = False  # the model has begun to speak for someone else, which ends its turn
 
         self.phase: Phase | None = Reasoning if in_reasoning else Content  # what undecided text is

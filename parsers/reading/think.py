@@ -24,7 +24,7 @@ from parsers.reading.calls import DescribedCalls
 from parsers.reading.control import read_control
 from parsers.reading.json_call import read_bare_call
 from parsers.reading.lexer import NEWLINES, SPACE, Mode, Step
-from parsers.reading.lookalikes import refuse_next_turn, refuse_spelled_markers
+from parsers.reading.lookalikes import refuse_spelled_markers
 from parsers.reading.markup import MARKER
 from parsers.reading.state import NoCall, ReadState
 
@@ -67,8 +67,6 @@ class ThinkReader:
             self._check_ending(state)
         if self._is_derived:
             refuse_spelled_markers(state, as_text(self._format.reasoning.open), self._format.stops)
-        if self._format.next_turn:
-            refuse_next_turn(state, self._format.next_turn)
 
     def _check_ending(self, state: ReadState) -> None:
         """Refuse a turn that stops as if it had called a tool, or in the midst of an opener."""
@@ -76,13 +74,10 @@ class ThinkReader:
         line, spelling = state.prose.line, state.lexer.spelling
         awaits = self._format.awaits and state.stop == self._format.awaits
         last_text = state.prose.parts()[-1]
-        drafts = state.possible_drafts
         if awaits and (not state.call_starts or any(name in last_text for name in state.tools)):
             refuse(state, NO_CALL_TO_AWAIT)
         elif line and any(spelling.of(each)[:-1].startswith(line) for each in self._openers):
             refuse(state, "the turn stops in the middle of a call's opener")
-        elif drafts and (drafts < len(state.call_starts) or last_text.strip()):
-            refuse(state, "the calls before a stray end of the reasoning may have been drafts")
         else:
             self._calls.check_content(state)
 

@@ -8,11 +8,13 @@ from typing import Literal
 
 from parsers.conversation import Requirements
 from parsers.json_text import NESTING, read_json
-from parsers.reading.lookalikes import MADE_UP_TURN
 from parsers.schemas.checks import flaw, violation
 from parsers.schemas.validator import Unchecked
 from parsers.turn.constraints import mismatch
+from parsers.turn.speakers import made_up_header
 from parsers.turn.transcript import Call, Transcript
+
+MADE_UP_TURN = "The model went on to speak for the user or a tool."
 
 _GOES_ON_IN_A_NUMBER = re.compile(r"[0-9][0-9.eE]")
 
@@ -25,6 +27,7 @@ class Rules:
     probe: bool = False  # the client set out to reach the token limit, and wants no error for it
     barred: frozenset[str] = frozenset()  # declared tools that tool_choice leaves out
     prefill: str = ""  # the start of the answer, which the prompt ends in
+    speakers: Sequence[str] = ()  # as in the format's description
     plain: bool = False  # a completion, which may well be empty
     recovery_advice: str = ""  # sentences for the end of a cause, each with a space before it
     length_advice: str = ""
@@ -64,6 +67,10 @@ def _judge(transcript: Transcript, rules: Rules) -> Verdict:
         return Verdict("output_loop", cause=cause)
     if cut and rules.probe:
         return Verdict("length", [call for call in calls if not _faulty_call([call], rules)])
+    # An answer that is bound is checked against its schema or its pattern instead.
+    is_free = calls or not rules.requirements.binds_answer
+    if is_free and (header := made_up_header(transcript, rules.speakers, rules.prefill)):
+        return _invalid(f"{MADE_UP_TURN} It wrote {header!r}.")
     if cut_in_calls or transcript.looped or (cut and not has_content and not calls):
         if rules.on_truncation == "error":
             return _truncation(rules, cut_in_calls, looped=transcript.ending == "repetition")
@@ -141,7 +148,7 @@ def _faulty_call(calls: Sequence[Call], rules: Rules) -> Verdict | None:
     declared = {tool["function"]["name"]: tool["function"] for tool in requirements.tools}
     if rules.invalid_calls == "error":
         for index, call in enumerate(calls):
-            if call.problem and (declared or call.reason == MADE_UP_TURN):
+            if call.problem and declared:
                 subject = f"call to {_quoted(call)}" if call.name else "attempt at a call"
                 cause = f"The model's {subject} cannot be read: {call.reason}."
                 return Verdict("malformed_tool_call", cause=cause, bad_call=index)

@@ -94,9 +94,9 @@ class Result:
         self.verdict = self.verdict or ("tool_calls" if self.calls else "stop")
 
 
-def result_of(events, requirements):
+def result_of(events, requirements, **rules):
     transcript = fold(events)
-    verdict = judge(transcript, Rules(requirements))
+    verdict = judge(transcript, Rules(requirements, **rules))
     calls = [(call.name, json.loads(call.arguments)) for call in verdict.calls]
     repairs = [repair.kind for repair in transcript.repairs]
     return Result(transcript.reasoning, transcript.content, calls, verdict.code, repairs)

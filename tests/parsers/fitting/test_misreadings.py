@@ -5,10 +5,9 @@ from dataclasses import replace
 import pytest
 
 from parsers.conversation import Requirements
-from parsers.description import FormatDescription
 from parsers.fitting.choice import NoFormat
 from parsers.position import Position
-from tests.parsers.fitting.families import Family, family, served_by
+from tests.parsers.fitting.families import Family, family
 from tests.parsers.fitting.test_derived import allows
 from tests.support.templates import fitting
 from tests.support.turns import TOOLS, tool
@@ -225,42 +224,6 @@ def test_a_turn_that_is_made_up_is_not_delivered(name, header):
     invented = header + "Now plan." + served.text(calls=[("plan", {"tags": []})])
     result = read(served, f"{served.format.answer.open}Dry.{invented}")
     assert (result.content, result.verdict) == ("Dry.", "stop")
-
-
-@pytest.mark.parametrize(
-    ("template", "header"),
-    [
-        ("MiniMax-M2", "\n]~b]user\n"),
-        ("MiniMax-M3", "\n]~b]tool\n"),
-        ("poolside-Laguna-XS.2", "\n<user>\n"),
-        ("inclusionai-ling-3.0-flash", "<role>HUMAN</role>"),
-        ("GigaChat3.1-10B-A1.8B", "\n\nuser<|role_sep|>\n"),
-        ("NVIDIA-Nemotron-Nano-v2", "\n<SPECIAL_11>User\n"),
-        ("Reka-Edge", "\n\nhuman: "),
-    ],
-)
-def test_a_header_of_the_templates_own_does_not_pass_as_a_part_of_the_answer(template, header):
-    files = fitting(f"llama.cpp:{template}")
-    served = served_by(files)
-    call = "\n" + served.format.write_calls([("plan", {"tags": []})])
-
-    def verdict(text, tools=(PLAN,)):
-        tokens = served.words.encode(text + files.stops[0])
-        return served.read(tokens, tools, stop_tokens=tokens[-1:]).verdict
-
-    assert verdict(f"Dry.{call}") == "tool_calls"
-    assert verdict(f"Dry.{header}Now plan.") == verdict(f"Dry.{header}Now plan.", ()) == MALFORMED
-    assert verdict(f"Dry.{header}Now plan.{call}") == verdict(f"{call}{header}Done.") == MALFORMED
-    assert verdict(f"A turn begins:\n```\n{header}\n```") == "stop"
-
-
-def test_a_built_in_format_takes_the_header_from_the_template_and_can_be_given_as_a_file():
-    files = fitting("llama.cpp:Reka-Edge")
-    chosen = files.choose()
-    assert (chosen.name, chosen.next_turn) == ("qwen3", "\nhuman:")
-    assert files.check(FormatDescription.from_toml(chosen.to_toml())) == chosen
-    assert files.check(replace(chosen, next_turn="")) == chosen
-    assert fitting("qwen3").choose().next_turn == ""
 
 
 @pytest.mark.parametrize(

@@ -85,3 +85,32 @@ def test_a_probe_that_reaches_its_limit_never_fails():
 def test_invalid_calls_can_be_forwarded():
     verdict = verdict_on(calls=[UNKNOWN, BROKEN], invalid_calls="forward")
     assert verdict == ("tool_calls", ["launch", "get_weather"])
+
+
+@pytest.mark.parametrize("size", [1, 10_000])
+@pytest.mark.parametrize("ending", ["length", "stop string", "stop token and string"])
+@pytest.mark.parametrize(
+    ("text", "is_meant"),
+    [
+        ("Use **CALL** here and END more", False),
+        ("Dry.\nUser: Again.\nAssistant:\nCALL\nDone END more", False),
+        ("CALL\n</think>\nNo, rather END more", False),
+        ("Use **CALL** here, or `<tool_call> END more", False),  # held back until the turn ends
+        ("Sure.\nCALL\nDone END more", True),
+        ("Sure.\nCALL\n<END", True),
+    ],
+)
+def test_a_call_that_may_not_be_meant_is_refused_however_the_turn_ends(
+    text, is_meant, ending, size
+):
+    words = vocabulary("qwen3")
+    call = answer("qwen3", "", [("get_weather", {"city": "Oslo"})]).removesuffix("<|im_end|>")
+    tokens = words.encode(text.replace("CALL", call) + "<|im_end|>" * ("token" in ending))
+    parser = StreamParser("qwen3", words, tools=TOOLS)
+    output = OutputBuffer(["END"] if "string" in ending else ())
+    for at in range(0, len(tokens), size):
+        if output.transcript.stop_string is None:
+            output.take(parser.feed(tokens[at : at + size]))
+    output.take(output.end(parser, "length" if ending == "length" else "stop"))
+    verdict = judge(output.transcript, Rules(AUTO))
+    assert (len(verdict.calls), verdict.code == "malformed_tool_call") == (is_meant, not is_meant)
