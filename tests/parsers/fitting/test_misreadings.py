@@ -34,7 +34,7 @@ def chatml(call):
 @pytest.mark.parametrize(
     ("name", "text", "verdict"),
     [
-        ("laguna", "Answer.</assistant>\n<user>more</user>", MALFORMED),
+        ("laguna", "Answer.</assistant>\nMore.", MALFORMED),
         ("laguna", "A turn ends in `</assistant>`", "stop"),
         ("minimax_m3", "<mm:think>Hm.</mm:think>Yes.", MALFORMED),
         ("minimax_m3", "Its reasoning begins with <mm:think>, as here.", "stop"),
