@@ -171,8 +171,8 @@ class ChatCodec:
             transcript.ending = "repetition"
         answered = "" if turn.position is Position.REASONING else turn.prefill
         barred = turn.requirements.barred(turn.conversation.tools)
-        rules = Rules(turn.requirements, barred=barred, prefill=answered)
-        verdict = judge(transcript, replace(rules, speakers=self._description.speakers))
+        rules = Rules(turn.requirements, barred=barred, prefill=answered, format=self._description)
+        verdict = judge(transcript, rules)
         if verdict.cause is not None:
             return FailedTurn(verdict.code, verdict.cause)
         if transcript.repairs and not repair:

@@ -16,7 +16,6 @@ from parsers.markers import marker
 from parsers.position import Position, ResumePoint
 from parsers.reading.fast_path import CLOSED, shared_fast_path
 from parsers.reading.lexer import Lexer
-from parsers.reading.lookalikes import refuse_doubtful_calls
 from parsers.reading.state import Delta, ReadState
 from parsers.vocabulary import Vocabulary
 
@@ -128,7 +127,6 @@ class StreamParser:
                 self._discount_held_calls()
             else:
                 state.cut()  # half a character at the limit is no text, and is left out
-                refuse_doubtful_calls(state, is_cut=True)
             self._reader.close()
         state.emit(Finish(reason, reason == "length" and state.in_calls, state.tokens, self.tokens))
         events, state.events = state.events, []

@@ -51,6 +51,7 @@ _CHANGES = {
         _AS_LENGTH,
     ),
     "truncated_tool_call": (_MORE_TOKENS, _AS_LENGTH),
+    "malformed_tool_call": ("Have the client retry, at a temperature above 0.", _DOCTOR),
     "reasoning_loop": (_PENALTY,),
     "output_loop": (_PENALTY, "If the repeats are wanted, raise `--loop-tokens`, or set it to 0."),
     "unchecked_output": ("Simplify the schema's unions and patterns.",),

@@ -17,9 +17,8 @@ from gateway.turn.parts import CallOpened, LogprobContent, Part, TokenLogprob
 from gateway.turn.plain import Parser
 from gateway.turn.plan import Plan
 from parsers import Vocabulary
-from parsers.events import CallArguments, CallEnd, CallStart, Content, Event, Finish, Reasoning
+from parsers.events import CallArguments, CallStart, Content, Event, Finish, Reasoning
 from parsers.position import ResumePoint
-from parsers.reading.lookalikes import DOUBTS
 from parsers.turn.transcript import Call, Transcript
 
 _TEXT = (Reasoning, Content)
@@ -79,7 +78,7 @@ class OutputBuffer:
         self._waiting: list[tuple[int, Reasoning | Content]] = []
 
     def take(self, events: list[Event]) -> list[Part]:
-        """The parts to send. A stop string finishes the transcript, and no text follows it."""
+        """The parts to send. A stop string finishes the transcript, and nothing follows it."""
         transcript = self.transcript
         parts: list[Part] = []
         for event in events if self._stops is None else self._until_stop(events, self._stops):
@@ -98,7 +97,7 @@ class OutputBuffer:
     def end(self, parser: Parser, ending: Ending) -> list[Event]:
         """Finish the parser, and return its last events, which the caller passes to `take`."""
         if self.transcript.stop_string is not None:
-            return parser.finish("length") if self.transcript.calls else []
+            return []
         self.transcript.ending = ending
         in_reasoning = parser.in_reasoning and not parser.stopped
         self.transcript.looped = ending == "repetition" and in_reasoning
@@ -137,9 +136,6 @@ class OutputBuffer:
     def _until_stop(self, events: list[Event], stops: StopStrings) -> list[Event]:
         kept: list[Event] = []
         for event in events:
-            if stops.matched is not None:
-                kept += self._doubt(event, kept)
-                continue
             if isinstance(event, Finish | CallStart):
                 kept += self._take_unsent(stops.flush())
             if not isinstance(event, Content):
@@ -149,16 +145,8 @@ class OutputBuffer:
             kept += self._take_unsent(stops.feed(event.text, event.end > self._min_tokens))
             if stops.matched is not None:
                 self.transcript.stop_string, self.transcript.ending = stops.matched, "stop"
-                kept.append(Finish("stop", False, event.end, event.end))
+                return [*kept, Finish("stop", False, event.end, event.end)]
         return kept
-
-    def _doubt(self, event: Event, kept: list[Event]) -> list[Event]:
-        """After a stop string, only a refusal of the calls before it still counts."""
-        if not (isinstance(event, CallEnd) and event.reason in DOUBTS):
-            return []
-        index = len(self.transcript.calls) + sum(isinstance(each, CallStart) for each in kept)
-        refusal: list[Event] = [CallStart(index, "", event.start, event.end)]
-        return [*refusal, replace(event, index=index)] if index else []
 
     def _take_unsent(self, text: str) -> list[Content]:
         """Take the unsent deltas that make up `text`. They keep their spans, for the logprobs."""

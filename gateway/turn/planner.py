@@ -59,8 +59,7 @@ def plan_turn(request: TurnRequest, source: Source, settings: Settings) -> Plan:
         message = "stop_token_ids: an ordinary token could end the answer within its grammar."
         raise RequestError(message, "stop_token_ids")
     answered = "" if source.position is Position.REASONING else source.begun.text
-    rules = _rules(request, sampling, settings)
-    rules = replace(rules, prefill=answered, speakers=source.format.speakers)
+    rules = replace(_rules(request, sampling, settings), prefill=answered, format=source.format)
     plan = Plan(
         engine=source.engine,
         format=source.format,

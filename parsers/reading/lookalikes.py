@@ -9,7 +9,7 @@ markup such as `functions.` or `"name": "` introduces it.
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from parsers.reading.call import refuse
 from parsers.reading.control import OTHER_SPEAKER
@@ -19,13 +19,6 @@ from parsers.reading.state import ReadState
 from parsers.schemas.tool import ToolSchema
 
 CALL_IN_CONTENT = "it is not written in the model's format"
-# Why calls that are whole may not have been meant. An example is not taken back, since a rewrite
-# would run it.
-_EXAMPLE_CALL = "the text on both sides shows that it may be an example"
-_AFTER_LABEL = "it follows a speaker's label, so it may answer a turn that was made up"
-_DRAFTS = "the calls before a stray end of the reasoning may have been drafts"
-_LEFT_OVER = "pieces of its markup are left over beside it"
-DOUBTS = (_EXAMPLE_CALL, _AFTER_LABEL, _DRAFTS, _LEFT_OVER)
 
 # Signs, and the words of any format's markup.
 _SYNTAX = re.compile(
@@ -80,32 +73,31 @@ _REACH, _LONGEST_LINE = 200, 2000  # how far from a name its syntax is looked fo
 def refuse_calls_in_content(state: ReadState) -> None:
     """Refuse a finished turn whose content holds a call, or the pieces of one."""
     parts = [part.strip("\n") for part in state.prose.parts()]
-    if refuse_doubtful_calls(state, is_cut=False) or not state.reads_bare_calls:
-        return
-    if any(_holds_call(part, state) for part in parts) or _is_half_a_call(parts[-1].strip(), state):
+    if state.call_starts and (
+        doubt := doubt_of(parts, len(state.call_starts), state.possible_drafts)
+    ):
+        refuse(state, doubt)  # the calls are not taken back, since a rewrite would run them
+    elif state.call_starts and any(_is_leftover(part.strip(), state) for part in parts):
+        reason = "pieces of its markup are left over beside it"
+        refuse(state, reason, with_previous=_is_leftover(parts[-1].strip(), state))
+    elif state.reads_bare_calls and (
+        any(_holds_call(part, state) for part in parts) or _is_half_a_call(parts[-1].strip(), state)
+    ):
         refuse(state, CALL_IN_CONTENT)
 
 
-def refuse_doubtful_calls(state: ReadState, is_cut: bool) -> bool:
-    """Refuse a turn whose text shows that its calls may not be meant. True if it does.
+def doubt_of(parts: Sequence[str], calls: int, drafts: int) -> str | None:
+    """Why calls that are whole may not be meant, by the text before, between and after them.
 
-    If the turn `is_cut`, its last text may be only the start of a sound one.
+    `drafts` is how many of the calls came before a stray end of the reasoning.
     """
-    if not state.call_starts:
-        return False
-    *earlier, last = parts = [part.strip("\n") for part in state.prose.parts()]
-    drafts, ends_in_pieces = state.possible_drafts, not is_cut and _is_leftover(last.strip(), state)
-    if drafts and (drafts < len(state.call_starts) or last.strip()):
-        refuse(state, _DRAFTS)
-    elif _AROUND_EXAMPLE.search(_GAP.join(filter(None, parts))):
-        refuse(state, _EXAMPLE_CALL)
-    elif ends_in_pieces or any(_is_leftover(part.strip(), state) for part in earlier):
-        refuse(state, _LEFT_OVER, with_previous=ends_in_pieces)
-    elif any(_has_unquoted(_SPEAKER, part) for part in earlier):
-        refuse(state, _AFTER_LABEL)
-    else:
-        return False
-    return True
+    if drafts and (drafts < calls or parts[-1].strip()):
+        return "the calls before a stray end of the reasoning may have been drafts"
+    if _AROUND_EXAMPLE.search(_GAP.join(filter(None, parts))):
+        return "the text on both sides shows that it may be an example"
+    if any(_has_unquoted(_SPEAKER, part) for part in parts[:-1]):
+        return "it follows a speaker's label, so it may answer a turn that was made up"
+    return None
 
 
 def refuse_spelled_markers(state: ReadState, opener: str, stops: Collection[str]) -> None:

@@ -218,6 +218,14 @@ def ends_in_opening_backtick(text: str) -> bool:
     return bool(prose.ticks and _OPENING_TICKS.search(prose.line))
 
 
+def with_code_closed(text: str) -> str:
+    """Text that has been cut short, with the backticks that its open code still needs."""
+    prose = Prose()
+    prose.add(text)
+    prose.catch_up()
+    return text + prose.ticks + "".join(f"\n{fence}" for fence in reversed(prose.fences))
+
+
 def unquoted(text: str, spans: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int]]:
     """Of the markers at these places in a whole text, those that are not quoted."""
     prose, done, code_end = Prose(), 0, 0

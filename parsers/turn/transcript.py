@@ -4,6 +4,7 @@ import copy
 import secrets
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Literal
 
 from parsers.events import (
@@ -58,6 +59,11 @@ class Transcript:
     @property
     def content(self) -> str:
         return "".join(self._content)
+
+    def content_parts(self) -> list[str]:
+        """The content before, between and after the calls."""
+        cuts = [0, *(content for _, content in self._before_calls), len(self._content)]
+        return ["".join(self._content[start:end]) for start, end in pairwise(cuts)]
 
     def add(self, event: Event) -> None:
         match event:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from parsers.conversation import Requirements
+from parsers.description import FormatDescription
 from parsers.json_text import NESTING, read_json
 from parsers.schemas.checks import flaw, violation
 from parsers.schemas.validator import Unchecked
 from parsers.turn.constraints import mismatch
-from parsers.turn.speakers import made_up_header
+from parsers.turn.doubts import doubt_about_calls, made_up_header
 from parsers.turn.transcript import Call, Transcript
 
 MADE_UP_TURN = "The model went on to speak for the user or a tool."
@@ -27,7 +28,7 @@ class Rules:
     probe: bool = False  # the client set out to reach the token limit, and wants no error for it
     barred: frozenset[str] = frozenset()  # declared tools that tool_choice leaves out
     prefill: str = ""  # the start of the answer, which the prompt ends in
-    speakers: Sequence[str] = ()  # as in the format's description
+    format: FormatDescription | None = None  # for the checks in `doubts`
     plain: bool = False  # a completion, which may well be empty
     recovery_advice: str = ""  # sentences for the end of a cause, each with a space before it
     length_advice: str = ""
@@ -67,10 +68,8 @@ def _judge(transcript: Transcript, rules: Rules) -> Verdict:
         return Verdict("output_loop", cause=cause)
     if cut and rules.probe:
         return Verdict("length", [call for call in calls if not _faulty_call([call], rules)])
-    # An answer that is bound is checked against its schema or its pattern instead.
-    is_free = calls or not rules.requirements.binds_answer
-    if is_free and (header := made_up_header(transcript, rules.speakers, rules.prefill)):
-        return _invalid(f"{MADE_UP_TURN} It wrote {header!r}.")
+    if rules.format and (fault := _unmeant(transcript, rules, rules.format)):
+        return fault
     if cut_in_calls or transcript.looped or (cut and not has_content and not calls):
         if rules.on_truncation == "error":
             return _truncation(rules, cut_in_calls, looped=transcript.ending == "repetition")
@@ -115,6 +114,17 @@ def checks_schemas(requirements: Requirements) -> bool:
         or requirements.strict
         or any(tool["function"].get("strict") for tool in requirements.tools)
     )
+
+
+def _unmeant(transcript: Transcript, rules: Rules, format: FormatDescription) -> Verdict | None:
+    # An answer that is bound is checked against its schema or its pattern instead.
+    is_free = transcript.calls or not rules.requirements.binds_answer
+    if is_free and (header := made_up_header(transcript, format, rules.prefill)):
+        return _invalid(f"{MADE_UP_TURN} It wrote {header!r}.")
+    if doubt := doubt_about_calls(transcript, format):
+        # No call is named as the bad one, since a rewrite would run it.
+        return Verdict("malformed_tool_call", cause=f"The model's call is refused: {doubt}.")
+    return None
 
 
 def _truncation(rules: Rules, in_calls: bool, looped: bool) -> Verdict:

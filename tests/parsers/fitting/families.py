@@ -61,7 +61,7 @@ class Family:
             events = [event for burst in bursts(tokens, size) for event in parser.feed(burst)]
             results.append(merged(events + parser.finish(finish)))
         assert results[0] == results[1] == results[2]
-        return result_of(results[0], Requirements(tools), speakers=self.format.speakers)
+        return result_of(results[0], Requirements(tools), format=self.format)
 
 
 @functools.cache

@@ -36,7 +36,7 @@ def judged(files, text, ending="stop", stop=(), requirements=AUTO, **rules):
     parser = StreamParser(format, files.vocabulary, tools=requirements.tools, prefill=prefill)
     output.take(parser.feed(files.vocabulary.encode(text)))
     output.take(output.end(parser, ending))
-    return judge(output.transcript, Rules(requirements, speakers=format.speakers, **rules)).code
+    return judge(output.transcript, Rules(requirements, format=format, **rules)).code
 
 
 @pytest.mark.parametrize(
@@ -73,6 +73,8 @@ def test_a_turn_that_is_made_up_is_refused_however_the_output_ends(template, hea
         ("<think>\nHm.\n\nhuman: Go.\n</think>\nCALL", {}, "invalid_output"),
         ("Dry.\n\nhuman: More.", {"stop": ["\nhuman:"]}, "stop"),
         (" Fine.", {"prefill": "A chat:\nhuman: How are you?\nbot:"}, "stop"),
+        ("A chat:\n```\nhuman: Hi.\nbot:", {"ending": "length"}, "length"),
+        ("A chat:\n```\nhuman: Hi.\nbot: No.\n```", {"stop": ["bot:"]}, "stop"),
         ("Only a superhuman: could, or a human: me.", {}, "stop"),
         ("a\nhuman: b", {"requirements": Requirements(answer_pattern={"regex": "[^#]+"})}, "stop"),
     ],

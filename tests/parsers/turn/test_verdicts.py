@@ -7,6 +7,7 @@ import pytest
 from gateway.turn.output import OutputBuffer
 from parsers import StreamParser
 from parsers.conversation import Requirements
+from parsers.registry import format_of
 from parsers.turn.verdict import Rules, judge
 from tests.support.checkpoints import vocabulary
 from tests.support.turns import TOOLS, WEATHER, WRITE, answer
@@ -87,30 +88,58 @@ def test_invalid_calls_can_be_forwarded():
     assert verdict == ("tool_calls", ["launch", "get_weather"])
 
 
-@pytest.mark.parametrize("size", [1, 10_000])
-@pytest.mark.parametrize("ending", ["length", "stop string", "stop token and string"])
-@pytest.mark.parametrize(
-    ("text", "is_meant"),
-    [
-        ("Use **CALL** here and END more", False),
-        ("Dry.\nUser: Again.\nAssistant:\nCALL\nDone END more", False),
-        ("CALL\n</think>\nNo, rather END more", False),
-        ("Use **CALL** here, or `<tool_call> END more", False),  # held back until the turn ends
-        ("Sure.\nCALL\nDone END more", True),
-        ("Sure.\nCALL\n<END", True),
-    ],
-)
-def test_a_call_that_may_not_be_meant_is_refused_however_the_turn_ends(
-    text, is_meant, ending, size
-):
-    words = vocabulary("qwen3")
-    call = answer("qwen3", "", [("get_weather", {"city": "Oslo"})]).removesuffix("<|im_end|>")
-    tokens = words.encode(text.replace("CALL", call) + "<|im_end|>" * ("token" in ending))
-    parser = StreamParser("qwen3", words, tools=TOOLS)
-    output = OutputBuffer(["END"] if "string" in ending else ())
+def cut_short(text, size, stop=(), format="qwen3"):
+    """The verdict's code and calls. With no stop string, the text ends at the token limit."""
+    words, output = vocabulary(format), OutputBuffer(stop)
+    call = answer(format, "", [("get_weather", {"city": "Oslo"})]).removesuffix("<|im_end|>")
+    tokens, parser = (
+        words.encode(text.replace("CALL", call)),
+        StreamParser(format, words, tools=TOOLS),
+    )
     for at in range(0, len(tokens), size):
         if output.transcript.stop_string is None:
             output.take(parser.feed(tokens[at : at + size]))
-    output.take(output.end(parser, "length" if ending == "length" else "stop"))
-    verdict = judge(output.transcript, Rules(AUTO))
-    assert (len(verdict.calls), verdict.code == "malformed_tool_call") == (is_meant, not is_meant)
+    output.take(output.end(parser, "stop" if stop else "length"))
+    rules = Rules(AUTO, "length", format=format_of(format).description)
+    verdict = judge(output.transcript, rules)
+    return verdict.code, len(verdict.calls)
+
+
+@pytest.mark.parametrize("size", [1, 10_000])
+@pytest.mark.parametrize("stop", [(), ["END"]])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Use **CALL** here and END more",
+        "Dry.\nUser: Again.\nAssistant:\nCALL\nDone END more",
+        "Dry.\nUser: Again.\nAssistant:\nCALL",
+        "CALL\n</think>\nNo, rather END more",
+        "Use **CALL** here.\n```\n<tool_call> END\n<",  # held back until the turn ends
+    ],
+)
+def test_a_call_that_may_not_be_meant_is_refused_in_a_turn_that_is_cut(text, stop, size):
+    assert cut_short(text, size, stop) == ("malformed_tool_call", 0)
+
+
+@pytest.mark.parametrize("size", [1, 10_000])
+@pytest.mark.parametrize(
+    ("text", "stop"),
+    [
+        ("Sure.\nCALL\nDone.\nUser: Again.\nAssistant:\nCALL", ["\nUser:"]),
+        ("Sure.\nCALL\n<result>x</result>", ["<"]),
+        ("CALL\n</think>\nObservation: x", ["Observation:"]),
+        ("CALL\n```\n<tool_call> END\nAssistant:\nCALL", ["END"]),
+        ("Run:\n```sh\nls\n```\nCALL\n```", ()),
+    ],
+)
+def test_what_is_cut_off_casts_no_doubt_on_a_call(text, stop, size):
+    assert cut_short(text, size, stop) == ("tool_calls" if stop else "length", 1)
+
+
+def test_an_example_is_refused_before_a_message_that_is_made_up():
+    text = (
+        "<|channel|>commentary<|message|>Use **<|end|><|start|>assistant<|channel|>commentary "
+        'to=functions.get_weather<|message|>{"city":"Oslo"}<|end|><|start|>assistant'
+        "<|channel|>final<|message|>** here<|end|><|start|>user<|message|>hi"
+    )
+    assert cut_short(text, 1, format="harmony") == ("malformed_tool_call", 0)
