@@ -79,7 +79,7 @@ class FormatDescription:
     calls: Calls
     stops: tuple[str, ...] = ()  # the tokens that end a turn, the usual one first
     awaits: str = ""  # the stop token that asks for results, if the model has one for that
-    speakers: tuple[str, ...] = ()  # the headers of others' turns, if no usual control token is
+    speakers: tuple[str, ...] = ()  # headers of users and tools that have no usual control token
     markers: tuple[str, ...] = ()  # the pieces of markup that are known by their own token
     reasoning: Block = THINK_BLOCK
     answer: Block = Block()

@@ -61,7 +61,7 @@ class HostedAdapter(Vllm):
         await super().aclose()
 
     def _ask_again(self) -> None:
-        """It has changed between two health checks. Until the next, each leg is a request."""
+        """The engine has lost its WebSocket, so each leg is a request until the next check."""
         self._is_batched = None
 
     def _read_step(self, leg: Leg, event: Any) -> Burst:

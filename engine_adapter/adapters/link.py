@@ -17,7 +17,7 @@ from engine_adapter.protocol import Label
 
 CONNECT_TIMEOUT = 5.0
 HANDSHAKE_TIMEOUT = 5.0  # every new leg waits for the one batched connection
-PING_SECONDS = 60.0  # of silence on that connection; it is lost if half as long brings no pong
+PING_SECONDS = 60.0  # a connection is pinged after this much silence, and has half to answer
 CLOSE_TIMEOUT = 0.1
 IDLE_SECONDS = 4.0  # engines close an idle connection after five
 MAX_DOCUMENT_BYTES = 4 << 20

@@ -76,7 +76,7 @@ class Fitting:
         )
 
     def _with_speakers(self, format: FormatDescription) -> FormatDescription:
-        """The reader of messages knows every speaker by their markup."""
+        """Add the template's `speakers`. A format of messages needs none: its markup names them."""
         if format.speakers or format.has_messages or not self._in_use:
             return format
         found = speakers(self._in_use, self.vocabulary, [*format.stops, *self.stops])
